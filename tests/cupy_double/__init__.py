@@ -1,0 +1,61 @@
+"""A strict stand-in for CuPy that runs on NumPy, for testing GPU code paths without a GPU.
+
+It refuses what CuPy refuses and defers work per stream, so that a missing wait or an early free
+gives wrong numbers. `cupy.double` (a `machine.Machine`) holds the counters and failure switches.
+"""
+
+import sys
+from types import ModuleType
+
+import numpy as np
+
+from . import cuda, routines, ufuncs
+from .array import Array
+from .machine import CUDARuntimeError, Machine, OutOfMemoryError
+
+_SHARED_WITH_NUMPY = (
+    "bool_ int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64 complex128 "
+    "dtype finfo iinfo inf nan newaxis pi"
+)
+
+
+def modules(devices=2, *, device_count_error=None, broken=None):
+    """The fake modules of one new machine, by import name."""
+    gpu = Machine(devices, device_count_error, broken)
+    gpu.ndarray = type("ndarray", (Array,), {"_gpu": gpu, "__module__": "cupy", "__slots__": ()})
+    contents = {
+        "cupy": {
+            "__version__": "14.2.0",
+            "double": gpu,
+            "ndarray": gpu.ndarray,
+            **{name: getattr(np, name) for name in _SHARED_WITH_NUMPY.split()},
+            **ufuncs.standard(gpu),
+            **routines.bind(gpu),
+        },
+        "cupy.cuda": cuda.bind(gpu),
+        "cupy.cuda.runtime": {"CUDARuntimeError": CUDARuntimeError, **cuda.bind_runtime(gpu)},
+        "cupy.cuda.memory": {"OutOfMemoryError": OutOfMemoryError},
+        "cupyx": {},
+        "cupyx.scipy": {},
+        "cupyx.scipy.special": ufuncs.special(gpu),
+    }
+    made = {}
+    for name, members in contents.items():
+        made[name] = ModuleType(name)
+        vars(made[name]).update(members)
+        parent, _, child = name.rpartition(".")
+        if parent:
+            setattr(made[parent], child, made[name])
+    gpu.cupy, gpu.cupyx = made["cupy"], made["cupyx"]
+    return made
+
+
+def build(devices=2, *, device_count_error=None, broken=None):
+    """An independent fake `cupy`; its `cupyx` is `cupy.double.cupyx`."""
+    return modules(devices, device_count_error=device_count_error, broken=broken)["cupy"]
+
+
+def install(devices=2, *, device_count_error=None, broken=None):
+    """Make `import cupy` and `import cupyx` give a new fake, and return the fake `cupy`."""
+    sys.modules.update(modules(devices, device_count_error=device_count_error, broken=broken))
+    return sys.modules["cupy"]
