@@ -1,0 +1,109 @@
+"""The workloads in tensorrt_lite, eager or under `rt.function`."""
+
+from typing import Any
+
+import tensorrt_lite as rt
+
+from ..inputs import Array
+from . import Case, Function
+
+
+def _read(results: Any) -> list[Array]:
+    if isinstance(results, dict):
+        results = [results[name] for name in sorted(results)]
+    if isinstance(results, tuple | list):
+        return [array for result in results for array in _read(result)]
+    return [results.numpy()]
+
+
+def _case(traced: bool, f: Function, *args: Any) -> Case:
+    f = rt.function(f) if traced else f
+
+    def run() -> Any:
+        results = f(*args)
+        rt.synchronize()
+        return results
+
+    return Case(run, _read)
+
+
+def _chain(x: rt.Tensor, y: rt.Tensor, steps: int) -> rt.Tensor:
+    for _ in range(steps):
+        x = rt.tanh(x * y + y)
+    return x
+
+
+def chain(traced: bool, x: Array, y: Array, steps: int) -> Case:
+    return _case(traced, _chain, rt.asarray(x), rt.asarray(y), steps)
+
+
+def chain_gradient(traced: bool, x: Array, y: Array, steps: int) -> Case:
+    def gradient(x: rt.Tensor, y: rt.Tensor) -> Any:
+        with rt.GradientTape() as tape:
+            tape.watch(x)
+            tape.watch(y)
+            loss = rt.sum(_chain(x, y, steps))
+        return tape.gradient(loss, [x, y])
+
+    return _case(traced, gradient, rt.asarray(x), rt.asarray(y))
+
+
+def sgd_step(traced: bool, params: list[Array], x: Array, labels: Array, lr: float) -> Case:
+    variables = [rt.Variable(p) for p in params]
+    *hidden, (last_weight, last_bias) = zip(variables[::2], variables[1::2], strict=True)
+    optimizer = rt.optim.SGD(variables, lr=lr)
+
+    def step(x: rt.Tensor, labels: rt.Tensor) -> rt.Tensor:
+        with rt.GradientTape() as tape:
+            for weight, bias in hidden:
+                x = rt.nn.relu(x @ weight + bias)
+            loss = rt.nn.cross_entropy(x @ last_weight + last_bias, labels)
+        optimizer.update(tape.gradient(loss, variables))
+        return loss
+
+    case = _case(traced, step, rt.asarray(x), rt.asarray(labels))
+    return Case(case.run, lambda loss: _read([loss, variables]))
+
+
+def pointwise(traced: bool, x: Array) -> Case:
+    def loss(x: rt.Tensor) -> rt.Tensor:
+        return rt.sum(x * rt.tanh(x) + rt.exp(-x * x) + rt.sqrt(x * x + 1))
+
+    return _case(traced, rt.grad(loss), rt.asarray(x))
+
+
+def rows(traced: bool, x: Array, weight: Array, bias: Array, mix: Array) -> Case:
+    def loss(x: rt.Tensor, weight: rt.Tensor, bias: rt.Tensor, mix: rt.Tensor) -> rt.Tensor:
+        return rt.sum(rt.nn.softmax(rt.nn.layer_norm(x, weight, bias)) * mix)
+
+    return _case(traced, rt.grad(loss, (0, 1, 2)), *map(rt.asarray, (x, weight, bias, mix)))
+
+
+def wave(traced: bool, field: Array, velocity: Array, steps: int) -> Case:
+    def loss(u: rt.Tensor, velocity: rt.Tensor) -> rt.Tensor:
+        previous, c2 = u, velocity * velocity
+        for _ in range(steps):
+            vertical = rt.roll(u, 1, axis=0) + rt.roll(u, -1, axis=0)
+            horizontal = rt.roll(u, 1, axis=1) + rt.roll(u, -1, axis=1)
+            previous, u = u, 2 * u - previous + c2 * (vertical + horizontal - 4 * u)
+        return rt.sum(u * u)
+
+    return _case(traced, rt.grad(loss, (0, 1)), rt.asarray(field), rt.asarray(velocity))
+
+
+def transformer(traced: bool, params: dict[str, list[Array]], x: Array, heads: int) -> Case:
+    batch, length, width = x.shape
+
+    def dense(x: rt.Tensor, weight: rt.Tensor, bias: rt.Tensor) -> rt.Tensor:
+        return x @ weight + bias
+
+    def loss(p: dict[str, list[rt.Tensor]], x: rt.Tensor) -> rt.Tensor:
+        qkv = dense(rt.nn.layer_norm(x, *p["norm1"]), *p["qkv"])
+        qkv = rt.permute_dims(rt.reshape(qkv, (batch, length, 3, heads, width // heads)), (2, 0, 3, 1, 4))
+        mixed = rt.nn.attention(qkv[0], qkv[1], qkv[2], causal=True)
+        x = x + dense(rt.reshape(rt.permute_dims(mixed, (0, 2, 1, 3)), x.shape), *p["out"])
+        x = x + dense(rt.nn.gelu(dense(rt.nn.layer_norm(x, *p["norm2"]), *p["up"])), *p["down"])
+        return rt.mean(x * x)
+
+    tensors = {name: [rt.asarray(p) for p in layer] for name, layer in params.items()}
+    return _case(traced, rt.grad(loss), tensors, rt.asarray(x))

@@ -1,0 +1,94 @@
+"""The figures other than steady speed: first calls, import time, memory and scaling."""
+
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from statistics import median
+from tempfile import TemporaryDirectory
+
+from . import probes
+from .contenders import OURS
+from .worker import ROOT, Worker, WorkerError
+from .workloads import Workload
+
+_SLOW_TO_COMPILE = ("wave", "transformer")
+_TRAINING = ("eager-mlp", "mlp", "transformer")
+_SCALED = {"small-tape": "steps", "pointwise": "elements", "wave": "steps"}
+
+
+@dataclass
+class Figure:
+    name: str
+    value: float | None  # None if it could not be measured.
+    unit: str = ""
+    limit: float | None = None
+    detail: str = ""
+
+
+def _first_calls(workload: Workload) -> Iterator[Figure]:
+    cold_limit = 4 if workload.name in _SLOW_TO_COMPILE else 2
+    with TemporaryDirectory() as cache:
+        for state, limit in ("empty", cold_limit), ("warm", 0.3):
+            with Worker(OURS, workload, TENSORRT_LITE_CACHE=cache) as worker:
+                seconds = worker.ask(probes.call_time)
+            yield Figure(f"First call, {state} cache: {workload.name}", seconds, "s", limit)
+
+
+def _import_seconds(module: str) -> float:
+    code = f"from time import perf_counter as now; start = now(); import {module}; print(now() - start)"
+    process = subprocess.run([sys.executable, "-c", code], cwd=ROOT, stdout=subprocess.PIPE, text=True)
+    if process.returncode:
+        raise WorkerError(f"{module} cannot be imported")
+    return float(process.stdout)
+
+
+def _import() -> Iterator[Figure]:
+    pairs = [(_import_seconds("tensorrt_lite"), _import_seconds("numpy")) for _ in range(7)]
+    ours, numpy = map(median, zip(*pairs, strict=True))
+    yield Figure("Import, over NumPy's", ours / numpy, "x", 2, f"{ours:.3f} s against {numpy:.3f} s")
+
+
+def _memory(workload: Workload) -> Iterator[Figure]:
+    def mebibytes(contender: str) -> float:
+        with Worker(contender, workload) as worker:
+            return worker.ask(probes.memory_growth) / 2**20
+
+    name, ours = f"Peak memory growth: {workload.name}", mebibytes(OURS)
+    try:
+        figure = Figure(name, ours, "MiB", mebibytes("torch"), "Reach is PyTorch eager's")
+    except WorkerError as error:
+        figure = Figure(name, ours, "MiB", detail=str(error))
+    yield figure
+
+
+def _scaling(workload: Workload) -> Iterator[Figure]:
+    def first_and_later(workload: Workload) -> tuple[float, float]:
+        with TemporaryDirectory() as cache, Worker(OURS, workload, TENSORRT_LITE_CACHE=cache) as worker:
+            return worker.ask(probes.call_time), worker.ask(probes.steady_time)
+
+    size = _SCALED[workload.name]
+    small = first_and_later(workload)
+    large = first_and_later(workload.resized(**{size: 10 * workload.sizes[size]}))
+    mode = "eager" if workload.eager else "traced"
+    for call, before, after in zip(("first call", "later calls"), small, large, strict=True):
+        name = f"Ten times the {size}: {workload.name}, {mode}, {call}"
+        yield Figure(name, after / before, "x", 12, f"{before:.3g} s to {after:.3g} s")
+
+
+def measure_figures(workloads: list[Workload]) -> Iterator[Figure]:
+    scaled = [w for w in workloads if w.name in _SCALED]
+    # A long chain of ops tests the tracer and the compiler as well as the tape.
+    scaled += [replace(w, eager=False) for w in scaled if w.eager]
+    jobs: list[tuple[str, Callable[[], Iterator[Figure]]]] = [
+        *((f"First call: {w.name}", partial(_first_calls, w)) for w in workloads if not w.eager),
+        ("Import", _import),
+        *((f"Peak memory: {w.name}", partial(_memory, w)) for w in workloads if w.name in _TRAINING),
+        *((f"Scaling: {w.name}", partial(_scaling, w)) for w in scaled),
+    ]
+    for name, job in jobs:
+        try:
+            yield from job()
+        except WorkerError as error:
+            yield Figure(name, None, detail=str(error))

@@ -1,0 +1,41 @@
+"""Measurements of one case, taken inside the process that runs it."""
+
+import re
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+
+from .contenders import Case
+
+
+def call_time(case: Case) -> float:
+    start = perf_counter()
+    case.run()
+    return perf_counter() - start
+
+
+def _sample(case: Case, seconds: float, least: int) -> list[float]:
+    times: list[float] = []
+    deadline = perf_counter() + seconds
+    while len(times) < least or perf_counter() < deadline:
+        times.append(call_time(case))
+    return times
+
+
+def steady_time(case: Case) -> float:
+    # The last contender left the processor's caches cold and this one's threads asleep.
+    _sample(case, 0.05, least=1)
+    return median(_sample(case, 0.25, least=3))
+
+
+def _status_bytes(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0])
+
+
+def memory_growth(case: Case) -> int:
+    """Bytes by which a few calls raise the peak resident size. Needs Linux."""
+    Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak reached while loading.
+    baseline = _status_bytes("VmRSS")
+    for _ in range(5):
+        case.run()
+    return _status_bytes("VmHWM") - baseline

@@ -1,0 +1,89 @@
+"""One contender on one workload, in a process of its own that runs only when asked."""
+
+import os
+import signal
+import subprocess
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import Self, TypeVar
+
+from .contenders import CPU_ONLY, Case, build
+from .workloads import Workload
+
+ROOT = Path(__file__).parent.parent
+T = TypeVar("T")
+
+
+class WorkerError(Exception):
+    """The contender could not run."""
+
+
+class Worker:
+    def __init__(self, contender: str, workload: Workload, **environment: str) -> None:
+        self._contender = contender
+        self._pipe, theirs = Pipe()
+        with theirs:
+            # In a group of its own, the worker's children pause with it, and the kernel hangs up on
+            # them all if this process dies while they are paused.
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", __name__, str(theirs.fileno())],
+                cwd=ROOT,
+                env=os.environ | CPU_ONLY | environment,
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                process_group=0,
+            )
+        self._pipe.send((contender, workload))
+
+    def ask(self, probe: Callable[[Case], T]) -> T:
+        """Run `probe(case)` in the worker, then pause it so that its idle threads cannot spin."""
+        self._signal(signal.SIGCONT)
+        try:
+            self._pipe.send(probe)
+            failure, answer = self._pipe.recv()
+        except (EOFError, OSError):
+            failure, answer = f"the process ended with status {self._process.wait()}", None
+        self._signal(signal.SIGSTOP)
+        if failure:
+            raise WorkerError(f"{self._contender} cannot run: {failure}")
+        return answer
+
+    def _signal(self, number: int) -> None:
+        if self._process.returncode is None:
+            os.killpg(self._process.pid, number)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._pipe.close()
+        self._signal(signal.SIGCONT)
+        # A clean exit lets the contender finish writing its caches.
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(0 if exception[0] is KeyboardInterrupt else 10)
+        self._signal(signal.SIGKILL)
+        self._process.wait()
+
+
+def _serve(pipe: Connection) -> None:
+    contender, workload = pipe.recv()
+    # The inputs stay alive, so that their memory is not reused by what is measured.
+    inputs, case = workload.make_inputs(), None
+    while True:
+        probe = pipe.recv()
+        try:
+            case = case or build(contender, workload, inputs)
+            reply = None, probe(case)
+        except Exception as error:
+            traceback.print_exc()
+            reply = f"{type(error).__name__}: {error}".splitlines()[0], None
+        pipe.send(reply)
+
+
+if __name__ == "__main__":
+    with suppress(EOFError, ConnectionError):
+        _serve(Connection(int(sys.argv[1])))

@@ -1,0 +1,67 @@
+"""The table of workloads: their sizes, and the ratios to reach and to aim for."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from . import inputs
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    program: str  # The function of this name in each contender's module runs it.
+    sizes: dict[str, Any]
+    odd_sizes: dict[str, Any]
+    reach: float
+    aim: float
+    eager: bool = False
+
+    def resized(self, **sizes: Any) -> "Workload":
+        return replace(self, sizes=self.sizes | sizes)
+
+    def make_inputs(self) -> inputs.Inputs:
+        return _INPUTS[self.program](np.random.default_rng(0), **self.sizes)
+
+
+_INPUTS = {
+    "chain": inputs.chain,
+    "chain_gradient": inputs.chain,
+    "sgd_step": inputs.mlp,
+    "pointwise": inputs.pointwise,
+    "rows": inputs.rows,
+    "wave": inputs.wave,
+    "transformer": inputs.transformer,
+}
+
+# Each pair holds the published sizes, then nearby odd ones that no tile or vector width divides.
+_CHAIN = {"elements": 16, "steps": 100}, {"elements": 17, "steps": 101}
+_TINY_MLP = {"widths": (64, 32, 10), "batch": 32}, {"widths": (67, 31, 11), "batch": 33}
+# These batches leave no ReLU input within rounding of zero, where two right gradients could differ.
+_MLP = {"widths": (784, 256, 256, 10), "batch": 128}, {"widths": (781, 259, 253, 11), "batch": 129}
+_POINTWISE = {"elements": 4 * 2**20}, {"elements": 4_100_003}
+_ROWS = {"count": 2048, "width": 1024}, {"count": 2039, "width": 1031}
+_WAVE = {"shape": (256, 256), "steps": 32}, {"shape": (251, 263), "steps": 31}
+_TRANSFORMER = (
+    {"batch": 8, "length": 128, "width": 256, "heads": 8},
+    {"batch": 7, "length": 131, "width": 259, "heads": 7},
+)
+
+_TABLE = [
+    Workload("small-ops", "chain", *_CHAIN, reach=1.2, aim=2, eager=True),
+    Workload("small-tape", "chain_gradient", *_CHAIN, reach=1.0, aim=1.5, eager=True),
+    Workload("eager-mlp", "sgd_step", *_MLP, reach=0.9, aim=1.3, eager=True),
+    Workload("tiny-mlp", "sgd_step", *_TINY_MLP, reach=1.5, aim=3),
+    Workload("mlp", "sgd_step", *_MLP, reach=1.0, aim=1.5),
+    Workload("pointwise", "pointwise", *_POINTWISE, reach=1.5, aim=2.5),
+    Workload("rows", "rows", *_ROWS, reach=2.0, aim=3.5),
+    Workload("wave", "wave", *_WAVE, reach=1.3, aim=3),
+    Workload("transformer", "transformer", *_TRANSFORMER, reach=1.0, aim=1.5),
+]
+NAMES = [workload.name for workload in _TABLE]
+
+
+def select(name: str, *, odd: bool = False) -> Workload:
+    workload = _TABLE[NAMES.index(name)]
+    return workload.resized(**workload.odd_sizes) if odd else workload
