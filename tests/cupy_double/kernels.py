@@ -94,9 +94,7 @@ def upload(gpu, data, dtype=None, order="K"):
 def matmul(gpu, a, b, out=None):
     x, y = unwrap(gpu, a), unwrap(gpu, b)
     # Dropping the rows and columns keeps every check and saves the cost of a trial product.
-    trial = np.matmul(
-        x[..., :0, :] if x.ndim > 1 else np.zeros_like(x), y[..., :0] if y.ndim > 1 else np.zeros_like(y)
-    )
+    trial = np.matmul(x[..., :0, :] if x.ndim > 1 else np.zeros_like(x), y[..., :0] if y.ndim > 1 else np.zeros_like(y))
     core = x.shape[-2:-1] + (y.shape[-1:] if y.ndim > 1 else ())
     out = output(gpu, trial.shape[: trial.ndim - len(core)] + core, trial.dtype, out)
     return store(gpu, out, np.matmul, [x, y], [a, b], "cublas" if trial.dtype.kind in "fc" else "kernel")

@@ -72,9 +72,7 @@ def _join(function, gpu, tup, axis=0, out=None, *, dtype=None, casting="same_kin
     arrays = list(tup)
     if len(arrays) > 8:
         kernels.upload(gpu, np.zeros(len(arrays), np.uint64))  # CuPy sends a table of their addresses.
-    return kernels.compute(
-        gpu, lambda *xs: function(xs, axis, dtype=dtype, casting=casting), *arrays, out=out
-    )
+    return kernels.compute(gpu, lambda *xs: function(xs, axis, dtype=dtype, casting=casting), *arrays, out=out)
 
 
 def _broadcast_arrays(gpu, *args):
@@ -124,9 +122,7 @@ _ROUTINES = {
     "full_like": lambda gpu, a, fill_value, dtype=None, order="K", *, shape=None: indexing.fill(
         _empty_like(gpu, a, dtype, order, shape=shape), fill_value
     ),
-    "arange": lambda gpu, start, stop=None, step=1, dtype=None: _generated(
-        gpu, np.arange(start, stop, step, dtype)
-    ),
+    "arange": lambda gpu, start, stop=None, step=1, dtype=None: _generated(gpu, np.arange(start, stop, step, dtype)),
     "eye": lambda gpu, N, M=None, k=0, dtype=float, order="C": _generated(gpu, np.eye(N, M, k, dtype, order)),
     "array": _convert,
     "asarray": _asarray,
@@ -154,9 +150,7 @@ _ROUTINES = {
     "matmul": lambda gpu, a, b, /, *, out=None: kernels.matmul(gpu, a, b, out),
     # These four just call the method, as CuPy's do, so a host array quietly gives a host result.
     "sum": lambda gpu, a, axis=None, dtype=None, out=None, keepdims=False: a.sum(axis, dtype, out, keepdims),
-    "prod": lambda gpu, a, axis=None, dtype=None, out=None, keepdims=False: a.prod(
-        axis, dtype, out, keepdims
-    ),
+    "prod": lambda gpu, a, axis=None, dtype=None, out=None, keepdims=False: a.prod(axis, dtype, out, keepdims),
     "max": lambda gpu, a, axis=None, out=None, keepdims=False: a.max(axis, out, keepdims),
     "min": lambda gpu, a, axis=None, out=None, keepdims=False: a.min(axis, out, keepdims),
     "any": lambda gpu, a, axis=None, out=None, keepdims=False: _array(gpu, a).any(axis, out, keepdims),

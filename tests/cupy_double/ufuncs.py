@@ -25,9 +25,7 @@ def _power(base, exponent, **options):
         return np.power(base, exponent, **options)
     # NumPy refuses a negative integer exponent; CuPy truncates, which leaves only powers of 1 and -1.
     negative = exponent < 0
-    result = np.power(
-        base, exponent * (1 - 2 * negative) if type(exponent) is int else abs(exponent), **options
-    )
+    result = np.power(base, exponent * (1 - 2 * negative) if type(exponent) is int else abs(exponent), **options)
     return result * ~(np.bool_(negative) & (abs(base) != 1))
 
 
@@ -72,14 +70,10 @@ class Ufunc:
         indexing.write(a, indices, b, self._function)
 
     def reduce(self, array, axis=0, dtype=None, out=None, keepdims=False):
-        return getattr(array, self._pick("reduce", {"add": "sum", "multiply": "prod"}))(
-            axis, dtype, out, keepdims
-        )
+        return getattr(array, self._pick("reduce", {"add": "sum", "multiply": "prod"}))(axis, dtype, out, keepdims)
 
     def accumulate(self, array, axis=0, dtype=None, out=None):
-        return getattr(array, self._pick("accumulate", {"add": "cumsum", "multiply": "cumprod"}))(
-            axis, dtype, out
-        )
+        return getattr(array, self._pick("accumulate", {"add": "cumsum", "multiply": "cumprod"}))(axis, dtype, out)
 
 
 def standard(gpu):

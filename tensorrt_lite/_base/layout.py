@@ -1,0 +1,103 @@
+"""How the elements of a view are found in the buffer beneath it."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+from tensorrt_lite._base.shapes import Shape
+
+# For each axis: the first position, the number of positions, and the step.
+Window: TypeAlias = tuple[tuple[int, int, int], ...]
+
+
+class Axis(NamedTuple):
+    """Position `i` lies `((i + shift) % length) * stride` elements along the buffer."""
+
+    length: int
+    stride: int
+    shift: int = 0
+
+
+_UNIT = Axis(1, 0)
+
+
+class Layout(NamedTuple):
+    """A method returns None where its result cannot be had without a copy."""
+
+    axes: tuple[Axis, ...]
+    offset: int = 0
+
+    @staticmethod
+    def dense(shape: Shape) -> "Layout":
+        axes, stride = [], 1
+        for length in reversed(shape):
+            axes.append(_UNIT if length == 1 else Axis(length, stride))
+            stride *= length
+        return Layout(tuple(reversed(axes)))
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(axis.length for axis in self.axes)
+
+    @property
+    def is_rolled(self) -> bool:
+        return any(axis.shift for axis in self.axes)
+
+    def squeeze(self) -> "Layout":
+        return Layout(tuple(axis for axis in self.axes if axis.length != 1), self.offset)
+
+    def permute(self, order: Sequence[int]) -> "Layout":
+        return Layout(tuple(self.axes[position] for position in order), self.offset)
+
+    def broadcast(self, shape: Shape) -> "Layout":
+        padded = (_UNIT,) * (len(shape) - len(self.axes)) + self.axes
+        pairs = zip(padded, shape, strict=True)
+        return Layout(tuple(axis if axis.length == n else Axis(n, 0) for axis, n in pairs), self.offset)
+
+    def roll(self, shifts: Sequence[int]) -> "Layout":
+        axes = tuple(
+            axis._replace(shift=(axis.shift - by) % axis.length) if axis.stride and axis.length else axis
+            for axis, by in zip(self.axes, shifts, strict=True)
+        )
+        return Layout(axes, self.offset)
+
+    def slice(self, window: Window) -> "Layout | None":
+        axes, offset = [], self.offset
+        for axis, (start, count, step) in zip(self.axes, window, strict=True):
+            if (start, count, step) == (0, axis.length, 1):
+                axes.append(axis)
+            elif axis.shift:
+                return None
+            else:
+                offset += start * axis.stride
+                axes.append(_UNIT if count == 1 else Axis(count, axis.stride * step))
+        return Layout(tuple(axes), offset)
+
+    def reshape(self, shape: Shape) -> "Layout | None":
+        if math.prod(shape) == 0:
+            return Layout.dense(shape)
+        # Runs of axes that are dense among themselves act as one axis, which the new shape may divide.
+        runs: list[Axis] = []
+        for axis in self.squeeze().axes:
+            if runs and can_merge(runs[-1], axis):
+                runs[-1] = Axis(runs[-1].length * axis.length, axis.stride)
+            else:
+                runs.append(axis)
+        axes = []
+        for length in reversed(shape):
+            if length == 1:
+                axes.append(_UNIT)
+                continue
+            run = runs.pop()
+            if run.length == length:
+                axes.append(run)
+            elif run.length % length or run.shift:
+                return None
+            else:
+                axes.append(Axis(length, run.stride))
+                runs.append(Axis(run.length // length, run.stride * length))
+        return Layout(tuple(reversed(axes)), self.offset)
+
+
+def can_merge(outer: Axis, inner: Axis) -> bool:
+    return not outer.shift and not inner.shift and outer.stride == inner.stride * inner.length

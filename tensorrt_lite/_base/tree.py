@@ -1,0 +1,159 @@
+"""Nests of tuples, lists, dicts, named tuples and dataclasses, taken apart and put together."""
+
+import dataclasses
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeAlias
+
+from tensorrt_lite.errors import ArgumentError
+
+# None for a leaf; otherwise (type, keys, the children's structures). Hashable, so it can key a cache.
+Structure: TypeAlias = tuple[type, Any, tuple[Any, ...]] | None
+
+_NONE: Structure = (type(None), None, ())
+_MAPPINGS = (dict, OrderedDict, defaultdict)
+# Remembering leaf types spares each leaf the search below.
+_LEAF_TYPES: set[type] = {bool, int, float, complex, str}
+
+
+def register_leaf(kind: type) -> None:
+    _LEAF_TYPES.add(kind)
+
+
+class _LeavesWithNone(list[Any]):
+    pass
+
+
+def flatten(tree: Any, *, none_is_leaf: bool = False) -> tuple[list[Any], Structure]:
+    leaves: list[Any] = _LeavesWithNone() if none_is_leaf else []
+    return leaves, _flatten(tree, leaves)
+
+
+def _flatten(tree: Any, leaves: list[Any]) -> Structure:
+    kind = type(tree)
+    if kind in _LEAF_TYPES:
+        leaves.append(tree)
+        return None
+    if kind is tuple or kind is list or (isinstance(tree, tuple) and hasattr(kind, "_fields")):
+        return kind, None, tuple([_flatten(child, leaves) for child in tree])
+    if tree is None and type(leaves) is list:
+        return _NONE
+    if kind in _MAPPINGS:
+        keys = (tuple(tree), getattr(tree, "default_factory", None))
+        return kind, keys, tuple([_flatten(child, leaves) for child in tree.values()])
+    if dataclasses.is_dataclass(kind):
+        attributes = _attributes(tree)
+        return kind, tuple(attributes), tuple([_flatten(child, leaves) for child in attributes.values()])
+    leaves.append(tree)
+    return None
+
+
+def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
+    return _unflatten(structure, iter(leaves))
+
+
+def _unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
+    if structure is None:
+        return next(leaves)
+    if structure == _NONE:
+        return None
+    kind, keys, parts = structure
+    children = [_unflatten(part, leaves) for part in parts]
+    if kind is tuple or kind is list:
+        return kind(children)
+    if keys is None:
+        return kind(*children)
+    if kind in _MAPPINGS:
+        items = dict(zip(keys[0], children, strict=True))
+        return items if kind is dict else defaultdict(keys[1], items) if kind is defaultdict else OrderedDict(items)
+    instance: Any = object.__new__(kind)
+    for name, child in zip(keys, children, strict=True):
+        object.__setattr__(instance, name, child)
+    return instance
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    leaves, structure = flatten(tree)
+    return unflatten(structure, [function(leaf) for leaf in leaves])
+
+
+def containers(tree: Any, structure: Structure) -> list[tuple[Any, list[Any]]]:
+    """Each list, dict and dataclass in `tree`, outermost first, with its keys and children as they are now."""
+    if structure is None or structure == _NONE:
+        return []
+    held = contents(tree)
+    children = held[len(held) - len(structure[2]) :]
+    inner = [found for child, part in zip(children, structure[2], strict=True) for found in containers(child, part)]
+    return inner if isinstance(tree, tuple) else [(tree, held), *inner]
+
+
+def contents(container: Any) -> list[Any]:
+    """A container's keys, if it has any, and then its children."""
+    if isinstance(container, tuple | list):
+        return list(container)
+    table = container if isinstance(container, dict) else _attributes(container)
+    return [*table, *table.values()]
+
+
+def _attributes(instance: Any) -> dict[str, Any]:
+    # What `__post_init__` adds is as much a part of the object as its fields.
+    fields = {field.name: getattr(instance, field.name) for field in dataclasses.fields(instance)}
+    return fields | getattr(instance, "__dict__", {})
+
+
+def overwrite(container: Any, source: Any) -> None:
+    """Give a list, dict or dataclass the contents of another."""
+    if isinstance(container, list):
+        container[:] = source
+    elif isinstance(container, dict):
+        container.clear()
+        container.update(source)
+    else:
+        for name, child in _attributes(source).items():
+            object.__setattr__(container, name, child)
+
+
+def _labels(structure: Structure) -> list[str]:
+    assert structure is not None
+    kind, keys, parts = structure
+    if keys is None:
+        return [f"[{position}]" for position in range(len(parts))]
+    return [f"[{key!r}]" for key in keys[0]] if kind in _MAPPINGS else [f".{name}" for name in keys]
+
+
+def leaf_paths(structure: Structure, prefix: str) -> list[str]:
+    """Name each leaf as code would reach it, such as `params['w'][0]`."""
+    if structure is None:
+        return [prefix]
+    parts = zip(_labels(structure), structure[2], strict=True)
+    return [path for label, part in parts for path in leaf_paths(part, prefix + label)]
+
+
+def flatten_like(structure: Structure, tree: Any, name: str) -> list[Any]:
+    """Return what `tree` holds at each leaf of `structure`.
+
+    Lists and tuples stand for each other, and the order of a dict's keys does not matter.
+    """
+    if structure is None:
+        return [tree]
+    kind, keys, parts = structure
+    children: Iterable[Any]
+    if structure == _NONE and tree is None:
+        children = ()
+    elif keys is None and isinstance(tree, tuple | list) and len(tree) == len(parts):
+        children = tree
+    elif kind in _MAPPINGS and isinstance(tree, dict) and tree.keys() == set(keys[0]):
+        children = [tree[key] for key in keys[0]]
+    elif dataclasses.is_dataclass(kind) and type(tree) is kind:
+        children = [getattr(tree, field) for field in keys]
+    else:
+        wanted = f"the keys {list(keys[0])}" if kind in _MAPPINGS else f"{len(parts)} items"
+        raise ArgumentError(f"{name} should be a {kind.__name__} with {wanted}, got {_outline(tree)}.")
+    triples = zip(parts, children, _labels(structure), strict=True)
+    return [leaf for part, child, label in triples for leaf in flatten_like(part, child, name + label)]
+
+
+def _outline(tree: Any) -> str:
+    if isinstance(tree, dict):
+        return f"the keys {list(tree)}"
+    return f"{len(tree)} items" if isinstance(tree, tuple | list) else f"a {type(tree).__name__}"

@@ -1,0 +1,1 @@
+"""Graphs, their simplification and fusion, and the generated code that runs them."""

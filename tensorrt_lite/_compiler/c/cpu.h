@@ -1,0 +1,112 @@
+/* Math for the CPU. It declares what it needs, because parsing math.h would double a kernel's build time. */
+
+#include <limits.h>
+
+#define RT_INLINE static inline __attribute__((always_inline))
+#define RT_INFINITY __builtin_inff()
+#define RT_UNROLL _Pragma("GCC unroll 16")
+#ifdef __clang__
+#define RT_VECTOR_LOOP _Pragma("clang loop vectorize(assume_safety)")
+#define RT_LANE_LOOP
+#else
+#define RT_VECTOR_LOOP _Pragma("GCC ivdep")
+#define RT_LANE_LOOP _Pragma("GCC unroll 4")
+#endif
+#if defined(__FMA__) || defined(__aarch64__)
+#define RT_FMA __builtin_fmaf
+#else
+#define RT_FMA(a, b, c) ((a) * (b) + (c))
+#endif
+
+/* glibc has vector forms of the common functions from 2.22, and of the others from 2.35. */
+#if defined(__GLIBC__) && defined(__x86_64__) && !defined(__clang__)
+#define RT_GLIBC __GLIBC_MINOR__
+#else
+#define RT_GLIBC 0
+#endif
+#define RT_SCALAR __attribute__((const))
+#define RT_VECTOR __attribute__((const, simd("notinbranch")))
+#if RT_GLIBC >= 22
+#define RT_COMMON RT_VECTOR
+#else
+#define RT_COMMON RT_SCALAR
+#endif
+#if RT_GLIBC >= 35
+#define RT_OTHER RT_VECTOR
+#else
+#define RT_OTHER RT_SCALAR
+#endif
+#define RT_UNARY(kind, name) kind f32 name##f(f32); kind f64 name(f64);
+#define RT_BINARY(kind, name) kind f32 name##f(f32, f32); kind f64 name(f64, f64);
+
+RT_UNARY(RT_SCALAR, fabs) RT_UNARY(RT_SCALAR, sqrt) RT_UNARY(RT_SCALAR, floor) RT_UNARY(RT_SCALAR, ceil)
+RT_UNARY(RT_SCALAR, trunc) RT_UNARY(RT_SCALAR, rint) RT_BINARY(RT_SCALAR, fmod) RT_BINARY(RT_SCALAR, copysign)
+RT_UNARY(RT_COMMON, exp) RT_UNARY(RT_COMMON, log) RT_UNARY(RT_COMMON, sin) RT_UNARY(RT_COMMON, cos)
+RT_BINARY(RT_COMMON, pow)
+RT_UNARY(RT_OTHER, expm1) RT_UNARY(RT_OTHER, log1p) RT_UNARY(RT_OTHER, log2) RT_UNARY(RT_OTHER, log10)
+RT_UNARY(RT_OTHER, tan) RT_UNARY(RT_OTHER, asin) RT_UNARY(RT_OTHER, acos) RT_UNARY(RT_OTHER, atan)
+RT_UNARY(RT_OTHER, sinh) RT_UNARY(RT_OTHER, cosh) RT_UNARY(RT_OTHER, tanh) RT_UNARY(RT_OTHER, erf)
+RT_UNARY(RT_OTHER, asinh) RT_UNARY(RT_OTHER, acosh) RT_UNARY(RT_OTHER, atanh)
+RT_BINARY(RT_OTHER, atan2) RT_BINARY(RT_OTHER, hypot)
+
+#define rt_exp exp
+#define rt_log log
+#define rt_tanh tanh
+#define rt_erf erf
+
+/* The float32 functions of neural networks are inline and have no branch: a call would spill every register. */
+
+RT_INLINE u32 rt_bits(f32 x) { return (union { f32 number; u32 bits; }){x}.bits; }
+RT_INLINE f32 rt_from_bits(u32 x) { return (union { u32 bits; f32 number; }){x}.number; }
+
+/* Write x as n ln 2 + r, and return exp(r) - 1. Adding 1.5 * 2^23 rounds n into a float's low bits. */
+RT_INLINE f32 rt_reduced_expm1(f32 x, i32 *n) {
+    const f32 shifted = RT_FMA(x, 1.44269504f, 12582912.0f), whole = shifted - 12582912.0f;
+    const f32 r = RT_FMA(whole, 2.12194440e-4f, RT_FMA(whole, -0.693359375f, x));
+    f32 p = RT_FMA(0.00139465067f, r, 0.00836658385f);
+    p = RT_FMA(RT_FMA(RT_FMA(p, r, 0.0416662805f), r, 0.166665435f), r, 0.5f);
+    *n = (i32)(rt_bits(shifted) - 0x4B400000u);
+    return RT_FMA(p, r * r, r);
+}
+
+RT_INLINE f32 rt_power_of_two(i32 n) { return rt_from_bits((u32)(n + 127) << 23); }
+
+RT_INLINE f32 rt_expf(f32 x) {
+    i32 n;
+    const f32 fraction = 1 + rt_reduced_expm1(x, &n);
+    /* Scaling twice reaches both the subnormals and the overflow. */
+    const f32 result = fraction * rt_power_of_two(n >> 1) * rt_power_of_two(n - (n >> 1));
+    return rt_from_bits(x > 89 ? 0x7F800000u : rt_bits(result) & -(u32) !(x < -104));
+}
+
+RT_INLINE f32 rt_tanhf(f32 x) {
+    i32 n;
+    const f32 twice = 2 * fabsf(x), reduced = rt_reduced_expm1(twice, &n), scale = rt_power_of_two(n);
+    const f32 grown = RT_FMA(scale, reduced, scale - 1);
+    return copysignf(twice > 20 ? 1 : grown / (grown + 2), x);
+}
+
+RT_INLINE f32 rt_logf(f32 x) {
+    /* Write x as 2^n (1 + f), with 1 + f between the roots of a half and of two. */
+    const i32 is_tiny = x < 1.17549435e-38f;
+    const u32 bits = rt_bits(x * (is_tiny ? 8388608.0f : 1.0f)) - 0x3F3504F3u;
+    const f32 n = (f32)(((i32)bits >> 23) - (is_tiny ? 23 : 0));
+    const f32 f = rt_from_bits((bits & 0x7FFFFFu) + 0x3F3504F3u) - 1, s = f / (2 + f), z = s * s;
+    /* log(1 + f) is 2 atanh(s), and 2 s is f - s f. */
+    const f32 series = z * RT_FMA(RT_FMA(RT_FMA(2.0f / 9, z, 2.0f / 7), z, 2.0f / 5), z, 2.0f / 3);
+    const f32 result = RT_FMA(n, 0.693359375f, f + RT_FMA(s, series - f, n * -2.12194440e-4f));
+    const f32 special = x == 0 ? -RT_INFINITY : x < 0 ? __builtin_nanf("") : x;
+    return (x > 0) & (x < RT_INFINITY) ? result : special;
+}
+
+RT_INLINE f32 rt_erff(f32 x) {
+    const f32 size = fabsf(x), z = x * x;
+    f32 near = RT_FMA(RT_FMA(RT_FMA(7.88912002e-05f, z, -0.000802084163f), z, 0.00518953521f), z, -0.0268544443f);
+    near = RT_FMA(RT_FMA(RT_FMA(RT_FMA(near, z, 0.112836003f), z, -0.37612626f), z, 0.128379166f), size, size);
+    /* From 1 to 4 this is the logarithm of 1 - erf. */
+    f32 far = RT_FMA(RT_FMA(RT_FMA(-2.16868502e-05f, size, 0.000441336364f), size, -0.00420456193f), size, 0.0252082571f);
+    far = RT_FMA(RT_FMA(RT_FMA(RT_FMA(far, size, -0.108418576f), size, -0.633219898f), size, -1.12957847f), size, 0.000188040227f);
+    i32 n;
+    const f32 fraction = 1 + rt_reduced_expm1(far, &n);
+    return copysignf(size > 4 ? 1 : size < 1 ? near : RT_FMA(-fraction, rt_power_of_two(n), 1), x);
+}

@@ -1,0 +1,38 @@
+/* Scalar functions that are the same on every target. */
+
+/* The quotient is rounded from the exact remainder, so that the two always agree. */
+#define RT_FLOOR_DIVISION(T, f)                                        \
+    RT_INLINE T rt_remainder##f(T x, T y) {                            \
+        const T rest = fmod##f(x, y);                                  \
+        if (rest == 0) return copysign##f(0, y);                       \
+        return (rest < 0) != (y < 0) ? rest + y : rest;                \
+    }                                                                  \
+    RT_INLINE T rt_floor_divide##f(T x, T y) {                         \
+        if (y == 0) return x / y;                                      \
+        const T rest = fmod##f(x, y);                                  \
+        const T near = (x - rest) / y - (rest != 0 && (rest < 0) != (y < 0)); \
+        if (near == 0) return copysign##f(0, x / y);                   \
+        const T below = floor##f(near);                                \
+        return near - below > (T)0.5 ? below + 1 : below;              \
+    }
+RT_FLOOR_DIVISION(f32, f)
+RT_FLOOR_DIVISION(f64, )
+
+RT_INLINE u64 rt_integer_power(u64 base, u64 exponent) {
+    u64 result = 1;
+    for (; exponent; exponent >>= 1, base *= base)
+        if (exponent & 1) result *= base;
+    return result;
+}
+
+RT_INLINE u64 rt_philox(u64 key, u64 draw, u64 position) {
+    u32 a = (u32)position, b = (u32)(position >> 32), c = (u32)draw, d = (u32)(draw >> 32);
+    RT_UNROLL for (u32 round = 0; round < 10; round++) {
+        const u64 first = (u64)a * 0xD2511F53u, second = (u64)c * 0xCD9E8D57u;
+        a = (u32)(second >> 32) ^ b ^ ((u32)key + round * 0x9E3779B9u);
+        c = (u32)(first >> 32) ^ d ^ ((u32)(key >> 32) + round * 0xBB67AE85u);
+        b = (u32)second;
+        d = (u32)first;
+    }
+    return a | (u64)b << 32;
+}

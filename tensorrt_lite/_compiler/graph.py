@@ -1,0 +1,91 @@
+"""A traced computation: pure ops on symbols, in an order in which they can run."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, final
+
+from tensorrt_lite._base.callsite import CallSite
+from tensorrt_lite._base.shapes import Shaped, describe
+from tensorrt_lite._core.op import Op, Params
+from tensorrt_lite._core.value import Abstract
+from tensorrt_lite._runtime.backend import HostArray
+from tensorrt_lite._runtime.device import Device
+from tensorrt_lite.errors import TracingError
+
+
+@final
+class Symbol(Abstract):
+    """An input, a constant or an op's result. `trace` stands for the trace that made it."""
+
+    __slots__ = ("constant", "device", "dtype", "shape", "size", "trace")
+
+    def __init__(
+        self, like: Shaped, device: Device | None, trace: object = None, constant: HostArray | None = None
+    ) -> None:
+        self.shape = like.shape
+        self.dtype = like.dtype
+        self.size = math.prod(like.shape)
+        self.device = device
+        self.trace = trace
+        self.constant = constant
+
+    def misuse(self) -> TracingError:
+        return TracingError(
+            f"A traced value ({describe(self)}) is used outside the call that traced it. Return it from the "
+            "function, or assign it to a Variable, instead of storing it in a Python object."
+        )
+
+
+@final
+@dataclass(slots=True, eq=False)
+class Node:
+    op: Op
+    inputs: tuple[Symbol, ...]
+    params: Params
+    outputs: tuple[Symbol, ...]
+    device: Device
+    site: CallSite
+
+    @property
+    def can_fail(self) -> bool:
+        return self.op.can_fail is not None and self.op.can_fail(*self.inputs, **self.params)
+
+
+@final
+@dataclass(slots=True, eq=False, repr=False)
+class Graph:
+    inputs: Sequence[Symbol]
+    nodes: Sequence[Node]
+    outputs: Sequence[Symbol]
+
+    def __repr__(self) -> str:
+        names = {symbol: f"x{position}" for position, symbol in enumerate(self.inputs)}
+
+        def name(symbol: Symbol) -> str:
+            if symbol.constant is None:
+                return names[symbol]
+            return f"constant {describe(symbol)}" if symbol.shape else str(symbol.constant)
+
+        lines = [f"graph({', '.join(f'{name(symbol)}: {describe(symbol)}' for symbol in self.inputs)}):"]
+        for node in self.nodes:
+            for output in node.outputs:
+                names[output] = f"v{len(names) - len(self.inputs)}"
+            arguments = [*map(name, node.inputs), *(f"{key}={_show(value)}" for key, value in node.params.items())]
+            results = ", ".join(f"{name(output)}: {describe(output)}" for output in node.outputs)
+            lines.append(f"    {results} = {node.op.name}({', '.join(arguments)})  # {node.device}")
+        return "\n".join([*lines, f"    return {', '.join(map(name, self.outputs))}"])
+
+
+def _show(param: Any) -> str:
+    return "..." if callable(param) else str(param)
+
+
+def without_dead_nodes(graph: Graph) -> Graph:
+    """Drop what no output needs. An op that can fail stays, so that its error is not lost."""
+    live, kept = set(graph.outputs), []
+    for node in reversed(graph.nodes):
+        if not live.isdisjoint(node.outputs) or node.can_fail:
+            kept.append(node)
+            live.update(node.inputs)
+    return Graph(graph.inputs, kept[::-1], graph.outputs)

@@ -1,0 +1,259 @@
+"""From a graph to work on buffers. Views disappear here: they become the strides that work reads through."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple, TypeAlias, final
+
+import numpy as np
+
+from tensorrt_lite._base import dtypes
+from tensorrt_lite._base.dtypes import DType
+from tensorrt_lite._base.layout import Axis, Layout
+from tensorrt_lite._base.shapes import Shape
+from tensorrt_lite._compiler.graph import Graph, Node, Symbol
+from tensorrt_lite._ops.creation import IOTA
+from tensorrt_lite._ops.families import Elementwise, Reduction, for_kind
+from tensorrt_lite._ops.products import MATMUL
+from tensorrt_lite._runtime.backend import HostArray
+
+C_TYPES: dict[DType, str] = {
+    dtypes.bool_: "u8",
+    **{dtype: f"{dtype.kind}{8 * dtype.itemsize}" for dtype in dtypes.INTEGERS},
+    dtypes.float32: "f32",
+    dtypes.float64: "f64",
+}
+
+
+@final
+@dataclass(slots=True, eq=False)
+class Buffer:
+    """A dense run of elements."""
+
+    size: int
+    dtype: DType
+    constant: HostArray | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+# Has no memory: each element is its own offset.
+POSITIONS = Buffer(0, dtypes.int64)
+
+
+class Access(NamedTuple):
+    buffer: Buffer
+    layout: Layout
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether this is all of a real buffer, in order."""
+        shape = self.layout.shape
+        is_dense = self.layout == Layout.dense(shape) or self.buffer.size == 0
+        return self.buffer is not POSITIONS and is_dense and math.prod(shape) == self.buffer.size
+
+
+class Fold(Enum):
+    """Which axes of its domain a reduction folds."""
+
+    TRAILING = auto()
+    LEADING = auto()
+    ALL = auto()
+
+
+@final
+@dataclass(slots=True, eq=False)
+class Loop:
+    """Work that is done at each point of a domain, which is the shape of every operand's layout.
+
+    `expression` has `{0}`, `{1}`, ... for the operands, each cast to its entry in `casts` first. A
+    reduction's expression combines `{0}`, the total so far, with `{1}`, its one operand.
+    """
+
+    expression: str
+    operands: list[Access]
+    casts: Sequence[DType]
+    result: Buffer
+    domain: Shape
+    fails: str | None = None
+    fold: Fold | None = None
+    identity: float = 0
+    # Whether this is a total of trailing axes, or is computed from such totals at their size.
+    is_per_row: bool = False
+
+    @property
+    def results(self) -> list[Buffer]:
+        return [self.result]
+
+
+@final
+@dataclass(slots=True, eq=False)
+class Product:
+    """A matrix product. Both operands have all of the result's batch axes."""
+
+    operands: list[Access]
+    results: list[Buffer]
+
+
+@final
+@dataclass(slots=True, eq=False)
+class Fallback:
+    """An op that has no generated form, and runs its own kernel."""
+
+    node: Node
+    operands: list[Access]
+    results: list[Buffer]
+
+
+Work: TypeAlias = Loop | Product | Fallback
+
+
+@final
+@dataclass(slots=True)
+class Lowered:
+    inputs: list[Buffer] = field(default_factory=list)
+    work: list[Work] = field(default_factory=list)
+    outputs: list[Access] = field(default_factory=list)
+
+
+def lower(graph: Graph) -> Lowered:
+    return _Lowering().run(graph)
+
+
+class _Lowering:
+    def __init__(self) -> None:
+        self.lowered = Lowered()
+        self.accesses: dict[Symbol, Access] = {}
+        self.copies: dict[Access, Access] = {}
+        self.per_row: set[Buffer] = set()
+
+    def run(self, graph: Graph) -> Lowered:
+        self.lowered.inputs = [self.allocate(symbol) for symbol in graph.inputs]
+        for node in graph.nodes:
+            operands = [self.access(symbol) for symbol in node.inputs]
+            symbols = (*node.inputs, *node.outputs)
+            is_native = all(symbol.dtype in C_TYPES and symbol.size for symbol in symbols)
+            if is_native and (result := self.generate(node, operands)) is not None:
+                self.accesses[node.outputs[0]] = result
+            else:
+                results = [self.allocate(output) for output in node.outputs]
+                self.lowered.work.append(Fallback(node, list(map(self.strided, operands)), results))
+        outputs = map(self.access, graph.outputs)
+        self.lowered.outputs = [output if output.is_whole else self.copy(output) for output in outputs]
+        return self.lowered
+
+    def allocate(self, symbol: Symbol) -> Buffer:
+        constant = None if symbol.constant is None else np.array(symbol.constant, order="C", copy=None)
+        buffer = Buffer(symbol.size, symbol.dtype, constant)
+        self.accesses[symbol] = Access(buffer, Layout.dense(symbol.shape))
+        return buffer
+
+    def access(self, symbol: Symbol) -> Access:
+        if symbol not in self.accesses:
+            self.allocate(symbol)
+        return self.accesses[symbol]
+
+    def strided(self, access: Access) -> Access:
+        """The same elements, in memory and with plain strides."""
+        return self.copy(access) if access.buffer is POSITIONS or access.layout.is_rolled else access
+
+    def copy(self, access: Access) -> Access:
+        if access not in self.copies:
+            dtype = access.buffer.dtype
+            self.copies[access] = self.map("{0}", [access], [dtype], dtype, access.layout.shape)
+        return self.copies[access]
+
+    def generate(self, node: Node, operands: list[Access]) -> Access | None:
+        op, output = node.op, node.outputs[0]
+        if op is IOTA:
+            return Access(POSITIONS, Layout.dense(output.shape))
+        if op.view is not None:
+            (source,) = operands
+            if op.view(source.layout, **node.params) is None:
+                source = self.copy(source)
+            return Access(source.buffer, op.view(source.layout, **node.params))
+        if isinstance(op, Elementwise):
+            return self.elementwise(node, op, operands)
+        if isinstance(op, Reduction):
+            return self.reduction(node, op, operands[0])
+        if op is MATMUL and output.dtype.kind == "f":
+            batch = output.shape[:-2]
+            factors = [Access(b, at.broadcast(batch + at.shape[-2:])) for b, at in map(self.strided, operands)]
+            self.lowered.work.append(Product(factors, [self.allocate(output)]))
+            return self.accesses[output]
+        return None
+
+    def elementwise(self, node: Node, op: Elementwise, operands: list[Access]) -> Access | None:
+        *casts, dtype = op.loop(tuple(symbol.dtype for symbol in node.inputs), node.params)
+        common = casts[-1]
+        expression = for_kind(op.scalar, common)
+        # NumPy compares signed with unsigned 64-bit integers exactly, which C does not.
+        is_mixed = op.ufunc is not None and len(set(casts)) > 1
+        if expression is None or is_mixed or not all(cast in C_TYPES for cast in casts):
+            return None
+        names = {name: f"{{{position}}}" for position, name in enumerate(op.input_names)}
+        numbers = {name: f"({value}LL)" for name, value in node.params.items() if type(value) is int}
+        words = {**numbers, **names, "f": "f" if common == dtypes.float32 else "", "T": C_TYPES[common]}
+        fails = for_kind(op.fails, common)
+        shape = node.outputs[0].shape
+        layouts = [layout.broadcast(shape) for _, layout in operands]
+        # Along an axis that every operand repeats, the result is computed once and repeated too.
+        varies = [any(layout.axes[i].stride for layout in layouts) for i in range(len(shape))]
+        narrowed = [
+            Access(
+                buffer, Layout(tuple(a if v else Axis(1, 0) for a, v in zip(at.axes, varies, strict=True)), at.offset)
+            )
+            for (buffer, _), at in zip(operands, layouts, strict=True)
+        ]
+        domain = narrowed[0].layout.shape
+        result = self.map(expression.format(**words), narrowed, casts, dtype, domain, fails and fails.format(**words))
+        return Access(result.buffer, result.layout.broadcast(shape))
+
+    def map(
+        self,
+        expression: str,
+        operands: Sequence[Access],
+        casts: Sequence[DType],
+        dtype: DType,
+        shape: Shape,
+        fails: str | None = None,
+    ) -> Access:
+        result = Buffer(math.prod(shape), dtype)
+        squeezed = [Access(buffer, layout.squeeze()) for buffer, layout in operands]
+        is_per_row = any(buffer in self.per_row and buffer.size == result.size for buffer, _ in operands)
+        if is_per_row:
+            self.per_row.add(result)
+        domain = squeezed[0].layout.shape
+        self.lowered.work.append(Loop(expression, squeezed, casts, result, domain, fails, is_per_row=is_per_row))
+        return Access(result, Layout.dense(shape))
+
+    def reduction(self, node: Node, op: Reduction, operand: Access) -> Access | None:
+        output, shape = node.outputs[0], operand.layout.shape
+        combine = for_kind(op.combine, output.dtype)
+        folded = [axis for axis in node.params["axes"] if shape[axis] != 1]
+        kept = [axis for axis, length in enumerate(shape) if length != 1 and axis not in folded]
+        if combine is None:
+            return None
+        identity = op.identity(output.dtype)
+        if not folded:
+            start = Access(Buffer(1, output.dtype, np.array(identity, output.dtype)), Layout(()).broadcast(shape))
+            total = self.map(
+                combine.format(x="{0}", y="{1}"), [start, operand], [output.dtype] * 2, output.dtype, shape
+            )
+            return Access(total.buffer, Layout.dense(output.shape))
+        # The last axis stays last, since loops along it are the ones that vectorise.
+        fold = Fold.ALL if not kept else Fold.TRAILING if folded[-1] > kept[-1] else Fold.LEADING
+        layout = operand.layout.permute(folded + kept if fold is Fold.LEADING else kept + folded)
+        result = self.allocate(output)
+        if fold is Fold.TRAILING:
+            self.per_row.add(result)
+        operands, expression = [Access(operand.buffer, layout)], combine.format(x="{0}", y="{1}")
+        self.lowered.work.append(
+            Loop(
+                expression, operands, [output.dtype], result, layout.shape, None, fold, identity, fold is Fold.TRAILING
+            )
+        )
+        return self.accesses[output]

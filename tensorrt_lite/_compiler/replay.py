@@ -1,0 +1,43 @@
+"""Running a graph op by op with the kernels that eager code uses."""
+
+from collections.abc import Sequence
+from typing import final
+
+from tensorrt_lite._compiler.graph import Graph, Node, Symbol
+from tensorrt_lite._core.eager import run_kernel
+from tensorrt_lite._runtime.backend import Array
+from tensorrt_lite._runtime.device import Device
+from tensorrt_lite._runtime.failures import explain
+
+
+def run_node(node: Node, arrays: Sequence[Array]) -> Sequence[Array]:
+    try:
+        return run_kernel(node.op, arrays, node.params, node.device)
+    except Exception as error:
+        raise explain(error, node.op.name, node.site) from error.__cause__
+
+
+@final
+class Replay:
+    def __init__(self, graph: Graph, device: Device) -> None:
+        self._graph = graph
+        self._device = device
+        self._constants: dict[Symbol, Array] | None = None
+        last_use = {symbol: node for node in graph.nodes for symbol in (*node.outputs, *node.inputs)}
+        for output in graph.outputs:
+            last_use.pop(output, None)
+        self._freed_after: dict[Node, list[Symbol]] = {node: [] for node in graph.nodes}
+        for symbol, node in last_use.items():
+            self._freed_after[node].append(symbol)
+
+    def __call__(self, inputs: Sequence[Array]) -> list[Array]:
+        graph = self._graph
+        if self._constants is None:
+            symbols = {*graph.outputs, *(symbol for node in graph.nodes for symbol in node.inputs)}
+            self._constants = {s: self._device._backend.upload(s.constant) for s in symbols if s.constant is not None}
+        arrays = self._constants | dict(zip(graph.inputs, inputs, strict=True))
+        for node in graph.nodes:
+            arrays.update(zip(node.outputs, run_node(node, [arrays[symbol] for symbol in node.inputs]), strict=True))
+            for symbol in self._freed_after[node]:
+                del arrays[symbol]
+        return [arrays[output] for output in graph.outputs]

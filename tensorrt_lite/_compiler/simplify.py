@@ -1,0 +1,110 @@
+"""Rewrites that come before fusion. None changes a NaN, an infinity, a signed zero or a wrap-around."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorrt_lite._autodiff.custom import CUSTOM_GRADIENT
+from tensorrt_lite._compiler.graph import Graph, Node, Symbol, without_dead_nodes
+from tensorrt_lite._core.dispatch import COPY
+from tensorrt_lite._core.op import REGISTRY, Op, Params
+from tensorrt_lite._ops.families import Elementwise
+from tensorrt_lite._ops.gradient_control import STAND_IN, STOP_GRADIENT
+from tensorrt_lite._ops.products import MATMUL
+from tensorrt_lite._ops.shaping import PERMUTE, RESHAPE
+from tensorrt_lite._runtime.backend import quietly
+
+# On one device these matter to gradients alone, which are settled by now.
+_PASS_THROUGH = (COPY, STOP_GRADIENT, STAND_IN, CUSTOM_GRADIENT)
+_MULTIPLY, _POWER = REGISTRY["multiply"], REGISTRY["power"]
+
+
+def simplify(graph: Graph) -> Graph:
+    """Merge equal nodes, fold constants and drop dead code."""
+    graph = without_dead_nodes(_Rewriter().run(graph))
+    return _with_transposed_products(graph)
+
+
+class _Rewriter:
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.known: dict[Any, tuple[Symbol, ...]] = {}
+        self.makers: dict[Symbol, Node] = {}
+        self.replaced: dict[Symbol, Symbol] = {}
+
+    def run(self, graph: Graph) -> Graph:
+        for node in graph.nodes:
+            results = self.rewrite(node, tuple(map(self.current, node.inputs)))
+            self.replaced.update(zip(node.outputs, results, strict=True))
+        return Graph(graph.inputs, self.nodes, [self.current(output) for output in graph.outputs])
+
+    def current(self, symbol: Symbol) -> Symbol:
+        symbol = self.replaced.get(symbol, symbol)
+        if symbol.constant is not None and symbol.size == 1:
+            # By bits, since 0.0 equals -0.0.
+            return self.known.setdefault((symbol.shape, symbol.dtype, symbol.constant.tobytes()), (symbol,))[0]
+        return symbol
+
+    def rewrite(self, node: Node, inputs: tuple[Symbol, ...]) -> Sequence[Symbol]:
+        op, output = node.op, node.outputs[0]
+        if op in _PASS_THROUGH:
+            passed = inputs[: len(node.outputs)]
+            return [x if x.device in (None, node.device) else self.emit(node, COPY, (x,), {})[0] for x in passed]
+        if op is RESHAPE:
+            if (maker := self.makers.get(inputs[0])) is not None and maker.op is RESHAPE:
+                inputs = maker.inputs
+            if inputs[0].shape == output.shape and inputs[0].device is node.device:
+                return inputs
+        is_scalar_work = output.size == 1 and (isinstance(op, Elementwise) or op.view is not None)
+        if is_scalar_work and not node.can_fail and all(x.constant is not None for x in inputs):
+            folded = quietly().run(op.kernel, np, *[x.constant for x in inputs], **node.params)
+            return [Symbol(output, None, constant=np.array(folded))]
+        if op is _POWER and output.dtype.kind == "f" and (power := _small_power(inputs[0], inputs[1], output)):
+            result = inputs[0]
+            for _ in range(power - 1):
+                (result,) = self.emit(node, _MULTIPLY, (result, inputs[0]), {})
+            return [result]
+        return self.emit(node, op, inputs, node.params)
+
+    def emit(self, node: Node, op: Op, inputs: tuple[Symbol, ...], params: Params) -> tuple[Symbol, ...]:
+        key = (op, inputs, tuple(params.items()), node.device)
+        if key not in self.known:
+            self.known[key] = outputs = tuple(
+                Symbol(like, node.device) for like in (inputs if op is COPY else node.outputs)
+            )
+            self.nodes.append(Node(op, inputs, params, outputs, node.device, node.site))
+            self.makers[outputs[0]] = self.nodes[-1]
+        return self.known[key]
+
+
+def _small_power(base: Symbol, exponent: Symbol, output: Symbol) -> int | None:
+    if exponent.constant is None or exponent.size != 1 or (base.shape, base.dtype) != (output.shape, output.dtype):
+        return None
+    power = exponent.constant.item()
+    return int(power) if power in (1, 2, 3, 4) else None
+
+
+def _with_transposed_products(graph: Graph) -> Graph:
+    """Compute `(x @ y).mT` as `y.mT @ x.mT`, which writes it in the order in which it will be read."""
+    uses = Counter([*graph.outputs, *(symbol for node in graph.nodes for symbol in node.inputs)])
+    products = {node.outputs[0]: node for node in graph.nodes if node.op is MATMUL and uses[node.outputs[0]] == 1}
+    nodes = []
+    for node in graph.nodes:
+        product = products.get(node.inputs[0]) if node.op is PERMUTE else None
+        if product is None or node.params["order"] != _swap_last(node.inputs[0]):
+            nodes.append(node)
+            continue
+        factors = []
+        for factor in reversed(product.inputs):
+            params = {"order": _swap_last(factor)}
+            factors.append(Symbol(PERMUTE.infer(factor, **params), node.device))
+            nodes.append(Node(PERMUTE, (factor,), params, (factors[-1],), node.device, product.site))
+        nodes.append(Node(MATMUL, tuple(factors), {}, node.outputs, node.device, product.site))
+    return without_dead_nodes(Graph(graph.inputs, nodes, graph.outputs))
+
+
+def _swap_last(matrix: Symbol) -> tuple[int, ...]:
+    ndim = len(matrix.shape)
+    return (*range(ndim - 2), ndim - 1, ndim - 2)

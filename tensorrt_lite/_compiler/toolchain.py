@@ -1,0 +1,154 @@
+"""Finding the C compiler, and turning sources into callable addresses."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import platform
+import shlex
+import shutil
+from collections.abc import Sequence
+
+from tensorrt_lite._base.locks import new_lock
+from tensorrt_lite._compiler import disk_cache
+from tensorrt_lite.errors import ConfigError
+
+THREADS_VARIABLE = "TENSORRT_LITE_THREADS"
+MAX_THREADS = 1024
+BUILD_SECONDS = 600
+_FLAGS = (
+    *("-std=gnu11", "-O2", "-ftree-vectorize", "-shared", "-fPIC", "-pipe", "-w", "-pthread"),
+    # Integers wrap, and floats keep NaN, infinity and signed zero. Only errno and the trap flags are given up.
+    *("-fwrapv", "-fno-math-errno", "-fno-trapping-math"),
+    # GCC would merge these into sincos, which it cannot vectorise.
+    *(f"-fno-builtin-{name}" for name in ("sin", "cos", "sinf", "cosf")),
+)
+
+_lock = new_lock()
+_addresses: dict[str, int] = {}
+
+
+class BuildError(Exception):
+    """There is no compiler, or it failed."""
+
+
+@functools.cache
+def read_source(name: str) -> str:
+    with open(os.path.join(os.path.dirname(__file__), "c", name), encoding="utf-8") as file:
+        return file.read()
+
+
+def prelude() -> str:
+    return "\n".join(map(read_source, ("types.h", "cpu.h", "helpers.h")))
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def thread_count() -> int:
+    if chosen := os.environ.get(THREADS_VARIABLE, "").strip():
+        if not chosen.isdecimal() or not 1 <= int(chosen) <= MAX_THREADS:
+            raise ConfigError(f"{THREADS_VARIABLE} must be an integer from 1 to {MAX_THREADS}, got {chosen!r}.")
+        return int(chosen)
+    shared = os.environ.get("OMP_NUM_THREADS", "").strip()
+    return min(cores(), int(shared) if shared.isdecimal() and int(shared) else MAX_THREADS)
+
+
+def find_compiler() -> list[str]:
+    """The command that `CC` gives, or else the first of cc, gcc and clang on the PATH."""
+    try:
+        chosen = shlex.split(os.environ.get("CC", ""))
+    except ValueError as error:
+        raise BuildError(f"CC cannot be read as a command ({error})") from None
+    for name, *arguments in [chosen] if chosen else [["cc"], ["gcc"], ["clang"]]:
+        if path := shutil.which(name):
+            return [path, *arguments]
+    raise BuildError(f"CC names {chosen[0]!r}, which was not found" if chosen else "no C compiler is on the PATH")
+
+
+@functools.cache
+def _processor() -> str:
+    try:
+        with open("/proc/cpuinfo", encoding="utf-8", errors="replace") as file:
+            first = file.read(1 << 14).split("\n\n")[0].splitlines()
+    except OSError:
+        return f"{platform.machine()} {platform.processor()} {platform.node()}"
+    return "\n".join(line for line in first if line.startswith(("model", "flags", "Features", "CPU part", "isa")))
+
+
+def _command(compiler: list[str]) -> list[str]:
+    tuning = "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native"
+    # GCC at -O2 vectorises only loops that need no scalar remainder, unless told otherwise.
+    is_clang = "clang" in os.path.basename(os.path.realpath(compiler[0])) or platform.system() == "Darwin"
+    costs = [] if is_clang else ["-fvect-cost-model=dynamic"]
+    has_target = any(argument.startswith(("-march=", "-mcpu=")) for argument in compiler)
+    return [*compiler, *_FLAGS, *costs, *([] if has_target else [tuning])]
+
+
+def load(fused: Sequence[str], standalone: Sequence[str]) -> dict[str, int]:
+    """The address of each source's `RT_KERNEL`.
+
+    Fused kernels share a few builds, and round each product as NumPy does. A standalone source is built
+    alone, and may fuse a multiplication with an addition.
+    """
+    command = _command(find_compiler())
+    status = os.stat(command[0])
+    setting = repr((command, status.st_size, status.st_mtime_ns, _processor(), platform.libc_ver(), prelude()))
+    stamp = disk_cache.digest(setting.encode())
+    keys = {source: disk_cache.digest((stamp + source).encode()) for source in (*standalone, *fused)}
+    with _lock:
+        for key, path in disk_cache.find([key for key in keys.values() if key not in _addresses]).items():
+            with contextlib.suppress(OSError, AttributeError):
+                _open(path, [key])
+        alone = [{keys[source]: source} for source in dict.fromkeys(standalone) if keys[source] not in _addresses]
+        shared = sorted({source for source in fused if keys[source] not in _addresses}, key=len, reverse=True)
+        count = min(cores(), len(shared))
+        builds = [([*command, "-ffp-contract=fast"], batch) for batch in alone]
+        builds += [([*command, "-ffp-contract=off"], {keys[s]: s for s in shared[i::count]}) for i in range(count)]
+        if builds:
+            _build_all(builds)
+        return {source: _addresses[key] for source, key in keys.items()}
+
+
+def _open(path: str, keys: Sequence[str]) -> None:
+    library = ctypes.CDLL(path)
+    for key in keys:
+        _addresses[key] = ctypes.cast(library[f"rt_{key}"], ctypes.c_void_p).value or 0
+
+
+def _build_all(builds: list[tuple[list[str], dict[str, str]]]) -> None:
+    import subprocess
+    import tempfile
+
+    # The cache comes first, since many systems forbid running code from the temporary folder.
+    home = disk_cache.folder()
+    running: list[subprocess.Popen[bytes]] = []
+    try:
+        with tempfile.TemporaryDirectory(dir=home if home and os.access(home, os.W_OK) else None) as folder:
+            paths = [os.path.join(folder, next(iter(batch))) for _, batch in builds]
+            for path, (command, batch) in zip(paths, builds, strict=True):
+                with open(f"{path}.c", "w", encoding="utf-8") as file:
+                    file.write(prelude())
+                    file.writelines(
+                        f"#undef RT_KERNEL\n#define RT_KERNEL rt_{key}\n{text}" for key, text in batch.items()
+                    )
+                arguments = [*command, f"{path}.c", "-o", f"{path}.so", "-lm"]
+                running.append(
+                    subprocess.Popen(
+                        arguments, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+                    )
+                )
+            for path, (command, batch), process in zip(paths, builds, running, strict=True):
+                log = process.communicate(timeout=BUILD_SECONDS)[0].decode(errors="replace")
+                if process.returncode:
+                    raise BuildError(f"{command[0]} failed with status {process.returncode}: {log[:600].strip()}")
+                _open(f"{path}.so", list(batch))
+                with open(f"{path}.so", "rb") as built:
+                    disk_cache.store(batch, built.read())
+    except (OSError, AttributeError, subprocess.TimeoutExpired) as error:
+        raise BuildError(f"kernels could not be built or loaded ({error})") from None
+    finally:
+        for process in running:
+            with process:
+                process.kill()

@@ -1,0 +1,1 @@
+"""The engine: values, handles, op declarations, placement and dispatch. It knows no particular op."""

@@ -1,0 +1,122 @@
+"""The storage behind a variable: one value, and the last good one while that is in doubt."""
+
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from tensorrt_lite._base.callsite import warn
+from tensorrt_lite._base.locks import new_lock
+from tensorrt_lite._base.shapes import Shaped, describe
+from tensorrt_lite._core.value import Value
+from tensorrt_lite._runtime.device import Device
+from tensorrt_lite._runtime.executor import Pending
+from tensorrt_lite._runtime.failures import Failure
+from tensorrt_lite.errors import PlacementWarning, TracingError
+
+COPIES_BEFORE_WARNING = 8
+
+_serials = itertools.count()
+
+
+class Cell:
+    """A cell with no device follows its value, and is exempt from the copy policy."""
+
+    __slots__ = (
+        "__weakref__",
+        "_copies",
+        "_last_good",
+        "_value",
+        "device",
+        "dtype",
+        "handle",
+        "lock",
+        "serial",
+        "shape",
+        "trainable",
+    )
+
+    def __init__(self, like: Shaped, device: Device | None, trainable: bool) -> None:
+        self.shape = like.shape
+        self.dtype = like.dtype
+        self.device = device
+        self.trainable = trainable
+        # Gives the public variable, while there is one.
+        self.handle: Callable[[], Any] = type(None)
+        self.serial = next(_serials)
+        self.lock = new_lock()
+        self._value: Value | None = None
+        self._last_good: Value | None = None
+        self._copies = 0
+
+    @property
+    def is_empty(self) -> bool:
+        return self._value is None
+
+    def snapshot(self) -> Value:
+        """The current value, without waiting. It is a failed one until that error has been seen."""
+        value = self._value
+        if value is None:
+            raise TracingError("This variable was made inside a traced call that has not finished.")
+        if type(value.data) is Pending:
+            with self.lock:
+                self._settle()
+                value = self._value or value
+        return Value(value.data, value.device)
+
+    def wait_for_update(self) -> Failure | None:
+        """Wait for the previous update, and return its failure if nobody has seen that."""
+        if self._value is not None and type(self._value.data) is Pending:
+            self._value.data.wait()
+            return self._settle()
+        return None
+
+    def _settle(self) -> Failure | None:
+        assert self._value is not None
+        pending = self._value.data
+        if type(pending) is not Pending or pending.running is not None:
+            return None
+        if pending.failure is None:
+            self._value, self._last_good = Value(pending.array, self._value.device), None
+        elif not pending.failure.seen:
+            return pending.failure
+        elif self._last_good is not None:
+            self._value, self._last_good = self._last_good, None
+        return None
+
+    def store(self, value: Value) -> None:
+        self._last_good = self._value if type(value.data) is Pending else None
+        self._value = Value(value.data, value.device)
+
+    def count_copy(self, destination: Device) -> None:
+        self._copies += 1
+        if self._copies == COPIES_BEFORE_WARNING:
+            warn(
+                f"A variable ({describe(self)}) on {self.device} has been copied to {destination} "
+                f"{self._copies} times. Create it on {destination} to save the copies.",
+                PlacementWarning,
+            )
+
+
+class Locked:
+    """Holds cells from a read to the write that depends on it, so that threads lose no update."""
+
+    __slots__ = ("_locks",)
+
+    def __init__(self, cells: Iterable[Cell]) -> None:
+        # One order for everybody rules out deadlock.
+        self._locks = [cell.lock for cell in sorted(cells, key=lambda cell: cell.serial)]
+
+    def __enter__(self) -> None:
+        try:
+            for lock in self._locks:
+                lock.acquire()
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        for lock in self._locks:
+            try:  # noqa: SIM105
+                lock.release()
+            except RuntimeError:
+                pass  # Ctrl-C came before this one was taken.

@@ -1,0 +1,157 @@
+"""The public `with` blocks that choose settings, a device or a cancellation."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Self, final
+
+from tensorrt_lite._core.config import load_settings
+from tensorrt_lite._core.scope import close_scope, configure_root, current_scope, open_scope, peek_scope
+from tensorrt_lite._core.settings import DEFAULTS, Settings
+from tensorrt_lite._runtime import failures, manager
+from tensorrt_lite._runtime.device import Device
+from tensorrt_lite.errors import ArgumentTypeError
+
+
+def _setting(name: str) -> Any:
+    return property(lambda context: getattr(context._settings, name))
+
+
+@final
+class Context:
+    """Settings for placing and running ops. They cannot be changed; make another context instead.
+
+    An argument that is left out comes from `TENSORRT_LITE_DEVICE`, then from the file or profile that
+    `TENSORRT_LITE_CONFIG` names, then from the defaults: `device="auto"`, `placement="silent"`,
+    `execution="async"`, `soft_placement=False`, `logical_cpus=1`, `inline_below=262144`,
+    `max_in_flight=256`, `tf32=False` and no rules.
+    """
+
+    __slots__ = ("_settings",)
+
+    def __init__(
+        self,
+        device: str | Device | None = None,
+        *,
+        placement: str | None = None,
+        execution: str | None = None,
+        soft_placement: bool | None = None,
+        logical_cpus: int | None = None,
+        inline_below: int | None = None,
+        max_in_flight: int | None = None,
+        tf32: bool | None = None,
+        rules: Sequence[Mapping[str, Any]] | None = None,
+    ) -> None:
+        given = locals()
+        self._settings = load_settings({key: given[key] for key in DEFAULTS})
+        self._settings.context = self
+
+    @classmethod
+    def from_config(cls, path: str | os.PathLike[str], **overrides: Any) -> "Context":
+        """Read a TOML file, or the shipped profile of that name. `overrides` beat what it says."""
+        return _holding(load_settings(overrides, path))
+
+    device: Device = _setting("device")
+    placement: str = _setting("placement")
+    execution: str = _setting("execution")
+    soft_placement: bool = _setting("soft_placement")
+    logical_cpus: int = _setting("logical_cpus")
+    inline_below: int = _setting("inline_below")
+    max_in_flight: int = _setting("max_in_flight")
+    tf32: bool = _setting("tf32")
+
+    @property
+    def rules(self) -> tuple[dict[str, Any], ...]:
+        return tuple(dict(rule) for rule in self._settings.given["rules"].value)
+
+    def __repr__(self) -> str:
+        shown = {key: getattr(self, key) for key in DEFAULTS} | {"device": str(self.device)}
+        return f"Context({', '.join(f'{key}={value!r}' for key, value in shown.items())})"
+
+    def __enter__(self) -> Self:
+        open_scope(self, settings=self._settings, placement=self._settings.placement)
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        close_scope(self, unwinding=kind is not None)
+        if kind is None or issubclass(kind, Exception):
+            manager.drain(self._settings)
+        if kind is None:
+            failures.raise_unseen(self._settings)
+
+
+def _holding(settings: Settings) -> Context:
+    context = object.__new__(Context)
+    context._settings, settings.context = settings, context
+    return context
+
+
+def current_context() -> Context:
+    """The context of the innermost `with` block in this thread or task, or else the default one."""
+    settings = current_scope().settings
+    context: Context = settings.context or _holding(settings)
+    return context
+
+
+def set_default_context(ctx: Context) -> None:
+    """Use `ctx` in every thread, wherever no `with` block says otherwise."""
+    if not isinstance(ctx, Context):
+        raise ArgumentTypeError(f"set_default_context: expected a Context, got {type(ctx).__name__}.")
+    configure_root(ctx._settings)
+
+
+def resolve_device(name: str | Device | None) -> Device | None:
+    if name is None or isinstance(name, Device):
+        return name
+    scope = current_scope()
+    return scope.settings.resolve(name, scope.device)
+
+
+@final
+class DeviceScope:
+    def __init__(self, name: str | Device | None) -> None:
+        self._name = name
+
+    def __repr__(self) -> str:
+        return f"device({self._name!r})"
+
+    def __enter__(self) -> Device | None:
+        chosen = resolve_device(self._name)
+        open_scope(self, device=chosen)
+        return chosen
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        close_scope(self, unwinding=kind is not None)
+
+
+def device(name: str | Device | None) -> DeviceScope:
+    """A `with` block whose ops run on the named device. None lifts the enclosing block's choice."""
+    return DeviceScope(name)
+
+
+def devices() -> list[Device]:
+    """The current context's logical CPUs, then the working GPUs."""
+    return current_scope().settings.devices()
+
+
+@final
+class CancellationManager:
+    """A `with` block whose queued ops can be called off, from any thread."""
+
+    def __init__(self) -> None:
+        self._is_cancelled = False
+
+    @property
+    def is_cancelled(self) -> bool:
+        return self._is_cancelled
+
+    def cancel(self) -> None:
+        """Fail the block's ops that have not started, and those that it calls from now on."""
+        self._is_cancelled = True
+        manager.cancel(lambda task: self in task.group)
+
+    def __enter__(self) -> Self:
+        open_scope(self, cancellations=(*peek_scope().cancellations, self))
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        close_scope(self, unwinding=kind is not None)

@@ -1,0 +1,147 @@
+"""The general path of an op: turn operands into values, place the op, and send it down the chain."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorrt_lite._base import dtypes
+from tensorrt_lite._base.callsite import warn
+from tensorrt_lite._base.shapes import Spec, describe
+from tensorrt_lite._core.op import Op, Params, example
+from tensorrt_lite._core.scope import Scope, current_scope
+from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
+from tensorrt_lite._core.value import Value, WeakFloat
+from tensorrt_lite._runtime import manager
+from tensorrt_lite._runtime.backend import quietly
+from tensorrt_lite._runtime.cupy_backend import CuPyBackend
+from tensorrt_lite._runtime.device import Device
+from tensorrt_lite.errors import (
+    DeviceNotFoundError,
+    DTypeError,
+    Error,
+    PlacementError,
+    PlacementWarning,
+    ScalarOverflowError,
+    ShapeError,
+)
+
+# Inputs are brought to an op's device before its kernel runs, and gradients back, so nothing is left to do.
+COPY = Op(
+    "copy",
+    infer=lambda x: Spec(x.shape, x.dtype),
+    kernel=lambda xp, x: x,
+    vjp=[lambda g: g],
+    view=lambda layout: layout,
+    is_free=True,
+    examples=[example((2, 3))],
+)
+
+
+def to_value(operand: TensorLike, dtype: dtypes.DType | None = None, *, share: bool = False) -> Value:
+    """The value of a tensor, or a private copy of other data. `dtype` applies to host data only."""
+    if isinstance(operand, Tensor):
+        return operand._value
+    if isinstance(operand, WeakFloat):
+        return operand._as_value(dtypes.float64 if dtype is None else dtype)
+    if is_cupy_array(operand):
+        return _adopt(operand, share)
+    if hasattr(operand, "_mask") and isinstance(operand, np.ndarray):
+        raise DTypeError("A masked array would lose its mask. Pass array.filled(value) instead.")
+    try:
+        array = quietly().run(np.array, operand, dtype, copy=None if share else True, order="K" if share else "C")
+    except Error:
+        raise
+    except OverflowError as error:
+        raise ScalarOverflowError(f"{error}. Cast the tensor to a wider dtype first.") from None
+    except (ValueError, TypeError) as error:
+        kind = ShapeError if isinstance(error, ValueError) else DTypeError
+        raise kind(f"Cannot make a tensor of this {type(operand).__name__}: {error}") from None
+    return Value(array.astype(dtypes.as_dtype(array.dtype), copy=False), None)
+
+
+def as_tensor(operand: TensorLike) -> Tensor:
+    """A handle for use inside a function of ours. Host data stays without a device until an op runs."""
+    return operand if isinstance(operand, Tensor) else wrap(to_value(operand))
+
+
+def is_cupy_array(operand: Any) -> bool:
+    return isinstance(operand, getattr(sys.modules.get("cupy"), "ndarray", ()))
+
+
+def _adopt(array: Any, share: bool) -> Value:
+    dtypes.as_dtype(array.dtype)
+    device = manager.gpus().get(array.device.id)
+    if device is None:
+        raise DeviceNotFoundError(f"A CuPy array lies on gpu:{array.device.id}. {manager.find_gpus().problem}")
+    assert isinstance(device._backend, CuPyBackend)
+    return Value(device._backend.adopt(array, copy=not share), device)
+
+
+def apply(op: Op, *operands: TensorLike, device: Device | None = None, **params: Any) -> Tensor:
+    return wrap(apply_values(op, operands, [to_value(operand) for operand in operands], params, device)[0])
+
+
+def apply_values(
+    op: Op, operands: Sequence[TensorLike], values: list[Value], params: Params, device: Device | None = None
+) -> list[Value]:
+    """Place and run `op` on `values`, which were taken from `operands`."""
+    scope = current_scope()
+    if device is None:
+        device = scope.device or _choose_device(op, values, params, scope)
+    for position, value in enumerate(values):
+        if value.device is not device and value.device is not None and op is not COPY:
+            _check_policy(op, position, value, device, scope)
+            if (cell := getattr(operands[position], "_cell", None)) is not None:
+                scope.interpreter.note_copy(cell, device)
+            (values[position],) = scope.interpreter.apply(COPY, [value], {}, device, scope)
+    return scope.interpreter.apply(op, values, params, device, scope)
+
+
+def apply_placed(op: Op, values: Sequence[Value], params: Params, device: Device) -> list[Value]:
+    """Run an op whose device is settled. No policy applies to inputs that lie elsewhere."""
+    scope = current_scope()
+    return scope.interpreter.apply(op, values, params, device, scope)
+
+
+def copy_value(value: Value, device: Device | None = None) -> Value:
+    """A value that is distinct from `value`, equal to it, and passes gradients on to it."""
+    if device is None and value.device is None:
+        return apply_values(COPY, (), [value], {})[0]
+    return apply_placed(COPY, [value], {}, device or value.device)[0]  # type: ignore[arg-type]
+
+
+def _choose_device(op: Op, values: Sequence[Value], params: Params, scope: Scope) -> Device:
+    if scope.settings.rules:
+        operands = [value.data for value in values]
+        if not any(operand.shape or value.device for operand, value in zip(operands, values, strict=True)):
+            # An op that creates a tensor is sized by its result.
+            spec = op.infer(*operands, **params)
+            size, dtype = int(np.prod(spec.shape)), spec.dtype
+        else:
+            largest = max(values, key=lambda value: (value.data.size, value.device is not None))
+            size, dtype = largest.data.size, largest.dtype
+        for rule in scope.settings.rules:
+            if rule.matches(op.name, dtype, size):
+                return rule.device
+    chosen = None
+    for value in values:
+        if (device := value.device) is not None:
+            if device.kind != "cpu":
+                return device
+            chosen = chosen or device
+    return chosen or scope.settings.device
+
+
+def _check_policy(op: Op, position: int, value: Value, device: Device, scope: Scope) -> None:
+    policy = scope.placement
+    if policy == "silent" or (policy == "silent_for_int32" and value.dtype == dtypes.int32):
+        return
+    problem = f"{op.name} runs on {device}, but its input {position} ({describe(value)}) lies on {value.device}"
+    if policy != "warn":
+        raise PlacementError(
+            f"{problem}, and the placement policy is {policy!r}. Move it with .to_device('{device}'), "
+            "or use placement='silent'."
+        )
+    warn(f"{problem}, so it is copied. Use .to_device('{device}') to do so on purpose.", PlacementWarning)

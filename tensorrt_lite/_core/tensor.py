@@ -1,0 +1,266 @@
+"""The tensor: a handle to an immutable value, and the ways for numbers to leave it."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+
+from tensorrt_lite._base import tree
+from tensorrt_lite._base.dtypes import DType
+from tensorrt_lite._base.shapes import Shape, describe
+from tensorrt_lite._core.scope import peek_scope
+from tensorrt_lite._core.value import Abstract, Value
+from tensorrt_lite._runtime.backend import HostArray
+from tensorrt_lite._runtime.cupy_backend import CuPyBackend
+from tensorrt_lite._runtime.device import Device
+from tensorrt_lite._runtime.executor import Pending
+from tensorrt_lite.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    DTypeError,
+    GradientCutError,
+    PlacementError,
+    ShapeError,
+)
+
+# A tensor, a number, a NumPy or CuPy array, or nested lists of numbers.
+TensorLike: TypeAlias = Any
+_Unary: TypeAlias = Callable[["Tensor"], "Tensor"]
+_Binary: TypeAlias = Callable[["Tensor", TensorLike], "Tensor"]
+_Method: TypeAlias = Callable[..., "Tensor"]
+
+
+class Tensor:
+    """An array on a device. Make one with `asarray`, `zeros` and the like."""
+
+    # Only `_value` is set on every tensor. The others belong to `_ops/views.py`.
+    __slots__ = ("__weakref__", "_is_array", "_origin", "_value", "_views")
+    _value: Value
+
+    # NumPy and CuPy then leave `array + tensor` to the tensor.
+    __array_ufunc__ = None
+    __array_priority__ = 1000
+    __hash__: ClassVar[None] = None  # type: ignore[assignment]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise ArgumentTypeError("Tensor is not called directly. Use asarray(data), zeros(shape) and the like.")
+
+    @property
+    def shape(self) -> Shape:
+        return self._value.data.shape  # type: ignore[no-any-return]
+
+    @property
+    def dtype(self) -> DType:
+        return self._value.data.dtype  # type: ignore[no-any-return]
+
+    @property
+    def device(self) -> Device:
+        return self._value.device  # type: ignore[return-value]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return self._value.data.size  # type: ignore[no-any-return]
+
+    def is_ready(self) -> bool:
+        """Whether reading this tensor would give its numbers, or its error, without waiting."""
+        data = self._value.data
+        if isinstance(data, Abstract):
+            raise data.misuse()
+        return not (type(data) is Pending and data.running is not None) and self.device._backend.is_idle()
+
+    def _leave(self, how: str, *, is_deliberate: bool) -> tuple[Any, Device]:
+        value = self._value
+        interpreter = peek_scope().interpreter
+        if not is_deliberate and interpreter.is_differentiating(value):
+            raise GradientCutError(
+                f"{how} of a tensor that is being differentiated would cut its gradient unseen. Keep it a "
+                "tensor, or leave on purpose with .item(), .numpy() or stop_gradient()."
+            )
+        interpreter.note_exit(value, how)
+        return value.wait(), self.device if value.device is None else value.device
+
+    def _on_host(self, how: str, *, is_deliberate: bool, copy: bool | None = None) -> HostArray:
+        array, device = self._leave(how, is_deliberate=is_deliberate)
+        if type(array) is not np.ndarray:
+            return device._backend.download(array)
+        if copy:
+            return array.copy()
+        view: HostArray = array.view()
+        view.flags.writeable = False
+        return view
+
+    def numpy(self, copy: bool = True) -> HostArray:
+        """Wait for the numbers. With `copy=False`, a tensor on the CPU gives a read-only view of them."""
+        return self._on_host(".numpy()", is_deliberate=True, copy=copy)
+
+    def cupy(self, copy: bool = True) -> Any:
+        """A CuPy array that is ready for the current stream.
+
+        With `copy=False` it shares the tensor's memory: do not write to it, and keep it until the work
+        that reads it has finished.
+        """
+        backend = self.device._backend
+        if not isinstance(backend, CuPyBackend):
+            raise PlacementError(f".cupy(): the tensor lies on {self.device}. Use .to_device('gpu') first.")
+        return backend.release(self._leave(".cupy()", is_deliberate=True)[0], copy=copy)
+
+    def _element(self, how: str, *, is_deliberate: bool) -> Any:
+        if self.size != 1:
+            raise ShapeError(
+                f"{how} needs a tensor of one element, got {describe(self)}. Reduce it first, with any(), "
+                "all() or sum()."
+            )
+        return self._on_host(how, is_deliberate=is_deliberate).item()
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        return self._element(".item()", is_deliberate=True)
+
+    def tolist(self) -> Any:
+        return self._on_host(".tolist()", is_deliberate=True).tolist()
+
+    def __bool__(self) -> bool:
+        return bool(self._element("bool()", is_deliberate=True))
+
+    def __int__(self) -> int:
+        return int(self._element("int()", is_deliberate=True))
+
+    def __float__(self) -> float:
+        return float(self._element("float()", is_deliberate=False))
+
+    def __complex__(self) -> complex:
+        return complex(self._element("complex()", is_deliberate=False))
+
+    def __index__(self) -> int:
+        if self.dtype.kind not in "iu" or self.shape:
+            raise DTypeError(f"Only an integer tensor with no axes is an index, got {describe(self)}.")
+        return int(self)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
+        if copy is False and self.device.kind != "cpu":
+            raise ArgumentError(f"np.asarray(copy=False): a tensor on {self.device} has to be copied.")
+        array = self._on_host("np.asarray()", is_deliberate=False, copy=copy is not False)
+        return array if dtype is None else np.asarray(array, dtype, copy=False if copy is False else None)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise ArgumentTypeError("A tensor with no axes has no length.")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["Tensor"]:
+        return (self[position] for position in range(len(self)))
+
+    def _for_display(self) -> HostArray | None:
+        value = self._value
+        if isinstance(value.data, Abstract):
+            return None
+        array = value.wait()
+        return array if value.device is None else value.device._backend.download(array)
+
+    def __repr__(self) -> str:
+        prefix, array = f"{type(self).__name__}(", self._for_display()
+        if array is None:
+            return f"{prefix}traced {describe(self)}, device='{self.device}')"
+        text = np.array2string(array, separator=", ", prefix=prefix)
+        return f"{prefix}{text}, dtype={self.dtype}, device='{self.device}')"
+
+    def __str__(self) -> str:
+        array = self._for_display()
+        return repr(self) if array is None else str(array)
+
+    def __format__(self, spec: str) -> str:
+        array = self._for_display()
+        return repr(self) if array is None else format(array, spec)
+
+    # These are ops, so `_ops/methods.py` supplies them: the engine imports no op.
+    T: "Tensor"
+    mT: "Tensor"
+    real: "Tensor"
+    imag: "Tensor"
+    __neg__: ClassVar[_Unary]
+    __pos__: ClassVar[_Unary]
+    __abs__: ClassVar[_Unary]
+    __invert__: ClassVar[_Unary]
+    __getitem__: ClassVar[_Binary]
+    __setitem__: ClassVar[Callable[["Tensor", Any, TensorLike], None]]
+    __add__: ClassVar[_Binary]
+    __radd__: ClassVar[_Binary]
+    __iadd__: ClassVar[_Binary]
+    __sub__: ClassVar[_Binary]
+    __rsub__: ClassVar[_Binary]
+    __isub__: ClassVar[_Binary]
+    __mul__: ClassVar[_Binary]
+    __rmul__: ClassVar[_Binary]
+    __imul__: ClassVar[_Binary]
+    __truediv__: ClassVar[_Binary]
+    __rtruediv__: ClassVar[_Binary]
+    __itruediv__: ClassVar[_Binary]
+    __floordiv__: ClassVar[_Binary]
+    __rfloordiv__: ClassVar[_Binary]
+    __ifloordiv__: ClassVar[_Binary]
+    __mod__: ClassVar[_Binary]
+    __rmod__: ClassVar[_Binary]
+    __imod__: ClassVar[_Binary]
+    __pow__: ClassVar[_Binary]
+    __rpow__: ClassVar[_Binary]
+    __ipow__: ClassVar[_Binary]
+    __matmul__: ClassVar[_Binary]
+    __rmatmul__: ClassVar[_Binary]
+    __imatmul__: ClassVar[_Binary]
+    __and__: ClassVar[_Binary]
+    __rand__: ClassVar[_Binary]
+    __iand__: ClassVar[_Binary]
+    __or__: ClassVar[_Binary]
+    __ror__: ClassVar[_Binary]
+    __ior__: ClassVar[_Binary]
+    __xor__: ClassVar[_Binary]
+    __rxor__: ClassVar[_Binary]
+    __ixor__: ClassVar[_Binary]
+    __lshift__: ClassVar[_Binary]
+    __rlshift__: ClassVar[_Binary]
+    __ilshift__: ClassVar[_Binary]
+    __rshift__: ClassVar[_Binary]
+    __rrshift__: ClassVar[_Binary]
+    __irshift__: ClassVar[_Binary]
+    __lt__: ClassVar[_Binary]
+    __le__: ClassVar[_Binary]
+    __gt__: ClassVar[_Binary]
+    __ge__: ClassVar[_Binary]
+    __eq__: ClassVar[_Binary]  # type: ignore[assignment]
+    __ne__: ClassVar[_Binary]  # type: ignore[assignment]
+    all: ClassVar[_Method]
+    any: ClassVar[_Method]
+    argmax: ClassVar[_Method]
+    argmin: ClassVar[_Method]
+    astype: ClassVar[_Method]
+    clip: ClassVar[_Method]
+    conj: ClassVar[_Method]
+    copy: ClassVar[_Method]
+    cumprod: ClassVar[_Method]
+    cumsum: ClassVar[_Method]
+    flatten: ClassVar[_Method]
+    max: ClassVar[_Method]
+    mean: ClassVar[_Method]
+    min: ClassVar[_Method]
+    prod: ClassVar[_Method]
+    ravel: ClassVar[_Method]
+    reshape: ClassVar[_Method]
+    squeeze: ClassVar[_Method]
+    std: ClassVar[_Method]
+    sum: ClassVar[_Method]
+    to_device: ClassVar[_Method]
+    transpose: ClassVar[_Method]
+    var: ClassVar[_Method]
+
+
+tree.register_leaf(Tensor)
+
+
+def wrap(value: Value) -> Tensor:
+    tensor = object.__new__(Tensor)
+    tensor._value = value
+    return tensor

@@ -1,0 +1,66 @@
+"""The immutable thing that a tensor is a handle to."""
+
+from typing import Any, final
+
+from tensorrt_lite._base.dtypes import DType
+from tensorrt_lite._base.shapes import Shape
+from tensorrt_lite._runtime.backend import Array
+from tensorrt_lite._runtime.device import Device
+from tensorrt_lite._runtime.executor import Pending
+from tensorrt_lite.errors import TracingError
+
+
+@final
+class Value:
+    """Data and the device that it lies on.
+
+    `data` is an array, a `Pending` or an `Abstract`; each has a shape, a dtype and a size. Python and
+    NumPy data have no device. `marks` holds this value's node on each tape that follows it. No two handles
+    share a `Value`, because tapes and tracers tell their inputs apart by it.
+    """
+
+    __slots__ = ("data", "device", "marks")
+
+    def __init__(self, data: Any, device: Device | None, marks: tuple[Any, ...] = ()) -> None:
+        self.data = data
+        self.device = device
+        self.marks = marks
+
+    @property
+    def shape(self) -> Shape:
+        return self.data.shape  # type: ignore[no-any-return]
+
+    @property
+    def dtype(self) -> DType:
+        return self.data.dtype  # type: ignore[no-any-return]
+
+    def wait(self) -> Array:
+        """Return the array, or raise the error that its op met."""
+        data = self.data
+        if type(data) is Pending:
+            data.wait()
+            if data.failure is not None:
+                raise data.failure.error()
+            self.data = data = data.array
+        elif isinstance(data, Abstract):
+            raise data.misuse()
+        return data
+
+
+class Abstract:
+    """Data that only the interpreter that made it understands, such as a symbol of a trace."""
+
+    __slots__ = ()
+
+    def misuse(self) -> TracingError:
+        """The error for asking this for its numbers, or for using it outside its interpreter."""
+        raise NotImplementedError
+
+
+class WeakFloat:
+    """A stand-in for a Python float, which like one takes the dtype of the tensor that it meets."""
+
+    __slots__ = ()
+
+    def _as_value(self, dtype: DType) -> Value:
+        raise NotImplementedError

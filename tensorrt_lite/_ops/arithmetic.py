@@ -1,0 +1,143 @@
+"""Arithmetic, rounding, extrema and the parts of complex numbers."""
+
+from types import ModuleType
+
+import numpy as np
+
+from tensorrt_lite._base import dtypes
+from tensorrt_lite._core.dispatch import as_tensor
+from tensorrt_lite._core.tensor import Tensor, TensorLike
+from tensorrt_lite._ops.creation import zeros_like
+from tensorrt_lite._ops.families import Elementwise, Kind, Loop, promote
+from tensorrt_lite._ops.logic import keep_where, where
+from tensorrt_lite._ops.shortcuts import Unary, binary, unary
+from tensorrt_lite._ops.views import as_view
+from tensorrt_lite._runtime.backend import Array
+
+_POSITIVE = (0.5, 2)
+
+
+def _flat(g: Tensor) -> Tensor:
+    """A step function's gradient. It is zero and not None, since the result does depend on the input."""
+    return zeros_like(g)
+
+
+add = binary("add", "{x} + {y}", lambda g: g, lambda g: g, holomorphic=False)
+subtract = binary("subtract", "{x} - {y}", lambda g: g, lambda g: -g, holomorphic=False)
+multiply = binary("multiply", "{x} * {y}", lambda g, y: g * y, lambda g, x: g * x)
+divide = binary("divide", "{x} / {y}", lambda g, y: g / y, lambda g, y, out: -(g / y) * out, domain=_POSITIVE)
+negative = unary("negative", "-{x}", lambda g: -g, holomorphic=False)
+positive = unary("positive", "{x}", lambda g: g, holomorphic=False)
+square = unary("square", "{x} * {x}", lambda g, x: g * (2 * x))
+reciprocal = unary("reciprocal", {"f": "1 / {x}"}, lambda g, out: -g * (out * out), domain=_POSITIVE)
+
+# C traps on a division by zero, and on the lowest integer divided by -1.
+floor_divide = binary(
+    "floor_divide",
+    {
+        "f": "rt_floor_divide{f}({x}, {y})",
+        "i": "{y} == 0 ? 0 : {y} == -1 ? -{x} : {x} / {y} - (({x} % {y} != 0) & (({x} < 0) != ({y} < 0)))",
+        "u": "{y} == 0 ? 0 : {x} / {y}",
+    },
+    _flat,
+    _flat,
+    domain=_POSITIVE,
+)
+remainder = binary(
+    "remainder",
+    {
+        "f": "rt_remainder{f}({x}, {y})",
+        "i": "{y} == 0 || {y} == -1 ? 0 : {x} % {y} + (({x} % {y} != 0) & (({x} < 0) != ({y} < 0)) ? {y} : 0)",
+        "u": "{y} == 0 ? 0 : {x} % {y}",
+    },
+    lambda g: g,
+    lambda g, x, y: -g * (x // y),
+    domain=_POSITIVE,
+)
+
+floor = unary("floor", {"f": "floor{f}({x})", "iub": "{x}"}, _flat)
+ceil = unary("ceil", {"f": "ceil{f}({x})", "iub": "{x}"}, _flat)
+trunc = unary("trunc", {"f": "trunc{f}({x})", "iub": "{x}"}, _flat)
+_rint = unary("rint", "rint{f}({x})", _flat)
+
+
+def round(x: TensorLike, /) -> Tensor:
+    """The nearest whole number, and the even one on a tie."""
+    x = as_tensor(x)
+    return _rint(x) if x.dtype.kind in "fc" else positive(x)
+
+
+def _sign_gradient(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
+    if x.dtype.kind != "c":
+        return _flat(g)
+    # x / |x| moves only across its own direction.
+    return keep_where(x != 0, (g - out * real(conj(out) * g)) / where(x != 0, abs(x), 1))
+
+
+sign = unary("sign", "{x} > 0 ? 1 : {x} < 0 ? -1 : {x} == 0 ? 0 : {x}", _sign_gradient, holomorphic=False)
+abs = unary(
+    "absolute",
+    {"f": "fabs{f}({x})", "i": "{x} < 0 ? -{x} : {x}", "ub": "{x}"},
+    lambda g, x: g * sign(x),
+    holomorphic=False,
+)
+
+
+def _share(g: Tensor, loses: Tensor, ties: Tensor) -> Tensor:
+    return keep_where(~loses, where(ties, g * 0.5, g))
+
+
+MAXIMUM = "({x} > {y}) | ({x} != {x}) ? {x} : {y}"
+MINIMUM = "({x} < {y}) | ({x} != {x}) ? {x} : {y}"
+maximum = binary("maximum", MAXIMUM, lambda g, x, y: _share(g, x < y, x == y), lambda g, x, y: _share(g, y < x, x == y))
+minimum = binary("minimum", MINIMUM, lambda g, x, y: _share(g, x > y, x == y), lambda g, x, y: _share(g, y > x, x == y))
+
+# Not made of maximum and minimum, because an element on a bound gets the whole gradient.
+_CLIP = Elementwise(
+    "clip",
+    "rt_minimum(rt_maximum({x}, {low}), {high})",
+    lambda g, x, low, high: keep_where((x >= low) & (x <= high), g),
+    lambda g, x, low, high: keep_where((x < low) & (low < high), g),
+    lambda g, x, low, high: keep_where((x > high) | (high < low), g),
+    inputs="x low high",
+    compute=lambda xp, x, low, high: xp.minimum(xp.maximum(x, low), high),
+    loop=lambda *kinds: (promote(*kinds),) * 4,
+)
+
+
+def clip(x: TensorLike, /, min: TensorLike = None, max: TensorLike = None) -> Tensor:
+    """`x` limited to the range from `min` to `max`. Either may be left out."""
+    x = as_tensor(x)
+    if x.dtype.kind not in "iu":
+        return _CLIP(x, -np.inf if min is None else min, np.inf if max is None else max)
+    limits = np.iinfo(x.dtype)
+    low = limits.min if min is None or (type(min) is int and min < limits.min) else min
+    high = limits.max if max is None or (type(max) is int and max > limits.max) else max
+    return _CLIP(x, low, high)
+
+
+conj: Unary = unary("conjugate", "{x}", lambda g: conj(g), holomorphic=False)
+
+
+def _part_loop(x: Kind) -> Loop:
+    return promote(x), dtypes.real_part(promote(x))
+
+
+def _imag(xp: ModuleType, x: Array) -> Array:
+    return x.imag if x.dtype.kind == "c" else xp.zeros_like(x)
+
+
+_REAL = Elementwise("real", "{x}", lambda g: g, compute=lambda xp, x: x.real, loop=_part_loop, holomorphic=False)
+_IMAG = Elementwise("imag", "0", lambda g: g * 1j, compute=_imag, loop=_part_loop, holomorphic=False)
+
+
+def real(x: TensorLike, /) -> Tensor:
+    """The real part. Of a complex tensor it is a read-only view."""
+    if type(x) is Tensor and x.dtype.kind != "c":
+        return x
+    return as_view(x, _REAL(x), _REAL, {}, None)
+
+
+def imag(x: TensorLike, /) -> Tensor:
+    """The imaginary part, as a read-only view."""
+    return as_view(x, _IMAG(x), _IMAG, {}, None)

@@ -1,0 +1,202 @@
+"""Families of ops, which fill in most of a declaration."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tensorrt_lite._base import dtypes
+from tensorrt_lite._base.dtypes import DType
+from tensorrt_lite._base.shapes import Shaped, Spec, broadcast
+from tensorrt_lite._core.dispatch import apply_values, to_value
+from tensorrt_lite._core.op import REGISTRY, Example, Like, Op, Params, Rule, example
+from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
+from tensorrt_lite._core.value import WeakFloat
+from tensorrt_lite._runtime.backend import Array
+from tensorrt_lite._runtime.device import Device
+from tensorrt_lite.errors import DTypeError, ScalarOverflowError, ShapeError
+
+# A C expression in `{x}`, `{y}`, ... and the params, or one for each group of dtype kinds ("f", "iu", "b").
+# `{f}` is the suffix of C's math functions, and `{T}` the type that the operands have.
+Scalar: TypeAlias = str | Mapping[str, str]
+# A dtype, or the type of a Python number, which yields to the dtype of a tensor.
+Kind: TypeAlias = DType | type
+Loop: TypeAlias = tuple[DType, ...]
+
+_WEAK = (int, float, complex)
+
+
+def for_kind(scalar: Scalar | None, dtype: DType) -> str | None:
+    if scalar is None or isinstance(scalar, str):
+        return scalar
+    return next((text for kinds, text in scalar.items() if dtype.kind in kinds), None)
+
+
+class Elementwise(Op):
+    """An op that broadcasts its inputs and treats each element alone.
+
+    By default it is the NumPy ufunc of the same name. Otherwise `compute(xp, *arrays)` is its kernel, and
+    `loop(*kinds)` gives the dtype that each operand is cast to and then the result's. `partials` are rules
+    that multiply `g` by each partial derivative; unless `holomorphic` is off, they serve complex values
+    too. `fails` is a C condition under which `compute` raises. `domain` bounds the inputs of the tests.
+    """
+
+    takes_host_scalars = True
+
+    def __init__(
+        self,
+        name: str,
+        scalar: Scalar | None,
+        *partials: Rule | None,
+        inputs: str | None = None,
+        compute: Callable[..., Array] | None = None,
+        loop: Callable[..., Loop] | None = None,
+        fails: Scalar | None = None,
+        holomorphic: bool = True,
+        domain: tuple[float, float] = (-2, 2),
+        examples: Sequence[Example] = (),
+    ) -> None:
+        self.ufunc: np.ufunc | None = getattr(np, name) if loop is None else None
+        self.scalar = scalar
+        self.fails = fails
+        self.holomorphic = holomorphic
+        self.domain = domain
+        self._compute = compute
+        self._resolve = loop or loop_of(self.ufunc)
+        self._loops: dict[Any, Loop] = {}
+        inputs = inputs or ("x y" if self.ufunc is not None and self.ufunc.nin == 2 else "x")
+        shapes = itertools.islice([(2, 3), (3,), (2, 1)], len(inputs.split()))
+        super().__init__(
+            name,
+            infer=self._infer,
+            kernel=self._kernel,
+            inputs=inputs,
+            vjp=partials,
+            can_fail=self._can_fail if fails else None,
+            examples=examples or [example(*shapes)],
+        )
+
+    def loop(self, kinds: tuple[Kind, ...], params: Params) -> Loop:
+        # A dtype equals the Python type that it stands for, so the key has to tell them apart.
+        key = (*[kind.__name__ if type(kind) is type else kind.num for kind in kinds], params.get("dtype"))  # type: ignore[union-attr]
+        found = self._loops.get(key)
+        if found is None:
+            try:
+                found = self._loops[key] = tuple(map(dtypes.as_dtype, self._resolve(*kinds, **params)))
+            except TypeError:
+                names = " and ".join(str(getattr(kind, "__name__", kind)) for kind in kinds)
+                raise DTypeError(f"{self.name} is not defined for {names}. Convert with astype first.") from None
+        return found
+
+    def _infer(self, *inputs: Shaped, **params: Any) -> Spec:
+        dtype = self.loop(tuple([operand.dtype for operand in inputs]), params)[-1]
+        return Spec(broadcast(self.name, *[operand.shape for operand in inputs]), dtype)
+
+    def _can_fail(self, *inputs: Shaped, **params: Any) -> bool:
+        return for_kind(self.fails, self.loop(tuple(x.dtype for x in inputs), params)[-2]) is not None
+
+    def _kernel(self, xp: ModuleType, *arrays: Array, **params: Any) -> Array:
+        if self._compute is None and xp is np:
+            return self.ufunc(*arrays)  # type: ignore[misc]
+        loop = self.loop(tuple([array.dtype for array in arrays]), params)
+        cast = [array.astype(dtype, copy=False) for array, dtype in zip(arrays, loop, strict=False)]
+        if self._compute is not None:
+            result = self._compute(xp, *map(xp.asarray, cast), **params)
+        else:
+            # CuPy takes NumPy's scalars by value, but refuses its arrays.
+            result = getattr(xp, self.name)(*[x[()] if type(x) is np.ndarray else x for x in cast])
+        return result.astype(loop[-1], copy=False)
+
+    def __call__(self, *operands: TensorLike, device: Device | None = None, **params: Any) -> Tensor:
+        kinds: list[Kind] = []
+        values: list[Any] = []
+        for operand in operands:
+            if type(operand) in _WEAK or isinstance(operand, WeakFloat):
+                values.append(None)
+                kinds.append(float if isinstance(operand, WeakFloat) else type(operand))
+            else:
+                values.append(to_value(operand))
+                kinds.append(values[-1].data.dtype)
+        if None in values:
+            loop = self.loop(tuple(kinds), params)
+            for position, operand in enumerate(operands):
+                if values[position] is None:
+                    values[position] = self._weak_value(operand, loop[position], loop)
+        return wrap(apply_values(self, operands, values, params, device)[0])
+
+    def _weak_value(self, number: Any, dtype: DType, loop: Loop) -> Any:
+        try:
+            return to_value(number, dtype)
+        except ScalarOverflowError:
+            if loop[-1] != dtypes.bool_:
+                raise
+            # A comparison with an integer beyond the dtype's range has an answer all the same.
+            return to_value(np.inf if number > 0 else -np.inf)
+
+    def backward(
+        self,
+        upstream: Sequence[Any],
+        inputs: Sequence[Any],
+        outputs: Sequence[Any],
+        likes: Sequence[Like | None],
+        params: Params,
+    ) -> Sequence[Tensor | None]:
+        if not self.holomorphic or upstream[0].dtype.kind != "c":
+            return super().backward(upstream, inputs, outputs, likes, params)
+        # conj(f' conj(g)) is conj(f') g.
+        conjugate: Any = REGISTRY["conjugate"]
+        gradients = super().backward([conjugate(upstream[0])], inputs, outputs, likes, params)
+        return [None if gradient is None else conjugate(gradient) for gradient in gradients]
+
+
+def loop_of(ufunc: Any) -> Callable[..., Loop]:
+    return lambda *kinds: ufunc.resolve_dtypes((*kinds, None))
+
+
+def promote(*kinds: Kind) -> DType:
+    return np.result_type(*[kind() if isinstance(kind, type) else kind for kind in kinds])
+
+
+class Reduction(Op):
+    """An op that folds `axes` with the C expression `combine`, starting from `identity(dtype)`.
+
+    The input is cast to the `dtype` param first. With `needs_elements`, folding nothing is an error.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        combine: Scalar,
+        identity: Callable[[DType], float],
+        vjp: Rule | None = None,
+        *,
+        needs_elements: bool = False,
+        dtype: DType = dtypes.float64,
+    ) -> None:
+        self.combine = combine
+        self.identity = identity
+        self.needs_elements = needs_elements
+        examples = [
+            example((2, 3, 4), axes=axes, keepdims=keepdims, dtype=dtype)
+            for axes, keepdims in [((2,), True), ((0,), False), ((1,), False), ((0, 2), True), ((0, 1, 2), False)]
+        ]
+        super().__init__(name, infer=self._infer, kernel=self._kernel, vjp=[vjp], examples=examples)
+
+    def _infer(self, x: Shaped, *, axes: tuple[int, ...], keepdims: bool, dtype: DType) -> Spec:
+        if self.needs_elements and any(x.shape[axis] == 0 for axis in axes):
+            raise ShapeError(f"{self.name}: axes {axes} of shape {x.shape} are empty, so there is no answer.")
+        return Spec(reduced_shape(x.shape, axes, keepdims), dtype)
+
+    def _kernel(self, xp: ModuleType, x: Array, *, axes: tuple[int, ...], keepdims: bool, dtype: DType) -> Array:
+        if self.name not in ("sum", "prod"):
+            return getattr(x, self.name)(axis=axes, keepdims=keepdims)
+        wide = dtypes.accumulator(dtype)
+        return getattr(x, self.name)(axis=axes, keepdims=keepdims, dtype=wide).astype(dtype, copy=False)
+
+
+def reduced_shape(shape: tuple[int, ...], axes: Sequence[int], keepdims: bool) -> tuple[int, ...]:
+    if keepdims:
+        return tuple([1 if axis in axes else length for axis, length in enumerate(shape)])
+    return tuple([length for axis, length in enumerate(shape) if axis not in axes])

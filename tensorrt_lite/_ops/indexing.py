@@ -1,0 +1,206 @@
+"""NumPy's indexing, composed of windows, reshapes, gathers and scatters."""
+
+from typing import Any, NamedTuple, TypeGuard
+
+import numpy as np
+
+from tensorrt_lite._base.dtypes import DType
+from tensorrt_lite._base.layout import Window
+from tensorrt_lite._base.shapes import Shape, as_axis, broadcast, check_broadcasts_to, replace_axis
+from tensorrt_lite._core.dispatch import apply, as_tensor, to_value
+from tensorrt_lite._core.scope import Override, current_scope
+from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
+from tensorrt_lite._core.value import WeakFloat
+from tensorrt_lite._ops.creation import FULL, asarray, iota
+from tensorrt_lite._ops.gathering import GATHER, SCATTER, check_index
+from tensorrt_lite._ops.logic import cast, where
+from tensorrt_lite._ops.shaping import RESHAPE, SLICE, moveaxis, reshape, take_window
+from tensorrt_lite._ops.views import write
+from tensorrt_lite.errors import Error, IndexingError, ShapeError
+
+
+class _Selection(NamedTuple):
+    """An index as a window, a reshape that drops and adds axes, and index tensors on `axes` of that."""
+
+    window: Window
+    shape: Shape
+    indices: list[Tensor]
+    axes: list[int]
+    # Where NumPy puts the axes of the broadcast index tensors in the result.
+    destination: int
+    is_element: bool
+
+
+def _as_index(part: Any) -> Any:
+    if part is None or part is ... or type(part) is slice or type(part) is int:
+        return part
+    if isinstance(part, np.integer):
+        return int(part)
+    try:
+        index = as_tensor(np.zeros(0, np.int64) if isinstance(part, list | tuple) and not part else part)
+    except Error:
+        index = None
+    if index is None or index.dtype.kind not in "iub":
+        got = type(part).__name__ if index is None else index.dtype
+        raise IndexingError(f"An index is made of integers, slices, ..., None and integer or bool arrays; got {got}.")
+    return index
+
+
+def _is_mask(part: Any) -> TypeGuard[Tensor]:
+    return isinstance(part, Tensor) and part.dtype.kind == "b"
+
+
+def _axes_taken(part: Any) -> int:
+    return 0 if part is None or part is ... else part.ndim if _is_mask(part) else 1
+
+
+def _positions_in(mask: Tensor, shape: Shape) -> list[Tensor]:
+    if mask.shape != shape:
+        raise IndexingError(f"A mask of shape {mask.shape} cannot index axes of lengths {shape}.")
+    if mask.device is None and type(mask._value.data) is np.ndarray:
+        numbers = mask._value.data
+    else:
+        numbers = mask._on_host("Indexing with a mask", is_deliberate=True)
+    return [as_tensor(positions) for positions in np.nonzero(np.atleast_1d(numbers))]
+
+
+def _slice_window(part: slice, length: int) -> tuple[int, int, int]:
+    try:
+        positions = range(*part.indices(length))
+    except Error:
+        raise
+    except (TypeError, ValueError) as error:
+        raise IndexingError(f"Cannot index with {part}: {error}.") from None
+    return (positions.start, len(positions), positions.step) if positions else (0, 0, 1)
+
+
+def _checked(index: Tensor, x: Tensor, axis: int) -> Tensor:
+    # Host data would go to the default device, which need not be the one that the gather runs on.
+    home = None if index.device is not None else current_scope().device or x.device
+    return check_index(index, lowest=-x.shape[axis], length=x.shape[axis], device=home)
+
+
+def _select(x: Tensor, key: Any) -> _Selection:
+    shape = x.shape
+    parts = [_as_index(part) for part in (key if isinstance(key, tuple) else (key,))]
+    ellipses, spare = sum(part is ... for part in parts), len(shape) - sum(map(_axes_taken, parts))
+    if ellipses > 1:
+        raise IndexingError("An index can hold only one '...'.")
+    if spare < 0:
+        raise IndexingError(f"Too many indices: {len(shape) - spare} for a tensor of shape {shape}.")
+    window: list[tuple[int, int, int]] = []
+    lengths: list[int] = []
+    indices: list[Tensor] = []
+    axes: list[int] = []
+    # Beside an index tensor, a plain integer counts as one too in deciding where the result's axes go.
+    advanced: list[int] = []
+    destination = 0
+    for place, part in enumerate(parts if ellipses else [*parts, ...]):
+        axis = len(window)
+        if part is None:
+            lengths.append(1)
+        elif type(part) is slice:
+            window.append(_slice_window(part, shape[axis]))
+            lengths.append(window[-1][1])
+        else:
+            if part is not ...:
+                destination = destination if advanced else len(lengths)
+                advanced.append(place)
+            if type(part) is int:
+                if not -shape[axis] <= part < shape[axis]:
+                    raise IndexingError(f"Index {part} is out of range for axis {axis} of shape {shape}.")
+                window.append((part % shape[axis], 1, 1))
+                continue
+            whole = shape[axis : axis + (spare if part is ... else _axes_taken(part))]
+            if _is_mask(part):
+                indices += _positions_in(part, whole)
+            elif part is not ...:
+                indices.append(_checked(part, x, axis))
+            axes += range(len(lengths), len(lengths) + len(indices) - len(axes))
+            window += [(0, length, 1) for length in whole]
+            # A mask with no axes indexes a new axis of length 1.
+            lengths += whole if whole or part is ... else (1,)
+    if advanced and advanced[-1] - advanced[0] >= len(advanced):
+        destination = 0
+    return _Selection(tuple(window), tuple(lengths), indices, axes, destination, not lengths and not ellipses)
+
+
+def _basic_view(x: Tensor, selection: _Selection) -> Tensor:
+    view = take_window(x, selection.window)
+    view = view if view.shape == selection.shape else reshape(view, selection.shape)
+    leading = list(range(len(selection.axes)))
+    return view if selection.axes == leading else moveaxis(view, selection.axes, leading)
+
+
+def _index_shape(selection: _Selection) -> Shape:
+    try:
+        return broadcast("indexing", *[index.shape for index in selection.indices])
+    except ShapeError as error:
+        raise IndexingError(str(error)) from None
+
+
+def getitem(x: Tensor, key: Any) -> Tensor:
+    selection = _select(x, key)
+    if selection.is_element:
+        return apply(RESHAPE, apply(SLICE, x, window=selection.window), shape=())
+    if not selection.indices:
+        return _basic_view(x, selection)
+    count, start = len(_index_shape(selection)), selection.destination
+    gathered = apply(GATHER, _basic_view(x, selection), *selection.indices)
+    return moveaxis(gathered, range(count), range(start, start + count)) if start else gathered
+
+
+def _for_writing(new: TensorLike, dtype: DType) -> Tensor:
+    if type(new) in (bool, int, float, complex) or isinstance(new, WeakFloat):
+        return wrap(to_value(new, dtype))
+    return asarray(new, dtype=dtype) if isinstance(new, list | tuple) else cast(as_tensor(new), dtype)
+
+
+def setitem(x: Tensor, key: Any, new: TensorLike) -> None:
+    with Override(device=x.device):
+        source = _for_writing(new, x.dtype)
+        mask = None if isinstance(key, tuple) or source.size != 1 else _as_index(key)
+        if mask is not None and _is_mask(mask) and mask.shape == x.shape[: mask.ndim]:
+            # No shape depends on the mask, so there is no need to wait for it.
+            spread = apply(RESHAPE, mask, shape=mask.shape + (1,) * (x.ndim - mask.ndim))
+            write(x, where(spread, apply(RESHAPE, source, shape=()), x)._value)
+            return
+        selection = _select(x, key)
+        view = _basic_view(x, selection)
+        index_shape, start = _index_shape(selection), selection.destination if selection.indices else 0
+        rest = view.shape[len(selection.axes) :]
+        shape = (*rest[:start], *index_shape, *rest[start:])
+        while source.ndim > len(shape) and source.shape[0] == 1:
+            source = apply(RESHAPE, source, shape=source.shape[1:])
+        check_broadcasts_to("setitem", source.shape, shape)
+        result = apply(FULL, source, shape=shape)
+        if selection.indices:
+            result = moveaxis(result, range(start, start + len(index_shape)), range(len(index_shape)))
+            result = apply(SCATTER, view, result, *selection.indices)
+        write(view, result._value)
+
+
+def take(x: TensorLike, indices: TensorLike, /, *, axis: int | None = None) -> Tensor:
+    """The elements at `indices` along `axis`, or of the flattened tensor if there is no axis."""
+    x = reshape(x, -1) if axis is None else as_tensor(x)
+    before = (slice(None),) * as_axis("take", axis or 0, x.ndim)
+    return getitem(x, (*before, _integers("take", indices)))
+
+
+def take_along_axis(x: TensorLike, indices: TensorLike, /, *, axis: int = -1) -> Tensor:
+    """For each line along `axis`, the elements that the same line of `indices` names."""
+    x, chosen = as_tensor(x), _integers("take_along_axis", indices)
+    along = as_axis("take_along_axis", axis, x.ndim)
+    if chosen.ndim != x.ndim:
+        raise ShapeError(f"take_along_axis: expected indices with {x.ndim} axes, got shape {chosen.shape}.")
+    broadcast("take_along_axis", replace_axis(x.shape, along, 1), chosen.shape)
+    chosen = _checked(chosen, x, along)
+    grids = [iota(replace_axis((1,) * x.ndim, i, n), chosen.device) for i, n in enumerate(x.shape)]
+    return apply(GATHER, x, *grids[:along], chosen, *grids[along + 1 :])
+
+
+def _integers(name: str, indices: TensorLike) -> Tensor:
+    index = _as_index(np.asarray(indices) if isinstance(indices, int | np.integer) else indices)
+    if not isinstance(index, Tensor) or index.dtype.kind == "b":
+        raise IndexingError(f"{name}: expected integer indices, got {indices!r}.")
+    return index

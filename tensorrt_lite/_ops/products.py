@@ -1,0 +1,70 @@
+"""Matrix products."""
+
+import math
+from types import ModuleType
+
+import numpy as np
+
+from tensorrt_lite._base import dtypes
+from tensorrt_lite._base.shapes import Shaped, Spec, broadcast
+from tensorrt_lite._core.dispatch import apply, as_tensor
+from tensorrt_lite._core.op import Op, example
+from tensorrt_lite._core.tensor import Tensor, TensorLike
+from tensorrt_lite._ops.arithmetic import conj
+from tensorrt_lite._ops.logic import cast
+from tensorrt_lite._ops.shaping import PERMUTE, RESHAPE
+from tensorrt_lite._runtime.backend import Array
+from tensorrt_lite.errors import ShapeError
+
+
+def _infer(x: Shaped, y: Shaped) -> Spec:
+    batch = broadcast("matmul", x.shape[:-2], y.shape[:-2])
+    return Spec((*batch, x.shape[-2], y.shape[-1]), x.dtype)
+
+
+def _kernel(xp: ModuleType, x: Array, y: Array) -> Array:
+    if xp is np and x.dtype == dtypes.float16:
+        # NumPy has no fast product of halves.
+        return np.matmul(x.astype(np.float32), y.astype(np.float32)).astype(np.float16)
+    return xp.matmul(x, y)
+
+
+def _adjoint(x: Tensor) -> Tensor:
+    swapped = apply(PERMUTE, x, order=(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
+    return conj(swapped) if x.dtype.kind == "c" else swapped
+
+
+# Both inputs have one dtype and at least two axes.
+MATMUL: Op = Op(
+    "matmul",
+    inputs="x y",
+    infer=_infer,
+    kernel=_kernel,
+    vjp=[lambda g, y: apply(MATMUL, g, _adjoint(y)), lambda g, x: apply(MATMUL, _adjoint(x), g)],
+    examples=[example((3, 4), (4, 2)), example((2, 1, 3, 4), (3, 4, 2))],
+)
+
+
+def matmul(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """The matrix product. Leading axes broadcast, and a vector stands for a row or a column."""
+    x, y = as_tensor(x1), as_tensor(x2)
+    left, right = x.shape, y.shape
+    if not left or not right or left[-1] != right[-2 if len(right) > 1 else 0]:
+        raise ShapeError(
+            f"matmul: cannot multiply shapes {left} and {right}. The first one's last axis must be as long "
+            "as the second one's last but one (or its only one). Is a transpose missing?"
+        )
+    if x.dtype != y.dtype:
+        dtype = np.promote_types(x.dtype, y.dtype)
+        x, y = cast(x, dtype), cast(y, dtype)
+    if len(right) == 1:
+        y = apply(RESHAPE, y, shape=(*right, 1))
+    if len(left) == 1 or (len(left) > 2 and len(right) <= 2):
+        # One tall product is faster than a batch of them, and so is its gradient.
+        x = apply(RESHAPE, x, shape=(math.prod(left[:-1]), left[-1]))
+    product = apply(MATMUL, x, y)
+    if len(right) <= 2:
+        shape = (*left[:-1], *right[1:])
+    else:
+        shape = product.shape if len(left) > 1 else (*right[:-2], right[-1])
+    return product if product.shape == shape else apply(RESHAPE, product, shape=shape)

@@ -1,0 +1,236 @@
+"""Sums, products, extrema and statistics over axes."""
+
+import builtins
+import math
+from typing import Any
+
+import numpy as np
+
+from tensorrt_lite._base import dtypes
+from tensorrt_lite._base.dtypes import DType
+from tensorrt_lite._base.shapes import Axes, Shape, Shaped, Spec, as_axes, as_axis, replace_axis
+from tensorrt_lite._core.dispatch import apply, as_tensor
+from tensorrt_lite._core.op import Like, Op, example
+from tensorrt_lite._core.tensor import Tensor, TensorLike
+from tensorrt_lite._ops.arithmetic import MAXIMUM, MINIMUM, conj, real
+from tensorrt_lite._ops.creation import full
+from tensorrt_lite._ops.families import Reduction, reduced_shape
+from tensorrt_lite._ops.logic import cast, isnan, keep_where, where
+from tensorrt_lite._ops.shaping import BROADCAST, RESHAPE, SLICE, concat, flip, moveaxis, reshape, window_along
+from tensorrt_lite._ops.transcendental import sqrt
+from tensorrt_lite.errors import ArgumentError, ShapeError
+
+
+def _with_kept_axes(reduced: Tensor, shape: Shape, axes: tuple[int, ...]) -> Tensor:
+    kept = reduced_shape(shape, axes, keepdims=True)
+    return reduced if reduced.shape == kept else apply(RESHAPE, reduced, shape=kept)
+
+
+def _sum_gradient(g: Tensor, like: Like, axes: tuple[int, ...]) -> Tensor:
+    return apply(BROADCAST, _with_kept_axes(g, like.shape, axes), shape=like.shape)
+
+
+def _extremum_gradient(g: Tensor, x: Tensor, out: Tensor, axes: tuple[int, ...]) -> Tensor:
+    winners = (x == _with_kept_axes(out, x.shape, axes)) | isnan(x)
+    count = sum(winners, axis=axes, dtype=g.dtype, keepdims=True)
+    return keep_where(winners, _with_kept_axes(g, x.shape, axes) / count)
+
+
+def _product_gradient(g: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    # The product of the others is had from both sides, since dividing by an element fails at zero.
+    last = tuple(range(x.ndim - len(axes), x.ndim))
+    moved = moveaxis(x, axes, last)
+    rows = reshape(moved, (*moved.shape[: x.ndim - len(axes)], math.prod(x.shape[axis] for axis in axes)))
+    along = rows.ndim - 1
+    others = _product_before(rows, along) * flip(_product_before(flip(rows, axis=-1), along), axis=-1)
+    return _with_kept_axes(g, x.shape, axes) * conj(moveaxis(reshape(others, moved.shape), last, axes))
+
+
+def _lowest(dtype: DType) -> float:
+    return -math.inf if dtype.kind == "f" else 0 if dtype.kind == "b" else np.iinfo(dtype).min
+
+
+def _highest(dtype: DType) -> float:
+    return math.inf if dtype.kind == "f" else 1 if dtype.kind == "b" else np.iinfo(dtype).max
+
+
+SUM = Reduction("sum", {"fiu": "{x} + {y}", "b": "{x} | {y}"}, lambda dtype: 0, _sum_gradient)
+PROD = Reduction("prod", "{x} * {y}", lambda dtype: 1, _product_gradient)
+MAX = Reduction("max", MAXIMUM, _lowest, _extremum_gradient, needs_elements=True)
+MIN = Reduction("min", MINIMUM, _highest, _extremum_gradient, needs_elements=True)
+ANY = Reduction("any", "{x} | {y}", lambda dtype: 0, dtype=dtypes.bool_)
+ALL = Reduction("all", "{x} & {y}", lambda dtype: 1, dtype=dtypes.bool_)
+
+
+def _reduce(op: Reduction, x: Tensor, axis: Axes, keepdims: bool, dtype: DType) -> Tensor:
+    axes = tuple(sorted(as_axes(op.name, axis, x.ndim)))
+    return apply(op, x, axes=axes, keepdims=bool(keepdims), dtype=dtype)
+
+
+def _for_total(x: TensorLike, dtype: Any) -> tuple[Tensor, DType]:
+    """The operand of a sum or product, and the result's dtype."""
+    x = as_tensor(x)
+    if dtype is None:
+        return x, {"b": dtypes.int64, "i": dtypes.int64, "u": dtypes.uint64}.get(x.dtype.kind, x.dtype)
+    dtype = dtypes.as_dtype(dtype)
+    return (x if np.can_cast(x.dtype, dtype) else cast(x, dtype)), dtype
+
+
+def sum(x: TensorLike, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
+    x, dtype = _for_total(x, dtype)
+    return _reduce(SUM, x, axis, keepdims, dtype)
+
+
+def prod(x: TensorLike, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
+    x, dtype = _for_total(x, dtype)
+    return _reduce(PROD, x, axis, keepdims, dtype)
+
+
+def max(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    x = as_tensor(x)
+    return _reduce(MAX, x, axis, keepdims, x.dtype)
+
+
+def min(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    x = as_tensor(x)
+    return _reduce(MIN, x, axis, keepdims, x.dtype)
+
+
+def any(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    return _reduce(ANY, as_tensor(x), axis, keepdims, dtypes.bool_)
+
+
+def all(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    return _reduce(ALL, as_tensor(x), axis, keepdims, dtypes.bool_)
+
+
+def _inexact(x: TensorLike, dtype: Any = None) -> tuple[Tensor, DType]:
+    """The operand of a statistic in the dtype to compute it in, and the result's dtype."""
+    x = as_tensor(x)
+    result = dtypes.as_dtype(dtype) if dtype is not None else x.dtype if x.dtype.kind in "fc" else dtypes.float64
+    return cast(x, dtypes.accumulator(result)), result
+
+
+def _count(name: str, x: Tensor, axis: Axes) -> int:
+    return math.prod(x.shape[position] for position in as_axes(name, axis, x.ndim))
+
+
+def mean(x: TensorLike, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
+    x, result = _inexact(x, dtype)
+    count = _count("mean", x, axis)
+    return cast(sum(x, axis, keepdims=keepdims) / count, result)
+
+
+def _variance(name: str, x: Tensor, axis: Axes, correction: float, keepdims: bool) -> Tensor:
+    freedom = builtins.max(_count(name, x, axis) - correction, 0)
+    centred = x - mean(x, axis, keepdims=True)
+    squares = real(centred * conj(centred)) if x.dtype.kind == "c" else centred * centred
+    return sum(squares, axis, keepdims=keepdims) / freedom
+
+
+def var(x: TensorLike, /, axis: Axes = None, *, correction: float = 0.0, keepdims: bool = False) -> Tensor:
+    x, result = _inexact(x)
+    return cast(_variance("var", x, axis, correction, keepdims), dtypes.real_part(result))
+
+
+def std(x: TensorLike, /, axis: Axes = None, *, correction: float = 0.0, keepdims: bool = False) -> Tensor:
+    x, result = _inexact(x)
+    variance = _variance("std", x, axis, correction, keepdims)
+    # Equal values get a gradient of zero, where the root's would be infinite.
+    varies = variance != 0
+    return cast(keep_where(varies, sqrt(where(varies, variance, 1))), dtypes.real_part(result))
+
+
+def _position_of(name: str) -> Op:
+    def infer(x: Shaped, *, axis: int) -> Spec:
+        if x.shape[axis] == 0:
+            raise ShapeError(f"{name}: axis {axis} of shape {x.shape} is empty, so there is no answer.")
+        return Spec(reduced_shape(x.shape, (axis,), keepdims=False), dtypes.int64)
+
+    def kernel(xp: Any, x: Any, *, axis: int) -> Any:
+        return getattr(x, name)(axis=axis).astype(np.int64, copy=False)
+
+    return Op(name, infer=infer, kernel=kernel, examples=[example((3, 4), axis=1)])
+
+
+_ARGMAX, _ARGMIN = _position_of("argmax"), _position_of("argmin")
+
+
+def _find(op: Op, x: Tensor, axis: int | None, keepdims: bool) -> Tensor:
+    axes = as_axes(op.name, axis, x.ndim)
+    found = apply(op, reshape(x, -1), axis=0) if axis is None else apply(op, x, axis=axes[0])
+    return _with_kept_axes(found, x.shape, axes) if keepdims else found
+
+
+def argmax(x: TensorLike, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    return _find(_ARGMAX, as_tensor(x), axis, keepdims)
+
+
+def argmin(x: TensorLike, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    return _find(_ARGMIN, as_tensor(x), axis, keepdims)
+
+
+def _shifted(x: Tensor, axis: int, by: int, fill: int) -> Tensor:
+    """`x` moved `by` places along `axis`, with `fill` in the places that this leaves."""
+    gap = builtins.min(abs(by), x.shape[axis])
+    kept = apply(SLICE, x, window=window_along(x.shape, axis, 0 if by > 0 else gap, x.shape[axis] - gap))
+    filler = full(replace_axis(x.shape, axis, gap), fill, dtype=x.dtype, device=x.device)
+    return concat([filler, kept] if by > 0 else [kept, filler], axis=axis)
+
+
+def _product_before(x: Tensor, axis: int) -> Tensor:
+    return apply(CUMPROD, _shifted(x, axis, 1, fill=1), axis=axis)
+
+
+def _running_product_gradient(g: Tensor, x: Tensor, out: Tensor, axis: int) -> Tensor:
+    # total[i] = g[i] + x[i + 1] * total[i + 1], solved by doubling, which never divides by an element.
+    total, factor, reach = g, conj(_shifted(x, axis, -1, fill=0)), 1
+    while reach < x.shape[axis]:
+        total = total + factor * _shifted(total, axis, -reach, fill=0)
+        factor = factor * _shifted(factor, axis, -reach, fill=0)
+        reach *= 2
+    return total * conj(_shifted(out, axis, 1, fill=1))
+
+
+def _running(name: str, vjp: Any) -> Op:
+    def kernel(xp: Any, x: Any, *, axis: int) -> Any:
+        return getattr(xp, name)(x, axis=axis, dtype=dtypes.accumulator(x.dtype)).astype(x.dtype, copy=False)
+
+    examples = [example((2, 5), axis=1)]
+    return Op(name, infer=lambda x, axis: Spec(x.shape, x.dtype), kernel=kernel, vjp=[vjp], examples=examples)
+
+
+CUMSUM: Op = _running("cumsum", lambda g, axis: flip(apply(CUMSUM, flip(g, axis=axis), axis=axis), axis=axis))
+CUMPROD = _running("cumprod", _running_product_gradient)
+
+
+def _accumulate(op: Op, name: str, x: TensorLike, axis: int | None, dtype: Any, initial: int | None) -> Tensor:
+    x, dtype = _for_total(x, dtype)
+    if axis is None and x.ndim > 1:
+        raise ArgumentError(f"{name}: a tensor of shape {x.shape} needs an axis.")
+    x = cast(x if x.ndim else reshape(x, 1), dtype)
+    along = as_axis(name, axis or 0, x.ndim)
+    if initial is not None:
+        first = full(replace_axis(x.shape, along, 1), initial, dtype=dtype, device=x.device)
+        x = concat([first, x], axis=along)
+    return apply(op, x, axis=along)
+
+
+def cumulative_sum(
+    x: TensorLike, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+) -> Tensor:
+    return _accumulate(CUMSUM, "cumulative_sum", x, axis, dtype, 0 if include_initial else None)
+
+
+def cumulative_prod(
+    x: TensorLike, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+) -> Tensor:
+    return _accumulate(CUMPROD, "cumulative_prod", x, axis, dtype, 1 if include_initial else None)
+
+
+def sum_to_shape(x: Tensor, shape: Shape) -> Tensor:
+    """Undo a broadcast from `shape`."""
+    added = x.ndim - len(shape)
+    stretched = [added + axis for axis, length in enumerate(shape) if length != x.shape[added + axis]]
+    total = apply(SUM, x, axes=(*range(added), *stretched), keepdims=not added, dtype=x.dtype)
+    return total if total.shape == shape else apply(RESHAPE, total, shape=shape)

@@ -1,0 +1,274 @@
+"""Ops that rearrange elements: reshaping, transposing, windows, rolling and joining."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from tensorrt_lite._base.layout import Window
+from tensorrt_lite._base.shapes import (
+    Axes,
+    Shape,
+    Shaped,
+    Spec,
+    as_axes,
+    as_axis,
+    as_integers,
+    as_shape,
+    check_broadcasts_to,
+    replace_axis,
+)
+from tensorrt_lite._core.dispatch import apply, as_tensor
+from tensorrt_lite._core.op import Like, Op, Params, example
+from tensorrt_lite._core.tensor import Tensor, TensorLike
+from tensorrt_lite._core.value import Value
+from tensorrt_lite._ops.logic import cast
+from tensorrt_lite._ops.views import Put, as_view
+from tensorrt_lite._runtime.backend import Array
+from tensorrt_lite.errors import ArgumentError, ShapeError
+
+
+def _take_view(x: Tensor, op: Op, put: Put | None, **params: Any) -> Tensor:
+    return as_view(x, apply(op, x, **params), op, params, put)
+
+
+RESHAPE: Op = Op(
+    "reshape",
+    infer=lambda x, shape: Spec(shape, x.dtype),
+    kernel=lambda xp, x, shape: x.reshape(shape),
+    vjp=[lambda g, like: apply(RESHAPE, g, shape=like.shape)],
+    view=lambda layout, shape: layout.reshape(shape),
+    is_free=True,
+    examples=[example((2, 6), shape=(3, 1, 4))],
+)
+
+
+def reshape(x: TensorLike, /, shape: int | Shape, *, copy: bool | None = None) -> Tensor:
+    """The same elements in another shape, in which one length may be -1. A view where NumPy's is."""
+    x, wanted = as_tensor(x), as_integers("reshape", shape)
+    known = math.prod(length for length in wanted if length != -1)
+    lengths = tuple([x.size // known if length == -1 and known > 0 else length for length in wanted])
+    if wanted.count(-1) > 1 or math.prod(lengths) != x.size or min(lengths, default=0) < 0:
+        raise ShapeError(f"reshape: the {x.size} elements of shape {x.shape} cannot take shape {wanted}.")
+    if copy:
+        return apply(RESHAPE, x, shape=lengths)
+    result = _take_view(x, RESHAPE, lambda old, new, _: (RESHAPE, [new], {"shape": old.shape}), shape=lengths)
+    if copy is False and type(x) is Tensor and not hasattr(result, "_origin"):
+        raise ArgumentError(f"reshape(copy=False): this view cannot take shape {lengths} without a copy.")
+    return result
+
+
+def _inverse(order: Sequence[int]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
+PERMUTE: Op = Op(
+    "permute_dims",
+    infer=lambda x, order: Spec(tuple([x.shape[axis] for axis in order]), x.dtype),
+    kernel=lambda xp, x, order: x.transpose(order),
+    vjp=[lambda g, order: apply(PERMUTE, g, order=_inverse(order))],
+    view=lambda layout, order: layout.permute(order),
+    is_free=True,
+    examples=[example((2, 3, 4), order=(1, 2, 0))],
+)
+
+
+def _put_permuted(old: Value, new: Value, params: Params) -> tuple[Op, list[Value], Params]:
+    return PERMUTE, [new], {"order": _inverse(params["order"])}
+
+
+def permute_dims(x: TensorLike, /, axes: Sequence[int]) -> Tensor:
+    x = as_tensor(x)
+    order = as_axes("permute_dims", axes, x.ndim)
+    if len(order) != x.ndim:
+        raise ArgumentError(f"permute_dims: expected all {x.ndim} axes of shape {x.shape}, got {axes}.")
+    return _take_view(x, PERMUTE, _put_permuted, order=order)
+
+
+def matrix_transpose(x: TensorLike, /) -> Tensor:
+    x = as_tensor(x)
+    if x.ndim < 2:
+        raise ShapeError(f"matrix_transpose: expected at least two axes, got shape {x.shape}.")
+    return _take_view(x, PERMUTE, _put_permuted, order=(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
+
+
+def moveaxis(x: TensorLike, source: int | Sequence[int], destination: int | Sequence[int], /) -> Tensor:
+    x = as_tensor(x)
+    moved, places = as_axes("moveaxis", source, x.ndim), as_axes("moveaxis", destination, x.ndim)
+    if len(moved) != len(places):
+        raise ArgumentError(f"moveaxis: expected a destination for each source, got {source} and {destination}.")
+    others = (axis for axis in range(x.ndim) if axis not in moved)
+    return permute_dims(x, [moved[places.index(i)] if i in places else next(others) for i in range(x.ndim)])
+
+
+def expand_dims(x: TensorLike, /, axis: int | Sequence[int] = 0) -> Tensor:
+    x = as_tensor(x)
+    ndim = x.ndim + len(as_integers("expand_dims", axis))
+    added, lengths = as_axes("expand_dims", axis, ndim), iter(x.shape)
+    return reshape(x, tuple(1 if position in added else next(lengths) for position in range(ndim)))
+
+
+def squeeze(x: TensorLike, /, axis: Axes = None) -> Tensor:
+    x = as_tensor(x)
+    axes = as_axes("squeeze", [i for i, n in enumerate(x.shape) if n == 1] if axis is None else axis, x.ndim)
+    if any(x.shape[position] != 1 for position in axes):
+        raise ShapeError(f"squeeze: only axes of length 1 can go, got axis {axis} of shape {x.shape}.")
+    return reshape(x, tuple(length for position, length in enumerate(x.shape) if position not in axes))
+
+
+def _infer_broadcast(x: Shaped, *, shape: Shape) -> Spec:
+    check_broadcasts_to("broadcast_to", x.shape, shape)
+    return Spec(shape, x.dtype)
+
+
+BROADCAST = Op(
+    "broadcast_to",
+    infer=_infer_broadcast,
+    kernel=lambda xp, x, shape: xp.broadcast_to(x, shape),
+    vjp=[lambda g: g],
+    view=lambda layout, shape: layout.broadcast(shape),
+    is_free=True,
+    examples=[example((3, 1), shape=(2, 3, 4))],
+)
+
+
+def broadcast_to(x: TensorLike, /, shape: Shape) -> Tensor:
+    """A read-only view of `x`, repeated to fill `shape`."""
+    return _take_view(as_tensor(x), BROADCAST, None, shape=as_shape("broadcast_to", shape))
+
+
+def _slices(window: Window) -> tuple[Any, ...]:
+    stops = [start + count * step for start, count, step in window]
+    pairs = zip(window, stops, strict=True)
+    return (*[slice(start, stop if stop >= 0 else None, step) for (start, _, step), stop in pairs], ...)
+
+
+def _window_shape(window: Window) -> Shape:
+    return tuple([count for _, count, _ in window])
+
+
+def _embed(xp: ModuleType, x: Array, *, window: Window, shape: Shape) -> Array:
+    result = xp.zeros(shape, x.dtype)
+    result[_slices(window)] = x
+    return result
+
+
+def _update(xp: ModuleType, x: Array, new: Array, *, window: Window) -> Array:
+    result = x.copy()
+    result[_slices(window)] = new
+    return result
+
+
+def _infer_update(x: Shaped, new: Shaped, *, window: Window) -> Spec:
+    check_broadcasts_to("setitem", new.shape, _window_shape(window))
+    return Spec(x.shape, x.dtype)
+
+
+_WINDOW = ((1, 2, 1), (3, 2, -2))
+SLICE: Op = Op(
+    "slice",
+    infer=lambda x, window: Spec(_window_shape(window), x.dtype),
+    kernel=lambda xp, x, window: x[_slices(window)],
+    vjp=[lambda g, like, window: apply(EMBED, g, window=window, shape=like.shape)],
+    view=lambda layout, window: layout.slice(window),
+    is_free=True,
+    examples=[example((3, 4), window=_WINDOW)],
+)
+# Zeros, but for `x` in a window.
+EMBED: Op = Op(
+    "embed",
+    infer=lambda x, window, shape: Spec(shape, x.dtype),
+    kernel=_embed,
+    vjp=[lambda g, window: apply(SLICE, g, window=window)],
+    examples=[example((2, 2), window=_WINDOW, shape=(3, 4))],
+)
+UPDATE: Op = Op(
+    "update_slice",
+    inputs="x new",
+    infer=_infer_update,
+    kernel=_update,
+    vjp=[
+        lambda g, window: apply(UPDATE, g, np.zeros((), g.dtype), window=window),
+        lambda g, window: apply(SLICE, g, window=window),
+    ],
+    examples=[example((3, 4), (2,), window=_WINDOW)],
+)
+
+
+def take_window(x: Tensor, window: Window) -> Tensor:
+    return _take_view(x, SLICE, lambda old, new, params: (UPDATE, [old, new], params), window=window)
+
+
+def window_along(shape: Shape, axis: int, start: int, count: int) -> Window:
+    return tuple((start, count, 1) if i == axis else (0, length, 1) for i, length in enumerate(shape))
+
+
+def flip(x: TensorLike, /, *, axis: Axes = None) -> Tensor:
+    x = as_tensor(x)
+    axes = as_axes("flip", axis, x.ndim)
+    return take_window(x, tuple((n - 1, n, -1) if i in axes and n else (0, n, 1) for i, n in enumerate(x.shape)))
+
+
+def _roll(xp: ModuleType, x: Array, *, shifts: tuple[int, ...]) -> Array:
+    axes = tuple(axis for axis, shift in enumerate(shifts) if shift)
+    return xp.roll(x, tuple(shifts[axis] for axis in axes), axes) if axes else x
+
+
+ROLL: Op = Op(
+    "roll",
+    infer=lambda x, shifts: Spec(x.shape, x.dtype),
+    kernel=_roll,
+    vjp=[lambda g, shifts: apply(ROLL, g, shifts=tuple(-shift for shift in shifts))],
+    view=lambda layout, shifts: layout.roll(shifts),
+    examples=[example((3, 4), shifts=(1, -2))],
+)
+
+
+def roll(x: TensorLike, /, shift: int | Sequence[int], axis: Axes = None) -> Tensor:
+    x = as_tensor(x)
+    if axis is None:
+        return reshape(roll(reshape(x, -1), shift, 0), x.shape, copy=True)
+    amounts, axes = as_integers("roll", shift), as_integers("roll", axis)
+    if len(amounts) != len(axes) and 1 not in (len(amounts), len(axes)):
+        raise ArgumentError(f"roll: expected one shift or a shift for each axis, got {shift} and {axis}.")
+    shifts = [0] * x.ndim
+    for amount, position in itertools.zip_longest(amounts, axes, fillvalue=min(amounts, axes, key=len)[0]):
+        shifts[as_axis("roll", position, x.ndim)] += amount
+    return apply(ROLL, x, shifts=tuple(by % max(n, 1) for by, n in zip(shifts, x.shape, strict=True)))
+
+
+def _part_gradient(g: Tensor, like: Like, position: int, axis: int, starts: tuple[int, ...]) -> Tensor:
+    return apply(SLICE, g, window=window_along(g.shape, axis, starts[position], like.shape[axis]))
+
+
+CONCAT = Op(
+    "concat",
+    inputs="*parts",
+    infer=lambda *parts, axis, starts: Spec(replace_axis(parts[0].shape, axis, starts[-1]), parts[0].dtype),
+    kernel=lambda xp, *parts, axis, starts: xp.concatenate(parts, axis=axis),
+    vjp=[_part_gradient],
+    examples=[example((2, 1), (2, 3), axis=1, starts=(0, 1, 4))],
+)
+
+
+def concat(arrays: Sequence[TensorLike], /, *, axis: int | None = 0) -> Tensor:
+    parts = [as_tensor(part) if axis is not None else reshape(part, -1) for part in arrays]
+    if not parts:
+        raise ArgumentError("concat: expected at least one tensor.")
+    along = as_axis("concat", axis or 0, parts[0].ndim)
+    if len({(part.ndim, replace_axis(part.shape, along, 0)) for part in parts}) > 1:
+        shapes = ", ".join(map(str, dict.fromkeys(part.shape for part in parts)))
+        raise ShapeError(f"concat: shapes may differ on axis {along} only, got {shapes}.")
+    dtype = np.result_type(*{part.dtype for part in parts})
+    starts = (0, *itertools.accumulate(part.shape[along] for part in parts))
+    return apply(CONCAT, *[cast(part, dtype) for part in parts], axis=along, starts=starts)
+
+
+def stack(arrays: Sequence[TensorLike], /, *, axis: int = 0) -> Tensor:
+    parts = [as_tensor(part) for part in arrays]
+    if len(shapes := dict.fromkeys(part.shape for part in parts)) != 1:
+        raise ShapeError(f"stack: expected one or more tensors of the same shape, got {list(shapes)}.")
+    return concat([expand_dims(part, axis) for part in parts], axis=axis)

@@ -1,0 +1,118 @@
+"""Powers, logarithms, trigonometry and special functions."""
+
+import math
+from types import ModuleType
+
+import numpy as np
+
+from tensorrt_lite._core.tensor import Tensor, TensorLike
+from tensorrt_lite._ops.arithmetic import square
+from tensorrt_lite._ops.families import Elementwise, Kind, Loop, loop_of
+from tensorrt_lite._ops.logic import cast, keep_where, where
+from tensorrt_lite._ops.shortcuts import Unary, binary, unary
+from tensorrt_lite._runtime.backend import Array, special_functions
+from tensorrt_lite.errors import ArgumentError
+
+_POSITIVE = (0.5, 2)
+_INSIDE_UNIT = (-0.8, 0.8)
+
+sqrt = unary("sqrt", "sqrt{f}({x})", lambda g, out: g / (2 * out), domain=_POSITIVE)
+exp = unary("exp", "rt_exp{f}({x})", lambda g, out: g * out)
+expm1 = unary("expm1", "expm1{f}({x})", lambda g, x: g * exp(x))
+log = unary("log", "rt_log{f}({x})", lambda g, x: g / x, domain=_POSITIVE)
+log1p = unary("log1p", "log1p{f}({x})", lambda g, x: g / (1 + x), domain=_POSITIVE)
+log2 = unary("log2", "log2{f}({x})", lambda g, x: g / (x * math.log(2)), domain=_POSITIVE)
+log10 = unary("log10", "log10{f}({x})", lambda g, x: g / (x * math.log(10)), domain=_POSITIVE)
+
+sin = unary("sin", "sin{f}({x})", lambda g, x: g * cos(x))
+cos: Unary = unary("cos", "cos{f}({x})", lambda g, x: -g * sin(x))
+tan = unary("tan", "tan{f}({x})", lambda g, out: g * (1 + out * out), domain=_INSIDE_UNIT)
+asin = unary("arcsin", "asin{f}({x})", lambda g, x: g / sqrt((1 - x) * (1 + x)), domain=_INSIDE_UNIT)
+acos = unary("arccos", "acos{f}({x})", lambda g, x: -g / sqrt((1 - x) * (1 + x)), domain=_INSIDE_UNIT)
+atan = unary("arctan", "atan{f}({x})", lambda g, x: g / (1 + x * x), domain=_INSIDE_UNIT)
+sinh = unary("sinh", "sinh{f}({x})", lambda g, x: g * cosh(x))
+cosh: Unary = unary("cosh", "cosh{f}({x})", lambda g, x: g * sinh(x))
+tanh = unary("tanh", "rt_tanh{f}({x})", lambda g, out: g * (1 - out * out), domain=(-1, 1))
+asinh = unary("arcsinh", "asinh{f}({x})", lambda g, out: g / cosh(out), domain=_INSIDE_UNIT)
+acosh = unary("arccosh", "acosh{f}({x})", lambda g, x: g / (sqrt(x - 1) * sqrt(x + 1)), domain=(1.5, 3))
+atanh = unary("arctanh", "atanh{f}({x})", lambda g, x: g / ((1 - x) * (1 + x)), domain=_INSIDE_UNIT)
+
+
+def _over(numerator: Tensor, length: Tensor) -> Tensor:
+    """A quotient that is zero at the origin, where the length is."""
+    return keep_where(length != 0, numerator / where(length != 0, length, 1))
+
+
+hypot = binary("hypot", "hypot{f}({x}, {y})", lambda g, x, out: g * _over(x, out), lambda g, y, out: g * _over(y, out))
+atan2 = binary(
+    "arctan2",
+    "atan2{f}({x}, {y})",
+    lambda g, x, y: g * _over(_over(y, length := hypot(x, y)), length),
+    lambda g, x, y: -g * _over(_over(x, length := hypot(x, y)), length),
+    domain=_POSITIVE,
+)
+
+
+def _power(xp: ModuleType, x: Array, y: Array) -> Array:
+    if y.dtype.kind == "i" and x.size and bool((y < 0).any()):
+        raise ArgumentError("power: an integer cannot be raised to a negative power. Use a float dtype.")
+    return xp.power(x, y)
+
+
+def _power_by_base(g: Tensor, x: Tensor, y: Tensor, out: Tensor) -> Tensor:
+    # 0 ** 0 is flat, while the formula would give 0 * inf.
+    y = cast(y, out.dtype)
+    return g * (y * x ** where((y == 0) & (x == 0), 0, y - 1))
+
+
+def _power_by_exponent(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
+    x = cast(x, out.dtype)
+    return g * (out * log(where((x == 0) & ((out == 0) | (out == 1)), 1, x)))
+
+
+_pow = binary(
+    "power",
+    {"f": "pow{f}({x}, {y})", "iu": "rt_integer_power({x}, {y})"},
+    _power_by_base,
+    _power_by_exponent,
+    compute=_power,
+    fails={"i": "{y} < 0"},
+    domain=_POSITIVE,
+)
+
+
+def pow(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """Elementwise power, with the values and dtypes of NumPy's `**`."""
+    if (type(x2) is int or type(x2) is float) and isinstance(x1, Tensor) and x1.dtype.kind in "fc":
+        if x2 == 2:
+            return square(x1)
+        if x2 == 0.5:
+            return sqrt(x1)
+    return _pow(x1, x2)
+
+
+def _real_float_loop(x: Kind) -> Loop:
+    return loop_of(np.cbrt)(x)
+
+
+erf = Elementwise(
+    "erf",
+    "rt_erf{f}({x})",
+    lambda g, x: g * (exp(-(x * x)) * (2 / math.sqrt(math.pi))),
+    compute=lambda xp, x: special_functions(xp).erf(x),
+    loop=_real_float_loop,
+)
+expit: Elementwise = Elementwise(
+    "expit",
+    "1 / (1 + rt_exp{f}(-{x}))",
+    # `1 - out` would lose every digit for a large x.
+    lambda g, x, out: g * (out * expit(-x)),
+    compute=lambda xp, x: 1 / (1 + xp.exp(-x)),
+    loop=_real_float_loop,
+)
+logaddexp = binary(
+    "logaddexp",
+    "{x} == {y} ? {x} + ({T})0.6931471805599453 : rt_maximum({x}, {y}) + log1p{f}(rt_exp{f}(-fabs{f}({x} - {y})))",
+    lambda g, x, y: g * expit(x - y),
+    lambda g, x, y: g * expit(y - x),
+)

@@ -1,0 +1,120 @@
+"""Variables: the state that lasts from one training step to the next."""
+
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, Self, final
+
+from tensorrt_lite._base import tree
+from tensorrt_lite._base.dtypes import DType
+from tensorrt_lite._base.shapes import Shape, check_broadcasts_to
+from tensorrt_lite._core.cell import Cell, Locked
+from tensorrt_lite._core.dispatch import apply
+from tensorrt_lite._core.scope import Override, current_scope, peek_scope
+from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
+from tensorrt_lite._core.value import Value, WeakFloat
+from tensorrt_lite._ops.arithmetic import add, subtract
+from tensorrt_lite._ops.creation import FULL, asarray, full
+from tensorrt_lite._ops.families import promote
+from tensorrt_lite._ops.indexing import setitem
+from tensorrt_lite._ops.methods import OPERATORS, fit_result
+from tensorrt_lite._runtime.device import Device
+
+
+@final
+class Variable(Tensor):
+    """A tensor that is updated in place. Its shape, dtype and device never change.
+
+    Each use reads a snapshot. Tapes follow a trainable variable without being asked.
+    """
+
+    __slots__ = ("_cell",)
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+    def __init__(
+        self, value: TensorLike, trainable: bool = True, *, dtype: Any = None, device: str | Device | None = None
+    ) -> None:
+        initial = asarray(value, dtype=dtype, device=device)
+        self._cell = new_cell(initial, initial.device, bool(trainable))
+        self._cell.handle = weakref.ref(self)
+
+    @property
+    def _value(self) -> Value:  # type: ignore[override]
+        return peek_scope().interpreter.read(self._cell)
+
+    @property
+    def shape(self) -> Shape:
+        return self._cell.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._cell.dtype
+
+    @property
+    def device(self) -> Device:
+        return self._cell.device  # type: ignore[return-value]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self._cell.shape)
+
+    @property
+    def trainable(self) -> bool:
+        return self._cell.trainable
+
+    def _update(self, name: str, compute: Callable[[], Tensor]) -> Self:
+        with Locked([self._cell]), Override(device=self.device):
+            commit([self._cell], [fit_result(name, compute(), self)])
+        return self
+
+    def assign(self, value: TensorLike) -> Self:
+        """Replace the value with one that broadcasts to the variable's shape. No gradient flows into it."""
+
+        def compute() -> Tensor:
+            if type(value) in (int, float, complex) or isinstance(value, WeakFloat):
+                kind = float if isinstance(value, WeakFloat) else type(value)
+                return full(self.shape, value, dtype=promote(self.dtype, kind))
+            new = value if isinstance(value, Tensor) else asarray(value)
+            check_broadcasts_to("assign", new.shape, self.shape)
+            is_ready = new.shape == self.shape and new.device is self.device
+            return new if is_ready else apply(FULL, new, shape=self.shape)
+
+        return self._update("assign", compute)
+
+    def assign_add(self, value: TensorLike) -> Self:
+        return self._update("assign_add", lambda: add(self, value))
+
+    def assign_sub(self, value: TensorLike) -> Self:
+        return self._update("assign_sub", lambda: subtract(self, value))
+
+    def __setitem__(self, key: Any, value: TensorLike) -> None:
+        def compute() -> Tensor:
+            snapshot = wrap(self._value)
+            setitem(snapshot, key, value)
+            return snapshot
+
+        self._update("setitem", compute)
+
+    def __copy__(self) -> "Variable":
+        return Variable(self, self.trainable, device=self.device)
+
+
+def _in_place(function: Any) -> Callable[[Variable, TensorLike], Variable]:
+    return lambda variable, other: variable._update(function.__name__, lambda: function(variable, other))
+
+
+for _name, _function in OPERATORS.items():
+    setattr(Variable, f"__i{_name}__", _in_place(_function))
+tree.register_leaf(Variable)
+
+
+def new_cell(initial: Tensor, device: Device | None, trainable: bool) -> Cell:
+    cell = Cell(initial, device, trainable)
+    commit([cell], [initial])
+    return cell
+
+
+def commit(cells: Sequence[Cell], tensors: Sequence[Tensor]) -> None:
+    """Give each cell its new value, or, if any of them fails, give none."""
+    scope = current_scope()
+    scope.interpreter.write(cells, [tensor._value for tensor in tensors], scope)

@@ -1,0 +1,81 @@
+"""The interface between a device and its array library, and NumPy behind it."""
+
+import contextvars
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, TypeAlias, final
+
+import numpy as np
+
+# A NumPy or a CuPy array.
+Array: TypeAlias = Any
+HostArray: TypeAlias = np.ndarray[Any, Any]
+
+_silenced = contextvars.Context()
+_silenced.run(np.seterr, all="ignore")
+# `quietly().run(f, ...)` calls `f` with no floating-point warnings, at a tenth of the cost of `np.errstate`.
+quietly = _silenced.copy
+
+
+class Backend(ABC):
+    """Runs kernels on one device and moves arrays to and from it."""
+
+    xp: ModuleType
+    description: str
+
+    @abstractmethod
+    def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Call `function`, which uses `xp`, in this device's order of work."""
+
+    @abstractmethod
+    def upload(self, host: HostArray) -> Array:
+        """Bring over an array that nobody will change. The result may share its memory."""
+
+    @abstractmethod
+    def download(self, array: Array) -> HostArray:
+        """Wait for `array` and give it to the host. The result may share its memory."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait for the work that `run` has launched."""
+
+    @abstractmethod
+    def check_usable(self) -> None:
+        """Raise if this process can no longer use the device."""
+
+    @abstractmethod
+    def is_idle(self) -> bool:
+        """Whether the work that `run` has launched is finished."""
+
+
+@final
+class NumPyBackend(Backend):
+    xp = np
+    description = f"NumPy {np.__version__}"
+
+    def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        return quietly().run(function, *args)
+
+    def upload(self, host: HostArray) -> Array:
+        return host
+
+    def download(self, array: Array) -> HostArray:
+        host: HostArray = array
+        return host
+
+    def synchronize(self) -> None:
+        pass
+
+    def check_usable(self) -> None:
+        pass
+
+    def is_idle(self) -> bool:
+        return True
+
+
+def special_functions(xp: ModuleType) -> Any:
+    """SciPy's special functions for the array library `xp`, imported on first use."""
+    import importlib
+
+    return importlib.import_module("scipy.special" if xp is np else "cupyx.scipy.special")

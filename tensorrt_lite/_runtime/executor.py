@@ -1,0 +1,224 @@
+"""One thread and one bounded first-in, first-out queue for each device."""
+
+import math
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from queue import SimpleQueue
+from typing import ClassVar
+
+from tensorrt_lite._base.callsite import CallSite
+from tensorrt_lite._base.shapes import Shaped
+from tensorrt_lite._runtime.backend import Array
+from tensorrt_lite._runtime.failures import Failure, explain
+
+# The most bytes that queued ops may read and write together. One op is always admitted.
+MAX_BYTES_IN_FLIGHT = 1 << 30
+
+
+class Pending:
+    """Stands in for the array that an op has yet to make, or has failed to."""
+
+    __slots__ = ("array", "dtype", "failure", "running", "shape", "size")
+
+    def __init__(self, like: Shaped, failure: Failure | None = None) -> None:
+        self.shape = like.shape
+        self.dtype = like.dtype
+        self.size = math.prod(like.shape)
+        self.array: Array = None
+        self.failure = failure
+        self.running: Task | None = None
+
+    def wait(self) -> None:
+        task = self.running
+        if task is not None:
+            task.wait()
+
+
+class Task:
+    """A queued op: `compute` is called once everything in `needs` has its array."""
+
+    def __init__(
+        self,
+        name: str,
+        compute: Callable[[], Sequence[Array]],
+        needs: Sequence[Pending],
+        outputs: Sequence[Pending],
+        *,
+        nbytes: int,
+        site: CallSite,
+        owner: object,
+        group: tuple[object, ...],
+    ) -> None:
+        self.name = name
+        self.compute: Callable[[], Sequence[Array]] | None = compute
+        self.needs = needs
+        self.outputs = outputs
+        self.nbytes = nbytes
+        self.site = site
+        self.owner = owner
+        self.group = group
+        self.thread = threading.current_thread()
+        self.executor: Executor | None = None
+        self.bytes_through = 0
+        self.failure: Failure | None = None
+        self.done = False
+        self.reset_locks()
+        for output in outputs:
+            output.running = self
+
+    def reset_locks(self) -> None:
+        # Bare locks, unlike events and conditions, stay consistent wherever Ctrl-C lands.
+        self._unclaimed = threading.Lock()
+        self._unfinished = threading.Lock()
+        self._unfinished.acquire()
+
+    def claim(self) -> bool:
+        """Win the right to finish this task: running it and cancelling it exclude each other."""
+        return not self.done and self._unclaimed.acquire(blocking=False)
+
+    def finish(self, arrays: Sequence[Array] = (), failure: Failure | None = None) -> None:
+        self.failure = failure
+        for position, output in enumerate(self.outputs):
+            if failure is None:
+                output.array = arrays[position]
+            output.failure = failure
+            output.running = None
+        self.compute, self.needs, self.outputs = None, (), ()
+        self.done = True
+        self._unfinished.release()
+
+    def wait(self) -> None:
+        if self.done:
+            return
+        assert self.executor is not None
+        self.executor.start()
+        try:
+            with self._unfinished:
+                pass
+        except KeyboardInterrupt:
+            Executor.interrupted = True
+            raise
+
+
+class Executor:
+    # Whether the last thing that happened to any queue was a Ctrl-C while waiting for it.
+    interrupted: ClassVar[bool] = False
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        # Holds the running task too, so an empty backlog means that the device is free.
+        self.backlog: deque[Task] = deque()
+        self.reset()
+
+    def reset(self) -> None:
+        """Start without a thread. A forked child calls this, and carries on with what was queued."""
+        self._thread: threading.Thread | None = None
+        self._doorbell: SimpleQueue[None] = SimpleQueue()
+        self._admission = threading.Lock()
+        self.in_kernel = threading.Lock()
+        for task in self.backlog:
+            task.reset_locks()
+
+    def start(self) -> None:
+        if self._thread is None:
+            with self._admission:
+                if self._thread is None:
+                    thread = _ExecutorThread(target=self._serve, name=f"executor {self._name}", daemon=True)
+                    # Set first: a Ctrl-C inside `start` must not lead to a second thread.
+                    self._thread = thread
+                    try:
+                        thread.start()
+                    except RuntimeError:
+                        self._thread = None
+                        raise
+
+    def submit(self, task: Task, max_in_flight: int) -> None:
+        """Queue `task`, first waiting for room."""
+        Executor.interrupted = False
+        task.executor = self
+        self.start()
+        while (oldest := self._admit(task, max_in_flight)) is not None:
+            oldest.wait()
+            # A cancelled task is finished, yet keeps its place until the thread reaches it.
+            with self._admission:
+                self._drop_finished()
+
+    def _admit(self, task: Task, max_in_flight: int) -> Task | None:
+        """Append `task`, or return the task to wait for."""
+        with self._admission:
+            backlog = self.backlog
+            task.bytes_through = task.nbytes + (backlog[-1].bytes_through if backlog else 0)
+            if backlog:
+                oldest = backlog[0]
+                in_flight = task.bytes_through - oldest.bytes_through + oldest.nbytes
+                if len(backlog) >= max_in_flight or in_flight > MAX_BYTES_IN_FLIGHT:
+                    return oldest
+            try:
+                backlog.append(task)
+            finally:
+                self._doorbell.put(None)
+        return None
+
+    def _drop_finished(self) -> None:
+        while self.backlog and self.backlog[0].done:
+            self.backlog.popleft()
+
+    def tasks(self) -> list[Task]:
+        with self._admission:
+            return list(self.backlog)
+
+    def drain(self, owner: object = None) -> None:
+        """Wait for what is queued now (only for what `owner` queued, if one is given)."""
+        for task in reversed(self.tasks()):
+            if owner is None or task.owner is owner:
+                task.wait()
+
+    def _serve(self) -> None:
+        while True:
+            while self._run_next():
+                pass
+            self._doorbell.get()
+
+    def _run_next(self) -> bool:
+        with self._admission:
+            self._drop_finished()
+            if not self.backlog:
+                return False
+            task = self.backlog[0]
+        failure = first_failure(task.needs)
+        with self.in_kernel:
+            compute = task.compute
+            if task.claim():
+                assert compute is not None
+                arrays: Sequence[Array] = ()
+                try:
+                    if failure is None:
+                        arrays = compute()
+                except BaseException as error:
+                    failure = Failure(explain(error, task.name, task.site), task.thread, task.owner)
+                del compute
+                # One step, so that whoever wakes up finds the queue empty and may run inline.
+                with self._admission:
+                    task.finish(arrays, failure)
+                    self._drop_finished()
+                return True
+        task.wait()
+        return True
+
+
+class _ExecutorThread(threading.Thread):
+    pass
+
+
+def on_executor_thread() -> bool:
+    return type(threading.current_thread()) is _ExecutorThread
+
+
+def first_failure(needs: Sequence[Pending]) -> Failure | None:
+    """Wait for `needs` until one turns out to have failed."""
+    for pending in needs:
+        pending.wait()
+        if pending.failure is not None:
+            return pending.failure
+    return None

@@ -1,0 +1,87 @@
+"""Errors that happen after their op was called, and the promise that each is reported."""
+
+import sys
+import threading
+from typing import Any
+
+from tensorrt_lite._base.callsite import CallSite
+from tensorrt_lite.errors import CancelledError, Error, KernelError, OutOfMemoryError
+
+# A loop that fails on every turn must not fill the memory. Its tensors still raise when read.
+MAX_UNSEEN = 100
+
+_unseen: dict["Failure", None] = {}
+_hooked_shells: set[int] = set()
+
+
+class Failure:
+    """Why an op has no result. Its outputs, and all that depends on them, share this one object."""
+
+    __slots__ = ("cause", "kind", "message", "owner", "seen", "thread")
+
+    def __init__(self, error: BaseException, thread: threading.Thread, owner: object) -> None:
+        self.kind = type(error)
+        self.message = str(error)
+        self.cause = error.__cause__
+        self.thread = thread
+        self.owner = owner
+        self.seen = False
+        if len(_unseen) < MAX_UNSEEN or not any(other.thread is thread for other in list(_unseen)):
+            _unseen[self] = None
+        _report_after_notebook_cells()
+
+    def error(self) -> BaseException:
+        """Return a fresh exception to raise, which counts as having been seen."""
+        self.seen = True
+        _unseen.pop(self, None)
+        error = self.kind(self.message)
+        error.__cause__ = self.cause
+        return error
+
+
+def explain(error: BaseException, name: str, site: CallSite) -> Error:
+    """Word a kernel's exception as an error of ours that names the op and the user's line."""
+    if getattr(error, "names_its_line", False) and isinstance(error, Error):
+        return error
+    where = f"\nThe op was called at {site}"
+    result: Error
+    if isinstance(error, Error):
+        result = type(error)(f"{error}{where}")
+    elif isinstance(error, MemoryError):
+        result = OutOfMemoryError(f"{name}: {error}. Free some tensors or use smaller ones.{where}")
+    else:
+        result = KernelError(f"{name}: the kernel raised {type(error).__name__}: {error}{where}")
+        # The frames of a traceback would keep the op's arrays alive.
+        result.__cause__ = error.with_traceback(None)
+    result.__dict__["names_its_line"] = True
+    return result
+
+
+def raise_unseen(owner: object = None) -> None:
+    """Raise the oldest unseen error of an op that this thread called (under `owner`, if one is given)."""
+    thread = threading.current_thread()
+    for failure in list(_unseen):
+        if failure.thread is thread and (owner is None or failure.owner is owner):
+            raise failure.error()
+
+
+def report_unseen(*_: Any) -> None:
+    for failure in list(_unseen):
+        _unseen.pop(failure, None)
+        if not issubclass(failure.kind, CancelledError):
+            print(
+                f"tensorrt_lite: an op failed and its result was never read.\n"
+                f"{failure.kind.__name__}: {failure.message}",
+                file=sys.stderr,
+            )
+
+
+def forget_unseen() -> None:
+    _unseen.clear()
+
+
+def _report_after_notebook_cells() -> None:
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    if shell is not None and id(shell) not in _hooked_shells:
+        _hooked_shells.add(id(shell))
+        shell.events.register("post_run_cell", report_unseen)

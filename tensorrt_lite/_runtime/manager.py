@@ -1,0 +1,153 @@
+"""The devices of this process: finding them, and seeing their queues through exit and fork."""
+
+import atexit
+import importlib
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tensorrt_lite._base.callsite import warn
+from tensorrt_lite._base.locks import new_lock
+from tensorrt_lite._runtime import failures
+from tensorrt_lite._runtime.backend import NumPyBackend
+from tensorrt_lite._runtime.cupy_backend import CuPyBackend
+from tensorrt_lite._runtime.device import Device
+from tensorrt_lite._runtime.executor import Executor, Task, on_executor_thread
+from tensorrt_lite.errors import CancelledError, PlacementWarning
+
+
+class GpuSearch(NamedTuple):
+    devices: dict[int, Device]
+    # Why there are no GPUs, or fewer than the machine has.
+    problem: str | None
+    # Whether the machine has a GPU that cannot be used, as opposed to none.
+    is_faulty: bool
+
+
+_lock = new_lock()
+_cpus: dict[int, Device] = {}
+_gpu_search: GpuSearch | None = None
+_warned_of_fault = False
+# The executors that each thread has paused for its fork.
+_paused: dict[int, list[Executor]] = {}
+
+
+def cpu(index: int) -> Device:
+    with _lock:
+        if index not in _cpus:
+            _cpus[index] = Device("cpu", index, NumPyBackend())
+        return _cpus[index]
+
+
+def find_gpus() -> GpuSearch:
+    global _gpu_search
+    with _lock:
+        if _gpu_search is None:
+            _gpu_search = _search()
+        return _gpu_search
+
+
+def gpus() -> dict[int, Device]:
+    """The working GPUs by index. One that is present but unusable is reported once."""
+    global _warned_of_fault
+    search = find_gpus()
+    if search.is_faulty and not _warned_of_fault:
+        _warned_of_fault = True
+        warn(f"A GPU is present but not usable: {search.problem}", PlacementWarning)
+    return search.devices
+
+
+def _has_nvidia_driver() -> bool:
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    # The second is the GPU of the Windows Subsystem for Linux.
+    return not hidden and any(map(os.path.exists, ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1")))
+
+
+def _search() -> GpuSearch:
+    has_driver = _has_nvidia_driver()
+    try:
+        cupy = importlib.import_module("cupy")
+    except Exception as error:
+        missing = isinstance(error, ModuleNotFoundError) and error.name == "cupy"
+        cause = "CuPy is not installed" if missing else f"CuPy fails to import ({error})"
+        remedy = "Install the 'cuda12' or 'cuda13' extra, whichever the driver supports."
+        return GpuSearch({}, f"{cause}. {remedy if has_driver else 'No NVIDIA driver was found.'}", has_driver)
+    try:
+        count = cupy.cuda.runtime.getDeviceCount()
+    except Exception as error:
+        remedy = "Check that the driver is new enough for CuPy." if has_driver else "No NVIDIA driver was found."
+        return GpuSearch({}, f"CUDA reports {error}. {remedy}", has_driver)
+    devices, problems = {}, []
+    for index in range(count):
+        try:
+            backend = CuPyBackend(cupy, index)
+            backend.self_test()
+        except Exception as error:
+            problems.append(f"gpu:{index} failed a test computation ({type(error).__name__}: {error}).")
+        else:
+            devices[index] = Device("gpu", index, backend)
+    return GpuSearch(devices, " ".join(problems) or (None if count else "CUDA lists no GPU."), bool(problems))
+
+
+def devices_in_use() -> list[Device]:
+    return [*_cpus.values(), *(_gpu_search.devices.values() if _gpu_search else ())]
+
+
+def drain(owner: object = None) -> None:
+    """Wait for every queue (only for what `owner` queued, if one is given)."""
+    if on_executor_thread():
+        return
+    for device in devices_in_use():
+        device._executor.drain(owner)
+
+
+def cancel(is_chosen: Callable[[Task], bool]) -> None:
+    """Fail the chosen tasks that have not started. Each thread is told once."""
+    reasons: dict[threading.Thread, failures.Failure] = {}
+    for device in devices_in_use():
+        # Newest first, or the executor would keep starting the task after the one just cancelled.
+        for task in reversed(device._executor.tasks()):
+            if is_chosen(task) and task.claim():
+                if task.thread not in reasons:
+                    error = CancelledError(f"{task.name} was cancelled before it ran.")
+                    explained = failures.explain(error, task.name, task.site)
+                    reasons[task.thread] = failures.Failure(explained, task.thread, task.owner)
+                task.finish(failure=reasons[task.thread])
+
+
+def _at_exit() -> None:
+    try:
+        if not Executor.interrupted and not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+            drain()
+    finally:
+        cancel(lambda task: True)
+        # A kernel that is still running would crash in the libraries that are about to be unloaded.
+        drain()
+        failures.report_unseen()
+
+
+def _before_fork() -> None:
+    # BLAS stops its threads at a fork, which hangs a product that is under way.
+    if not on_executor_thread():
+        for device in list(_cpus.values()):
+            device._executor.in_kernel.acquire()
+            _paused.setdefault(threading.get_ident(), []).append(device._executor)
+
+
+def _after_fork_in_parent() -> None:
+    for executor in _paused.pop(threading.get_ident(), ()):
+        executor.in_kernel.release()
+
+
+def _after_fork_in_child() -> None:
+    _paused.clear()
+    failures.forget_unseen()
+    for device in devices_in_use():
+        device._executor.reset()
+
+
+atexit.register(_at_exit)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child)

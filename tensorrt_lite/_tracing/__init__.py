@@ -1,0 +1,1 @@
+"""Traced functions: recording a graph, knowing when it still holds, and calling it."""

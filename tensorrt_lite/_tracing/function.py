@@ -1,0 +1,159 @@
+"""`function`: the cache of a Python function's traces."""
+
+import functools
+import inspect
+from collections import deque
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, Generic, ParamSpec, TypeVar, final, overload
+
+from tensorrt_lite._base.callsite import warn
+from tensorrt_lite._base.locks import new_lock
+from tensorrt_lite._core.scope import Scope, current_scope
+from tensorrt_lite._tracing.arguments import Arguments, Receiver, unwrap
+from tensorrt_lite._tracing.program import Program
+from tensorrt_lite._tracing.trace import Match, Trace
+from tensorrt_lite.errors import ArgumentTypeError, PerformanceWarning
+
+MAX_TRACES = 64
+# Each one that fails its guards slows the call down.
+MAX_TRACES_OF_A_SIGNATURE = 8
+# This many traces within so many calls give a warning.
+RETRACES, RETRACE_WINDOW = 5, 20
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+
+@final
+class Function(Generic[Parameters, Result]):
+    """A traced function. `trace_count` is the number of times that its Python body has been traced."""
+
+    def __init__(self, f: Callable[Parameters, Result], name: str | None = None) -> None:
+        if not callable(f):
+            raise ArgumentTypeError(f"function: expected something to call, got {type(f).__name__}.")
+        functools.update_wrapper(self, f, updated=())
+        self._body: Callable[..., Any] = f
+        self.name: str = name or getattr(f, "__name__", type(f).__name__)
+        self.trace_count = 0
+        self._traces: dict[Any, tuple[Trace, ...]] = {}
+        self._lock = new_lock()
+        self._calls = 0
+        self._traced_at: deque[int] = deque(maxlen=RETRACES)
+        self._previous: dict[str, tuple[Any, str]] = {}
+        self._warnings: set[str] = set()
+
+    def __repr__(self) -> str:
+        return f"<traced function {self.name}>"
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else _Method(self, Receiver(instance))
+
+    def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        scope = current_scope()
+        if not scope.interpreter.is_tracing:
+            arguments = Arguments(args, kwargs, scope)
+            trace, match = self._trace_for(arguments, scope)
+            if not trace.writes_to_shared_memory(match.handles):
+                return trace.run(match, arguments, scope)  # type: ignore[no-any-return]
+            self._warn_once(
+                "views", f"{self.name} runs eagerly, since it writes to one of two inputs that share memory."
+            )
+        # Inside another trace the body joins that graph, and fuses with it.
+        return self._body(*map(unwrap, args), **kwargs)  # type: ignore[no-any-return]
+
+    def lower(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Program:
+        """The program that a call with these arguments would run. Nothing is compiled or run."""
+        scope = current_scope()
+        return self._trace_for(Arguments(args, kwargs, scope), scope)[0].program
+
+    def _find(self, arguments: Arguments, scope: Scope) -> tuple[Trace, Match] | str | None:
+        """A trace that holds, or else why the latest one of this signature does not."""
+        reason = None
+        for trace in self._traces.get(arguments.key, ()):
+            match = trace.check(arguments, scope)
+            if not isinstance(match, str):
+                return trace, match
+            reason = reason or match
+        return reason
+
+    def _trace_for(self, arguments: Arguments, scope: Scope) -> tuple[Trace, Match]:
+        self._calls += 1
+        found = self._find(arguments, scope)
+        if isinstance(found, tuple):
+            return found
+        with self._lock:
+            found = self._find(arguments, scope)
+            if isinstance(found, tuple):
+                return found
+            trace = Trace(self._body, self.name, arguments, scope)
+            match = trace.take_first_match()
+            self.trace_count += 1
+            if trace.is_reusable:
+                self._store(arguments.key, trace)
+            self._report(arguments, found if trace.is_reusable else "it makes a variable that outlives the call")
+            return trace, match
+
+    def _store(self, key: Any, trace: Trace) -> None:
+        self._traces[key] = (trace, *self._traces.get(key, ()))[:MAX_TRACES_OF_A_SIGNATURE]
+        while sum(map(len, self._traces.values())) > MAX_TRACES:
+            del self._traces[next(other for other in self._traces if other != key)]
+
+    def _report(self, arguments: Arguments, reason: str | None) -> None:
+        try:
+            parameters = inspect.signature(self._body).parameters.values()
+            names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        except (TypeError, ValueError):
+            names = []
+        previous, self._previous = self._previous, arguments.descriptions(names)
+        self._traced_at.append(self._calls)
+        if len(self._traced_at) < RETRACES or self._calls - self._traced_at[0] >= RETRACE_WINDOW:
+            return
+        absent = (None, "absent")
+        changes = [
+            f"{path} was {previous.get(path, absent)[1]} and is now {self._previous.get(path, absent)[1]}"
+            for path in previous | self._previous
+            if previous.get(path, absent)[0] != self._previous.get(path, absent)[0]
+        ]
+        why = reason or "; ".join(changes[:3]) or "the context, the device scope or the arguments' nesting changed"
+        self._warn_once(
+            "retracing",
+            f"{self.name} has been traced {self.trace_count} times, which is slow. This time {why}. Keep shapes "
+            "fixed, and pass what changes as a tensor or a float argument.",
+        )
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warnings:
+            self._warnings.add(topic)
+            warn(message, PerformanceWarning)
+
+
+@final
+class _Method:
+    """A traced method of one instance. All instances share the function's traces and their count."""
+
+    def __init__(self, function: Function[..., Any], receiver: Receiver) -> None:
+        self._function = function
+        self._receiver = receiver
+        self.__wrapped__ = MethodType(function, receiver.instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(self._receiver, *args, **kwargs)
+
+    def lower(self, *args: Any, **kwargs: Any) -> Program:
+        return self._function.lower(self._receiver, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._function, name)
+
+
+@overload
+def function(f: Callable[Parameters, Result], *, name: str | None = None) -> Function[Parameters, Result]: ...
+@overload
+def function(*, name: str | None = None) -> Callable[[Callable[Parameters, Result]], Function[Parameters, Result]]: ...
+def function(f: Any = None, *, name: str | None = None) -> Any:
+    """Trace `f` to a graph at its first call with each signature, and run that as fused kernels.
+
+    The result gives what `f` gives eagerly, with the same effects on variables, random state and tensors.
+    """
+    return functools.partial(Function, name=name) if f is None else Function(f, name)

@@ -1,0 +1,172 @@
+"""A graph that can be called: cut into one compiled op for each stretch on a device, and differentiable."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, final
+
+from tensorrt_lite._autodiff.custom import attach_gradient
+from tensorrt_lite._autodiff.tape import GradientTape
+from tensorrt_lite._base.locks import new_lock
+from tensorrt_lite._base.suggest import choices
+from tensorrt_lite._compiler.executable import Executable, kernel_sources
+from tensorrt_lite._compiler.graph import Graph, Node, Symbol
+from tensorrt_lite._compiler.simplify import simplify
+from tensorrt_lite._core.eager import EAGER, fail_together
+from tensorrt_lite._core.op import Op, Params
+from tensorrt_lite._core.scope import Override, Scope, current_scope
+from tensorrt_lite._core.tensor import Tensor, wrap
+from tensorrt_lite._core.value import Value
+from tensorrt_lite._ops.families import Elementwise
+from tensorrt_lite._runtime.device import Device
+from tensorrt_lite._tracing.tracer import Tracer, interpret
+from tensorrt_lite.errors import ArgumentError
+
+TARGETS = ("c",)
+MAX_PULLBACKS = 16
+
+
+@final
+class _Call(Op):
+    many_outputs = True
+
+    def work(self, inputs: Sequence[Any], outputs: Sequence[Any], params: Params) -> int:
+        return params["stage"].size  # type: ignore[no-any-return]
+
+
+CALL = _Call(
+    "call",
+    inputs="*inputs",
+    infer=lambda *inputs, stage: stage.graph.outputs,
+    kernel=lambda xp, *inputs, stage: stage.executable(inputs),
+)
+
+
+@final
+class _Stage:
+    """Nodes that run on one device, as one op."""
+
+    def __init__(self, graph: Graph, device: Device) -> None:
+        self.graph = graph
+        self.device = device
+        self.size = max(symbol.size for node in graph.nodes for symbol in (*node.inputs, *node.outputs))
+        self.executable: Executable | None = None
+        self._lock = new_lock()
+        self._pullbacks: dict[Any, tuple[Program, list[int], list[bool]]] = {}
+
+    def __call__(self, values: Sequence[Value], scope: Scope) -> list[Value]:
+        if not scope.recorders or not any(map(scope.interpreter.is_differentiating, values)):
+            return self._run(values, scope)
+        count = len(self.graph.outputs)
+        outputs = self._keeping_residuals._run(values, scope)
+        return attach_gradient(outputs[:count], self._pull_back, values, saved=[*values, *outputs[count:]])
+
+    def _run(self, values: Sequence[Value], scope: Scope) -> list[Value]:
+        if self.executable is None:
+            with self._lock:
+                self.executable = self.executable or Executable(self.graph, self.device)
+        return EAGER.apply(CALL, values, {"stage": self}, self.device, scope)
+
+    @functools.cached_property
+    def _residuals(self) -> list[Symbol]:
+        """What the backward pass is handed. It computes the rest again, which fused costs less than storing it."""
+        costly = [node for node in self.graph.nodes if not isinstance(node.op, Elementwise) and node.op.view is None]
+        return [x for node in costly if node.inputs and not node.op.is_free for x in node.outputs]
+
+    @functools.cached_property
+    def _keeping_residuals(self) -> "_Stage":
+        graph = self.graph
+        return _Stage(Graph(graph.inputs, graph.nodes, [*graph.outputs, *self._residuals]), self.device)
+
+    def _pull_back(
+        self, upstream: Sequence[Tensor | None], saved: Sequence[Tensor], wanted: tuple[bool, ...]
+    ) -> list[Tensor | None]:
+        key = (tuple(g is not None for g in upstream), wanted)
+        with self._lock:
+            if key not in self._pullbacks:
+                if len(self._pullbacks) >= MAX_PULLBACKS:
+                    self._pullbacks.clear()
+                self._pullbacks[key] = self._trace_pullback(*key)
+            program, used, has_gradient = self._pullbacks[key]
+        offered = [*saved, *(g for g in upstream if g is not None)]
+        gradients = iter(program._call([offered[position]._value for position in used], current_scope()))
+        return [wrap(next(gradients)) if has else None for has in has_gradient]
+
+    def _trace_pullback(
+        self, present: Sequence[bool], wanted: Sequence[bool]
+    ) -> tuple["Program", list[int], list[bool]]:
+        graph, tracer = self.graph, Tracer(EAGER)
+        seeded = [output for output, has in zip(graph.outputs, present, strict=True) if has]
+        groups = [
+            [tracer.placeholder(x, self.device) for x in group] for group in (graph.inputs, self._residuals, seeded)
+        ]
+        inputs, residuals, upstream = groups
+        sources = [wrap(value) if want else None for value, want in zip(inputs, wanted, strict=True)]
+        with Override(interpreter=tracer):
+            with GradientTape() as tape:
+                tape.watch(sources)
+                outputs = interpret(graph, inputs, dict(zip(self._residuals, residuals, strict=True)))
+            targets = [wrap(value) for value, has in zip(outputs, present, strict=True) if has]
+            gradients = tape.gradient(targets, sources, list(map(wrap, upstream)), "none")
+        backward = tracer.finish([tracer.symbol_of(g._value) for g in gradients if g is not None], self.device)
+        positions = {value.data: position for position, value in enumerate([*inputs, *residuals, *upstream])}
+        return (
+            Program(backward),
+            [positions[symbol] for symbol in backward.inputs],
+            [g is not None for g in gradients],
+        )
+
+
+def _cut_into_stages(graph: Graph) -> list[_Stage]:
+    """Group nodes by device and by how many times the data has changed devices on its way to them."""
+    levels: dict[Symbol, int] = {}
+    groups: dict[tuple[int, Device], list[Node]] = {}
+    for node in graph.nodes:
+        level = max((levels[x] + (x.device is not node.device) for x in node.inputs if x in levels), default=0)
+        levels.update(dict.fromkeys(node.outputs, level))
+        groups.setdefault((level, node.device), []).append(node)
+    if len(groups) == 1 and graph.outputs:
+        return [_Stage(graph, graph.nodes[0].device)]
+    stages: list[_Stage] = []
+    needed = set(graph.outputs)
+    for (_, device), nodes in sorted(groups.items(), key=lambda item: item[0][0], reverse=True):
+        made = dict.fromkeys(output for node in nodes for output in node.outputs)
+        inputs = dict.fromkeys(x for node in nodes for x in node.inputs if x not in made and x.constant is None)
+        # A stage that only checks indices still needs an output to fail.
+        outputs = [symbol for symbol in made if symbol in needed] or list(nodes[-1].outputs)
+        stages.append(_Stage(Graph(list(inputs), nodes, outputs), device))
+        needed.update(inputs)
+    return stages[::-1]
+
+
+@final
+class Program:
+    """What a function is traced to for one signature. `function(f).lower(*args)` gives it."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._stages = _cut_into_stages(graph)
+
+    @functools.cached_property
+    def graph(self) -> Graph:
+        """The ops that are left after simplification. Print it to read them."""
+        return simplify(self._graph)
+
+    def kernels(self, target: str) -> list[str]:
+        """The complete source of each generated kernel, in the order in which they run."""
+        if target not in TARGETS:
+            raise ArgumentError(f"kernels: there is no target {target!r}. {choices(target, TARGETS)}")
+        return [source for stage in self._stages for source in kernel_sources(stage.graph, target)]
+
+    def _call(self, inputs: Sequence[Value], scope: Scope) -> Sequence[Value]:
+        if scope.interpreter.recorders is None:
+            return interpret(self._graph, inputs)
+        if len(self._stages) == 1 and self._stages[0].graph is self._graph:
+            return self._stages[0](inputs, scope)
+        values = dict(zip(self._graph.inputs, inputs, strict=True))
+        witnesses = []
+        for stage in self._stages:
+            outputs = stage([values[symbol] for symbol in stage.graph.inputs], scope)
+            values.update(zip(stage.graph.outputs, outputs, strict=True))
+            witnesses.append(outputs[0])
+        results = [values[output] for output in self._graph.outputs]
+        return fail_together([*results, *witnesses], scope)[: len(results)]

@@ -1,0 +1,187 @@
+"""The interpreter that records ops into a graph instead of running them."""
+
+from collections.abc import Sequence
+from typing import final
+
+from tensorrt_lite._autodiff.custom import CUSTOM_GRADIENT, Pullback, with_zeros
+from tensorrt_lite._base.callsite import call_site
+from tensorrt_lite._base.shapes import Shaped, describe
+from tensorrt_lite._compiler.graph import Graph, Node, Symbol, without_dead_nodes
+from tensorrt_lite._core.cell import Cell
+from tensorrt_lite._core.dispatch import COPY, apply_placed
+from tensorrt_lite._core.interpreter import Interpreter
+from tensorrt_lite._core.op import Op, Params
+from tensorrt_lite._core.scope import Override, Scope
+from tensorrt_lite._core.tensor import Tensor, wrap
+from tensorrt_lite._core.value import Abstract, Value
+from tensorrt_lite._ops.gradient_control import STAND_IN, STOP_GRADIENT
+from tensorrt_lite._runtime.device import Device
+from tensorrt_lite.errors import TracingError
+
+
+@final
+class Tracer(Interpreter):
+    """The bottom of its chain: enclosing tapes see the finished graph, never the ops that made it."""
+
+    is_tracing = True
+
+    def __init__(self, outer: Interpreter) -> None:
+        self._outer = outer
+        # Symbols hold this and not the tracer, so that a graph does not keep what the trace touched.
+        self._token = object()
+        self._nodes: list[Node] = []
+        self._inputs: list[Symbol] = []
+        # Values from outside, which become inputs so that enclosing tapes see them.
+        self.captures: dict[Value, Symbol] = {}
+        self.cell_inputs: dict[Cell, Symbol] = {}
+        self.cell_writes: dict[Cell, Symbol] = {}
+        self.new_cells: set[Cell] = set()
+        self.copied_cells: dict[Cell, Device] = {}
+        # Outside values whose numbers Python has seen, and those among them that left implicitly.
+        self.exits: set[Value] = set()
+        self.implicit_exits: set[Value] = set()
+        # Handles that exist outside the trace and were written to, with the values that they had before.
+        self.touched: dict[int, tuple[Tensor, Value]] = {}
+        self.arguments: set[int] = set()
+
+    def placeholder(self, like: Shaped, device: Device | None) -> Value:
+        self._inputs.append(Symbol(like, device, self._token))
+        return Value(self._inputs[-1], device)
+
+    def owns(self, value: Value) -> bool:
+        return type(value.data) is Symbol and value.data.trace is self._token
+
+    def symbol_of(self, value: Value) -> Symbol:
+        if self.owns(value):
+            return value.data  # type: ignore[no-any-return]
+        if isinstance(value.data, Abstract):
+            if not self._outer.is_tracing:
+                raise value.data.misuse()
+        elif value.device is None:
+            return Symbol(value, None, self._token, value.data)
+        if value not in self.captures:
+            self.captures[value] = self.placeholder(value, value.device).data
+        return self.captures[value]
+
+    def _add(self, op: Op, inputs: Sequence[Symbol], params: Params, device: Device) -> tuple[Symbol, ...]:
+        specs = op.infer(*inputs, **params)
+        outputs = tuple([Symbol(spec, device, self._token) for spec in (specs if op.many_outputs else [specs])])
+        self._nodes.append(Node(op, tuple(inputs), params, outputs, device, call_site()))
+        return outputs
+
+    def apply(self, op: Op, inputs: Sequence[Value], params: Params, device: Device, scope: Scope) -> list[Value]:
+        if op is CUSTOM_GRADIENT and not isinstance(params["pullback"], _TracedPullback):
+            pullback = _TracedPullback(self, params["pullback"], params["results"], params["sources"], device)
+            inputs, params = [*inputs, *pullback.take_captures()], params | {"pullback": pullback}
+        return [Value(x, device) for x in self._add(op, [self.symbol_of(value) for value in inputs], params, device)]
+
+    def read(self, cell: Cell) -> Value:
+        if self._outer.is_tracing:
+            return self._outer.read(cell)
+        written = self.cell_writes.get(cell)
+        if cell not in self.cell_inputs and cell not in self.new_cells:
+            self.cell_inputs[cell] = self.placeholder(cell, cell.device).data
+        if written is None:
+            return Value(self.cell_inputs[cell], cell.device)
+        if cell.dtype.kind in "fc" and cell.device is not None:
+            # The gradient of a read goes to the variable, and never into what was assigned to it.
+            op, extra = (STOP_GRADIENT, []) if cell in self.new_cells else (STAND_IN, [self.cell_inputs[cell]])
+            (written,) = self._add(op, [written, *extra], {}, cell.device)
+        return Value(written, written.device)
+
+    def write(self, cells: Sequence[Cell], values: Sequence[Value], scope: Scope) -> None:
+        if self._outer.is_tracing:
+            raise TracingError("The gradient function of a custom gradient cannot change state in a traced call.")
+        for cell, value in zip(cells, values, strict=True):
+            if cell.is_empty:
+                self.new_cells.add(cell)
+            self.cell_writes[cell] = self.symbol_of(value)
+
+    def is_differentiating(self, value: Value) -> bool:
+        if self.owns(value):
+            return False
+        self.implicit_exits.add(value)
+        return self._outer.is_differentiating(value)
+
+    def note_exit(self, value: Value, how: str) -> None:
+        if self.owns(value):
+            raise TracingError(
+                f"{how} needs the numbers of a traced tensor ({describe(value)}), which a traced function does "
+                "not have. To choose by a tensor use where or cond; to loop on one, while_loop or scan; and to "
+                "look at one, return it."
+            )
+        self.exits.add(value)
+        self._outer.note_exit(value, how)
+
+    def note_write(self, tensor: Tensor) -> None:
+        if id(tensor) in self.arguments or not self.owns(tensor._value):
+            self.touched.setdefault(id(tensor), (tensor, tensor._value))
+
+    def note_copy(self, cell: Cell, destination: Device) -> None:
+        self.copied_cells[cell] = destination
+
+    def finish(self, outputs: Sequence[Symbol], fallback: Device) -> Graph:
+        """The graph of what `outputs` need. Each output is the result of a node of its own."""
+        unused = {output for node in self._nodes for output in node.outputs}
+        distinct = []
+        for output in outputs:
+            distinct.append(output if output in unused else self._add(COPY, [output], {}, output.device or fallback)[0])
+            unused.discard(output)
+        graph = without_dead_nodes(Graph(self._inputs, self._nodes, distinct))
+        read = {symbol for node in graph.nodes for symbol in node.inputs}
+        return Graph([symbol for symbol in self._inputs if symbol in read], graph.nodes, graph.outputs)
+
+
+def interpret(graph: Graph, inputs: Sequence[Value], known: dict[Symbol, Value] | None = None) -> list[Value]:
+    """Call a graph's ops one by one under the current chain.
+
+    A value in `known` takes its symbol's place, while its gradient still flows through the symbol's op.
+    """
+    values = dict(zip(graph.inputs, inputs, strict=True))
+    for node in graph.nodes:
+        operands = [values[x] if x.constant is None else Value(x.constant, None) for x in node.inputs]
+        for symbol, value in zip(node.outputs, apply_placed(node.op, operands, node.params, node.device), strict=True):
+            if known and symbol in known:
+                (value,) = apply_placed(STAND_IN, [known[symbol], value], {}, node.device)
+            values[symbol] = value
+    return [values[output] for output in graph.outputs]
+
+
+@final
+class _TracedPullback:
+    """A custom gradient as a graph. The values that its Python function closed over are saved inputs."""
+
+    def __init__(
+        self, outer: Tracer, pullback: Pullback, specs: Sequence[Shaped], sources: int, device: Device
+    ) -> None:
+        tracer = Tracer(outer)
+        upstream = [tracer.placeholder(spec, device) for spec in specs]
+        self._specs = specs
+        self._captures: list[Value] = []
+        self._problem: str | None = None
+        try:
+            with Override(interpreter=tracer, device=device, placement="silent"):
+                gradients = pullback([wrap(value) for value in upstream], (), (True,) * sources)
+                outputs = [tracer.symbol_of(g._value) for g in gradients if g is not None]
+        except Exception as error:
+            # It matters only if somebody asks for this gradient.
+            self._problem = f"A custom gradient could not be traced. {type(error).__name__}: {error}"
+            return
+        self._has_gradient = [g is not None for g in gradients]
+        graph = tracer.finish(outputs, device)
+        self._graph = Graph(
+            [*(value.data for value in upstream), *tracer.captures.values()], graph.nodes, graph.outputs
+        )
+        self._captures = list(tracer.captures)
+
+    def take_captures(self) -> list[Value]:
+        captures, self._captures = self._captures, []
+        return captures
+
+    def __call__(
+        self, upstream: Sequence[Tensor | None], saved: Sequence[Tensor], wanted: tuple[bool, ...]
+    ) -> list[Tensor | None]:
+        if self._problem is not None:
+            raise TracingError(self._problem)
+        gradients = iter(interpret(self._graph, [x._value for x in (*with_zeros(upstream, self._specs), *saved)]))
+        return [wrap(next(gradients)) if has else None for has in self._has_gradient]

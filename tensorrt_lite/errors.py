@@ -1,0 +1,124 @@
+"""The errors and warnings that the library raises.
+
+Each error also derives from the built-in that NumPy would raise, so existing handlers keep working.
+"""
+
+import numpy.exceptions
+
+__all__ = [
+    "ArgumentError",
+    "ArgumentTypeError",
+    "AxisError",
+    "CancelledError",
+    "ConfigError",
+    "DTypeError",
+    "DeviceLostError",
+    "DeviceNotFoundError",
+    "Error",
+    "GradientCheckError",
+    "GradientCutError",
+    "IndexingError",
+    "KernelError",
+    "NoGradientError",
+    "OutOfMemoryError",
+    "PerformanceWarning",
+    "PlacementError",
+    "PlacementWarning",
+    "ScalarOverflowError",
+    "ShapeError",
+    "StateError",
+    "TracingError",
+    "TracingWarning",
+]
+
+
+class Error(Exception):
+    """The base of every error of this library."""
+
+
+class ArgumentError(Error, ValueError):
+    """An argument has a value that the function cannot take."""
+
+
+class ArgumentTypeError(Error, TypeError):
+    """An argument is the wrong kind of object."""
+
+
+class ShapeError(Error, ValueError):
+    """Shapes do not fit together."""
+
+
+class AxisError(Error, numpy.exceptions.AxisError):
+    """An axis is out of range."""
+
+
+class DTypeError(Error, TypeError):
+    """An op does not exist for these dtypes, or a write would need an unsafe cast."""
+
+
+class ScalarOverflowError(Error, OverflowError):
+    """A Python integer does not fit the dtype that it is combined with."""
+
+
+class IndexingError(Error, IndexError):
+    """An index is out of range or malformed."""
+
+
+class PlacementError(Error, ValueError):
+    """An input lies on another device than its op, and the policy forbids the copy."""
+
+
+class DeviceNotFoundError(PlacementError):
+    """A device name is malformed or matches no usable device."""
+
+
+class ConfigError(Error, ValueError):
+    """A context's setting, or the file that holds it, is invalid."""
+
+
+class StateError(Error, RuntimeError):
+    """An object is used at the wrong time, such as a tape that is already spent."""
+
+
+class NoGradientError(Error, ValueError):
+    """A gradient was asked for that does not exist."""
+
+
+class GradientCutError(Error, TypeError):
+    """A conversion would silently take a value off the gradient's path."""
+
+
+class GradientCheckError(Error, AssertionError):
+    """A gradient disagrees with finite differences."""
+
+
+class TracingError(Error, TypeError):
+    """A traced function does something that a graph cannot hold."""
+
+
+class KernelError(Error, RuntimeError):
+    """A kernel failed while it ran."""
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """A device has no room for an op's result."""
+
+
+class DeviceLostError(Error, RuntimeError):
+    """A device can no longer be used by this process."""
+
+
+class CancelledError(Error, RuntimeError):
+    """The op was cancelled before it ran."""
+
+
+class PlacementWarning(UserWarning):
+    """Data was copied between devices, or an op runs elsewhere than was asked."""
+
+
+class PerformanceWarning(UserWarning):
+    """The result is right, but slower than it could be."""
+
+
+class TracingWarning(UserWarning):
+    """A traced function may not do what the same code does eagerly."""

@@ -1,0 +1,125 @@
+"""The functions that neural networks are made of. Under `function`, each fuses with its neighbours."""
+
+import math
+
+import numpy as np
+
+from tensorrt_lite._base import dtypes
+from tensorrt_lite._base.shapes import Axes, as_axes, describe
+from tensorrt_lite._core.dispatch import apply, as_tensor
+from tensorrt_lite._core.scope import current_scope
+from tensorrt_lite._core.tensor import Tensor, TensorLike
+from tensorrt_lite._ops import reductions
+from tensorrt_lite._ops.creation import iota
+from tensorrt_lite._ops.families import Elementwise, promote
+from tensorrt_lite._ops.gathering import check_index
+from tensorrt_lite._ops.gradient_control import STOP_GRADIENT
+from tensorrt_lite._ops.logic import cast, keep_where, where
+from tensorrt_lite._ops.shaping import RESHAPE
+from tensorrt_lite._ops.transcendental import erf, exp, log, sqrt, tanh
+from tensorrt_lite.errors import DTypeError, ShapeError
+
+__all__ = ["attention", "cross_entropy", "gelu", "layer_norm", "log_softmax", "relu", "softmax"]
+
+_RELU = Elementwise(
+    "relu",
+    "{x} <= 0 ? 0 : {x}",
+    lambda g, out: keep_where(out != 0, g),
+    compute=lambda xp, x: xp.maximum(x, x.dtype.type(0)),
+    loop=lambda x: np.floor.resolve_dtypes((promote(x), None)),
+)
+
+
+def _widened(name: str, x: TensorLike) -> tuple[Tensor, dtypes.DType]:
+    """`x` in the dtype to compute in, and the dtype of the result."""
+    x = as_tensor(x)
+    if x.dtype.kind == "c":
+        raise DTypeError(f"{name}: expected real numbers, got {x.dtype}.")
+    dtype = x.dtype if x.dtype.kind == "f" else dtypes.float64
+    return cast(x, dtypes.accumulator(dtype)), dtype
+
+
+def relu(x: TensorLike) -> Tensor:
+    """`max(x, 0)`, with a slope of 0 at 0."""
+    return _RELU(x)
+
+
+def gelu(x: TensorLike, approximate: bool = False) -> Tensor:
+    """`x` times the normal distribution function at `x`, or with `approximate` its tanh form."""
+    x, dtype = _widened("gelu", x)
+    curve = tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))) if approximate else erf(x * math.sqrt(0.5))
+    return cast(x * (0.5 + 0.5 * curve), dtype)
+
+
+def _below_peak(name: str, x: Tensor, axis: Axes) -> Tensor:
+    if any(x.shape[position] == 0 for position in as_axes(name, axis, x.ndim)):
+        return x
+    # The shift cancels out, so no gradient needs to flow through it.
+    return x - reductions.max(apply(STOP_GRADIENT, x), axis, keepdims=True)
+
+
+def softmax(x: TensorLike, axis: Axes = -1) -> Tensor:
+    x, dtype = _widened("softmax", x)
+    weights = exp(_below_peak("softmax", x, axis))
+    return cast(weights * (1 / reductions.sum(weights, axis, keepdims=True)), dtype)
+
+
+def log_softmax(x: TensorLike, axis: Axes = -1) -> Tensor:
+    x, dtype = _widened("log_softmax", x)
+    shifted = _below_peak("log_softmax", x, axis)
+    return cast(shifted - log(reductions.sum(exp(shifted), axis, keepdims=True)), dtype)
+
+
+def layer_norm(x: TensorLike, weight: TensorLike, bias: TensorLike, eps: float = 1e-5) -> Tensor:
+    """Normalise the trailing axes that `weight` and `bias` have. If both are None, the last axis."""
+    x, dtype = _widened("layer_norm", x)
+    weight, bias = (None if part is None else as_tensor(part) for part in (weight, bias))
+    given = [part for part in (weight, bias) if part is not None]
+    shape = given[0].shape if given else x.shape[-1:]
+    if not shape or x.shape[-len(shape) :] != shape or (given[-1:] and given[-1].shape != shape):
+        shapes = " and ".join(str(part.shape) for part in given) or "neither"
+        raise ShapeError(f"layer_norm: weight and bias must match the last axes of shape {x.shape}, got {shapes}.")
+    axes = tuple(range(-len(shape), 0))
+    centred = x - reductions.mean(x, axes, keepdims=True)
+    result = centred * (1 / sqrt(reductions.mean(centred * centred, axes, keepdims=True) + eps))
+    if weight is not None:
+        result = result * weight
+    if bias is not None:
+        result = result + bias
+    return cast(result, promote(dtype, *[part.dtype for part in given]))
+
+
+def cross_entropy(logits: TensorLike, labels: TensorLike) -> Tensor:
+    """The mean negative log-probability of integer `labels`. The classes are the last axis of `logits`."""
+    (logits, dtype), labels = _widened("cross_entropy", logits), as_tensor(labels)
+    if labels.dtype.kind not in "iu":
+        raise DTypeError(f"cross_entropy: expected integer class labels, got {describe(labels)}.")
+    if not logits.shape or labels.shape != logits.shape[:-1]:
+        raise ShapeError(
+            f"cross_entropy: logits of shape {logits.shape} need labels of shape {logits.shape[:-1]}, "
+            f"got {labels.shape}."
+        )
+    shifted, classes = _below_peak("cross_entropy", logits, -1), logits.shape[-1]
+    home = None if labels.device is not None else current_scope().device or shifted.device
+    labels = check_index(labels, lowest=0, length=classes, device=home)
+    is_label = iota((classes,), shifted.device) == apply(RESHAPE, labels, shape=(*labels.shape, 1))
+    losses = log(reductions.sum(exp(shifted), -1)) - reductions.sum(keep_where(is_label, shifted), -1)
+    return cast(reductions.mean(losses), dtype)
+
+
+def attention(q: TensorLike, k: TensorLike, v: TensorLike, causal: bool = False) -> Tensor:
+    """Scaled dot-product attention on (batch, heads, length, dim).
+
+    With `causal`, query `i` sees keys 0 to `i`.
+    """
+    (q, q_dtype), (k, k_dtype), (v, v_dtype) = (_widened("attention", x) for x in (q, k, v))
+    if min(q.ndim, k.ndim, v.ndim) < 2 or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
+        raise ShapeError(
+            "attention: expected (batch, heads, length, dim), with one dim for q and k and one length for "
+            f"k and v; got {q.shape}, {k.shape} and {v.shape}."
+        )
+    scores = (q @ k.mT) * (1 / math.sqrt(max(q.shape[-1], 1)))
+    if causal:
+        queries, keys = scores.shape[-2:]
+        scores = where(iota((keys,), scores.device) <= iota((queries, 1), scores.device), scores, -math.inf)
+    return cast(softmax(scores) @ v, promote(q_dtype, k_dtype, v_dtype))
