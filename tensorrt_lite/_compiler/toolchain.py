@@ -17,7 +17,7 @@ THREADS_VARIABLE = "TENSORRT_LITE_THREADS"
 MAX_THREADS = 1024
 BUILD_SECONDS = 600
 _FLAGS = (
-    *("-std=gnu11", "-O2", "-ftree-vectorize", "-shared", "-fPIC", "-pipe", "-w", "-pthread"),
+    *("-std=gnu11", "-D_GNU_SOURCE", "-O2", "-ftree-vectorize", "-shared", "-fPIC", "-pipe", "-w", "-pthread"),
     # Integers wrap, and floats keep NaN, infinity and signed zero. Only errno and the trap flags are given up.
     *("-fwrapv", "-fno-math-errno", "-fno-trapping-math"),
     # GCC would merge these into sincos, which it cannot vectorise.

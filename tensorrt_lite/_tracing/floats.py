@@ -103,8 +103,8 @@ class TracedFloat(WeakFloat):
         self._place = place
         self._number = number
 
-    @property
-    def __class__(self) -> type:  # type: ignore[override]
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
         return float
 
     def _as_value(self, dtype: DType) -> Value:

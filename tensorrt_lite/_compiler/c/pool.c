@@ -12,7 +12,7 @@
 
 typedef int (*kernel)(char *const *args, i64 chunk, char *scratch);
 
-enum { SPIN_NANOSECONDS = 300000, SPINS_PER_YIELD = 64 };
+enum { SPIN_NANOSECONDS = 300000, SPINS_PER_YIELD = 64, MAX_THREADS = 1024 };
 
 static struct {
     /* The unclaimed chunks: the first in the low half and the end in the high half. */
@@ -28,6 +28,8 @@ static struct {
 static atomic_flag is_taken = ATOMIC_FLAG_INIT;
 static _Atomic int sleepers;
 static i64 workers;
+static pthread_t roster[MAX_THREADS];
+static int avoided_core = -1;
 static pthread_mutex_t bed = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t alarm_clock = PTHREAD_COND_INITIALIZER;
 
@@ -98,9 +100,21 @@ static void hire(i64 wanted) {
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    for (pthread_t thread; workers < wanted;)
-        if (pthread_create(&thread, 0, serve, (void *)(size_t)++workers) == 0) pthread_detach(thread);
+    while (workers < wanted && pthread_create(&roster[workers], 0, serve, (void *)(size_t)(workers + 1)) == 0) workers++;
     pthread_sigmask(SIG_SETMASK, &before, 0);
+    avoided_core = -1;
+}
+
+/* Linux often wakes a worker on the core of its waker, and takes a second to move it to an idle one. */
+static void keep_workers_off_this_core(void) {
+#ifdef __linux__
+    const int core = sched_getcpu();
+    cpu_set_t cores;
+    if (core == avoided_core || core < 0 || sched_getaffinity(0, sizeof cores, &cores)) return;
+    avoided_core = core;
+    CPU_CLR(core, &cores);
+    for (i64 i = 0; i < workers && CPU_COUNT(&cores); i++) pthread_setaffinity_np(roster[i], sizeof cores, &cores);
+#endif
 }
 
 static void start_over_in_child(void) {
@@ -122,6 +136,7 @@ static int launch(kernel function, char *const *args, i64 chunks, char *scratch,
         return failed;
     }
     if (workers < threads - 1) hire(threads - 1);
+    keep_workers_off_this_core();
     job.function = function;
     job.args = args;
     job.scratch_bytes = scratch_bytes;

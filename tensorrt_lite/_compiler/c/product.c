@@ -21,6 +21,12 @@ typedef T quad __attribute__((vector_size(4 * sizeof(T)), aligned(sizeof(T)), ma
 typedef __typeof__(_Generic((T)0, f32: (i32)0, f64: (i64)0)) quad_order __attribute__((vector_size(sizeof(quad))));
 #define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (quad_order){__VA_ARGS__})
 #endif
+/* With 16 registers, GCC would load every factor first and then spill the sums. */
+#ifdef __x86_64__
+#define KEEP_ORDER(sum) __asm__ volatile("" : "+v"(sum))
+#else
+#define KEEP_ORDER(sum)
+#endif
 #define UNROLL _Pragma("GCC unroll 16")
 
 struct plan {
@@ -42,7 +48,10 @@ RT_INLINE void multiply_tile(const int count, const T *left, i64 row_step, i64 d
     _Pragma("GCC unroll 2") for (i64 k = 0; k < depth; k++, left += depth_step, panel += TILE_COLUMNS) {
         UNROLL for (int i = 0; i < count; i++) {
             const T factor = left[starts[i]];
-            UNROLL for (int v = 0; v < TILE_VECTORS; v++) sums[i][v] += factor * ((const vector *)panel)[v];
+            UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+                sums[i][v] += factor * ((const vector *)panel)[v];
+                KEEP_ORDER(sums[i][v]);
+            }
         }
     }
     T edge[TILE_ROWS][TILE_COLUMNS];
@@ -55,8 +64,10 @@ RT_INLINE void multiply_tile(const int count, const T *left, i64 row_step, i64 d
         }
     }
     if (is_whole) return;
-    for (i64 i = 0; i < rt_minimum(rows, count); i++)
-        for (i64 j = 0; j < columns; j++) out[i * out_step + j] = (is_first ? 0 : out[i * out_step + j]) + edge[i][j];
+    for (i64 i = 0; i < rt_minimum(rows, count); i++) {
+        if (is_first) __builtin_memcpy(out + i * out_step, edge[i], columns * sizeof(T));
+        else RT_VECTOR_LOOP for (i64 j = 0; j < columns; j++) out[i * out_step + j] += edge[i][j];
+    }
 }
 
 /* Lay `lines` strided lines side by side, `span` elements for each step of the depth. */
@@ -83,7 +94,8 @@ RT_INLINE void pack(const int span, T *restrict to, const T *restrict from, i64 
     }
     for (; k < depth; k++) {
         __builtin_memset(to + k * span, 0, span * sizeof(T));
-        for (i64 j = 0; j < lines; j++) to[k * span + j] = from[j * line_step + k * depth_step];
+        if (line_step == 1) __builtin_memcpy(to + k * span, from + k * depth_step, lines * sizeof(T));
+        else for (i64 j = 0; j < lines; j++) to[k * span + j] = from[j * line_step + k * depth_step];
     }
 }
 

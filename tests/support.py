@@ -1,0 +1,61 @@
+import os
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+import tensorrt_lite as rt
+
+ROOT = Path(__file__).parent.parent
+
+
+@dataclass(frozen=True)
+class Mode:
+    name: str
+    settings: dict = field(default_factory=dict)
+
+    @property
+    def on_gpu(self):
+        return self.settings.get("device") == "gpu:0"
+
+    def context(self, **changes):
+        return rt.Context(**{"device": "cpu:0", "logical_cpus": 2, **self.settings, **changes})
+
+
+MODES = [
+    Mode("default"),
+    Mode("queued", {"inline_below": 0}),
+    Mode("sync", {"execution": "sync"}),
+    Mode("gpu", {"device": "gpu:0"}),
+]
+
+
+def assert_equal(actual, expected):
+    """The same shape, dtype and numbers. NaN equals NaN, and the signs of zeros must agree."""
+    actual, expected = actual.numpy(), expected.numpy() if isinstance(expected, rt.Tensor) else np.asarray(expected)
+    np.testing.assert_array_equal(actual, expected, strict=True)
+    if expected.dtype.kind == "f":
+        zeros = expected == 0
+        np.testing.assert_array_equal(np.signbit(actual[zeros]), np.signbit(expected[zeros]), "signs of zeros")
+
+
+def assert_close(actual, expected, ulps=16):
+    """The same shape and dtype, and numbers within `ulps` roundings of the largest finite one."""
+    actual, expected = actual.numpy(), expected.numpy() if isinstance(expected, rt.Tensor) else np.asarray(expected)
+    if expected.dtype.kind not in "fc":
+        np.testing.assert_array_equal(actual, expected, strict=True)
+        return
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    bound = float(scale) * ulps * float(np.finfo(expected.dtype).eps)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=bound, strict=True)
+
+
+def run_python(code, *, env=None, timeout=120, cwd=ROOT):
+    """Run `code` in a new interpreter, on the CPU unless `env` says otherwise. A value of None unsets."""
+    merged = os.environ | {"PYTHONPATH": str(ROOT), "TENSORRT_LITE_DEVICE": "cpu"} | (env or {})
+    environment = {name: value for name, value in merged.items() if value is not None}
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, env=environment, cwd=cwd)
