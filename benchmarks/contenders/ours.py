@@ -1,11 +1,15 @@
 """The workloads in tensorrt_lite, eager or under `rt.function`."""
 
+import warnings
 from typing import Any
 
 import tensorrt_lite as rt
 
 from ..inputs import Array
 from . import Case, Function
+
+# A time taken without the compiler, or with retracing, would not be the one that the table claims.
+warnings.simplefilter("error", rt.errors.PerformanceWarning)
 
 
 def _read(results: Any) -> list[Array]:

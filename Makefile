@@ -1,0 +1,10 @@
+.PHONY: demo test bench
+
+demo:
+	@ci/demo
+
+test:
+	@ci/test $(ARGS)
+
+bench:
+	@ci/bench $(ARGS)

@@ -1,0 +1,86 @@
+"""The layering, the public names, the manual and the example."""
+
+import ast
+import inspect
+import os
+import re
+import types
+from pathlib import Path
+
+import pytest
+
+import tensorrt_lite as rt
+from tests.support import ROOT, run_python
+
+PACKAGE = ROOT / "tensorrt_lite"
+SNAPSHOT = Path(__file__).parent / "fixtures" / "api.txt"
+# Each layer may import those before it.
+LAYERS = ["errors", "_base", "_runtime", "_core", "_ops", "_autodiff", "_compiler", "_tracing"]
+LAYERS += ["random", "nn", "optim", "__init__", "__main__"]
+
+
+def imports_of(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{file} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("file", sorted(PACKAGE.rglob("*.py")), ids=lambda file: str(file.relative_to(PACKAGE)))
+def test_imports_point_one_way(file):
+    layer = LAYERS.index(file.relative_to(PACKAGE).parts[0].removesuffix(".py"))
+    for name in imports_of(file):
+        package, target, *_ = [*name.split("."), "__init__"]
+        assert package not in ("torch", "jax", "tests", "benchmarks")
+        assert package != "tensorrt_lite" or LAYERS.index(target) <= layer, name
+
+
+def describe(name, thing):
+    """A line for a public name and for each that it holds, with parameters and defaults but no annotations."""
+    if isinstance(thing, types.ModuleType):
+        return [
+            line for member in sorted(thing.__all__) for line in describe(f"{name}.{member}", getattr(thing, member))
+        ]
+    if isinstance(thing, type) and issubclass(thing, Exception):
+        return [f"{name}({', '.join(base.__name__ for base in thing.__bases__)})"]
+    if not callable(thing):
+        return [name]
+    signature = inspect.signature(thing)
+    parameters = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
+    lines = [f"{name}{inspect.Signature(parameters)}"]
+    for member in dir(thing) if isinstance(thing, type) else ():
+        lines += [] if member.startswith("_") else describe(f"{name}.{member}", getattr(thing, member))
+    return lines
+
+
+def test_the_public_api_is_the_snapshot():
+    api = "\n".join(describe("rt", rt)) + "\n"
+    if os.environ.get("UPDATE_API_SNAPSHOT"):
+        SNAPSHOT.write_text(api)
+    assert api == SNAPSHOT.read_text(), "If this is meant, and breaks no caller, run with UPDATE_API_SNAPSHOT=1."
+
+
+PAGES = [
+    page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))] if "```python" in page.read_text()
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_of_the_manual_run(page, tmp_path):
+    script = tmp_path / "page.py"
+    script.write_text("\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)))
+    result = run_python("import runpy; runpy.run_path('page.py', run_name='__main__')", cwd=tmp_path)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_the_demo_learns_to_read_digits():
+    result = run_python("import runpy; runpy.run_path('examples/mnist.py', run_name='__main__')")
+    assert result.returncode == 0, result.stderr
+    device, speed, accuracy = result.stdout.splitlines()
+    assert device == "device: cpu:0"
+    assert re.fullmatch(r"samples per second: [0-9,]+", speed)
+    assert float(accuracy.removeprefix("test accuracy: ")) >= 0.92
+    assert "100%" in result.stderr
+    assert "Warning" not in result.stderr
