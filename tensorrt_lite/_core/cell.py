@@ -1,7 +1,7 @@
 """The storage behind a variable: one value, and the last good one while that is in doubt."""
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from tensorrt_lite._base.callsite import warn
@@ -57,7 +57,10 @@ class Cell:
         value = self._value
         if value is None:
             raise TracingError("This variable was made inside a traced call that has not finished.")
-        if type(value.data) is Pending:
+        if type(pending := value.data) is Pending:
+            # Or it would depend on load whether an error that has been dealt with is raised again.
+            if pending.follows_seen_failure():
+                pending.wait()
             with self.lock:
                 self._settle()
                 value = self._value or value
@@ -95,6 +98,19 @@ class Cell:
                 f"{self._copies} times. Create it on {destination} to save the copies.",
                 PlacementWarning,
             )
+
+
+def store_together(cells: Sequence[Cell], values: Sequence[Value]) -> None:
+    """Give each cell its value, even if Ctrl-C lands between two of them."""
+    previous = [cell._value for cell in cells]
+    try:
+        for cell, value in zip(cells, values, strict=True):
+            cell.store(value)
+    except KeyboardInterrupt:
+        for cell, value, old in zip(cells, values, previous, strict=True):
+            if cell._value is old:
+                cell.store(value)
+        raise
 
 
 class Locked:

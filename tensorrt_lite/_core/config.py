@@ -64,7 +64,9 @@ def _read_text(path: str) -> str:
         raise ConfigError(f"{path}: a config file may hold at most {MAX_FILE_BYTES} bytes.")
     encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     # Every valid key and value is ASCII, so a byte of a legacy encoding can only sit in a comment.
-    return raw.decode(encoding, errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+    text = raw.decode(encoding, errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+    # Text that is pasted from a web page has these, and no editor shows them.
+    return text.replace("\N{NO-BREAK SPACE}", " ")
 
 
 def _read(path: str) -> dict[str, Given]:

@@ -1,5 +1,6 @@
 """The public `with` blocks that choose settings, a device or a cancellation."""
 
+import copy
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, final
@@ -61,7 +62,7 @@ class Context:
 
     @property
     def rules(self) -> tuple[dict[str, Any], ...]:
-        return tuple(dict(rule) for rule in self._settings.given["rules"].value)
+        return copy.deepcopy(self._settings.rules_as_given)
 
     def __repr__(self) -> str:
         shown = {key: getattr(self, key) for key in DEFAULTS} | {"device": str(self.device)}
@@ -77,6 +78,7 @@ class Context:
             manager.drain(self._settings)
         if kind is None:
             failures.raise_unseen(self._settings)
+            manager.wait_for_streams()
 
 
 def _holding(settings: Settings) -> Context:

@@ -77,7 +77,12 @@ def open_scope(opener: object, **changes: Any) -> None:
         setattr(scope, name, changes[name] if name in changes else getattr(outer, name))
     scope.opener, scope.outer = opener, outer
     scope.derive_shortcut()
-    _scope.set(scope)
+    try:
+        _scope.set(scope)
+    except KeyboardInterrupt:
+        # The block will never be entered, so nobody else would close it.
+        _scope.set(outer)
+        raise
 
 
 def close_scope(opener: object, *, unwinding: bool = False) -> None:
@@ -99,13 +104,19 @@ def close_scope(opener: object, *, unwinding: bool = False) -> None:
 class Override:
     """A `with` block that changes fields of the scope."""
 
-    __slots__ = ("_changes",)
+    __slots__ = ("_changes", "_outer")
 
     def __init__(self, **changes: Any) -> None:
         self._changes = changes
 
     def __enter__(self) -> None:
-        open_scope(self, **self._changes)
+        self._outer = _scope.get()
+        try:
+            open_scope(self, **self._changes)
+        except KeyboardInterrupt:
+            _scope.set(self._outer)
+            raise
 
     def __exit__(self, *_: object) -> None:
-        close_scope(self, unwinding=True)
+        # No Python call comes first: a Ctrl-C that landed in one would leave the block open for good.
+        _scope.set(self._outer)

@@ -1,10 +1,13 @@
 """A context's settings, checked and with their devices resolved."""
 
+import copy
 import math
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.callsite import warn
@@ -71,6 +74,7 @@ class Settings:
         self._fallback: Device | None = None
         self.device = self._fallback = self._device(*self._get("device"))
         self.rules = self._rules(*self._get("rules"))
+        self.rules_as_given = tuple(copy.deepcopy(dict(rule)) for rule in self.given["rules"].value)
         # What the graph of a traced function can depend on.
         self.key = (self.device, self.placement, self.soft_placement, self.logical_cpus, self.tf32, self.rules)
 
@@ -131,6 +135,8 @@ class Settings:
         if not isinstance(rule, Mapping):
             raise ConfigError(f"{where} must be a table with keys among {', '.join(RULE_KEYS)}, got {rule!r}.")
         for key in rule:
+            if key in DEFAULTS and key not in RULE_KEYS:
+                raise ConfigError(f"{where}: {key!r} is not a key of a rule. In a file, put it above [[rules]].")
             if key not in RULE_KEYS:
                 raise ConfigError(f"{where}: unknown key {key!r}. {choices(key, RULE_KEYS)}")
         if "device" not in rule:
@@ -153,7 +159,7 @@ class _ConfiguredDeviceError(ConfigError, DeviceNotFoundError):
 
 
 def _best_device() -> Device:
-    return next(iter(manager.gpus().values()), None) or manager.cpu(0)
+    return next(filter(manager.is_usable, manager.gpus().values()), None) or manager.cpu(0)
 
 
 def _choice(where: str, value: Any, options: Sequence[str]) -> str:
@@ -172,8 +178,8 @@ def _names(where: str, value: Any, options: Sequence[str]) -> frozenset[str] | N
 
 
 def _flag(where: str, value: Any) -> bool:
-    if isinstance(value, bool):
-        return value
+    if isinstance(value, bool | np.bool_):
+        return bool(value)
     return _choice(where, value, ("true", "false")) == "true"
 
 

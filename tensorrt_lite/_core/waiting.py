@@ -1,12 +1,14 @@
 """Waiting for queued work."""
 
+import contextlib
 from typing import Any, TypeVar
 
 from tensorrt_lite._base import tree as nests
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._core.value import Abstract, Value
 from tensorrt_lite._runtime import failures, manager
-from tensorrt_lite.errors import DeviceLostError
+from tensorrt_lite._runtime.device import Device
+from tensorrt_lite._runtime.executor import Pending, Task
 
 Tree = TypeVar("Tree")
 
@@ -15,13 +17,12 @@ def _values(tree: Any) -> list[Value]:
     return [leaf._value for leaf in nests.flatten(tree)[0] if isinstance(leaf, Tensor)]
 
 
-def _wait_for(values: list[Value]) -> None:
+def _wait_for(values: list[Value]) -> set[Device]:
+    """Wait for the ops behind `values`. Returns the devices whose streams may still be at work on them."""
     for value in values:
         if not isinstance(value.data, Abstract):
             value.wait()
-    for device in {value.device for value in values}:
-        if device is not None:
-            device._backend.synchronize()
+    return {value.device for value in values if value.device is not None}
 
 
 def synchronize(*tensors: Any) -> None:
@@ -30,21 +31,37 @@ def synchronize(*tensors: Any) -> None:
     With none, wait for every device, and raise the oldest error of this thread's ops that nobody has seen.
     """
     if tensors:
-        _wait_for(_values(tensors))
+        for device in _wait_for(_values(tensors)):
+            device._backend.synchronize()
         return
     manager.drain()
     failures.raise_unseen()
-    for device in manager.devices_in_use():
-        try:
-            device._backend.check_usable()
-        except DeviceLostError:
-            continue  # Its loss is raised by whatever uses it, and must not stop the other devices.
-        device._backend.synchronize()
+    manager.wait_for_streams()
+
+
+async def _finished(task: Task) -> None:
+    # Waiting on a thread instead would use up the loop's pool, and outlive an await that is given up.
+    import asyncio
+
+    loop, event = asyncio.get_running_loop(), asyncio.Event()
+
+    def wake() -> None:
+        with contextlib.suppress(RuntimeError):  # The loop is closed.
+            loop.call_soon_threadsafe(event.set)
+
+    task.when_done(wake)
+    await event.wait()
 
 
 async def ready(tree: Tree) -> Tree:
     """Wait for a nest of tensors without blocking the event loop, and return it."""
     import asyncio
 
-    await asyncio.to_thread(_wait_for, _values(tree))
+    values = _values(tree)
+    for value in values:
+        if type(data := value.data) is Pending and (task := data.running) is not None:
+            await _finished(task)
+    for device in _wait_for(values):
+        if not device._backend.is_idle():
+            await asyncio.to_thread(device._backend.synchronize)
     return tree

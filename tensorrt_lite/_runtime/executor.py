@@ -10,7 +10,7 @@ from typing import ClassVar
 from tensorrt_lite._base.callsite import CallSite
 from tensorrt_lite._base.shapes import Shaped
 from tensorrt_lite._runtime.backend import Array
-from tensorrt_lite._runtime.failures import Failure, explain
+from tensorrt_lite._runtime.failures import Failure, already_seen, explain, next_serial
 
 # The most bytes that queued ops may read and write together. One op is always admitted.
 MAX_BYTES_IN_FLIGHT = 1 << 30
@@ -33,6 +33,21 @@ class Pending:
         task = self.running
         if task is not None:
             task.wait()
+
+    def follows_seen_failure(self) -> bool:
+        """Whether this is bound to fail, because it depends on an op whose error has been raised."""
+        if not already_seen:
+            return False
+        stack, visited = [self], set()
+        while stack:
+            pending = stack.pop()
+            if (task := pending.running) is not None and task not in visited:
+                visited.add(task)
+                stack.extend(task.needs)
+            # Read last: a task that finishes meanwhile sets this before it forgets its needs.
+            if pending.failure is not None and pending.failure.seen:
+                return True
+        return False
 
 
 class Task:
@@ -58,16 +73,18 @@ class Task:
         self.site = site
         self.owner = owner
         self.group = group
-        self.thread = threading.current_thread()
+        self.thread: threading.Thread | None = threading.current_thread()
+        self.serial = next_serial()
         self.executor: Executor | None = None
         self.bytes_through = 0
         self.failure: Failure | None = None
         self.done = False
-        self.reset_locks()
+        self.reset_waiters()
         for output in outputs:
             output.running = self
 
-    def reset_locks(self) -> None:
+    def reset_waiters(self) -> None:
+        self._listeners: list[Callable[[], None]] = []
         # Bare locks, unlike events and conditions, stay consistent wherever Ctrl-C lands.
         self._unclaimed = threading.Lock()
         self._unfinished = threading.Lock()
@@ -87,13 +104,23 @@ class Task:
         self.compute, self.needs, self.outputs = None, (), ()
         self.done = True
         self._unfinished.release()
+        for listener in self._listeners:
+            listener()
+
+    def when_done(self, listener: Callable[[], None]) -> None:
+        """Have `listener` called, once or twice and on any thread. It must neither raise nor block."""
+        assert self.executor is not None
+        self.executor.start()
+        self._listeners.append(listener)
+        if self.done:
+            listener()
 
     def wait(self) -> None:
         if self.done:
             return
         assert self.executor is not None
-        self.executor.start()
         try:
+            self.executor.start()
             with self._unfinished:
                 pass
         except KeyboardInterrupt:
@@ -118,20 +145,16 @@ class Executor:
         self._admission = threading.Lock()
         self.in_kernel = threading.Lock()
         for task in self.backlog:
-            task.reset_locks()
+            task.reset_waiters()
+            task.thread = None
 
     def start(self) -> None:
         if self._thread is None:
             with self._admission:
                 if self._thread is None:
                     thread = _ExecutorThread(target=self._serve, name=f"executor {self._name}", daemon=True)
-                    # Set first: a Ctrl-C inside `start` must not lead to a second thread.
+                    thread.start()
                     self._thread = thread
-                    try:
-                        thread.start()
-                    except RuntimeError:
-                        self._thread = None
-                        raise
 
     def submit(self, task: Task, max_in_flight: int) -> None:
         """Queue `task`, first waiting for room."""
@@ -175,6 +198,10 @@ class Executor:
                 task.wait()
 
     def _serve(self) -> None:
+        with self._admission:
+            # After a Ctrl-C inside `start`, nobody knows whether this thread runs, and another takes its place.
+            if self._thread is not threading.current_thread():
+                return
         while True:
             while self._run_next():
                 pass
@@ -196,7 +223,7 @@ class Executor:
                     if failure is None:
                         arrays = compute()
                 except BaseException as error:
-                    failure = Failure(explain(error, task.name, task.site), task.thread, task.owner)
+                    failure = Failure(explain(error, task.name, task.site), task.thread, task.owner, task.serial)
                 del compute
                 # One step, so that whoever wakes up finds the queue empty and may run inline.
                 with self._admission:

@@ -1,7 +1,10 @@
 """Errors that happen after their op was called, and the promise that each is reported."""
 
+import itertools
 import sys
 import threading
+import weakref
+from operator import attrgetter
 from typing import Any
 
 from tensorrt_lite._base.callsite import CallSite
@@ -12,26 +15,37 @@ MAX_UNSEEN = 100
 
 _unseen: dict["Failure", None] = {}
 _hooked_shells: set[int] = set()
+# The failures that have been raised, for as long as some tensor still carries them.
+already_seen: "weakref.WeakSet[Failure]" = weakref.WeakSet()
+# Numbers ops in the order of their calls, which unlike the order of their failures does not depend on load.
+next_serial = itertools.count().__next__
 
 
 class Failure:
-    """Why an op has no result. Its outputs, and all that depends on them, share this one object."""
+    """Why an op has no result. Its outputs, and all that depends on them, share this one object.
 
-    __slots__ = ("cause", "kind", "message", "owner", "seen", "thread")
+    `thread` is told of it. It is None for an op that a forked child inherited, which the parent reports.
+    """
 
-    def __init__(self, error: BaseException, thread: threading.Thread, owner: object) -> None:
+    __slots__ = ("__weakref__", "cause", "kind", "message", "owner", "seen", "serial", "thread")
+
+    def __init__(
+        self, error: BaseException, thread: threading.Thread | None, owner: object, serial: int | None = None
+    ) -> None:
         self.kind = type(error)
         self.message = str(error)
         self.cause = error.__cause__
         self.thread = thread
         self.owner = owner
         self.seen = False
-        if len(_unseen) < MAX_UNSEEN or not any(other.thread is thread for other in list(_unseen)):
+        self.serial = next_serial() if serial is None else serial
+        if thread is not None and (len(_unseen) < MAX_UNSEEN or not _unseen_by(thread, owner)):
             _unseen[self] = None
         _report_after_notebook_cells()
 
     def error(self) -> BaseException:
         """Return a fresh exception to raise, which counts as having been seen."""
+        already_seen.add(self)
         self.seen = True
         _unseen.pop(self, None)
         error = self.kind(self.message)
@@ -59,14 +73,16 @@ def explain(error: BaseException, name: str, site: CallSite) -> Error:
 
 def raise_unseen(owner: object = None) -> None:
     """Raise the oldest unseen error of an op that this thread called (under `owner`, if one is given)."""
-    thread = threading.current_thread()
-    for failure in list(_unseen):
-        if failure.thread is thread and (owner is None or failure.owner is owner):
-            raise failure.error()
+    if waiting := _unseen_by(threading.current_thread(), owner):
+        raise min(waiting, key=attrgetter("serial")).error()
+
+
+def _unseen_by(thread: threading.Thread, owner: object) -> list[Failure]:
+    return [each for each in list(_unseen) if each.thread is thread and (owner is None or each.owner is owner)]
 
 
 def report_unseen(*_: Any) -> None:
-    for failure in list(_unseen):
+    for failure in sorted(_unseen.copy(), key=attrgetter("serial")):
         _unseen.pop(failure, None)
         if not issubclass(failure.kind, CancelledError):
             print(

@@ -15,7 +15,7 @@ from tensorrt_lite._runtime.backend import NumPyBackend
 from tensorrt_lite._runtime.cupy_backend import CuPyBackend
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._runtime.executor import Executor, Task, on_executor_thread
-from tensorrt_lite.errors import CancelledError, PlacementWarning
+from tensorrt_lite.errors import CancelledError, DeviceLostError, PlacementWarning
 
 
 class GpuSearch(NamedTuple):
@@ -60,25 +60,28 @@ def gpus() -> dict[int, Device]:
 
 
 def _has_nvidia_driver() -> bool:
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     # The second is the GPU of the Windows Subsystem for Linux.
-    return not hidden and any(map(os.path.exists, ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1")))
+    return any(map(os.path.exists, ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1")))
 
 
 def _search() -> GpuSearch:
-    has_driver = _has_nvidia_driver()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    is_hidden = visible in ("", "-1")
+    has_driver = not is_hidden and _has_nvidia_driver()
+    absence = f"CUDA_VISIBLE_DEVICES={visible!r} hides every GPU." if is_hidden else "No NVIDIA driver was found."
     try:
         cupy = importlib.import_module("cupy")
     except Exception as error:
         missing = isinstance(error, ModuleNotFoundError) and error.name == "cupy"
         cause = "CuPy is not installed" if missing else f"CuPy fails to import ({error})"
         remedy = "Install the 'cuda12' or 'cuda13' extra, whichever the driver supports."
-        return GpuSearch({}, f"{cause}. {remedy if has_driver else 'No NVIDIA driver was found.'}", has_driver)
+        return GpuSearch({}, f"{cause}. {remedy if has_driver else absence}", has_driver)
     try:
         count = cupy.cuda.runtime.getDeviceCount()
     except Exception as error:
-        remedy = "Check that the driver is new enough for CuPy." if has_driver else "No NVIDIA driver was found."
-        return GpuSearch({}, f"CUDA reports {error}. {remedy}", has_driver)
+        also = f", and that CUDA_VISIBLE_DEVICES={visible!r} names a GPU" if visible else ""
+        remedy = f"Check that the driver is new enough for CuPy{also}."
+        return GpuSearch({}, f"CUDA reports {error}. {remedy if has_driver else absence}", has_driver)
     devices, problems = {}, []
     for index in range(count):
         try:
@@ -95,6 +98,21 @@ def devices_in_use() -> list[Device]:
     return [*_cpus.values(), *(_gpu_search.devices.values() if _gpu_search else ())]
 
 
+def is_usable(device: Device) -> bool:
+    try:
+        device._backend.check_usable()
+    except DeviceLostError:
+        return False
+    return True
+
+
+def wait_for_streams() -> None:
+    """Wait for the kernels that the GPUs have launched."""
+    # A loss is raised by whatever uses that device, and must not stop the others.
+    for device in filter(is_usable, devices_in_use()):
+        device._backend.synchronize()
+
+
 def drain(owner: object = None) -> None:
     """Wait for every queue (only for what `owner` queued, if one is given)."""
     if on_executor_thread():
@@ -105,15 +123,15 @@ def drain(owner: object = None) -> None:
 
 def cancel(is_chosen: Callable[[Task], bool]) -> None:
     """Fail the chosen tasks that have not started. Each thread is told once."""
-    reasons: dict[threading.Thread, failures.Failure] = {}
+    reasons: dict[threading.Thread | None, failures.Failure] = {}
     for device in devices_in_use():
         # Newest first, or the executor would keep starting the task after the one just cancelled.
         for task in reversed(device._executor.tasks()):
             if is_chosen(task) and task.claim():
                 if task.thread not in reasons:
-                    error = CancelledError(f"{task.name} was cancelled before it ran.")
+                    error = CancelledError(f"Queued ops were cancelled before they ran, among them {task.name}.")
                     explained = failures.explain(error, task.name, task.site)
-                    reasons[task.thread] = failures.Failure(explained, task.thread, task.owner)
+                    reasons[task.thread] = failures.Failure(explained, task.thread, task.owner, task.serial)
                 task.finish(failure=reasons[task.thread])
 
 
