@@ -1,0 +1,164 @@
+"""Import, exit, Ctrl-C and fork, each in a process of its own."""
+
+import os
+import signal
+import textwrap
+
+import pytest
+
+from tests.support import run_python
+
+PRELUDE = """
+import os, signal, sys, threading, time, warnings
+import numpy as np
+import tensorrt_lite as rt
+from tests.gates import Gate, hook, on_wait
+warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
+rt.set_default_context(rt.Context("cpu", inline_below=0))
+x = rt.ones(3)
+rt.synchronize()
+"""
+
+posix_only = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and signals")
+
+
+def run(code):
+    result = run_python(PRELUDE + textwrap.dedent(code))
+    return result.returncode, result.stdout.split(), result.stderr
+
+
+def test_importing_starts_no_thread_and_loads_nothing_heavy():
+    result = run_python(
+        """
+        import sys, threading
+        asked = set()
+        class Spy:
+            def find_spec(name, *_):
+                asked.add(name)
+        sys.meta_path.insert(0, Spy)
+        import tensorrt_lite as rt
+        assert "numpy" in asked and not asked & {"cupy", "scipy", "asyncio", "torch", "jax"}, asked
+        assert (rt.ones(3) + 1).sum().item() == 6
+        assert threading.active_count() == 1 and "cupy" not in asked
+        """
+    )
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_exit_finishes_what_is_queued():
+    code = """
+        gate = Gate()
+        hook(lambda: print("finished"), gate.hold(x))
+        # The gate opens only once something waits, which can only be the exit.
+        opener = on_wait(gate.open)
+        opener.__enter__()
+    """
+    assert run(code) == (0, ["finished"], "")
+
+
+def test_exit_prints_the_errors_that_nobody_saw():
+    status, _, errors = run("""
+        rt.take(x, rt.asarray([7])) + 1
+        try:
+            rt.take(x, rt.asarray([8])).numpy()
+        except IndexError:
+            pass
+    """)
+    assert (status, errors.count("Index 7"), errors.count("Index 8")) == (0, 1, 0)
+
+
+@posix_only
+def test_ctrl_c_in_an_endless_loop_is_one_keyboard_interrupt():
+    code = """
+        signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
+        step = lambda x: rt.tanh(x * 2 + 1)
+        for settings in [{}, {"inline_below": 0, "max_in_flight": 4}, {"inline_below": 0, "execution": "sync"}]:
+            rt.set_default_context(rt.Context("cpu", **settings))
+            for function in (step, rt.function(step)):
+                function(x).numpy()
+                for turn in range(20):
+                    try:
+                        signal.setitimer(signal.ITIMER_REAL, 0.002 + turn / 10000)
+                        while True:
+                            x = function(x)
+                    except KeyboardInterrupt:
+                        rt.synchronize(x)
+                    rt.synchronize()
+                    assert (rt.asarray(1) + 1).item() == 2
+    """
+    assert run(code) == (0, [], "")
+
+
+@posix_only
+@pytest.mark.parametrize("is_caught", [False, True])
+def test_exit_after_ctrl_c_cancels_the_queue(is_caught):
+    status, output, errors = run(f"""
+        def interrupt_the_wait():
+            main = threading.main_thread().ident
+            while sys._current_frames()[main].f_code.co_qualname != "Task.wait":
+                time.sleep(0.01)
+            signal.pthread_kill(main, signal.SIGINT)
+
+        gate = Gate()
+        hook(lambda: print("ran"), gate.hold(x))
+        opener = on_wait(gate.open)
+        try:
+            threading.Thread(target=interrupt_the_wait).start()
+            rt.synchronize()
+        except KeyboardInterrupt:
+            opener.__enter__()
+            if not {is_caught}:
+                raise
+    """)
+    assert (status, output) == (0 if is_caught else -signal.SIGINT, [])
+    assert errors.count("KeyboardInterrupt") == (not is_caught)
+    assert "Cancelled" not in errors
+
+
+@posix_only
+def test_a_forked_child_uses_the_cpu_and_finishes_what_was_queued():
+    code = """
+        traced = rt.function(lambda x: rt.tanh(x).sum())
+        large = rt.ones(1 << 20)
+        expected = traced(large).item()
+        rt.take(x, rt.asarray([9]))
+        variable = rt.Variable(x)
+        for _ in range(50):
+            large = large + 1
+        variable.assign_add(large[:3])
+        if (child := os.fork()) == 0:
+            rt.synchronize()
+            print(variable.numpy()[0], traced(large - 50).item() == expected)
+            sys.exit()
+        assert os.waitpid(child, 0)[1] == 0
+        print(variable.numpy()[0])
+        try:
+            rt.synchronize()
+        except IndexError:
+            print("raised")
+    """
+    assert run(code) == (0, ["52.0", "True", "52.0", "raised"], "")
+
+
+@posix_only
+def test_a_forked_child_gets_a_clear_error_for_a_gpu():
+    code = """
+        from tests import cupy_double
+        cupy_double.install()
+        on_gpu = x.to_device("gpu:0")
+        with Gate() as gate:
+            queued = gate.hold(on_gpu) + 1
+            if (child := os.fork()) == 0:
+                with rt.Context("auto"):
+                    print((rt.ones(1) + 1).item())
+                rt.synchronize()
+                for use in (on_gpu.numpy, queued.numpy, lambda: on_gpu + 1, lambda: rt.ones(1, device="gpu:1")):
+                    try:
+                        use()
+                    except rt.errors.DeviceLostError as error:
+                        print("spawn" in str(error))
+                sys.exit()
+            assert os.waitpid(child, 0)[1] == 0
+        print(queued.sum().item())
+    """
+    assert run(code) == (0, ["2.0", *["True"] * 4, "6.0"], "")
