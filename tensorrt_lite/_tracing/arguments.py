@@ -1,5 +1,6 @@
 """A call's arguments, sorted into inputs and the key that picks a trace."""
 
+import dataclasses
 import enum
 import struct
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from tensorrt_lite._core.scope import Scope
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._tracing.floats import plain
 from tensorrt_lite._tracing.guards import show
-from tensorrt_lite._tracing.reach import MISSING
+from tensorrt_lite._tracing.links import MISSING
 
 _BY_VALUE = (int, str, bytes, range, frozenset, enum.Enum, np.integer, np.bool_, np.dtype)
 
@@ -67,12 +68,16 @@ class Arguments:
         return [unwrap(leaf) for place, leaf in enumerate(self.leaves) if place not in varying]
 
     def known(self) -> tuple[list[Any], list[Any]]:
-        """The fixed objects that are positional arguments (MISSING for the others), and those that are not."""
+        """The fixed objects that are positional arguments (MISSING for the others), and those that are not.
+
+        The class of a dataclass or named tuple is one too, since its methods and attributes are not leaves.
+        """
         fixed = set(map(id, self.fixed()))
         args, kwargs = self.nest
         positional = [unwrap(argument) if id(unwrap(argument)) in fixed else MISSING for argument in args]
         nests = [argument for argument, known in zip(args, positional, strict=True) if known is MISSING]
-        return positional, [leaf for leaf in tree.flatten((nests, kwargs))[0] if id(leaf) in fixed]
+        leaves, structure = tree.flatten((nests, kwargs))
+        return positional, [*(leaf for leaf in leaves if id(leaf) in fixed), *_record_classes(structure)]
 
     def descriptions(self, names: Sequence[str]) -> dict[str, tuple[Any, str]]:
         """For each leaf, by its name: what the key holds of it, and a text for people."""
@@ -87,6 +92,14 @@ class Arguments:
 
 def unwrap(leaf: Any) -> Any:
     return leaf.instance if type(leaf) is Receiver else leaf
+
+
+def _record_classes(structure: tree.Structure) -> list[type]:
+    if structure is None:
+        return []
+    kind, _, parts = structure
+    inner = [found for part in parts for found in _record_classes(part)]
+    return [kind, *inner] if dataclasses.is_dataclass(kind) or hasattr(kind, "_fields") else inner
 
 
 def _fixed_key(leaf: Any) -> Any:

@@ -6,6 +6,7 @@ of Python can add guards, and never lose one.
 
 import dis
 import functools
+import itertools
 from collections.abc import Iterator
 from enum import Enum, auto
 from types import CodeType
@@ -25,6 +26,8 @@ class Use(Enum):
     """What becomes of the object at the end of a chain."""
 
     WHOLE = auto()
+    # As WHOLE, but the attribute need not exist, so its absence is state too.
+    PROBED = auto()
     # It is stored into, or is the target of `+=`. A number or a container is then not read for its value.
     WRITTEN = auto()
 
@@ -41,11 +44,19 @@ class Chain(NamedTuple):
     use: Use
 
 
+# `d.get(key)` is this step and then the key.
+GET = Step(True, "get")
+
 _SKIPPED = frozenset({"EXTENDED_ARG", "NOP", "PUSH_NULL", "NOT_TAKEN"})
 _ATTRIBUTE = frozenset({"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"})
 _CONSTANT = frozenset({"LOAD_CONST", "LOAD_SMALL_INT"})
 _CALL = "PRECALL" if "PRECALL" in dis.opmap else "CALL"
 _BY_NAME = frozenset({"getattr", "hasattr", "attrgetter", "methodcaller"})
+_LOOKS_INTO = frozenset({"getattr", "hasattr", "vars"})
+_READS_ALL_FIELDS = frozenset({"asdict", "astuple", "fields"})
+_STORES = frozenset({"STORE_FAST", "STORE_DEREF", "STORE_GLOBAL", "STORE_NAME"})
+_LOCAL_LOADS = frozenset({"LOAD_FAST", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"})
+_ROOTS = {"LOAD_GLOBAL": Root.GLOBAL, "LOAD_NAME": Root.GLOBAL, "IMPORT_NAME": Root.MODULE, "attribute": Root.UNKNOWN}
 
 
 class _Instruction(NamedTuple):
@@ -74,13 +85,24 @@ def _instructions(code: CodeType) -> list[_Instruction]:
     return found
 
 
-def _read_steps(code: list[_Instruction], at: int) -> tuple[list[Step], Use, int]:
-    """Follow the instructions from `at` that go on from the object on top of the stack."""
-    steps: list[Step] = []
+def _is_ahead(code: list[_Instruction], at: int, *kinds: str) -> bool:
+    window = code[at : at + len(kinds)]
+    return [x.kind for x in window] == list(kinds) and not any(x.is_jump_target for x in window)
+
+
+def _is_call_with_constants(code: list[_Instruction], at: int, *, first: int) -> bool:
+    """Whether a call's arguments from number `first` on start at `at`, and are a constant key and maybe a default."""
+    for rest in ((), ("constant",), ("LOAD_GLOBAL",), ("LOAD_FAST",), ("LOAD_DEREF",)):
+        if _is_ahead(code, at, "constant", *rest, _CALL):
+            return bool(code[at + 1 + len(rest)].argument == first + 1 + len(rest))
+    return False
+
+
+def _read_steps(code: list[_Instruction], at: int, steps: list[Step]) -> tuple[list[Step], Use, int]:
+    """Follow the instructions from `at` that go on from the object on top of the stack, adding to `steps`."""
 
     def ahead(*kinds: str) -> bool:
-        window = code[at : at + len(kinds)]
-        return [x.kind for x in window] == list(kinds) and not any(x.is_jump_target for x in window)
+        return _is_ahead(code, at, *kinds)
 
     while True:
         if ahead("attribute"):
@@ -89,53 +111,92 @@ def _read_steps(code: list[_Instruction], at: int) -> tuple[list[Step], Use, int
         elif ahead("constant", "BINARY_SUBSCR") and type(code[at].argument) is not slice:
             steps.append(Step(False, code[at].argument))
             at += 2
-        elif steps[-1:] == [Step(True, "get")] and (ahead("constant", _CALL) or ahead("constant", "constant", _CALL)):
-            return [*steps[:-1], Step(False, code[at].argument)], Use.WHOLE, at
+        elif steps[-1:] == [GET] and _is_call_with_constants(code, at, first=0):
+            return [*steps, Step(False, code[at].argument)], Use.WHOLE, at
         elif ahead("COPY", "attribute"):
             return [*steps, Step(True, code[at + 1].argument)], Use.WRITTEN, at + 2
         elif ahead("constant", "COPY", "COPY", "BINARY_SUBSCR"):
             return [*steps, Step(False, code[at].argument)], Use.WRITTEN, at + 4
         else:
-            is_stored_into = ahead("STORE_ATTR") or ahead("constant", "STORE_SUBSCR")
+            keys = ("constant", "LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL")
+            is_stored_into = ahead("STORE_ATTR") or any(ahead(key, "STORE_SUBSCR") for key in keys)
             return steps, Use.WRITTEN if is_stored_into else Use.WHOLE, at
 
 
-def _chains(code: CodeType, outer: dict[str, Root]) -> Iterator[Chain]:
+def _looked_up(code: list[_Instruction], at: int) -> tuple[Step, Use]:
+    """What `getattr`, `hasattr` or `vars` reads from its first argument, which ends before `at`."""
+    if _is_call_with_constants(code, at, first=1) and isinstance(code[at].argument, str):
+        return Step(True, code[at].argument), Use.PROBED
+    return Step(True, "__dict__"), Use.WHOLE
+
+
+def _unnamed_reads(code: CodeType, instructions: list[_Instruction]) -> Iterator[tuple[str, Use]]:
+    """The attributes that may be read from any object, though no instruction loads them."""
+    if not _BY_NAME.isdisjoint(code.co_names):
+        for constant in [x.argument for x in instructions if x.kind == "constant" and isinstance(x.argument, str)]:
+            yield from ((name, Use.PROBED) for name in constant.split(".") if name.isidentifier())
+    # A dataclass's `__eq__` reads every field, so it also stands for other code that does.
+    if not _READS_ALL_FIELDS.isdisjoint(code.co_names):
+        yield "__eq__", Use.WHOLE
+    for previous, instruction in itertools.pairwise(instructions):
+        if instruction.kind == "MATCH_CLASS":
+            yield from ((name, Use.PROBED) for name in (*previous.argument, "__eq__"))
+        is_equality = instruction.kind == "COMPARE_OP" and instruction.argument in ("==", "!=")
+        if (is_equality or instruction.kind == "CONTAINS_OP") and previous.kind != "constant":
+            yield "__eq__", Use.WHOLE
+
+
+def _nested(code: CodeType) -> list[CodeType]:
+    return [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+
+
+def _assigned(code: CodeType) -> set[str]:
+    """The variables that `code` sets, itself or through the functions that are defined in it."""
+    names = {x.argument for x in _instructions(code) if x.kind in _STORES}
+    return names.union(*[_assigned(inner) - {*inner.co_varnames, *inner.co_cellvars} for inner in _nested(code)])
+
+
+def _chains(code: CodeType, roots: dict[str, Root], assigned: set[str]) -> Iterator[Chain]:
     instructions = _instructions(code)
-    stores = [x for x in instructions if x.kind.startswith("STORE_")]
-    # In `n += 1`, the load and the store of `n` have one position in the source.
-    augmented = {x.position for x in stores if x.position is not None and x.position.col_offset is not None}
-    assigned = {x.argument for x in stores if x.kind != "STORE_ATTR"}
-    at = 0
+    # In `n += 1`, the load and the store of `n` have one position in the source. A fast local is left out,
+    # since one instruction, with one position, may store it and load it again.
+    stores = [x for x in instructions if x.kind in ("STORE_GLOBAL", "STORE_DEREF")]
+    augmented = {(x.argument, x.position) for x in stores if getattr(x.position, "col_offset", None) is not None}
+    at, is_looked_into = 0, False
     while at < len(instructions):
         kind, name, _, position = instructions[at]
-        if kind in ("LOAD_GLOBAL", "LOAD_NAME"):
-            root = Root.GLOBAL
-        elif kind in ("LOAD_FAST", "LOAD_DEREF", "LOAD_CLASSDEREF"):
-            root = outer.get(name, Root.UNKNOWN)
-        elif kind == "IMPORT_NAME":
-            root = Root.MODULE
-        elif kind == "attribute":
-            root = Root.UNKNOWN
-        else:
-            if kind == "constant" and isinstance(name, str) and not _BY_NAME.isdisjoint(code.co_names):
-                yield Chain(Root.UNKNOWN, "", (Step(True, name),), Use.WHOLE)
-            at += 1
+        root = roots.get(name, Root.UNKNOWN) if kind in _LOCAL_LOADS else _ROOTS.get(kind)
+        if root is None:
+            at, is_looked_into = at + 1, False
             continue
-        steps, use, at = _read_steps(instructions, at + 1)
-        steps = [Step(True, name), *steps] if kind == "attribute" else steps
-        chain = Chain(root, name, tuple(steps), Use.WRITTEN if not steps and position in augmented else use)
-        yield chain
-        if name in assigned and root is not Root.UNKNOWN:
-            # The name may by now stand for another object than it did at the start.
-            yield chain._replace(root=Root.UNKNOWN)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _chains(constant, {name: outer[name] for name in constant.co_freevars if name in outer})
+        steps, use, at = _read_steps(instructions, at + 1, [Step(True, name)] if kind == "attribute" else [])
+        if not steps and (name, position) in augmented:
+            use = Use.WRITTEN
+        endings = [(tuple(steps), use)]
+        if is_looked_into:
+            step, use = _looked_up(instructions, at)
+            endings.append(((*steps, step), use))
+        is_looked_into = root is Root.GLOBAL and not steps and name in _LOOKS_INTO
+        # An assigned name may by now stand for another object than it did at the start.
+        for start in (root, Root.UNKNOWN) if name in assigned else (root,):
+            yield from (Chain(start, name, *ending) for ending in endings)
+    for name, use in _unnamed_reads(code, instructions):
+        yield Chain(Root.UNKNOWN, "", (Step(True, name),), use)
+    for inner in _nested(code):
+        shared = {name: roots[name] for name in inner.co_freevars if name in roots}
+        yield from _chains(inner, shared, assigned)
+
+
+@functools.lru_cache(maxsize=1024)
+def stored_names(code: CodeType) -> frozenset[str]:
+    """The attributes, globals and closure variables that `code` may set."""
+    names = {x.argument for x in _instructions(code) if x.kind in ("STORE_ATTR", "STORE_GLOBAL")}
+    return frozenset(names | (_assigned(code) & set(code.co_freevars))).union(*map(stored_names, _nested(code)))
 
 
 @functools.lru_cache(maxsize=1024)
 def chains(code: CodeType) -> tuple[Chain, ...]:
     """The chains of `code` and of the functions that are defined in it."""
     roots = dict.fromkeys((*code.co_varnames, *code.co_cellvars), Root.LOCAL)
-    return tuple(dict.fromkeys(_chains(code, roots | dict.fromkeys(code.co_freevars, Root.CLOSURE))))
+    roots |= dict.fromkeys(code.co_freevars, Root.CLOSURE)
+    return tuple(dict.fromkeys(_chains(code, roots, _assigned(code))))

@@ -1,5 +1,6 @@
 """`function`: the cache of a Python function's traces."""
 
+import copy
 import functools
 import inspect
 from collections import deque
@@ -12,8 +13,9 @@ from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._core.scope import Scope, current_scope
 from tensorrt_lite._tracing.arguments import Arguments, Receiver, unwrap
 from tensorrt_lite._tracing.program import Program
+from tensorrt_lite._tracing.recording import Recording
 from tensorrt_lite._tracing.trace import Match, Trace
-from tensorrt_lite.errors import ArgumentTypeError, PerformanceWarning
+from tensorrt_lite.errors import ArgumentTypeError, PerformanceWarning, TracingError
 
 MAX_TRACES = 64
 # Each one that fails its guards slows the call down.
@@ -46,26 +48,51 @@ class Function(Generic[Parameters, Result]):
     def __repr__(self) -> str:
         return f"<traced function {self.name}>"
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Function[Parameters, Result]":
+        # The traces know the original's objects, so a copied model starts without any.
+        return Function(copy.deepcopy(self._body, memo), self.name)
+
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, Receiver(instance))
 
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         scope = current_scope()
-        if not scope.interpreter.is_tracing:
-            arguments = Arguments(args, kwargs, scope)
-            trace, match = self._trace_for(arguments, scope)
-            if not trace.writes_to_shared_memory(match.handles):
-                return trace.run(match, arguments, scope)  # type: ignore[no-any-return]
-            self._warn_once(
-                "views", f"{self.name} runs eagerly, since it writes to one of two inputs that share memory."
-            )
-        # Inside another trace the body joins that graph, and fuses with it.
+        if scope.interpreter.is_tracing:
+            # Inside another trace the body joins that graph, and fuses with it.
+            return self._body(*map(unwrap, args), **kwargs)  # type: ignore[no-any-return]
+        arguments = Arguments(args, kwargs, scope)
+        self._calls += 1
+        found = self._find(arguments, scope)
+        if not isinstance(found, tuple):
+            with self._lock:
+                found = self._find(arguments, scope)
+                if not isinstance(found, tuple):
+                    trace, recording = self._trace(arguments, scope, found)
+                    # The guards may no longer hold, since the body can change what they read.
+                    found = trace, Match(recording.handles, recording.numbers())
+                    # Another thread must not trace until any variables that were made have their values.
+                    if recording.tracer.new_cells and not trace.writes_to_shared_memory(recording.handles):
+                        return trace.run(found[1], arguments, scope)  # type: ignore[no-any-return]
+                    recording.initialise_variables()
+        trace, match = found
+        if not trace.writes_to_shared_memory(match.handles):
+            return trace.run(match, arguments, scope)  # type: ignore[no-any-return]
+        self._warn_once("views", f"{self.name} runs eagerly, since it writes to one of two inputs that share memory.")
         return self._body(*map(unwrap, args), **kwargs)  # type: ignore[no-any-return]
 
     def lower(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Program:
-        """The program that a call with these arguments would run. Nothing is compiled or run."""
+        """The program that a call with these arguments would run. It is neither compiled nor run."""
         scope = current_scope()
-        return self._trace_for(Arguments(args, kwargs, scope), scope)[0].program
+        if scope.interpreter.is_tracing:
+            raise TracingError(f"{self.name}.lower is called inside a traced function. Call it outside.")
+        arguments = Arguments(args, kwargs, scope)
+        with self._lock:
+            found = self._find(arguments, scope)
+            if isinstance(found, tuple):
+                return found[0].program
+            trace, recording = self._trace(arguments, scope, found)
+            recording.initialise_variables()
+            return trace.program
 
     def _find(self, arguments: Arguments, scope: Scope) -> tuple[Trace, Match] | str | None:
         """A trace that holds, or else why the latest one of this signature does not."""
@@ -77,22 +104,14 @@ class Function(Generic[Parameters, Result]):
             reason = reason or match
         return reason
 
-    def _trace_for(self, arguments: Arguments, scope: Scope) -> tuple[Trace, Match]:
-        self._calls += 1
-        found = self._find(arguments, scope)
-        if isinstance(found, tuple):
-            return found
-        with self._lock:
-            found = self._find(arguments, scope)
-            if isinstance(found, tuple):
-                return found
-            trace = Trace(self._body, self.name, arguments, scope)
-            match = trace.take_first_match()
-            self.trace_count += 1
-            if trace.is_reusable:
-                self._store(arguments.key, trace)
-            self._report(arguments, found if trace.is_reusable else "it makes a variable that outlives the call")
-            return trace, match
+    def _trace(self, arguments: Arguments, scope: Scope, reason: str | None) -> tuple[Trace, Recording]:
+        recording = Recording(self._body, self.name, arguments, scope)
+        trace = Trace(recording)
+        self.trace_count += 1
+        if not trace.single_use:
+            self._store(arguments.key, trace)
+        self._report(arguments, trace.single_use or reason)
+        return trace, recording
 
     def _store(self, key: Any, trace: Trace) -> None:
         self._traces[key] = (trace, *self._traces.get(key, ()))[:MAX_TRACES_OF_A_SIGNATURE]

@@ -1,17 +1,18 @@
 """Checking, at each call, that the Python state which a trace saw still holds."""
 
+import inspect
 import operator
 import reprlib
-from collections.abc import Iterable, Sequence
-from typing import Any, final
+from collections.abc import Callable, Iterable, Sequence
+from types import CellType, MemberDescriptorType
+from typing import Any, NamedTuple, final
 
 import numpy as np
 
 from tensorrt_lite._base.shapes import describe
 from tensorrt_lite._core.dispatch import is_cupy_array
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._tracing.floats import is_same_number
-from tensorrt_lite._tracing.reach import ATOMS, MISSING, Link, read_attribute, read_contents, read_item, read_keys
+from tensorrt_lite._tracing.links import MISSING, Link, is_same, read_attribute, read_contents, read_item, read_keys
 
 
 def signature(tensor: Tensor) -> tuple[Any, ...]:
@@ -25,24 +26,54 @@ def show(thing: Any) -> str:
     return reprlib.repr(thing)
 
 
+class Slot(NamedTuple):
+    """`store(holder, key, new)` gives a link a new end."""
+
+    store: Callable[[Any, Any, Any], None]
+    holder: Any
+    key: Any
+
+
+def slot_of(link: Link) -> Slot | None:
+    """Where a link's end is kept, if it can be set there without running the user's code."""
+    holder, key = link.holder, link.key
+    if link.read is read_item:
+        return Slot(operator.setitem, holder, key) if type(holder) in (dict, list) else None
+    if link.read is not read_attribute:
+        return None
+    if type(holder) is type:
+        return Slot(setattr, holder, key) if key in vars(holder) else None
+    if type(holder) is CellType or isinstance(inspect.getattr_static(holder, key, None), MemberDescriptorType):
+        return Slot(object.__setattr__, holder, key)
+    own = read_attribute(holder, "__dict__")
+    return Slot(operator.setitem, own, key) if type(own) is dict and key in own else None
+
+
 @final
 class Guards:
     """A tensor that is reached is an input, and only its signature is guarded. All else must be unchanged."""
 
     def __init__(self, links: Iterable[Link], roots: Sequence[Any]) -> None:
-        links = list(links)
         self._roots = {id(root): root for root in roots}
         # A tensor is left out, so that an old one is not kept alive.
         self._links = [x._replace(found=_TensorLike(x.found)) if type(x.found) is Tensor else x for x in links]
-        self._tensors = [link for link in self._links if type(link.found) is _TensorLike]
-        others = [link for link in links if type(link.found) is not Tensor]
-        quick: dict[Any, Any] = {read_item: operator.getitem, read_attribute: getattr}
-        by_identity = [
-            x for x in others if x.read in quick and x.found is not MISSING and x.read(x.holder, x.key) is x.found
-        ]
-        self._by_identity = [(quick[x.read], x.holder, x.key, x.found) for x in by_identity]
-        checked = set(map(id, by_identity))
-        self._by_value = [link for link in others if id(link) not in checked]
+        self._tensors: list[Link] = []
+        self._by_identity: list[tuple[Callable[[Any, Any], Any], Any, Any, Any]] = []
+        self._by_value: list[Link] = []
+        for link in self._links:
+            read, holder, key, found, _ = link
+            if type(found) is _TensorLike:
+                self._tensors.append(link)
+            elif found is MISSING and read is read_item and type(holder) is dict:
+                self._by_identity.append((operator.contains, holder, key, False))
+            elif found is not MISSING and read in _QUICK and read(holder, key) is found:
+                self._by_identity.append((_QUICK[read], holder, key, found))
+            else:
+                self._by_value.append(link)
+
+    def keep(self, holder: Any) -> None:
+        """Let no equal container take the place of `holder`."""
+        self._roots[id(holder)] = holder
 
     def check(self) -> list[Tensor] | str:
         """The tensors that are reached now, or what has changed."""
@@ -53,7 +84,7 @@ class Guards:
         except Exception:
             return self._check_each()
         for link in self._by_value:
-            if not _is_same(link.found, link.read(link.holder, link.key)):
+            if not is_same(link.found, link.read(link.holder, link.key)):
                 return self._check_each()
         tensors = []
         for link in self._tensors:
@@ -72,14 +103,18 @@ class Guards:
             if type(old) is _TensorLike:
                 holds = type(new) is Tensor and signature(new) == old.signature
                 tensors.append(new)
-            elif link.read not in (read_keys, read_contents) and _is_replaceable(old):
+            elif is_replaceable(link):
                 holds = type(new) is type(old) and successors.setdefault(id(old), new) is new
             else:
-                holds = _is_same(old, new)
+                holds = is_same(old, new)
             if not holds:
                 change = "changed" if link.read is read_contents else f"was {show(old)} and is now {show(new)}"
                 return f"{link.path} {change}"
         return tensors
+
+
+# These raise where the careful readers give MISSING.
+_QUICK: dict[Any, Callable[[Any, Any], Any]] = {read_item: operator.getitem, read_attribute: getattr}
 
 
 @final
@@ -92,13 +127,7 @@ class _TensorLike:
         return self._text
 
 
-def _is_replaceable(thing: Any) -> bool:
-    return type(thing) in (list, dict, np.ndarray) or isinstance(thing, tuple) or is_cupy_array(thing)
-
-
-def _is_same(old: Any, new: Any) -> bool:
-    if old is new:
-        return True
-    if type(old) is tuple and type(new) is tuple:
-        return len(old) == len(new) and all(map(_is_same, old, new))
-    return isinstance(old, ATOMS) and is_same_number(old, new)
+def is_replaceable(link: Link) -> bool:
+    found = link.found
+    is_data = type(found) in (list, dict, np.ndarray) or isinstance(found, tuple) or is_cupy_array(found)
+    return is_data and link.read not in (read_keys, read_contents)

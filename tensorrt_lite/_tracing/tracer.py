@@ -35,7 +35,9 @@ class Tracer(Interpreter):
         self.captures: dict[Value, Symbol] = {}
         self.cell_inputs: dict[Cell, Symbol] = {}
         self.cell_writes: dict[Cell, Symbol] = {}
-        self.new_cells: set[Cell] = set()
+        # Cells that were made here, with their first values, and the random streams as they stood by then.
+        self.new_cells: dict[Cell, Symbol] = {}
+        self.streams: dict[Cell, Symbol] = {}
         self.copied_cells: dict[Cell, Device] = {}
         # Outside values whose numbers Python has seen, and those among them that left implicitly.
         self.exits: set[Value] = set()
@@ -93,9 +95,10 @@ class Tracer(Interpreter):
         if self._outer.is_tracing:
             raise TracingError("The gradient function of a custom gradient cannot change state in a traced call.")
         for cell, value in zip(cells, values, strict=True):
-            if cell.is_empty:
-                self.new_cells.add(cell)
             self.cell_writes[cell] = self.symbol_of(value)
+            if cell.is_empty and cell not in self.new_cells:
+                self.new_cells[cell] = self.cell_writes[cell]
+                self.streams = {other: symbol for other, symbol in self.cell_writes.items() if other.device is None}
 
     def is_differentiating(self, value: Value) -> bool:
         if self.owns(value):
@@ -119,6 +122,15 @@ class Tracer(Interpreter):
 
     def note_copy(self, cell: Cell, destination: Device) -> None:
         self.copied_cells[cell] = destination
+
+    def needed_by(self, outputs: Sequence[Symbol]) -> Graph:
+        """The graph of `outputs` alone, without the other ops that can fail."""
+        live, nodes = set(outputs), []
+        for node in reversed(self._nodes):
+            if not live.isdisjoint(node.outputs):
+                nodes.append(node)
+                live.update(node.inputs)
+        return Graph([symbol for symbol in self._inputs if symbol in live], nodes[::-1], outputs)
 
     def finish(self, outputs: Sequence[Symbol], fallback: Device) -> Graph:
         """The graph of what `outputs` need. Each output is the result of a node of its own."""

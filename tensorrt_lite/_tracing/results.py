@@ -1,0 +1,125 @@
+"""Putting together, after each call, what the traced function returned and left in its arguments."""
+
+import copy
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias, final
+
+from tensorrt_lite._base import tree
+from tensorrt_lite._core.dispatch import apply_placed
+from tensorrt_lite._core.tensor import Tensor, wrap
+from tensorrt_lite._core.value import Value
+from tensorrt_lite._ops.views import Origin, acts_as_scalar, as_array, as_view, origin_of, root_of, tie
+from tensorrt_lite._runtime.device import Device
+from tensorrt_lite._tracing.arguments import Arguments
+from tensorrt_lite._tracing.floats import TracedFloat
+from tensorrt_lite._tracing.links import is_array
+from tensorrt_lite._tracing.recording import Recording
+
+# The name of one of the pools in `Results.build` and a place in it, or "object" or "array" and the thing itself.
+Source: TypeAlias = tuple[str, Any]
+
+
+class _View(NamedTuple):
+    """A result that shares memory with another tensor that the caller holds, and so is taken after the call."""
+
+    parent: Source
+    operands: list[int]
+    origin: Origin
+    device: Device
+
+    def take(self, parent: Tensor, outputs: Sequence[Value]) -> Tensor:
+        op, params, operands = self.origin.op, self.origin.params, [outputs[position] for position in self.operands]
+        view = wrap(apply_placed(op, [parent._value, *operands], params, self.device)[0])
+        if operands:
+            return tie(view, self.origin._replace(parent=parent, operands=tuple(operands)))
+        # The parent may be a view in this call, and then NumPy might copy.
+        return as_view(parent, view, op, params, self.origin.put)
+
+
+@final
+class Results:
+    """Arguments, reached tensors and views of them come back as themselves, as they do from eager code."""
+
+    def __init__(self, recording: Recording, add_output: Callable[[Value], int]) -> None:
+        inside, arguments = recording.inside, recording.arguments
+        known: dict[int, Source] = {id(handle): ("handle", place) for place, handle in enumerate(inside)}
+        for handle, place in zip(inside, arguments.tensor_places, strict=False):
+            if type(arguments.leaves[place]) is not Tensor:
+                known[id(handle)] = ("argument", place)
+        changed = {}
+        for place, (container, held) in enumerate(recording.containers):
+            known[id(container)] = ("container", place)
+            if list(map(id, tree.contents(container))) != list(map(id, held)):
+                changed[place] = copy.copy(container)
+
+        leaves: list[Any] = []
+        self._changes_containers = bool(changed)
+        self._structure = _flatten_new((recording.result, changed) if changed else recording.result, known, leaves)
+        # How many tensors that the caller can hold have each root.
+        holders = {id(x): x for x in (*leaves, *inside) if type(x) is Tensor}
+        users = Counter(id(root_of(x)) for x in holders.values() if known.get(id(x), "?")[0] != "argument")
+        self._views: list[_View] = []
+        self._arrays_with_no_axes: list[int] = []
+
+        def source_of(leaf: Any) -> Source:
+            if id(leaf) in known:
+                return known[id(leaf)]
+            if type(leaf) is TracedFloat and leaf._log is recording.floats:
+                return "number", recording.floats.place_of(leaf)
+            if type(leaf) is not Tensor:
+                return "array" if is_array(leaf) else "object", leaf
+            origin, root = origin_of(leaf), id(root_of(leaf))
+            if origin is not None and users[root] > 1 and known.get(root, "?")[0] != "argument":
+                operands = list(map(add_output, origin.operands))
+                bare = origin._replace(parent=None, operands=())  # type: ignore[arg-type]
+                self._views.append(_View(source_of(origin.parent), operands, bare, leaf.device))
+                known[id(leaf)] = ("view", len(self._views) - 1)
+            else:
+                known[id(leaf)] = ("output", add_output(leaf._value))
+                if not leaf.shape and not acts_as_scalar(leaf):
+                    self._arrays_with_no_axes.append(known[id(leaf)][1])
+            return known[id(leaf)]
+
+        self._sources = list(map(source_of, leaves))
+        self._needs_containers = bool(changed) or any(kind == "container" for kind, _ in self._sources)
+
+    def build(self, outputs: Sequence[Value], handles: list[Tensor], numbers: list[Any], arguments: Arguments) -> Any:
+        pools: dict[str, list[Any]] = {
+            "output": list(map(wrap, outputs)),
+            "handle": handles,
+            "argument": arguments.leaves,
+            "number": numbers,
+        }
+        if self._needs_containers:
+            pools["container"] = [container for container, _ in tree.containers(arguments.nest, arguments.structure)]
+        for position in self._arrays_with_no_axes:
+            as_array(pools["output"][position])
+        for view in self._views:
+            kind, place = view.parent
+            pools.setdefault("view", []).append(view.take(pools[kind][place], outputs))
+        leaves = [
+            source if kind == "object" else copy.copy(source) if kind == "array" else pools[kind][source]
+            for kind, source in self._sources
+        ]
+        result = tree.unflatten(self._structure, leaves)
+        if not self._changes_containers:
+            return result
+        result, changed = result
+        for place, contents in changed.items():
+            tree.overwrite(pools["container"][place], contents)
+        return result
+
+
+def _flatten_new(nest: Any, known: dict[int, Source], leaves: list[Any]) -> tree.Structure:
+    """As `tree.flatten`, except that a container in `known` is a leaf."""
+
+    def prune(thing: Any, structure: tree.Structure) -> tree.Structure:
+        if structure is None or id(thing) in known:
+            leaves.append(thing)
+            return None
+        kind, keys, parts = structure
+        children = tree.contents(thing)[-len(parts) :] if parts else []
+        return kind, keys, tuple(map(prune, children, parts))
+
+    return prune(nest, tree.flatten(nest)[1])
