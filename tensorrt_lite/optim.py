@@ -1,7 +1,7 @@
 """Optimizers. A step updates all of its variables or none, and traces into a few fused kernels."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, ValuesView
 from typing import Any, TypeAlias, final
 
 from tensorrt_lite._base import dtypes, tree
@@ -10,7 +10,7 @@ from tensorrt_lite._core.cell import Cell, Locked
 from tensorrt_lite._core.dispatch import as_tensor, copy_value
 from tensorrt_lite._core.scope import Override
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
-from tensorrt_lite._ops.arithmetic import conj, real
+from tensorrt_lite._ops.arithmetic import imag, real
 from tensorrt_lite._ops.creation import asarray, zeros
 from tensorrt_lite._ops.logic import cast
 from tensorrt_lite._ops.transcendental import sqrt
@@ -29,7 +29,8 @@ class _Optimizer(ABC):
     _python_state = ("_schedule",)
 
     def __init__(self, params: Any, lr: float | Schedule) -> None:
-        self._params, self._structure = tree.flatten(list(params) if isinstance(params, Iterator) else params)
+        params = list(params) if isinstance(params, Iterator | ValuesView) else params
+        self._params, self._structure = tree.flatten(params)
         self._names = tree.leaf_paths(self._structure, "params")
         if not self._params:
             raise ArgumentError(f"{type(self).__name__}: there are no variables to optimize.")
@@ -71,6 +72,8 @@ class _Optimizer(ABC):
             with Override(device=self._steps.device):
                 updates: dict[Cell, Tensor] = {self._steps._cell: self._steps + 1}
                 rate = asarray(self._rate if self._schedule is None else self._schedule(asarray(self._steps)))
+            if rate.shape:
+                raise ShapeError(f"update: the schedule must give one learning rate, got {describe(rate)}.")
             rates: dict[tuple[Device, dtypes.DType], Tensor] = {}
             for param, slots, g in zip(self._params, self._slots, gradients, strict=True):
                 if g is None:
@@ -137,14 +140,21 @@ class Adam(_Optimizer):
 
     def _make_slots(self, param: Variable) -> list[Variable]:
         # Each parameter counts its own steps, since some steps may leave it alone.
-        moments = [_slot(param, param.shape, dtype) for dtype in (param.dtype, dtypes.real_part(param.dtype))]
+        moments = [_slot(param, param.shape, param.dtype) for _ in range(2)]
         return [*moments, _slot(param, (), dtypes.float64)]
 
     def _step(self, param: Tensor, g: Tensor, rate: Tensor, slots: list[Variable]) -> list[Tensor]:
         first = self._first_decay * slots[0] + (1 - self._first_decay) * g
-        squares = real(g * conj(g)) if g.dtype.kind == "c" else g * g
-        second = self._second_decay * slots[1] + (1 - self._second_decay) * squares
+        second = self._second_decay * slots[1] + (1 - self._second_decay) * _by_parts(lambda x: x * x, g)
         count = slots[2] + 1
         step_size = rate / cast(1 - self._first_decay**count, rate.dtype)
         correction = cast(1 / sqrt(1 - self._second_decay**count), rate.dtype)
-        return [param - step_size * (first / (sqrt(second) * correction + self._eps)), first, second, count]
+        direction = _by_parts(lambda mean, power: mean / (sqrt(power) * correction + self._eps), first, second)
+        return [param - step_size * direction, first, second, count]
+
+
+def _by_parts(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """Treat a complex number as two real ones."""
+    if tensors[0].dtype.kind != "c":
+        return function(*tensors)
+    return function(*map(real, tensors)) + 1j * function(*map(imag, tensors))

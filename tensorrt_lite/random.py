@@ -46,6 +46,12 @@ def _shape_for(name: str, size: Size, *parameters: TensorLike) -> Shape:
     return as_shape(name, size)
 
 
+def _home(device: DeviceLike, *parameters: TensorLike) -> DeviceLike:
+    """Like any op, a draw goes where its inputs lie unless it is told otherwise."""
+    devices = [part.device for part in parameters if isinstance(part, Tensor)]
+    return device or current_scope().device or min(devices, key=lambda home: home.kind == "cpu", default=None)
+
+
 def _float_dtype(name: str, dtype: Any) -> dtypes.DType:
     result = dtypes.float64 if dtype is None else dtypes.as_dtype(dtype)
     if result.kind != "f":
@@ -108,7 +114,7 @@ class Generator:
         dtype: Any = None,
         device: DeviceLike = None,
     ) -> Tensor:
-        unit = self.random(_shape_for("uniform", size, low, high), dtype, device=device)
+        unit = self.random(_shape_for("uniform", size, low, high), dtype, device=_home(device, low, high))
         with Override(device=unit.device):
             low, high = (asarray(end) if isinstance(end, list | tuple) else end for end in (low, high))
             return cast(unit * (high - low) + low, unit.dtype)
@@ -122,7 +128,7 @@ class Generator:
         dtype: Any = None,
         device: DeviceLike = None,
     ) -> Tensor:
-        noise = self.standard_normal(_shape_for("normal", size, loc, scale), dtype, device=device)
+        noise = self.standard_normal(_shape_for("normal", size, loc, scale), dtype, device=_home(device, loc, scale))
         with Override(device=noise.device):
             return cast(noise * scale + loc, noise.dtype)
 

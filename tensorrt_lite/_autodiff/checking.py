@@ -1,21 +1,25 @@
 """Checking gradients against finite differences."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tensorrt_lite._autodiff.tape import GradientTape
-from tensorrt_lite._autodiff.transforms import private_handle
+from tensorrt_lite._autodiff.transforms import as_argument, private_handle
 from tensorrt_lite._base import dtypes, tree
-from tensorrt_lite._core.tensor import Tensor
+from tensorrt_lite._core.dispatch import copy_value
+from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._ops.creation import asarray
+from tensorrt_lite._ops.views import acts_as_scalar, as_array
 from tensorrt_lite._runtime.backend import HostArray
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, GradientCheckError
 
 # A larger input has this many of its elements checked one by one, and all of them along a random direction.
 MAX_ELEMENTS = 32
-STEP = 1e-5
+# Relative to the element. The second is tried where the function bends too sharply for the first.
+STEPS = (1e-5, 1e-7)
 
 FlatFunction = Callable[[Sequence[Tensor]], list[Tensor]]
 
@@ -33,17 +37,17 @@ def check_gradients(
     if order < 1:
         raise ArgumentError(f"check_gradients: order must be at least 1, got {order}.")
     leaves, structure = tree.flatten(tuple(args))
-    numeric = {
-        i: asarray(leaf) for i, leaf in enumerate(leaves) if hasattr(leaf, "dtype") or isinstance(leaf, float | complex)
-    }
+    numeric = {i: as_argument(leaf) for i, leaf in enumerate(leaves) if _is_numeric(leaf)}
     varied = {i: x for i, x in numeric.items() if dtypes.is_differentiable(x.dtype)}
     if not varied:
         raise ArgumentError("check_gradients: args holds no float or complex tensor, so there is nothing to check.")
     paths = tree.leaf_paths(structure, "args")
 
     def flat_function(inputs: Sequence[Tensor]) -> list[Tensor]:
-        given = numeric | dict(zip(varied, inputs, strict=True))
-        arguments = [private_handle(given.get(i, leaf)) for i, leaf in enumerate(leaves)]
+        arguments = list(leaves)
+        for i, given in (numeric | dict(zip(varied, inputs, strict=True))).items():
+            double = wrap(copy_value(given._value))
+            arguments[i] = double if acts_as_scalar(numeric[i]) else as_array(double)
         results = [asarray(leaf) for leaf in tree.flatten(f(*tree.unflatten(structure, arguments)))[0]]
         return [result for result in results if dtypes.is_differentiable(result.dtype)]
 
@@ -61,6 +65,10 @@ def check_gradients(
         function = _pullback(function, len(inputs))
         names = names + [f"upstream gradient {i} of order {level}" for i in range(len(weights))]
         inputs = inputs + [asarray(w, device=out.device) for w, out in zip(weights, outputs, strict=True)]
+
+
+def _is_numeric(leaf: Any) -> bool:
+    return isinstance(leaf, float | complex) or isinstance(getattr(leaf, "dtype", None), np.dtype)
 
 
 def _noise(random: "np.random.Generator", shape: tuple[int, ...], dtype: dtypes.DType) -> HostArray:
@@ -92,19 +100,27 @@ class _Check:
             claimed = gradient.numpy()
             for label, direction in _directions(claimed, random):
                 analytic = float(np.vdot(claimed[direction != 0], direction[direction != 0]).real)
-                numeric, rounding = self._slope(position, direction)
-                excess = abs(analytic - numeric) / (self.atol + self.rtol * abs(numeric) + rounding)
-                if not excess <= worst:
-                    worst = excess if excess == excess else float("inf")
+                excess, numeric = self._compare(analytic, position, direction)
+                if excess > worst:
+                    worst = excess
                     complaint = f"{name}{label}: the gradient is {analytic:.9g}, finite differences give {numeric:.9g}"
         if complaint is not None:
             raise GradientCheckError(f"A derivative of order {level} is wrong. The worst is at {complaint}.")
 
-    def _slope(self, position: int, direction: HostArray) -> tuple[float, float]:
+    def _compare(self, analytic: float, position: int, direction: HostArray) -> tuple[float, float]:
+        """The error of `analytic` as a multiple of the tolerance, and the slope that it was measured against."""
+        for step in STEPS:
+            numeric, rounding = self._slope(position, direction, step)
+            error, tolerance = abs(analytic - numeric), self.atol + self.rtol * abs(numeric) + rounding
+            if error <= tolerance < math.inf:
+                return 0.0, numeric
+        return error / tolerance if error > tolerance > 0 else math.inf, numeric
+
+    def _slope(self, position: int, direction: HostArray, step: float) -> tuple[float, float]:
         """The slope of the weighted outputs, and a bound on what rounding adds to it."""
         x = self.inputs[position]
         point = x.numpy()
-        step = STEP * max(float(np.abs(point[direction != 0]).min()), 0.1)
+        step *= max(float(np.abs(point[direction != 0]).min()), 0.1)
         sides = []
         for sign in (1, -1):
             moved = asarray(point + sign * step * direction, device=x.device)

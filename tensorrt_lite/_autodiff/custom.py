@@ -130,9 +130,12 @@ class _Observer(Interpreter):
         return value not in self.inside and self.parent.is_differentiating(value)
 
 
-def _takes_variables(grad_fn: Callable[..., Any]) -> bool:
+def _variables_parameter(grad_fn: Callable[..., Any]) -> tuple[bool, bool]:
+    """Whether `grad_fn` takes `variables=`, and whether it cannot do without."""
     parameters = inspect.signature(grad_fn).parameters
-    return "variables" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    if "variables" in parameters:
+        return True, parameters["variables"].default is inspect.Parameter.empty
+    return any(p.kind is p.VAR_KEYWORD for p in parameters.values()), False
 
 
 def _checked(name: str, given: Sequence[Any], likes: Sequence[Shaped | None]) -> list[Tensor | None]:
@@ -159,7 +162,8 @@ def custom_gradient(f: Callable[..., Any]) -> Callable[..., Any]:
         values = [leaf._value if isinstance(leaf, Tensor) else None for leaf in leaves]
         sources = [value for value in values if value is not None]
         doubles = [
-            leaf if value is None else private_handle(wrap(value)) for leaf, value in zip(leaves, values, strict=True)
+            leaf if value is None else private_handle(leaf if type(leaf) is Tensor else wrap(value))
+            for leaf, value in zip(leaves, values, strict=True)
         ]
         observer = _Observer(peek_scope().interpreter, [leaf._value for leaf in doubles if isinstance(leaf, Tensor)])
         with Override(interpreter=observer):
@@ -170,22 +174,25 @@ def custom_gradient(f: Callable[..., Any]) -> Callable[..., Any]:
             results = [to_value(leaf if isinstance(leaf, Tensor) and leaf.device else asarray(leaf)) for leaf in leaves]
         for value in results:
             observer.note_use(value)
-        grad_fn, takes_variables = returned[1], _takes_variables(returned[1])
-        cells = [cell for cell in observer.cells if takes_variables and cell.trainable and cell.handle() is not None]
-        variables = [cell.handle() for cell in cells]
-        sources += [observer.cells.pop(cell) for cell in cells]
-        strays = [*observer.strays, *observer.cells.values()]
+        grad_fn = returned[1]
+        takes_variables, needs_variables = _variables_parameter(grad_fn)
+        # Every read counts, also one behind `stop_gradient`: giving that a gradient is what `grad_fn` is for.
+        reads = {cell: value for value, cell in observer.reads.items() if takes_variables and cell.trainable}
+        reads = {cell: value for cell, value in reads.items() if cell.handle() is not None}
+        variables = [cell.handle() for cell in reads]
+        sources += reads.values()
+        strays = [*observer.strays, *[value for cell, value in observer.cells.items() if cell not in reads]]
         likes = [value and _Source(value.shape, value.dtype) for value in values]
         specs = [Spec(value.shape, value.dtype) for value in results]
 
         def pullback(given: Sequence[Tensor | None], *_: Any) -> list[Tensor | None]:
             upstream = with_zeros(given, specs)
-            if not variables:
-                return _for_arguments(name, grad_fn(*upstream), likes)
+            if not variables and not needs_variables:
+                return _for_arguments(name, grad_fn(*upstream), structure, likes)
             answer = grad_fn(*upstream, variables=list(variables))
             if not isinstance(answer, tuple | list) or len(answer) != 2 or len(answer[1]) != len(variables):
                 raise ArgumentError(f"{name} must return (argument gradients, {len(variables)} variable gradients).")
-            return _for_arguments(name, answer[0], likes) + _checked(name, answer[1], variables)
+            return _for_arguments(name, answer[0], structure, likes) + _checked(name, answer[1], variables)
 
         if not results:
             return returned[0]
@@ -196,9 +203,11 @@ def custom_gradient(f: Callable[..., Any]) -> Callable[..., Any]:
     return with_gradient
 
 
-def _for_arguments(name: str, answer: Any, likes: Sequence[_Source | None]) -> list[Tensor | None]:
+def _for_arguments(
+    name: str, answer: Any, structure: tree.Structure, likes: Sequence[_Source | None]
+) -> list[Tensor | None]:
     """Match a gradient function's answer with the leaves of the arguments, or with the tensors among them."""
-    given = tree.flatten(answer, none_is_leaf=True)[0]
+    given = tree.leaves_in_order_of(structure, answer)
     tensors = [like for like in likes if like is not None]
     if len(given) not in (len(likes), len(tensors)):
         raise ArgumentError(f"{name} must return a gradient for each of {len(tensors)} tensors, got {len(given)}.")

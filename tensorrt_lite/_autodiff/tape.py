@@ -14,6 +14,7 @@ from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.creation import asarray, full
 from tensorrt_lite._ops.variable import Variable
+from tensorrt_lite._ops.views import note_watched
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, NoGradientError, ShapeError, StateError
 
 _UNCONNECTED = ("raise", "zero", "none")
@@ -65,6 +66,7 @@ class GradientTape:
                 self._ledger.watch_variable(tensor._cell)
             else:
                 self._watched[id(tensor)] = tensor, self._ledger.watch(tensor._value)
+                note_watched(tensor)
 
     @contextmanager
     def stop_recording(self) -> Iterator[None]:

@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from tensorrt_lite._autodiff.tape import GradientTape
 from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.shapes import as_integers, describe
@@ -24,9 +26,17 @@ def private_handle(leaf: Any) -> Any:
     return double if acts_as_scalar(leaf) else as_array(double)
 
 
+def as_argument(leaf: Any) -> Tensor:
+    """A private tensor for an argument. A number becomes a scalar, so that `+=` leaves its other names alone."""
+    if isinstance(leaf, Tensor):
+        return private_handle(leaf)  # type: ignore[no-any-return]
+    tensor = asarray(leaf)
+    return wrap(tensor._value) if isinstance(leaf, float | complex | np.generic) else tensor
+
+
 def _as_sources(name: str, argument: Any) -> Any:
     leaves, structure = tree.flatten(argument)
-    sources = [private_handle(leaf) if isinstance(leaf, Tensor) else asarray(leaf) for leaf in leaves]
+    sources = [as_argument(leaf) for leaf in leaves]
     for position, source in enumerate(sources):
         if not dtypes.is_differentiable(source.dtype):
             raise DTypeError(

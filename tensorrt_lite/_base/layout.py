@@ -43,6 +43,10 @@ class Layout(NamedTuple):
     def is_rolled(self) -> bool:
         return any(axis.shift for axis in self.axes)
 
+    @property
+    def is_dense(self) -> bool:
+        return 0 in self.shape or self.axes == Layout.dense(self.shape).axes
+
     def squeeze(self) -> "Layout":
         return Layout(tuple(axis for axis in self.axes if axis.length != 1), self.offset)
 

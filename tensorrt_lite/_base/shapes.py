@@ -52,7 +52,12 @@ def as_shape(name: str, shape: Any) -> Shape:
 
 
 def as_axis(name: str, axis: int, ndim: int) -> int:
-    axis = operator.index(axis)
+    try:
+        axis = operator.index(axis)
+    except TypeError as error:
+        if type(error) is not TypeError:
+            raise
+        raise ArgumentTypeError(f"{name}: expected one integer as the axis, got {axis!r}.") from None
     if not -ndim <= axis < ndim:
         raise AxisError(f"{name}: axis {axis} is out of range for a tensor of {ndim} dimensions.")
     return axis % ndim

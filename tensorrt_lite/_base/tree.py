@@ -153,6 +153,31 @@ def flatten_like(structure: Structure, tree: Any, name: str) -> list[Any]:
     return [leaf for part, child, label in triples for leaf in flatten_like(part, child, name + label)]
 
 
+def leaves_in_order_of(model: Structure, tree: Any) -> list[Any]:
+    """The leaves of `tree`, None among them. A dict is read in the order of the next like one in `model`."""
+    return _ordered_leaves(tree, list(_key_orders(model)))
+
+
+def _ordered_leaves(tree: Any, orders: list[tuple[Any, ...]]) -> list[Any]:
+    if flatten(tree, none_is_leaf=True)[1] is None:
+        return [tree]
+    if isinstance(tree, dict):
+        order = next((keys for keys in orders if tree.keys() == set(keys)), None)
+        if order is not None:
+            orders.remove(order)
+        tree = [tree[key] for key in order or tree]
+    children = tree if isinstance(tree, tuple | list) else _attributes(tree).values()
+    return [leaf for child in children for leaf in _ordered_leaves(child, orders)]
+
+
+def _key_orders(structure: Structure) -> Iterator[tuple[Any, ...]]:
+    if structure is not None:
+        if structure[0] in _MAPPINGS:
+            yield structure[1][0]
+        for part in structure[2]:
+            yield from _key_orders(part)
+
+
 def _outline(tree: Any) -> str:
     if isinstance(tree, dict):
         return f"the keys {list(tree)}"

@@ -34,7 +34,7 @@ class Tensor:
     """An array on a device. Make one with `asarray`, `zeros` and the like."""
 
     # Only `_value` is set on every tensor. The others belong to `_ops/views.py`.
-    __slots__ = ("__weakref__", "_is_array", "_origin", "_value", "_views")
+    __slots__ = ("__weakref__", "_is_array", "_is_watched", "_origin", "_value", "_views")
     _value: Value
 
     # NumPy and CuPy then leave `array + tensor` to the tensor.
@@ -185,6 +185,7 @@ class Tensor:
     __pos__: ClassVar[_Unary]
     __abs__: ClassVar[_Unary]
     __invert__: ClassVar[_Unary]
+    __contains__: ClassVar[Callable[["Tensor", TensorLike], bool]]
     __getitem__: ClassVar[_Binary]
     __setitem__: ClassVar[Callable[["Tensor", Any, TensorLike], None]]
     __add__: ClassVar[_Binary]

@@ -14,7 +14,7 @@ from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._core.value import WeakFloat
 from tensorrt_lite._ops.logic import cast
 from tensorrt_lite._ops.shaping import stack
-from tensorrt_lite._ops.views import as_array
+from tensorrt_lite._ops.views import acts_as_scalar, as_array
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import ArgumentError
 
@@ -62,6 +62,13 @@ def _holds_tensors(data: Any) -> bool:
     return not set(map(type, data)) <= {int, float, bool, complex} and any(map(_holds_tensors, data))
 
 
+def _as_item(item: Any, dtype: dtypes.DType | None, target: Device | None) -> Tensor:
+    """Plain numbers get no device here, so that they go where the tensors beside them lie."""
+    if _holds_tensors(item) or (dtype is not None and hasattr(item, "dtype")):
+        return asarray(item, dtype=dtype, device=target)
+    return wrap(to_value(item, dtype))
+
+
 def asarray(obj: TensorLike, /, *, dtype: Any = None, device: DeviceLike = None, copy: bool | None = None) -> Tensor:
     """A tensor of `obj`'s numbers.
 
@@ -73,7 +80,7 @@ def asarray(obj: TensorLike, /, *, dtype: Any = None, device: DeviceLike = None,
     if copy is False:
         return _share(obj, dtype, target)
     if isinstance(obj, list | tuple) and _holds_tensors(obj):
-        obj = stack([asarray(item, dtype=dtype, device=target) for item in obj])
+        obj = stack([_as_item(item, dtype, target) for item in obj])
     is_placed = type(obj) is Tensor and obj.device is not None and target in (None, obj.device)
     if is_placed and not copy and (dtype is None or dtype == obj.dtype):
         return as_tensor(obj)
@@ -99,7 +106,10 @@ def _share(obj: TensorLike, dtype: dtypes.DType | None, target: Device | None) -
 def to_device(x: Tensor, device: str | Device, /) -> Tensor:
     """`x` on another device, under any placement policy. It is `x` itself if it lies there already."""
     target = resolve_device(device)
-    return x if target is x.device and type(x) is Tensor else wrap(copy_value(x._value, target))
+    if target is x.device and type(x) is Tensor:
+        return x
+    moved = wrap(copy_value(x._value, target))
+    return moved if acts_as_scalar(x) else as_array(moved)
 
 
 def full(shape: int | Shape, fill_value: TensorLike, *, dtype: Any = None, device: DeviceLike = None) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeGuard
 import numpy as np
 
 from tensorrt_lite._base.dtypes import DType
-from tensorrt_lite._base.layout import Window
+from tensorrt_lite._base.layout import Layout, Window
 from tensorrt_lite._base.shapes import Shape, as_axis, broadcast, check_broadcasts_to, replace_axis
 from tensorrt_lite._core.dispatch import apply, as_tensor, to_value
 from tensorrt_lite._core.scope import Override, current_scope
@@ -15,8 +15,8 @@ from tensorrt_lite._ops.creation import FULL, asarray, iota
 from tensorrt_lite._ops.gathering import GATHER, SCATTER, check_index
 from tensorrt_lite._ops.logic import cast, where
 from tensorrt_lite._ops.shaping import RESHAPE, SLICE, moveaxis, reshape, take_window
-from tensorrt_lite._ops.views import write
-from tensorrt_lite.errors import Error, IndexingError, ShapeError
+from tensorrt_lite._ops.views import Origin, acts_as_scalar, as_array, layout_of, prepare_write, tie, write
+from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, Error, IndexingError, ShapeError
 
 
 class _Selection(NamedTuple):
@@ -70,7 +70,8 @@ def _slice_window(part: slice, length: int) -> tuple[int, int, int]:
     except Error:
         raise
     except (TypeError, ValueError) as error:
-        raise IndexingError(f"Cannot index with {part}: {error}.") from None
+        kind = ArgumentTypeError if isinstance(error, TypeError) else ArgumentError
+        raise kind(f"Cannot index with {part}: {error}.") from None
     return (positions.start, len(positions), positions.step) if positions else (0, 0, 1)
 
 
@@ -122,7 +123,8 @@ def _select(x: Tensor, key: Any) -> _Selection:
             lengths += whole if whole or part is ... else (1,)
     if advanced and advanced[-1] - advanced[0] >= len(advanced):
         destination = 0
-    return _Selection(tuple(window), tuple(lengths), indices, axes, destination, not lengths and not ellipses)
+    is_element = len(lengths) == len(indices) and not ellipses and not any(index.shape for index in indices)
+    return _Selection(tuple(window), tuple(lengths), indices, axes, destination, is_element)
 
 
 def _basic_view(x: Tensor, selection: _Selection) -> Tensor:
@@ -141,10 +143,26 @@ def _index_shape(selection: _Selection) -> Shape:
 
 def getitem(x: Tensor, key: Any) -> Tensor:
     selection = _select(x, key)
-    if selection.is_element:
-        return apply(RESHAPE, apply(SLICE, x, window=selection.window), shape=())
     if not selection.indices:
+        if selection.is_element:
+            return apply(RESHAPE, apply(SLICE, x, window=selection.window), shape=())
         return _basic_view(x, selection)
+    parts = key if isinstance(key, tuple) else (key,)
+    scalars = sum(isinstance(part, Tensor) and not _is_mask(part) and acts_as_scalar(part) for part in parts)
+    if scalars == len(selection.indices) and not selection.is_element:
+        return _view_at(_basic_view(x, selection), selection.indices)
+    return _gather(x, selection)
+
+
+def _view_at(x: Tensor, indices: list[Tensor]) -> Tensor:
+    """A scalar such as `argmax` gives is an integer to NumPy, so what it selects is a view."""
+    positions = tuple(index._value for index in indices)
+    layout = Layout(layout_of(x).axes[len(indices) :])
+    origin = Origin(x, GATHER, {}, lambda old, new, _: (SCATTER, [old, new, *positions], {}), layout, positions)
+    return tie(apply(GATHER, x, *indices), origin)
+
+
+def _gather(x: Tensor, selection: _Selection) -> Tensor:
     count, start = len(_index_shape(selection)), selection.destination
     gathered = apply(GATHER, _basic_view(x, selection), *selection.indices)
     return moveaxis(gathered, range(count), range(start, start + count)) if start else gathered
@@ -157,6 +175,8 @@ def _for_writing(new: TensorLike, dtype: DType) -> Tensor:
 
 
 def setitem(x: Tensor, key: Any, new: TensorLike) -> None:
+    # The write travels through a view, which only an array can have.
+    prepare_write(as_array(x))
     with Override(device=x.device):
         source = _for_writing(new, x.dtype)
         mask = None if isinstance(key, tuple) or source.size != 1 else _as_index(key)
@@ -184,7 +204,7 @@ def take(x: TensorLike, indices: TensorLike, /, *, axis: int | None = None) -> T
     """The elements at `indices` along `axis`, or of the flattened tensor if there is no axis."""
     x = reshape(x, -1) if axis is None else as_tensor(x)
     before = (slice(None),) * as_axis("take", axis or 0, x.ndim)
-    return getitem(x, (*before, _integers("take", indices)))
+    return _gather(x, _select(x, (*before, _integers("take", indices))))
 
 
 def take_along_axis(x: TensorLike, indices: TensorLike, /, *, axis: int = -1) -> Tensor:

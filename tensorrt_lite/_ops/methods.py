@@ -12,7 +12,7 @@ from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._ops import arithmetic, creation, indexing, logic, reductions, shaping, transcendental
 from tensorrt_lite._ops.products import matmul
 from tensorrt_lite._ops.shortcuts import Binary
-from tensorrt_lite._ops.views import acts_as_scalar, as_array, write
+from tensorrt_lite._ops.views import acts_as_scalar, as_array, layout_of, prepare_write, write
 from tensorrt_lite.errors import DTypeError, ShapeError
 
 OPERATORS: dict[str, Binary] = {
@@ -34,10 +34,10 @@ OPERATORS: dict[str, Binary] = {
 
 def fit_result(name: str, result: Tensor, target: Tensor) -> Tensor:
     """`result` in the dtype of the `target` that it is written to, under NumPy's rules for `+=`."""
-    if result.shape != target.shape:
-        raise ShapeError(f"{name}: a result of shape {result.shape} cannot be written to {describe(target)}.")
     if result.dtype != target.dtype and not np.can_cast(result.dtype, target.dtype, "same_kind"):
         raise DTypeError(f"{name}: a {result.dtype} result cannot be written to {describe(target)}. Use astype.")
+    if result.shape != target.shape:
+        raise ShapeError(f"{name}: a result of shape {result.shape} cannot be written to {describe(target)}.")
     return logic.cast(result, target.dtype, result.device)
 
 
@@ -47,6 +47,7 @@ def _reflected(function: Binary) -> Binary:
 
 def _in_place(function: Any) -> Binary:
     def update(x: Tensor, other: TensorLike, /) -> Tensor:
+        prepare_write(x)
         result: Tensor = function(x, other)
         if acts_as_scalar(x):
             peek_scope().interpreter.note_write(x)
@@ -78,6 +79,15 @@ def _reshape(x: Tensor, *shape: Any) -> Tensor:
 def _transpose(x: Tensor, *axes: Any) -> Tensor:
     order = _spread(axes) if axes else None
     return shaping.permute_dims(x, range(x.ndim - 1, -1, -1) if order is None else order)
+
+
+def _ravel(x: Tensor) -> Tensor:
+    # Unlike `reshape`, NumPy's `ravel` copies whatever has gaps.
+    return shaping.reshape(x, -1, copy=None if layout_of(x).is_dense else True)
+
+
+def _contains(x: Tensor, element: TensorLike) -> bool:
+    return bool(reductions.any(x == element))
 
 
 def _copy(x: Tensor) -> Tensor:
@@ -115,6 +125,7 @@ _ATTRIBUTES: dict[str, Any] = {
     "__pos__": arithmetic.positive,
     "__abs__": arithmetic.abs,
     "__invert__": logic.bitwise_invert,
+    "__contains__": _contains,
     "__getitem__": indexing.getitem,
     "__setitem__": indexing.setitem,
     "__copy__": _copy,
@@ -125,12 +136,12 @@ _ATTRIBUTES: dict[str, Any] = {
     "imag": property(arithmetic.imag),
     "astype": logic.astype,
     "clip": arithmetic.clip,
-    "conj": arithmetic.conj,
+    "conj": lambda x: arithmetic.conj(x) if x.dtype.kind == "c" else arithmetic.real(x),
     "copy": _copy,
     "cumprod": _flat_by_default(reductions.cumulative_prod),
     "cumsum": _flat_by_default(reductions.cumulative_sum),
     "flatten": lambda x: shaping.reshape(x, -1, copy=True),
-    "ravel": lambda x: shaping.reshape(x, -1),
+    "ravel": _ravel,
     "reshape": _reshape,
     "squeeze": shaping.squeeze,
     "std": _with_ddof(reductions.std),

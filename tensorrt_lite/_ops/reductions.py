@@ -157,7 +157,7 @@ _ARGMAX, _ARGMIN = _position_of("argmax"), _position_of("argmin")
 
 
 def _find(op: Op, x: Tensor, axis: int | None, keepdims: bool) -> Tensor:
-    axes = as_axes(op.name, axis, x.ndim)
+    axes = tuple(range(x.ndim)) if axis is None else (as_axis(op.name, axis, x.ndim),)
     found = apply(op, reshape(x, -1), axis=0) if axis is None else apply(op, x, axis=axes[0])
     return _with_kept_axes(found, x.shape, axes) if keepdims else found
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.layout import Window
 from tensorrt_lite._base.shapes import (
     Axes,
@@ -23,10 +24,10 @@ from tensorrt_lite._base.shapes import (
 )
 from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.op import Like, Op, Params, example
-from tensorrt_lite._core.tensor import Tensor, TensorLike
+from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.logic import cast
-from tensorrt_lite._ops.views import Put, as_view
+from tensorrt_lite._ops.views import Put, as_view, origin_of
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite.errors import ArgumentError, ShapeError
 
@@ -56,8 +57,8 @@ def reshape(x: TensorLike, /, shape: int | Shape, *, copy: bool | None = None) -
     if copy:
         return apply(RESHAPE, x, shape=lengths)
     result = _take_view(x, RESHAPE, lambda old, new, _: (RESHAPE, [new], {"shape": old.shape}), shape=lengths)
-    if copy is False and type(x) is Tensor and not hasattr(result, "_origin"):
-        raise ArgumentError(f"reshape(copy=False): this view cannot take shape {lengths} without a copy.")
+    if copy is False and origin_of(result) is None and (origin_of(x) is not None or x.device is None):
+        raise ArgumentError(f"reshape(copy=False): this input cannot take shape {lengths} without a copy.")
     return result
 
 
@@ -235,7 +236,8 @@ def roll(x: TensorLike, /, shift: int | Sequence[int], axis: Axes = None) -> Ten
     if len(amounts) != len(axes) and 1 not in (len(amounts), len(axes)):
         raise ArgumentError(f"roll: expected one shift or a shift for each axis, got {shift} and {axis}.")
     shifts = [0] * x.ndim
-    for amount, position in itertools.zip_longest(amounts, axes, fillvalue=min(amounts, axes, key=len)[0]):
+    pairs = itertools.product(amounts, axes) if len(amounts) != len(axes) else zip(amounts, axes, strict=True)
+    for amount, position in pairs:
         shifts[as_axis("roll", position, x.ndim)] += amount
     return apply(ROLL, x, shifts=tuple(by % max(n, 1) for by, n in zip(shifts, x.shape, strict=True)))
 
@@ -254,8 +256,17 @@ CONCAT = Op(
 )
 
 
+def _as_part(x: Tensor, shape: Shape, dtype: DType) -> Tensor:
+    """An input of `concat`. Host data stays on the host, so that it has no say in where the op runs."""
+    if x.device is None and type(data := x._value.data) is np.ndarray:
+        return wrap(Value(data.reshape(shape).astype(dtype, copy=False), None))
+    return cast(x if x.shape == shape else apply(RESHAPE, x, shape=shape), dtype)
+
+
 def concat(arrays: Sequence[TensorLike], /, *, axis: int | None = 0) -> Tensor:
-    parts = [as_tensor(part) if axis is not None else reshape(part, -1) for part in arrays]
+    parts = [as_tensor(part) for part in arrays]
+    if axis is None:
+        parts = [_as_part(part, (part.size,), part.dtype) for part in parts]
     if not parts:
         raise ArgumentError("concat: expected at least one tensor.")
     along = as_axis("concat", axis or 0, parts[0].ndim)
@@ -264,11 +275,12 @@ def concat(arrays: Sequence[TensorLike], /, *, axis: int | None = 0) -> Tensor:
         raise ShapeError(f"concat: shapes may differ on axis {along} only, got {shapes}.")
     dtype = np.result_type(*{part.dtype for part in parts})
     starts = (0, *itertools.accumulate(part.shape[along] for part in parts))
-    return apply(CONCAT, *[cast(part, dtype) for part in parts], axis=along, starts=starts)
+    return apply(CONCAT, *[_as_part(part, part.shape, dtype) for part in parts], axis=along, starts=starts)
 
 
 def stack(arrays: Sequence[TensorLike], /, *, axis: int = 0) -> Tensor:
     parts = [as_tensor(part) for part in arrays]
     if len(shapes := dict.fromkeys(part.shape for part in parts)) != 1:
         raise ShapeError(f"stack: expected one or more tensors of the same shape, got {list(shapes)}.")
-    return concat([expand_dims(part, axis) for part in parts], axis=axis)
+    shape, along = parts[0].shape, as_axis("stack", axis, parts[0].ndim + 1)
+    return concat([_as_part(part, (*shape[:along], 1, *shape[along:]), part.dtype) for part in parts], axis=along)

@@ -14,7 +14,7 @@ from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._core.scope import peek_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._core.value import Value
-from tensorrt_lite.errors import ArgumentError
+from tensorrt_lite.errors import ArgumentError, GradientCutError
 
 # Given the parent's value, the view's new value and the view's params: the op that gives the parent's new one.
 Put: TypeAlias = Callable[[Value, Value, Params], tuple[Op, list[Value], Params]]
@@ -27,6 +27,8 @@ class Origin(NamedTuple):
     put: Put | None
     # Where NumPy would keep the elements, which decides whether a later reshape is a view or a copy.
     layout: Layout | None
+    # The op's inputs after the parent, such as a position that is only known as a tensor.
+    operands: tuple[Value, ...] = ()
 
 
 def origin_of(tensor: Tensor) -> Origin | None:
@@ -35,15 +37,20 @@ def origin_of(tensor: Tensor) -> Origin | None:
 
 def as_view(parent: TensorLike, view: Tensor, op: Op, params: Params, put: Put | None) -> Tensor:
     """Tie `view`, which `op` took, to `parent`. With no `put` it is read-only."""
-    if type(parent) is not Tensor:
+    # What is taken from a variable, from host data or from a scalar is taken from a copy.
+    if type(parent) is not Tensor or parent.device is None or acts_as_scalar(parent):
         return view
     layout = None
-    if op.view is not None and (origin := origin_of(parent)) is not None:
-        layout = op.view(_layout(parent, origin), **params)
+    if op.view is not None and origin_of(parent) is not None:
+        layout = op.view(layout_of(parent), **params)
         if layout is None:
             return view
+    return tie(view, Origin(parent, op, params, put, layout))
+
+
+def tie(view: Tensor, origin: Origin) -> Tensor:
     handle: Any = view
-    handle._origin = Origin(parent, op, params, put, layout)
+    handle._origin, parent = origin, origin.parent
     views = getattr(parent, "_views", None)
     if views is None:
         views = parent._views = {}  # type: ignore[attr-defined]
@@ -52,11 +59,12 @@ def as_view(parent: TensorLike, view: Tensor, op: Op, params: Params, put: Put |
     return view
 
 
-def _layout(view: Tensor, origin: Origin) -> Layout:
-    if origin.layout is not None:
+def layout_of(tensor: Tensor) -> Layout:
+    origin = origin_of(tensor)
+    if origin is not None and origin.layout is not None:
         return origin.layout
-    if origin.op.view is None:
-        return Layout.dense(view.shape)
+    if origin is None or origin.op.view is None:
+        return Layout.dense(tensor.shape)
     return origin.op.view(Layout.dense(origin.parent.shape), **origin.params)  # type: ignore[no-any-return]
 
 
@@ -77,6 +85,43 @@ def acts_as_scalar(tensor: Tensor) -> bool:
     return not tensor.shape and not hasattr(tensor, "_is_array") and origin_of(tensor) is None
 
 
+def note_watched(tensor: Tensor) -> None:
+    """A tape follows this tensor's own value, whether or not it follows what the tensor is a view of."""
+    if origin_of(tensor) is not None:
+        tensor._is_watched = True  # type: ignore[attr-defined]
+
+
+def _family(root: Tensor) -> list[Tensor]:
+    """`root` and its live views, each after its parent."""
+    members = [root]
+    for parent in members:
+        references = list(getattr(parent, "_views", {}).values())
+        members += [view for reference in references if (view := reference()) is not None]
+    return members
+
+
+def prepare_write(tensor: Tensor) -> None:
+    """Call this before computing a new value for `tensor` from its old one.
+
+    It makes the root's value depend on its watched views, whose gradient would else be cut when they are
+    taken again.
+    """
+    interpreter = peek_scope().interpreter
+    if interpreter.recorders == ():
+        return
+    watched = [(view, view._value) for view in _family(root_of(tensor)) if getattr(view, "_is_watched", False)]
+    for view, value in watched:
+        if interpreter.is_differentiating(value):
+            try:
+                write(view, value)
+            except ArgumentError:
+                raise GradientCutError(
+                    "This write would cut the gradient of a watched, read-only view of the same tensor. "
+                    "Watch a .copy() of the view instead."
+                ) from None
+        view._is_watched = False  # type: ignore[attr-defined]
+
+
 def write(tensor: Tensor, value: Value) -> None:
     """Give `tensor` a value of its own shape and dtype that no other handle holds."""
     while (origin := origin_of(tensor)) is not None:
@@ -88,13 +133,11 @@ def write(tensor: Tensor, value: Value) -> None:
     if value.device is not tensor.device:
         value = copy_value(value, tensor.device)
     # Every op comes first, so that an error leaves all handles as they were.
-    updates = [(tensor, value)]
-    for parent, parent_value in updates:
-        for reference in list(getattr(parent, "_views", {}).values()):
-            if (view := reference()) is not None:
-                _, op, params, _, _ = view._origin
-                updates.append((view, apply_placed(op, [parent_value], params, view.device)[0]))
+    family, values = _family(tensor), {id(tensor): value}
+    for view in family[1:]:
+        parent, op, params, _, _, operands = view._origin  # type: ignore[attr-defined]
+        (values[id(view)],) = apply_placed(op, [values[id(parent)], *operands], params, view.device)
     interpreter = peek_scope().interpreter
-    for handle, new_value in updates:
+    for handle in family:
         interpreter.note_write(handle)
-        handle._value = new_value
+        handle._value = values[id(handle)]
