@@ -126,6 +126,28 @@ GUARDED = [
         "import threading; t = threading.local(); t.k = 2.0\nh = lambda o: o.k\nf = lambda x: x * h(t)",
         "t.k = 3.0",
     ),
+    case(
+        "singledispatch",
+        "k = 2.0\nh = functools.singledispatch(lambda a: 1.0); h.register(int, lambda a: k)\nf = lambda x: x * h(1)",
+        "k = 3.0",
+    ),
+    case(
+        "property's setter",
+        """
+        k, v = 2.0, rt.Variable(vector(0.0))
+        class S: p = property(fset=lambda self, x: v.assign(x * k))
+        s = S()
+        def f(x):
+            s.p = x
+            return rt.asarray(v)
+        """,
+        "k = 3.0",
+    ),
+    case(
+        "a container's own update",
+        "k = 2.0\nclass D(dict):\n def update(self, x): return x * k\nd = D()\nf = lambda x: d.update(x)",
+        "k = 3.0",
+    ),
     with_layer("method", "f = m.forward", "m.k = 3.0"),
     with_layer("callable object", "f = m", "m.k = 3.0"),
     with_layer("property", "f = lambda x: x * m.twice", "m.k = 3.0"),

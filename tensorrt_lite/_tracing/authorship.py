@@ -38,6 +38,9 @@ class UserCode:
         self._home = _package_of(getattr(inspect.unwrap(function), "__module__", ""))
         self._verdicts: dict[str, bool] = {}
 
+    def has_function(self, thing: Any) -> bool:
+        return isinstance(thing, FunctionType) and self.has_module(thing.__globals__)
+
     def has_class(self, kind: type) -> bool:
         return self.has_module(getattr(sys.modules.get(kind.__module__), "__dict__", {}))
 

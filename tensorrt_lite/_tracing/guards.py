@@ -57,6 +57,7 @@ class Guards:
         self._roots = {id(root): root for root in roots}
         # A tensor is left out, so that an old one is not kept alive.
         self._links = [x._replace(found=_TensorLike(x.found)) if type(x.found) is Tensor else x for x in links]
+        self._holder_ids = {id(link.holder) for link in self._links}
         self._tensors: list[Link] = []
         self._by_identity: list[tuple[Callable[[Any, Any], Any], Any, Any, Any]] = []
         self._by_value: list[Link] = []
@@ -74,6 +75,9 @@ class Guards:
     def keep(self, holder: Any) -> None:
         """Let no equal container take the place of `holder`."""
         self._roots[id(holder)] = holder
+
+    def reads(self, holder_id: int) -> bool:
+        return holder_id in self._holder_ids
 
     def check(self) -> list[Tensor] | str:
         """The tensors that are reached now, or what has changed."""

@@ -62,6 +62,7 @@ class Reach:
         self._loose: dict[tuple[Steps, Use], None] = {}
         self._chains: dict[Chain, None] = {}
         self._stored: set[str] = set()
+        self._stored_into: list[tuple[Any, str]] = []
         # A queue in place of recursion, since users' objects can be linked to any depth.
         self._jobs: deque[Callable[[], None]] = deque()
         self._later(self._call, function, tuple(arguments), "the function")
@@ -71,6 +72,7 @@ class Reach:
             self._jobs.popleft()()
             if not self._jobs:
                 self._loosen_after_stores()
+                self._follow_setters()
 
     def _later(self, job: Callable[..., None], *args: Any) -> None:
         self._jobs.append(functools.partial(job, *args))
@@ -115,6 +117,7 @@ class Reach:
         if len(steps) == 2 and steps[0] == GET and not steps[1].is_attribute and _has_plain_get(thing):
             steps = steps[1:]
         if not steps and use is Use.WRITTEN:
+            self._stored_into.append((thing, path))
             for name in _WRITERS:
                 if isinstance(inspect.getattr_static(thing, name, None), FunctionType):
                     self._method(thing, name, path)
@@ -144,7 +147,7 @@ class Reach:
             self._computed_attribute(thing, steps, use, path, guards_absence=guards_absence)
         elif _is_stored(static, thing, name):
             self._step(read_attribute, thing, name, rest, use, where)
-        elif not (isinstance(thing, CONTAINERS) and name in _ADDS_WITHOUT_READING):
+        elif not (isinstance(thing, CONTAINERS) and name in _ADDS_WITHOUT_READING) or self._users.has_function(static):
             self._add_loose(rest, use)
             self._method(thing, name, path)
 
@@ -163,8 +166,7 @@ class Reach:
 
     def _may_ask_for_guesses(self, thing: Any) -> bool:
         """A user's `__getattr__` is read instead. One that answers to any name, as a mock's does, has no end."""
-        hook = inspect.getattr_static(thing, "__getattr__", None)
-        is_read = isinstance(hook, FunctionType) and self._users.has_module(hook.__globals__)
+        is_read = self._users.has_function(inspect.getattr_static(thing, "__getattr__", None))
         return not (is_read or isinstance(thing, CONTAINERS)) and read_attribute(thing, "no_such_name") is MISSING
 
     # Exposed objects and loose chains
@@ -248,6 +250,13 @@ class Reach:
                 code = member.fget if isinstance(member, property) else getattr(member, "func", member)
                 self._call(code, () if thing is owner else (thing,), path)
 
+    def _follow_setters(self) -> None:
+        for thing, path in (*self._stored_into, *self._exposed):
+            for kind in type(thing).__mro__:
+                for name in sorted(self._stored & vars(kind).keys()):
+                    if isinstance(member := vars(kind)[name], property):
+                        self._call(member.fset, (thing,), path)
+
     def _call(self, function: Any, arguments: tuple[Any, ...], path: str) -> None:
         """Follow a callable whose first arguments are known."""
         if not self._is_new((id(function), *map(id, arguments)), (function, arguments)):
@@ -259,7 +268,7 @@ class Reach:
             self._link_tensors(function.args, f"{path}.args")
             self._call(function.func, (*function.args, *arguments), path)
             self._expose(function.keywords, f"{path}.keywords")
-        elif isinstance(function, FunctionType) and self._users.has_module(function.__globals__):
+        elif self._users.has_function(function):
             self._scan(function, arguments)
         elif is_ours(function) and _wrapped(function) is not None:
             self._call(_wrapped(function), arguments, path)
@@ -307,6 +316,9 @@ def _held_by(function: Any) -> list[Any]:
         return [function.__self__] if is_read else []
     cells = function.__closure__ if isinstance(function, FunctionType) else None
     held = [read_attribute(cell, "cell_contents") for cell in cells or ()]
+    if cells and "dispatch" in vars(function):
+        # What is registered with `functools.singledispatch`.
+        return [vars(function).get("registry"), _wrapped(function)]
     return [_wrapped(function), *[x for x in held if isinstance(x, FunctionType)]]
 
 

@@ -54,7 +54,7 @@ class Results:
                 changed[place] = copy.copy(container)
 
         leaves: list[Any] = []
-        self._changes_containers = bool(changed)
+        self.changed_containers = list(changed)
         self._structure = _flatten_new((recording.result, changed) if changed else recording.result, known, leaves)
         # How many tensors that the caller can hold have each root.
         holders = {id(x): x for x in (*leaves, *inside) if type(x) is Tensor}
@@ -103,7 +103,7 @@ class Results:
             for kind, source in self._sources
         ]
         result = tree.unflatten(self._structure, leaves)
-        if not self._changes_containers:
+        if not self.changed_containers:
             return result
         result, changed = result
         for place, contents in changed.items():

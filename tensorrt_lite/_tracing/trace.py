@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple, final
 
+from tensorrt_lite._base import tree
 from tensorrt_lite._compiler.graph import Symbol
 from tensorrt_lite._core.cell import Locked
 from tensorrt_lite._core.scope import Scope
@@ -130,8 +131,12 @@ class Trace:
                 return "a tensor with no axes that it updates is now of the other kind, scalar or array"
         return Match(handles, numbers)
 
-    def writes_to_shared_memory(self, handles: Sequence[Tensor]) -> bool:
-        """Whether a write would show in another input, through a view that the trace does not know of."""
+    def writes_to_shared_memory(self, handles: Sequence[Tensor], arguments: Arguments) -> bool:
+        """Whether a write would show in another input, through a view or a container that the trace saw as two."""
+        if changed := self._results.changed_containers:
+            ids = [id(container) for container, _ in tree.containers(arguments.nest, arguments.structure)]
+            if any(ids.count(ids[place]) > 1 or self._guards.reads(ids[place]) for place in changed):
+                return True
         if not self._writes:
             return False
         traced = {id(handle) for _, handle in self._identities}
@@ -146,6 +151,7 @@ class Trace:
         handles, numbers = match
         interpreter = scope.interpreter
         for place, _ in self._writes:
+            _check_writable(handles[place])
             prepare_write(handles[place])
         with self._lock:
             inputs = gather(self._sources, handles, numbers, interpreter)
@@ -162,6 +168,14 @@ class Trace:
         for (store, holder, key), kind, source in self._stores:
             store(holder, key, handles[source] if kind == "handle" else numbers[source] if kind == "number" else source)
         return self._results.build(outputs[: self._first_cell_output], handles, numbers, arguments)
+
+
+def _check_writable(tensor: Tensor) -> None:
+    """Raise the error of a read-only view before any state has changed."""
+    while (origin := origin_of(tensor)) is not None:
+        if origin.put is None:
+            write(tensor, tensor._value)
+        tensor = origin.parent
 
 
 def _roots_written(recording: Recording) -> list[int]:

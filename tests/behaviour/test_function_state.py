@@ -155,6 +155,28 @@ def test_changes_to_containers_reach_the_caller():
     assert step.trace_count == 1
 
 
+@pytest.mark.parametrize("is_passed_twice", [True, False])
+def test_a_changed_container_that_is_seen_by_two_names(is_passed_twice):
+    state = {"w": vector()}
+
+    @rt.function
+    def f(first, second):
+        first["w"] = first["w"] * 2
+        return (second or state)["w"]
+
+    with pytest.warns(PerformanceWarning, match="share memory"):
+        assert_equal(f(state, state if is_passed_twice else None), vector() * 2)
+    assert_equal(state["w"], vector() * 2)
+
+
+def test_a_write_to_a_read_only_argument_commits_nothing():
+    count = rt.Variable(0)
+    f = rt.function(lambda a: (count.assign_add(1), increment(a)))
+    with pytest.raises(ValueError, match="read-only"):
+        f(rt.broadcast_to(rt.ones(1), (3,)))
+    assert count.item() == 0
+
+
 def test_a_python_error_undoes_every_write():
     w, v = vector(), rt.Variable(vector())
 
