@@ -93,6 +93,8 @@ def _select(x: Tensor, key: Any) -> _Selection:
     lengths: list[int] = []
     indices: list[Tensor] = []
     axes: list[int] = []
+    # The place among `indices`, and the axis of `x`, of each index that may be out of range.
+    unchecked: list[tuple[int, int]] = []
     # Beside an index tensor, a plain integer counts as one too in deciding where the result's axes go.
     advanced: list[int] = []
     destination = 0
@@ -116,13 +118,20 @@ def _select(x: Tensor, key: Any) -> _Selection:
             if _is_mask(part):
                 indices += _positions_in(part, whole)
             elif part is not ...:
-                indices.append(_checked(part, x, axis))
+                unchecked.append((len(indices), axis))
+                indices.append(part)
             axes += range(len(lengths), len(lengths) + len(indices) - len(axes))
             window += [(0, length, 1) for length in whole]
             # A mask with no axes indexes a new axis of length 1.
             lengths += whole if whole or part is ... else (1,)
     if advanced and advanced[-1] - advanced[0] >= len(advanced):
         destination = 0
+    is_empty = bool(indices) and 0 in _index_shape(indices)
+    for place, axis in unchecked:
+        # As in NumPy, positions that are broadcast to nothing are never looked at.
+        index = indices[place]
+        is_unused = is_empty and index.shape
+        indices[place] = as_tensor(np.zeros(index.shape, np.int64)) if is_unused else _checked(index, x, axis)
     is_element = len(lengths) == len(indices) and not ellipses and not any(index.shape for index in indices)
     return _Selection(tuple(window), tuple(lengths), indices, axes, destination, is_element)
 
@@ -134,9 +143,9 @@ def _basic_view(x: Tensor, selection: _Selection) -> Tensor:
     return view if selection.axes == leading else moveaxis(view, selection.axes, leading)
 
 
-def _index_shape(selection: _Selection) -> Shape:
+def _index_shape(indices: list[Tensor]) -> Shape:
     try:
-        return broadcast("indexing", *[index.shape for index in selection.indices])
+        return broadcast("indexing", *[index.shape for index in indices])
     except ShapeError as error:
         raise IndexingError(str(error)) from None
 
@@ -163,7 +172,7 @@ def _view_at(x: Tensor, indices: list[Tensor]) -> Tensor:
 
 
 def _gather(x: Tensor, selection: _Selection) -> Tensor:
-    count, start = len(_index_shape(selection)), selection.destination
+    count, start = len(_index_shape(selection.indices)), selection.destination
     gathered = apply(GATHER, _basic_view(x, selection), *selection.indices)
     return moveaxis(gathered, range(count), range(start, start + count)) if start else gathered
 
@@ -187,7 +196,7 @@ def setitem(x: Tensor, key: Any, new: TensorLike) -> None:
             return
         selection = _select(x, key)
         view = _basic_view(x, selection)
-        index_shape, start = _index_shape(selection), selection.destination if selection.indices else 0
+        index_shape, start = _index_shape(selection.indices), selection.destination if selection.indices else 0
         rest = view.shape[len(selection.axes) :]
         shape = (*rest[:start], *index_shape, *rest[start:])
         while source.ndim > len(shape) and source.shape[0] == 1:
