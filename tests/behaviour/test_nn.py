@@ -1,0 +1,105 @@
+"""The functions of `nn`, and their gradients, against PyTorch."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tensorrt_lite as rt
+from tensorrt_lite import nn
+from tests.support import assert_close, assert_equal
+
+LABELS = np.array([[4, 0, 4], [1, 2, 3]])
+QKV = [(2, 2, 3, 4), (2, 2, 5, 4), (2, 2, 5, 3)]
+CASES = {
+    "relu": (nn.relu, F.relu, [(3, 5)]),
+    "gelu": (nn.gelu, F.gelu, [(3, 5)]),
+    "gelu-tanh": (lambda x: nn.gelu(x, True), lambda x: F.gelu(x, approximate="tanh"), [(3, 5)]),
+    "softmax": (lambda x: nn.softmax(x, 0), lambda x: F.softmax(x, 0), [(3, 5)]),
+    "log_softmax": (nn.log_softmax, lambda x: F.log_softmax(x, -1), [(3, 5)]),
+    "layer_norm": (nn.layer_norm, lambda x, w, b: F.layer_norm(x, (3, 5), w, b), [(2, 3, 5), (3, 5), (3, 5)]),
+    "layer_norm-bare": (
+        lambda x: nn.layer_norm(x, None, None, 0.1),
+        lambda x: F.layer_norm(x, (5,), eps=0.1),
+        [(3, 5)],
+    ),
+    "cross_entropy": (
+        lambda x: nn.cross_entropy(x, LABELS),
+        lambda x: F.cross_entropy(x.movedim(-1, 1), torch.from_numpy(LABELS)),
+        [(2, 3, 5)],
+    ),
+    "attention": (nn.attention, F.scaled_dot_product_attention, QKV),
+    "attention-causal": (
+        lambda *xs: nn.attention(*xs, causal=True),
+        lambda *xs: F.scaled_dot_product_attention(*xs, is_causal=True),
+        QKV,
+    ),
+}
+
+
+@pytest.mark.parametrize(("dtype", "is_traced"), [("float64", False), ("float16", False), ("float32", True)])
+@pytest.mark.parametrize("name", CASES)
+def test_values_and_gradients(name, dtype, is_traced):
+    ours, theirs, shapes = CASES[name]
+    random = np.random.default_rng(0)
+    arrays = [(2 * random.standard_normal(shape)).astype(dtype) for shape in shapes]
+    inputs = [torch.tensor(array, dtype=torch.float64, requires_grad=True) for array in arrays]
+    expected = theirs(*inputs)
+    upstream = np.asarray(random.standard_normal(expected.shape), dtype)
+    expected.backward(torch.tensor(upstream, dtype=torch.float64))
+
+    def both(tensors):
+        with rt.GradientTape() as tape:
+            tape.watch(tensors)
+            result = ours(*tensors)
+        return [result, *tape.gradient(result, tensors, upstream)]
+
+    results = (rt.function(both) if is_traced else both)([rt.asarray(array) for array in arrays])
+    for actual, wanted in zip(results, [expected.detach(), *[x.grad for x in inputs]], strict=True):
+        assert_close(actual, wanted.numpy().astype(dtype), ulps=1 if dtype == "float16" else 16)
+
+
+@pytest.mark.parametrize("name", ["gelu", "softmax", "log_softmax", "layer_norm-bare", "cross_entropy"])
+def test_second_derivatives(name):
+    ours, _, (shape,) = CASES[name]
+    rt.check_gradients(ours, [np.random.default_rng(0).standard_normal(shape)], order=2)
+
+
+def test_extreme_logits():
+    logits = np.float32([[1e4, 0, -np.inf], [-1e30, -1e30, -np.inf]])
+    assert_equal(nn.softmax(logits), np.float32([[1, 0, 0], [0.5, 0.5, 0]]))
+    assert_equal(nn.log_softmax(logits)[0], np.float32([0, -1e4, -np.inf]))
+    loss, gradient = rt.value_and_grad(nn.cross_entropy)(logits, [1, 0])
+    assert_close(loss, np.float32((1e4 + np.log(2)) / 2))
+    assert_close(gradient, np.float32([[0.5, -0.5, 0], [-0.25, 0.25, 0]]))
+
+
+def test_layer_norm_keeps_its_digits_far_from_zero():
+    assert_close(nn.layer_norm(np.float32([9999, 10001]), None, None, eps=0), np.float32([-1, 1]))
+
+
+def test_integers_and_empty_inputs():
+    assert_equal(nn.relu(np.int8([-1, 2])), np.int8([0, 2]))
+    assert_equal(nn.softmax([3, 3]), [0.5, 0.5])
+    assert nn.softmax(rt.zeros((2, 0))).shape == nn.log_softmax(rt.zeros((2, 0))).shape == (2, 0)
+
+
+@pytest.mark.parametrize(
+    ("call", "kind"),
+    [
+        (lambda x: nn.cross_entropy(x, [0, 3]), IndexError),
+        (lambda x: nn.cross_entropy(x, [0, -1]), IndexError),
+        (lambda x: rt.function(nn.cross_entropy)(x, np.array([0, 3])), IndexError),
+        (lambda x: nn.cross_entropy(x, [0.0, 1.0]), TypeError),
+        (lambda x: nn.cross_entropy(x, [[0], [1]]), ValueError),
+        (lambda x: nn.layer_norm(x, np.ones(2), None), ValueError),
+        (lambda x: nn.layer_norm(x, np.ones(3), np.ones(1)), ValueError),
+        (lambda x: nn.attention(x, x, x.T), ValueError),
+        (lambda x: nn.softmax(x, 2), IndexError),
+        (lambda x: nn.gelu(x * 1j), TypeError),
+    ],
+)
+def test_bad_inputs(call, kind):
+    with pytest.raises(kind) as raised:
+        call(rt.ones((2, 3))).numpy()
+    assert isinstance(raised.value, rt.errors.Error)
