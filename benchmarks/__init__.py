@@ -1,1 +1,1 @@
-"""Races tensorrt_lite against PyTorch and JAX on the CPU: see `python -m benchmarks --help`."""
+"""Races tensorrt_lite against its peers, on the CPU or a GPU: see `python -m benchmarks --help`."""

@@ -1,49 +1,67 @@
-"""Race tensorrt_lite against PyTorch and JAX on the CPU. The ratio is the fastest peer's time over ours.
+"""Race tensorrt_lite against PyTorch and JAX on the CPU, or with --gpu against bare CuPy and PyTorch.
 
-The exit status is 1 if results differ or tensorrt_lite cannot run. A missed target is only reported.
+The ratio is the fastest peer's time over ours. The exit status is 1 if results differ, if tensorrt_lite cannot
+run, or if a GPU target cannot be measured. A missed target is only reported.
 """
 
 import argparse
-import json
 import sys
 from dataclasses import asdict
 from pathlib import Path
 
 from . import report
-from .contenders import CONTENDERS, OURS
+from .contenders import CONTENDERS, GPU_CONTENDERS, OURS
 from .figures import measure_figures
+from .gpu import run as gpu_run
+from .gpu import workloads as gpu_workloads
 from .race import run_race
 from .workloads import NAMES, select
 
 
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(NAMES)} (default: all)")
+    gpu_only = ", ".join(name for name in gpu_workloads.NAMES if name not in NAMES)
+    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(NAMES)}; with --gpu also {gpu_only}")
+    parser.add_argument("--gpu", action="store_true", help="race on the first GPU, and fail if there is none")
     parser.add_argument("--odd", action="store_true", help="use nearby odd sizes")
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
-    parser.add_argument("--rounds", type=int, default=7, help="turns for each contender (default: 7)")
-    parser.add_argument("--no-other", action="store_true", help="skip the table of other figures")
+    parser.add_argument("--contenders", nargs="+", choices=list(dict.fromkeys(CONTENDERS + GPU_CONTENDERS)))
+    parser.add_argument("--rounds", type=int, help="turns for each contender (default: 7, or 5 with --gpu)")
+    parser.add_argument("--minutes", type=float, default=8, help="with --gpu, the time to finish in (default: 8)")
+    parser.add_argument("--no-other", action="store_true", help="skip the CPU's table of other figures")
     parser.add_argument("--json", type=Path, metavar="PATH", help="also write the results to this file")
     arguments = parser.parse_args()
-    if unknown := [name for name in arguments.workloads if name not in NAMES]:
-        parser.error(f"unknown workload {unknown[0]!r}: choose from {', '.join(NAMES)}")
+    names, contenders, rounds = (gpu_workloads.NAMES, GPU_CONTENDERS, 5) if arguments.gpu else (NAMES, CONTENDERS, 7)
+    for kind, chosen, known in (
+        ("workload", arguments.workloads, names),
+        ("contender", arguments.contenders, contenders),
+    ):
+        if unknown := [name for name in chosen or () if name not in known]:
+            parser.error(f"unknown {kind} {unknown[0]!r}: choose from {', '.join(known)}")
+    arguments.workloads = arguments.workloads or names
+    arguments.contenders = [name for name in contenders if name in (arguments.contenders or contenders)]
+    arguments.rounds = rounds if arguments.rounds is None else arguments.rounds
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
+    if not arguments.minutes >= 1:
+        parser.error("--minutes must be at least 1")
     return arguments
 
 
 def main() -> int:
     arguments = _parse_arguments()
-    workloads = [select(name, odd=arguments.odd) for name in arguments.workloads or NAMES]
-    contenders = [name for name in CONTENDERS if name in arguments.contenders]
-    setup = report.describe_machine()
-    setup |= {"sizes": "odd" if arguments.odd else "standard", "rounds": str(arguments.rounds)}
+    contenders = arguments.contenders
+    options = {"sizes": "odd" if arguments.odd else "standard", "rounds": str(arguments.rounds)}
+    if arguments.gpu:
+        workloads = gpu_workloads.select(arguments.workloads, odd=arguments.odd)
+        return gpu_run.main(workloads, contenders, arguments.rounds, 60 * arguments.minutes, options, arguments.json)
+    workloads = [select(name, odd=arguments.odd) for name in arguments.workloads]
+    setup = report.describe_machine(["torch", "jax"]) | options
 
     races = []
     for workload in workloads:
         print(f"Racing {workload.name}", file=sys.stderr)
         races.append(run_race(workload, contenders, arguments.rounds))
-    print("; ".join(f"{key}: {value}" for key, value in setup.items()), end="\n\n")
+    print(report.heading(setup), end="\n\n")
     print(report.race_table(races, contenders), end="\n\n", flush=True)
 
     figures = []
@@ -53,10 +71,7 @@ def main() -> int:
         print(report.figure_table(figures))
 
     if arguments.json:
-        rows = [asdict(race) | {"seconds": race.seconds, "ratio": race.ratio} for race in races]
-        document = {"version": 1, "setup": setup, "races": rows, "figures": [asdict(f) for f in figures]}
-        arguments.json.parent.mkdir(parents=True, exist_ok=True)
-        arguments.json.write_text(json.dumps(document, indent=2) + "\n")
+        report.write_json(arguments.json, setup, races, figures=[asdict(figure) for figure in figures])
     return int(any(race.failed for race in races) or any(figure.value is None for figure in figures))
 
 

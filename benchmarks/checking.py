@@ -6,8 +6,6 @@ from .contenders import Case
 from .inputs import Array
 from .workloads import Workload
 
-# The second call shows that state carries over, and takes the cached path that is later timed.
-_CALLS = 2
 _EPS = float(np.finfo(np.float32).eps)
 # Relative to an array's largest value, since sums cancel. Rounding errors add up like a random walk, so
 # the longest sums (2048 terms) and chains (300 ops) drift by sqrt(n) * eps = 5e-6. This is four times that.
@@ -18,9 +16,9 @@ class MismatchError(AssertionError):
     """Two contenders disagree by more than rounding."""
 
 
-def results(case: Case) -> list[Array]:
+def results(case: Case, calls: int) -> list[Array]:
     """The results to compare, from a case that has not run yet."""
-    for _ in range(_CALLS):
+    for _ in range(calls):
         outputs = case.run()
     return case.read(outputs)
 
@@ -33,7 +31,7 @@ def check(workload: Workload, actual: list[Array], expected: list[Array]) -> Non
     training = workload.program == "sgd_step"
     origins = [0, *workload.make_inputs()["params"]] if training else [0] * len(expected)
     for index, (got, want, origin) in enumerate(zip(actual, expected, origins, strict=True)):
-        allowed = _TOLERANCE * np.abs(want - origin).max() + _CALLS * _EPS * np.abs(want).max()
+        allowed = _TOLERANCE * np.abs(want - origin).max() + workload.checked_calls * _EPS * np.abs(want).max()
         error = np.abs(got - want).max()
         if not (np.isfinite(error) and error <= allowed):
             raise MismatchError(f"result {index} is off by {error:.2e}, with {allowed:.2e} allowed")

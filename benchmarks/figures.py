@@ -1,4 +1,4 @@
-"""The figures other than steady speed: first calls, import time, memory and scaling."""
+"""The figures other than steady speed: first calls, import time, memory, scaling and mixing with NumPy."""
 
 import subprocess
 import sys
@@ -77,6 +77,15 @@ def _scaling(workload: Workload) -> Iterator[Figure]:
         yield Figure(name, after / before, "x", 12, f"{before:.3g} s to {after:.3g} s")
 
 
+def _beside_numpy(workload: Workload) -> Iterator[Figure]:
+    # Large enough to use every core, and short enough that a pool left spinning would dominate.
+    with Worker(OURS, workload.resized(elements=workload.sizes["elements"] // 8)) as worker:
+        kernel, product, pair = worker.ask(probes.times_beside_numpy)
+    name = f"Alternating with a NumPy matmul, over the two alone: {workload.name}"
+    detail = f"{pair * 1e3:.2f} ms against {kernel * 1e3:.2f} + {product * 1e3:.2f} ms"
+    yield Figure(name, pair / (kernel + product), "x", detail=detail)
+
+
 def measure_figures(workloads: list[Workload]) -> Iterator[Figure]:
     scaled = [w for w in workloads if w.name in _SCALED]
     # A long chain of ops tests the tracer and the compiler as well as the tape.
@@ -86,6 +95,7 @@ def measure_figures(workloads: list[Workload]) -> Iterator[Figure]:
         ("Import", _import),
         *((f"Peak memory: {w.name}", partial(_memory, w)) for w in workloads if w.name in _TRAINING),
         *((f"Scaling: {w.name}", partial(_scaling, w)) for w in scaled),
+        *((f"Beside NumPy: {w.name}", partial(_beside_numpy, w)) for w in workloads if w.name == "pointwise"),
     ]
     for name, job in jobs:
         try:

@@ -44,6 +44,14 @@ def pointwise(rng: Generator, elements: int) -> Inputs:
     return {"x": _normal(rng, elements)}
 
 
+def multiply_add(rng: Generator, elements: int) -> Inputs:
+    return {name: _normal(rng, elements) for name in "xyz"}
+
+
+def product(rng: Generator, shape: tuple[int, ...]) -> Inputs:
+    return {"x": _normal(rng, *shape), "y": _normal(rng, *shape)}
+
+
 def rows(rng: Generator, count: int, width: int) -> Inputs:
     weight, bias = _norm(rng, width)
     x, mix = _normal(rng, count, width), _normal(rng, count, width)

@@ -3,7 +3,9 @@
 import re
 from pathlib import Path
 from statistics import median
-from time import perf_counter
+from time import perf_counter, sleep
+
+import numpy as np
 
 from .contenders import Case
 
@@ -26,6 +28,21 @@ def steady_time(case: Case) -> float:
     # The last contender left the processor's caches cold and this one's threads asleep.
     _sample(case, 0.05, least=1)
     return median(_sample(case, 0.25, least=3))
+
+
+def times_beside_numpy(case: Case) -> tuple[float, float, float]:
+    """The times of the case alone, of a NumPy product alone, and of one followed by the other."""
+    rng = np.random.default_rng(0)
+    x, y = (rng.standard_normal(shape, dtype=np.float32) for shape in [(128, 784), (784, 256)])
+    cases = case, case._replace(run=lambda: x @ y), case._replace(run=lambda: (case.run(), x @ y))
+
+    def rested(case: Case) -> float:
+        sleep(0.3)  # A pool that is still spinning would slow the next one down, and hide the effect.
+        return steady_time(case)
+
+    rounds = [[rested(case) for case in cases] for _ in range(3)]
+    kernel, product, pair = map(median, zip(*rounds, strict=True))
+    return kernel, product, pair
 
 
 def _status_bytes(field: str) -> int:

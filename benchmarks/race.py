@@ -2,12 +2,24 @@
 
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import median
+from time import monotonic
+from typing import NamedTuple
 
 from . import checking, probes
 from .contenders import OURS, enters
-from .worker import Worker, WorkerError
+from .worker import DeadlineError, Worker, WorkerError
 from .workloads import Workload
+
+
+class Deadlines(NamedTuple):
+    prepare: float  # Seconds for each contender to start, compile and give the results that are checked.
+    end: float  # The `monotonic` time after which nothing more is timed.
+
+    def turn(self) -> float:
+        # A turn takes under a second, unless the contender has hung.
+        return max(0, min(15, self.end - monotonic()))
 
 
 @dataclass
@@ -15,6 +27,7 @@ class Race:
     workload: Workload
     rounds: dict[str, list[float]] = field(default_factory=dict)  # Each round's median, in seconds.
     errors: dict[str, str] = field(default_factory=dict)  # Why a contender could not run.
+    labels: dict[str, str] = field(default_factory=dict)  # What to show for it, if not "cannot run".
     mismatches: list[str] = field(default_factory=list)
     checked: bool = False
 
@@ -35,14 +48,22 @@ class Race:
     def failed(self) -> bool:
         return bool(self.mismatches) or OURS in self.errors
 
+    def retire(self, name: str, error: WorkerError) -> None:
+        self.errors[name] = str(error)
+        if isinstance(error, DeadlineError):
+            self.labels[name] = "deadline"
 
-def _check(race: Race, workers: dict[str, Worker]) -> None:
-    results = {}
+
+def _check(race: Race, workers: dict[str, Worker], deadlines: Deadlines | None) -> None:
+    probe, results = partial(checking.results, calls=race.workload.checked_calls), {}
+    # This part is not timed, so contenders that are short of time may all do it at once.
+    for worker in workers.values() if deadlines else ():
+        worker.begin(probe)
     for name, worker in workers.items():
         try:
-            results[name] = worker.ask(checking.results)
+            results[name] = worker.finish(deadlines.prepare) if deadlines else worker.ask(probe)
         except WorkerError as error:
-            race.errors[name] = str(error)
+            race.retire(name, error)
     names = sorted(results, key=lambda name: name != OURS)
     for other in names[1:]:
         race.checked = True
@@ -52,18 +73,19 @@ def _check(race: Race, workers: dict[str, Worker]) -> None:
             race.mismatches.append(f"{names[0]} differs from {other}: {error}")
 
 
-def run_race(workload: Workload, contenders: list[str], rounds: int) -> Race:
+def run_race(workload: Workload, contenders: list[str], rounds: int, deadlines: Deadlines | None = None) -> Race:
     race = Race(workload)
     # New processes for each workload keep one row's heap and caches from affecting the next.
     with ExitStack() as stack:
         names = [name for name in contenders if enters(name, workload)]
         workers = {name: stack.enter_context(Worker(name, workload)) for name in names}
-        _check(race, workers)
+        _check(race, workers, deadlines)
         for _ in range(0 if race.mismatches else rounds):
             for name in [name for name in names if name not in race.errors]:
                 try:
-                    race.rounds.setdefault(name, []).append(workers[name].ask(probes.steady_time))
+                    seconds = workers[name].ask(probes.steady_time, deadlines.turn() if deadlines else None)
+                    race.rounds.setdefault(name, []).append(seconds)
                 except WorkerError as error:
-                    race.errors[name] = str(error)
+                    race.retire(name, error)
             names = names[1:] + names[:1]  # Nobody always goes first.
     return race

@@ -1,17 +1,20 @@
 """Describes the machine, and lays results out as Markdown tables."""
 
+import json
 import os
 import platform
 import re
 from contextlib import suppress
+from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from .figures import Figure
 from .race import Race
 
 
-def describe_machine() -> dict[str, str]:
+def describe_machine(packages: list[str]) -> dict[str, str]:
     processor, cores = platform.machine(), os.cpu_count()
     with suppress(OSError, IndexError):
         processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
@@ -19,7 +22,7 @@ def describe_machine() -> dict[str, str]:
         cores = len(os.sched_getaffinity(0))
     facts = {"machine": f"{processor}, {cores} cores, {platform.system()}"}
     facts["python"] = platform.python_version()
-    for package in "tensorrt-lite", "numpy", "torch", "jax":
+    for package in "tensorrt-lite", "numpy", *packages:
         try:
             facts[package] = metadata.version(package)
         except metadata.PackageNotFoundError:
@@ -27,7 +30,17 @@ def describe_machine() -> dict[str, str]:
     return facts
 
 
-def _table(header: list[str], rows: list[list[str]]) -> str:
+def heading(setup: dict[str, str]) -> str:
+    return "; ".join(f"{key}: {value}" for key, value in setup.items())
+
+
+def write_json(path: Path, setup: dict[str, str], races: list[Race], **sections: list[dict[str, Any]]) -> None:
+    rows = [asdict(race) | {"seconds": race.seconds, "ratio": race.ratio} for race in races]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps({"version": 1, "setup": setup, "races": rows, **sections}, indent=2) + "\n")
+
+
+def table(header: list[str], rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     lines = [header, ["-" * width for width in widths], *rows]
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
@@ -35,7 +48,7 @@ def _table(header: list[str], rows: list[list[str]]) -> str:
 
 def _time(race: Race, contender: str) -> str:
     if contender in race.errors:
-        return "cannot run"
+        return race.labels.get(contender, "cannot run")
     seconds = race.seconds.get(contender)
     if seconds is None:
         return "-"
@@ -47,6 +60,8 @@ def _status(race: Race) -> str:
         return "FAILED"
     if race.ratio is None:
         return "unchecked" if race.seconds and not race.checked else "-"
+    if race.workload.reach is None or race.workload.aim is None:
+        return "checked"
     if race.ratio >= race.workload.aim:
         return "aim met"
     return "reached" if race.ratio >= race.workload.reach else "missed"
@@ -64,14 +79,15 @@ def _notes(race: Race) -> list[str]:
 
 def race_table(races: list[Race], contenders: list[str]) -> str:
     rows, notes = [], []
+    goals = ["Reach", "Aim"] if any(race.workload.reach for race in races) else []
     for race in races:
         workload, ratio = race.workload, "-" if race.ratio is None else f"{race.ratio:.2f}"
         times = [_time(race, contender) for contender in contenders]
-        targets = [f"{workload.reach:.1f}", f"{workload.aim:.1f}"]
+        targets = [f"{workload.reach:.1f}", f"{workload.aim:.1f}"] if goals else []
         rows.append([workload.name, *times, race.fastest_peer or "-", ratio, *targets, _status(race)])
         notes += [f"- {workload.name}: {note}" for note in _notes(race)]
-    table = _table(["Workload", *contenders, "Fastest peer", "Ratio", "Reach", "Aim", "Status"], rows)
-    return "\n".join([table, "", *notes]).rstrip()
+    header = ["Workload", *contenders, "Fastest peer", "Ratio", *goals, "Status"]
+    return "\n".join([table(header, rows), "", *notes]).rstrip()
 
 
 def _figure_row(figure: Figure) -> list[str]:
@@ -85,4 +101,4 @@ def _figure_row(figure: Figure) -> list[str]:
 
 
 def figure_table(figures: list[Figure]) -> str:
-    return _table(["Other figure", "Ours", "Reach", "Status", "Detail"], [_figure_row(f) for f in figures])
+    return table(["Other figure", "Ours", "Reach", "Status", "Detail"], [_figure_row(f) for f in figures])

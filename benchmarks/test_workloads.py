@@ -3,6 +3,8 @@
 With `--peers` all contenders share this process, so quote ratios from `python -m benchmarks` instead.
 """
 
+from functools import partial
+
 import pytest
 
 from . import checking
@@ -14,8 +16,8 @@ from .worker import Worker
 def test_workload(benchmark, workload, contender):
     # The reference runs elsewhere, to keep PyTorch's thread pool out of the timed process.
     with Worker("torch", workload) as reference:
-        expected = reference.ask(checking.results)
+        expected = reference.ask(partial(checking.results, calls=workload.checked_calls))
     case = build(contender, workload, workload.make_inputs())
-    checking.check(workload, checking.results(case), expected)
+    checking.check(workload, checking.results(case, workload.checked_calls), expected)
     benchmark.group = workload.name
     benchmark(case.run)

@@ -14,9 +14,19 @@ class Workload:
     program: str  # The function of this name in each contender's module runs it.
     sizes: dict[str, Any]
     odd_sizes: dict[str, Any]
-    reach: float
-    aim: float
+    reach: float | None = None  # The ratios are the CPU's: a GPU has other targets.
+    aim: float | None = None
     eager: bool = False
+    gpu: bool = False
+    graphs: bool = False  # Whether torch.compile runs it with mode="reduce-overhead".
+    entrants: tuple[str, ...] | None = None  # By default, the CPU's eager or traced contenders.
+
+    @property
+    def checked_calls(self) -> int:
+        """How many calls come before the comparison, of which the last must take the path that is timed."""
+        # The second shows that state carries over. A CUDA graph is warmed up, recorded, and then replayed.
+        # A fourth step would bring one of the ReLU inputs of the mlp within rounding of zero.
+        return 3 if self.gpu else 2
 
     def resized(self, **sizes: Any) -> "Workload":
         return replace(self, sizes=self.sizes | sizes)
@@ -30,6 +40,9 @@ _INPUTS = {
     "chain_gradient": inputs.chain,
     "sgd_step": inputs.mlp,
     "pointwise": inputs.pointwise,
+    "copy": inputs.pointwise,
+    "multiply_add": inputs.multiply_add,
+    "product": inputs.product,
     "rows": inputs.rows,
     "wave": inputs.wave,
     "transformer": inputs.transformer,

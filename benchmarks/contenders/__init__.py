@@ -9,10 +9,26 @@ from ..workloads import Workload
 
 OURS = "ours"
 CPU_ONLY = {"TENSORRT_LITE_DEVICE": "cpu", "JAX_PLATFORMS": "cpu"}
-_MODULES = {OURS: "ours", "torch": "pytorch", "torch.compile": "pytorch", "jax": "jax", "jax.jit": "jax"}
-CONTENDERS = list(_MODULES)
+ON_GPU = {
+    "TENSORRT_LITE_DEVICE": "gpu",
+    # TF32 is off in each library, and then in cuBLAS itself.
+    "CUPY_TF32": "0",
+    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0",
+    "NVIDIA_TF32_OVERRIDE": "0",
+    # Giving up on CUDA graphs is an error instead of a quietly slower peer.
+    "TORCHINDUCTOR_CUDAGRAPH_OR_ERROR": "1",
+}
+CONTENDERS = [OURS, "torch", "torch.compile", "jax", "jax.jit"]
+GPU_CONTENDERS = [OURS, "cupy", "torch", "torch.compile"]
+_MODULES = {"torch": "pytorch", "torch.compile": "pytorch", "jax.jit": "jax"}
 
 Function = Callable[..., Any]
+
+
+class Mode(NamedTuple):
+    traced: bool
+    gpu: bool = False
+    graphs: bool = False  # Whether to ask for CUDA graphs, of a contender that has to be asked.
 
 
 class Case(NamedTuple):
@@ -21,12 +37,14 @@ class Case(NamedTuple):
 
 
 def enters(contender: str, workload: Workload) -> bool:
+    if workload.entrants is not None:
+        return contender in workload.entrants
     peers = ("torch", "jax") if workload.eager else ("torch", "torch.compile", "jax.jit")
     return contender == OURS or contender in peers
 
 
 def build(contender: str, workload: Workload, inputs: Inputs) -> Case:
     """Import the contender and load its data. Tracing and compiling are left to the first run."""
-    module = import_module(f".{_MODULES[contender]}", __name__)
-    traced = not workload.eager and contender != "torch"
-    return getattr(module, workload.program)(traced, **inputs)
+    module = import_module(f".{_MODULES.get(contender, contender)}", __name__)
+    traced = not workload.eager and contender not in ("torch", "cupy")
+    return getattr(module, workload.program)(Mode(traced, workload.gpu, workload.graphs), **inputs)

@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..inputs import Array
-from . import Case, Function
+from . import Case, Function, Mode
 
 
 def _read(results: Any) -> list[Array]:
     return [np.array(leaf) for leaf in jax.tree.leaves(results)]
 
 
-def _case(traced: bool, f: Function, *args: Any) -> Case:
-    f, args = jax.jit(f) if traced else f, jax.tree.map(jnp.array, args)
+def _case(mode: Mode, f: Function, *args: Any) -> Case:
+    f, args = jax.jit(f) if mode.traced else f, jax.tree.map(jnp.array, args)
     return Case(lambda: jax.block_until_ready(f(*args)), _read)
 
 
@@ -34,15 +34,15 @@ def _chain(x: jax.Array, y: jax.Array, steps: int) -> jax.Array:
     return x
 
 
-def chain(traced: bool, x: Array, y: Array, steps: int) -> Case:
-    return _case(traced, partial(_chain, steps=steps), x, y)
+def chain(mode: Mode, x: Array, y: Array, steps: int) -> Case:
+    return _case(mode, partial(_chain, steps=steps), x, y)
 
 
-def chain_gradient(traced: bool, x: Array, y: Array, steps: int) -> Case:
-    return _case(traced, jax.grad(lambda x, y: _chain(x, y, steps).sum(), (0, 1)), x, y)
+def chain_gradient(mode: Mode, x: Array, y: Array, steps: int) -> Case:
+    return _case(mode, jax.grad(lambda x, y: _chain(x, y, steps).sum(), (0, 1)), x, y)
 
 
-def sgd_step(traced: bool, params: list[Array], x: Array, labels: Array, lr: float) -> Case:
+def sgd_step(mode: Mode, params: list[Array], x: Array, labels: Array, lr: float) -> Case:
     def loss(params: list[jax.Array], x: jax.Array, labels: jax.Array) -> jax.Array:
         for i in range(0, len(params) - 2, 2):
             x = jax.nn.relu(_dense(x, params[i], params[i + 1]))
@@ -53,33 +53,33 @@ def sgd_step(traced: bool, params: list[Array], x: Array, labels: Array, lr: flo
         value, grads = jax.value_and_grad(loss)(params, x, labels)
         return value, [p - lr * grad for p, grad in zip(params, grads, strict=True)]
 
-    update = jax.jit(step, donate_argnums=0) if traced else step
+    update = jax.jit(step, donate_argnums=0) if mode.traced else step
     state, *batch = jax.tree.map(jnp.array, (params, x, labels))
 
     def run() -> jax.Array:
         nonlocal state
         value, state = update(state, *batch)
         # The outputs of one compiled call are ready together, so waiting for each would only cost time.
-        return value.block_until_ready() if traced else jax.block_until_ready((value, state))[0]
+        return value.block_until_ready() if mode.traced else jax.block_until_ready((value, state))[0]
 
     return Case(run, lambda value: _read([value, state]))
 
 
-def pointwise(traced: bool, x: Array) -> Case:
+def pointwise(mode: Mode, x: Array) -> Case:
     def loss(x: jax.Array) -> jax.Array:
         return (x * jnp.tanh(x) + jnp.exp(-x * x) + jnp.sqrt(x * x + 1)).sum()
 
-    return _case(traced, jax.grad(loss), x)
+    return _case(mode, jax.grad(loss), x)
 
 
-def rows(traced: bool, x: Array, weight: Array, bias: Array, mix: Array) -> Case:
+def rows(mode: Mode, x: Array, weight: Array, bias: Array, mix: Array) -> Case:
     def loss(x: jax.Array, weight: jax.Array, bias: jax.Array, mix: jax.Array) -> jax.Array:
         return (jax.nn.softmax(_layer_norm(x, weight, bias)) * mix).sum()
 
-    return _case(traced, jax.grad(loss, (0, 1, 2)), x, weight, bias, mix)
+    return _case(mode, jax.grad(loss, (0, 1, 2)), x, weight, bias, mix)
 
 
-def wave(traced: bool, field: Array, velocity: Array, steps: int) -> Case:
+def wave(mode: Mode, field: Array, velocity: Array, steps: int) -> Case:
     def loss(u: jax.Array, velocity: jax.Array) -> jax.Array:
         c2 = velocity * velocity
 
@@ -92,10 +92,10 @@ def wave(traced: bool, field: Array, velocity: Array, steps: int) -> Case:
         _, u = jax.lax.fori_loop(0, steps, step, (u, u))
         return (u * u).sum()
 
-    return _case(traced, jax.grad(loss, (0, 1)), field, velocity)
+    return _case(mode, jax.grad(loss, (0, 1)), field, velocity)
 
 
-def transformer(traced: bool, params: dict[str, list[Array]], x: Array, heads: int) -> Case:
+def transformer(mode: Mode, params: dict[str, list[Array]], x: Array, heads: int) -> Case:
     batch, length, _ = x.shape
 
     def loss(p: dict[str, list[jax.Array]], x: jax.Array) -> jax.Array:
@@ -106,4 +106,4 @@ def transformer(traced: bool, params: dict[str, list[Array]], x: Array, heads: i
         x = x + _dense(hidden, *p["down"])
         return (x * x).mean()
 
-    return _case(traced, jax.grad(loss), params, x)
+    return _case(mode, jax.grad(loss), params, x)

@@ -6,7 +6,7 @@ from typing import Any
 import tensorrt_lite as rt
 
 from ..inputs import Array
-from . import Case, Function
+from . import Case, Function, Mode
 
 # A time taken without the compiler, or with retracing, would not be the one that the table claims.
 warnings.simplefilter("error", rt.errors.PerformanceWarning)
@@ -20,8 +20,8 @@ def _read(results: Any) -> list[Array]:
     return [results.numpy()]
 
 
-def _case(traced: bool, f: Function, *args: Any) -> Case:
-    f = rt.function(f) if traced else f
+def _case(mode: Mode, f: Function, *args: Any) -> Case:
+    f = rt.function(f) if mode.traced else f
 
     def run() -> Any:
         results = f(*args)
@@ -37,11 +37,11 @@ def _chain(x: rt.Tensor, y: rt.Tensor, steps: int) -> rt.Tensor:
     return x
 
 
-def chain(traced: bool, x: Array, y: Array, steps: int) -> Case:
-    return _case(traced, _chain, rt.asarray(x), rt.asarray(y), steps)
+def chain(mode: Mode, x: Array, y: Array, steps: int) -> Case:
+    return _case(mode, _chain, rt.asarray(x), rt.asarray(y), steps)
 
 
-def chain_gradient(traced: bool, x: Array, y: Array, steps: int) -> Case:
+def chain_gradient(mode: Mode, x: Array, y: Array, steps: int) -> Case:
     def gradient(x: rt.Tensor, y: rt.Tensor) -> Any:
         with rt.GradientTape() as tape:
             tape.watch(x)
@@ -49,10 +49,10 @@ def chain_gradient(traced: bool, x: Array, y: Array, steps: int) -> Case:
             loss = rt.sum(_chain(x, y, steps))
         return tape.gradient(loss, [x, y])
 
-    return _case(traced, gradient, rt.asarray(x), rt.asarray(y))
+    return _case(mode, gradient, rt.asarray(x), rt.asarray(y))
 
 
-def sgd_step(traced: bool, params: list[Array], x: Array, labels: Array, lr: float) -> Case:
+def sgd_step(mode: Mode, params: list[Array], x: Array, labels: Array, lr: float) -> Case:
     variables = [rt.Variable(p) for p in params]
     *hidden, (last_weight, last_bias) = zip(variables[::2], variables[1::2], strict=True)
     optimizer = rt.optim.SGD(variables, lr=lr)
@@ -65,25 +65,25 @@ def sgd_step(traced: bool, params: list[Array], x: Array, labels: Array, lr: flo
         optimizer.update(tape.gradient(loss, variables))
         return loss
 
-    case = _case(traced, step, rt.asarray(x), rt.asarray(labels))
+    case = _case(mode, step, rt.asarray(x), rt.asarray(labels))
     return Case(case.run, lambda loss: _read([loss, variables]))
 
 
-def pointwise(traced: bool, x: Array) -> Case:
+def pointwise(mode: Mode, x: Array) -> Case:
     def loss(x: rt.Tensor) -> rt.Tensor:
         return rt.sum(x * rt.tanh(x) + rt.exp(-x * x) + rt.sqrt(x * x + 1))
 
-    return _case(traced, rt.grad(loss), rt.asarray(x))
+    return _case(mode, rt.grad(loss), rt.asarray(x))
 
 
-def rows(traced: bool, x: Array, weight: Array, bias: Array, mix: Array) -> Case:
+def rows(mode: Mode, x: Array, weight: Array, bias: Array, mix: Array) -> Case:
     def loss(x: rt.Tensor, weight: rt.Tensor, bias: rt.Tensor, mix: rt.Tensor) -> rt.Tensor:
         return rt.sum(rt.nn.softmax(rt.nn.layer_norm(x, weight, bias)) * mix)
 
-    return _case(traced, rt.grad(loss, (0, 1, 2)), *map(rt.asarray, (x, weight, bias, mix)))
+    return _case(mode, rt.grad(loss, (0, 1, 2)), *map(rt.asarray, (x, weight, bias, mix)))
 
 
-def wave(traced: bool, field: Array, velocity: Array, steps: int) -> Case:
+def wave(mode: Mode, field: Array, velocity: Array, steps: int) -> Case:
     def loss(u: rt.Tensor, velocity: rt.Tensor) -> rt.Tensor:
         previous, c2 = u, velocity * velocity
         for _ in range(steps):
@@ -92,10 +92,18 @@ def wave(traced: bool, field: Array, velocity: Array, steps: int) -> Case:
             previous, u = u, 2 * u - previous + c2 * (vertical + horizontal - 4 * u)
         return rt.sum(u * u)
 
-    return _case(traced, rt.grad(loss, (0, 1)), rt.asarray(field), rt.asarray(velocity))
+    return _case(mode, rt.grad(loss, (0, 1)), rt.asarray(field), rt.asarray(velocity))
 
 
-def transformer(traced: bool, params: dict[str, list[Array]], x: Array, heads: int) -> Case:
+def multiply_add(mode: Mode, x: Array, y: Array, z: Array) -> Case:
+    return _case(mode, lambda x, y, z: x * y + z, *map(rt.asarray, (x, y, z)))
+
+
+def product(mode: Mode, x: Array, y: Array) -> Case:
+    return _case(mode, rt.matmul, rt.asarray(x), rt.asarray(y))
+
+
+def transformer(mode: Mode, params: dict[str, list[Array]], x: Array, heads: int) -> Case:
     batch, length, width = x.shape
 
     def dense(x: rt.Tensor, weight: rt.Tensor, bias: rt.Tensor) -> rt.Tensor:
@@ -110,4 +118,4 @@ def transformer(traced: bool, params: dict[str, list[Array]], x: Array, heads: i
         return rt.mean(x * x)
 
     tensors = {name: [rt.asarray(p) for p in layer] for name, layer in params.items()}
-    return _case(traced, rt.grad(loss), tensors, rt.asarray(x))
+    return _case(mode, rt.grad(loss), tensors, rt.asarray(x))

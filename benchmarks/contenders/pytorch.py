@@ -1,4 +1,4 @@
-"""The workloads in PyTorch, eager or under `torch.compile`. Its CPU ops are synchronous."""
+"""The workloads in PyTorch, eager or under `torch.compile`."""
 
 from functools import partial
 from typing import Any
@@ -8,31 +8,54 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..inputs import Array
-from . import Case, Function
+from . import Case, Function, Mode
 
 
 def _read(results: Any) -> list[Array]:
-    return [result.detach().numpy().copy() for result in results]
+    return [result.detach().cpu().numpy().copy() for result in results]
 
 
-def _parameter(array: Array) -> Tensor:
+def _load(mode: Mode, array: Array) -> Tensor:
+    return torch.tensor(array, device="cuda" if mode.gpu else "cpu")
+
+
+def _parameter(mode: Mode, array: Array) -> Tensor:
     # PyTorch lays weights out (outputs, inputs).
-    return torch.tensor(array.T.copy(), requires_grad=True)
+    tensor = _load(mode, array.T.copy())
+    if mode.traced and mode.graphs:
+        # As for an nn.Parameter, a graph may then use it in place instead of copying it on each call.
+        torch._dynamo.mark_static_address(tensor)
+    return tensor
 
 
-def _compile(traced: bool, f: Function) -> Function:
+def _compile(mode: Mode, f: Function) -> Function:
     # With fullgraph, a graph break is an error instead of a quietly slower peer.
-    return torch.compile(f, fullgraph=True) if traced else f
+    return torch.compile(f, fullgraph=True, mode="reduce-overhead" if mode.graphs else None) if mode.traced else f
 
 
-def _gradient(traced: bool, loss: Function, sources: list[Tensor], *constants: Tensor) -> Case:
+def _case(mode: Mode, work: Function, read: Function = _read) -> Case:
+    if not mode.gpu:
+        return Case(work, read)  # Ops on the CPU are synchronous.
+    replayed = mode.traced and mode.graphs
+
+    def run() -> Any:
+        if replayed:
+            torch.compiler.cudagraph_mark_step_begin()
+        results = work()
+        torch.cuda.synchronize()
+        return results
+
+    return Case(run, read)
+
+
+def _gradient(mode: Mode, loss: Function, sources: list[Tensor], *constants: Tensor) -> Case:
     """Differentiate `loss(*sources, *constants)` for the sources."""
-    if traced:
+    if mode.traced:
         # One graph for both passes lets the compiler fuse across them and drop the unused loss.
-        gradient = _compile(traced, torch.func.grad(loss, tuple(range(len(sources)))))
-        return Case(partial(gradient, *(source.detach() for source in sources), *constants), _read)
+        gradient = _compile(mode, torch.func.grad(loss, tuple(range(len(sources)))))
+        return _case(mode, partial(gradient, *sources, *constants))
     sources = [source.requires_grad_() for source in sources]
-    return Case(lambda: torch.autograd.grad(loss(*sources, *constants), sources), _read)
+    return _case(mode, lambda: torch.autograd.grad(loss(*sources, *constants), sources))
 
 
 def _chain(x: Tensor, y: Tensor, steps: int) -> Tensor:
@@ -41,17 +64,17 @@ def _chain(x: Tensor, y: Tensor, steps: int) -> Tensor:
     return x
 
 
-def chain(traced: bool, x: Array, y: Array, steps: int) -> Case:
-    run = partial(_compile(traced, _chain), torch.tensor(x), torch.tensor(y), steps)
-    return Case(run, lambda x: _read([x]))
+def chain(mode: Mode, x: Array, y: Array, steps: int) -> Case:
+    run = partial(_compile(mode, _chain), _load(mode, x), _load(mode, y), steps)
+    return _case(mode, run, lambda x: _read([x]))
 
 
-def chain_gradient(traced: bool, x: Array, y: Array, steps: int) -> Case:
-    return _gradient(traced, lambda x, y: _chain(x, y, steps).sum(), [torch.tensor(x), torch.tensor(y)])
+def chain_gradient(mode: Mode, x: Array, y: Array, steps: int) -> Case:
+    return _gradient(mode, lambda x, y: _chain(x, y, steps).sum(), [_load(mode, x), _load(mode, y)])
 
 
-def sgd_step(traced: bool, params: list[Array], x: Array, labels: Array, lr: float) -> Case:
-    tensors = [_parameter(p).requires_grad_(not traced) for p in params]
+def sgd_step(mode: Mode, params: list[Array], x: Array, labels: Array, lr: float) -> Case:
+    tensors = [_parameter(mode, p).requires_grad_(not mode.traced) for p in params]
 
     def loss(params: list[Tensor], x: Tensor, labels: Tensor) -> Tensor:
         for i in range(0, len(params) - 2, 2):
@@ -59,7 +82,7 @@ def sgd_step(traced: bool, params: list[Array], x: Array, labels: Array, lr: flo
         return F.cross_entropy(F.linear(x, params[-2], params[-1]), labels)
 
     def step(x: Tensor, labels: Tensor) -> Tensor:
-        if traced:
+        if mode.traced:
             grads, value = torch.func.grad_and_value(loss)(tensors, x, labels)
         else:
             value = loss(tensors, x, labels)
@@ -70,25 +93,25 @@ def sgd_step(traced: bool, params: list[Array], x: Array, labels: Array, lr: flo
                 tensor.sub_(grad, alpha=lr)
         return value
 
-    run = partial(_compile(traced, step), torch.tensor(x), torch.tensor(labels))
-    return Case(run, lambda value: [array.T for array in _read([value, *tensors])])
+    run = partial(_compile(mode, step), _load(mode, x), _load(mode, labels))
+    return _case(mode, run, lambda value: [array.T for array in _read([value, *tensors])])
 
 
-def pointwise(traced: bool, x: Array) -> Case:
+def pointwise(mode: Mode, x: Array) -> Case:
     def loss(x: Tensor) -> Tensor:
         return (x * torch.tanh(x) + torch.exp(-x * x) + torch.sqrt(x * x + 1)).sum()
 
-    return _gradient(traced, loss, [torch.tensor(x)])
+    return _gradient(mode, loss, [_load(mode, x)])
 
 
-def rows(traced: bool, x: Array, weight: Array, bias: Array, mix: Array) -> Case:
+def rows(mode: Mode, x: Array, weight: Array, bias: Array, mix: Array) -> Case:
     def loss(x: Tensor, weight: Tensor, bias: Tensor, mix: Tensor) -> Tensor:
         return (F.softmax(F.layer_norm(x, weight.shape, weight, bias), dim=-1) * mix).sum()
 
-    return _gradient(traced, loss, [torch.tensor(a) for a in (x, weight, bias)], torch.tensor(mix))
+    return _gradient(mode, loss, [_load(mode, a) for a in (x, weight, bias)], _load(mode, mix))
 
 
-def wave(traced: bool, field: Array, velocity: Array, steps: int) -> Case:
+def wave(mode: Mode, field: Array, velocity: Array, steps: int) -> Case:
     def loss(u: Tensor, velocity: Tensor) -> Tensor:
         previous, c2 = u, velocity * velocity
         for _ in range(steps):
@@ -97,10 +120,20 @@ def wave(traced: bool, field: Array, velocity: Array, steps: int) -> Case:
             previous, u = u, 2 * u - previous + c2 * (vertical + horizontal - 4 * u)
         return (u * u).sum()
 
-    return _gradient(traced, loss, [torch.tensor(field), torch.tensor(velocity)])
+    return _gradient(mode, loss, [_load(mode, field), _load(mode, velocity)])
 
 
-def transformer(traced: bool, params: dict[str, list[Array]], x: Array, heads: int) -> Case:
+def multiply_add(mode: Mode, x: Array, y: Array, z: Array) -> Case:
+    run = partial(_compile(mode, torch.addcmul), *(_load(mode, a) for a in (z, x, y)))
+    return _case(mode, run, lambda result: _read([result]))
+
+
+def product(mode: Mode, x: Array, y: Array) -> Case:
+    run = partial(_compile(mode, torch.matmul), _load(mode, x), _load(mode, y))
+    return _case(mode, run, lambda result: _read([result]))
+
+
+def transformer(mode: Mode, params: dict[str, list[Array]], x: Array, heads: int) -> Case:
     batch, length, width = x.shape
     names = sorted(params)
 
@@ -113,5 +146,5 @@ def transformer(traced: bool, params: dict[str, list[Array]], x: Array, heads: i
         x = x + F.linear(F.gelu(F.linear(F.layer_norm(x, (width,), *p["norm2"]), *p["up"])), *p["down"])
         return (x * x).mean()
 
-    case = _gradient(traced, loss, [_parameter(p) for name in names for p in params[name]], torch.tensor(x))
+    case = _gradient(mode, loss, [_parameter(mode, p) for name in names for p in params[name]], _load(mode, x))
     return Case(case.run, lambda grads: [array.T for array in _read(grads)])

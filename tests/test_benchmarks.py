@@ -1,0 +1,224 @@
+"""As much of the benchmarks as runs with no GPU: their math, their deadlines, their report and their refusal."""
+
+import importlib
+import json
+import subprocess
+import sys
+import time
+import types
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+
+from benchmarks import __main__ as command
+from benchmarks import checking, contenders, figures, workloads
+from benchmarks.gpu import card, run
+from benchmarks.gpu import workloads as gpu_workloads
+from benchmarks.race import Deadlines, Race, run_race
+from benchmarks.worker import DeadlineError, Worker
+from tests import dry_cupy
+from tests.support import ROOT, run_python
+
+SMALL = {
+    "chain": {"steps": 5},
+    "chain_gradient": {"steps": 5},
+    "copy": {"elements": 33},
+    "multiply_add": {"elements": 33},
+    "pointwise": {"elements": 33},
+    "product": {"shape": (2, 5, 5)},
+    "rows": {"count": 5, "width": 7},
+    "sgd_step": {"widths": (6, 5, 4, 3), "batch": 7},
+    "wave": {"shape": (5, 7), "steps": 4},
+}
+ON_GPU = {workload.name: workload for workload in gpu_workloads.select(gpu_workloads.NAMES)}
+BARE = {w.program: w.resized(**SMALL[w.program]) for w in ON_GPU.values() if contenders.enters("cupy", w)}
+
+
+def results(contender, workload):
+    return checking.results(contenders.build(contender, workload, workload.make_inputs()), workload.checked_calls)
+
+
+def compare_with_pytorch():
+    """Run where PyTorch, a stand-in CuPy and the contenders' warning filters can reach no other test."""
+    cupy = sys.modules["cupy"] = types.ModuleType("cupy")
+    stream = types.SimpleNamespace(synchronize=lambda: None)
+    cupy.__getattr__ = partial(getattr, np)
+    cupy.asarray = cupy.asnumpy = np.array
+    cupy.cuda = types.SimpleNamespace(get_current_stream=lambda: stream)
+    importlib.import_module("benchmarks.contenders.cupy")
+    del sys.modules["cupy"]  # Or tensorrt_lite would take NumPy's arrays for CuPy's.
+    for program, workload in BARE.items():
+        print(program)
+        workload = replace(workload, gpu=False)
+        expected = [workload.make_inputs()["x"]] if program == "copy" else results("torch", workload)
+        for contender in "cupy", "ours":
+            if contender in workload.entrants:
+                checking.check(workload, results(contender, workload), expected)
+        with pytest.raises(checking.MismatchError):
+            checking.check(workload, [*expected[:-1], expected[-1] * 1.001], expected)
+
+
+def test_the_contenders_compute_what_pytorch_does():
+    result = run_python(f"from {__name__} import compare_with_pytorch; compare_with_pytorch()")
+    assert (result.returncode, result.stdout.split()) == (0, list(BARE)), result.stderr
+    assert BARE.keys() == SMALL.keys()
+
+
+def calls_of_bare_cupy(log):
+    calls = {}
+    for program, workload in BARE.items():
+        case = contenders.build("cupy", workload, workload.make_inputs())
+        log.clear()
+        outputs = case.run()
+        calls[program] = {"kinds": log.kinds, "copies": sorted({copy["direction"] for copy in log.copies})}
+        assert {array.dtype.name for array in case.read(outputs)} == {"float32"}
+    return calls
+
+
+def test_bare_cupy_waits_once_at_the_end_and_stays_on_the_device():
+    calls = dry_cupy.run(f"{__name__}:calls_of_bare_cupy")
+    for program, call in calls.items():
+        assert call["kinds"].index("sync") == len(call["kinds"]) - 1, program
+        assert call["copies"] in ([], ["d2d"]), program
+    assert calls["copy"]["kinds"] == ["copy", "sync"]
+    assert calls["chain"]["kinds"].count("launch") == 3 * SMALL["chain"]["steps"]
+
+
+def facts_of_the_card(log):
+    scope = {}
+    exec(card._QUESTIONS["cupy"], scope)
+    return scope["facts"]
+
+
+def test_the_card_is_named():
+    facts = dry_cupy.run(f"{__name__}:facts_of_the_card")
+    assert (facts["gpu"], facts["cuda driver"]) == ("Dry GPU, sm_90, 80 GiB, 50 MiB of L2", "13.0")
+
+
+def test_with_no_gpu_it_fails_and_says_why(monkeypatch, tmp_path):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    arguments = [sys.executable, "-m", "benchmarks", "--gpu", "--json", tmp_path / "out.json"]
+    result = subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert result.stderr.startswith("No usable GPU")
+    assert "cudaError" in result.stderr
+    assert not (tmp_path / "out.json").exists()
+
+
+def hang(case):
+    time.sleep(60)
+
+
+def test_a_worker_is_stopped_at_its_deadline():
+    with Worker("ours", workloads.select("small-ops")) as worker:
+        with pytest.raises(DeadlineError, match="ours was stopped at its deadline of 1 s"):
+            worker.ask(hang, 1)
+        assert worker._process.returncode == -9
+
+
+def test_a_race_keeps_its_deadlines():
+    workload, end = workloads.select("small-ops"), time.monotonic() + 600
+    race = run_race(workload, ["ours", "torch"], 1, Deadlines(120, end))
+    assert (race.checked, race.failed, sorted(race.seconds)) == (True, False, ["ours", "torch"])
+    race = run_race(workload, ["ours"], 1, Deadlines(0.001, end))
+    assert (race.failed, race.labels) == (True, {"ours": "deadline"})
+
+
+def test_a_kernel_is_timed_beside_numpy():
+    (figure,) = figures._beside_numpy(workloads.select("pointwise").resized(elements=8000))
+    pair, kernel, product = (float(word) for word in figure.detail.split() if word[0].isdigit())
+    assert figure.value == pytest.approx(pair / (kernel + product), rel=0.2)
+
+
+# In microseconds, and otherwise 1000.
+TIMES = {
+    ("small-ops", "ours"): 3600,
+    ("small-ops", "cupy"): 3000,
+    ("copy", "cupy"): 400,
+    ("large-multiply-add", "ours"): 500,
+    ("large-pointwise", "ours"): 440,
+    ("large-rows", "ours"): 750,
+    ("product", "ours"): 1020,
+    ("batched-product", "ours"): 1040,
+    ("mlp", "ours"): 900,
+    ("transformer", "ours"): 1100,
+}
+
+
+@pytest.fixture
+def made_up(monkeypatch, capsys, tmp_path):
+    """Runs the command on made-up timings and a made-up clock, with one contender that may never finish."""
+    clock = [0.0]
+
+    def main(*, absent=None, stuck=None, wrong=None):
+        def ask(library):
+            if library == absent:
+                raise card.UnusableError("not built for CUDA")
+            return {"gpu": "Made-up card"}
+
+        def race(workload, names, rounds, deadlines):
+            times = {name: [1e-6 * TIMES.get((workload.name, name), 1000)] for name in names}
+            race = Race(workload, times, checked=len(names) > 1, mismatches=["off"] * (workload.name == wrong))
+            clock[0] += (deadlines.prepare if stuck in names else 8) + rounds * 0.35 * len(names)
+            if stuck in names:
+                race.retire(stuck, DeadlineError("stopped"))
+            return race
+
+        monkeypatch.setattr(card, "ask", ask)
+        monkeypatch.setattr(run, "run_race", race)
+        monkeypatch.setattr(run, "monotonic", lambda: clock[0])
+        monkeypatch.setattr(sys, "argv", ["benchmarks", "--gpu", "--json", str(tmp_path / "out.json")])
+        status, text = command.main(), capsys.readouterr().out
+        rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines() if line.startswith("|")]
+        document = json.loads((tmp_path / "out.json").read_text())
+        table = {row[0]: row[1:] for row in rows}
+        return types.SimpleNamespace(status=status, text=text, rows=table, json=document, seconds=clock[0])
+
+    return main
+
+
+def test_the_report_gives_each_target_its_figure(made_up):
+    report = made_up()
+    assert report.status == 0
+    assert "gpu: Made-up card" in report.text
+    assert report.rows["small-ops"] == ["3.60 ms", "3.00 ms", "1.00 ms", "-", "torch", "0.28", "checked"]
+    expected = {
+        "An eager op, above bare CuPy's time": ["2.0 µs", "at most 3 µs", "reached"],
+        "Bandwidth, of a device-to-device copy's: large-multiply-add": ["80.0 %", "at least 85 %", "missed"],
+        "Bandwidth, of a device-to-device copy's: large-pointwise": ["90.9 %", "at least 85 %", "reached"],
+        "Bandwidth, of a device-to-device copy's: large-rows": ["50.0 %", "at least 85 %", "missed"],
+        "Time above PyTorch's: product": ["2.0 %", "at most 3 %", "reached"],
+        "Time above PyTorch's: batched-product": ["4.0 %", "at most 3 %", "missed"],
+        "Time above reduce-overhead's: mlp": ["-10.0 %", "at most 0 %", "reached"],
+        "Time above reduce-overhead's: transformer": ["10.0 %", "at most 0 %", "missed"],
+        "Time above reduce-overhead's: tiny-mlp": ["0.0 %", "at most 0 %", "reached"],
+    }
+    assert {name: report.rows[name][:3] for name in expected} == expected
+    assert {t["name"]: t["status"] for t in report.json["targets"]} == {name: row[2] for name, row in expected.items()}
+
+
+def test_a_missing_peer_is_shown_and_its_targets_do_not_pass(made_up):
+    report = made_up(absent="torch")
+    assert report.status == 1
+    assert report.rows["mlp"][2:4] == ["missing", "missing"]
+    assert report.rows["transformer"][-1] == "unchecked"
+    assert report.rows["Time above PyTorch's: product"][2:] == ["NOT MEASURED", "torch is missing: not built for CUDA"]
+
+
+def test_compiles_that_never_end_are_shown_and_the_run_ends_in_time(made_up):
+    report = made_up(stuck="torch.compile")
+    assert report.status == 1
+    assert 400 < report.seconds < 470
+    assert report.rows["wave"][:4] == ["1.00 ms", "1.00 ms", "1.00 ms", "deadline"]
+    assert report.rows["Time above reduce-overhead's: mlp"][2] == "NOT MEASURED"
+
+
+def test_wrong_results_give_no_figure(made_up):
+    report = made_up(wrong="large-rows")
+    assert (report.status, report.rows["large-rows"][-1]) == (1, "FAILED")
+    assert report.rows["Bandwidth, of a device-to-device copy's: large-rows"][2:] == [
+        "NOT MEASURED",
+        "the results differ",
+    ]
