@@ -1,5 +1,7 @@
 """The CuPy double has to bite: each rule and hazard here would otherwise show only on a GPU."""
 
+import contextlib
+import ctypes
 import importlib.machinery
 import inspect
 import operator
@@ -13,13 +15,18 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from tests import cupy_double
-from tests.cupy_double.machine import BACKLOG
+from tests import cupy_double, emulator
+from tests.cupy_double.queues import BACKLOG
 
 
 @pytest.fixture
-def cp():
-    return cupy_double.build()
+def modules():
+    return cupy_double.modules()
+
+
+@pytest.fixture
+def cp(modules):
+    return modules["cupy"]
 
 
 @pytest.fixture
@@ -91,6 +98,7 @@ def test_refuses_at_the_call(cp, error, expressions):
         ("xp.take(xp.arange(3), [7])", [1]),
         ("xp.asarray([2, 1, -1, -1]) ** xp.asarray([-1, -2, -3, -2])", [0, 1, -1, 1]),
         ("xp.asarray([2, -1]) ** -1", [0, -1]),
+        ("xp.asarray([2, -1], 'i1') ** np.int8(-128)", [0, 1]),
         ("xp.asarray([np.inf, -np.inf, -1.5]).astype('i8')", [2**63 - 1, -(2**63), -1]),
         ("xp.asarray([-1.0, 1e20]).astype('u4')", [0, 2**32 - 1]),
         ("xp.log(xp.zeros(1)) / 0", [-np.inf]),
@@ -283,9 +291,452 @@ from tests import cupy_double
 fake = cupy_double.install(devices=3)
 import cupy.cuda.runtime
 from cupyx.scipy.special import erf
+from cupy_backends.cuda.libs import nvrtc
+from cuda.pathfinder import load_nvidia_dynamic_lib
 print(cupy is fake, cupy.cuda.runtime.getDeviceCount(), erf(cupy.zeros(1)))
 """
     assert run_python(code) == "True 3 [0.]"
+
+
+def test_arrays_over_raw_memory(cp):
+    x = cp.arange(6, dtype="f4")
+    assert (x.data.ptr % 512, x.data.mem.size, x[2:].data.ptr - x.data.mem.ptr, cp.empty(0).data.ptr) == (0, 512, 8, 0)
+    assert cp.ndarray((2, 3), "f4", x.data + 20, (0, -8)).tolist() == [[5, 3, 1]] * 2
+    assert cp.ndarray((2, 3), "f4", x.data, order="F").tolist() == [[0, 2, 4], [1, 3, 5]]
+    for shape, pointer, strides in [(129, x.data, None), (2, x.data, (-4,)), (1, x.data + 2, None)]:
+        with pytest.raises(ValueError, match=r"one allocation|misaligned"):
+            cp.ndarray(shape, "f4", pointer, strides)
+
+
+def borrow(cp, x, owner):
+    memory = cp.cuda.UnownedMemory(x.data.ptr, x.nbytes, owner, 0)
+    return cp.ndarray(x.shape, x.dtype, cp.cuda.MemoryPointer(memory, 0))
+
+
+def test_queued_work_does_not_keep_an_owner_alive(cp):
+    x = cp.ones(2)
+    owner, view = weakref.ref(x), borrow(cp, x, x)[:]
+    del x
+    y = view + 1
+    assert owner() is not None
+    del view
+    assert owner() is None
+    assert y.tolist() == [2, 2]
+
+
+def test_use_after_free_is_counted(cp):
+    x = cp.ones(2)
+    dangling = borrow(cp, x, None)
+    del x
+    assert_array_equal(dangling.get(), np.nan)
+    assert cp.double.early_frees == [1, 0]
+
+
+def test_a_freed_block_goes_to_the_next_allocation_of_its_stream(cp, streams):
+    a, b = streams
+    with a:
+        x = cp.ones(2)
+        y, address = x + 1, x.data.ptr
+        del x
+    with b:
+        assert cp.empty(2).data.ptr != address
+    with a:
+        cp.empty(1)  # A tenant that queues nothing must not cut short the reader before it.
+        z = cp.empty(3)
+        assert z.data.ptr == address
+        assert y.tolist() == [2, 2]
+        assert_array_equal(z.get(), np.nan)
+
+
+def test_a_private_pool_holds_its_blocks_until_told(cp):
+    cp.double.memory_limit = 2048
+    pool = cp.cuda.MemoryPool()
+    kept = pool.malloc(1)
+    pool.malloc(513)
+    assert (pool.used_bytes(), pool.total_bytes(), cp.get_default_memory_pool().total_bytes()) == (512, 1536, 0)
+    assert cp.cuda.Device(0).mem_info == (512, 2048)
+    with pytest.raises(MemoryError, match=r"^Out of memory allocating 1,024 bytes \(allocated so far: 0 bytes\)\.$"):
+        cp.empty(128)
+    pool.free_all_blocks()
+    assert (cp.empty(128).data.mem.size, pool.total_bytes(), cp.double.syncs) == (1024, kept.mem.size, [1, 0])
+
+
+@pytest.mark.parametrize(("mistake", "expected"), [(None, 1), ("overwrite", 2), ("free", np.nan)])
+def test_pinned_memory_is_read_when_the_copy_runs(cp, mistake, expected):
+    runtime, x, pinned = cp.cuda.runtime, cp.empty(2), cp.cuda.alloc_pinned_memory(16)
+    np.frombuffer(pinned)[:] = 1
+    runtime.memcpyAsync(x.data.ptr, pinned.ptr, 16, runtime.memcpyHostToDevice, 0)
+    if mistake == "overwrite":
+        np.frombuffer(pinned)[:] = 2
+    elif mistake == "free":
+        del pinned
+    assert_array_equal(x.get(), expected)
+    assert cp.double.early_frees == [mistake == "free", 0]
+
+
+def test_asarray_does_not_stage_pinned_memory(cp):
+    host = np.frombuffer(cp.cuda.alloc_pinned_memory(600))
+    x = cp.asarray(host)
+    host[:] = 3
+    assert x.tolist() == [3] * 128
+
+
+def test_only_a_pinned_download_is_asynchronous(cp):
+    runtime, x, pinned, pageable = cp.cuda.runtime, cp.ones(2), cp.cuda.alloc_pinned_memory(16), np.zeros(2)
+    runtime.memcpyAsync(pinned.ptr, x.data.ptr, 16, runtime.memcpyDeviceToHost, 0)
+    event = cp.cuda.Stream.null.record()
+    assert runtime.eventQuery(event.ptr) == 600
+    assert_array_equal(np.frombuffer(pinned, count=2), np.nan)
+    event.synchronize()
+    assert_array_equal(np.frombuffer(pinned, count=2), 1)
+    assert (runtime.eventQuery(event.ptr), cp.double.event_waits, cp.double.syncs) == (0, [1, 0], [0, 0])
+    runtime.memcpyAsync(pageable.ctypes.data, x.data.ptr, 16, runtime.memcpyDeviceToHost, 0)
+    assert (pageable.tolist(), cp.double.syncs) == ([1, 1], [1, 0])
+    cp.double.inject_fault(0)
+    assert runtime.eventQuery(event.ptr) == 700
+
+
+@pytest.mark.parametrize("wait", [False, True])
+def test_a_peer_copy_needs_a_wait(cp, wait):
+    runtime, x = cp.cuda.runtime, cp.ones(2)
+    runtime.memsetAsync(x.data.ptr, 0, 8, 0)
+    written = cp.cuda.Stream.null.record()
+    with cp.cuda.Device(1), cp.cuda.Stream(non_blocking=True) as stream:
+        y = cp.empty(2)
+        if wait:
+            stream.wait_event(written)
+        runtime.memcpyPeerAsync(y.data.ptr, 1, x.data.ptr, 0, 16, stream.ptr)
+        assert_array_equal(y.get(), [0, 1] if wait else np.nan)
+
+
+def test_raw_copies_check_their_addresses(cp):
+    runtime, x = cp.cuda.runtime, cp.ones(2)
+    ptr = x.data.ptr
+    for call in (
+        lambda: runtime.memsetAsync(ptr + 8, 0, 512, 0),
+        lambda: runtime.memcpyAsync(ptr, ptr, 8, runtime.memcpyHostToDevice, 0),
+        lambda: runtime.memcpyAsync(ptr, ptr, 8, runtime.memcpyDeviceToDevice, 12345),
+        lambda: runtime.memcpyPeerAsync(ptr, 1, ptr, 0, 8, 0),
+    ):
+        with pytest.raises(runtime.CUDARuntimeError, match="Invalid"):
+            call()
+
+
+ADD_ONE = """extern "C" __global__ void __launch_bounds__(256) rt_kernel(char *const *args) {
+    ((double *)args[1])[threadIdx.x] = ((double *)args[0])[threadIdx.x] + 1;
+}"""
+
+
+def compile_cubin(modules, source=ADD_ONE, arch="sm_90"):
+    nvrtc = modules["cupy_backends.cuda.libs"].nvrtc
+    program = nvrtc.createProgram(source, "k.cu", [], [])
+    try:
+        nvrtc.compileProgram(program, [f"-arch={arch}"])
+        return nvrtc.getCUBIN(program) + b"\0"
+    except nvrtc.NVRTCError as error:
+        error.add_note(nvrtc.getProgramLog(program))
+        raise
+    finally:
+        nvrtc.destroyProgram(program)
+
+
+def load(modules, cubin=None):
+    module = modules["cupy"].cuda.Module()
+    module.load(cubin or compile_cubin(modules))
+    return module.get_function("rt_kernel")
+
+
+def add_one(modules, x, y):
+    """A function that launches `y = x + 1`, and holds neither array."""
+    function, table = load(modules), modules["cupy"].asarray(np.uint64([x.data.ptr, y.data.ptr]))
+    return lambda: function((1,), (2,), (np.uint64(table.data.ptr),))
+
+
+def test_bad_sources_and_images_are_refused(modules, cp):
+    for source, log in [
+        (ADD_ONE.replace("+ 1", "+ one"), "one"),
+        (f"#include <cuda_fp16.h>\n{ADD_ONE}", "cannot open"),
+    ]:
+        with pytest.raises(RuntimeError, match=rf"(?s)NVRTC_ERROR_COMPILATION.*{log}"):
+            compile_cubin(modules, source)
+    with pytest.raises(RuntimeError, match="real arch"):
+        compile_cubin(modules, arch="compute_90")
+    for cubin, status in [
+        (compile_cubin(modules)[:-9], "INVALID_IMAGE"),
+        (compile_cubin(modules, arch="sm_80"), "NO_"),
+    ]:
+        with pytest.raises(cp.cuda.driver.CUDADriverError, match=status):
+            load(modules, cubin)
+    function = load(modules)
+    with pytest.raises(emulator.LaunchError, match="bytes"):
+        function((1,), (2,), (np.uint32(0),))
+    with cp.cuda.Device(1), pytest.raises(cp.cuda.driver.CUDADriverError, match="INVALID_HANDLE"):
+        function((1,), (2,), (np.uint64(0),))
+
+
+@pytest.mark.parametrize("mistake", [None, "no wait", "early free"])
+def test_a_kernel_reaches_memory_through_its_table_in_stream_order(modules, cp, streams, mistake):
+    a, b = streams
+    with a:
+        x = cp.ones(2)
+    with b:
+        y = cp.zeros(2)
+        launch = add_one(modules, x, y)
+        if mistake != "no wait":
+            b.wait_event(a.record())
+        launch()
+        if mistake is None:
+            a.wait_event(b.record())
+        del x
+        assert_array_equal(y.get(), np.nan if mistake else 2)
+    assert cp.double.kernel_launches == [1, 0]
+
+
+def test_freeing_behind_a_kernel_on_its_own_stream_is_safe(modules, cp):
+    x, y = cp.ones(2), cp.zeros(2)
+    add_one(modules, x, y)()
+    del x
+    cp.zeros(2)
+    assert (y.tolist(), cp.double.early_frees) == ([2, 2], [0, 0])
+
+
+def test_a_kernels_fault_surfaces_later(modules, cp):
+    table = cp.empty(2, "u8")
+    load(modules)((1,), (2,), (table,))
+    with pytest.raises(cp.cuda.runtime.CUDARuntimeError, match=r"IllegalAddress.*rt_kernel"):
+        cp.cuda.runtime.deviceSynchronize()
+
+
+@pytest.mark.parametrize(("order", "expected"), [("forward", [0, 1, 2]), ("reverse", [0, 1, 1])])
+def test_the_order_reaches_the_emulator(modules, cp, order, expected):
+    cp.double.order, x = order, cp.zeros(3)
+    add_one(modules, x, x[1:])()
+    assert x.tolist() == expected
+
+
+def capture(stream, body):
+    with stream:
+        stream.begin_capture()
+        try:
+            body()
+        finally:
+            graph = stream.end_capture()
+    return graph
+
+
+def test_a_graph_runs_only_when_launched(modules, cp, streams):
+    with streams[0] as stream:
+        x = cp.zeros(2)
+        launch = add_one(modules, x, x)
+        graph = capture(stream, lambda: (launch(), cp.multiply(x, 2, out=x)))
+        assert x.tolist() == [0, 0]
+        graph.launch()
+        graph.launch(stream)
+        assert (x.get(streams[1]).tolist(), x.tolist()) == ([0, 0], [6, 6])
+    double = cp.double
+    assert (double.captures, double.graph_launches, double.kernel_launches) == ([1, 0], [2, 0], [1, 0])
+
+
+@pytest.mark.parametrize("private", [False, True])
+def test_a_replay_overwrites_whoever_got_its_temporary(cp, streams, private):
+    with streams[0] as stream:
+        x, pool = cp.ones(2), cp.cuda.MemoryPool() if private else cp.get_default_memory_pool()
+        with cp.cuda.using_allocator(pool.malloc):
+            graph = capture(stream, lambda: cp.add(x + 1, 1, out=x))
+        bystander = cp.zeros(2)
+        graph.launch()
+        assert (x.tolist(), bystander.tolist()) == ([3, 3], [0, 0] if private else [2, 2])
+    assert cp.double.early_frees == [not private, 0]
+
+
+def test_a_captured_kernel_that_writes_to_released_memory_is_counted(modules, cp, streams):
+    with streams[0] as stream:
+        x, pool = cp.ones(2), cp.cuda.MemoryPool()
+        launch = add_one(modules, x, cp.ndarray(2, float, pool.malloc(16)))
+        graph, unrelated = capture(stream, launch), capture(stream, lambda: x.fill(0))
+        graph.launch()
+        pool.free_all_blocks()
+        for replayed, expected in [(unrelated, 0), (graph, 1)]:
+            replayed.launch()
+            stream.synchronize()
+            assert cp.double.early_frees == [expected, 0]
+
+
+def test_cupys_own_refusals_leave_a_capture_valid(cp, streams):
+    with streams[0] as stream:
+        x = cp.ones(2)
+        stream.begin_capture()
+        for call in (x.get, lambda: cp.asarray([2.0]), lambda: x[[0]], lambda: cp.stack([x] * 9), lambda: x @ x):
+            with pytest.raises(RuntimeError, match="captur"):
+                call()
+        x += cp.asarray(2.0)
+        assert stream.is_capturing()
+        stream.end_capture().launch()
+        assert x.tolist() == [3, 3]
+
+
+@pytest.mark.parametrize(
+    "expression",
+    ["a.synchronize()", "a.done", "a.record().done", "a.record().synchronize()", "a.wait_event(b.record())", "sync()"],
+)
+def test_waits_and_queries_invalidate_a_capture(cp, streams, expression):
+    a, b = streams
+    a.begin_capture()
+    with contextlib.suppress(cp.cuda.runtime.CUDARuntimeError):
+        eval(expression, {"a": a, "b": b, "sync": cp.cuda.runtime.deviceSynchronize})
+    with pytest.raises(RuntimeError, match="invalidated"):
+        a.is_capturing()
+    with pytest.raises(cp.cuda.runtime.CUDARuntimeError, match="CaptureInvalidated"):
+        a.end_capture()
+    assert not a.is_capturing()
+
+
+def test_a_side_stream_must_be_joined_back(cp, streams):
+    (a, b), x = streams, cp.zeros(1)
+    cp.cuda.Device().synchronize()
+
+    def fork():
+        b.wait_event(a.record())
+        with b:
+            x.fill(1)
+
+    with pytest.raises(cp.cuda.runtime.CUDARuntimeError, match="Unjoined"):
+        capture(a, fork)
+    capture(a, lambda: (fork(), a.wait_event(b.record()))).launch()
+    assert x.item() == 1
+
+
+class Blas:
+    def __init__(self, modules, stream=0):
+        self.library = ctypes.CDLL(modules["cuda.pathfinder"].load_nvidia_dynamic_lib("cublas").abs_path)
+        self.handle = ctypes.c_void_p()
+        assert self.library.cublasCreate_v2(ctypes.byref(self.handle)) == 0
+        assert self.library.cublasSetStream_v2(self.handle, ctypes.c_void_p(stream)) == 0
+
+    def multiply(self, x, y, out, *, compute=68, alpha=1, beta=0, transposed=False, ldc=None):
+        """Row-major `out = alpha * x @ y + beta * out`, as the column-major product of `y` and `x`."""
+        scalar = ctypes.c_double if compute == 70 else ctypes.c_float
+
+        def matrix(a, ld=None):
+            kind = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}[a.dtype.name]
+            stride = [ctypes.c_longlong(a[0].size if a.ndim == 3 else 0)] * (out.ndim == 3)
+            return ctypes.c_void_p(a.data.ptr), kind, ld or a.shape[-1], *stride
+
+        function = self.library.cublasGemmStridedBatchedEx if out.ndim == 3 else self.library.cublasGemmEx
+        sizes = out.shape[-1], out.shape[-2], x.shape[-1]
+        product = ctypes.byref(scalar(alpha)), *matrix(y), *matrix(x), ctypes.byref(scalar(beta)), *matrix(out, ldc)
+        return function(self.handle, int(transposed), 0, *sizes, *product, *out.shape[:-2], compute, -1)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "bfloat16"])
+def test_direct_products_are_column_major_and_can_be_captured(modules, cp, streams, dtype):
+    if dtype == "bfloat16":
+        pytest.importorskip("ml_dtypes")
+    x, y = np.arange(12).reshape(2, 2, 3) - 5, np.arange(12).reshape(3, 4) - 4
+    blas, compute = Blas(modules, streams[0].ptr), 70 if dtype == "float64" else 68
+    Blas(cupy_double.modules())  # A later machine's handle must not divert the first.
+    with streams[0] as stream:
+        a, b, b_t = (cp.asarray(np.ascontiguousarray(host, dtype)) for host in (x, y, y.T))
+        out = cp.empty((2, 2, 4), dtype)
+        assert blas.multiply(a, b, out, compute=compute) == 0
+        assert_array_equal(out.get(), x @ y)
+        options = {"compute": compute, "alpha": 2, "beta": -1, "transposed": True}
+        capture(stream, lambda: blas.multiply(a[0], b_t, out[1], **options)).launch()
+        assert_array_equal(out[1].get(), 2 * x[0] @ y - x[1] @ y)
+    assert [(call.batch, call.m, call.alpha, call.transa) for call in cp.double.gemms] == [(2, 4, 1, 0), (1, 4, 2, 1)]
+
+
+@pytest.mark.parametrize(
+    ("compute", "mode", "expected"), [(68, 0, 1 + 3 / 4096), (77, 0, 1 + 1 / 1024), (68, 3, 1 + 1 / 1024)]
+)
+def test_tf32_keeps_ten_bits(modules, cp, compute, mode, expected):
+    blas, out = Blas(modules), cp.empty((1, 1), "f4")
+    blas.library.cublasSetMathMode(blas.handle, mode)
+    blas.multiply(cp.full((1, 1), 1 + 3 / 4096, "f4"), cp.ones((1, 1), "f4"), out, compute=compute)
+    assert out.item() == expected
+
+
+def test_bad_products_are_refused_or_fault(modules, cp):
+    blas, x = Blas(modules), cp.ones((2, 2), "f4")
+    assert [blas.multiply(x, x, x, ldc=1), blas.multiply(x, x, x, compute=70)] == [7, 15]
+    with cp.cuda.Device(1):
+        assert blas.multiply(x, x, x) == 13
+    assert blas.multiply(x, x, x, ldc=127) == 0
+    with pytest.raises(cp.cuda.runtime.CUDARuntimeError, match="IllegalAddress"):
+        x.get()
+
+
+@pytest.mark.parametrize("broken", [None, *cupy_double.machine.BREAKAGES[2:]])
+def test_each_piece_can_be_broken_alone(broken):
+    modules = cupy_double.modules(broken=broken)
+    cp = modules["cupy"]
+    pieces = {
+        "module": lambda out: add_one(modules, x, out)(),
+        "gemm": lambda out: Blas(modules, stream.ptr).multiply(x, x, out, compute=70),
+        "graph": lambda out: capture(stream, lambda: cp.add(x, 1, out=out)).launch(),
+    }
+    with cp.cuda.Stream() as stream:
+        x = cp.ones((2, 2))
+        for name, piece in pieces.items():
+            out = cp.zeros((2, 2))
+            try:
+                failed = bool(piece(out))
+            except RuntimeError:
+                failed = True
+            assert failed == (broken == name)
+            assert (out[0].tolist() == [2, 2]) == (broken not in (name, f"{name}-wrong"))
+
+
+@pytest.mark.parametrize("exporter", ["writer", "reader", "unordered"])
+def test_dlpack_orders_after_the_exporting_threads_stream(cp, streams, exporter):
+    a, b = streams
+    with a:
+        x = cp.arange(3.0)[::-1]
+    with b if exporter == "reader" else a:
+        capsule = x.__dlpack__(stream=-1 if exporter == "unordered" else b.ptr)
+    y = cp.from_dlpack(capsule)
+    assert y.data.ptr == x.data.ptr
+    del x
+    assert_array_equal(y.get(b), [2, 1, 0] if exporter == "writer" else np.nan)
+    with pytest.raises(ValueError, match="multiple times"):
+        cp.from_dlpack(capsule)
+
+
+def test_foreign_arrays(cp, streams):
+    x, asked = cp.ones(2), []
+
+    class Foreign:
+        __dlpack_device__ = x.__dlpack_device__
+
+        def __dlpack__(self, *, stream):
+            asked.append(stream)
+            return x.__dlpack__(stream=stream)
+
+        def __cupy_get_ndarray__(self):
+            return x
+
+    assert cp.asarray(Foreign()) is x
+    assert cp.from_dlpack(Foreign()).tolist() == [1, 1]
+    with streams[0]:
+        cp.from_dlpack(Foreign())
+    assert asked == [1, streams[0].ptr]
+    with pytest.raises(TypeError, match="CPU arrays"):
+        cp.from_dlpack(np.ones(2))
+    with pytest.raises(BufferError):
+        x.__dlpack__(copy=True)
+
+
+def test_bfloat16(cp):
+    bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
+    x = cp.ones((2, 512), bfloat16)
+    for result, expected in [(x.sum(), 1024), (x @ x.T, 512), (x * bfloat16(3), 3), (x.max(0), 1)]:
+        assert (result.dtype, result.get().max()) == (bfloat16, expected)
+    assert (x * np.inf).astype("i1").get().max() == 127
+    for call in (lambda: x[None] @ x.T, lambda: cp.add.at(x, cp.arange(1), 1)):
+        with pytest.raises(TypeError):
+            call()
+    with pytest.raises(cp.cuda.compiler.CompileException):
+        x.cumsum(1)
 
 
 def parameters(function):
@@ -294,7 +745,7 @@ def parameters(function):
         found = inspect.signature(function).parameters.values()
     except ValueError:
         # Cython leaves the signature in the first line of the docstring, with C types before the names.
-        inside = function.__doc__.partition("(")[2].partition(")")[0]
+        inside = (function.__doc__ or "").partition("(")[2].partition(")")[0]
         names = [part.partition("=")[0].split()[-1] for part in inside.split(",") if part.strip()]
         return [name for name in names if name.isidentifier()], set(names)
     positional = [p.name for p in found if p.kind is p.POSITIONAL_OR_KEYWORD]
@@ -307,6 +758,8 @@ def inventions(path, fake, real):
         # Real ufuncs parse their keywords by hand, so there is no signature to compare.
         if fake.nin != real.nin:
             yield path
+    elif isinstance(fake, int) and fake != real:
+        yield path
     elif callable(fake) and fake is not real and not path.endswith(".ndarray"):
         (order, keywords), (real_order, real_keywords) = parameters(fake), parameters(real)
         order, real_order = ([name for name in names if name != "self"] for names in (order, real_order))
@@ -322,15 +775,39 @@ def inventions(path, fake, real):
                 yield from inventions(f"{path}.{name}", getattr(fake, name), getattr(real, name))
 
 
+def all_inventions(modules):
+    cp, real = modules["cupy"], {name: importlib.import_module(name) for name in modules}
+    for name in modules:
+        if "." not in name:
+            yield from inventions(name, modules[name], real[name])
+    # What only a call returns has no path from a module.
+    stream, cuda = cp.cuda.Stream(), real["cupy.cuda"]
+    loaded = modules["cuda.pathfinder"].load_nvidia_dynamic_lib("cublas")
+    for fake, model in [
+        (cp.zeros(1).data, cuda.MemoryPointer),
+        (cp.zeros(1).data.mem, cuda.memory.PooledMemory),
+        (cp.cuda.alloc_pinned_memory(1), cuda.PinnedMemoryPointer),
+        (capture(stream, lambda: None), cuda.Graph),
+        (load(modules), cuda.Function),
+        (loaded, real["cuda.pathfinder"].LoadedDL),
+    ]:
+        for name in dir(fake):
+            if not name.startswith("_") and name not in (*dir(model), *getattr(model, "__annotations__", ())):
+                yield f"{model.__name__}.{name}"
+            elif not name.startswith("_") and callable(getattr(fake, name)):
+                yield from inventions(f"{model.__name__}.{name}", getattr(fake, name), getattr(model, name))
+
+
 def test_offers_nothing_that_cupy_lacks():
     # A subprocess, because the double may stand in for CuPy in this one.
     if importlib.machinery.PathFinder.find_spec("cupy") is None:
         pytest.skip("CuPy is not installed")
     code = """
-import cupy, cupyx.scipy.special
-from tests.test_cupy_double import cupy_double, inventions
-fake = cupy_double.build()
-fake.invented = fake.sum
-print([*inventions("cupy", fake, cupy), *inventions("cupyx", fake.double.cupyx, cupyx)])
+from tests.test_cupy_double import all_inventions, cupy_double
+fake = cupy_double.modules()
+fake["cupy"].invented = fake["cupy_backends.cuda.libs.nvrtc"].invented = cupy_double.graphs.Graph.invented = 1
+fake["cupy.cuda.runtime"].memcpyHostToDevice = 2
+print(*all_inventions(fake))
 """
-    assert run_python(code) == "['cupy.invented']"
+    planted = "cupy.cuda.runtime.memcpyHostToDevice cupy.invented cupy_backends.cuda.libs.nvrtc.invented Graph.invented"
+    assert run_python(code) == planted

@@ -2,6 +2,9 @@
 
 It refuses what CuPy refuses and defers work per stream, so that a missing wait or an early free
 gives wrong numbers. `cupy.double` (a `machine.Machine`) holds the counters and failure switches.
+
+Not modelled: time, splitting of pool blocks, peer access, races between the branches of a graph, the
+unloading of modules and streams, and whatever `tests.emulator` leaves out of the kernels that it runs.
 """
 
 import sys
@@ -9,9 +12,9 @@ from types import ModuleType
 
 import numpy as np
 
-from . import cuda, routines, ufuncs
+from . import cuda, errors, memory, nvrtc, pathfinder, routines, runtime, ufuncs
 from .array import Array
-from .machine import CUDARuntimeError, Machine, OutOfMemoryError
+from .machine import Machine
 
 _SHARED_WITH_NUMPY = (
     "bool_ int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64 complex128 "
@@ -23,6 +26,7 @@ def modules(devices=2, *, device_count_error=None, broken=None):
     """The fake modules of one new machine, by import name."""
     gpu = Machine(devices, device_count_error, broken)
     gpu.ndarray = type("ndarray", (Array,), {"_gpu": gpu, "__module__": "cupy", "__slots__": ()})
+    allocation = memory.bind(gpu)
     contents = {
         "cupy": {
             "__version__": "14.2.0",
@@ -32,9 +36,17 @@ def modules(devices=2, *, device_count_error=None, broken=None):
             **ufuncs.standard(gpu),
             **routines.bind(gpu),
         },
-        "cupy.cuda": cuda.bind(gpu),
-        "cupy.cuda.runtime": {"CUDARuntimeError": CUDARuntimeError, **cuda.bind_runtime(gpu)},
-        "cupy.cuda.memory": {"OutOfMemoryError": OutOfMemoryError},
+        "cupy.cuda": {**cuda.bind(gpu), **allocation},
+        "cupy.cuda.compiler": {"CompileException": errors.CompileException},
+        "cupy.cuda.driver": {"CUDADriverError": errors.CUDADriverError},
+        "cupy.cuda.memory": {"OutOfMemoryError": errors.OutOfMemoryError},
+        "cupy.cuda.runtime": runtime.bind(gpu),
+        "cupy_backends": {},
+        "cupy_backends.cuda": {},
+        "cupy_backends.cuda.libs": {},
+        "cupy_backends.cuda.libs.nvrtc": nvrtc.bind(gpu),
+        "cuda": {},
+        "cuda.pathfinder": pathfinder.bind(gpu),
         "cupyx": {},
         "cupyx.scipy": {},
         "cupyx.scipy.special": ufuncs.special(gpu),
@@ -46,6 +58,7 @@ def modules(devices=2, *, device_count_error=None, broken=None):
         parent, _, child = name.rpartition(".")
         if parent:
             setattr(made[parent], child, made[name])
+    del made["cupy.cuda.driver"]  # In CuPy it is an attribute, and cannot be imported by this name.
     gpu.cupy, gpu.cupyx = made["cupy"], made["cupyx"]
     return made
 
@@ -56,6 +69,6 @@ def build(devices=2, *, device_count_error=None, broken=None):
 
 
 def install(devices=2, *, device_count_error=None, broken=None):
-    """Make `import cupy` and `import cupyx` give a new fake, and return the fake `cupy`."""
+    """Make imports of `cupy` and its companions give a new fake, and return the fake `cupy`."""
     sys.modules.update(modules(devices, device_count_error=device_count_error, broken=broken))
     return sys.modules["cupy"]

@@ -1,11 +1,15 @@
-"""`cupy.ndarray`: a NumPy view that only queued work may read, and the block that owns its memory."""
+"""`cupy.ndarray`: a NumPy view that only queued work may read, and the object that owns its memory."""
 
+import math
 import operator
 from types import SimpleNamespace
 
 import numpy as np
 
-from . import indexing, kernels
+from . import dlpack, indexing, kernels
+from .dtypes import SCALARS, check_dtype, is_bfloat16
+from .errors import CompileException
+from .memory import MemoryPointer
 
 
 class Flags(SimpleNamespace):
@@ -16,8 +20,8 @@ class Flags(SimpleNamespace):
 def _total(function):
     def method(self, axis=None, dtype=None, out=None, keepdims=False):
         def reduce(x):
-            if x.dtype == np.float16 and dtype is None:  # CuPy accumulates halves in float32.
-                return function(x, axis, np.float32, keepdims=keepdims).astype(np.float16)
+            if dtype is None and (x.dtype == np.float16 or is_bfloat16(x.dtype)):  # CuPy accumulates in float32.
+                return function(x, axis, np.float32, keepdims=keepdims).astype(x.dtype)
             return function(x, axis, dtype, keepdims=keepdims)
 
         return kernels.compute(self._gpu, reduce, self, out=out)
@@ -44,35 +48,66 @@ def _search(function):
 
 def _scan(function):
     def method(self, axis=None, dtype=None, out=None):
+        if is_bfloat16(self.dtype if dtype is None else np.dtype(dtype)):
+            raise CompileException("CuPy's scan kernels do not compile for bfloat16")
         return kernels.compute(self._gpu, lambda x: function(x, axis, dtype), self, out=out)
 
     return method
 
 
 class Array:
-    __slots__ = ("__weakref__", "_block", "_host")
+    __slots__ = ("__weakref__", "_host", "_memory", "_owns")
     __array_priority__ = 100
     __hash__ = None
 
+    def __init__(self, shape, dtype=float, memptr=None, strides=None, order="C"):
+        shape, dtype = np.broadcast_shapes(shape), np.dtype(dtype)
+        check_dtype(dtype)
+        self._owns = memptr is None
+        if memptr is None:
+            memptr = self._gpu.cupy.cuda.alloc(math.prod(shape) * dtype.itemsize)
+        elif not isinstance(memptr, MemoryPointer):
+            raise TypeError(f"Cannot convert {type(memptr).__name__} to cupy.cuda.memory.MemoryPointer")
+        if strides is None and order == "F":
+            strides = tuple(dtype.itemsize * math.prod(shape[:axis]) for axis in range(len(shape)))
+        self._place(shape, dtype, memptr, strides)
+
+    def _place(self, shape, dtype, memptr, strides):
+        self._memory, chunk = memptr.mem, memptr.mem._chunk
+        self._host = np.empty(shape, dtype) if 0 in shape else chunk and chunk.view(memptr.ptr, shape, dtype, strides)
+        # CuPy checks neither, and a kernel would then fault or hit a neighbour.
+        if self._host is None:
+            raise ValueError(f"Shape {shape} and strides {strides} at {memptr.ptr:#x} are not inside one allocation")
+        if memptr.ptr % dtype.alignment or not self._host.flags.aligned:
+            raise ValueError(f"Strides {strides} at {memptr.ptr:#x} are misaligned for {dtype}")
+
     @classmethod
-    def _over(cls, host, block):
+    def _like(cls, model):
+        """A new array of junk, laid out as a new NumPy array is."""
+        check_dtype(model.dtype)
         self = object.__new__(cls)
-        self._host, self._block = host, block
+        self._owns = True
+        self._place(model.shape, model.dtype, cls._gpu.cupy.cuda.alloc(model.nbytes), model.strides)
         return self
 
     def _view(self, host):
         if not host.flags.writeable:
             host.flags.writeable = True  # CuPy has no read-only arrays, not even broadcast ones.
-        return self._over(host, self._block)
+        view = object.__new__(type(self))
+        view._host, view._memory, view._owns = host, self._memory, False
+        return view
 
     shape, dtype, size, ndim, nbytes, itemsize, strides = (
         property(operator.attrgetter(f"_host.{name}"))
         for name in ("shape", "dtype", "size", "ndim", "nbytes", "itemsize", "strides")
     )
-    device = property(lambda self: self._gpu.cupy.cuda.Device(self._block.owner.device))
-    data = property(lambda self: SimpleNamespace(ptr=self._host.ctypes.data))
+    device = property(lambda self: self._gpu.cupy.cuda.Device(self._memory.device_id))
     T = property(lambda self: self._view(self._host.T))
     real = property(lambda self: self._view(self._host.real))
+
+    @property
+    def data(self):
+        return MemoryPointer(self._memory, self._host.ctypes.data - self._memory.ptr if self.size else 0)
 
     @property
     def imag(self):
@@ -81,8 +116,8 @@ class Array:
     @property
     def flags(self):
         # A new object each time, so that setting `writeable` is accepted and ignored.
-        flags, owns = self._host.flags, self._host is self._block.memory
-        return Flags(c_contiguous=flags.c_contiguous, f_contiguous=flags.f_contiguous, owndata=owns)
+        flags = self._host.flags
+        return Flags(c_contiguous=flags.c_contiguous, f_contiguous=flags.f_contiguous, owndata=self._owns)
 
     def get(self, stream=None, order="C"):
         gpu, source = self._gpu, self._host
@@ -102,12 +137,12 @@ class Array:
             return self
         source = kernels.unwrap(self._gpu, self)
         kernels.warn_if_complex_is_lost(self.dtype, dtype)
-        out = self._gpu.allocate(np.empty_like(source, dtype, order))
+        out = self._like(np.empty_like(source, dtype, order))
         return kernels.store(self._gpu, out, np.asarray, [source], [self])
 
     def copy(self, order="C"):
         gpu = self._gpu
-        if self._block.owner.device == gpu.thread.device:
+        if self._memory.device_id == gpu.thread.device:
             return self.astype(self.dtype, order)
         # Between devices CuPy packs on the source's current stream, then copies on this device's,
         # and orders neither after the other.
@@ -116,7 +151,7 @@ class Array:
             packed = self.astype(self.dtype, order, copy=False)
         if not (packed.flags.c_contiguous or packed.flags.f_contiguous):
             raise NotImplementedError("CuPy cannot copy non-contiguous array between devices.")
-        out = gpu.allocate(np.empty_like(packed._host))
+        out = self._like(np.empty_like(packed._host))
         return kernels.store(gpu, out, np.asarray, [packed._host], [packed], "memcpy")
 
     def reshape(self, *shape, order="C"):
@@ -161,6 +196,8 @@ class Array:
     cumsum, cumprod = _scan(np.cumsum), _scan(np.cumprod)
     __getitem__ = indexing.read
     __setitem__ = indexing.write
+    __dlpack__ = dlpack.export
+    __dlpack_device__ = dlpack.device_of
 
     def __len__(self):
         return len(self._host)
@@ -186,7 +223,7 @@ class Array:
 
     def __array_ufunc__(self, ufunc, method, *inputs, **kwargs):
         function = getattr(self._gpu.cupy, ufunc.__name__, None)
-        known = (Array, np.ndarray, *kernels.SCALARS)
+        known = (Array, np.ndarray, *SCALARS)
         if function is None or not all(isinstance(x, known) for x in inputs):
             return NotImplemented
         if "out" in kwargs:
@@ -218,7 +255,7 @@ _UNARY = {"neg": "negative", "pos": "positive", "abs": "absolute", "invert": "in
 def _binary(name, reflected=False):
     def method(self, other):
         operands = (other, self) if reflected else (self, other)
-        if isinstance(other, (Array, np.ndarray, *kernels.SCALARS)):
+        if isinstance(other, (Array, np.ndarray, *SCALARS)):
             return getattr(self._gpu.cupy, name)(*operands)
         # Another library's array gets its turn, by whichever protocol it speaks.
         if getattr(other, "__array_ufunc__", None) is None:

@@ -1,6 +1,9 @@
 """`cupy.cuda`: devices, streams and events. `bind` ties each class to one machine."""
 
-from .machine import CUDARuntimeError
+from .errors import CUDARuntimeError
+from .function import Module
+from .graphs import Capture, Graph
+from .pinned import PinnedPool
 
 
 class Device:
@@ -33,19 +36,29 @@ class Device:
         self._gpu.thread.device = self._gpu.thread.previous_devices.pop()
 
     def synchronize(self):
+        self._gpu.synchronize_device(self.id)
+
+    @property
+    def compute_capability(self):
         self._gpu.check(self.id)
-        with self._gpu:
-            self._gpu.syncs[self.id] += 1
-            for queue in self._gpu.queues:
-                if queue.device == self.id:
-                    queue.run_to(queue.queued)
+        return self._gpu.compute_capability
+
+    @property
+    def mem_info(self):
+        gpu = self._gpu
+        gpu.check(self.id)
+        return max(gpu.capacity - gpu.heap.reserved[self.id], 0), gpu.capacity
 
 
 class Event:
     def __init__(self, block=False, disable_timing=False):
         self._device = self._gpu.thread.device
         self._gpu.check(self._device)
-        self._mark = self._gpu.null_queues[self._device], 0  # Until it is recorded, it counts as done.
+        self._queue, self._position = None, 0  # Until it is recorded, it counts as done.
+        self._capture, self._nodes = None, ()
+        self.ptr = id(self)
+        with self._gpu:
+            self._gpu.events[self.ptr] = self
 
     def record(self, stream=None):
         queue = self._gpu.current_queue() if stream is None else stream._queue
@@ -53,14 +66,42 @@ class Event:
         if queue.device != self._device:
             raise CUDARuntimeError(400)
         with self._gpu:
-            self._mark = queue, self._gpu.tail(queue)
+            if queue.capture:
+                queue.capture.check()
+                self._nodes = set(queue.capture.follows[queue])
+            else:
+                self._position = self._gpu.tail(queue)
+            self._queue, self._capture = queue, queue.capture
+
+    def _hold_up(self, queue):
+        self._gpu.check(queue.device)
+        with self._gpu:
+            if self._capture:
+                self._capture.join(queue, self._nodes)
+            elif self._queue and queue.capture:
+                raise queue.capture.invalidate(905)
+            elif self._queue:
+                queue.wait(self._queue, self._position)
 
     def synchronize(self):
-        self._gpu.synchronize(*self._mark)
+        gpu = self._gpu
+        gpu.check(self._device)
+        with gpu:
+            if self._capture:
+                raise self._capture.invalidate(907)
+            gpu.event_waits[self._device] += 1
+            if self._queue:
+                self._queue.run_to(self._position)
+        gpu.check(self._device)
+
+    def _query(self):
+        if self._capture:
+            return self._capture.invalidate(907).status
+        return self._gpu.poll(self._queue or self._gpu.null_queues[self._device], self._position)
 
     @property
     def done(self):
-        return self._gpu.poll(*self._mark)
+        return self._query() == 0  # Never raises: after a fault the answer stays no.
 
 
 class Stream:
@@ -106,42 +147,50 @@ class Stream:
         return event
 
     def wait_event(self, event):
-        self._gpu.check(self._queue.device)
-        with self._gpu:
-            self._queue.wait(*event._mark)
+        event._hold_up(self._queue)
 
     def synchronize(self):
         self._gpu.synchronize(self._queue)
 
     @property
     def done(self):
+        queue = self._queue
         with self._gpu:
-            return self._gpu.poll(self._queue, self._queue.queued)
+            if queue.capture:
+                queue.capture.invalidate(900)
+                return False
+            return self._gpu.poll(queue, queue.queued) == 0
+
+    def begin_capture(self):
+        if not self.ptr:
+            raise RuntimeError("cannot capture on the default (legacy) stream")
+        self._gpu.check(self.device_id)
+        with self._gpu:
+            if self._queue.capture:
+                raise CUDARuntimeError(401)
+            Capture(self._queue)
+            self._gpu.captures[self.device_id] += 1
+
+    def end_capture(self):
+        with self._gpu:
+            if not (capture := self._queue.capture):
+                raise CUDARuntimeError(401)
+            capture.end(self._queue)
+        self._gpu.check(self.device_id)
+        return Graph(self._gpu, capture)
+
+    def is_capturing(self):
+        capture = self._queue.capture
+        if capture and capture.is_invalid:
+            raise RuntimeError("the stream was capturing, but an error has invalidated the capture sequence")
+        return capture is not None
 
 
 def bind(gpu):
-    classes = {cls.__name__: type(cls.__name__, (cls,), {"_gpu": gpu}) for cls in (Device, Event, Stream)}
+    classes = {cls.__name__: type(cls.__name__, (cls,), {"_gpu": gpu}) for cls in (Device, Event, Stream, Module)}
     null = classes["Stream"].null = classes["Stream"](null=True)
 
     def get_current_stream(device_id=-1):
         return gpu.thread.streams.get(gpu.thread.device if device_id == -1 else device_id, [null])[-1]
 
-    return {**classes, "get_current_stream": get_current_stream}
-
-
-def bind_runtime(gpu):
-    def getDeviceCount():
-        if gpu.device_count_error:
-            raise CUDARuntimeError(gpu.device_count_error)
-        return gpu.devices
-
-    def getDevice():
-        getDeviceCount()
-        return gpu.thread.device
-
-    def getDeviceProperties(device):
-        if not 0 <= device < getDeviceCount():
-            raise CUDARuntimeError(101)
-        return {"name": b"CuPy test double", "major": 9, "minor": 0, "totalGlobalMem": 80 << 30}
-
-    return {f.__name__: f for f in (getDeviceCount, getDevice, getDeviceProperties)}
+    return {**classes, "get_current_stream": get_current_stream, "alloc_pinned_memory": PinnedPool(gpu).malloc}

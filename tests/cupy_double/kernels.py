@@ -4,14 +4,14 @@ import warnings
 
 import numpy as np
 
-from .machine import check_dtype
-
-SCALARS = (bool, int, float, complex, np.bool_, np.number)
+from .dtypes import SCALARS, check_dtype, is_bfloat16
 
 
 def cast(values, dtype):
     """Convert as a GPU does: floats saturate at the ends of an integer type."""
     values = np.asarray(values)
+    if is_bfloat16(values.dtype) and values.dtype != dtype:
+        values = values.astype(np.float32)
     if values.dtype.kind == "c" and dtype.kind not in "cb":
         values = values.real
     if values.dtype.kind != "f" or dtype.kind not in "iu":
@@ -31,7 +31,7 @@ def warn_if_complex_is_lost(source, target):
 def unwrap(gpu, operand, scalars=False):
     """The NumPy view behind an operand that a kernel on the current device may use."""
     if isinstance(operand, gpu.ndarray):
-        if operand._block.owner.device != gpu.thread.device:
+        if operand._memory.device_id != gpu.thread.device:
             raise ValueError(
                 f"The device where the array resides ({operand.device.id}) is different from "
                 f"the current device ({gpu.thread.device})."
@@ -55,7 +55,7 @@ def store(gpu, out, function, views, operands, kind="kernel"):
 
 def output(gpu, shape, dtype, out):
     if out is None:
-        return gpu.allocate(np.empty(shape, dtype))
+        return gpu.ndarray._like(np.empty(shape, dtype))
     if unwrap(gpu, out).shape != shape:
         raise ValueError("Out shape is mismatched")
     return out
@@ -83,10 +83,16 @@ def elementwise(gpu, function, *operands, out=None, casting="same_kind"):
     return store(gpu, output(gpu, shape, dtype, out), function, views, operands)
 
 
+def _is_pinned(gpu, data):
+    with gpu:
+        return isinstance(data, np.ndarray) and data.ndim > 0 and data.flags.forc and gpu.heap.find(data.ctypes.data)
+
+
 def upload(gpu, data, dtype=None, order="K"):
-    staged = np.array(data, dtype, order=order)  # A copy, so the caller may change its data at once.
+    # Pageable data is copied, so the caller may change it at once. Pinned data is read in place, later.
+    staged = np.array(data, dtype, order=order, copy=None if _is_pinned(gpu, data) else True)
     check_dtype(staged.dtype)
-    out = gpu.allocate(np.empty_like(staged, staged.dtype.newbyteorder("=")))
+    out = gpu.ndarray._like(np.empty_like(staged, staged.dtype.newbyteorder("=")))
     # A 0-d value travels as the argument of a fill kernel.
     return store(gpu, out, np.asarray, [staged], [], "upload" if staged.ndim else "kernel")
 
@@ -96,5 +102,10 @@ def matmul(gpu, a, b, out=None):
     # Dropping the rows and columns keeps every check and saves the cost of a trial product.
     trial = np.matmul(x[..., :0, :] if x.ndim > 1 else np.zeros_like(x), y[..., :0] if y.ndim > 1 else np.zeros_like(y))
     core = x.shape[-2:-1] + (y.shape[-1:] if y.ndim > 1 else ())
-    out = output(gpu, trial.shape[: trial.ndim - len(core)] + core, trial.dtype, out)
+    dtype = trial.dtype
+    if is_bfloat16(x.dtype) and is_bfloat16(y.dtype):
+        if max(x.ndim, y.ndim) > 2:
+            raise TypeError("data type 'E' not understood")
+        dtype = x.dtype  # NumPy's product is the float32 accumulator.
+    out = output(gpu, trial.shape[: trial.ndim - len(core)] + core, dtype, out)
     return store(gpu, out, np.matmul, [x, y], [a, b], "cublas" if trial.dtype.kind in "fc" else "kernel")

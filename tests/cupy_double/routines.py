@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from . import indexing, kernels
+from . import dlpack, indexing, kernels
 
 
 def _array(gpu, a):
@@ -18,11 +18,11 @@ def _view(gpu, function, a, *args):
 
 
 def _empty(gpu, shape, dtype=float, order="C"):
-    return gpu.allocate(np.empty(shape, dtype, order))
+    return gpu.ndarray(shape, dtype, order=order)
 
 
 def _empty_like(gpu, prototype, dtype=None, order="K", *, shape=None):
-    return gpu.allocate(np.empty_like(_array(gpu, prototype)._host, dtype, order, shape=shape))
+    return gpu.ndarray._like(np.empty_like(_array(gpu, prototype)._host, dtype, order, shape=shape))
 
 
 def _zero(gpu, a):
@@ -36,11 +36,13 @@ def _full(gpu, shape, fill_value, dtype=None, order="C"):
 
 
 def _generated(gpu, values):
-    return kernels.store(gpu, gpu.allocate(np.empty_like(values)), np.asarray, [values], [])
+    return kernels.store(gpu, gpu.ndarray._like(np.empty_like(values)), np.asarray, [values], [])
 
 
 def _convert(gpu, obj, dtype=None, copy=True, order="K", *, blocking=False):
     order = order or "K"
+    if hasattr(obj, "__cupy_get_ndarray__"):
+        obj = obj.__cupy_get_ndarray__()
     if isinstance(obj, gpu.ndarray):
         local = obj if obj.device.id == gpu.thread.device else obj.copy(order)
         out = local.astype(obj.dtype if dtype is None else dtype, order, copy=bool(copy) and local is obj)
@@ -128,6 +130,8 @@ _ROUTINES = {
     "asarray": _asarray,
     "ascontiguousarray": _ascontiguousarray,
     "asnumpy": _asnumpy,
+    "from_dlpack": dlpack.from_dlpack,
+    "get_default_memory_pool": lambda gpu: gpu.default_pool,
     "copy": lambda gpu, a, order="K": _array(gpu, a).copy(order),
     "real": lambda gpu, val: _array(gpu, val).real,
     "imag": lambda gpu, val: _array(gpu, val).imag,

@@ -25,7 +25,12 @@ def _power(base, exponent, **options):
         return np.power(base, exponent, **options)
     # NumPy refuses a negative integer exponent; CuPy truncates, which leaves only powers of 1 and -1.
     negative = exponent < 0
-    result = np.power(base, exponent * (1 - 2 * negative) if type(exponent) is int else abs(exponent), **options)
+    # Only the parity of such an exponent matters. `abs` would leave the lowest integer negative.
+    if type(exponent) is int:
+        exponent = exponent % 2 if negative else exponent
+    elif np.result_type(exponent).kind == "i":
+        exponent = np.where(negative, exponent & 1, exponent)
+    result = np.power(base, exponent, **options)
     return result * ~(np.bool_(negative) & (abs(base) != 1))
 
 

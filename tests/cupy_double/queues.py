@@ -1,0 +1,48 @@
+"""The work of a stream, which runs only when something waits for it."""
+
+from collections import deque
+
+import numpy as np
+
+BACKLOG = 256
+
+
+class Queue:
+    """A position in a queue is a count of entries since its creation."""
+
+    def __init__(self, device):
+        self.device = device
+        self.work = deque()
+        self.queued = self.ran = 0
+        self.last_wait = 0
+        self.last_opaque = 0  # The last entry that may touch memory which it has not named.
+        self.capture = None
+        self._riders = {}
+
+    def run_to(self, position):
+        if self.ran < position:
+            with np.errstate(all="ignore"):
+                while self.ran < position:
+                    try:
+                        self.work.popleft()()
+                    finally:
+                        self.ran += 1
+                        for action in self._riders.pop(self.ran, ()):
+                            action()
+
+    def push(self, work):
+        self.work.append(work)
+        self.queued += 1
+        self.run_to(self.queued - BACKLOG)
+
+    def wait(self, other, position):
+        if other is not self and other.ran < position:
+            self.push(lambda: other.run_to(position))
+            self.last_wait = self.queued
+
+    def on_reaching(self, position, action):
+        """Act before anything that waits for the position can go on."""
+        if self.ran >= position:
+            action()
+        else:
+            self._riders.setdefault(position, []).append(action)
