@@ -1,4 +1,4 @@
-.PHONY: demo test bench
+.PHONY: demo test bench test-gpu bench-gpu
 
 demo:
 	@ci/demo
@@ -8,3 +8,10 @@ test:
 
 bench:
 	@ci/bench $(ARGS)
+
+# These two use the packages that are installed already, and need no network.
+test-gpu:
+	@ci/test-gpu $(ARGS)
+
+bench-gpu:
+	@ci/bench-gpu $(ARGS)

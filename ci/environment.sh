@@ -23,3 +23,8 @@ cuda_extra() {
     # CUDA 13 has dropped the cards before compute capability 7.5.
     if [ "${cuda:-12}" -ge 13 ] && [ "${oldest:-75}" -ge 75 ]; then echo cuda13; else echo cuda12; fi
 }
+
+# Prints the Python whose packages the GPU targets use: $PYTHON, or else the checkout's, or else the system's.
+installed_python() {
+    if [ -n "${PYTHON:-}" ]; then echo "$PYTHON"; elif [ -x .venv/bin/python ]; then echo .venv/bin/python; else echo python3; fi
+}

@@ -4,12 +4,14 @@
 """
 
 from math import e, inf, nan, pi
+from typing import TYPE_CHECKING
 
 from tensorrt_lite import errors, nn, optim, random
 from tensorrt_lite._autodiff.checking import check_gradients
 from tensorrt_lite._autodiff.custom import custom_gradient
 from tensorrt_lite._autodiff.tape import GradientTape
 from tensorrt_lite._autodiff.transforms import grad, stop_gradient, value_and_grad
+from tensorrt_lite._base import dtypes as _dtypes
 from tensorrt_lite._base.dtypes import bool_ as bool
 from tensorrt_lite._base.dtypes import (
     complex64,
@@ -32,6 +34,7 @@ from tensorrt_lite._core.context import (
     current_context,
     device,
     devices,
+    memory_stats,
     set_default_context,
 )
 from tensorrt_lite._core.tensor import Tensor
@@ -64,6 +67,7 @@ from tensorrt_lite._ops.creation import (
     arange,
     asarray,
     eye,
+    from_dlpack,
     full,
     full_like,
     linspace,
@@ -158,6 +162,17 @@ from tensorrt_lite._tracing.program import Program
 __version__ = "0.1.0"
 newaxis = None
 
+if TYPE_CHECKING:
+    bfloat16: _dtypes.DType
+else:
+
+    def __getattr__(name: str) -> object:
+        # ml_dtypes is imported only by those who use it.
+        if name == "bfloat16":
+            return _dtypes.as_dtype(name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
 __all__ = [
     "CancellationManager",
     "Context",
@@ -182,6 +197,7 @@ __all__ = [
     "atan",
     "atan2",
     "atanh",
+    "bfloat16",
     "bitwise_and",
     "bitwise_invert",
     "bitwise_left_shift",
@@ -219,6 +235,7 @@ __all__ = [
     "float64",
     "floor",
     "floor_divide",
+    "from_dlpack",
     "full",
     "full_like",
     "function",
@@ -252,6 +269,7 @@ __all__ = [
     "max",
     "maximum",
     "mean",
+    "memory_stats",
     "min",
     "minimum",
     "moveaxis",

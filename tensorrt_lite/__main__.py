@@ -8,10 +8,13 @@ import warnings
 
 import tensorrt_lite as rt
 from tensorrt_lite._compiler import disk_cache, toolchain
+from tensorrt_lite._compiler.cuda_self_checks import has_graphs, has_kernels
 from tensorrt_lite._core.config import profiles
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._runtime import manager
 from tensorrt_lite._runtime.device import Device
+from tensorrt_lite._runtime.gpu.backend import CuPyBackend
+from tensorrt_lite._runtime.gpu.features import CUBLAS, GRAPHS, KERNELS
 
 
 def _compiler() -> str:
@@ -28,6 +31,13 @@ def _print_devices(devices: list[Device], default: Device | None) -> None:
     print("Devices")
     for device in devices:
         print(f"  {device}  {device._backend.description}{'  (default)' if device is default else ''}")
+        if isinstance(backend := device._backend, CuPyBackend):
+            backend.has_cublas()
+            if has_kernels(device, backend):
+                has_graphs(device, backend)
+            for feature in (CUBLAS, KERNELS, GRAPHS):
+                cause = backend.features.problems.get(feature, f"it needs {KERNELS}")
+                print(f"         {feature}: {'active' if cause is None else f'off ({cause})'}")
     if problem := manager.find_gpus().problem:
         print(f"  {'Not every' if manager.find_gpus().devices else 'No'} GPU is usable: {problem}")
 
@@ -58,6 +68,7 @@ def main() -> int:
     parser.parse_args()
     # The report says the same, in its place.
     warnings.simplefilter("ignore", rt.errors.PlacementWarning)
+    warnings.simplefilter("ignore", rt.errors.PerformanceWarning)
     return info()
 
 

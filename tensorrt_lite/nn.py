@@ -1,6 +1,7 @@
 """The functions that neural networks are made of. Under `function`, each fuses with its neighbours."""
 
 import math
+from types import ModuleType
 
 import numpy as np
 
@@ -17,15 +18,24 @@ from tensorrt_lite._ops.gradient_control import STOP_GRADIENT
 from tensorrt_lite._ops.logic import cast, keep_where, where
 from tensorrt_lite._ops.shaping import RESHAPE
 from tensorrt_lite._ops.transcendental import erf, exp, log, sqrt, tanh
+from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite.errors import DTypeError, ShapeError
 
 __all__ = ["attention", "cross_entropy", "gelu", "layer_norm", "log_softmax", "relu", "softmax"]
+
+
+def _relu(xp: ModuleType, x: Array) -> Array:
+    result = xp.maximum(x, False)
+    # Which of two zeros `maximum` picks depends on the dtype and the processor.
+    result += False
+    return result
+
 
 _RELU = Elementwise(
     "relu",
     "{x} <= 0 ? 0 : {x}",
     lambda g, out: keep_where(out != 0, g),
-    compute=lambda xp, x: xp.maximum(x, x.dtype.type(0)),
+    compute=_relu,
     loop=lambda x: np.floor.resolve_dtypes((promote(x), None)),
 )
 
@@ -35,7 +45,7 @@ def _widened(name: str, x: TensorLike) -> tuple[Tensor, dtypes.DType]:
     x = as_tensor(x)
     if x.dtype.kind == "c":
         raise DTypeError(f"{name}: expected real numbers, got {x.dtype}.")
-    dtype = x.dtype if x.dtype.kind == "f" else dtypes.float64
+    dtype = x.dtype if dtypes.is_float(x.dtype) else dtypes.float64
     return cast(x, dtypes.accumulator(dtype)), dtype
 
 

@@ -54,13 +54,13 @@ def _home(device: DeviceLike, *parameters: TensorLike) -> DeviceLike:
 
 def _float_dtype(name: str, dtype: Any) -> dtypes.DType:
     result = dtypes.float64 if dtype is None else dtypes.as_dtype(dtype)
-    if result.kind != "f":
+    if not dtypes.is_float(result):
         raise DTypeError(f"{name}: expected a float dtype, got {result}.")
     return result
 
 
 def _unit_interval(bits: Tensor, dtype: dtypes.DType) -> Tensor:
-    digits = np.finfo(dtype).nmant + 1
+    digits = dtypes.significant_bits(dtype)
     whole = cast(bits >> (64 - digits), dtypes.int32 if digits < 32 else dtypes.int64)
     return cast(whole, dtype) * 2.0**-digits
 

@@ -9,6 +9,20 @@ from tests import cupy_double
 from tests.support import MODES
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="use a real GPU in place of the double, or fail")
+
+
+def pytest_sessionstart(session):
+    if session.config.getoption("--gpu") and not (search := manager.find_gpus()).devices:
+        pytest.exit(f"These tests need a GPU, and there is none. {search.problem}", returncode=1)
+
+
+@pytest.fixture(scope="session")
+def real_gpus(request):
+    return manager.find_gpus() if request.config.getoption("--gpu") else None
+
+
 @pytest.fixture(scope="session", autouse=True)
 def clean_environment(tmp_path_factory):
     """No setting of the developer's reaches the tests, and no kernel of the tests reaches their cache."""
@@ -22,7 +36,7 @@ def clean_environment(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def default_context(monkeypatch):
+def default_context(monkeypatch, real_gpus):
     """Each test starts on the CPU of a machine with no GPU, and must leave no unseen error behind."""
     monkeypatch.setattr(manager, "_gpu_search", manager.GpuSearch({}, "No NVIDIA driver was found.", False))
     rt.set_default_context(rt.Context("cpu"))
@@ -45,13 +59,25 @@ def cupy(monkeypatch, default_context):
     assert modules["cupy"].double.early_frees == [0, 0]
 
 
+@pytest.fixture
+def gpu(request, monkeypatch, real_gpus, default_context):
+    """CuPy, with gpu:0 as the default device: the real ones under --gpu, or else the double."""
+    if real_gpus is None or "cupy" in request.fixturenames:
+        request.getfixturevalue("cupy")
+    else:
+        monkeypatch.setattr(manager, "_gpu_search", real_gpus)
+    rt.set_default_context(rt.Context("gpu:0"))
+    yield sys.modules["cupy"]
+    manager.drain()
+
+
 @pytest.fixture(params=MODES)
 def mode(request, default_context):
     """Makes each executor mode in turn the default context's, with two logical CPUs."""
     if request.param.on_gpu:
         if request.node.get_closest_marker("cpu_only"):
             pytest.skip("about the CPU alone")
-        request.getfixturevalue("cupy")
+        request.getfixturevalue("gpu")
     rt.set_default_context(request.param.context())
     return request.param
 

@@ -2,6 +2,7 @@
 
 import itertools
 
+import ml_dtypes
 import numpy as np
 
 import tensorrt_lite as rt
@@ -34,10 +35,12 @@ def assert_same_values(actual, expected, label, ulps=4):
     if expected.dtype.kind in "biu":
         np.testing.assert_array_equal(actual, expected, label)
         return
-    limits = np.finfo(expected.dtype)
+    limits = ml_dtypes.finfo(expected.dtype)
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)
     rtol, atol = ulps * float(limits.eps), ulps * float(limits.smallest_subnormal)
     np.testing.assert_allclose(actual, expected, rtol=rtol, atol=atol, err_msg=label)
+    if label.startswith(("maximum", "minimum", "clip")):
+        return  # Which of two zeros NumPy picks depends on the processor.
     zeros = (expected == 0) & (actual == 0)
     np.testing.assert_array_equal(np.signbit(actual[zeros]), np.signbit(expected[zeros]), label)
 

@@ -5,6 +5,7 @@ import textwrap
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 
 import tensorrt_lite as rt
@@ -45,11 +46,15 @@ def assert_equal(actual, expected):
 def assert_close(actual, expected, ulps=16):
     """The same shape and dtype, and numbers within `ulps` roundings of the largest finite one."""
     actual, expected = actual.numpy(), expected.numpy() if isinstance(expected, rt.Tensor) else np.asarray(expected)
-    if expected.dtype.kind not in "fc":
+    if expected.dtype.kind in "biu":
         np.testing.assert_array_equal(actual, expected, strict=True)
         return
+    eps = float(ml_dtypes.finfo(expected.dtype).eps)
+    if expected.dtype.itemsize == 2:
+        assert actual.dtype == expected.dtype
+        actual, expected = actual.astype(np.float32), expected.astype(np.float32)
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    bound = float(scale) * ulps * float(np.finfo(expected.dtype).eps)
+    bound = float(scale) * ulps * eps
     np.testing.assert_allclose(actual, expected, rtol=0, atol=bound, strict=True)
 
 

@@ -33,6 +33,7 @@ def run(*command, **options):
     return result
 
 
+@pytest.mark.network
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_trains_with_and_without_a_compiler(source, tmp_path):
     project = tmp_path / "project"

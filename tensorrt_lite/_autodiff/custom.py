@@ -8,6 +8,7 @@ from typing import Any, TypeAlias, final
 from tensorrt_lite._autodiff.tape import as_gradient
 from tensorrt_lite._autodiff.transforms import private_handle
 from tensorrt_lite._base import tree
+from tensorrt_lite._base.dtypes import INEXACT_KINDS
 from tensorrt_lite._base.shapes import Shaped, Spec, describe
 from tensorrt_lite._core.cell import Cell
 from tensorrt_lite._core.dispatch import apply_placed, copy_value, to_value
@@ -108,7 +109,7 @@ class _Observer(Interpreter):
     def note_use(self, value: Value) -> None:
         if value in self.reads:
             self.cells.setdefault(self.reads[value], value)
-        elif value not in self.inside and value.device is not None and value.dtype.kind in "fc":
+        elif value not in self.inside and value.device is not None and value.dtype.kind in INEXACT_KINDS:
             self.strays[value] = None
 
     def apply(self, op: Op, inputs: Sequence[Value], params: Params, device: Device, scope: Scope) -> list[Value]:
@@ -121,7 +122,7 @@ class _Observer(Interpreter):
 
     def read(self, cell: Cell) -> Value:
         value = self.parent.read(cell)
-        if cell.dtype.kind in "fc":
+        if cell.dtype.kind in INEXACT_KINDS:
             self.reads[value] = cell
         return value
 

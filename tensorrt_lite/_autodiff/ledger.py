@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import final
 
 from tensorrt_lite._base.callsite import CallSite, call_site
-from tensorrt_lite._base.dtypes import DType
+from tensorrt_lite._base.dtypes import INEXACT_KINDS, DType
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.shapes import Shape
 from tensorrt_lite._core.cell import Cell
@@ -92,6 +92,7 @@ class Ledger:
         self.variables: dict[Cell, Node] = {}
         self._holders: list[weakref.ref[Node]] = []
         self._sweep_at = 1024
+        self._tape: weakref.ref[object] | None = None
 
     def node_of(self, value: Value) -> Node | None:
         for node in value.marks:
@@ -140,7 +141,7 @@ class Ledger:
             node.inputs = [value if keep else None for value, keep in zip(inputs, kept, strict=True)]
         if op.many_outputs:
             self._record_outputs(node, outputs)
-        elif data.dtype.kind in "fc":
+        elif data.dtype.kind in INEXACT_KINDS:
             first.marks += (node,)
         else:
             self.page.note_cut(f"a conversion to {data.dtype}")
@@ -153,10 +154,14 @@ class Ledger:
     def _record_outputs(self, hub: Node, outputs: Sequence[Value]) -> None:
         hub.position = len(outputs)
         for position, value in enumerate(outputs):
-            if value.dtype.kind in "fc":
+            if value.dtype.kind in INEXACT_KINDS:
                 node = Node(self.page, value.shape, value.dtype, value.device)
                 node.parents, node.position = (hub,), position
                 value.marks += (node,)
+
+    def release_with(self, tape: object) -> None:
+        # Unlike `__del__`, this runs no Python when a spent tape goes, where it could swallow a Ctrl-C.
+        self._tape = weakref.ref(tape, lambda _: self.release())
 
     def release(self) -> None:
         """Free what was saved, even if tensors that were recorded live on."""
@@ -164,6 +169,7 @@ class Ledger:
         for holder in self._holders:
             if (node := holder()) is not None:
                 node.release()
+        self._tape = None
         self._holders.clear()
         self.variables.clear()
 
@@ -185,7 +191,7 @@ class Recording(Interpreter):
     def read(self, cell: Cell) -> Value:
         value, ledger = self.parent.read(cell), self._ledger
         is_followed = cell in ledger.variables or (ledger.watches_variables and cell.trainable)
-        if ledger.is_recording and is_followed and cell.dtype.kind in "fc":
+        if ledger.is_recording and is_followed and cell.dtype.kind in INEXACT_KINDS:
             value.marks += (ledger.watch_variable(cell),)
         return value
 

@@ -33,10 +33,7 @@ class GradientTape:
         self._persistent = persistent
         self._is_open = False
         self._watched: dict[int, tuple[Tensor, Node]] = {}
-
-    def __del__(self) -> None:
-        if hasattr(self, "_ledger"):
-            self._ledger.release()
+        self._ledger.release_with(self)
 
     def __repr__(self) -> str:
         return f"GradientTape(persistent={self._persistent})"
@@ -85,6 +82,7 @@ class GradientTape:
         records = ledger.is_recording or (self._is_open and ledger.page.is_over)
         ledger.release()
         ledger.page, ledger.is_recording = Page(), records
+        ledger.release_with(self)
         self._watched.clear()
 
     def gradient(

@@ -54,7 +54,7 @@ def _split_result(result: Any, has_aux: bool) -> tuple[Tensor, Any]:
         result, aux = result
     if isinstance(result, float | Variable):
         result = asarray(result)
-    if not isinstance(result, Tensor) or result.shape or result.dtype.kind != "f":
+    if not isinstance(result, Tensor) or result.shape or not dtypes.is_float(result.dtype):
         got = describe(result) if isinstance(result, Tensor) else type(result).__name__
         raise ArgumentTypeError(
             f"grad: the function must return a real scalar, got {got}. Reduce it with sum or mean, or pass "

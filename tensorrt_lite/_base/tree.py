@@ -39,7 +39,8 @@ def _flatten(tree: Any, leaves: list[Any]) -> Structure:
     if tree is None and type(leaves) is list:
         return _NONE
     if kind in _MAPPINGS:
-        keys = (tuple(tree), getattr(tree, "default_factory", None))
+        # With their types, since 1, 1.0 and True are equal.
+        keys = (tuple(tree), getattr(tree, "default_factory", None), tuple(map(type, tree)))
         return kind, keys, tuple([_flatten(child, leaves) for child in tree.values()])
     if dataclasses.is_dataclass(kind):
         attributes = _attributes(tree)

@@ -12,9 +12,10 @@ from typing import NamedTuple
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._compiler.fusion import Kernel, Member
-from tensorrt_lite._compiler.lowering import C_TYPES, POSITIONS, Access, Buffer, Fold, Loop
+from tensorrt_lite._compiler.lowering import POSITIONS, Access, Buffer, Fold, Loop
 from tensorrt_lite._compiler.nest import Nest
-from tensorrt_lite._compiler.scalars import convert, literal, local_type, offset, operands_of
+from tensorrt_lite._compiler.scalars import literal, local_type, offset, stored_type, to_memory
+from tensorrt_lite._compiler.writer import KernelWriter, combine, stored_total
 
 # Elements in one run of a vector loop. A tile of each value being folded stays in the first-level cache.
 TILE = 1024
@@ -43,21 +44,12 @@ def generate(kernel: Kernel) -> Launch:
 
 
 def _total_dtype(loop: Loop) -> DType:
-    return dtypes.float64 if loop.result.dtype.kind == "f" else loop.result.dtype
+    return dtypes.float64 if dtypes.is_float(loop.result.dtype) else loop.result.dtype
 
 
-def _combine(loop: Loop, total: str, operand: str) -> str:
-    return f"{total} = {loop.expression.format(total, operand)};"
-
-
-class _Writer:
+class _Writer(KernelWriter):
     def __init__(self, nest: Nest) -> None:
-        self.nest = nest
-        self.lines: list[str] = []
-        self.depth = 0
-        self.numbers = {member.loop.result: number for number, member in enumerate(nest.members)}
-        self.load_numbers = {access: number for number, access in enumerate(nest.loads)}
-        self.folds = [member.loop for member in nest.members if member.loop.fold]
+        super().__init__(nest)
         self.last = nest.shape[-1]
         self.tiles = math.ceil(self.last / TILE)
         self.segments = nest.row_length // self.last * self.tiles
@@ -73,21 +65,11 @@ class _Writer:
         self.partials = {
             loop.result: Buffer(self.chunks, _total_dtype(loop))
             if loop.fold is Fold.ALL
-            else Buffer(self.row_blocks * nest.row_length, loop.result.dtype)
+            else Buffer(self.row_blocks * nest.row_length, dtypes.accumulator(loop.result.dtype))
             for loop in self.folds
-            if loop.fold is Fold.ALL or (loop.fold is Fold.LEADING and self.row_blocks > 1)
+            if loop.fold is Fold.ALL
+            or (loop.fold is Fold.LEADING and (self.row_blocks > 1 or dtypes.is_half(loop.result.dtype)))
         }
-
-    def emit(self, line: str) -> None:
-        self.lines.append("    " * self.depth + line)
-
-    @contextmanager
-    def block(self, head: str) -> Iterator[None]:
-        self.emit(f"{head} {{".lstrip())
-        self.depth += 1
-        yield
-        self.depth -= 1
-        self.emit("}")
 
     def launch(self) -> Launch:
         with self.block("int RT_KERNEL(char *const *args, i64 chunk, char *scratch)"):
@@ -99,7 +81,7 @@ class _Writer:
             self.emit("int failed = 0;")
             self.body()
             self.emit("return failed;")
-        return Launch("\n".join(self.lines) + "\n", args, self.chunks, bool(self.partials), scratch_bytes)
+        return Launch(self.text(), args, self.chunks, bool(self.partials), scratch_bytes)
 
     def declare_arguments(self) -> list[tuple[Buffer, int]]:
         reads = [
@@ -109,7 +91,7 @@ class _Writer:
         writes += [(f"part{self.numbers[result]}", partial, 0) for result, partial in self.partials.items()]
         for position, (name, buffer, _) in enumerate(reads + writes):
             const = "const " if position < len(reads) else ""
-            self.emit(f"{const}{C_TYPES[buffer.dtype]} *restrict {name} = (void *)args[{position}];")
+            self.emit(f"{const}{stored_type(buffer.dtype)} *restrict {name} = (void *)args[{position}];")
         return [(buffer, start) for _, buffer, start in reads + writes]
 
     def declare_scratch(self) -> int:
@@ -121,7 +103,7 @@ class _Writer:
                 f"{local_type(buffer.dtype)} *restrict {name}{self.numbers[buffer]} = (void *)(scratch + {used});"
             )
             # The extra line keeps arrays of a power-of-two size out of each other's cache sets.
-            used += math.ceil(length * max(buffer.dtype.itemsize, 4 * (buffer.dtype == dtypes.bool_)) / 64) * 64 + 64
+            used += math.ceil(length * max(buffer.dtype.itemsize, 4) / 64) * 64 + 64
         return used
 
     def body(self) -> None:
@@ -214,9 +196,11 @@ class _Writer:
                     self.fold_tile(member.loop)
 
     def declare_load(self, access: Access, position: str) -> None:
-        k, dtype = self.load_numbers[access], access.buffer.dtype
-        value = f"{access.layout.offset} + {position}" if access.buffer is POSITIONS else f"in{k}[{position}]"
-        self.emit(f"const {local_type(dtype)} x{k} = {value}{' != 0' if dtype == dtypes.bool_ else ''};")
+        start = access.layout.offset
+        self.define_load(
+            access,
+            f"{start} + {position}" if access.buffer is POSITIONS else f"in{self.load_numbers[access]}[{position}]",
+        )
 
     def column(self, loop: Loop) -> str:
         k, place = self.numbers[loop.result], f"line * {self.last} + j"
@@ -228,25 +212,21 @@ class _Writer:
 
     def compute(self, member: Member, position: str) -> None:
         loop = member.loop
-        names = [
-            f"v{self.numbers[x.buffer]}" if x.buffer in self.numbers else f"x{self.load_numbers[x]}"
-            for x in member.operands
-        ]
-        operands = operands_of(loop, names)
-        if loop.fails:
-            self.emit(f"failed |= {loop.fails.format(*operands)};")
+        operands = self.operands(member)
+        if loop.check:
+            self.emit(f"failed |= {loop.check.condition.format(*operands)};")
         if loop.fold is None:
             self.define(loop.result, loop.expression.format(*operands), position)
         elif loop.fold is Fold.LEADING:
-            self.emit(_combine(loop, self.column(loop), operands[0]))
+            self.emit(combine(loop, self.column(loop), operands[0]))
         else:
             self.emit(f"tile{self.numbers[loop.result]}[j - begin] = {operands[0]};")
 
     def define(self, result: Buffer, value: str, position: str) -> None:
         k = self.numbers[result]
-        self.emit(f"const {local_type(result.dtype)} v{k} = {convert(value, result.dtype)};")
+        self.define_result(result, value)
         if result in self.nest.stored:
-            self.emit(f"out{k}[{position}] = v{k};")
+            self.emit(f"out{k}[{position}] = {to_memory(f'v{k}', result.dtype)};")
         if result in self.nest.carried:
             self.emit(f"carry{k}[line * {self.last} + j] = v{k};")
 
@@ -256,7 +236,7 @@ class _Writer:
         lanes = LANES if self.last >= 2 * LANES else 8
 
         def each_lane(count: int, total: str, operand: str) -> None:
-            self.emit(f"RT_LANE_LOOP for (int i = 0; i < {count}; i++) {_combine(loop, total, operand)}")
+            self.emit(f"RT_LANE_LOOP for (int i = 0; i < {count}; i++) {combine(loop, total, operand)}")
 
         with self.block(""):
             self.emit("i64 j = 0;")
@@ -269,7 +249,7 @@ class _Writer:
                     lanes //= 2
                     each_lane(lanes, "lane[i]", f"lane[i + {lanes}]")
                 each_lane(lanes, f"total{k}", "lane[i]")
-            self.emit(f"for (; j < end - begin; j++) {_combine(loop, f'total{k}', f'tile{k}[j]')}")
+            self.emit(f"for (; j < end - begin; j++) {combine(loop, f'total{k}', f'tile{k}[j]')}")
 
     def finish(self) -> None:
         for loop in self.folds:
@@ -281,5 +261,5 @@ class _Writer:
                 self.emit(f"{local_type(dtype)} total[64];")
                 self.emit(f"{each} total[j] = {literal(loop.identity, dtype)};")
                 with self.block(f"for (i64 block = 0; block < {self.partials[loop.result].size // width}; block++)"):
-                    self.emit(f"{each} {_combine(loop, 'total[j]', f'part{k}[block * {width} + begin + j]')}")
-                self.emit(f"{each} out{k}[begin + j] = {convert('total[j]', loop.result.dtype)};")
+                    self.emit(f"{each} {combine(loop, 'total[j]', f'part{k}[block * {width} + begin + j]')}")
+                self.emit(f"{each} out{k}[begin + j] = {stored_total('total[j]', loop)};")

@@ -6,7 +6,8 @@ import numpy as np
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._compiler.c_kernels import Launch
-from tensorrt_lite._compiler.lowering import C_TYPES, Buffer, Product
+from tensorrt_lite._compiler.lowering import Buffer, Multiplier, Product
+from tensorrt_lite._compiler.scalars import stored_type
 from tensorrt_lite._compiler.toolchain import read_source, thread_count
 
 # A block of the right factor is packed once, and then stays in the second-level cache.
@@ -16,6 +17,8 @@ BLOCK_BYTES = 1 << 18
 ROW_UNIT, COLUMN_UNIT = 12, 32
 # Multiply-adds that make a chunk worth handing to another thread.
 CHUNK_COST = 1 << 19
+
+MULTIPLIER = Multiplier(lambda node: node.outputs[0].dtype in (dtypes.float32, dtypes.float64), lambda layout: True)
 
 
 def _block(length: int, parts: int, unit: int) -> int:
@@ -50,6 +53,6 @@ def generate(product: Product) -> Launch:
     for on_left, on_right in zip(left_batch, right_batch, strict=True):
         plan += [on_left.length, on_left.stride, on_right.stride]
     table = Buffer(len(plan), dtypes.int64, np.array(plan, np.int64))
-    source = f"#define T {C_TYPES[result.dtype]}\n#define DEPTH {DEPTH}\n{read_source('product.c')}"
+    source = f"#define T {stored_type(result.dtype)}\n#define DEPTH {DEPTH}\n{read_source('product.c')}"
     args = [(table, 0), (left.buffer, left.layout.offset), (right.buffer, right.layout.offset), (result, 0)]
     return Launch(source, args, chunks, False, 2 * BLOCK_BYTES)

@@ -52,6 +52,15 @@ def find(keys: Iterable[str]) -> dict[str, str]:
     return found
 
 
+def read(keys: Iterable[str]) -> dict[str, bytes]:
+    """The undamaged binary of each key that has one."""
+    binaries = {}
+    for key, path in find(keys).items():
+        with contextlib.suppress(OSError):
+            binaries[key] = _read(path)
+    return binaries
+
+
 def store(keys: Iterable[str], binary: bytes) -> None:
     if (home := folder()) is None:
         return

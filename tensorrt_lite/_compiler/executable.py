@@ -1,45 +1,70 @@
 """Choosing how a graph runs on its device."""
 
-from collections.abc import Sequence
-from typing import final
+from collections.abc import Callable, Sequence
+from typing import TypeAlias, final
 
 from tensorrt_lite._base.callsite import warn
+from tensorrt_lite._compiler import cuda_kernels
+from tensorrt_lite._compiler.cuda_program import CudaProgram
+from tensorrt_lite._compiler.cuda_schedule import schedule
+from tensorrt_lite._compiler.cuda_self_checks import has_graphs, has_kernels
 from tensorrt_lite._compiler.graph import Graph
 from tensorrt_lite._compiler.native import Native, c_sources
 from tensorrt_lite._compiler.replay import Replay
 from tensorrt_lite._compiler.simplify import simplify
 from tensorrt_lite._compiler.toolchain import BuildError
+from tensorrt_lite._ops.products import MATMUL
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device
+from tensorrt_lite._runtime.gpu.backend import CuPyBackend
+from tensorrt_lite._runtime.gpu.features import KERNELS
 from tensorrt_lite.errors import PerformanceWarning
+
+Compiled: TypeAlias = Callable[[Sequence[Array]], Sequence[Array] | None]
 
 _has_warned = False
 
 
 def kernel_sources(graph: Graph, target: str) -> list[str]:
-    return c_sources(simplify(graph))
+    if target == "c":
+        return c_sources(simplify(graph))
+    return [step.source for step in schedule(simplify(graph)).steps if isinstance(step, cuda_kernels.Launch)]
+
+
+def _for_cpu(graph: Graph) -> Compiled | None:
+    global _has_warned
+    try:
+        return Native(graph)
+    except BuildError as error:
+        if not _has_warned:
+            _has_warned = True
+            warn(
+                f"Traced functions run op by op on NumPy, because {error}. For fused kernels, install "
+                "GCC or Clang, or set CC.",
+                PerformanceWarning,
+            )
+        return None
+
+
+def _for_gpu(graph: Graph, device: Device, backend: CuPyBackend) -> Compiled | None:
+    if not has_kernels(device, backend):
+        return None
+    uses_cublas = any(node.op is MATMUL for node in graph.nodes) and backend.has_cublas()
+    try:
+        return CudaProgram(graph, backend, uses_cublas=uses_cublas, replays=has_graphs(device, backend))
+    except BuildError as error:
+        backend.features.turn_off(KERNELS, error)
+        return None
 
 
 @final
 class Executable:
     def __init__(self, graph: Graph, device: Device) -> None:
-        global _has_warned
-        graph = simplify(graph)
+        graph, backend = simplify(graph), device._backend
         self._replay = Replay(graph, device)
-        self._native: Native | None = None
-        if device.kind == "cpu":
-            try:
-                self._native = Native(graph)
-            except BuildError as error:
-                if not _has_warned:
-                    _has_warned = True
-                    warn(
-                        f"Traced functions run op by op on NumPy, because {error}. For fused kernels, install "
-                        "GCC or Clang, or set CC.",
-                        PerformanceWarning,
-                    )
+        self._compiled = _for_gpu(graph, device, backend) if isinstance(backend, CuPyBackend) else _for_cpu(graph)
 
     def __call__(self, inputs: Sequence[Array]) -> Sequence[Array]:
-        outputs = None if self._native is None else self._native(inputs)
-        # Generated code only flags a bad value. Running the ops one by one finds it, and the user's line.
+        outputs = None if self._compiled is None else self._compiled(inputs)
+        # Generated C only flags a bad value. Running the ops one by one finds it, and the user's line.
         return self._replay(inputs) if outputs is None else outputs

@@ -1,7 +1,7 @@
 """From a graph to work on buffers. Views disappear here: they become the strides that work reads through."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple, TypeAlias, final
@@ -13,17 +13,11 @@ from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.layout import Axis, Layout
 from tensorrt_lite._base.shapes import Shape
 from tensorrt_lite._compiler.graph import Graph, Node, Symbol
+from tensorrt_lite._compiler.scalars import expand, is_generated
 from tensorrt_lite._ops.creation import IOTA
 from tensorrt_lite._ops.families import Elementwise, Reduction, for_kind
 from tensorrt_lite._ops.products import MATMUL
 from tensorrt_lite._runtime.backend import HostArray
-
-C_TYPES: dict[DType, str] = {
-    dtypes.bool_: "u8",
-    **{dtype: f"{dtype.kind}{8 * dtype.itemsize}" for dtype in dtypes.INTEGERS},
-    dtypes.float32: "f32",
-    dtypes.float64: "f64",
-}
 
 
 @final
@@ -49,11 +43,22 @@ class Access(NamedTuple):
     layout: Layout
 
     @property
+    def byte_strides(self) -> tuple[int, ...]:
+        return tuple(axis.stride * self.buffer.dtype.itemsize for axis in self.layout.axes)
+
+    @property
     def is_whole(self) -> bool:
         """Whether this is all of a real buffer, in order."""
         shape = self.layout.shape
         is_dense = self.layout == Layout.dense(shape) or self.buffer.size == 0
         return self.buffer is not POSITIONS and is_dense and math.prod(shape) == self.buffer.size
+
+
+class Check(NamedTuple):
+    """A C condition under which `node` refuses its last operand."""
+
+    condition: str
+    node: Node
 
 
 class Fold(Enum):
@@ -78,7 +83,7 @@ class Loop:
     casts: Sequence[DType]
     result: Buffer
     domain: Shape
-    fails: str | None = None
+    check: Check | None = None
     fold: Fold | None = None
     identity: float = 0
     # Whether this is a total of trailing axes, or is computed from such totals at their size.
@@ -96,6 +101,7 @@ class Product:
 
     operands: list[Access]
     results: list[Buffer]
+    tf32: bool
 
 
 @final
@@ -119,12 +125,20 @@ class Lowered:
     outputs: list[Access] = field(default_factory=list)
 
 
-def lower(graph: Graph) -> Lowered:
-    return _Lowering().run(graph)
+class Multiplier(NamedTuple):
+    """What a target's matrix product takes. Other products fall back, and other layouts are copied first."""
+
+    takes_product: Callable[[Node], bool]
+    takes_layout: Callable[[Layout], bool]
+
+
+def lower(graph: Graph, multiplier: Multiplier) -> Lowered:
+    return _Lowering(multiplier).run(graph)
 
 
 class _Lowering:
-    def __init__(self) -> None:
+    def __init__(self, multiplier: Multiplier) -> None:
+        self.multiplier = multiplier
         self.lowered = Lowered()
         self.accesses: dict[Symbol, Access] = {}
         self.copies: dict[Access, Access] = {}
@@ -135,7 +149,7 @@ class _Lowering:
         for node in graph.nodes:
             operands = [self.access(symbol) for symbol in node.inputs]
             symbols = (*node.inputs, *node.outputs)
-            is_native = all(symbol.dtype in C_TYPES and symbol.size for symbol in symbols)
+            is_native = all(is_generated(symbol.dtype) and symbol.size for symbol in symbols)
             if is_native and (result := self.generate(node, operands)) is not None:
                 self.accesses[node.outputs[0]] = result
             else:
@@ -179,10 +193,11 @@ class _Lowering:
             return self.elementwise(node, op, operands)
         if isinstance(op, Reduction):
             return self.reduction(node, op, operands[0])
-        if op is MATMUL and output.dtype.kind == "f":
+        if op is MATMUL and self.multiplier.takes_product(node):
             batch = output.shape[:-2]
             factors = [Access(b, at.broadcast(batch + at.shape[-2:])) for b, at in map(self.strided, operands)]
-            self.lowered.work.append(Product(factors, [self.allocate(output)]))
+            factors = [x if self.multiplier.takes_layout(x.layout) else self.copy(x) for x in factors]
+            self.lowered.work.append(Product(factors, [self.allocate(output)], node.params["tf32"]))
             return self.accesses[output]
         return None
 
@@ -192,12 +207,13 @@ class _Lowering:
         expression = for_kind(op.scalar, common)
         # NumPy compares signed with unsigned 64-bit integers exactly, which C does not.
         is_mixed = op.ufunc is not None and len(set(casts)) > 1
-        if expression is None or is_mixed or not all(cast in C_TYPES for cast in casts):
+        if expression is None or is_mixed or not all(map(is_generated, casts)):
             return None
         names = {name: f"{{{position}}}" for position, name in enumerate(op.input_names)}
         numbers = {name: f"({value}LL)" for name, value in node.params.items() if type(value) is int}
-        words = {**numbers, **names, "f": "f" if common == dtypes.float32 else "", "T": C_TYPES[common]}
-        fails = for_kind(op.fails, common)
+        words = numbers | names
+        condition = op.refuses and for_kind(op.refuses.condition, common)
+        check = Check(expand(condition, common, words), node) if condition else None
         shape = node.outputs[0].shape
         layouts = [layout.broadcast(shape) for _, layout in operands]
         # Along an axis that every operand repeats, the result is computed once and repeated too.
@@ -209,7 +225,7 @@ class _Lowering:
             for (buffer, _), at in zip(operands, layouts, strict=True)
         ]
         domain = narrowed[0].layout.shape
-        result = self.map(expression.format(**words), narrowed, casts, dtype, domain, fails and fails.format(**words))
+        result = self.map(expand(expression, common, words), narrowed, casts, dtype, domain, check)
         return Access(result.buffer, result.layout.broadcast(shape))
 
     def map(
@@ -219,7 +235,7 @@ class _Lowering:
         casts: Sequence[DType],
         dtype: DType,
         shape: Shape,
-        fails: str | None = None,
+        check: Check | None = None,
     ) -> Access:
         result = Buffer(math.prod(shape), dtype)
         squeezed = [Access(buffer, layout.squeeze()) for buffer, layout in operands]
@@ -227,7 +243,7 @@ class _Lowering:
         if is_per_row:
             self.per_row.add(result)
         domain = squeezed[0].layout.shape
-        self.lowered.work.append(Loop(expression, squeezed, casts, result, domain, fails, is_per_row=is_per_row))
+        self.lowered.work.append(Loop(expression, squeezed, casts, result, domain, check, is_per_row=is_per_row))
         return Access(result, Layout.dense(shape))
 
     def reduction(self, node: Node, op: Reduction, operand: Access) -> Access | None:
@@ -237,12 +253,10 @@ class _Lowering:
         kept = [axis for axis, length in enumerate(shape) if length != 1 and axis not in folded]
         if combine is None:
             return None
-        identity = op.identity(output.dtype)
+        identity, expression = op.identity(output.dtype), expand(combine, output.dtype, {"x": "{0}", "y": "{1}"})
         if not folded:
             start = Access(Buffer(1, output.dtype, np.array(identity, output.dtype)), Layout(()).broadcast(shape))
-            total = self.map(
-                combine.format(x="{0}", y="{1}"), [start, operand], [output.dtype] * 2, output.dtype, shape
-            )
+            total = self.map(expression, [start, operand], [output.dtype] * 2, output.dtype, shape)
             return Access(total.buffer, Layout.dense(output.shape))
         # The last axis stays last, since loops along it are the ones that vectorise.
         fold = Fold.ALL if not kept else Fold.TRAILING if folded[-1] > kept[-1] else Fold.LEADING
@@ -250,10 +264,7 @@ class _Lowering:
         result = self.allocate(output)
         if fold is Fold.TRAILING:
             self.per_row.add(result)
-        operands, expression = [Access(operand.buffer, layout)], combine.format(x="{0}", y="{1}")
-        self.lowered.work.append(
-            Loop(
-                expression, operands, [output.dtype], result, layout.shape, None, fold, identity, fold is Fold.TRAILING
-            )
-        )
+        loop = Loop(expression, [Access(operand.buffer, layout)], [output.dtype], result, layout.shape)
+        loop.fold, loop.identity, loop.is_per_row = fold, identity, fold is Fold.TRAILING
+        self.lowered.work.append(loop)
         return self.accesses[output]

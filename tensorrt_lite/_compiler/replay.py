@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from typing import final
 
+import numpy as np
+
 from tensorrt_lite._compiler.graph import Graph, Node, Symbol
 from tensorrt_lite._core.eager import run_kernel
+from tensorrt_lite._runtime import checks
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._runtime.failures import explain
@@ -12,9 +15,11 @@ from tensorrt_lite._runtime.failures import explain
 
 def run_node(node: Node, arrays: Sequence[Array]) -> Sequence[Array]:
     try:
-        return run_kernel(node.op, arrays, node.params, node.device)
+        results = run_kernel(node.op, arrays, node.params, node.device)
     except Exception as error:
         raise explain(error, node.op.name, node.site) from error.__cause__
+    checks.label(node.op.name, node.site)
+    return results
 
 
 @final
@@ -35,7 +40,9 @@ class Replay:
         if self._constants is None:
             symbols = {*graph.outputs, *(symbol for node in graph.nodes for symbol in node.inputs)}
             self._constants = {s: self._device._backend.upload(s.constant) for s in symbols if s.constant is not None}
-        arrays = self._constants | dict(zip(graph.inputs, inputs, strict=True))
+        # A Python number is still on the host.
+        placed = [self._device._backend.upload(x) if type(x) is np.ndarray else x for x in inputs]
+        arrays = self._constants | dict(zip(graph.inputs, placed, strict=True))
         for node in graph.nodes:
             arrays.update(zip(node.outputs, run_node(node, [arrays[symbol] for symbol in node.inputs]), strict=True))
             for symbol in self._freed_after[node]:

@@ -1,26 +1,47 @@
 """The C spelling of one element's work, which every target shares."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.layout import Axis
-from tensorrt_lite._compiler.lowering import C_TYPES, Loop
+
+
+def is_generated(dtype: DType) -> bool:
+    return dtype.kind != "c"
+
+
+def stored_type(dtype: DType) -> str:
+    return {"b": "u8", "V": "bf16"}.get(dtype.kind) or f"{dtype.kind}{8 * dtype.itemsize}"
 
 
 def local_type(dtype: DType) -> str:
-    # A bool in a register is as wide as a float, or vector loops would keep packing and unpacking it.
-    return "i32" if dtype == dtypes.bool_ else C_TYPES[dtype]
+    """A half is held as a float. So wide is a bool, too, or vector loops would keep packing and unpacking it."""
+    return "i32" if dtype == dtypes.bool_ else stored_type(dtypes.accumulator(dtype))
+
+
+def from_memory(text: str, dtype: DType) -> str:
+    if dtypes.is_half(dtype):
+        return f"rt_from_{stored_type(dtype)}({text})"
+    return f"({text} != 0)" if dtype == dtypes.bool_ else text
+
+
+def to_memory(text: str, dtype: DType) -> str:
+    return f"rt_to_{stored_type(dtype)}({text})" if dtypes.is_half(dtype) else text
 
 
 def convert(text: str, dtype: DType) -> str:
-    return f"(({text}) != 0)" if dtype == dtypes.bool_ else f"(({C_TYPES[dtype]})({text}))"
+    """A cast. Each result is rounded to its own dtype, so fused halves have the digits of eager ones."""
+    if dtypes.is_half(dtype):
+        return from_memory(to_memory(f"(f32)({text})", dtype), dtype)
+    return f"(({text}) != 0)" if dtype == dtypes.bool_ else f"(({local_type(dtype)})({text}))"
 
 
-def operands_of(loop: Loop, names: Sequence[str]) -> list[str]:
-    triples = zip(names, loop.operands, loop.casts, strict=True)
-    return [name if access.buffer.dtype == cast else convert(name, cast) for name, access, cast in triples]
+def expand(template: str, dtype: DType, names: Mapping[str, str]) -> str:
+    """Fill in an op's scalar expression, for operands of `dtype`."""
+    wrapping = "" if dtype.kind not in "iu" else "(u64)" if dtype.itemsize == 8 else "(u32)"
+    return template.format(**names, T=local_type(dtype), f="f" if local_type(dtype) == "f32" else "", W=wrapping)
 
 
 def literal(number: float, dtype: DType) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensorrt_lite._autodiff.custom import CUSTOM_GRADIENT
+from tensorrt_lite._base import dtypes
 from tensorrt_lite._compiler.graph import Graph, Node, Symbol, without_dead_nodes
 from tensorrt_lite._core.dispatch import COPY
 from tensorrt_lite._core.op import REGISTRY, Op, Params
@@ -61,7 +62,11 @@ class _Rewriter:
         if is_scalar_work and not node.can_fail and all(x.constant is not None for x in inputs):
             folded = quietly().run(op.kernel, np, *[x.constant for x in inputs], **node.params)
             return [Symbol(output, None, constant=np.array(folded))]
-        if op is _POWER and output.dtype.kind == "f" and (power := _small_power(inputs[0], inputs[1], output)):
+        if (
+            op is _POWER
+            and output.dtype in (dtypes.float32, dtypes.float64)
+            and (power := _small_power(inputs[0], inputs[1], output))
+        ):
             result = inputs[0]
             for _ in range(power - 1):
                 (result,) = self.emit(node, _MULTIPLY, (result, inputs[0]), {})
@@ -101,7 +106,7 @@ def _with_transposed_products(graph: Graph) -> Graph:
             params = {"order": _swap_last(factor)}
             factors.append(Symbol(PERMUTE.infer(factor, **params), node.device))
             nodes.append(Node(PERMUTE, (factor,), params, (factors[-1],), node.device, product.site))
-        nodes.append(Node(MATMUL, tuple(factors), {}, node.outputs, node.device, product.site))
+        nodes.append(Node(MATMUL, tuple(factors), product.params, node.outputs, node.device, product.site))
     return without_dead_nodes(Graph(graph.inputs, nodes, graph.outputs))
 
 

@@ -61,6 +61,7 @@ class Cell:
             # Or it would depend on load whether an error that has been dealt with is raised again.
             if pending.follows_seen_failure():
                 pending.wait()
+                pending.settle(wait=True)
             with self.lock:
                 self._settle()
                 value = self._value or value
@@ -70,6 +71,7 @@ class Cell:
         """Wait for the previous update, and return its failure if nobody has seen that."""
         if self._value is not None and type(self._value.data) is Pending:
             self._value.data.wait()
+            self._value.data.settle(wait=True)
             return self._settle()
         return None
 
@@ -77,6 +79,9 @@ class Cell:
         assert self._value is not None
         pending = self._value.data
         if type(pending) is not Pending or pending.running is not None:
+            return None
+        pending.settle(wait=False)
+        if pending.failure is None and pending.doubts:
             return None
         if pending.failure is None:
             self._value, self._last_good = Value(pending.array, self._value.device), None

@@ -135,6 +135,16 @@ def devices() -> list[Device]:
     return current_scope().settings.devices()
 
 
+def memory_stats(device: str | Device | None = None) -> dict[str, int]:
+    """`bytes_in_use`, `bytes_reserved`, `bytes_free` and `bytes_total` of a device, by default the current one.
+
+    On a GPU the first two count CuPy's pool, which the user's own arrays share, and the workspace of traced
+    calls. On a CPU both are the resident memory of the process.
+    """
+    scope = current_scope()
+    return (resolve_device(device) or scope.device or scope.settings.device)._backend.memory_stats()
+
+
 @final
 class CancellationManager:
     """A `with` block whose queued ops can be called off, from any thread."""

@@ -15,8 +15,8 @@ from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._core.value import Value, WeakFloat
 from tensorrt_lite._runtime import manager
 from tensorrt_lite._runtime.backend import quietly
-from tensorrt_lite._runtime.cupy_backend import CuPyBackend
 from tensorrt_lite._runtime.device import Device
+from tensorrt_lite._runtime.gpu.backend import CuPyBackend
 from tensorrt_lite.errors import (
     DeviceNotFoundError,
     DTypeError,

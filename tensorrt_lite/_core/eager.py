@@ -1,22 +1,22 @@
 """The bottom of the chain: runs an op on its caller, or hands it to its device's executor."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, final
 
 import numpy as np
 
 from tensorrt_lite._base.callsite import call_site
-from tensorrt_lite._base.shapes import count_bytes
-from tensorrt_lite._core.cell import Cell, Locked
+from tensorrt_lite._base.shapes import Shaped, count_bytes
+from tensorrt_lite._core.cell import Cell, Locked, store_together
 from tensorrt_lite._core.interpreter import Interpreter
 from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._core.value import Abstract, Value
-from tensorrt_lite._runtime import manager
+from tensorrt_lite._runtime import checks, manager
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device, transfer
-from tensorrt_lite._runtime.executor import Pending, Task, first_failure, on_executor_thread
-from tensorrt_lite._runtime.failures import Failure, explain
+from tensorrt_lite._runtime.executor import Pending, Task, doubts_of, first_failure, on_executor_thread
+from tensorrt_lite._runtime.failures import Failure, explain, next_serial
 from tensorrt_lite.errors import CancelledError
 
 if TYPE_CHECKING:
@@ -37,7 +37,8 @@ class Eager(Interpreter):
         needs = _unfinished(inputs)
         operands = [value.data for value in inputs]
         specs = op.infer(*operands, **params)
-        outputs = [Pending(spec) for spec in specs] if op.many_outputs else [Pending(specs)]
+        specs = specs if op.many_outputs else (specs,)
+        settings = scope.settings
         if scope.cancellations:
             _check_not_cancelled(op, scope)
         device._backend.check_usable()
@@ -45,29 +46,21 @@ class Eager(Interpreter):
         def compute() -> Sequence[Array]:
             return run_kernel(op, [arrive(value, device, op) for value in inputs], params, device)
 
-        work = op.work(operands, outputs, params)
+        work = op.work(operands, specs, params)
         for value in inputs:
             if value.device is not device and (value.device is not None or device.kind != "cpu"):
                 work = max(work, value.data.size)
-        if (work < scope.settings.inline_below and not needs and not device._backlog) or on_executor_thread():
-            failure = first_failure(needs)
-            if failure is None:
-                try:
-                    return [Value(array, device) for array in compute()]
-                except Exception as error:
-                    explained = explain(error, op.name, call_site())
-                    failure = Failure(explained, threading.current_thread(), scope.settings)
-            for output in outputs:
-                output.failure = failure
+        is_free = not device._backlog and not (needs and any(pending.running for pending in needs))
+        if (work < settings.inline_below and is_free) or on_executor_thread():
+            outputs = _run_here(op, compute, needs, specs, settings)
         else:
-            nbytes = sum(map(count_bytes, (*operands, *outputs)))
-            task = _submit(op.name, compute, needs, outputs, nbytes, device, scope)
-            if scope.settings.execution == "sync":
-                task.wait()
-            failure = task.failure
-        if failure is not None and scope.settings.execution == "sync":
-            raise failure.error()
-        return [Value(output, device) for output in outputs]
+            outputs = [Pending(spec) for spec in specs]
+            _submit(op.name, compute, needs, outputs, sum(map(count_bytes, (*operands, *specs))), device, scope)
+        values = [Value(output, device) for output in outputs]
+        if settings.execution == "sync":
+            values[0].wait()
+            device._backend.synchronize()
+        return values
 
     def read(self, cell: Cell) -> Value:
         return cell.snapshot()
@@ -78,8 +71,7 @@ class Eager(Interpreter):
             for cell in cells:
                 if (failure := cell.wait_for_update()) is not None:
                     raise failure.error()
-            for cell, value in zip(cells, fail_together(values, scope), strict=True):
-                cell.store(value)
+            store_together(cells, fail_together(values, scope))
 
     def is_differentiating(self, value: Value) -> bool:
         return False
@@ -97,6 +89,35 @@ class Eager(Interpreter):
 EAGER = Eager()
 
 
+def _run_here(
+    op: Op, compute: Callable[[], Sequence[Array]], needs: Sequence[Pending], specs: Sequence[Shaped], owner: object
+) -> Sequence[Any]:
+    """The outputs' arrays, or stand-ins if they have failed or are in doubt."""
+    failure = first_failure(needs) if needs else None
+    if failure is None:
+        try:
+            arrays = compute()
+        except Exception as error:
+            failure = Failure(explain(error, op.name, call_site()), threading.current_thread(), owner)
+        else:
+            doubts = doubts_of(needs) if needs else ()
+            if checks.has_begun():
+                doubts = checks.collect(doubts, op.name, call_site(), threading.current_thread(), owner, next_serial())
+            return [_in_doubt(array, doubts) for array in arrays] if doubts else arrays
+    return [Pending(spec, failure) for spec in specs]
+
+
+def _in_doubt(array: Array, doubts: tuple[checks.Check, ...]) -> Pending:
+    pending = Pending(array)
+    pending.array, pending.doubts = array, doubts
+    return pending
+
+
+def _array_of(value: Value) -> Array:
+    data = value.data
+    return data.array if type(data) is Pending else data
+
+
 def run_kernel(op: Op, arrays: Sequence[Array], params: Params, device: Device) -> Sequence[Array]:
     backend = device._backend
     result = backend.run(lambda: op.kernel(backend.xp, *arrays, **params))
@@ -108,21 +129,19 @@ def run_kernel(op: Op, arrays: Sequence[Array], params: Params, device: Device) 
 
 def arrive(value: Value, device: Device, op: Op) -> Array:
     """The array of a finished value, on `device`."""
-    array = value.data
-    if type(array) is Pending:
-        array = array.array
+    array = _array_of(value)
     if value.device is device or (value.device is None and op.takes_host_scalars and not array.shape):
         return array
     return transfer(array, value.device, device)
 
 
 def _unfinished(values: Sequence[Value]) -> list[Pending]:
-    """What `values` are still waiting for, or have failed on."""
+    """What `values` are still waiting for, have failed on, or are in doubt of."""
     needs = []
     for value in values:
         data = value.data
         if type(data) is Pending:
-            if data.array is None:
+            if data.array is None or (data.doubts and doubts_of([data])):
                 needs.append(data)
             else:
                 value.data = data.array
@@ -138,20 +157,19 @@ def _check_not_cancelled(op: Op, scope: "Scope") -> None:
 
 def _submit(
     name: str,
-    compute: Any,
+    compute: Callable[[], Sequence[Array]],
     needs: Sequence[Pending],
     outputs: Sequence[Pending],
     nbytes: int,
     device: Device,
     scope: "Scope",
-) -> Task:
+) -> None:
     group = scope.cancellations
     task = Task(name, compute, needs, outputs, nbytes=nbytes, site=call_site(), owner=scope.settings, group=group)
     device._executor.submit(task, scope.settings.max_in_flight)
     if group and any(cancellation.is_cancelled for cancellation in group):
         # The cancellation came while this call was waiting for room.
         manager.cancel(lambda other: other is task)
-    return task
 
 
 def fail_together(values: Sequence[Value], scope: "Scope") -> Sequence[Value]:
@@ -162,7 +180,11 @@ def fail_together(values: Sequence[Value], scope: "Scope") -> Sequence[Value]:
     tasks = {pending.running for pending in needs}
     if len(needs) == len(values) and len(tasks) == 1 and None not in tasks:
         return values
-    outputs = [Pending(value) for value in values]
-    device = next(value.device for value in values if value.device is not None)
-    _submit("update", lambda: [value.wait() for value in values], needs, outputs, 0, device, scope)
+    if tasks == {None}:
+        failure, doubts = first_failure(needs), doubts_of(needs)
+        outputs = [Pending(value, failure) if failure else _in_doubt(_array_of(value), doubts) for value in values]
+    else:
+        outputs = [Pending(value) for value in values]
+        device = next(value.device for value in values if value.device is not None)
+        _submit("update", lambda: list(map(_array_of, values)), needs, outputs, 0, device, scope)
     return [Value(output, value.device, value.marks) for output, value in zip(outputs, values, strict=True)]

@@ -1,5 +1,6 @@
 """The declaration of an op, and the registry of all of them."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
@@ -103,7 +104,7 @@ class Op:
 
     def work(self, inputs: Sequence[Any], outputs: Sequence[Any], params: Params) -> int:
         """The element count that decides between running inline and queueing."""
-        return 0 if self.is_free else max(part.size for part in (*inputs, *outputs))
+        return 0 if self.is_free else max([math.prod(outputs[0].shape), *[x.size for x in inputs]])
 
     def keeps(self, wanted: tuple[bool, ...], params: Params) -> tuple[tuple[bool, ...], bool]:
         """Which inputs, and whether the outputs, are read by the gradients of the `wanted` inputs."""

@@ -142,13 +142,13 @@ class Settings:
         if "device" not in rule:
             raise ConfigError(f"{where} needs a device, such as 'gpu:0'.")
         ops = _names(f"{where}.op", rule.get("op"), sorted(REGISTRY))
-        kinds = _names(f"{where}.dtype", rule.get("dtype"), list(dtypes.BY_NAME))
+        kinds = _names(f"{where}.dtype", rule.get("dtype"), dtypes.NAMES)
         low = _integer(f"{where}.min_size", rule.get("min_size", 0), 0)
         high = rule.get("max_size")
         return PlacementRule(
             self._device(f"{where}.device", rule["device"]),
             ops,
-            None if kinds is None else frozenset(dtypes.BY_NAME[kind] for kind in kinds),
+            None if kinds is None else frozenset(map(dtypes.as_dtype, kinds)),
             low,
             math.inf if high is None else _integer(f"{where}.max_size", high, low),
         )

@@ -10,10 +10,11 @@ from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.shapes import Shape, describe
 from tensorrt_lite._core.scope import peek_scope
 from tensorrt_lite._core.value import Abstract, Value
+from tensorrt_lite._runtime import dlpack
 from tensorrt_lite._runtime.backend import HostArray
-from tensorrt_lite._runtime.cupy_backend import CuPyBackend
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._runtime.executor import Pending
+from tensorrt_lite._runtime.gpu.backend import CuPyBackend
 from tensorrt_lite.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -100,13 +101,35 @@ class Tensor:
     def cupy(self, copy: bool = True) -> Any:
         """A CuPy array that is ready for the current stream.
 
-        With `copy=False` it shares the tensor's memory: do not write to it, and keep it until the work
-        that reads it has finished.
+        With `copy=False` it shares the tensor's memory: do not write to it, and use it on that stream only.
         """
         backend = self.device._backend
         if not isinstance(backend, CuPyBackend):
             raise PlacementError(f".cupy(): the tensor lies on {self.device}. Use .to_device('gpu') first.")
         return backend.release(self._leave(".cupy()", is_deliberate=True)[0], copy=copy)
+
+    @property
+    def __cupy_get_ndarray__(self) -> Callable[[], Any]:
+        """What `cupy.asarray` looks for. Without it, CuPy takes a tensor through the host."""
+        backend = self.device._backend
+        if not isinstance(backend, CuPyBackend):
+            raise AttributeError("Only a tensor on a GPU has __cupy_get_ndarray__.")
+        return lambda: backend.release(self._leave("cupy.asarray()", is_deliberate=False)[0], copy=True)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.code_of(self.device)
+
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Share the tensor's memory with another library, which must not write to it."""
+        return dlpack.export(*self._leave("DLPack", is_deliberate=False), stream, max_version, dl_device, copy)
 
     def _element(self, how: str, *, is_deliberate: bool) -> Any:
         if self.size != 1:

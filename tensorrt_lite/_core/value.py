@@ -39,6 +39,7 @@ class Value:
         data = self.data
         if type(data) is Pending:
             data.wait()
+            data.settle(wait=True)
             if data.failure is not None:
                 raise data.failure.error()
             self.data = data = data.array

@@ -61,7 +61,8 @@ async def ready(tree: Tree) -> Tree:
     for value in values:
         if type(data := value.data) is Pending and (task := data.running) is not None:
             await _finished(task)
-    for device in _wait_for(values):
-        if not device._backend.is_idle():
+    for device in {value.device for value in values}:
+        if device is not None and not device._backend.is_idle():
             await asyncio.to_thread(device._backend.synchronize)
+    _wait_for(values)
     return tree

@@ -22,13 +22,13 @@ def _flat(g: Tensor) -> Tensor:
     return zeros_like(g)
 
 
-add = binary("add", "{x} + {y}", lambda g: g, lambda g: g, holomorphic=False)
-subtract = binary("subtract", "{x} - {y}", lambda g: g, lambda g: -g, holomorphic=False)
-multiply = binary("multiply", "{x} * {y}", lambda g, y: g * y, lambda g, x: g * x)
+add = binary("add", "{W}{x} + {y}", lambda g: g, lambda g: g, holomorphic=False)
+subtract = binary("subtract", "{W}{x} - {y}", lambda g: g, lambda g: -g, holomorphic=False)
+multiply = binary("multiply", "{W}{x} * {y}", lambda g, y: g * y, lambda g, x: g * x)
 divide = binary("divide", "{x} / {y}", lambda g, y: g / y, lambda g, y, out: -(g / y) * out, domain=_POSITIVE)
-negative = unary("negative", "-{x}", lambda g: -g, holomorphic=False)
+negative = unary("negative", "-{W}{x}", lambda g: -g, holomorphic=False)
 positive = unary("positive", "{x}", lambda g: g, holomorphic=False)
-square = unary("square", "{x} * {x}", lambda g, x: g * (2 * x))
+square = unary("square", "{W}{x} * {x}", lambda g, x: g * (2 * x))
 reciprocal = unary("reciprocal", {"f": "1 / {x}"}, lambda g, out: -g * (out * out), domain=_POSITIVE)
 
 # C traps on a division by zero, and on the lowest integer divided by -1.
@@ -36,7 +36,7 @@ floor_divide = binary(
     "floor_divide",
     {
         "f": "rt_floor_divide{f}({x}, {y})",
-        "i": "{y} == 0 ? 0 : {y} == -1 ? -{x} : {x} / {y} - (({x} % {y} != 0) & (({x} < 0) != ({y} < 0)))",
+        "i": "{y} == 0 ? 0 : {y} == -1 ? ({T})-{W}{x} : {x} / {y} - (({x} % {y} != 0) & (({x} < 0) != ({y} < 0)))",
         "u": "{y} == 0 ? 0 : {x} / {y}",
     },
     _flat,
@@ -64,7 +64,7 @@ _rint = unary("rint", "rint{f}({x})", _flat)
 def round(x: TensorLike, /) -> Tensor:
     """The nearest whole number, and the even one on a tie."""
     x = as_tensor(x)
-    return _rint(x) if x.dtype.kind in "fc" else positive(x)
+    return _rint(x) if dtypes.is_differentiable(x.dtype) else positive(x)
 
 
 def _sign_gradient(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
@@ -74,10 +74,12 @@ def _sign_gradient(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
     return keep_where(x != 0, (g - out * real(conj(out) * g)) / where(x != 0, abs(x), 1))
 
 
-sign = unary("sign", "{x} > 0 ? 1 : {x} < 0 ? -1 : {x} == 0 ? 0 : {x}", _sign_gradient, holomorphic=False)
+# Only bfloat16 keeps the sign of a zero.
+_SIGN = "{x} > 0 ? 1 : {x} < 0 ? -1 : "
+sign = unary("sign", {"fiu": _SIGN + "{x} == 0 ? 0 : {x}", "V": _SIGN + "{x}"}, _sign_gradient, holomorphic=False)
 abs = unary(
     "absolute",
-    {"f": "fabs{f}({x})", "i": "{x} < 0 ? -{x} : {x}", "ub": "{x}"},
+    {"f": "fabs{f}({x})", "i": "{x} < 0 ? ({T})-{W}{x} : {x}", "ub": "{x}"},
     lambda g, x: g * sign(x),
     holomorphic=False,
 )

@@ -11,12 +11,13 @@ from tensorrt_lite._core.dispatch import COPY, apply, apply_values, as_tensor, c
 from tensorrt_lite._core.op import Op, example
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
-from tensorrt_lite._core.value import WeakFloat
+from tensorrt_lite._core.value import Value, WeakFloat
 from tensorrt_lite._ops.logic import cast
 from tensorrt_lite._ops.shaping import stack
 from tensorrt_lite._ops.views import acts_as_scalar, as_array
+from tensorrt_lite._runtime import dlpack
 from tensorrt_lite._runtime.device import Device
-from tensorrt_lite.errors import ArgumentError
+from tensorrt_lite.errors import ArgumentError, ArgumentTypeError
 
 DeviceLike = str | Device | None
 
@@ -101,6 +102,21 @@ def _share(obj: TensorLike, dtype: dtypes.DType | None, target: Device | None) -
         f"asarray(copy=False): this {type(obj).__name__} cannot be shared. That needs an array which has "
         "the dtype and lies on the device already."
     )
+
+
+def from_dlpack(x: Any, /, *, device: DeviceLike = None, copy: bool | None = None) -> Tensor:
+    """A tensor of another library's array, on the array's device unless `device` says otherwise.
+
+    Unless `copy` is set or the device differs, it shares the array's memory, which must not be written to again.
+    """
+    if not hasattr(x, "__dlpack__") or not hasattr(x, "__dlpack_device__"):
+        raise ArgumentTypeError(f"from_dlpack: a {type(x).__name__} does not support DLPack. Use asarray.")
+    target = resolve_device(device)
+    value = x._value if isinstance(x, Tensor) else Value(*dlpack.take_in(x, target, copy))
+    dtypes.as_dtype(value.dtype)
+    if copy is False and target not in (None, value.device):
+        raise BufferError(f"from_dlpack(copy=False): the array lies on {value.device}, not on {target}.")
+    return as_array(wrap(copy_value(value, target)))
 
 
 def to_device(x: Tensor, device: str | Device, /) -> Tensor:

@@ -1,9 +1,10 @@
 """Families of ops, which fill in most of a declaration."""
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -19,7 +20,8 @@ from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import DTypeError, ScalarOverflowError, ShapeError
 
 # A C expression in `{x}`, `{y}`, ... and the params, or one for each group of dtype kinds ("f", "iu", "b").
-# `{f}` is the suffix of C's math functions, and `{T}` the type that the operands have.
+# `{f}` is the suffix of C's math functions, and `{T}` the type that the operands have. `{W}` casts an
+# integer to an unsigned type, in which C defines wrap-around, and leaves a float alone.
 Scalar: TypeAlias = str | Mapping[str, str]
 # A dtype, or the type of a Python number, which yields to the dtype of a tensor.
 Kind: TypeAlias = DType | type
@@ -31,7 +33,18 @@ _WEAK = (int, float, complex)
 def for_kind(scalar: Scalar | None, dtype: DType) -> str | None:
     if scalar is None or isinstance(scalar, str):
         return scalar
-    return next((text for kinds, text in scalar.items() if dtype.kind in kinds), None)
+    return scalar.get(dtype.kind) or next((text for kinds, text in scalar.items() if dtypes.kind(dtype) in kinds), None)
+
+
+class Refusal(NamedTuple):
+    """Integers that an op refuses as its last operand. Zero is never one, so it can stand for "no fault".
+
+    `condition` picks them out in C, `test(x, **params)` in an array, and `error(number, **params)` words it.
+    """
+
+    condition: Scalar
+    test: Callable[..., Array]
+    error: Callable[..., Exception]
 
 
 class Elementwise(Op):
@@ -40,7 +53,7 @@ class Elementwise(Op):
     By default it is the NumPy ufunc of the same name. Otherwise `compute(xp, *arrays)` is its kernel, and
     `loop(*kinds)` gives the dtype that each operand is cast to and then the result's. `partials` are rules
     that multiply `g` by each partial derivative; unless `holomorphic` is off, they serve complex values
-    too. `fails` is a C condition under which `compute` raises. `domain` bounds the inputs of the tests.
+    too. `domain` bounds the inputs of the tests.
     """
 
     takes_host_scalars = True
@@ -53,14 +66,14 @@ class Elementwise(Op):
         inputs: str | None = None,
         compute: Callable[..., Array] | None = None,
         loop: Callable[..., Loop] | None = None,
-        fails: Scalar | None = None,
+        refuses: Refusal | None = None,
         holomorphic: bool = True,
         domain: tuple[float, float] = (-2, 2),
         examples: Sequence[Example] = (),
     ) -> None:
         self.ufunc: np.ufunc | None = getattr(np, name) if loop is None else None
         self.scalar = scalar
-        self.fails = fails
+        self.refuses = refuses
         self.holomorphic = holomorphic
         self.domain = domain
         self._compute = compute
@@ -74,7 +87,7 @@ class Elementwise(Op):
             kernel=self._kernel,
             inputs=inputs,
             vjp=partials,
-            can_fail=self._can_fail if fails else None,
+            can_fail=self._can_fail if refuses else None,
             examples=examples or [example(*shapes)],
         )
 
@@ -95,16 +108,34 @@ class Elementwise(Op):
         return Spec(broadcast(self.name, *[operand.shape for operand in inputs]), dtype)
 
     def _can_fail(self, *inputs: Shaped, **params: Any) -> bool:
-        return for_kind(self.fails, self.loop(tuple(x.dtype for x in inputs), params)[-2]) is not None
+        assert self.refuses is not None
+        return for_kind(self.refuses.condition, self.loop(tuple(x.dtype for x in inputs), params)[-2]) is not None
+
+    def _check(self, xp: ModuleType, operands: Sequence[Array], params: Params) -> None:
+        assert self.refuses is not None
+        if not self._can_fail(*operands, **params) or not all(operand.size for operand in operands):
+            return
+        x, error = operands[-1], functools.partial(self.refuses.error, **params)
+        refused = self.refuses.test(x, **params)
+        if type(x) is not np.ndarray:
+            # Looking now would stall the GPU, so one refused number, or zero, is sent to the host for later.
+            xp.check_later(xp.where(refused, x, 0).astype(np.int64, copy=False).view(np.uint64).max(), error)
+        elif refused.any():
+            raise error(int(x[refused].flat[0]))
 
     def _kernel(self, xp: ModuleType, *arrays: Array, **params: Any) -> Array:
-        if self._compute is None and xp is np:
+        if self._compute is None and self.refuses is None and xp is np:
             return self.ufunc(*arrays)  # type: ignore[misc]
         loop = self.loop(tuple([array.dtype for array in arrays]), params)
         cast = [array.astype(dtype, copy=False) for array, dtype in zip(arrays, loop, strict=False)]
+        if self.refuses is not None:
+            self._check(xp, cast, params)
         if self._compute is not None:
             result = self._compute(xp, *map(xp.asarray, cast), **params)
         else:
+            if self.name.startswith("logical_"):
+                # CuPy has no complex loop for these.
+                cast = [x != 0 if x.dtype.kind == "c" else x for x in cast]
             # CuPy takes NumPy's scalars by value, but refuses its arrays.
             result = getattr(xp, self.name)(*[x[()] if type(x) is np.ndarray else x for x in cast])
         return result.astype(loop[-1], copy=False)

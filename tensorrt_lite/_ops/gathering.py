@@ -1,7 +1,7 @@
 """Reading and writing at positions that tensors give.
 
-The primitives index an input's leading axes with int64 tensors that `check_index` has passed, so no
-device ever meets a position that is out of range.
+The primitives index an input's leading axes with int64 tensors that `check_index` has seen. A GPU runs them
+before the host learns of a bad index, which is safe because CuPy wraps positions into range.
 """
 
 import math
@@ -15,29 +15,35 @@ from tensorrt_lite._base.shapes import Shape, Shaped, Spec, broadcast, check_bro
 from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.op import Like, Op, example
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._ops.families import Elementwise
+from tensorrt_lite._ops.families import Elementwise, Refusal
 from tensorrt_lite._ops.logic import keep_where
 from tensorrt_lite._ops.shaping import RESHAPE
 from tensorrt_lite._runtime.backend import Array
+from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import IndexingError
 
 
-def _check_index(xp: ModuleType, x: Array, *, lowest: int, length: int) -> Array:
-    outside = (x < lowest) | (x >= length)
-    if bool(outside.any()):
-        first = int(x.reshape(-1)[outside.reshape(-1).argmax()])
-        raise IndexingError(f"Index {first} is out of range: expected at least {lowest} and less than {length}.")
-    return xp.where(x < 0, x + length, x)
+def _out_of_range(index: int, *, lowest: int, length: int) -> Exception:
+    return IndexingError(f"Index {index} is out of range: expected at least {lowest} and less than {length}.")
 
 
-check_index = Elementwise(
+_CHECK_INDEX = Elementwise(
     "check_index",
     "{x} < 0 ? {x} + {length} : {x}",
-    compute=_check_index,
+    compute=lambda xp, x, lowest, length: xp.where(x < 0, x + length, x),
     loop=lambda x, **_: (dtypes.int64, dtypes.int64),
-    fails="({x} < {lowest}) | ({x} >= {length})",
+    refuses=Refusal(
+        "({x} < {lowest}) | ({x} >= {length})", lambda x, lowest, length: (x < lowest) | (x >= length), _out_of_range
+    ),
     examples=[example(np.array([2, -3, 0]), lowest=-3, length=3)],
 )
+
+
+def check_index(index: Tensor, *, lowest: int, length: int, device: Device | None = None) -> Tensor:
+    """`index` as non-negative int64 positions. It fails unless all are from `lowest` up to `length`."""
+    if length == 0 and index.size:
+        raise IndexingError("Every index is out of range for an axis of length 0.")
+    return _CHECK_INDEX(index, lowest=lowest, length=length, device=device)
 
 
 def _selected_shape(shape: Shape, indices: Sequence[Shaped]) -> Shape:

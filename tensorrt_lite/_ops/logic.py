@@ -7,11 +7,12 @@ import numpy as np
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._core.context import resolve_device
-from tensorrt_lite._core.dispatch import as_tensor, copy_value
+from tensorrt_lite._core.dispatch import COPY, apply_values, as_tensor, copy_value
 from tensorrt_lite._core.op import example
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._ops.families import Elementwise, Kind, Loop, promote
 from tensorrt_lite._ops.shortcuts import binary, unary
+from tensorrt_lite._ops.views import acts_as_scalar, as_array
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import DTypeError
@@ -44,8 +45,8 @@ _MASK = np.array([[True, False, True], [False, False, True]])
 
 
 def _keep_where(xp: ModuleType, keep: Array, x: Array) -> Array:
-    if xp is not np or x.dtype.kind != "f":
-        return xp.where(keep, x, x.dtype.type(0))
+    if xp is not np or not dtypes.is_float(x.dtype):
+        return xp.where(keep, x, False)
     # `np.where` branches on each element, which is ten times slower on an irregular mask.
     return np.asarray(x.view(f"i{x.itemsize}") * keep).view(x.dtype)
 
@@ -114,5 +115,5 @@ def astype(x: TensorLike, dtype: Any, /, *, copy: bool = True, device: str | Dev
         source = wrap(copy_value(source._value, target))
     result = cast(source, dtypes.as_dtype(dtype), target)
     if (copy and result is x) or result.device is None:
-        return wrap(copy_value(result._value))
-    return result
+        result = wrap(apply_values(COPY, (result,), [result._value], {}, target)[0])
+    return result if isinstance(x, Tensor) and acts_as_scalar(x) else as_array(result)

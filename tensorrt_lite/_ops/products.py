@@ -9,6 +9,7 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shaped, Spec, broadcast
 from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.op import Op, example
+from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._ops.arithmetic import conj
 from tensorrt_lite._ops.logic import cast
@@ -17,16 +18,17 @@ from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite.errors import ShapeError
 
 
-def _infer(x: Shaped, y: Shaped) -> Spec:
+def _infer(x: Shaped, y: Shaped, *, tf32: bool) -> Spec:
     batch = broadcast("matmul", x.shape[:-2], y.shape[:-2])
     return Spec((*batch, x.shape[-2], y.shape[-1]), x.dtype)
 
 
-def _kernel(xp: ModuleType, x: Array, y: Array) -> Array:
-    if xp is np and x.dtype == dtypes.float16:
-        # NumPy has no fast product of halves.
-        return np.matmul(x.astype(np.float32), y.astype(np.float32)).astype(np.float16)
-    return xp.matmul(x, y)
+def _kernel(xp: ModuleType, x: Array, y: Array, *, tf32: bool) -> Array:
+    if xp is not np and (product := xp.direct_matmul(x, y, tf32)) is not None:
+        return product
+    # NumPy has no fast product of halves, and CuPy no batched one.
+    wide = dtypes.accumulator(x.dtype)
+    return xp.matmul(x.astype(wide, copy=False), y.astype(wide, copy=False)).astype(x.dtype, copy=False)
 
 
 def _adjoint(x: Tensor) -> Tensor:
@@ -34,14 +36,17 @@ def _adjoint(x: Tensor) -> Tensor:
     return conj(swapped) if x.dtype.kind == "c" else swapped
 
 
-# Both inputs have one dtype and at least two axes.
+# Both inputs have one dtype and at least two axes. `tf32` lets a GPU round float32 factors to 10 bits.
 MATMUL: Op = Op(
     "matmul",
     inputs="x y",
     infer=_infer,
     kernel=_kernel,
-    vjp=[lambda g, y: apply(MATMUL, g, _adjoint(y)), lambda g, x: apply(MATMUL, _adjoint(x), g)],
-    examples=[example((3, 4), (4, 2)), example((2, 1, 3, 4), (3, 4, 2))],
+    vjp=[
+        lambda g, y, tf32: apply(MATMUL, g, _adjoint(y), tf32=tf32),
+        lambda g, x, tf32: apply(MATMUL, _adjoint(x), g, tf32=tf32),
+    ],
+    examples=[example((3, 4), (4, 2), tf32=False), example((2, 1, 3, 4), (3, 4, 2), tf32=False)],
 )
 
 
@@ -62,7 +67,7 @@ def matmul(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     if len(left) == 1 or (len(left) > 2 and len(right) <= 2):
         # One tall product is faster than a batch of them, and so is its gradient.
         x = apply(RESHAPE, x, shape=(math.prod(left[:-1]), left[-1]))
-    product = apply(MATMUL, x, y)
+    product = apply(MATMUL, x, y, tf32=current_scope().settings.tf32)
     if len(right) <= 2:
         shape = (*left[:-1], *right[1:])
     else:

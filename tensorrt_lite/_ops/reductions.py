@@ -47,15 +47,15 @@ def _product_gradient(g: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
 
 
 def _lowest(dtype: DType) -> float:
-    return -math.inf if dtype.kind == "f" else 0 if dtype.kind == "b" else np.iinfo(dtype).min
+    return -math.inf if dtypes.is_float(dtype) else 0 if dtype.kind == "b" else np.iinfo(dtype).min
 
 
 def _highest(dtype: DType) -> float:
-    return math.inf if dtype.kind == "f" else 1 if dtype.kind == "b" else np.iinfo(dtype).max
+    return math.inf if dtypes.is_float(dtype) else 1 if dtype.kind == "b" else np.iinfo(dtype).max
 
 
-SUM = Reduction("sum", {"fiu": "{x} + {y}", "b": "{x} | {y}"}, lambda dtype: 0, _sum_gradient)
-PROD = Reduction("prod", "{x} * {y}", lambda dtype: 1, _product_gradient)
+SUM = Reduction("sum", {"fiu": "{W}{x} + {y}", "b": "{x} | {y}"}, lambda dtype: 0, _sum_gradient)
+PROD = Reduction("prod", "{W}{x} * {y}", lambda dtype: 1, _product_gradient)
 MAX = Reduction("max", MAXIMUM, _lowest, _extremum_gradient, needs_elements=True)
 MIN = Reduction("min", MINIMUM, _highest, _extremum_gradient, needs_elements=True)
 ANY = Reduction("any", "{x} | {y}", lambda dtype: 0, dtype=dtypes.bool_)
@@ -107,7 +107,13 @@ def all(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tenso
 def _inexact(x: TensorLike, dtype: Any = None) -> tuple[Tensor, DType]:
     """The operand of a statistic in the dtype to compute it in, and the result's dtype."""
     x = as_tensor(x)
-    result = dtypes.as_dtype(dtype) if dtype is not None else x.dtype if x.dtype.kind in "fc" else dtypes.float64
+    result = (
+        dtypes.as_dtype(dtype)
+        if dtype is not None
+        else x.dtype
+        if dtypes.is_differentiable(x.dtype)
+        else dtypes.float64
+    )
     return cast(x, dtypes.accumulator(result)), result
 
 

@@ -1,16 +1,16 @@
 """Powers, logarithms, trigonometry and special functions."""
 
 import math
-from types import ModuleType
 
 import numpy as np
 
+from tensorrt_lite._base import dtypes
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._ops.arithmetic import square
-from tensorrt_lite._ops.families import Elementwise, Kind, Loop, loop_of
+from tensorrt_lite._ops.families import Elementwise, Kind, Loop, Refusal, loop_of
 from tensorrt_lite._ops.logic import cast, keep_where, where
 from tensorrt_lite._ops.shortcuts import Unary, binary, unary
-from tensorrt_lite._runtime.backend import Array, special_functions
+from tensorrt_lite._runtime.backend import special_functions
 from tensorrt_lite.errors import ArgumentError
 
 _POSITIVE = (0.5, 2)
@@ -53,10 +53,8 @@ atan2 = binary(
 )
 
 
-def _power(xp: ModuleType, x: Array, y: Array) -> Array:
-    if y.dtype.kind == "i" and x.size and bool((y < 0).any()):
-        raise ArgumentError("power: an integer cannot be raised to a negative power. Use a float dtype.")
-    return xp.power(x, y)
+def _negative_power(exponent: int) -> Exception:
+    return ArgumentError(f"power: an integer cannot be raised to the negative power {exponent}. Use a float dtype.")
 
 
 def _power_by_base(g: Tensor, x: Tensor, y: Tensor, out: Tensor) -> Tensor:
@@ -75,15 +73,14 @@ _pow = binary(
     {"f": "pow{f}({x}, {y})", "iu": "rt_integer_power({x}, {y})"},
     _power_by_base,
     _power_by_exponent,
-    compute=_power,
-    fails={"i": "{y} < 0"},
+    refuses=Refusal({"i": "{y} < 0"}, lambda y: y < 0, _negative_power),
     domain=_POSITIVE,
 )
 
 
 def pow(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """Elementwise power, with the values and dtypes of NumPy's `**`."""
-    if (type(x2) is int or type(x2) is float) and isinstance(x1, Tensor) and x1.dtype.kind in "fc":
+    if (type(x2) is int or type(x2) is float) and isinstance(x1, Tensor) and dtypes.is_differentiable(x1.dtype):
         if x2 == 2:
             return square(x1)
         if x2 == 0.5:
@@ -99,7 +96,7 @@ erf = Elementwise(
     "erf",
     "rt_erf{f}({x})",
     lambda g, x: g * (exp(-(x * x)) * (2 / math.sqrt(math.pi))),
-    compute=lambda xp, x: special_functions(xp).erf(x),
+    compute=lambda xp, x: special_functions(xp).erf(x.astype(dtypes.accumulator(x.dtype), copy=False)),
     loop=_real_float_loop,
 )
 expit: Elementwise = Elementwise(
@@ -107,7 +104,7 @@ expit: Elementwise = Elementwise(
     "1 / (1 + rt_exp{f}(-{x}))",
     # `1 - out` would lose every digit for a large x.
     lambda g, x, out: g * (out * expit(-x)),
-    compute=lambda xp, x: 1 / (1 + xp.exp(-x)),
+    compute=lambda xp, x: 1 / (1 + xp.exp(-x.astype(dtypes.accumulator(x.dtype), copy=False))),
     loop=_real_float_loop,
 )
 logaddexp = binary(

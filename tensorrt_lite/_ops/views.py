@@ -4,6 +4,7 @@ A view remembers its parent and how it was taken. A write becomes a new value of
 live view is taken again. Ops know nothing of this, so tapes and traces see ordinary pure ops.
 """
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
@@ -55,7 +56,8 @@ def tie(view: Tensor, origin: Origin) -> Tensor:
     if views is None:
         views = parent._views = {}  # type: ignore[attr-defined]
     key = id(view)
-    views[key] = weakref.ref(view, lambda _: views.pop(key, None))
+    # A callback in Python would swallow a Ctrl-C that landed in it.
+    views[key] = weakref.ref(view, functools.partial(views.pop, key))
     return view
 
 

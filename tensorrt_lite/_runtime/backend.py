@@ -36,6 +36,14 @@ class Backend(ABC):
     def download(self, array: Array) -> HostArray:
         """Wait for `array` and give it to the host. The result may share its memory."""
 
+    def fetch(self, array: Array, source: "Backend") -> Array:
+        """Bring over an array of another device's."""
+        return self.upload(source.download(array))
+
+    @abstractmethod
+    def memory_stats(self) -> dict[str, int]:
+        """The figures of `tensorrt_lite.memory_stats`."""
+
     @abstractmethod
     def synchronize(self) -> None:
         """Wait for the work that `run` has launched."""
@@ -63,6 +71,17 @@ class NumPyBackend(Backend):
     def download(self, array: Array) -> HostArray:
         host: HostArray = array
         return host
+
+    def memory_stats(self) -> dict[str, int]:
+        import psutil
+
+        machine, resident = psutil.virtual_memory(), psutil.Process().memory_info().rss
+        return {
+            "bytes_in_use": resident,
+            "bytes_reserved": resident,
+            "bytes_free": machine.available,
+            "bytes_total": machine.total,
+        }
 
     def synchronize(self) -> None:
         pass

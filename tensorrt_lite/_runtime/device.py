@@ -38,7 +38,7 @@ def transfer(array: Array, source: Device | None, destination: Device) -> Array:
     """Move an array that nobody will change. No source means data of the host."""
     if source is destination:
         return array
-    return destination._backend.upload(array if source is None else source._backend.download(array))
+    return destination._backend.upload(array) if source is None else destination._backend.fetch(array, source._backend)
 
 
 class DeviceName(NamedTuple):

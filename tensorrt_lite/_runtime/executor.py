@@ -9,6 +9,7 @@ from typing import ClassVar
 
 from tensorrt_lite._base.callsite import CallSite
 from tensorrt_lite._base.shapes import Shaped
+from tensorrt_lite._runtime import checks
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.failures import Failure, already_seen, explain, next_serial
 
@@ -17,9 +18,9 @@ MAX_BYTES_IN_FLIGHT = 1 << 30
 
 
 class Pending:
-    """Stands in for the array that an op has yet to make, or has failed to."""
+    """Stands in for the array that an op has yet to make, has failed to, or has made subject to `doubts`."""
 
-    __slots__ = ("array", "dtype", "failure", "running", "shape", "size")
+    __slots__ = ("array", "doubts", "dtype", "failure", "running", "shape", "size")
 
     def __init__(self, like: Shaped, failure: Failure | None = None) -> None:
         self.shape = like.shape
@@ -27,12 +28,26 @@ class Pending:
         self.size = math.prod(like.shape)
         self.array: Array = None
         self.failure = failure
+        self.doubts: tuple[checks.Check, ...] = ()
         self.running: Task | None = None
 
     def wait(self) -> None:
         task = self.running
         if task is not None:
             task.wait()
+
+    def settle(self, *, wait: bool) -> None:
+        """Take in the verdicts of the checks that this is in doubt of."""
+        if self.running is not None:
+            return
+        for check in self.doubts:
+            check.settle(wait=wait)
+            if not check.is_settled:
+                return
+            if check.failure is not None:
+                self.failure = check.failure
+                return
+        self.doubts = ()
 
     def follows_seen_failure(self) -> bool:
         """Whether this is bound to fail, because it depends on an op whose error has been raised."""
@@ -45,7 +60,7 @@ class Pending:
                 visited.add(task)
                 stack.extend(task.needs)
             # Read last: a task that finishes meanwhile sets this before it forgets its needs.
-            if pending.failure is not None and pending.failure.seen:
+            if any(x is not None and x.seen for x in (*[check.failure for check in pending.doubts], pending.failure)):
                 return True
         return False
 
@@ -94,11 +109,13 @@ class Task:
         """Win the right to finish this task: running it and cancelling it exclude each other."""
         return not self.done and self._unclaimed.acquire(blocking=False)
 
-    def finish(self, arrays: Sequence[Array] = (), failure: Failure | None = None) -> None:
+    def finish(
+        self, arrays: Sequence[Array] = (), failure: Failure | None = None, doubts: tuple[checks.Check, ...] = ()
+    ) -> None:
         self.failure = failure
         for position, output in enumerate(self.outputs):
             if failure is None:
-                output.array = arrays[position]
+                output.doubts, output.array = doubts, arrays[position]
             output.failure = failure
             output.running = None
         self.compute, self.needs, self.outputs = None, (), ()
@@ -219,15 +236,19 @@ class Executor:
             if task.claim():
                 assert compute is not None
                 arrays: Sequence[Array] = ()
+                doubts: tuple[checks.Check, ...] = ()
                 try:
                     if failure is None:
                         arrays = compute()
+                        doubts = checks.collect(
+                            doubts_of(task.needs), task.name, task.site, task.thread, task.owner, task.serial
+                        )
                 except BaseException as error:
                     failure = Failure(explain(error, task.name, task.site), task.thread, task.owner, task.serial)
                 del compute
                 # One step, so that whoever wakes up finds the queue empty and may run inline.
                 with self._admission:
-                    task.finish(arrays, failure)
+                    task.finish(arrays, failure, doubts)
                     self._drop_finished()
                 return True
         task.wait()
@@ -249,3 +270,9 @@ def first_failure(needs: Sequence[Pending]) -> Failure | None:
         if pending.failure is not None:
             return pending.failure
     return None
+
+
+def doubts_of(needs: Sequence[Pending]) -> tuple[checks.Check, ...]:
+    """The checks that a result of `needs` is in doubt of, oldest first."""
+    doubts = {check for pending in needs for check in pending.doubts if check.failure or not check.is_settled}
+    return tuple(sorted(doubts, key=lambda check: check.order))

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from tensorrt_lite._base.callsite import warn
 from tensorrt_lite._base.locks import new_lock
-from tensorrt_lite._runtime import failures
+from tensorrt_lite._runtime import checks, failures
 from tensorrt_lite._runtime.backend import NumPyBackend
-from tensorrt_lite._runtime.cupy_backend import CuPyBackend
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._runtime.executor import Executor, Task, on_executor_thread
+from tensorrt_lite._runtime.gpu.backend import CuPyBackend
 from tensorrt_lite.errors import CancelledError, DeviceLostError, PlacementWarning
 
 
@@ -119,6 +119,7 @@ def drain(owner: object = None) -> None:
         return
     for device in devices_in_use():
         device._executor.drain(owner)
+    checks.settle_all(owner)
 
 
 def cancel(is_chosen: Callable[[Task], bool]) -> None:

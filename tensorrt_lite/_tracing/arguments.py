@@ -9,7 +9,7 @@ from typing import Any, final
 
 import numpy as np
 
-from tensorrt_lite._base import tree
+from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.shapes import describe
 from tensorrt_lite._core.dispatch import as_tensor, is_cupy_array
 from tensorrt_lite._core.scope import Scope
@@ -53,7 +53,7 @@ class Arguments:
                     self.float_places.append(place)
                     parts.append(float)
                     continue
-                if not isinstance(leaf, np.ndarray | np.inexact) and not is_cupy_array(leaf):
+                if not _is_array(leaf):
                     parts.append(_fixed_key(leaf))
                     continue
                 leaf = as_tensor(leaf)
@@ -100,6 +100,12 @@ def _record_classes(structure: tree.Structure) -> list[type]:
     kind, _, parts = structure
     inner = [found for part in parts for found in _record_classes(part)]
     return [kind, *inner] if dataclasses.is_dataclass(kind) or hasattr(kind, "_fields") else inner
+
+
+def _is_array(leaf: Any) -> bool:
+    if isinstance(leaf, np.generic):
+        return dtypes.is_differentiable(leaf.dtype)
+    return isinstance(leaf, np.ndarray) or is_cupy_array(leaf)
 
 
 def _fixed_key(leaf: Any) -> Any:

@@ -21,13 +21,14 @@ from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._tracing.tracer import Tracer, interpret
 from tensorrt_lite.errors import ArgumentError
 
-TARGETS = ("c",)
+TARGETS = ("c", "cuda")
 MAX_PULLBACKS = 16
 
 
 @final
 class _Call(Op):
     many_outputs = True
+    takes_host_scalars = True
 
     def work(self, inputs: Sequence[Any], outputs: Sequence[Any], params: Params) -> int:
         return params["stage"].size  # type: ignore[no-any-return]
@@ -152,7 +153,10 @@ class Program:
         return simplify(self._graph)
 
     def kernels(self, target: str) -> list[str]:
-        """The complete source of each generated kernel, in the order in which they run."""
+        """The complete source of each generated kernel, in the order in which they run.
+
+        `target` is "c" or "cuda", on any machine. On a GPU, matrix products are cuBLAS's and have no source.
+        """
         if target not in TARGETS:
             raise ArgumentError(f"kernels: there is no target {target!r}. {choices(target, TARGETS)}")
         return [source for stage in self._stages for source in kernel_sources(stage.graph, target)]

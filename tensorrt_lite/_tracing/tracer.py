@@ -5,6 +5,7 @@ from typing import final
 
 from tensorrt_lite._autodiff.custom import CUSTOM_GRADIENT, Pullback, with_zeros
 from tensorrt_lite._base.callsite import call_site
+from tensorrt_lite._base.dtypes import INEXACT_KINDS
 from tensorrt_lite._base.shapes import Shaped, describe
 from tensorrt_lite._compiler.graph import Graph, Node, Symbol, without_dead_nodes
 from tensorrt_lite._core.cell import Cell
@@ -85,7 +86,7 @@ class Tracer(Interpreter):
             self.cell_inputs[cell] = self.placeholder(cell, cell.device).data
         if written is None:
             return Value(self.cell_inputs[cell], cell.device)
-        if cell.dtype.kind in "fc" and cell.device is not None:
+        if cell.dtype.kind in INEXACT_KINDS and cell.device is not None:
             # The gradient of a read goes to the variable, and never into what was assigned to it.
             op, extra = (STOP_GRADIENT, []) if cell in self.new_cells else (STAND_IN, [self.cell_inputs[cell]])
             (written,) = self._add(op, [written, *extra], {}, cell.device)

@@ -13,18 +13,15 @@ from tests.support import assert_close, assert_equal, run_python
 NATIVE = ["bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64", "float32", "float64"]
 
 
-@pytest.mark.parametrize("dtype", [*NATIVE, "float16"])
+@pytest.mark.parametrize("dtype", [*NATIVE, "float16", "bfloat16"])
 def test_every_elementwise_op_on_awkward_values(dtype):
-    calls = list(elementwise_calls(dtype))
+    calls = list(elementwise_calls(getattr(rt, dtype)))
     tensors = [[rt.asarray(array) for array in arrays] for _, arrays in calls]
     cases = [case for case, _ in calls]
     fused = rt.function(lambda groups: [call(case, *group) for case, group in zip(cases, groups, strict=True)])
     for (case, arrays), result in zip(calls, fused(tensors), strict=True):
         with np.errstate(all="ignore"):
             expected = case.op.kernel(np, *arrays, **case.params)
-        if case.op.name in ("maximum", "minimum", "clip"):
-            # Which of two zeros NumPy picks depends on the processor.
-            result, expected = result + result.dtype.type(0), expected + expected.dtype.type(0)
         assert_same_values(result.numpy(), expected, case.name)
 
 
@@ -35,6 +32,18 @@ def test_every_cast():
     for array, row in zip(arrays, results, strict=True):
         for name, result in zip(NATIVE, row, strict=True):
             assert_equal(result, array.astype(name))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_halves_convert_bit_for_bit(dtype):
+    dtype = getattr(rt, dtype)
+    halves = np.arange(1 << 16, dtype=np.uint16).view(dtype)
+    # Every float that lies on a half or midway between two, and its neighbours.
+    floats = ((np.arange(1 << 20, dtype=np.uint32) << 12)[:, None] + np.array([0, 1, 4095], np.uint32)).view(np.float32)
+    widened, narrowed = rt.function(lambda x, y: (x.astype(rt.float32), y.astype(dtype)))(halves, floats)
+    with np.errstate(all="ignore"):
+        assert_equal(widened, halves.astype(np.float32))
+        assert_equal(rt.asarray(narrowed.numpy().astype(np.float32)), floats.astype(dtype).astype(np.float32))
 
 
 def test_mixed_signs_compare_exactly():

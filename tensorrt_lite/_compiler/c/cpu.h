@@ -59,6 +59,20 @@ RT_BINARY(RT_OTHER, atan2) RT_BINARY(RT_OTHER, hypot)
 RT_INLINE u32 rt_bits(f32 x) { return (union { f32 number; u32 bits; }){x}.bits; }
 RT_INLINE f32 rt_from_bits(u32 x) { return (union { u32 bits; f32 number; }){x}.number; }
 
+RT_INLINE f32 rt_from_f16(f16 x) {
+    const u32 size = x & 0x7FFFu, normal = (size << 13) + (size >= 0x7C00u ? 0x70000000u : 0x38000000u);
+    const u32 is_tiny = -(u32)(size < 0x400u), tiny = rt_bits((f32)(i32)size * 0x1p-24f);
+    return rt_from_bits((tiny & is_tiny) | (normal & ~is_tiny) | (u32)(x & 0x8000u) << 16);
+}
+
+RT_INLINE f16 rt_to_f16(f32 x) {
+    const u32 size = rt_bits(x) & 0x7FFFFFFFu, normal = (size - 0x38000000u + 0xFFFu + (size >> 13 & 1)) >> 13;
+    /* Beside a half, a float has just the digits of a subnormal float16 left. */
+    const u32 is_tiny = -(u32)(size < 0x38800000u), tiny = rt_bits(rt_from_bits(size) + 0.5f) - 0x3F000000u;
+    const u32 finite = (tiny & is_tiny) | (normal & ~is_tiny);
+    return (size > 0x7F800000u ? 0x7E00u : size >= 0x47800000u ? 0x7C00u : finite) | (rt_bits(x) >> 16 & 0x8000u);
+}
+
 /* Write x as n ln 2 + r, and return exp(r) - 1. Adding 1.5 * 2^23 rounds n into a float's low bits. */
 RT_INLINE f32 rt_reduced_expm1(f32 x, i32 *n) {
     const f32 shifted = RT_FMA(x, 1.44269504f, 12582912.0f), whole = shifted - 12582912.0f;

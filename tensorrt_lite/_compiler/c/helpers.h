@@ -4,19 +4,26 @@
 #define RT_FLOOR_DIVISION(T, f)                                        \
     RT_INLINE T rt_remainder##f(T x, T y) {                            \
         const T rest = fmod##f(x, y);                                  \
-        if (rest == 0) return copysign##f(0, y);                       \
+        if (rest == 0) return copysign##f((T)0, y);                       \
         return (rest < 0) != (y < 0) ? rest + y : rest;                \
     }                                                                  \
     RT_INLINE T rt_floor_divide##f(T x, T y) {                         \
         if (y == 0) return x / y;                                      \
         const T rest = fmod##f(x, y);                                  \
         const T near = (x - rest) / y - (rest != 0 && (rest < 0) != (y < 0)); \
-        if (near == 0) return copysign##f(0, x / y);                   \
+        if (near == 0) return copysign##f((T)0, x / y);                   \
         const T below = floor##f(near);                                \
         return near - below > (T)0.5 ? below + 1 : below;              \
     }
 RT_FLOOR_DIVISION(f32, f)
 RT_FLOOR_DIVISION(f64, )
+
+RT_INLINE f32 rt_from_bf16(bf16 x) { return rt_from_bits((u32)x << 16); }
+
+RT_INLINE bf16 rt_to_bf16(f32 x) {
+    const u32 bits = rt_bits(x);
+    return (bf16)(x != x ? 0x7FC0u : (bits + 0x7FFFu + (bits >> 16 & 1)) >> 16);
+}
 
 RT_INLINE u64 rt_integer_power(u64 base, u64 exponent) {
     u64 result = 1;

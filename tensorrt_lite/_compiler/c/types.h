@@ -10,6 +10,9 @@ typedef unsigned int u32;
 typedef unsigned long long u64;
 typedef float f32;
 typedef double f64;
+/* Halves are bits in memory, and floats in registers. */
+typedef u16 f16;
+typedef u16 bf16;
 
 /* As in NumPy, a NaN wins. */
 #define rt_maximum(x, y) (((x) > (y)) | ((x) != (x)) ? (x) : (y))

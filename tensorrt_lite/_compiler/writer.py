@@ -1,0 +1,63 @@
+"""What the writers of C and of CUDA have in common: names, indentation, and one element's work."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tensorrt_lite._compiler.fusion import Member
+from tensorrt_lite._compiler.lowering import Access, Buffer, Loop
+from tensorrt_lite._compiler.nest import Nest
+from tensorrt_lite._compiler.scalars import convert, from_memory, local_type, to_memory
+
+
+def combine(loop: Loop, total: str, operand: str) -> str:
+    return f"{total} = {loop.expression.format(total, operand)};"
+
+
+def stored_total(total: str, loop: Loop) -> str:
+    return to_memory(convert(total, loop.result.dtype), loop.result.dtype)
+
+
+class Writer:
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._depth = 0
+
+    def emit(self, line: str) -> None:
+        self._lines.append("    " * self._depth + line)
+
+    @contextmanager
+    def block(self, head: str) -> Iterator[None]:
+        self.emit(f"{head} {{".lstrip())
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self.emit("}")
+
+    def text(self) -> str:
+        return "\n".join(self._lines) + "\n"
+
+
+class KernelWriter(Writer):
+    """Load `k` reads `in{k}` into `x{k}`. Member `k` computes `v{k}`, and stores it in `out{k}`."""
+
+    def __init__(self, nest: Nest) -> None:
+        super().__init__()
+        self.nest = nest
+        self.numbers = {member.loop.result: number for number, member in enumerate(nest.members)}
+        self.load_numbers = {access: number for number, access in enumerate(nest.loads)}
+        self.folds = [member.loop for member in nest.members if member.loop.fold]
+
+    def operands(self, member: Member) -> list[str]:
+        texts = []
+        for access, cast in zip(member.operands, member.loop.casts, strict=True):
+            is_own = access.buffer in self.numbers
+            name = f"v{self.numbers[access.buffer]}" if is_own else f"x{self.load_numbers[access]}"
+            texts.append(name if access.buffer.dtype == cast else convert(name, cast))
+        return texts
+
+    def define_load(self, access: Access, element: str) -> None:
+        dtype = access.buffer.dtype
+        self.emit(f"const {local_type(dtype)} x{self.load_numbers[access]} = {from_memory(element, dtype)};")
+
+    def define_result(self, result: Buffer, value: str) -> None:
+        self.emit(f"const {local_type(result.dtype)} v{self.numbers[result]} = {convert(value, result.dtype)};")

@@ -1,0 +1,143 @@
+"""Checks that a GPU makes of indices while the host runs ahead.
+
+A kernel leaves a refused number in a flag and carries on harmlessly. Its results, and all that is computed
+from them, are in doubt until the flag has reached the host. So a bad index fails the same tensors as on the
+CPU, and a good one costs no wait.
+"""
+
+import itertools
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import final
+
+from tensorrt_lite._base.callsite import CallSite
+from tensorrt_lite._base.locks import new_lock
+from tensorrt_lite._runtime.failures import Failure, explain
+from tensorrt_lite.errors import DeviceLostError
+
+# A host that is this many checks ahead of its GPU waits for the oldest.
+MAX_OPEN = 1024
+
+_serials = itertools.count()
+_open: deque["Check"] = deque()
+_lock = new_lock()
+
+
+class _Begun(threading.local):
+    """The checks of the kernel that this thread is running."""
+
+    def __init__(self) -> None:
+        self.checks: list[Check] = []
+
+
+_begun = _Begun()
+
+
+@final
+class Check:
+    def __init__(
+        self,
+        read: Callable[[], list[int]],
+        has_arrived: Callable[[], bool],
+        errors: Sequence[Callable[[int], Exception]],
+    ) -> None:
+        self._read: Callable[[], list[int]] | None = read
+        self._has_arrived = has_arrived
+        self._errors = errors
+        self.order = next(_serials)
+        self.origin: tuple[str, CallSite] | None = None
+        # The thread, the context and the serial number of the call.
+        self.caller: tuple[threading.Thread | None, object, int | None] = (None, None, None)
+        # If one of these has failed, this check was given garbage and has nothing of its own to report.
+        self.earlier: Sequence[Check] = ()
+        self.failure: Failure | None = None
+
+    @property
+    def is_settled(self) -> bool:
+        return self._read is None
+
+    def settle(self, *, wait: bool) -> None:
+        read = self._read
+        if read is None or not (wait or self._has_arrived()):
+            return
+        for check in self.earlier:
+            check.settle(wait=True)
+        inherited = next((check.failure for check in self.earlier if check.failure is not None), None)
+        error: Exception | None
+        try:
+            error = next((word(flag) for word, flag in zip(self._errors, read(), strict=True) if flag), None)
+        except DeviceLostError as lost:
+            error = lost
+        with _lock:
+            if self._read is not None and error is not None:
+                assert self.origin is not None
+                self.failure = inherited or Failure(explain(error, *self.origin), *self.caller)
+            self._read, self._has_arrived, self.earlier = None, bool, ()
+
+
+def begin(
+    read: Callable[[], list[int]], has_arrived: Callable[[], bool], errors: Sequence[Callable[[int], Exception]]
+) -> None:
+    """`read` waits for the flags, and each of `errors` words the failure of one."""
+    _begun.checks.append(Check(read, has_arrived, errors))
+
+
+def label(name: str, site: CallSite) -> None:
+    """Say which op began the checks that do not know theirs yet."""
+    for check in _begun.checks:
+        check.origin = check.origin or (name, site)
+
+
+def has_begun() -> bool:
+    return bool(_begun.checks)
+
+
+def discard() -> None:
+    """Drop the checks of a kernel that has raised, whose results nobody will get."""
+    _begun.checks.clear()
+
+
+def collect(
+    inherited: tuple[Check, ...],
+    name: str,
+    site: CallSite,
+    thread: threading.Thread | None,
+    owner: object,
+    serial: int | None = None,
+) -> tuple[Check, ...]:
+    """The doubts of the op that has just run on this thread: those of its inputs, and its own."""
+    if not _begun.checks:
+        return inherited
+    label(name, site)
+    own, _begun.checks = _begun.checks, []
+    _settle_oldest()
+    for position, check in enumerate(own):
+        check.caller, check.earlier = (thread, owner, serial), (*inherited, *own[:position])
+    _open.extend(own)
+    return (*inherited, *own)
+
+
+def _settle_oldest() -> None:
+    while True:
+        with _lock:
+            while _open and _open[0].is_settled:
+                _open.popleft()
+            if not _open:
+                return
+            oldest = _open[0]
+        oldest.settle(wait=len(_open) > MAX_OPEN)
+        if not oldest.is_settled:
+            return
+
+
+def settle_all(owner: object = None) -> None:
+    for check in _open.copy():
+        if owner is None or check.caller[1] is owner:
+            check.settle(wait=True)
+    _settle_oldest()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_open.clear)

@@ -1,0 +1,256 @@
+"""CuPy behind the backend interface: all of a GPU's kernels go to one stream of its own."""
+
+import os
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any, final
+
+import numpy as np
+
+from tensorrt_lite._base.layout import Axis, Layout
+from tensorrt_lite._base.locks import new_lock
+from tensorrt_lite._base.shapes import broadcast
+from tensorrt_lite._runtime import checks
+from tensorrt_lite._runtime.backend import Array, Backend, HostArray, quietly
+from tensorrt_lite._runtime.gpu import cublas
+from tensorrt_lite._runtime.gpu.exchange import Exchange
+from tensorrt_lite._runtime.gpu.features import CUBLAS, Features, check_same
+from tensorrt_lite._runtime.gpu.streams import PIECE_BYTES, Arrival, Streams, as_bytes
+from tensorrt_lite.errors import DeviceLostError, Error, OutOfMemoryError
+
+# After one of these CUDA statuses, every later call in the process fails too.
+_FATAL_STATUSES = frozenset({214, 700, 702, 710, 714, 715, 716, 717, 718, 719})
+
+
+@final
+class CuPyBackend(Backend):
+    """`xp` is CuPy, plus `direct_matmul` and `check_later` for the kernels that need them."""
+
+    def __init__(self, cupy: Any, index: int) -> None:
+        self.xp = ModuleType("cupy")
+        vars(self.xp).update(vars(cupy), direct_matmul=self._direct_matmul, check_later=self._check_later)
+        self.name = f"gpu:{index}"
+        self._device = cupy.cuda.Device(index)
+        self._process = os.getpid()
+        self._lost: str | None = None
+        # Callers and the executor share the stream, and no one may slip a launch into another's capture.
+        self._lock = new_lock()
+        self._is_entered = False
+        card = cupy.cuda.runtime.getDeviceProperties(index)["name"].decode()
+        self.description = f"{card}, CuPy {cupy.__version__}"
+        self.architecture = f"sm_{self._device.compute_capability}"
+        with self._device:
+            self.streams = Streams(cupy)
+        self._exchange = Exchange(cupy, self.streams)
+        self.features = Features(self.name)
+        self.cublas: cublas.Cublas | None = None
+        # The generated kernels that are loaded, by their keys in the disk cache.
+        self.kernels: dict[str, Any] = {}
+        self._private_pool = cupy.cuda.MemoryPool()
+        self._workspace: Any = None
+        self._workspace_bytes = 0
+
+    def self_test(self) -> None:
+        """Raise unless a kernel and a product work: CuPy loads NVRTC and cuBLAS only at first use."""
+        result = self.plain_result(lambda xp, x: xp.matmul(x + x, x), np.eye(2, dtype=np.float32))
+        if result.tolist() != [[2, 0], [0, 2]]:
+            raise RuntimeError(f"a test computation gave {result.tolist()}")
+
+    def plain_result(self, function: Callable[..., Array], *arrays: HostArray) -> HostArray:
+        """What `function(xp, *arrays)` gives on CuPy alone."""
+        result: HostArray = self.run(lambda: function(self.xp, *map(self.xp.asarray, arrays)).get())
+        return result
+
+    def check_usable(self) -> None:
+        if os.getpid() != self._process:
+            raise DeviceLostError(
+                f"{self.name} cannot be used in a forked child, because CUDA does not survive a fork. "
+                "Use the CPU here, or start processes with multiprocessing's 'spawn' method."
+            )
+        if self._lost is not None:
+            raise DeviceLostError(f"{self.name} was lost to a fault ({self._lost}). Restart the process.")
+
+    def _notice_fault(self, error: BaseException) -> None:
+        if getattr(error, "status", None) in _FATAL_STATUSES:
+            self._lost = str(error)
+            self.check_usable()
+
+    def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        self.check_usable()
+        with self._lock:
+            if self._is_entered:
+                return function(*args)
+            try:
+                self._is_entered = True
+                # CuPy's current device and stream are per thread, and small ops run on their caller's.
+                with self._device, self.streams.compute:
+                    if self.streams.held or self._exchange.returned:
+                        self._exchange.collect()
+                        self.streams.release()
+                    return quietly().run(self._with_room, function, args)
+            except BaseException as error:
+                checks.discard()
+                self._notice_fault(error)
+                raise
+            finally:
+                self._is_entered = False
+
+    def _with_room(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
+        """Kernels are pure, so one that runs out of memory can run again once there is more."""
+        try:
+            return function(*args)
+        except MemoryError:
+            pass
+        checks.discard()
+        self.streams.release(wait=True)
+        self._drop_workspace()
+        self.xp.get_default_memory_pool().free_all_blocks()
+        try:
+            return function(*args)
+        except MemoryError as error:
+            problem, is_worded = str(error), isinstance(error, Error)
+        stats = self._memory_stats()
+        sizes = f"{stats['bytes_in_use']:,} of its {stats['bytes_total']:,} bytes are in use by this process"
+        advice = "" if is_worded else " Free some tensors or use smaller ones; the device stays usable."
+        raise OutOfMemoryError(f"{self.name} is out of memory: {sizes}. {problem}{advice}")
+
+    def workspace(self, nbytes: int) -> Any:
+        """The memory for a traced call's temporaries. Calls take turns on the stream, so all share it.
+
+        It comes from a private pool: a replayed graph writes to fixed addresses, which no tensor may be given.
+        """
+        if nbytes > self._workspace_bytes or self._workspace is None:
+            self._drop_workspace()
+            self._workspace, self._workspace_bytes = self._private_pool.malloc(max(nbytes, 1)), nbytes
+        return self._workspace
+
+    def _drop_workspace(self) -> None:
+        if self._workspace is not None:
+            self.streams.mark(self.streams.compute).synchronize()
+        self._workspace, self._workspace_bytes = None, 0
+        self._private_pool.free_all_blocks()
+
+    def _memory_stats(self) -> dict[str, int]:
+        pools = self.xp.get_default_memory_pool(), self._private_pool
+        free, total = self._device.mem_info
+        in_use, reserved = sum(pool.used_bytes() for pool in pools), sum(pool.total_bytes() for pool in pools)
+        return {"bytes_in_use": in_use, "bytes_reserved": reserved, "bytes_free": free, "bytes_total": total}
+
+    def memory_stats(self) -> dict[str, int]:
+        stats: dict[str, int] = self.run(self._memory_stats)
+        return stats
+
+    def _wait(self, event: Any) -> None:
+        """Wait without the lock, so that other threads can go on launching."""
+        self.check_usable()
+        try:
+            event.synchronize()
+        except RuntimeError as error:
+            self._notice_fault(error)
+            raise
+
+    def _mark(self) -> Any:
+        return self.run(self.streams.mark, self.streams.compute)
+
+    def synchronize(self) -> None:
+        self._wait(self._mark())
+        self.run(self.streams.release)
+
+    def is_idle(self) -> bool:
+        return self.streams.has_happened(self._mark())
+
+    def _contiguous(self, array: Array) -> Array:
+        return array if array.flags.c_contiguous else array.copy()
+
+    def upload(self, host: HostArray) -> Array:
+        def send() -> Array:
+            array = self.xp.empty(host.shape, host.dtype)
+            self.streams.send(array.data.ptr, as_bytes(host))
+            return array
+
+        return self.run(send)
+
+    def download(self, array: Array) -> HostArray:
+        array, host = self.run(self._contiguous, array), np.empty(array.shape, array.dtype)
+        target = as_bytes(host)
+        arrivals: list[tuple[int, Arrival]] = []
+        for start in range(0, target.size, PIECE_BYTES):
+            size = min(PIECE_BYTES, target.size - start)
+            arrivals.append((start, self.run(self.streams.receive, array.data.ptr + start, size, array)))
+            # One piece is unpacked while the next is under way.
+            while len(arrivals) > (start + size < target.size):
+                at, arrival = arrivals.pop(0)
+                self._wait(arrival.event)
+                target[at : at + arrival.data.size] = arrival.data
+        return host
+
+    def fetch(self, array: Array, source: Backend) -> Array:
+        if not isinstance(source, CuPyBackend):
+            return super().fetch(array, source)
+        return self.run(self.streams.copy_from_peer, source.run(source._contiguous, array), source._mark())
+
+    def _users_stream(self) -> Any:
+        self.check_usable()
+        with self.xp.cuda.Device(self._device.id):
+            return self.xp.cuda.get_current_stream()
+
+    def adopt(self, array: Array, *, copy: bool) -> Array:
+        """Take in a user's array, after the work on their current stream."""
+        return self.run(self._exchange.hand_over, array, self._users_stream(), self.streams.compute, copy)
+
+    def release(self, array: Array, *, copy: bool) -> Array:
+        """Hand out an array that is safe to use on the user's current stream."""
+        return self.run(self._exchange.hand_over, array, self.streams.compute, self._users_stream(), copy)
+
+    def to_dlpack(self, array: Array, stream: int | None, max_version: tuple[int, int] | None) -> Any:
+        return self.run(self._exchange.to_dlpack, array, stream, max_version)
+
+    def from_dlpack(self, producer: Any) -> Array:
+        return self.run(self._exchange.from_dlpack, producer)
+
+    def watch_flags(self, address: int, errors: Sequence[Callable[[int], Exception]]) -> None:
+        """Have the int64 flags at `address` sent to the host. One that is not zero raises its error, later."""
+        arrival = self.streams.receive(address, 8 * len(errors))
+
+        def read() -> list[int]:
+            self._wait(arrival.event)
+            return arrival.data.view(np.int64).tolist()  # type: ignore[no-any-return]
+
+        checks.begin(read, lambda: os.getpid() != self._process or self.streams.has_happened(arrival.event), errors)
+
+    def _check_later(self, flag: Array, error: Callable[[int], Exception]) -> None:
+        self.watch_flags(flag.data.ptr, [error])
+
+    def has_cublas(self) -> bool:
+        return bool(self.run(self.features.works, CUBLAS, self._check_cublas))
+
+    def _check_cublas(self) -> None:
+        self.cublas = cublas.Cublas(self.xp, self.streams.compute)
+        numbers = np.arange(60, dtype=np.float32) % 7 - 3
+        for batch, dtype in (((2,), np.float32), ((), np.float16), ((), np.float64)):
+            count = 15 * 2 ** len(batch)
+            left, right = numbers[:count].reshape(*batch, 5, 3).astype(dtype), numbers[:20].reshape(5, 4).astype(dtype)
+            product = self._multiply(self.upload(left).swapaxes(-1, -2), self.upload(right), tf32=False)
+            expected = self.plain_result(lambda xp, x, y: xp.matmul(x.swapaxes(-1, -2), y), left, right)
+            check_same(self.download(product), expected)
+
+    def _direct_matmul(self, x: Array, y: Array, tf32: bool) -> Array | None:
+        if cublas.takes(x.dtype, x.shape, y.shape) and self.features.works(CUBLAS, self._check_cublas):
+            return self._multiply(x, y, tf32)
+        return None
+
+    def _multiply(self, x: Array, y: Array, tf32: bool) -> Array:
+        assert self.cublas is not None
+        batch = broadcast("matmul", x.shape[:-2], y.shape[:-2])
+        (x, left), (y, right) = self._as_factor(x, batch), self._as_factor(y, batch)
+        result = self.xp.empty((*batch, x.shape[-2], y.shape[-1]), x.dtype)
+        self.cublas.multiply(cublas.Gemm.of(left, right, x.dtype, tf32), x.data.ptr, y.data.ptr, result.data.ptr)
+        return result
+
+    def _as_factor(self, array: Array, batch: tuple[int, ...]) -> tuple[Array, Layout]:
+        shape, size = batch + array.shape[-2:], array.dtype.itemsize
+        axes = [Axis(n, stride // size if n > 1 else 0) for n, stride in zip(array.shape, array.strides, strict=True)]
+        layout = Layout(tuple(axes)).broadcast(shape)
+        if cublas.as_matrices(layout) is None or any(stride % size for stride in array.strides):
+            return self.xp.broadcast_to(array, shape).copy(), Layout.dense(shape)
+        return array, layout

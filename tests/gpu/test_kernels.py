@@ -1,0 +1,89 @@
+"""Generated CUDA against NumPy: on the emulator in both schedule orders, or with --gpu on the card."""
+
+import numpy as np
+import pytest
+
+import tensorrt_lite as rt
+from tensorrt_lite._base import tree
+from tensorrt_lite._compiler import cuda_geometry
+from tests.gpu.programs import DTYPES, KERNELS, OPS, every_elementwise_op
+from tests.programs import assert_same_values, pointwise, rows
+from tests.support import assert_close, assert_equal
+
+
+def run_in_both_orders(program, gpu):
+    traced, tensors = rt.function(program.function), program.tensors()
+    for order in ("forward", "reverse"):
+        if hasattr(gpu, "double"):
+            gpu.double.order = order
+        results = tree.flatten(traced(*tensors))[0]
+        rt.synchronize()
+        yield results
+
+
+def check(program, gpu):
+    expected = tree.flatten(program.expected())[0]
+    for results in run_in_both_orders(program, gpu):
+        for result, wanted in zip(results, expected, strict=True):
+            assert result.device.kind == "gpu"
+            assert_close(result, wanted, program.ulps)
+
+
+@pytest.mark.parametrize("program", [*OPS, *KERNELS])
+def test_a_program_gives_what_numpy_gives(program, gpu):
+    check(program, gpu)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_elementwise_op_on_awkward_values(dtype, gpu):
+    cases, program = every_elementwise_op(dtype)
+    for results in run_in_both_orders(program, gpu):
+        for case, result, expected in zip(cases, results, program.expected(), strict=True):
+            assert_same_values(result.numpy(), expected.numpy(), case.name)
+
+
+@pytest.mark.parametrize("name", ["rows-float32-21x1024", "reductions-float32-9x110x36", "stencil"])
+def test_wide_indices_give_the_same(name, gpu, monkeypatch):
+    monkeypatch.setattr(cuda_geometry, "MAX_NARROW_INDEX", 0)
+    program = next(program for program in KERNELS if program.name == name)
+    assert "typedef i64 ix;" in program.sources()[0]
+    check(program, gpu)
+
+
+@pytest.mark.parametrize("name", ["rows-float32-300x33", "pointwise-70001", "reductions-float32-130x67"])
+def test_threads_stride_when_the_grid_is_smaller_than_the_work(name, gpu, monkeypatch):
+    monkeypatch.setattr(cuda_geometry, "MAX_BLOCKS", 2)
+    monkeypatch.setattr(cuda_geometry, "FILLING_BLOCKS", 2)
+    check(next(program for program in KERNELS if program.name == name), gpu)
+
+
+def test_subnormals_survive(gpu):
+    tiny = np.array([1e-45, 1e-40, -3e-39], np.float32)
+    assert_equal(rt.function(lambda x: x + x)(rt.asarray(tiny)), tiny + tiny)
+
+
+def test_an_input_that_starts_out_of_alignment(gpu):
+    numbers = np.arange(1025, dtype=np.float32)
+    assert_equal(rt.function(lambda x: x * 2)(rt.asarray(numbers)[1:]), numbers[1:] * 2)
+
+
+def cuda_of(f, *shapes, dtype=rt.float32):
+    arguments = [rt.broadcast_to(rt.zeros((), dtype=dtype), shape) for shape in shapes]
+    return rt.function(f).lower(*arguments).kernels("cuda")
+
+
+def test_the_workloads_take_few_kernels():
+    assert len(cuda_of(rt.grad(pointwise), (4 << 20,))) == 1
+    assert len(cuda_of(rt.grad(rows, (0, 1, 2)), (2048, 1024), (1024,), (1024,), (2048, 1024))) == 2
+
+
+def test_indices_are_wide_only_when_they_must_be():
+    assert "typedef i32 ix;" in cuda_of(rt.exp, (1 << 29,))[0]
+    assert "typedef i64 ix;" in cuda_of(rt.exp, (1 << 16, 1 << 16))[0]
+
+
+def test_an_optimizer_step_is_one_kernel_for_each_shape_of_parameter():
+    params = [rt.Variable(rt.ones(shape, dtype=rt.float32)) for shape in [(8, 8), (8, 8), (8,)]]
+    optimizer = rt.optim.Adam(params)
+    # The scalar work, such as the bias corrections, is one more.
+    assert len(cuda_of(lambda *grads: optimizer.update(grads), (8, 8), (8, 8), (8,))) == 3

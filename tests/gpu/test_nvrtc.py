@@ -1,0 +1,76 @@
+"""Generated CUDA under the real compiler, for the A100 and the H100."""
+
+import functools
+import re
+
+import pytest
+
+import tensorrt_lite as rt
+from tensorrt_lite._compiler import nvrtc
+from tensorrt_lite._compiler.toolchain import BuildError
+from tests.gpu.programs import DTYPES, KERNELS, OPS, Program, every_elementwise_op
+from tests.gpu.test_kernels import cuda_of
+from tests.programs import pointwise, rows
+
+ARCHITECTURES = ["sm_80", "sm_90"]
+
+
+@functools.cache
+def spilled_bytes(source, architecture, *options):
+    binary, log = nvrtc.compile_source(source, architecture, ["--ptxas-options=-v", *options])
+    assert binary.startswith(b"\x7fELF")
+    spills = re.findall(r"(\d+) bytes spill", log)
+    assert spills, log
+    return sum(map(int, spills))
+
+
+def ptx_of(source):
+    library = nvrtc._nvrtc()
+    program = library.createProgram(source, "kernel.cu", [], [])
+    try:
+        library.compileProgram(program, nvrtc.options_for(source, "compute_90"))
+        return library.getPTX(program).decode()
+    finally:
+        library.destroyProgram(program)
+
+
+def assert_builds_without_spills(sources):
+    for source in sources:
+        assert [spilled_bytes(source, architecture) for architecture in ARCHITECTURES] == [0, 0], source
+
+
+@pytest.mark.parametrize("program", [*OPS, *KERNELS])
+def test_a_program_builds_without_spills(program: Program):
+    assert_builds_without_spills(program.sources())
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_elementwise_op_builds_without_spills(dtype):
+    assert_builds_without_spills(every_elementwise_op(dtype)[1].sources())
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+@pytest.mark.parametrize("workload", ["pointwise", "rows", "huge"])
+def test_the_workloads_move_128_bits_at_a_time_and_keep_rows_in_registers(workload, dtype):
+    f, shapes = {
+        "pointwise": (rt.grad(pointwise), [(4 << 20,)]),
+        "rows": (rt.grad(rows, (0, 1, 2)), [(2048, 1024), (1024,), (1024,), (2048, 1024)]),
+        "huge": (rt.nn.softmax, [(1 << 21, 2048)]),
+    }[workload]
+    sources = cuda_of(f, *shapes, dtype=getattr(rt, dtype))
+    assert_builds_without_spills(sources)
+    ptx = ptx_of(sources[0])
+    for access in ("ld", "st"):
+        assert re.search(rf"{access}\.global(\.nc)?\.(v4\.[fub]32|v2\.[fub]64)", ptx), access
+    assert ".local" not in ptx
+
+
+def test_a_spill_would_be_noticed():
+    (source, _) = cuda_of(rt.grad(rows, (0, 1, 2)), (64, 4096), (4096,), (4096,), (64, 4096))
+    assert spilled_bytes(source.replace("__launch_bounds__(256, 1)", "__launch_bounds__(256, 8)"), "sm_90") > 0
+
+
+def test_a_source_that_only_a_host_compiler_takes_is_refused():
+    (source,) = cuda_of(rt.exp, (8,))
+    with pytest.raises(BuildError, match="int64_t"):
+        spilled_bytes(source.replace("typedef i32 ix;", "typedef int64_t ix;"), "sm_90")
