@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeAlias, final
 
 from tensorrt_lite._base.layout import Axis, Layout
 from tensorrt_lite._base.shapes import Shape
-from tensorrt_lite._compiler.lowering import Access, Buffer, Fallback, Fold, Loop, Lowered, Product
+from tensorrt_lite._compiler.lowering import Access, Buffer, Fallback, Fold, Loop, Lowered, Product, Work
 
 # Compile time grows faster than a kernel's length.
 MAX_MEMBERS = 128
@@ -65,7 +65,7 @@ def fuse(lowered: Lowered) -> list[Step]:
     readers: dict[Buffer, list[tuple[Step, Layout]]] = defaultdict(list)
     nearest: dict[Shape, Kernel] = {}
     returned = {output.buffer for output in lowered.outputs}
-    for work in reversed(lowered.work):
+    for work in reversed(_with_scalars_first(lowered)):
         step: Step
         if isinstance(work, Loop):
             reads = readers.pop(work.result, [])
@@ -93,6 +93,18 @@ def fuse(lowered: Lowered) -> list[Step]:
         if isinstance(step, Kernel):
             step.members.reverse()
     return steps[::-1]
+
+
+def _with_scalars_first(lowered: Lowered) -> list[Work]:
+    """Arithmetic on scalar inputs, such as an optimizer's rates, then makes one kernel and not one for each user."""
+    late: set[Buffer] = set()
+    scalars: list[Work] = []
+    others: list[Work] = []
+    for work in lowered.work:
+        is_early = isinstance(work, Loop) and not work.domain and late.isdisjoint(x.buffer for x in work.operands)
+        (scalars if is_early else others).append(work)
+        late.update(() if is_early else work.results)
+    return scalars + others
 
 
 def _join(kernel: Kernel, loop: Loop, reads: list[Layout]) -> bool:

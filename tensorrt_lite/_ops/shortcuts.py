@@ -1,6 +1,6 @@
 """Entry points for ufuncs, which skip dispatch when it could decide nothing.
 
-That is so for a small op on ready arrays of one idle CPU, with at most tapes looking on. In every other
+That is so for a small op on ready arrays of one idle device, with at most tapes looking on. In every other
 case, and whenever NumPy raises, the general path takes over, so it alone words errors.
 """
 
@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from numpy import asarray, ndarray
 
 from tensorrt_lite._core.scope import peek_scope
-from tensorrt_lite._core.tensor import Tensor, TensorLike
+from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.families import Elementwise
 from tensorrt_lite._runtime.backend import quietly
@@ -33,6 +33,40 @@ def _named(function: Callable[..., Tensor], op: Elementwise) -> Any:
     return function
 
 
+def _on_a_gpu(op: Elementwise, *operands: TensorLike) -> Tensor:
+    """The shortcut of a GPU, for floats of one dtype. Anything else takes the general path."""
+    scope, values, arrays = peek_scope(), [], []
+    for operand in operands:
+        if type(operand) is Tensor:
+            values.append(operand._value)
+            arrays.append(values[-1].data)
+        elif type(operand) is float and not scope.recorders:
+            arrays.append(operand)
+        else:
+            return op(*operands)
+    device, dtype = values[0].device, values[0].data.dtype
+    if device is None or device.kind == "cpu" or device._backlog or scope.device not in (None, device):
+        return op(*operands)
+    backend = device._backend
+    for value in values:
+        data = value.data
+        if type(data) is not backend.xp.ndarray or value.device is not device or data.dtype is not dtype:
+            return op(*operands)
+        if data.size >= scope.shortcut_below:
+            return op(*operands)
+    if dtype.char not in "fd" or scope.settings.execution == "sync":
+        return op(*operands)
+    try:
+        out = Value(backend.run(getattr(backend.xp, op.name), *arrays), device)
+    except Exception:
+        out = None
+    if out is None:
+        return op(*operands)
+    for recorder in scope.recorders:
+        recorder.record(op, values, _NO_PARAMS, (out,))
+    return wrap(out)
+
+
 def unary(*args: Any, **kwargs: Any) -> Unary:
     """Declare an `Elementwise` ufunc of one input, and return its entry point."""
     op = Elementwise(*args, **kwargs)
@@ -50,7 +84,7 @@ def unary(*args: Any, **kwargs: Any) -> Unary:
             or device._backlog
             or (scope.device is not None and scope.device is not device)
         ):
-            return op(x)
+            return _on_a_gpu(op, x)
         try:
             result = quietly().run(ufunc, array)
         except Exception:
@@ -85,7 +119,7 @@ def binary(*args: Any, **kwargs: Any) -> Binary:
             left = x1._value
             a, device, marks = left.data, left.device, left.marks
             if type(a) is not ndarray or a.size >= limit:
-                return op(x1, x2)
+                return _on_a_gpu(op, x1, x2)
             if type(x2) is Tensor:
                 right = x2._value
                 b = right.data
@@ -100,7 +134,7 @@ def binary(*args: Any, **kwargs: Any) -> Binary:
             right = x2._value
             a, b, device, marks = x1, right.data, right.device, right.marks
             if type(b) is not ndarray or b.size >= limit:
-                return op(x1, x2)
+                return _on_a_gpu(op, x1, x2)
         else:
             return op(x1, x2)
         if device is None or device._backlog or (scope.device is not None and scope.device is not device):

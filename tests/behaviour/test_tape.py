@@ -197,9 +197,7 @@ def store(x):
     np.zeros(2)[:] = x
 
 
-@pytest.mark.parametrize(
-    "leave", [float, complex, math.sin, np.asarray, np.float64, store, lambda x: np.array([x, x])], ids=repr
-)
+@pytest.mark.parametrize("leave", [float, complex, math.sin, np.asarray, np.float64, store, lambda x: np.array([x, x])])
 def test_an_implicit_way_out_raises_only_while_it_would_cut_a_gradient(leave):
     x = rt.Variable(2.0)
     with rt.GradientTape() as tape:

@@ -144,7 +144,8 @@ class CuPyBackend(Backend):
         """Wait without the lock, so that other threads can go on launching."""
         self.check_usable()
         try:
-            event.synchronize()
+            if self.xp.cuda.runtime.eventQuery(event.ptr):
+                event.synchronize()
         except RuntimeError as error:
             self._notice_fault(error)
             raise
@@ -206,7 +207,7 @@ class CuPyBackend(Backend):
         return self.run(self._exchange.to_dlpack, array, stream, max_version)
 
     def from_dlpack(self, producer: Any) -> Array:
-        return self.run(self._exchange.from_dlpack, producer)
+        return self.run(self._exchange.from_dlpack, producer, self._users_stream())
 
     def watch_flags(self, address: int, errors: Sequence[Callable[[int], Exception]]) -> None:
         """Have the int64 flags at `address` sent to the host. One that is not zero raises its error, later."""

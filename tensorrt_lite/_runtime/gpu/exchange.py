@@ -27,7 +27,7 @@ class _Lease:
 
 @final
 class Exchange:
-    """Its methods need the device and its compute stream current. `users` is the caller's own stream."""
+    """Its methods need the device and its compute stream current."""
 
     def __init__(self, cupy: Any, streams: Streams) -> None:
         self._cupy = cupy
@@ -68,5 +68,7 @@ class Exchange:
         # CuPy makes `stream` wait for the current one, which is the compute stream.
         return self._lend(array, reader).__dlpack__(stream=stream, max_version=max_version)
 
-    def from_dlpack(self, producer: Any) -> Array:
+    def from_dlpack(self, producer: Any, users: Any) -> Array:
+        # CuPy as the producer orders us after the current stream, which here is our own and not the user's.
+        self._streams.compute.wait_event(self._streams.mark(users))
         return self._lend(self._cupy.from_dlpack(producer), self._streams.compute)
