@@ -129,6 +129,8 @@ def test_the_backward_pass_is_queued_where_the_forward_op_ran():
 @pytest.mark.parametrize("device", ["cpu:0", "gpu:0"])
 def test_a_later_write_to_the_source_reaches_no_tensor_and_no_queued_op(cupy, wrap, device):
     source, x, add = np.zeros(3), made(3, device), wrap(lambda a, b: a + b)
+    # Loading a GPU's kernels takes its turn with the running one.
+    rt.synchronize(add(x, source))
     with Gate() as gate:
         gate.hold(x)
         tensor, variable, total = rt.asarray(source, device=device), rt.Variable(source, device=device), add(x, source)

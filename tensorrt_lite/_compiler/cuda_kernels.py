@@ -274,13 +274,15 @@ def _finish(partials: Mapping[Loop, Buffer]) -> Launch:
     arguments += [(f"out{k}", loop.result, 0) for k, loop in enumerate(partials)]
     with writer.block(_SIGNATURE):
         args = _declare(writer, arguments)
+        # One array for all results: the compiler would add up the sizes of several.
+        writer.emit(f"__shared__ u64 shared[{BLOCK}];")
         for k, (loop, partial) in enumerate(partials.items()):
             size, kind = loop.result.size, local_type(partial.dtype)
             count = partial.size // size
             width = BLOCK if count < 8 else min(1 << (size - 1).bit_length(), WARP)
             first, blocks = blocks, blocks + math.ceil(size / width)
             with writer.block(f"if (blockIdx.x < {blocks})"):
-                writer.emit(f"__shared__ {kind} totals[{BLOCK}];")
+                writer.emit(f"{kind} *const totals = ({kind} *)shared;")
                 writer.emit(f"const i64 j = (i64)(blockIdx.x - {first}) * {width} + threadIdx.x % {width};")
                 writer.emit(f"{kind} total = {literal(loop.identity, partial.dtype)};")
                 with writer.block(

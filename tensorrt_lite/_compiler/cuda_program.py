@@ -30,6 +30,7 @@ from tensorrt_lite._runtime.gpu.streams import as_bytes
 MIN_REPLAYED_LAUNCHES = 3
 # For one run of launches: the sets of addresses that are remembered, and the captures before it gives up.
 MAX_GRAPHS, MAX_CAPTURES = 8, 64
+MAX_SPOILED_CAPTURES = 3
 _WORD, _SCALAR_BYTES = 8, 16
 
 
@@ -54,6 +55,7 @@ class CudaProgram:
     def __init__(self, graph: Graph, backend: CuPyBackend, *, uses_cublas: bool, replays: bool) -> None:
         self._backend = backend
         self._replays = replays
+        self._spoiled_captures = 0
         scheduled = schedule(graph, uses_cublas=uses_cublas, replays=replays)
         lowered, steps = scheduled.lowered, scheduled.steps
         self._errors = [functools.partial(_refusal, loop.check.node) for loop in scheduled.flags if loop.check]
@@ -156,8 +158,11 @@ class CudaProgram:
                 # Even a capture that went wrong has to be ended, or the stream stays unusable.
                 graph = stream.end_capture()
         except (RuntimeError, MemoryError) as error:
-            self._replays = False
-            self._backend.features.turn_off(GRAPHS, error)
+            # Another thread's device-wide wait spoils a capture, so one failure proves nothing.
+            self._spoiled_captures += 1
+            if self._spoiled_captures == MAX_SPOILED_CAPTURES:
+                self._replays = False
+                self._backend.features.turn_off(GRAPHS, error)
             return None
         return graph
 

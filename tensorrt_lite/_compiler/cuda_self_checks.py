@@ -58,5 +58,7 @@ def has_kernels(device: Device, backend: CuPyBackend) -> bool:
 
 
 def has_graphs(device: Device, backend: CuPyBackend) -> bool:
-    """The three calls are a rehearsal, a capture and a replay."""
-    return bool(backend.run(backend.features.works, GRAPHS, lambda: _check(device, backend, [1, 2, 3], replays=True)))
+    """The calls are a rehearsal, as many captures as may fail, and a replay."""
+    return bool(
+        backend.run(backend.features.works, GRAPHS, lambda: _check(device, backend, [1, 2, 3, 1, 2], replays=True))
+    )

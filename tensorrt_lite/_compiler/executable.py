@@ -17,7 +17,6 @@ from tensorrt_lite._ops.products import MATMUL
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._runtime.gpu.backend import CuPyBackend
-from tensorrt_lite._runtime.gpu.features import KERNELS
 from tensorrt_lite.errors import PerformanceWarning
 
 Compiled: TypeAlias = Callable[[Sequence[Array]], Sequence[Array] | None]
@@ -53,7 +52,7 @@ def _for_gpu(graph: Graph, device: Device, backend: CuPyBackend) -> Compiled | N
     try:
         return CudaProgram(graph, backend, uses_cublas=uses_cublas, replays=has_graphs(device, backend))
     except BuildError as error:
-        backend.features.turn_off(KERNELS, error)
+        warn(f"A traced function runs op by op on CuPy, because {error}.", PerformanceWarning)
         return None
 
 

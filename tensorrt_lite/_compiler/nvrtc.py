@@ -10,7 +10,7 @@ from tensorrt_lite._compiler.toolchain import BuildError, cores
 from tensorrt_lite._runtime.gpu.backend import CuPyBackend
 
 # Each product is rounded before it is added, as in eager code.
-_OPTIONS = ("--std=c++17", "--fmad=false")
+_OPTIONS = ("--std=c++17", "--fmad=false", "-w")
 
 
 def _nvrtc() -> Any:

@@ -33,6 +33,7 @@ class _Rewriter:
         self.nodes: list[Node] = []
         self.known: dict[Any, tuple[Symbol, ...]] = {}
         self.makers: dict[Symbol, Node] = {}
+        self.ones: set[Symbol] = set()
         self.replaced: dict[Symbol, Symbol] = {}
 
     def run(self, graph: Graph) -> Graph:
@@ -62,6 +63,11 @@ class _Rewriter:
         if is_scalar_work and not node.can_fail and all(x.constant is not None for x in inputs):
             folded = quietly().run(op.kernel, np, *[x.constant for x in inputs], **node.params)
             return [Symbol(output, None, constant=np.array(folded))]
+        if op is _MULTIPLY and output.dtype.kind != "c":
+            # Most backward passes start by multiplying with ones, which changes no real number.
+            for x, other in (inputs, inputs[::-1]):
+                if self.is_one(other) and (x.shape, x.dtype, x.device) == (output.shape, output.dtype, node.device):
+                    return [x]
         if (
             op is _POWER
             and output.dtype in (dtypes.float32, dtypes.float64)
@@ -81,7 +87,12 @@ class _Rewriter:
             )
             self.nodes.append(Node(op, inputs, params, outputs, node.device, node.site))
             self.makers[outputs[0]] = self.nodes[-1]
+            if op.view is not None and self.is_one(inputs[0]):
+                self.ones.add(outputs[0])
         return self.known[key]
+
+    def is_one(self, symbol: Symbol) -> bool:
+        return symbol in self.ones or (symbol.constant is not None and symbol.size == 1 and symbol.constant.item() == 1)
 
 
 def _small_power(base: Symbol, exponent: Symbol, output: Symbol) -> int | None:

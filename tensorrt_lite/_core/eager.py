@@ -98,7 +98,9 @@ def _run_here(
         try:
             arrays = compute()
         except Exception as error:
-            failure = Failure(explain(error, op.name, call_site()), threading.current_thread(), owner)
+            # A kernel that was given garbage has nothing of its own to report.
+            failure = checks.verdict(doubts_of(needs))
+            failure = failure or Failure(explain(error, op.name, call_site()), threading.current_thread(), owner)
         else:
             doubts = doubts_of(needs) if needs else ()
             if checks.has_begun():

@@ -31,6 +31,26 @@ positive = unary("positive", "{x}", lambda g: g, holomorphic=False)
 square = unary("square", "{W}{x} * {x}", lambda g, x: g * (2 * x))
 reciprocal = unary("reciprocal", {"f": "1 / {x}"}, lambda g, out: -g * (out * out), domain=_POSITIVE)
 
+
+def _exact_remainder(xp: ModuleType, x: Array, y: Array) -> Array:
+    """CuPy works from the rounded `x / y`, by which 1.0 % 0.1 is 0."""
+    if not dtypes.is_float(x.dtype):
+        return xp.remainder(x, y)
+    x, y = (part.astype(dtypes.accumulator(x.dtype), copy=False) for part in (x, y))
+    rest = xp.fmod(x, y)
+    return xp.where(rest == 0, xp.copysign(rest, y), xp.where((rest < 0) != (y < 0), rest + y, rest))
+
+
+def _exact_quotient(xp: ModuleType, x: Array, y: Array) -> Array:
+    if not dtypes.is_float(x.dtype):
+        return xp.floor_divide(x, y)
+    x, y = (part.astype(dtypes.accumulator(x.dtype), copy=False) for part in (x, y))
+    rest = xp.fmod(x, y)
+    near = (x - rest) / y - ((rest != 0) & ((rest < 0) != (y < 0)))
+    whole = xp.floor(near)
+    return xp.where(y == 0, x / y, xp.where(near == 0, xp.copysign(near, x / y), whole + (near - whole > 0.5)))
+
+
 # C traps on a division by zero, and on the lowest integer divided by -1.
 floor_divide = binary(
     "floor_divide",
@@ -41,6 +61,7 @@ floor_divide = binary(
     },
     _flat,
     _flat,
+    on_cupy=_exact_quotient,
     domain=_POSITIVE,
 )
 remainder = binary(
@@ -52,6 +73,7 @@ remainder = binary(
     },
     lambda g: g,
     lambda g, x, y: -g * (x // y),
+    on_cupy=_exact_remainder,
     domain=_POSITIVE,
 )
 

@@ -12,6 +12,7 @@ from tensorrt_lite._core.op import Op, example
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._core.value import Value, WeakFloat
+from tensorrt_lite._ops.families import on_device
 from tensorrt_lite._ops.logic import cast
 from tensorrt_lite._ops.shaping import stack
 from tensorrt_lite._ops.views import acts_as_scalar, as_array
@@ -29,7 +30,7 @@ def _infer_full(x: Shaped, *, shape: Shape) -> Spec:
 
 def _full(xp: Any, x: Any, *, shape: Shape) -> Any:
     result = xp.empty(shape, x.dtype)
-    result[...] = x[()] if type(x) is np.ndarray else x
+    result[...] = x[()] if type(x) is np.ndarray and x != 0 else on_device(xp, x)
     return result
 
 

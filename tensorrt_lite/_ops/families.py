@@ -53,7 +53,8 @@ class Elementwise(Op):
     By default it is the NumPy ufunc of the same name. Otherwise `compute(xp, *arrays)` is its kernel, and
     `loop(*kinds)` gives the dtype that each operand is cast to and then the result's. `partials` are rules
     that multiply `g` by each partial derivative; unless `holomorphic` is off, they serve complex values
-    too. `domain` bounds the inputs of the tests.
+    too. `on_cupy(xp, *arrays)` stands in for a ufunc of CuPy's that has other values than NumPy's.
+    `domain` bounds the inputs of the tests.
     """
 
     takes_host_scalars = True
@@ -66,6 +67,7 @@ class Elementwise(Op):
         inputs: str | None = None,
         compute: Callable[..., Array] | None = None,
         loop: Callable[..., Loop] | None = None,
+        on_cupy: Callable[..., Array] | None = None,
         refuses: Refusal | None = None,
         holomorphic: bool = True,
         domain: tuple[float, float] = (-2, 2),
@@ -73,6 +75,7 @@ class Elementwise(Op):
     ) -> None:
         self.ufunc: np.ufunc | None = getattr(np, name) if loop is None else None
         self.scalar = scalar
+        self.on_cupy = on_cupy
         self.refuses = refuses
         self.holomorphic = holomorphic
         self.domain = domain
@@ -130,8 +133,9 @@ class Elementwise(Op):
         cast = [array.astype(dtype, copy=False) for array, dtype in zip(arrays, loop, strict=False)]
         if self.refuses is not None:
             self._check(xp, cast, params)
-        if self._compute is not None:
-            result = self._compute(xp, *map(xp.asarray, cast), **params)
+        compute = self._compute if xp is np else self._compute or self.on_cupy
+        if compute is not None:
+            result = compute(xp, *[on_device(xp, array) for array in cast], **params)
         else:
             if self.name.startswith("logical_"):
                 # CuPy has no complex loop for these.
@@ -180,6 +184,14 @@ class Elementwise(Op):
         conjugate: Any = REGISTRY["conjugate"]
         gradients = super().backward([conjugate(upstream[0])], inputs, outputs, likes, params)
         return [None if gradient is None else conjugate(gradient) for gradient in gradients]
+
+
+def on_device(xp: ModuleType, array: Array) -> Array:
+    """An array of `xp`, from one of those or from a host array with no axes."""
+    if xp is not np and type(array) is np.ndarray and array == 0 and any(array.tobytes()):
+        # CuPy writes a zero by clearing memory, which loses its sign.
+        return xp.negative(xp.asarray(-array)) if array.dtype.kind != "c" else xp.asarray(array.reshape(1)).reshape(())
+    return xp.asarray(array)
 
 
 def loop_of(ufunc: Any) -> Callable[..., Loop]:

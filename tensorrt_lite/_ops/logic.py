@@ -38,8 +38,19 @@ bitwise_or = binary("bitwise_or", "{x} | {y}")
 bitwise_xor = binary("bitwise_xor", "{x} ^ {y}")
 bitwise_invert = unary("invert", {"iu": "~{x}", "b": "!{x}"})
 _SHIFT_FITS = "(u64){y} < 8 * sizeof({T})"
-bitwise_left_shift = binary("left_shift", _SHIFT_FITS + " ? ({T})((u64){x} << {y}) : 0")
-bitwise_right_shift = binary("right_shift", _SHIFT_FITS + " ? {x} >> {y} : {x} < 0 ? -1 : 0")
+
+
+def _shift_left(xp: ModuleType, x: Array, y: Array) -> Array:
+    # CuPy leaves a shift by the whole width or more undefined.
+    return xp.where((y < 0) | (y >= 8 * x.dtype.itemsize), False, xp.left_shift(x, y))
+
+
+def _shift_right(xp: ModuleType, x: Array, y: Array) -> Array:
+    return xp.where((y < 0) | (y >= 8 * x.dtype.itemsize), -(x < 0).astype(x.dtype), xp.right_shift(x, y))
+
+
+bitwise_left_shift = binary("left_shift", _SHIFT_FITS + " ? ({T})((u64){x} << {y}) : 0", on_cupy=_shift_left)
+bitwise_right_shift = binary("right_shift", _SHIFT_FITS + " ? {x} >> {y} : {x} < 0 ? -1 : 0", on_cupy=_shift_right)
 
 _MASK = np.array([[True, False, True], [False, False, True]])
 

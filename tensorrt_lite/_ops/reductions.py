@@ -154,7 +154,12 @@ def _position_of(name: str) -> Op:
         return Spec(reduced_shape(x.shape, (axis,), keepdims=False), dtypes.int64)
 
     def kernel(xp: Any, x: Any, *, axis: int) -> Any:
-        return getattr(x, name)(axis=axis).astype(np.int64, copy=False)
+        found = getattr(x, name)(axis=axis)
+        if xp is not np and dtypes.is_differentiable(x.dtype):
+            # Of several NaNs, CuPy does not find the first.
+            missing = xp.isnan(x)
+            found = xp.where(missing.any(axis=axis), missing.argmax(axis=axis), found)
+        return found.astype(np.int64, copy=False)
 
     return Op(name, infer=infer, kernel=kernel, examples=[example((3, 4), axis=1)])
 

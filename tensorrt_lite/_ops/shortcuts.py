@@ -54,7 +54,7 @@ def _on_a_gpu(op: Elementwise, *operands: TensorLike) -> Tensor:
             return op(*operands)
         if data.size >= scope.shortcut_below:
             return op(*operands)
-    if dtype.char not in "fd" or scope.settings.execution == "sync":
+    if dtype.char not in "fd" or op.on_cupy or scope.settings.execution == "sync":
         return op(*operands)
     try:
         out = Value(backend.run(getattr(backend.xp, op.name), *arrays), device)

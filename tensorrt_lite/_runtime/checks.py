@@ -22,6 +22,8 @@ MAX_OPEN = 1024
 
 _serials = itertools.count()
 _open: deque["Check"] = deque()
+# A forked child keeps these, since destroying their events would call CUDA.
+_inherited: list["Check"] = []
 _lock = new_lock()
 
 
@@ -62,9 +64,7 @@ class Check:
         read = self._read
         if read is None or not (wait or self._has_arrived()):
             return
-        for check in self.earlier:
-            check.settle(wait=True)
-        inherited = next((check.failure for check in self.earlier if check.failure is not None), None)
+        inherited = verdict(self.earlier)
         error: Exception | None
         try:
             error = next((word(flag) for word, flag in zip(self._errors, read(), strict=True) if flag), None)
@@ -75,6 +75,15 @@ class Check:
                 assert self.origin is not None
                 self.failure = inherited or Failure(explain(error, *self.origin), *self.caller)
             self._read, self._has_arrived, self.earlier = None, bool, ()
+
+
+def verdict(checks: Sequence[Check]) -> Failure | None:
+    """Wait for `checks` until one turns out to have failed."""
+    for check in checks:
+        check.settle(wait=True)
+        if check.failure is not None:
+            return check.failure
+    return None
 
 
 def begin(
@@ -139,5 +148,10 @@ def settle_all(owner: object = None) -> None:
     _settle_oldest()
 
 
+def _leave_to_parent() -> None:
+    _inherited.extend(_open)
+    _open.clear()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_open.clear)
+    os.register_at_fork(after_in_child=_leave_to_parent)

@@ -244,7 +244,11 @@ class Executor:
                             doubts_of(task.needs), task.name, task.site, task.thread, task.owner, task.serial
                         )
                 except BaseException as error:
-                    failure = Failure(explain(error, task.name, task.site), task.thread, task.owner, task.serial)
+                    # A kernel that was given garbage has nothing of its own to report.
+                    failure = checks.verdict(doubts_of(task.needs))
+                    failure = failure or Failure(
+                        explain(error, task.name, task.site), task.thread, task.owner, task.serial
+                    )
                 del compute
                 # One step, so that whoever wakes up finds the queue empty and may run inline.
                 with self._admission:
@@ -275,4 +279,6 @@ def first_failure(needs: Sequence[Pending]) -> Failure | None:
 def doubts_of(needs: Sequence[Pending]) -> tuple[checks.Check, ...]:
     """The checks that a result of `needs` is in doubt of, oldest first."""
     doubts = {check for pending in needs for check in pending.doubts if check.failure or not check.is_settled}
-    return tuple(sorted(doubts, key=lambda check: check.order))
+    ordered = sorted(doubts, key=lambda check: check.order)
+    # Nothing after a failure can change the outcome.
+    return tuple(ordered[: next((place + 1 for place, check in enumerate(ordered) if check.failure), None)])

@@ -104,6 +104,12 @@ class Event:
         return self._query() == 0  # Never raises: after a fault the answer stays no.
 
 
+class _Stack(list):
+    def __init__(self, null):
+        super().__init__([null])
+        self.current = null
+
+
 class Stream:
     def __init__(self, null=False, non_blocking=False):
         self._own = None if null else self._gpu.new_queue(non_blocking)
@@ -126,20 +132,25 @@ class Stream:
         device = self._gpu.thread.device
         if self.device_id not in (-1, device):
             raise RuntimeError(f"This stream was not created on device {device}")
-        return self._gpu.thread.streams.setdefault(device, [self.null])
+        return self._gpu.thread.streams.setdefault(device, _Stack(self.null))
 
     def use(self):
-        self._stack()[-1] = self
+        # As in CuPy, the stack of `with` blocks knows nothing of this, so leaving a block undoes it.
+        self._stack()
+        self._gpu.thread.streams[self._gpu.thread.device].current = self
         return self
 
     def __enter__(self):
         stack = self._stack()
         stack.append(self)
+        stack.current = self
         self._gpu.thread.entered_stacks.append(stack)
         return self
 
     def __exit__(self, *exc):
-        self._gpu.thread.entered_stacks.pop().pop()
+        stack = self._gpu.thread.entered_stacks.pop()
+        stack.pop()
+        stack.current = stack[-1]
 
     def record(self, event=None):
         event = event or self._gpu.cupy.cuda.Event(disable_timing=True)
@@ -191,6 +202,6 @@ def bind(gpu):
     null = classes["Stream"].null = classes["Stream"](null=True)
 
     def get_current_stream(device_id=-1):
-        return gpu.thread.streams.get(gpu.thread.device if device_id == -1 else device_id, [null])[-1]
+        return gpu.thread.streams.get(gpu.thread.device if device_id == -1 else device_id, _Stack(null)).current
 
     return {**classes, "get_current_stream": get_current_stream, "alloc_pinned_memory": PinnedPool(gpu).malloc}

@@ -74,7 +74,8 @@ def fill(array, value):
         raise ValueError("non-scalar numpy.ndarray cannot be used for fill")
     else:
         with np.errstate(all="ignore"):
-            source = np.array(value, array.dtype)
+            # CuPy writes a zero with a memset, so -0.0 loses its sign.
+            source = np.array(0 if value == 0 else value, array.dtype)
     return kernels.store(gpu, array, np.asarray, [source], [value])
 
 

@@ -144,7 +144,7 @@ class Machine:
         device = self.thread.device
         self.check(device)
         stack = self.thread.streams.get(device)
-        return stack[-1]._queue if stack else self.null_queues[device]
+        return stack.current._queue if stack else self.null_queues[device]
 
     def queue_at(self, stream_ptr):
         self.check(self.thread.device)

@@ -48,6 +48,11 @@ def eventQuery(gpu, event):
     return 400 if found is None else found._query()
 
 
+def streamQuery(gpu, stream):
+    queue = gpu.queue_at(stream)
+    return gpu.poll(queue, queue.queued)
+
+
 def _locate(gpu, ptr, size, *, on_device):
     """The chunk and the bytes at an address. Pageable host memory has no chunk."""
     with gpu:
@@ -100,5 +105,5 @@ def memsetAsync(gpu, ptr, value, size, stream):
 
 def bind(gpu):
     devices = (getDeviceCount, getDevice, setDevice, getDeviceProperties, deviceSynchronize)
-    functions = (*devices, eventQuery, memcpyAsync, memcpyPeerAsync, memsetAsync)
+    functions = (*devices, eventQuery, streamQuery, memcpyAsync, memcpyPeerAsync, memsetAsync)
     return {"CUDARuntimeError": CUDARuntimeError, **_KINDS, **{f.__name__: partial(f, gpu) for f in functions}}

@@ -34,6 +34,18 @@ def _power(base, exponent, **options):
     return result * ~(np.bool_(negative) & (abs(base) != 1))
 
 
+def _floor_divide(x, y, **options):
+    return (
+        np.floor(np.divide(x, y, **options)) if np.result_type(x, y).kind in "fV" else np.floor_divide(x, y, **options)
+    )
+
+
+def _remainder(x, y, **options):
+    return (
+        x - _floor_divide(x, y, **options) * y if np.result_type(x, y).kind in "fV" else np.remainder(x, y, **options)
+    )
+
+
 def _logical(function, *operands, **options):
     if np.result_type(*operands).kind == "c":
         raise TypeError(f"Wrong type of arguments for cupy_{function.__name__}")
@@ -85,8 +97,8 @@ def standard(gpu):
     made = {}
     for name in _NAMES.split():
         model = function = getattr(np, name)
-        if model is np.power:
-            function = _power
+        if model in (own := {np.power: _power, np.floor_divide: _floor_divide, np.remainder: _remainder}):
+            function = own[model]
         elif name.startswith("logical_"):
             function = partial(_logical, model)
         # An alias is the same object as its original.

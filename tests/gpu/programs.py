@@ -116,6 +116,7 @@ KERNELS = [
     Program("cross-entropy", _cross_entropy, normal((67, 1000))),
     Program("adam", _adam_step, normal((50, 40), (50, 40))),
     Program("draws", _draws, list),
+    Program("many-totals", lambda *xs: [rt.sum(x * x) for x in xs], normal(*[(70, 64)] * 30, dtype="float64")),
     Program("stencil", _stencil, normal((37, 64))),
     *map(_random, range(40)),
 ]

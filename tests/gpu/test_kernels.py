@@ -87,3 +87,17 @@ def test_an_optimizer_step_is_one_kernel_for_each_shape_of_parameter():
     optimizer = rt.optim.Adam(params)
     # The scalar work, such as the bias corrections, is one more.
     assert len(cuda_of(lambda *grads: optimizer.update(grads), (8, 8), (8, 8), (8,))) == 3
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_eager_ops_on_awkward_values(dtype, gpu):
+    cases, program = every_elementwise_op(dtype)
+    for case, result, expected in zip(cases, program.function(*program.tensors()), program.expected(), strict=True):
+        assert_same_values(result.numpy(), expected.numpy(), case.name)
+
+
+def test_eager_ops_where_cupy_departs_from_numpy(gpu):
+    assert ((rt.asarray(1.0) // 0.1).item(), (rt.asarray(1.0) % 0.1).item()) == (1.0 // 0.1, 1.0 % 0.1)
+    assert_equal(rt.full(2, -0.0), np.full(2, -0.0))
+    assert_equal(rt.where(rt.asarray([True, False]), 1.0, -0.0), [1.0, -0.0])
+    assert rt.argmax(rt.asarray([1, np.nan, np.nan, 1])).item() == 1

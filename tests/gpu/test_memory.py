@@ -148,3 +148,13 @@ def test_the_workspace_gives_way_to_a_tensor_that_needs_its_room(cupy, gpu):
     cupy.double.memory_limit = rt.memory_stats()["bytes_in_use"] + (1 << 19)
     assert (x + 1)[0].item() == 2
     assert f(x).item() == 1 << 18
+
+
+def test_a_stream_that_the_user_chose_stays_current(gpu):
+    stream = gpu.cuda.Stream(non_blocking=True).use()
+    try:
+        x = rt.asarray(gpu.arange(3.0)) + rt.asarray(np.zeros((LARGE, 1)))
+        assert x[0].cupy().tolist() == [0, 1, 2]
+        assert gpu.cuda.get_current_stream() == stream
+    finally:
+        gpu.cuda.Stream.null.use()

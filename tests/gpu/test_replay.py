@@ -150,3 +150,10 @@ def test_the_last_of_repeated_writes_wins(gpu, way):
     index = np.random.default_rng(0).integers(0, 7, 5000)
     expected = [float(np.flatnonzero(index == slot)[-1]) for slot in range(7)]
     assert way(write)(rt.zeros(7), rt.asarray(index), rt.arange(5000.0)).tolist() == expected
+
+
+def test_garbage_from_a_bad_index_raises_no_second_error(gpu):
+    garbage = rt.asarray([99, 99])[rt.asarray([5])].to_device("cpu")
+    with pytest.raises(IndexError, match="Index 5 "):
+        rt.ones(3, device="cpu")[garbage].numpy()
+    rt.synchronize()

@@ -14,12 +14,9 @@ from tensorrt_lite._runtime import checks
 from tensorrt_lite._runtime.backend import Array, Backend, HostArray, quietly
 from tensorrt_lite._runtime.gpu import cublas
 from tensorrt_lite._runtime.gpu.exchange import Exchange
-from tensorrt_lite._runtime.gpu.features import CUBLAS, Features, check_same
-from tensorrt_lite._runtime.gpu.streams import PIECE_BYTES, Arrival, Streams, as_bytes
+from tensorrt_lite._runtime.gpu.features import CUBLAS, Features, check_same, is_fatal
+from tensorrt_lite._runtime.gpu.streams import PIECE_BYTES, Arrival, Streams, Using, as_bytes
 from tensorrt_lite.errors import DeviceLostError, Error, OutOfMemoryError
-
-# After one of these CUDA statuses, every later call in the process fails too.
-_FATAL_STATUSES = frozenset({214, 700, 702, 710, 714, 715, 716, 717, 718, 719})
 
 
 @final
@@ -41,6 +38,7 @@ class CuPyBackend(Backend):
         self.architecture = f"sm_{self._device.compute_capability}"
         with self._device:
             self.streams = Streams(cupy)
+        self._on_stream = Using(cupy, self.streams.compute)
         self._exchange = Exchange(cupy, self.streams)
         self.features = Features(self.name)
         self.cublas: cublas.Cublas | None = None
@@ -71,7 +69,7 @@ class CuPyBackend(Backend):
             raise DeviceLostError(f"{self.name} was lost to a fault ({self._lost}). Restart the process.")
 
     def _notice_fault(self, error: BaseException) -> None:
-        if getattr(error, "status", None) in _FATAL_STATUSES:
+        if is_fatal(error) and not isinstance(error, DeviceLostError):
             self._lost = str(error)
             self.check_usable()
 
@@ -83,7 +81,7 @@ class CuPyBackend(Backend):
             try:
                 self._is_entered = True
                 # CuPy's current device and stream are per thread, and small ops run on their caller's.
-                with self._device, self.streams.compute:
+                with self._device, self._on_stream:
                     if self.streams.held or self._exchange.returned:
                         self._exchange.collect()
                         self.streams.release()
@@ -158,7 +156,7 @@ class CuPyBackend(Backend):
         self.run(self.streams.release)
 
     def is_idle(self) -> bool:
-        return self.streams.has_happened(self._mark())
+        return bool(self.run(self.streams.is_idle))
 
     def _contiguous(self, array: Array) -> Array:
         return array if array.flags.c_contiguous else array.copy()

@@ -8,7 +8,7 @@ from collections import deque
 from typing import Any, final
 
 from tensorrt_lite._runtime.backend import Array
-from tensorrt_lite._runtime.gpu.streams import Streams
+from tensorrt_lite._runtime.gpu.streams import Streams, Using
 
 # DLPack's names for the legacy default stream.
 _DEFAULT_STREAMS = (None, 0, 1)
@@ -55,7 +55,7 @@ class Exchange:
         consumer.wait_event(self._streams.mark(producer))
         if not copy:
             return self._lend(array, consumer)
-        with consumer:
+        with Using(self._cupy, consumer):
             result = array.copy()
         # Whatever the producer does next, be it a write or a free, comes after the copy.
         producer.wait_event(self._streams.mark(consumer))

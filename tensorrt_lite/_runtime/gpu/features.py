@@ -15,6 +15,12 @@ _WITHOUT = {
     KERNELS: "Traced functions run op by op on CuPy",
     GRAPHS: "Traced functions launch their kernels one by one",
 }
+# After one of these CUDA statuses, every later call in the process fails too.
+_FATAL_STATUSES = frozenset({214, 700, 702, 710, 714, 715, 716, 717, 718, 719})
+
+
+def is_fatal(error: BaseException) -> bool:
+    return isinstance(error, DeviceLostError) or getattr(error, "status", None) in _FATAL_STATUSES
 
 
 @final
@@ -28,10 +34,9 @@ class Features:
         if feature not in self.problems:
             try:
                 self_check()
-            except (MemoryError, DeviceLostError):
-                # These say nothing of the feature, and the fallback would meet them too.
-                raise
             except Exception as error:
+                if is_fatal(error) or isinstance(error, MemoryError):
+                    raise  # These say nothing of the feature, and the fallback would meet them too.
                 self.turn_off(feature, error)
             else:
                 self.problems.setdefault(feature, None)

@@ -40,6 +40,24 @@ def as_bytes(host: HostArray) -> HostArray:
 
 
 @final
+class Using:
+    """Makes a stream current for a block. CuPy's own `with` would forget one that was chosen with `use()`."""
+
+    __slots__ = ("_before", "_cuda", "_stream")
+
+    def __init__(self, cupy: Any, stream: Any) -> None:
+        self._cuda = cupy.cuda
+        self._stream = stream
+
+    def __enter__(self) -> None:
+        self._before = self._cuda.get_current_stream()
+        self._stream.use()
+
+    def __exit__(self, *_: object) -> None:
+        self._before.use()
+
+
+@final
 class Streams:
     def __init__(self, cupy: Any) -> None:
         self._cupy = cupy
@@ -64,6 +82,9 @@ class Streams:
     def has_happened(self, event: Any) -> bool:
         # `event.done` would stay False for ever after a fault. This lets the wait that follows raise it.
         return bool(self._runtime.eventQuery(event.ptr) != _NOT_READY)
+
+    def is_idle(self) -> bool:
+        return bool(self._runtime.streamQuery(self.compute.ptr) != _NOT_READY)
 
     def hold(self, stream: Any, things: object, nbytes: int = 0) -> None:
         """Keep `things` alive until the work now on `stream` is done."""
@@ -91,7 +112,7 @@ class Streams:
                 self.hold(self.compute, pinned, size)
                 continue
             # Queued kernels may still use the destination's block. A landing block lets the slow copy run meanwhile.
-            with self._inbound:
+            with Using(self._cupy, self._inbound):
                 landing = self._cupy.empty(size, np.uint8)
             runtime.memcpyAsync(landing.data.ptr, pinned.ptr, size, runtime.memcpyHostToDevice, self._inbound.ptr)
             self.compute.wait_event(self.mark(self._inbound))
