@@ -30,7 +30,8 @@ def _infer_full(x: Shaped, *, shape: Shape) -> Spec:
 
 def _full(xp: Any, x: Any, *, shape: Shape) -> Any:
     result = xp.empty(shape, x.dtype)
-    result[...] = x[()] if type(x) is np.ndarray and x != 0 else on_device(xp, x)
+    is_by_value = xp is not np and type(x) is np.ndarray and x != 0
+    result[...] = x[()] if is_by_value else on_device(xp, x)
     return result
 
 
