@@ -43,6 +43,10 @@ def generate(kernel: Kernel) -> Launch:
     return _Writer(Nest(kernel)).launch()
 
 
+def _is_long(loop: Loop) -> bool:
+    return "rt_" in loop.expression
+
+
 def _total_dtype(loop: Loop) -> DType:
     return dtypes.float64 if dtypes.is_float(loop.result.dtype) else loop.result.dtype
 
@@ -53,7 +57,7 @@ class _Writer(KernelWriter):
         self.last = nest.shape[-1]
         self.tiles = math.ceil(self.last / TILE)
         self.segments = nest.row_length // self.last * self.tiles
-        cost = sum(12 if "rt_" in member.loop.expression else 1 for member in nest.members) + len(nest.loads)
+        cost = sum(12 if _is_long(member.loop) else 1 for member in nest.members) + len(nest.loads)
         wanted = max(1, min(nest.rows * nest.row_length * cost // CHUNK_COST, MAX_CHUNKS))
         if any(loop.fold is Fold.LEADING for loop in self.folds):
             self.segment_blocks = 1 if nest.has_row_values else min(wanted, self.segments)
@@ -79,7 +83,9 @@ class _Writer(KernelWriter):
                     self.finish()
                     self.emit("return 0;")
             self.emit("int failed = 0;")
+            self.emit("u16 pace = 0, tick = 0;")
             self.body()
+            self.emit('__asm__("" : : "r"(pace));')
             self.emit("return failed;")
         return Launch(self.text(), args, self.chunks, bool(self.partials), scratch_bytes)
 
@@ -183,6 +189,8 @@ class _Writer(KernelWriter):
                     self.emit(f"const i64 at{self.load_numbers[access]} = {start};")
                 self.emit("RT_VECTOR_LOOP")
                 with self.block("for (i64 j = from; j < to; j++)"):
+                    if self.last >= 2 * LANES and sum(_is_long(member.loop) for member in members) > 1:
+                        self.emit("RT_TWO_VECTORS")
                     for access in loads:
                         self.declare_load(access, f"at{self.load_numbers[access]} + j * {nest.axes[access][-1].stride}")
                     for buffer in dict.fromkeys(buffer for buffer, _ in read):

@@ -23,6 +23,8 @@ _FLAGS = (
     # GCC would merge these into sincos, which it cannot vectorise.
     *(f"-fno-builtin-{name}" for name in ("sin", "cos", "sinf", "cosf")),
 )
+# At -O2, GCC vectorises only loops that need no scalar remainder. The rest keeps independent chains interleaved.
+_GCC_FLAGS = ("-fvect-cost-model=dynamic", "-fno-tree-ter", "-fschedule-insns", "-fsched-pressure")
 
 _lock = new_lock()
 _addresses: dict[str, int] = {}
@@ -77,11 +79,13 @@ def _processor() -> str:
     return "\n".join(line for line in first if line.startswith(("model", "flags", "Features", "CPU part", "isa")))
 
 
+def _is_clang(compiler: list[str]) -> bool:
+    return "clang" in os.path.basename(os.path.realpath(compiler[0])) or platform.system() == "Darwin"
+
+
 def _command(compiler: list[str]) -> list[str]:
     tuning = "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native"
-    # GCC at -O2 vectorises only loops that need no scalar remainder, unless told otherwise.
-    is_clang = "clang" in os.path.basename(os.path.realpath(compiler[0])) or platform.system() == "Darwin"
-    costs = [] if is_clang else ["-fvect-cost-model=dynamic"]
+    costs = () if _is_clang(compiler) else _GCC_FLAGS
     has_target = any(argument.startswith(("-march=", "-mcpu=")) for argument in compiler)
     return [*compiler, *_FLAGS, *costs, *([] if has_target else [tuning])]
 

@@ -8,9 +8,13 @@
 #ifdef __clang__
 #define RT_VECTOR_LOOP _Pragma("clang loop vectorize(assume_safety)")
 #define RT_LANE_LOOP
+#define RT_TWO_VECTORS
 #else
 #define RT_VECTOR_LOOP _Pragma("GCC ivdep")
 #define RT_LANE_LOOP _Pragma("GCC unroll 4")
+/* A long chain of dependent operations runs faster beside a second one. GCC takes as many elements a turn as
+ * fill a vector of the loop's narrowest type, so this gives it a 16-bit sum that it cannot drop. */
+#define RT_TWO_VECTORS pace ^= tick++;
 #endif
 #if defined(__FMA__) || defined(__aarch64__)
 #define RT_FMA __builtin_fmaf
@@ -73,31 +77,40 @@ RT_INLINE f16 rt_to_f16(f32 x) {
     return (size > 0x7F800000u ? 0x7E00u : size >= 0x47800000u ? 0x7C00u : finite) | (rt_bits(x) >> 16 & 0x8000u);
 }
 
-/* Write x as n ln 2 + r, and return exp(r) - 1. Adding 1.5 * 2^23 rounds n into a float's low bits. */
-RT_INLINE f32 rt_reduced_expm1(f32 x, i32 *n) {
-    const f32 shifted = RT_FMA(x, 1.44269504f, 12582912.0f), whole = shifted - 12582912.0f;
-    const f32 r = RT_FMA(whole, 2.12194440e-4f, RT_FMA(whole, -0.693359375f, x));
-    f32 p = RT_FMA(0.00139465067f, r, 0.00836658385f);
-    p = RT_FMA(RT_FMA(RT_FMA(p, r, 0.0416662805f), r, 0.166665435f), r, 0.5f);
-    *n = (i32)(rt_bits(shifted) - 0x4B400000u);
-    return RT_FMA(p, r * r, r);
+/* Adding 1.5 * 2^23 to a small number rounds it to a whole one, which then stands in the float's low bits. */
+#define RT_ROUNDER 12582912.0f
+
+/* exp(r), where x is n ln 2 + r. The low bits of `shifted` become n + bias. */
+RT_INLINE f32 rt_reduced_exp(f32 x, f32 bias, u32 *shifted) {
+    const f32 rounded = RT_FMA(x, 1.44269504f, RT_ROUNDER + bias), n = rounded - (RT_ROUNDER + bias);
+    const f32 r = RT_FMA(n, 2.12194440e-4f, RT_FMA(n, -0.693359375f, x));
+    const f32 p = RT_FMA(RT_FMA(RT_FMA(0.00139465067f, r, 0.00836658385f), r, 0.0416662805f), r, 0.166665435f);
+    *shifted = rt_bits(rounded);
+    return RT_FMA(RT_FMA(RT_FMA(p, r, 0.5f), r, 1), r, 1);
 }
 
-RT_INLINE f32 rt_power_of_two(i32 n) { return rt_from_bits((u32)(n + 127) << 23); }
+/* Being weak hides these from the compiler, which would else copy the code after a clamp for each outcome. */
+__attribute__((weak, visibility("hidden"))) const f32 rt_exp_lowest = -120, rt_exp_highest = 89, rt_tanh_highest = 10;
+RT_INLINE f32 rt_at_most(f32 x, f32 bound) { return bound < x ? bound : x; }
+RT_INLINE f32 rt_at_least(f32 x, f32 bound) { return x < bound ? bound : x; }
 
 RT_INLINE f32 rt_expf(f32 x) {
-    i32 n;
-    const f32 fraction = 1 + rt_reduced_expm1(x, &n);
-    /* Scaling twice reaches both the subnormals and the overflow. */
-    const f32 result = fraction * rt_power_of_two(n >> 1) * rt_power_of_two(n - (n >> 1));
-    return rt_from_bits(x > 89 ? 0x7F800000u : rt_bits(result) & -(u32) !(x < -104));
+    u32 shifted;
+    const f32 fraction = rt_reduced_exp(rt_at_least(rt_at_most(x, rt_exp_highest), rt_exp_lowest), 254, &shifted);
+    /* Scaling by half of 2^n twice reaches both the subnormals and the overflow. */
+    const u32 half = shifted >> 1 << 23;
+    return fraction * rt_from_bits(half) * rt_from_bits((shifted << 23) - half);
 }
 
 RT_INLINE f32 rt_tanhf(f32 x) {
-    i32 n;
-    const f32 twice = 2 * fabsf(x), reduced = rt_reduced_expm1(twice, &n), scale = rt_power_of_two(n);
-    const f32 grown = RT_FMA(scale, reduced, scale - 1);
-    return copysignf(twice > 20 ? 1 : grown / (grown + 2), x);
+    /* With |x| as n ln 2 / 2 + r, `grown` is (exp(2 |x|) - 1) / 2 in a form that keeps its digits near zero. */
+    const f32 size = rt_at_most(fabsf(x), rt_tanh_highest), rounded = RT_FMA(size, 2.88539008f, RT_ROUNDER + 127);
+    const f32 r = RT_FMA(rounded - (RT_ROUNDER + 127), -0.346573591f, size);
+    const f32 high = RT_FMA(32 * 0.00139465067f, r, 16 * 0.00836658385f);
+    const f32 p = RT_FMA(RT_FMA(high, r, 8 * 0.0416662805f), r, 4 * 0.166665435f);
+    const f32 scale = rt_from_bits(rt_bits(rounded) << 23);
+    const f32 grown = RT_FMA(scale, RT_FMA(RT_FMA(p, r, 1), r * r, r), RT_FMA(scale, 0.5f, -0.5f));
+    return rt_from_bits(rt_bits(grown / (grown + 1)) | (rt_bits(x) & 0x80000000u));
 }
 
 RT_INLINE f32 rt_logf(f32 x) {
@@ -120,7 +133,7 @@ RT_INLINE f32 rt_erff(f32 x) {
     /* From 1 to 4 this is the logarithm of 1 - erf. */
     f32 far = RT_FMA(RT_FMA(RT_FMA(-2.16868502e-05f, size, 0.000441336364f), size, -0.00420456193f), size, 0.0252082571f);
     far = RT_FMA(RT_FMA(RT_FMA(RT_FMA(far, size, -0.108418576f), size, -0.633219898f), size, -1.12957847f), size, 0.000188040227f);
-    i32 n;
-    const f32 fraction = 1 + rt_reduced_expm1(far, &n);
-    return copysignf(size > 4 ? 1 : size < 1 ? near : RT_FMA(-fraction, rt_power_of_two(n), 1), x);
+    u32 shifted;
+    const f32 fraction = rt_reduced_exp(far, 127, &shifted);
+    return copysignf(size > 4 ? 1 : size < 1 ? near : RT_FMA(-fraction, rt_from_bits(shifted << 23), 1), x);
 }
