@@ -77,6 +77,17 @@ def test_the_workloads_take_few_kernels():
     assert len(cuda_of(rt.grad(rows, (0, 1, 2)), (2048, 1024), (1024,), (1024,), (2048, 1024))) == 2
 
 
+def test_each_network_function_and_its_gradient_take_at_most_three_kernels():
+    labels = rt.zeros(512, dtype=rt.int64)
+    for loss in (
+        lambda x, weight: rt.sum(rt.nn.softmax(x) * weight),
+        lambda x, weight: rt.sum(rt.nn.layer_norm(x, weight, None) * x),
+        lambda x, weight: rt.nn.cross_entropy(x + weight, labels),
+    ):
+        # One for the matrix, one for the weight's totals, and at most one for work on vectors and scalars.
+        assert len(cuda_of(rt.grad(loss, (0, 1)), (512, 1000), (1000,))) <= 3
+
+
 def test_indices_are_wide_only_when_they_must_be():
     assert "typedef i32 ix;" in cuda_of(rt.exp, (1 << 29,))[0]
     assert "typedef i64 ix;" in cuda_of(rt.exp, (1 << 16, 1 << 16))[0]
