@@ -102,3 +102,8 @@ def pad_left(shape: Shape, ndim: int) -> Shape:
 
 def replace_axis(shape: Shape, axis: int, length: int) -> Shape:
     return (*shape[:axis], length, *shape[axis + 1 :])
+
+
+def last_two_swapped(ndim: int) -> tuple[int, ...]:
+    """The order of axes that transposes each matrix of a batch."""
+    return (*range(ndim - 2), ndim - 1, ndim - 2)

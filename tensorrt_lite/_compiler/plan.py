@@ -36,7 +36,6 @@ class Plan(Generic[Launch]):
         self.made = [buffer for buffer in outputs if buffer not in given]
         in_slots = [*lowered.inputs, *self.made, *self.constants, *self.returned]
         self.slots = {buffer: slot for slot, buffer in enumerate(in_slots, start=1) if buffer not in fixed}
-        self.slot_count = len(in_slots) + 1
         self.outputs = [(self.slots[output.buffer], output.layout.shape) for output in lowered.outputs]
         temporaries = [[x for x in used if x not in self.slots and x not in fixed] for used in uses]
         offsets, self.workspace_bytes = memory.plan_offsets(temporaries, memory.aligned(reserved))

@@ -8,6 +8,7 @@ import numpy as np
 
 from tensorrt_lite._autodiff.custom import CUSTOM_GRADIENT
 from tensorrt_lite._base import dtypes
+from tensorrt_lite._base.shapes import last_two_swapped
 from tensorrt_lite._compiler.graph import Graph, Node, Symbol, without_dead_nodes
 from tensorrt_lite._core.dispatch import COPY
 from tensorrt_lite._core.op import REGISTRY, Op, Params
@@ -109,18 +110,13 @@ def _with_transposed_products(graph: Graph) -> Graph:
     nodes = []
     for node in graph.nodes:
         product = products.get(node.inputs[0]) if node.op is PERMUTE else None
-        if product is None or node.params["order"] != _swap_last(node.inputs[0]):
+        if product is None or node.params["order"] != last_two_swapped(len(node.inputs[0].shape)):
             nodes.append(node)
             continue
         factors = []
         for factor in reversed(product.inputs):
-            params = {"order": _swap_last(factor)}
+            params = {"order": last_two_swapped(len(factor.shape))}
             factors.append(Symbol(PERMUTE.infer(factor, **params), node.device))
             nodes.append(Node(PERMUTE, (factor,), params, (factors[-1],), node.device, product.site))
         nodes.append(Node(MATMUL, tuple(factors), product.params, node.outputs, node.device, product.site))
     return without_dead_nodes(Graph(graph.inputs, nodes, graph.outputs))
-
-
-def _swap_last(matrix: Symbol) -> tuple[int, ...]:
-    ndim = len(matrix.shape)
-    return (*range(ndim - 2), ndim - 1, ndim - 2)

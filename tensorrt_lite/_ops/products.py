@@ -6,7 +6,7 @@ from types import ModuleType
 import numpy as np
 
 from tensorrt_lite._base import dtypes
-from tensorrt_lite._base.shapes import Shaped, Spec, broadcast
+from tensorrt_lite._base.shapes import Shaped, Spec, broadcast, last_two_swapped
 from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.op import Op, example
 from tensorrt_lite._core.scope import current_scope
@@ -32,7 +32,7 @@ def _kernel(xp: ModuleType, x: Array, y: Array, *, tf32: bool) -> Array:
 
 
 def _adjoint(x: Tensor) -> Tensor:
-    swapped = apply(PERMUTE, x, order=(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
+    swapped = apply(PERMUTE, x, order=last_two_swapped(x.ndim))
     return conj(swapped) if x.dtype.kind == "c" else swapped
 
 

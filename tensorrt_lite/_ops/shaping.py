@@ -20,6 +20,7 @@ from tensorrt_lite._base.shapes import (
     as_integers,
     as_shape,
     check_broadcasts_to,
+    last_two_swapped,
     replace_axis,
 )
 from tensorrt_lite._core.dispatch import apply, as_tensor
@@ -93,7 +94,7 @@ def matrix_transpose(x: TensorLike, /) -> Tensor:
     x = as_tensor(x)
     if x.ndim < 2:
         raise ShapeError(f"matrix_transpose: expected at least two axes, got shape {x.shape}.")
-    return _take_view(x, PERMUTE, _put_permuted, order=(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
+    return _take_view(x, PERMUTE, _put_permuted, order=last_two_swapped(x.ndim))
 
 
 def moveaxis(x: TensorLike, source: int | Sequence[int], destination: int | Sequence[int], /) -> Tensor:
