@@ -9,8 +9,19 @@ from typing import TYPE_CHECKING
 from tensorrt_lite import errors, nn, optim, random
 from tensorrt_lite._autodiff.checking import check_gradients
 from tensorrt_lite._autodiff.custom import custom_gradient
+from tensorrt_lite._autodiff.forward import ForwardAccumulator
 from tensorrt_lite._autodiff.tape import GradientTape
-from tensorrt_lite._autodiff.transforms import grad, stop_gradient, value_and_grad
+from tensorrt_lite._autodiff.transforms import (
+    grad,
+    hessian,
+    identity_n,
+    jacobian,
+    jvp,
+    stop_gradient,
+    value_and_grad,
+    vjp,
+)
+from tensorrt_lite._autodiff.vmap import vmap
 from tensorrt_lite._base import dtypes as _dtypes
 from tensorrt_lite._base.dtypes import bool_ as bool
 from tensorrt_lite._base.dtypes import (
@@ -76,7 +87,7 @@ from tensorrt_lite._ops.creation import (
     zeros,
     zeros_like,
 )
-from tensorrt_lite._ops.indexing import take, take_along_axis
+from tensorrt_lite._ops.indexing import scatter_add, take, take_along_axis
 from tensorrt_lite._ops.logic import (
     astype,
     bitwise_and,
@@ -177,6 +188,7 @@ __all__ = [
     "CancellationManager",
     "Context",
     "Device",
+    "ForwardAccumulator",
     "GradientTape",
     "Program",
     "Tensor",
@@ -242,7 +254,9 @@ __all__ = [
     "grad",
     "greater",
     "greater_equal",
+    "hessian",
     "hypot",
+    "identity_n",
     "imag",
     "inf",
     "int8",
@@ -252,6 +266,8 @@ __all__ = [
     "isfinite",
     "isinf",
     "isnan",
+    "jacobian",
+    "jvp",
     "less",
     "less_equal",
     "linspace",
@@ -295,6 +311,7 @@ __all__ = [
     "reshape",
     "roll",
     "round",
+    "scatter_add",
     "set_default_context",
     "sign",
     "sin",
@@ -319,6 +336,8 @@ __all__ = [
     "uint64",
     "value_and_grad",
     "var",
+    "vjp",
+    "vmap",
     "where",
     "zeros",
     "zeros_like",

@@ -4,6 +4,7 @@ Each error also derives from the built-in that NumPy would raise, so existing ha
 """
 
 import numpy.exceptions
+import numpy.linalg
 
 __all__ = [
     "ArgumentError",
@@ -19,6 +20,7 @@ __all__ = [
     "GradientCutError",
     "IndexingError",
     "KernelError",
+    "LinAlgError",
     "NoGradientError",
     "OutOfMemoryError",
     "PerformanceWarning",
@@ -29,6 +31,7 @@ __all__ = [
     "StateError",
     "TracingError",
     "TracingWarning",
+    "UnsupportedError",
 ]
 
 
@@ -64,6 +67,14 @@ class IndexingError(Error, IndexError):
     """An index is out of range or malformed."""
 
 
+class LinAlgError(Error, numpy.linalg.LinAlgError):
+    """A matrix is singular, is not positive definite or has the wrong shape, or an iteration did not converge."""
+
+
+class UnsupportedError(Error, TypeError):
+    """A function of NumPy's, or one of its options, does not take tensors."""
+
+
 class PlacementError(Error, ValueError):
     """An input lies on another device than its op, and the policy forbids the copy."""
 
@@ -93,7 +104,7 @@ class GradientCheckError(Error, AssertionError):
 
 
 class TracingError(Error, TypeError):
-    """A traced function does something that a graph cannot hold."""
+    """A function under `function` or `vmap` does something that a graph or a batch cannot hold."""
 
 
 class KernelError(Error, RuntimeError):

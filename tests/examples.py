@@ -5,8 +5,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 import tensorrt_lite as rt
-from tensorrt_lite._core.dispatch import apply
+from tensorrt_lite._core.dispatch import apply_values
 from tensorrt_lite._core.op import REGISTRY, Op
+from tensorrt_lite._core.tensor import wrap
+from tensorrt_lite._ops import declare_all
+
+declare_all()
 
 
 @dataclass(frozen=True)
@@ -15,6 +19,7 @@ class Case:
     op: Op
     inputs: tuple
     params: dict
+    observe: object = None
 
     def as_dtype(self, dtype):
         """The same call for floats of another dtype."""
@@ -27,9 +32,9 @@ CASES = [
 ]
 
 
-def sample(case, dtype=np.float64):
+def sample(case, dtype=np.float64, seed=0):
     """Arrays for a case: of `dtype`, or of integers for an op that takes no real floats."""
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(seed)
     low, high = getattr(case.op, "domain", (-2, 2))
 
     def draw(shape):
@@ -38,7 +43,7 @@ def sample(case, dtype=np.float64):
             values + 0.3j * random.uniform(0.2, 1, shape) if np.dtype(dtype).kind == "c" else values, dtype
         )
 
-    arrays = [draw(given) if isinstance(given, tuple) else given for given in case.inputs]
+    arrays = [draw(x) if isinstance(x, tuple) else np.asarray(x(draw)) if callable(x) else x for x in case.inputs]
     if np.dtype(dtype).kind == "f":
         try:
             case.op.infer(*arrays, **case.params)
@@ -47,5 +52,30 @@ def sample(case, dtype=np.float64):
     return arrays
 
 
+def is_drawn(given):
+    return not isinstance(given, np.ndarray)
+
+
+def as_list(case, result):
+    return list(result) if case.op.many_outputs else [result]
+
+
+def outputs(case, *tensors):
+    """The op's own results, as a list."""
+    return list(map(wrap, apply_values(case.op, tensors, [x._value for x in tensors], case.params)))
+
+
+def observed(case, results):
+    """Results that do not depend on a free sign or phase, as a list."""
+    seen = results if case.observe is None else case.observe(*results)
+    return list(seen) if isinstance(seen, list | tuple) else [seen]
+
+
+def results(case, *tensors):
+    return observed(case, outputs(case, *tensors))
+
+
 def call(case, *tensors):
-    return apply(case.op, *tensors, **case.params)
+    """The result of an op that has one."""
+    (result,) = outputs(case, *tensors)
+    return result

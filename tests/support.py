@@ -43,8 +43,8 @@ def assert_equal(actual, expected):
         np.testing.assert_array_equal(np.signbit(actual[zeros]), np.signbit(expected[zeros]), "signs of zeros")
 
 
-def assert_close(actual, expected, ulps=16):
-    """The same shape and dtype, and numbers within `ulps` roundings of the largest finite one."""
+def assert_close(actual, expected, ulps=16, floor=0):
+    """The same shape and dtype, and numbers within `ulps` roundings of the largest finite one, or of `floor`."""
     actual, expected = actual.numpy(), expected.numpy() if isinstance(expected, rt.Tensor) else np.asarray(expected)
     if expected.dtype.kind in "biu":
         np.testing.assert_array_equal(actual, expected, strict=True)
@@ -53,9 +53,18 @@ def assert_close(actual, expected, ulps=16):
     if expected.dtype.itemsize == 2:
         assert actual.dtype == expected.dtype
         actual, expected = actual.astype(np.float32), expected.astype(np.float32)
-    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=floor)
     bound = float(scale) * ulps * eps
     np.testing.assert_allclose(actual, expected, rtol=0, atol=bound, strict=True)
+
+
+def assert_all_close(actual, expected, ulps=16, floor=0, label=""):
+    for place, (one, other) in enumerate(zip(actual, expected, strict=True)):
+        try:
+            assert_close(one, other, ulps, floor)
+        except AssertionError as error:
+            error.add_note(f"In result {place}. {label}")
+            raise
 
 
 def run_python(code, *, env=None, timeout=120, cwd=ROOT):

@@ -15,8 +15,8 @@ from tests.support import ROOT, run_python
 PACKAGE = ROOT / "tensorrt_lite"
 SNAPSHOT = Path(__file__).parent / "fixtures" / "api.txt"
 # Each layer may import those before it.
-LAYERS = ["errors", "_base", "_runtime", "_core", "_ops", "_autodiff", "_compiler", "_tracing"]
-LAYERS += ["random", "nn", "optim", "__init__", "__main__"]
+LAYERS = ["errors", "_base", "_runtime", "_core", "_ops", "_autodiff", "_compiler", "_tracing", "_extension"]
+LAYERS += ["linalg", "fft", "special", "random", "nn", "optim", "_numpy", "numpy", "__init__", "__main__"]
 
 
 def imports_of(file):

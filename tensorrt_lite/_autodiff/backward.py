@@ -5,12 +5,14 @@ from operator import attrgetter
 from typing import Any
 
 from tensorrt_lite._autodiff.ledger import Node
-from tensorrt_lite._core.dispatch import copy_value
+from tensorrt_lite._core.dispatch import apply, apply_placed, copy_value
 from tensorrt_lite._core.op import REGISTRY
-from tensorrt_lite._core.scope import close_scope, open_scope
+from tensorrt_lite._core.overwriting import Patch
+from tensorrt_lite._core.scope import close_scope, open_scope, peek_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.arithmetic import add, real
+from tensorrt_lite._ops.creation import full
 from tensorrt_lite._ops.logic import cast
 from tensorrt_lite._ops.reductions import sum_to_shape
 from tensorrt_lite._runtime.device import Device
@@ -26,8 +28,9 @@ def backpropagate(
     outputs = {node: value for node, value, _ in seeds if node.reads_output}
     order = _between([node for node, _, _ in seeds], requested, outputs)
     needed = set(order)
+    # Values and not tensors, so that a reference count tells whether a total may be changed in place.
     totals: dict[Node, Any] = {}
-    results: dict[Node, Tensor] = {}
+    results: dict[Node, Value] = {}
     device: Device | None = None
     open_scope(totals, device=None, placement="silent")
     try:
@@ -35,36 +38,56 @@ def backpropagate(
             _accumulate(totals, node, seed, None)
         while order:
             node = order.pop()
-            upstream, output = totals.pop(node, None), outputs.pop(node, None)
-            if upstream is not None and node in requested:
-                results[node] = upstream
-            if upstream is None or not node.parents:
+            output = outputs.pop(node, None)
+            if node not in totals:
                 continue
-            if node.op is None:
-                hub: Any = node.parents[0]
-                totals.setdefault(hub, [None] * hub.position)[node.position] = upstream
+            if node in requested:
+                results[node] = totals[node]
+            if not node.parents or node.op is None:
+                for hub in node.parents:
+                    totals.setdefault(hub, [None] * hub.position)[node.position] = totals[node]  # type: ignore[arg-type, union-attr]
+                del totals[node]
                 continue
             if node.device is not device:
                 device = node.device
                 close_scope(totals)
                 open_scope(totals, device=device, placement="silent")
             likes = [parent if parent in needed else None for parent in node.parents]
-            gradients = node.op.backward(
-                upstream if node.op.many_outputs else (upstream,),
-                [None if value is None else wrap(value) for value in node.inputs],
-                () if output is None else (wrap(output),),
-                likes,
-                node.params,
-            )
+            gradients = _by_rules(node, totals.pop(node), output, likes)
             if release:
                 node.release()
             for parent, gradient in zip(likes, gradients, strict=True):
                 if parent is not None and gradient is not None:
                     _accumulate(totals, parent, gradient, device)
+            # A gradient that is passed on must be held by its total alone.
+            gradients = gradient = None  # type: ignore[assignment]
         # Rules pass tensors on and take views of them, but each result must be a tensor of its own.
-        return [wrap(copy_value(results[node]._value)) if node in results else None for node in sources]
+        return [wrap(copy_value(results[node])) if node in results else None for node in sources]
     finally:
         close_scope(totals, unwinding=True)
+
+
+def _by_rules(node: Node, upstream: Any, output: Value | None, likes: Sequence[Node | None]) -> Sequence[Any]:
+    op: Any = node.op
+    inputs: Sequence[Any] = node.inputs
+    outputs = () if output is None else [output]
+    if op.many_outputs and node.reads_output:
+        inputs, outputs = inputs[: len(likes)], list(inputs[len(likes) :])
+        if any(_is_followed(value, node) for value in inputs):
+            # The kept outputs are constants, and a higher order needs to know where they came from.
+            outputs = apply_placed(op, inputs, node.params, node.device)  # type: ignore[arg-type]
+    return op.backward(  # type: ignore[no-any-return]
+        [g and wrap(g) for g in upstream] if op.many_outputs else (wrap(upstream),),
+        [value and wrap(value) for value in inputs],
+        [wrap(value) for value in outputs],
+        likes,
+        node.params,
+    )
+
+
+def _is_followed(value: Value, node: Node) -> bool:
+    is_on_another = any(mark.page is not node.page and not mark.page.is_over for mark in value.marks)
+    return is_on_another or peek_scope().interpreter.is_differentiating(value)
 
 
 def _between(targets: Sequence[Node], sources: set[Node], outputs: dict[Node, Value]) -> list[Node]:
@@ -85,14 +108,27 @@ def _between(targets: Sequence[Node], sources: set[Node], outputs: dict[Node, Va
     return list(needed)  # type: ignore[arg-type]
 
 
-def _accumulate(totals: dict[Node, Any], node: Node, gradient: Tensor, here: Device | None) -> None:
+def _accumulate(totals: dict[Node, Any], node: Node, gradient: Tensor | Patch, here: Device | None) -> None:
+    if isinstance(gradient, Patch):
+        if gradient.onto is None and here is node.device:
+            base = wrap(totals.pop(node)) if node in totals else full(node.shape, 0, dtype=node.dtype)
+            totals[node] = _patched(base, gradient)
+            return
+        base = full(node.shape, 0, dtype=node.dtype) if gradient.onto is None else gradient.onto
+        gradient = wrap(_patched(base, gradient))
     value = gradient._value
     if value.data.shape != node.shape or value.data.dtype != node.dtype or value.device is not node.device:
         gradient = _fit(gradient, node)
     total = totals.get(node)
     if total is not None:
-        gradient = add(total, gradient) if here is node.device else _ADD(total, gradient, device=node.device)
-    totals[node] = gradient
+        gradient = (
+            add(wrap(total), gradient) if here is node.device else _ADD(wrap(total), gradient, device=node.device)
+        )
+    totals[node] = gradient._value
+
+
+def _patched(base: Tensor, patch: Patch) -> Value:
+    return apply(patch.op, base, *patch.operands, **patch.params)._value
 
 
 def _fit(gradient: Tensor, node: Node) -> Tensor:

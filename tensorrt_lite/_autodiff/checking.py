@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from tensorrt_lite._autodiff.arguments import as_argument, private_handle
 from tensorrt_lite._autodiff.tape import GradientTape
-from tensorrt_lite._autodiff.transforms import as_argument, private_handle
 from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._core.dispatch import copy_value
 from tensorrt_lite._core.tensor import Tensor, wrap

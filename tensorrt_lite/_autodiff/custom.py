@@ -5,8 +5,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, final
 
-from tensorrt_lite._autodiff.tape import as_gradient
-from tensorrt_lite._autodiff.transforms import private_handle
+from tensorrt_lite._autodiff.arguments import as_gradient, private_handle
 from tensorrt_lite._base import tree
 from tensorrt_lite._base.dtypes import INEXACT_KINDS
 from tensorrt_lite._base.shapes import Shaped, Spec, describe
@@ -32,10 +31,11 @@ class _CustomGradient(Op):
     gradients for; `strays`, which the body used and `pullback` leaves out; and what `pullback` is handed.
     """
 
-    many_outputs = True
-
     def reads(self, params: Params) -> int | None:
         return len(params["results"])
+
+    def differentiates(self, position: int) -> bool:
+        return True
 
     def keeps(self, wanted: tuple[bool, ...], params: Params) -> tuple[tuple[bool, ...], bool]:
         saved_from = len(params["results"]) + params["sources"] + params["strays"]
@@ -68,6 +68,7 @@ CUSTOM_GRADIENT = _CustomGradient(
     inputs="*inputs",
     infer=lambda *inputs, results, **_: results,
     kernel=lambda xp, *inputs, results, **_: inputs[: len(results)],
+    many_outputs=True,
     is_free=True,
 )
 CUSTOM_GRADIENT.has_gradient = True

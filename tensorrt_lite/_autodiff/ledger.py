@@ -8,7 +8,7 @@ soon as it can no longer reach a target.
 import itertools
 import weakref
 from collections.abc import Sequence
-from typing import final
+from typing import Any, final
 
 from tensorrt_lite._base.callsite import CallSite, call_site
 from tensorrt_lite._base.dtypes import INEXACT_KINDS, DType
@@ -39,6 +39,39 @@ class Page:
     def note_cut(self, how: str) -> None:
         if how not in self.cuts:
             self.cuts[how] = call_site()
+
+    def possible_cuts(self) -> str:
+        cuts = "; ".join(f"{how} at {site}" for how, site in self.cuts.items())
+        return f". The path may be cut by {cuts}" if cuts else ""
+
+
+def add_mark(value: Value, mark: Any) -> None:
+    # Threads may watch one tensor at once, and a long-lived one meets many tapes.
+    with _marking:
+        value.marks = (*[other for other in value.marks if not other.page.is_over], mark)
+
+
+@final
+class Holders:
+    """The marks that keep values alive, which must let go even if the tensors that bear them live on."""
+
+    __slots__ = ("_references", "_sweep_at")
+
+    def __init__(self) -> None:
+        self._references: list[weakref.ref[Any]] = []
+        self._sweep_at = 1024
+
+    def add(self, mark: Any) -> None:
+        self._references.append(weakref.ref(mark))
+        if len(self._references) > self._sweep_at:
+            self._references = [reference for reference in self._references if reference() is not None]
+            self._sweep_at = 2 * len(self._references) + 1024
+
+    def release(self) -> None:
+        for reference in self._references:
+            if (mark := reference()) is not None:
+                mark.release()
+        self._references.clear()
 
 
 @final
@@ -90,8 +123,7 @@ class Ledger:
         self.page = Page()
         self.watches_variables = watches_variables
         self.variables: dict[Cell, Node] = {}
-        self._holders: list[weakref.ref[Node]] = []
-        self._sweep_at = 1024
+        self._holders = Holders()
         self._tape: weakref.ref[object] | None = None
 
     def node_of(self, value: Value) -> Node | None:
@@ -104,9 +136,7 @@ class Ledger:
         node = self.node_of(value)
         if node is None:
             node = Node(self.page, value.shape, value.dtype, value.device)
-            # Threads may watch one tensor at once, and a long-lived one meets many tapes.
-            with _marking:
-                value.marks = (*[mark for mark in value.marks if not mark.page.is_over], node)
+            add_mark(value, node)
         return node
 
     def watch_variable(self, cell: Cell) -> Node:
@@ -140,19 +170,20 @@ class Ledger:
         if True in kept:
             node.inputs = [value if keep else None for value, keep in zip(inputs, kept, strict=True)]
         if op.many_outputs:
-            self._record_outputs(node, outputs)
+            self._record_outputs(node, inputs, outputs)
         elif data.dtype.kind in INEXACT_KINDS:
             first.marks += (node,)
         else:
             self.page.note_cut(f"a conversion to {data.dtype}")
         if pins or node.inputs or op.many_outputs:
-            self._holders.append(weakref.ref(node))
-            if len(self._holders) > self._sweep_at:
-                self._holders = [holder for holder in self._holders if holder() is not None]
-                self._sweep_at = 2 * len(self._holders) + 1024
+            self._holders.add(node)
 
-    def _record_outputs(self, hub: Node, outputs: Sequence[Value]) -> None:
+    def _record_outputs(self, hub: Node, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
         hub.position = len(outputs)
+        if hub.reads_output:
+            # A rule may read an output that nothing else uses. Its numbers are kept without the marks, which
+            # would form a cycle.
+            hub.inputs = [*inputs, *[Value(value.data, value.device) for value in outputs]]
         for position, value in enumerate(outputs):
             if value.dtype.kind in INEXACT_KINDS:
                 node = Node(self.page, value.shape, value.dtype, value.device)
@@ -166,11 +197,8 @@ class Ledger:
     def release(self) -> None:
         """Free what was saved, even if tensors that were recorded live on."""
         self.is_recording, self.page.is_over = False, True
-        for holder in self._holders:
-            if (node := holder()) is not None:
-                node.release()
+        self._holders.release()
         self._tape = None
-        self._holders.clear()
         self.variables.clear()
 
 

@@ -1,23 +1,23 @@
 """The gradient tape."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self, final
 
+from tensorrt_lite._autodiff.arguments import as_gradient, check_unconnected, tensors_in
 from tensorrt_lite._autodiff.backward import backpropagate
 from tensorrt_lite._autodiff.ledger import Ledger, Node, Page, Recording
+from tensorrt_lite._autodiff.matrices import jacobian_blocks, row_jacobian
 from tensorrt_lite._base import dtypes, tree
-from tensorrt_lite._base.shapes import describe
-from tensorrt_lite._base.suggest import choices
+from tensorrt_lite._base.shapes import Shape, describe
 from tensorrt_lite._core.scope import close_scope, open_scope, peek_scope
-from tensorrt_lite._core.tensor import Tensor, wrap
+from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._core.value import Value
-from tensorrt_lite._ops.creation import asarray, full
+from tensorrt_lite._ops.creation import full
 from tensorrt_lite._ops.variable import Variable
 from tensorrt_lite._ops.views import note_watched
-from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, NoGradientError, ShapeError, StateError
-
-_UNCONNECTED = ("raise", "zero", "none")
+from tensorrt_lite.errors import ArgumentTypeError, NoGradientError, ShapeError, StateError
 
 
 @final
@@ -56,7 +56,7 @@ class GradientTape:
 
     def watch(self, tensors: Any) -> None:
         """Record, from now on, the ops that use these tensors or variables. Any nest of them will do."""
-        for tensor in _tensors("watch", tensors)[0]:
+        for tensor in tensors_in("watch", tensors)[0]:
             if not dtypes.is_differentiable(tensor.dtype):
                 continue  # `gradient` explains this, or gives zeros if asked to.
             if isinstance(tensor, Variable):
@@ -93,60 +93,123 @@ class GradientTape:
         `output_gradients`, nested as `target` is, weights the sum. For a source that the target does not
         depend on, `unconnected_gradients` chooses between an error, "zero" and "none".
         """
-        if unconnected_gradients not in _UNCONNECTED:
-            raise ArgumentError(
-                f"unconnected_gradients cannot be {unconnected_gradients!r}. "
-                f"{choices(unconnected_gradients, _UNCONNECTED)}"
-            )
-        self._check_not_spent()
-        targets, target_structure = _tensors("target", target)
-        if not targets:
-            raise ArgumentTypeError(f"gradient: expected a tensor as the target, got {target!r}.")
-        leaves, structure = _tensors("sources", sources)
-        seeds = self._seeds(targets, target_structure, output_gradients)
-        nodes = [self._node_of(source) for source in leaves]
-        if self._persistent:
-            gradients = backpropagate(seeds, nodes, release=False)
+        check_unconnected(unconnected_gradients)
+        targets, target_structure = self._targets(target)
+        leaves, structure = tensors_in("sources", sources)
+        if output_gradients is None:
+            weights = [full(y.shape, 1, dtype=y.dtype, device=y.device) for y in targets]
         else:
+            given = zip(tree.flatten_like(target_structure, output_gradients, "output_gradients"), targets, strict=True)
+            weights = [as_gradient("output_gradients", weight, y) for weight, y in given]
+        ends, nodes = self._ends(targets), [self._node_of(source) for source in leaves]
+        if not self._persistent:
             self._ledger.is_recording = False
-            try:
-                gradients = backpropagate(seeds, nodes, release=True)
-            finally:
-                self._ledger.release()
-                self._watched.clear()
+        try:
+            gradients = _pull_back(ends, nodes, weights, release=not self._persistent)
+        finally:
+            self._spend()
         for position, source in enumerate(leaves):
-            if gradients[position] is None and unconnected_gradients == "zero":
-                gradients[position] = full(source.shape, 0, dtype=source.dtype, device=source.device)
-            elif gradients[position] is None and unconnected_gradients == "raise":
-                name = tree.leaf_paths(structure, "sources")[position]
-                raise NoGradientError(
-                    f"The target has no gradient with respect to {name} ({describe(source)}): "
-                    f"{self._why_unconnected(source, nodes[position], targets)}. "
-                    "If that is expected, pass unconnected_gradients='zero' or 'none'."
-                )
+            if gradients[position] is None:
+                name = tree.leaf_paths(structure, "sources")[position] if unconnected_gradients == "raise" else ""
+                gradients[position] = self._missing(unconnected_gradients, (), name, source, nodes[position], targets)
         return tree.unflatten(structure, gradients)
+
+    def jacobian(
+        self, target: Any, sources: Any, unconnected_gradients: str = "raise", *, holomorphic: bool = False
+    ) -> Any:
+        """The derivative of each element of `target` by each of a source, of shape `target.shape + source.shape`.
+
+        The result is nested as `target` is, and within that as `sources` is. A complex source needs `holomorphic`,
+        the promise that the target has a complex derivative.
+        """
+        check_unconnected(unconnected_gradients)
+        targets, target_structure = self._targets(target)
+        leaves, structure = tensors_in("sources", sources)
+        names, nodes = tree.leaf_paths(structure, "sources"), [self._node_of(source) for source in leaves]
+        with self._taken_once(targets, nodes) as pullback:
+            blocks = jacobian_blocks(pullback, targets, leaves, holomorphic)
+        rows = [
+            [
+                self._missing(unconnected_gradients, y.shape, name, source, node, [y]) if block is None else block
+                for block, name, source, node in zip(row, names, leaves, nodes, strict=True)
+            ]
+            for y, row in zip(targets, blocks, strict=True)
+        ]
+        return tree.unflatten(target_structure, [tree.unflatten(structure, row) for row in rows])
+
+    def batch_jacobian(
+        self, target: Tensor, source: Tensor, unconnected_gradients: str = "raise", *, holomorphic: bool = False
+    ) -> Any:
+        """The Jacobian of `target[i]` by `source[i]` for each `i`, of shape `target.shape + source.shape[1:]`.
+
+        `target[i]` must not depend on the other rows of `source`, or their derivatives are added in.
+        """
+        check_unconnected(unconnected_gradients)
+        self._check_not_spent()
+        if not isinstance(target, Tensor) or not isinstance(source, Tensor):
+            raise ArgumentTypeError("batch_jacobian: expected one tensor as the target and one as the source.")
+        if not target.shape or target.shape[:1] != source.shape[:1]:
+            raise ShapeError(
+                f"batch_jacobian: expected one batch as the first axis of both, got {target.shape} and {source.shape}."
+            )
+        node = self._node_of(source)
+        with self._taken_once([target], [node]) as pullback:
+            result = row_jacobian(pullback, target, source, holomorphic)
+        if result is None:
+            result = self._missing(unconnected_gradients, (), "the source", source, node, [target])
+            return (
+                None
+                if result is None
+                else full(target.shape + source.shape[1:], 0, dtype=source.dtype, device=source.device)
+            )
+        return result
+
+    def _targets(self, target: Any) -> tuple[list[Tensor], tree.Structure]:
+        self._check_not_spent()
+        targets, structure = tensors_in("target", target)
+        if not targets:
+            raise ArgumentTypeError(f"Expected a tensor as the target, got {target!r}.")
+        return targets, structure
+
+    def _ends(self, targets: Sequence[Tensor]) -> list[tuple[Node | None, Value]]:
+        values = [target._value for target in targets]
+        pairs = zip(targets, values, strict=True)
+        return [
+            (self._node_of(y) if isinstance(y, Variable) else self._ledger.node_of(value), value) for y, value in pairs
+        ]
+
+    @contextmanager
+    def _taken_once(self, targets: Sequence[Tensor], nodes: Sequence[Node | None]) -> Iterator[Callable[..., Any]]:
+        """A pullback for any number of calls, which together count as the tape's one gradient."""
+        ends = self._ends(targets)
+        if not self._persistent:
+            self._ledger.is_recording = False
+        try:
+            yield functools.partial(_pull_back, ends, nodes, release=False)
+        finally:
+            self._spend()
+
+    def _spend(self) -> None:
+        if not self._persistent:
+            self._ledger.release()
+            self._watched.clear()
+
+    def _missing(
+        self, choice: str, leading: Shape, name: str, source: Tensor, node: Node | None, targets: Sequence[Tensor]
+    ) -> Tensor | None:
+        if choice == "raise":
+            raise NoGradientError(
+                f"The target has no gradient with respect to {name} ({describe(source)}): "
+                f"{self._why_unconnected(source, node, targets)}. "
+                "If that is expected, pass unconnected_gradients='zero' or 'none'."
+            )
+        return full(leading + source.shape, 0, dtype=source.dtype, device=source.device) if choice == "zero" else None
 
     def _node_of(self, tensor: Tensor) -> Node | None:
         if isinstance(tensor, Variable):
             return self._ledger.variables.get(tensor._cell)
         watched = self._watched.get(id(tensor))
         return watched[1] if watched else self._ledger.node_of(tensor._value)
-
-    def _seeds(
-        self, targets: Sequence[Tensor], structure: tree.Structure, given: Any
-    ) -> list[tuple[Node, Value, Tensor]]:
-        weights = None if given is None else tree.flatten_like(structure, given, "output_gradients")
-        seeds = []
-        for position, target in enumerate(targets):
-            value = target._value
-            node = self._node_of(target) if isinstance(target, Variable) else self._ledger.node_of(value)
-            if weights is None:
-                seed = node and full(target.shape, 1, dtype=target.dtype, device=target.device)
-            else:
-                seed = as_gradient("output_gradients", weights[position], target)
-            if node is not None and seed is not None:
-                seeds.append((node, value, seed))
-        return seeds
 
     def _why_unconnected(self, source: Tensor, node: Node | None, targets: Sequence[Tensor]) -> str:
         if not dtypes.is_differentiable(source.dtype):
@@ -159,28 +222,16 @@ class GradientTape:
             if source.trainable and self._ledger.watches_variables:
                 return "the variable was not read inside the tape's block"
             return "the variable was not watched (only trainable ones are by default). Call tape.watch on it"
-        cuts = "; ".join(f"{how} at {site}" for how, site in self._ledger.page.cuts.items())
-        return "no recorded op leads from it to the target" + (f". The path may be cut by {cuts}" if cuts else "")
+        return f"no recorded op leads from it to the target{self._ledger.page.possible_cuts()}"
 
 
-def _tensors(name: str, nest: Any) -> tuple[list[Tensor], tree.Structure]:
-    leaves, structure = tree.flatten(nest)
-    for position, leaf in enumerate(leaves):
-        if not isinstance(leaf, Tensor):
-            raise ArgumentTypeError(
-                f"{tree.leaf_paths(structure, name)[position]}: expected a tensor or a variable, got "
-                f"{type(leaf).__name__}. Make it one with asarray before computing with it."
-            )
-    return leaves, structure
-
-
-def as_gradient(name: str, given: Any, like: Any) -> Tensor:
-    """Check a gradient that the user supplies for `like`."""
-    if given is None:
-        raise ArgumentError(f"{name}: expected a gradient for {describe(like)}, got None.")
-    gradient = wrap(given._value) if isinstance(given, Tensor) else asarray(given, device=like.device)
-    if gradient.shape != like.shape:
-        raise ShapeError(f"{name}: expected a gradient of shape {like.shape}, got {gradient.shape}.")
-    if gradient.dtype.kind == "c" and like.dtype.kind != "c":
-        raise DTypeError(f"{name}: expected a real gradient for {describe(like)}, got {gradient.dtype}.")
-    return gradient
+def _pull_back(
+    ends: Sequence[tuple[Node | None, Value]],
+    sources: Sequence[Node | None],
+    weights: Sequence[Tensor | None],
+    *,
+    release: bool,
+) -> list[Tensor | None]:
+    pairs = zip(ends, weights, strict=True)
+    seeds = [(node, value, weight) for (node, value), weight in pairs if node is not None and weight is not None]
+    return backpropagate(seeds, sources, release=release)

@@ -1,57 +1,65 @@
-"""Gradients of functions."""
+"""Derivatives of functions."""
 
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
+from tensorrt_lite._autodiff.arguments import as_argument, check_callable, keep_writes_inside, private_handle
+from tensorrt_lite._autodiff.forward import ForwardAccumulator
 from tensorrt_lite._autodiff.tape import GradientTape
 from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.shapes import as_integers, describe
-from tensorrt_lite._core.dispatch import apply_values, copy_value, to_value
+from tensorrt_lite._core.dispatch import apply_values, to_value
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._ops.creation import asarray
 from tensorrt_lite._ops.gradient_control import STOP_GRADIENT
 from tensorrt_lite._ops.variable import Variable
-from tensorrt_lite._ops.views import acts_as_scalar, as_array
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError
 
 
-def private_handle(leaf: Any) -> Any:
-    """A tensor's double, which can be written to and watched without touching the original."""
-    if type(leaf) is not Tensor:
-        return leaf
-    double = wrap(copy_value(leaf._value))
-    return double if acts_as_scalar(leaf) else as_array(double)
-
-
-def as_argument(leaf: Any) -> Tensor:
-    """A private tensor for an argument. A number becomes a scalar, so that `+=` leaves its other names alone."""
-    if isinstance(leaf, Tensor):
-        return private_handle(leaf)  # type: ignore[no-any-return]
-    tensor = asarray(leaf)
-    return wrap(tensor._value) if isinstance(leaf, float | complex | np.generic) else tensor
-
-
-def _as_sources(name: str, argument: Any) -> Any:
+def _as_sources(transform: str, name: str, argument: Any) -> Any:
     leaves, structure = tree.flatten(argument)
     sources = [as_argument(leaf) for leaf in leaves]
     for position, source in enumerate(sources):
         if not dtypes.is_differentiable(source.dtype):
             raise DTypeError(
-                f"grad: {tree.leaf_paths(structure, name)[position]} is {describe(source)}, and only floats and "
-                "complex numbers have gradients. Convert it, or leave it out of argnums."
+                f"{transform}: {tree.leaf_paths(structure, name)[position]} is {describe(source)}, and only floats "
+                "and complex numbers have gradients. Convert it, or leave it out of what is differentiated."
             )
     return tree.unflatten(structure, sources)
 
 
+class _Call:
+    """A call's arguments as private tensors, with the leaves of those that `argnums` names as `sources`."""
+
+    def __init__(self, transform: str, argnums: int | Sequence[int], args: Sequence[Any]) -> None:
+        numbers = as_integers("argnums", argnums)
+        positions = [number % len(args) for number in numbers if -len(args) <= number < len(args)]
+        if len(set(positions)) != len(numbers):
+            raise ArgumentError(
+                f"{transform}: argnums {argnums} must name distinct positional arguments, of {len(args)}."
+            )
+        self.arguments = [
+            _as_sources(transform, f"args[{position}]", argument)
+            if position in positions
+            else keep_writes_inside(argument)
+            for position, argument in enumerate(args)
+        ]
+        chosen = tuple(self.arguments[position] for position in positions)
+        # The function may change the containers that it is given, so the sources are listed first.
+        self.sources, self.structure = tree.flatten(chosen if isinstance(argnums, Sequence) else chosen[0])
+
+
+def _without_aux(transform: str, result: Any, has_aux: bool) -> tuple[Any, Any]:
+    if not has_aux:
+        return result, None
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise ArgumentTypeError(f"{transform}: with has_aux, return a pair (value, aux); got {type(result).__name__}.")
+    return result[0], result[1]
+
+
 def _split_result(result: Any, has_aux: bool) -> tuple[Tensor, Any]:
-    aux = None
-    if has_aux:
-        if not isinstance(result, tuple | list) or len(result) != 2:
-            raise ArgumentTypeError(f"grad: with has_aux, return a pair (value, aux); got {type(result).__name__}.")
-        result, aux = result
+    result, aux = _without_aux("grad", result, has_aux)
     if isinstance(result, float | Variable):
         result = asarray(result)
     if not isinstance(result, Tensor) or result.shape or not dtypes.is_float(result.dtype):
@@ -67,35 +75,19 @@ def value_and_grad(
     f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable[..., tuple[Any, Any]]:
     """As `grad`, but the function gives `(value, gradient)`, or `((value, aux), gradient)`."""
-    if not callable(f):
-        raise ArgumentTypeError(f"grad: expected a function, got {type(f).__name__}.")
-    numbers = as_integers("argnums", argnums)
+    check_callable("grad", f)
+    as_integers("argnums", argnums)
 
     @functools.wraps(f, updated=())
     def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        positions = [number % len(args) for number in numbers if -len(args) <= number < len(args)]
-        if len(set(positions)) != len(numbers):
-            raise ArgumentError(f"grad: argnums {argnums} must name distinct positional arguments, of {len(args)}.")
-        arguments = [
-            _as_sources(f"args[{position}]", argument) if position in positions else _keep_writes_inside(argument)
-            for position, argument in enumerate(args)
-        ]
-        # The function may change the containers that it is given, so the sources are listed first.
-        sources, structure = tree.flatten(tuple(arguments[position] for position in positions))
+        call = _Call("grad", argnums, args)
         with GradientTape(watch_accessed_variables=False) as tape:
-            tape.watch(sources)
-            value, aux = _split_result(f(*arguments, **_keep_writes_inside(kwargs)), has_aux)
-        gradients = tree.unflatten(structure, tape.gradient(value, sources, unconnected_gradients="zero"))
-        return (value, aux) if has_aux else value, gradients if isinstance(argnums, Sequence) else gradients[0]
+            tape.watch(call.sources)
+            value, aux = _split_result(f(*call.arguments, **keep_writes_inside(kwargs)), has_aux)
+        gradients = tree.unflatten(call.structure, tape.gradient(value, call.sources, unconnected_gradients="zero"))
+        return (value, aux) if has_aux else value, gradients
 
     return differentiated
-
-
-def _keep_writes_inside(argument: Any) -> Any:
-    leaves, structure = tree.flatten(argument)
-    if not any(type(leaf) is Tensor for leaf in leaves):
-        return argument
-    return tree.unflatten(structure, map(private_handle, leaves))
 
 
 def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
@@ -113,6 +105,79 @@ def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool 
         return (gradients, value[1]) if has_aux else gradients
 
     return gradient
+
+
+def jvp(
+    f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False
+) -> tuple[Any, ...]:
+    """`f(*primals)` and its derivative along `tangents`, in one forward pass. With `has_aux`, also the aux."""
+    check_callable("jvp", f)
+    if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
+        raise ArgumentTypeError("jvp: primals and tangents are tuples, with an entry for each argument of f.")
+    call = _Call("jvp", range(len(primals)), primals)
+    with ForwardAccumulator(tree.unflatten(call.structure, call.sources), tangents) as accumulator:
+        result, aux = _without_aux("jvp", f(*call.arguments), has_aux)
+        result = tree.map_leaves(asarray, result)
+    both = result, accumulator.jvp(result, "zero")
+    return (*both, aux) if has_aux else both
+
+
+def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """`f(*primals)`, and a function from a gradient of that to a tuple of the primals'. With `has_aux`, also the aux.
+
+    The function can be called any number of times, and keeps what the backward pass reads for as long as it lives.
+    """
+    check_callable("vjp", f)
+    call = _Call("vjp", range(len(primals)), primals)
+    with GradientTape(persistent=True, watch_accessed_variables=False) as tape:
+        tape.watch(call.sources)
+        result, aux = _without_aux("vjp", f(*call.arguments), has_aux)
+        result = tree.map_leaves(asarray, result)
+        # Later writes to the result must not reach these.
+        targets = tree.map_leaves(private_handle, result)
+
+    def pullback(gradient: Any) -> tuple[Any, ...]:
+        return tree.unflatten(call.structure, tape.gradient(targets, call.sources, gradient, "zero"))  # type: ignore[no-any-return]
+
+    return (result, pullback, aux) if has_aux else (result, pullback)
+
+
+def jacobian(
+    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False, *, holomorphic: bool = False
+) -> Callable[..., Any]:
+    """A function that gives the derivative of each element of `f`'s result by each of an argument's.
+
+    It is nested as the result is, and within that as the gradient would be. Each block has the result's axes first.
+    A complex argument needs `holomorphic`, the promise that `f` has a complex derivative.
+    """
+    check_callable("jacobian", f)
+    as_integers("argnums", argnums)
+
+    @functools.wraps(f, updated=())
+    def differentiated(*args: Any, **kwargs: Any) -> Any:
+        call = _Call("jacobian", argnums, args)
+        with GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(call.sources)
+            result, aux = _without_aux("jacobian", f(*call.arguments, **keep_writes_inside(kwargs)), has_aux)
+            targets, structure = tree.flatten(tree.map_leaves(asarray, result))
+        rows = tape.jacobian(targets, call.sources, "zero", holomorphic=holomorphic)
+        blocks = tree.unflatten(structure, [tree.unflatten(call.structure, row) for row in rows])
+        return (blocks, aux) if has_aux else blocks
+
+    return differentiated
+
+
+def hessian(
+    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False, *, holomorphic: bool = False
+) -> Callable[..., Any]:
+    """The `jacobian` of the `jacobian` of `f`."""
+    first = jacobian(f, argnums, has_aux, holomorphic=holomorphic)
+    return jacobian(first, argnums, has_aux, holomorphic=holomorphic)
+
+
+def identity_n(tensors: Any) -> Any:
+    """New tensors with the numbers of a nest of them. Each passes its gradient on to its own original alone."""
+    return tree.map_leaves(lambda leaf: private_handle(asarray(leaf)), tensors)
 
 
 def _stop(leaf: Any) -> Tensor:

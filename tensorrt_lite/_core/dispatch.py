@@ -9,7 +9,7 @@ import numpy as np
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.callsite import warn
 from tensorrt_lite._base.shapes import Spec, describe
-from tensorrt_lite._core.op import Op, Params, example
+from tensorrt_lite._core.op import BROADCASTS, LINEAR, Op, Params, example
 from tensorrt_lite._core.scope import Scope, current_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._core.value import Value, WeakFloat
@@ -33,6 +33,8 @@ COPY = Op(
     infer=lambda x: Spec(x.shape, x.dtype),
     kernel=lambda xp, x: x,
     vjp=[lambda g: g],
+    jvp=LINEAR,
+    batch=BROADCASTS,
     view=lambda layout: layout,
     is_free=True,
     examples=[example((2, 3))],

@@ -60,6 +60,8 @@ class Eager(Interpreter):
         if settings.execution == "sync":
             values[0].wait()
             device._backend.synchronize()
+        elif op.fails_at_call:
+            values[0].wait()
         return values
 
     def read(self, cell: Cell) -> Value:

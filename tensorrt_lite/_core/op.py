@@ -1,7 +1,8 @@
 """The declaration of an op, and the registry of all of them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 from tensorrt_lite._base.shapes import Shaped
@@ -12,9 +13,31 @@ if TYPE_CHECKING:
 
 # An op's static arguments. They are hashable, so that equal calls can be merged.
 Params: TypeAlias = dict[str, Any]
-Rule: TypeAlias = Callable[..., "Tensor | None"]
+Rule: TypeAlias = Callable[..., Any]
+# Each name that a rule asks for, with its place among the inputs if it is one.
+_Reads: TypeAlias = list[tuple[str, int | slice | None]]
 
 REGISTRY: dict[str, "Op"] = {}
+# The layers above add to these. Each gives the names of its ops, and declares any that wait for their first use.
+CATALOGUES: list[Callable[[], Iterable[str]]] = []
+
+
+def op_names() -> list[str]:
+    return sorted(name for catalogue in CATALOGUES for name in catalogue())
+
+
+class Standard(Enum):
+    """Rules that the transforms carry out themselves."""
+
+    # As `jvp`: the op is linear in all of its inputs that have a `vjp`, taken together.
+    LINEAR = auto()
+    # As `batch`: the op broadcasts its inputs' leading axes, and they all have equally many others.
+    BROADCASTS = auto()
+    # As `batch`: the op works along its param `axis` or `axes`, which is not negative, and keeps the others.
+    ALONG_AXES = auto()
+
+
+LINEAR, BROADCASTS, ALONG_AXES = Standard
 
 
 class Like(Shaped, Protocol):
@@ -25,14 +48,20 @@ class Like(Shaped, Protocol):
 
 
 class Example(NamedTuple):
-    """A valid call, from which the tests derive their checks. A shape stands for random floats."""
+    """A valid call, from which the tests derive their checks.
+
+    An input is an array, a shape that stands for random floats, or a function that makes an array with the
+    `draw(shape)` that it is given. Where results are settled only up to a sign or a phase, `observe(*results)`
+    gives tensors that are free of it.
+    """
 
     inputs: tuple[Any, ...]
     params: Params
+    observe: Callable[..., Any] | None = None
 
 
-def example(*inputs: Any, **params: Any) -> Example:
-    return Example(inputs, params)
+def example(*inputs: Any, observe: Callable[..., Any] | None = None, **params: Any) -> Example:
+    return Example(inputs, params, observe)
 
 
 class Op:
@@ -45,14 +74,18 @@ class Op:
       what it reads by naming its parameters: `g` (the upstream gradient), `out`, an input, a param, `like`
       (its own input's shape and dtype) or `position` (its own input's). The tape keeps nothing else. The
       engine sums a result back to the input's shape, and gives it the input's dtype and device.
+    - `jvp` is `LINEAR`, or has such a rule for each name, which gets its input's tangent as `t`. The engine
+      adds up the results, and gives the sum the output's shape and dtype. With none, it transposes `vjp`.
+    - `batch` is `BROADCASTS`, `ALONG_AXES` or a function `(*inputs, **params)` that does the op's work on a
+      batch. Every input has one more axis in front, whose length is 1 if the whole batch shares the input.
     - `view(layout, **params)` tells the compiler that the result is the input seen through other strides.
     - `is_free` says that the kernel returns a view, so its cost does not grow with its size.
-    - `can_fail(*inputs)` says whether the kernel may raise on account of the numbers that it meets.
+    - `can_fail(*inputs, **params)` says whether the kernel may raise on account of the numbers that it meets.
+      With `fails_at_call`, eager code waits for the op, so that the caller can catch that.
 
-    An op with `many_outputs` infers and computes sequences, and overrides `keeps` and `backward`.
+    With `many_outputs`, each result, `g` and `out` is a sequence, in which a missing derivative is None.
     """
 
-    many_outputs = False
     # Whether the kernel takes a host array with no axes on any device, which spares a GPU the upload.
     takes_host_scalars = False
 
@@ -64,32 +97,43 @@ class Op:
         kernel: Callable[..., Any],
         inputs: str = "x",
         vjp: Sequence[Rule | None] = (),
+        jvp: Sequence[Rule | None] | Standard = (),
+        batch: Rule | Standard | None = None,
         view: Callable[..., Any] | None = None,
+        many_outputs: bool = False,
         is_free: bool = False,
         can_fail: Callable[..., bool] | None = None,
+        fails_at_call: bool = False,
         examples: Sequence[Example] = (),
     ) -> None:
-        if name in REGISTRY:
-            raise ValueError(f"An op named {name!r} is already declared.")
         self.name = name
         self.infer = infer
         self.kernel = kernel
+        self.batch = batch
         self.view = view
+        self.many_outputs = many_outputs
         self.is_free = is_free
         self.can_fail = can_fail
+        self.fails_at_call = fails_at_call
         self.examples = tuple(examples)
         self.input_names = inputs.split()
         self.vjp = tuple(vjp) or (None,) * len(self.input_names)
+        self.jvp = jvp
         self.has_gradient = any(self.vjp)
         self._reads = [self._parameters(rule) for rule in self.vjp]
+        self._jvp_reads = [] if isinstance(jvp, Standard) else [self._parameters(rule) for rule in jvp]
         self._keeps: dict[tuple[bool, ...], tuple[tuple[bool, ...], bool]] = {}
-        REGISTRY[name] = self
+        self._register()
+
+    def _register(self) -> None:
+        if self.name in REGISTRY:
+            raise ValueError(f"An op named {self.name!r} is already declared.")
+        REGISTRY[self.name] = self
 
     def __repr__(self) -> str:
         return f"<Op {self.name}>"
 
-    def _parameters(self, rule: Rule | None) -> list[tuple[str, int | slice | None]]:
-        """Each name that `rule` asks for, with its place among the inputs if it is one."""
+    def _parameters(self, rule: Rule | None) -> _Reads:
         if rule is None:
             return []
         places = {
@@ -105,6 +149,10 @@ class Op:
     def work(self, inputs: Sequence[Any], outputs: Sequence[Any], params: Params) -> int:
         """The element count that decides between running inline and queueing."""
         return 0 if self.is_free else max([math.prod(outputs[0].shape), *[x.size for x in inputs]])
+
+    def differentiates(self, position: int) -> bool:
+        """Whether a derivative flows from the input at `position`."""
+        return self.vjp[min(position, len(self.vjp) - 1)] is not None
 
     def keeps(self, wanted: tuple[bool, ...], params: Params) -> tuple[tuple[bool, ...], bool]:
         """Which inputs, and whether the outputs, are read by the gradients of the `wanted` inputs."""
@@ -130,10 +178,13 @@ class Op:
         outputs: Sequence[Any],
         likes: Sequence[Like | None],
         params: Params,
-    ) -> Sequence["Tensor | None"]:
+    ) -> Sequence[Any]:
         """The gradient of each input that has a `like`. None means that there is no path."""
         last = len(self.vjp) - 1
-        known = {**params, "g": upstream[0], "out": outputs[0] if outputs else None}
+        if self.many_outputs:
+            known = {**params, "g": upstream, "out": outputs}
+        else:
+            known = {**params, "g": upstream[0], "out": outputs[0] if outputs else None}
         gradients: list[Tensor | None] = []
         for position, like in enumerate(likes):
             which = position if position < last else last
@@ -145,3 +196,20 @@ class Op:
             reads = self._reads[which]
             gradients.append(rule(*[known[name] if place is None else inputs[place] for name, place in reads]))
         return gradients
+
+    def forward(
+        self, tangents: Sequence[Any], inputs: Sequence[Any], outputs: Sequence[Any], params: Params
+    ) -> list[Sequence[Any]] | None:
+        """For each input that has a tangent, what it adds to each output's. None if the op has no such rules."""
+        if isinstance(self.jvp, Standard) or not self.jvp:
+            return None
+        known = {**params, "out": outputs if self.many_outputs else outputs[0]}
+        terms = []
+        for position, tangent in enumerate(tangents):
+            which = min(position, len(self.jvp) - 1)
+            if tangent is not None and (rule := self.jvp[which]) is not None:
+                known.update(t=tangent, like=inputs[position], position=position)
+                reads = self._jvp_reads[which]
+                term = rule(*[known[name] if place is None else inputs[place] for name, place in reads])
+                terms.append(term if self.many_outputs else (term,))
+        return terms

@@ -12,7 +12,7 @@ import numpy as np
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.callsite import warn
 from tensorrt_lite._base.suggest import choices
-from tensorrt_lite._core.op import REGISTRY
+from tensorrt_lite._core.op import op_names
 from tensorrt_lite._runtime import manager
 from tensorrt_lite._runtime.device import Device, parse_name
 from tensorrt_lite.errors import ArgumentTypeError, ConfigError, DeviceNotFoundError, PlacementWarning
@@ -141,7 +141,7 @@ class Settings:
                 raise ConfigError(f"{where}: unknown key {key!r}. {choices(key, RULE_KEYS)}")
         if "device" not in rule:
             raise ConfigError(f"{where} needs a device, such as 'gpu:0'.")
-        ops = _names(f"{where}.op", rule.get("op"), sorted(REGISTRY))
+        ops = _names(f"{where}.op", rule.get("op"), op_names() if "op" in rule else ())
         kinds = _names(f"{where}.dtype", rule.get("dtype"), dtypes.NAMES)
         low = _integer(f"{where}.min_size", rule.get("min_size", 0), 0)
         high = rule.get("max_size")

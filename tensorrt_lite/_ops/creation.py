@@ -8,13 +8,13 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shape, Shaped, Spec, as_shape, check_broadcasts_to
 from tensorrt_lite._core.context import resolve_device
 from tensorrt_lite._core.dispatch import COPY, apply, apply_values, as_tensor, copy_value, is_cupy_array, to_value
-from tensorrt_lite._core.op import Op, example
+from tensorrt_lite._core.op import LINEAR, Op, example
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._core.value import Value, WeakFloat
 from tensorrt_lite._ops.families import on_device
 from tensorrt_lite._ops.logic import cast
-from tensorrt_lite._ops.shaping import stack
+from tensorrt_lite._ops.shaping import batch_broadcast, stack
 from tensorrt_lite._ops.views import acts_as_scalar, as_array
 from tensorrt_lite._runtime import dlpack
 from tensorrt_lite._runtime.device import Device
@@ -35,11 +35,13 @@ def _full(xp: Any, x: Any, *, shape: Shape) -> Any:
     return result
 
 
-FULL = Op(
+FULL: Op = Op(
     "full",
     infer=_infer_full,
     kernel=_full,
     vjp=[lambda g: g],
+    jvp=LINEAR,
+    batch=lambda x, shape: batch_broadcast(FULL, x, shape),
     view=lambda layout, shape: layout.broadcast(shape),
     examples=[example((), shape=(2, 3))],
 )

@@ -12,7 +12,7 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.shapes import Shaped, Spec, broadcast
 from tensorrt_lite._core.dispatch import apply_values, to_value
-from tensorrt_lite._core.op import REGISTRY, Example, Like, Op, Params, Rule, example
+from tensorrt_lite._core.op import ALONG_AXES, BROADCASTS, REGISTRY, Example, Like, Op, Params, Rule, Standard, example
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._core.value import WeakFloat
 from tensorrt_lite._runtime.backend import Array
@@ -52,8 +52,9 @@ class Elementwise(Op):
 
     By default it is the NumPy ufunc of the same name. Otherwise `compute(xp, *arrays)` is its kernel, and
     `loop(*kinds)` gives the dtype that each operand is cast to and then the result's. `partials` are rules
-    that multiply `g` by each partial derivative; unless `holomorphic` is off, they serve complex values
-    too. `on_cupy(xp, *arrays)` stands in for a ufunc of CuPy's that has other values than NumPy's.
+    that multiply `g` by each partial derivative, and serve both modes. With `holomorphic` off they are given
+    complex gradients as they are, and must be their own adjoints unless the result is real.
+    `on_cupy(xp, *arrays)` stands in for a ufunc of CuPy's that has other values than NumPy's.
     `domain` bounds the inputs of the tests.
     """
 
@@ -90,6 +91,7 @@ class Elementwise(Op):
             kernel=self._kernel,
             inputs=inputs,
             vjp=partials,
+            batch=BROADCASTS,
             can_fail=self._can_fail if refuses else None,
             examples=examples or [example(*shapes)],
         )
@@ -185,6 +187,25 @@ class Elementwise(Op):
         gradients = super().backward([conjugate(upstream[0])], inputs, outputs, likes, params)
         return [None if gradient is None else conjugate(gradient) for gradient in gradients]
 
+    def forward(
+        self, tangents: Sequence[Any], inputs: Sequence[Any], outputs: Sequence[Any], params: Params
+    ) -> list[Sequence[Any]]:
+        cast: Any = REGISTRY["astype"]
+        conjugate: Any = REGISTRY["conjugate"]
+        terms: list[Sequence[Any]] = []
+        dtype = outputs[0].dtype
+        for position, t in enumerate(tangents):
+            if t is None:
+                continue
+            if t.dtype.kind == "c" and dtype.kind != "c":
+                # The rule multiplies by a gradient s, and the engine takes the real part of conj(t) s.
+                t = conjugate(t)
+            elif t.dtype != dtype:
+                t = cast(t, dtype=dtype)
+            likes = [x if i == position else None for i, x in enumerate(inputs)]
+            terms.append([super().backward([t], inputs, outputs, likes, params)[position]])
+        return terms
+
 
 def on_device(xp: ModuleType, array: Array) -> Array:
     """An array of `xp`, from one of those or from a host array with no axes."""
@@ -214,6 +235,7 @@ class Reduction(Op):
         combine: Scalar,
         identity: Callable[[DType], float],
         vjp: Rule | None = None,
+        jvp: Sequence[Rule] | Standard = (),
         *,
         needs_elements: bool = False,
         dtype: DType = dtypes.float64,
@@ -225,7 +247,11 @@ class Reduction(Op):
             example((2, 3, 4), axes=axes, keepdims=keepdims, dtype=dtype)
             for axes, keepdims in [((2,), True), ((0,), False), ((1,), False), ((0, 2), True), ((0, 1, 2), False)]
         ]
-        super().__init__(name, infer=self._infer, kernel=self._kernel, vjp=[vjp], examples=examples)
+        examples.append(example((), axes=(), keepdims=False, dtype=dtype))
+        examples.append(example((0, 3), axes=(int(needs_elements),), keepdims=False, dtype=dtype))
+        super().__init__(
+            name, infer=self._infer, kernel=self._kernel, vjp=[vjp], jvp=jvp, batch=ALONG_AXES, examples=examples
+        )
 
     def _infer(self, x: Shaped, *, axes: tuple[int, ...], keepdims: bool, dtype: DType) -> Spec:
         if self.needs_elements and any(x.shape[axis] == 0 for axis in axes):

@@ -1,9 +1,10 @@
 """Reading and writing at positions that tensors give.
 
-The primitives index an input's leading axes with int64 tensors that `check_index` has seen. A GPU runs them
-before the host learns of a bad index, which is safe because CuPy wraps positions into range.
+The primitives index neighbouring axes, from `axis` on, with int64 tensors that `check_index` has seen. A GPU
+runs them before the host learns of a bad index, which is safe because CuPy wraps positions into range.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from types import ModuleType
@@ -11,13 +12,15 @@ from types import ModuleType
 import numpy as np
 
 from tensorrt_lite._base import dtypes
-from tensorrt_lite._base.shapes import Shape, Shaped, Spec, broadcast, check_broadcasts_to
+from tensorrt_lite._base.shapes import Shape, Shaped, Spec, broadcast, check_broadcasts_to, replace_axis
 from tensorrt_lite._core.dispatch import apply
-from tensorrt_lite._core.op import Like, Op, example
+from tensorrt_lite._core.op import LINEAR, Op, example
+from tensorrt_lite._core.overwriting import Overwriting, Patch
 from tensorrt_lite._core.tensor import Tensor
+from tensorrt_lite._ops.creation import iota
 from tensorrt_lite._ops.families import Elementwise, Refusal
 from tensorrt_lite._ops.logic import keep_where
-from tensorrt_lite._ops.shaping import RESHAPE
+from tensorrt_lite._ops.shaping import BROADCAST, RESHAPE, batch_size, moveaxis, spread, unbatched, with_rank
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import IndexingError
@@ -46,91 +49,166 @@ def check_index(index: Tensor, *, lowest: int, length: int, device: Device | Non
     return _CHECK_INDEX(index, lowest=lowest, length=length, device=device)
 
 
-def _selected_shape(shape: Shape, indices: Sequence[Shaped]) -> Shape:
-    return (*broadcast("indexing", *[index.shape for index in indices]), *shape[len(indices) :])
+def _index_shape(indices: Sequence[Shaped]) -> Shape:
+    return broadcast("indexing", *[index.shape for index in indices])
 
 
-def _scatter_add(xp: ModuleType, x: Array, *indices: Array, shape: Shape) -> Array:
-    if xp is not np and x.dtype.kind == "c":
-        # CuPy adds atomically, which it cannot do for complex numbers.
-        result = xp.zeros(shape, x.dtype)
-        result.real[...] = _scatter_add(xp, x.real, *indices, shape=shape)
-        result.imag[...] = _scatter_add(xp, x.imag, *indices, shape=shape)
-        return result
-    result = xp.zeros(shape, dtypes.accumulator(x.dtype))
-    xp.add.at(result, indices, x.astype(result.dtype, copy=False))
-    return result.astype(x.dtype, copy=False)
+def selected_shape(shape: Shape, indices: Sequence[Shaped], axis: int) -> Shape:
+    return (*shape[:axis], *_index_shape(indices), *shape[axis + len(indices) :])
 
 
-def _last_writers(xp: ModuleType, indices: Sequence[Array], shape: Shape) -> Array:
+def _last_writers(xp: ModuleType, indices: Sequence[Array], lengths: Shape) -> Array:
     """For each write, the number of the last write to the same place."""
     places = indices[0]
-    for index, length in zip(indices[1:], shape[1:], strict=False):
+    for index, length in zip(indices[1:], lengths[1:], strict=True):
         places = places * length + index
-    last = xp.zeros(math.prod(shape[: len(indices)]), np.int64)
-    xp.maximum.at(last, places.reshape(-1), xp.arange(places.size, dtype=np.int64))
+    # Only the places that are written to are touched, so the time does not grow with the table.
+    last, flat = xp.empty(math.prod(lengths), np.int64), places.reshape(-1)
+    last[flat] = 0
+    xp.maximum.at(last, flat, xp.arange(places.size, dtype=np.int64))
     return last[places]
 
 
-def _is_last_write(xp: ModuleType, *indices: Array, shape: Shape) -> Array:
-    last = _last_writers(xp, indices, shape)
-    return last == xp.arange(last.size, dtype=np.int64).reshape(last.shape)
+def _is_last_write(xp: ModuleType, *indices: Array, lengths: Shape, shared: int) -> Array:
+    shape = _index_shape(indices)
+    if shared:
+        # Each member of a batch has a table of its own.
+        members = xp.arange(math.prod(shape[:shared]), dtype=np.int64)
+        indices = (members.reshape(shape[:shared] + (1,) * (len(shape) - shared)), *indices)
+        lengths = (members.size, *lengths)
+    return _last_writers(xp, indices, lengths) == xp.arange(math.prod(shape), dtype=np.int64).reshape(shape)
 
 
-def _scatter(xp: ModuleType, x: Array, new: Array, *indices: Array) -> Array:
-    # Which of several writes to one place wins is not defined, so they are all made to write the last value.
-    last = _last_writers(xp, indices, x.shape)
-    rows = xp.broadcast_to(new, _selected_shape(x.shape, indices)).reshape(last.size, *x.shape[len(indices) :])
-    result = x.copy()
-    result[indices] = rows[last]
-    return result
+def _as_rows(xp: ModuleType, x: Array, new: Array, indices: Sequence[Array], axis: int) -> tuple[Array, Array]:
+    """Views of `x` with the indexed axes in front, and of `new` with the indices' own."""
+    new = xp.broadcast_to(new, selected_shape(x.shape, indices, axis))
+
+    def to_front(array: Array, count: int) -> Array:
+        return array.transpose(*range(axis, axis + count), *range(axis), *range(axis + count, array.ndim))
+
+    return (to_front(x, len(indices)), to_front(new, len(_index_shape(indices)))) if axis else (x, new)
 
 
-def _infer_scatter(x: Shaped, new: Shaped, *indices: Shaped) -> Spec:
-    check_broadcasts_to("setitem", new.shape, _selected_shape(x.shape, indices))
+def _scatter(xp: ModuleType, x: Array, new: Array, *indices: Array, axis: int) -> None:
+    x, new = _as_rows(xp, x, new, indices, axis)
+    if any(index.size > 1 for index in indices):
+        # Which of several writes to one place wins is not defined, so they are all made to write the last value.
+        last = _last_writers(xp, indices, x.shape[: len(indices)])
+        new = new.reshape(last.size, *x.shape[len(indices) :])[last]
+    x[indices] = new
+
+
+def _add_at(xp: ModuleType, x: Array, new: Array, *indices: Array, axis: int) -> None:
+    x, new = _as_rows(xp, x, new, indices, axis)
+    if not dtypes.is_half(x.dtype) and (xp is np or (x.dtype.kind != "c" and x.itemsize >= 4)):
+        xp.add.at(x, indices, new)
+        return
+    # Halves add up in float32, and CuPy's atomic sums take neither narrow nor complex numbers.
+    last = _last_writers(xp, indices, x.shape[: len(indices)])
+    wide = dtypes.int32 if x.dtype.kind in "biu" else dtypes.real_part(dtypes.accumulator(x.dtype))
+
+    def total(old: Array, terms: Array) -> Array:
+        sums = xp.zeros((last.size, *x.shape[len(indices) :]), wide)
+        xp.add.at(sums, last, terms.astype(wide, copy=False))
+        return old.astype(wide, copy=False) + sums[last]
+
+    rows = xp.asarray(x[indices]).copy()
+    if x.dtype.kind == "c":
+        rows.real[...], rows.imag[...] = total(rows.real, new.real), total(rows.imag, new.imag)
+    else:
+        rows[...] = total(rows, new).astype(x.dtype)
+    x[indices] = rows
+
+
+def _infer_scatter(x: Shaped, new: Shaped, *indices: Shaped, axis: int) -> Spec:
+    check_broadcasts_to("setitem", new.shape, selected_shape(x.shape, indices, axis))
     return Spec(x.shape, x.dtype)
 
 
-def _written_gradient(g: Tensor, indices: Sequence[Tensor]) -> Tensor:
-    survives = apply(_IS_LAST_WRITE, *indices, shape=g.shape)
-    survives = apply(RESHAPE, survives, shape=survives.shape + (1,) * (g.ndim - len(indices)))
-    return keep_where(survives, apply(GATHER, g, *indices))
+def _written_gradient(g: Tensor, indices: Sequence[Tensor], axis: int) -> Tensor:
+    end = axis + len(indices)
+    survives = apply(_IS_LAST_WRITE, *indices, lengths=g.shape[axis:end], shared=0)
+    survives = apply(RESHAPE, survives, shape=survives.shape + (1,) * (g.ndim - end))
+    return keep_where(survives, apply(GATHER, g, *indices, axis=axis))
 
 
-def _gathered_gradient(g: Tensor, like: Like, indices: Sequence[Tensor]) -> Tensor:
-    return apply(SCATTER_ADD, g, *indices, shape=like.shape)
+def _aligned(indices: Sequence[Tensor]) -> list[Tensor]:
+    return [with_rank(index, max(other.ndim for other in indices)) for index in indices]
 
 
-_ROWS, _COLUMNS = np.array([[2], [0], [2]]), np.array([1, 1])
-GATHER = Op(
+def _with_members(indices: Sequence[Tensor], size: int) -> list[Tensor]:
+    """The indices of a batch, after one that picks each member's own table."""
+    aligned = _aligned(indices)
+    return [iota(replace_axis((1,) * aligned[0].ndim, 0, size), None), *aligned]
+
+
+def _batch_gather(x: Tensor, *indices: Tensor, axis: int) -> Tensor:
+    if batch_size(*indices) == 1:
+        return apply(GATHER, x, *map(unbatched, indices), axis=axis + 1)
+    if x.shape[0] == 1:
+        return moveaxis(apply(GATHER, unbatched(x), *_aligned(indices), axis=axis), axis, 0)
+    return moveaxis(apply(GATHER, moveaxis(x, 0, axis), *_with_members(indices, x.shape[0]), axis=axis), axis, 0)
+
+
+def _batch_scatter(name: str, x: Tensor, new: Tensor, *indices: Tensor, axis: int) -> Tensor:
+    op, size = SCATTER if name == "scatter" else ADD_AT, batch_size(x, new, *indices)
+    each = selected_shape(x.shape[1:], [Spec(index.shape[1:], index.dtype) for index in indices], axis)
+    x, new = spread(x, size), with_rank(new, len(each) + 1)
+    if batch_size(*indices) == 1:
+        return apply(op, x, new, *map(unbatched, indices), axis=axis + 1)
+    new = moveaxis(apply(BROADCAST, new, shape=(size, *each)), 0, axis)
+    return moveaxis(apply(op, moveaxis(x, 0, axis), new, *_with_members(indices, size), axis=axis), axis, 0)
+
+
+_ROWS, _COLUMNS, _NONE = np.array([[2], [0], [2]]), np.array([1, 1]), np.zeros(0, np.int64)
+_WRITES = [
+    example((3, 2), (3, 1, 2), _ROWS, axis=0),
+    example((2, 3, 2), (2,), _ROWS, _COLUMNS, axis=1),
+    example((3,), (), np.array(1), axis=0),
+    example((3, 2), (0, 2), _NONE, axis=0),
+]
+GATHER: Op = Op(
     "gather",
     inputs="x *indices",
-    infer=lambda x, *indices: Spec(_selected_shape(x.shape, indices), x.dtype),
-    kernel=lambda xp, x, *indices: x[indices],
-    vjp=[_gathered_gradient, None],
-    examples=[example((3, 2), _ROWS), example((3, 2, 2), _ROWS, _COLUMNS)],
+    infer=lambda x, *indices, axis: Spec(selected_shape(x.shape, indices, axis), x.dtype),
+    kernel=lambda xp, x, *indices, axis: x[(slice(None),) * axis + indices],
+    vjp=[lambda g, indices, axis: Patch(ADD_AT, (g, *indices), {"axis": axis}), None],
+    jvp=LINEAR,
+    batch=_batch_gather,
+    examples=[example(x, *indices, **params) for (x, _, *indices), params, _ in _WRITES],
 )
-# Zeros of `shape`, with `x` added at the indices.
-SCATTER_ADD: Op = Op(
+ADD_AT: Op = Overwriting(
     "scatter_add",
-    inputs="x *indices",
-    infer=lambda x, *indices, shape: Spec(shape, x.dtype),
-    kernel=_scatter_add,
-    vjp=[lambda g, indices: apply(GATHER, g, *indices), None],
-    examples=[example((3, 1, 2), _ROWS, shape=(4, 2)), example((3, 2), _ROWS, _COLUMNS, shape=(3, 2))],
+    inputs="x new *indices",
+    infer=_infer_scatter,
+    overwrite=_add_at,
+    touches=lambda x, new, *indices, axis: math.prod(selected_shape(x.shape, indices, axis)),
+    vjp=[lambda g: g, lambda g, indices, axis: apply(GATHER, g, *indices, axis=axis), None],
+    batch=functools.partial(_batch_scatter, "scatter_add"),
+    examples=_WRITES,
 )
-SCATTER: Op = Op(
+SCATTER: Op = Overwriting(
     "scatter",
     inputs="x new *indices",
     infer=_infer_scatter,
-    kernel=_scatter,
-    vjp=[lambda g, indices: apply(SCATTER, g, np.zeros((), g.dtype), *indices), _written_gradient, None],
-    examples=[example((3, 2), (3, 1, 2), _ROWS), example((3, 2), (2,), _ROWS, _COLUMNS)],
+    overwrite=_scatter,
+    touches=lambda x, new, *indices, axis: math.prod(selected_shape(x.shape, indices, axis)),
+    vjp=[
+        lambda g, indices, axis: Patch(SCATTER, (np.zeros((), g.dtype), *indices), {"axis": axis}, onto=g),
+        _written_gradient,
+        None,
+    ],
+    batch=functools.partial(_batch_scatter, "scatter"),
+    examples=_WRITES,
 )
-_IS_LAST_WRITE = Op(
+# Writes meet only if they agree in the first `shared` axes of the indices.
+_IS_LAST_WRITE: Op = Op(
     "is_last_write",
     inputs="*indices",
-    infer=lambda *indices, shape: Spec(_selected_shape((), indices), dtypes.bool_),
+    infer=lambda *indices, lengths, shared: Spec(_index_shape(indices), dtypes.bool_),
     kernel=_is_last_write,
-    examples=[example(_ROWS, _COLUMNS, shape=(3, 2))],
+    batch=lambda *indices, lengths, shared: apply(
+        _IS_LAST_WRITE, *_aligned(indices), lengths=lengths, shared=shared + 1
+    ),
+    examples=[example(_ROWS, _COLUMNS, lengths=(3, 2), shared=0)],
 )

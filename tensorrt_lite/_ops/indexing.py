@@ -4,19 +4,22 @@ from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
+from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.layout import Layout, Window
-from tensorrt_lite._base.shapes import Shape, as_axis, broadcast, check_broadcasts_to, replace_axis
+from tensorrt_lite._base.shapes import Shape, as_axis, broadcast, check_broadcasts_to, describe, replace_axis
 from tensorrt_lite._core.dispatch import apply, as_tensor, to_value
+from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
-from tensorrt_lite._core.value import WeakFloat
+from tensorrt_lite._core.value import Value, WeakFloat
 from tensorrt_lite._ops.creation import FULL, asarray, iota
-from tensorrt_lite._ops.gathering import GATHER, SCATTER, check_index
+from tensorrt_lite._ops.families import promote
+from tensorrt_lite._ops.gathering import ADD_AT, GATHER, SCATTER, check_index, selected_shape
 from tensorrt_lite._ops.logic import cast, where
 from tensorrt_lite._ops.shaping import RESHAPE, SLICE, moveaxis, reshape, take_window
 from tensorrt_lite._ops.views import Origin, acts_as_scalar, as_array, layout_of, prepare_write, tie, write
-from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, Error, IndexingError, ShapeError
+from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, Error, IndexingError, ShapeError
 
 
 class _Selection(NamedTuple):
@@ -136,11 +139,15 @@ def _select(x: Tensor, key: Any) -> _Selection:
     return _Selection(tuple(window), tuple(lengths), indices, axes, destination, is_element)
 
 
-def _basic_view(x: Tensor, selection: _Selection) -> Tensor:
-    view = take_window(x, selection.window)
+def _basic_view(x: Tensor, selection: _Selection) -> tuple[Tensor, int]:
+    """What the index tensors pick from, and the first of the neighbouring axes that they pick along."""
+    axes = selection.axes
+    is_whole = bool(axes) and all(part == (0, n, 1) for part, n in zip(selection.window, x.shape, strict=True))
+    view = x if is_whole else take_window(x, selection.window)
     view = view if view.shape == selection.shape else reshape(view, selection.shape)
-    leading = list(range(len(selection.axes)))
-    return view if selection.axes == leading else moveaxis(view, selection.axes, leading)
+    start = selection.destination if axes else 0
+    places = list(range(start, start + len(axes)))
+    return view if axes == places else moveaxis(view, axes, places), start
 
 
 def _index_shape(indices: list[Tensor]) -> Shape:
@@ -155,26 +162,28 @@ def getitem(x: Tensor, key: Any) -> Tensor:
     if not selection.indices:
         if selection.is_element:
             return apply(RESHAPE, apply(SLICE, x, window=selection.window), shape=())
-        return _basic_view(x, selection)
+        return _basic_view(x, selection)[0]
     parts = key if isinstance(key, tuple) else (key,)
     scalars = sum(isinstance(part, Tensor) and not _is_mask(part) and acts_as_scalar(part) for part in parts)
     if scalars == len(selection.indices) and not selection.is_element:
-        return _view_at(_basic_view(x, selection), selection.indices)
+        return _view_at(*_basic_view(x, selection), selection.indices)
     return _gather(x, selection)
 
 
-def _view_at(x: Tensor, indices: list[Tensor]) -> Tensor:
+def _view_at(x: Tensor, axis: int, indices: list[Tensor]) -> Tensor:
     """A scalar such as `argmax` gives is an integer to NumPy, so what it selects is a view."""
-    positions = tuple(index._value for index in indices)
-    layout = Layout(layout_of(x).axes[len(indices) :])
-    origin = Origin(x, GATHER, {}, lambda old, new, _: (SCATTER, [old, new, *positions], {}), layout, positions)
-    return tie(apply(GATHER, x, *indices), origin)
+    positions, axes = tuple(index._value for index in indices), layout_of(x).axes
+    layout = Layout(axes[:axis] + axes[axis + len(indices) :])
+
+    def put(old: Value, new: Value, params: Params) -> tuple[Op, list[Value], Params]:
+        return SCATTER, [old, new, *positions], params
+
+    return tie(apply(GATHER, x, *indices, axis=axis), Origin(x, GATHER, {"axis": axis}, put, layout, positions))
 
 
 def _gather(x: Tensor, selection: _Selection) -> Tensor:
-    count, start = len(_index_shape(selection.indices)), selection.destination
-    gathered = apply(GATHER, _basic_view(x, selection), *selection.indices)
-    return moveaxis(gathered, range(count), range(start, start + count)) if start else gathered
+    view, axis = _basic_view(x, selection)
+    return apply(GATHER, view, *selection.indices, axis=axis)
 
 
 def _for_writing(new: TensorLike, dtype: DType) -> Tensor:
@@ -194,19 +203,40 @@ def setitem(x: Tensor, key: Any, new: TensorLike) -> None:
             spread = apply(RESHAPE, mask, shape=mask.shape + (1,) * (x.ndim - mask.ndim))
             write(x, where(spread, apply(RESHAPE, source, shape=()), x)._value)
             return
-        selection = _select(x, key)
-        view = _basic_view(x, selection)
-        index_shape, start = _index_shape(selection.indices), selection.destination if selection.indices else 0
-        rest = view.shape[len(selection.axes) :]
-        shape = (*rest[:start], *index_shape, *rest[start:])
-        while source.ndim > len(shape) and source.shape[0] == 1:
-            source = apply(RESHAPE, source, shape=source.shape[1:])
-        check_broadcasts_to("setitem", source.shape, shape)
-        result = apply(FULL, source, shape=shape)
-        if selection.indices:
-            result = moveaxis(result, range(start, start + len(index_shape)), range(len(index_shape)))
-            result = apply(SCATTER, view, result, *selection.indices)
-        write(view, result._value)
+        _put(x, key, source, SCATTER)
+
+
+def _put(x: Tensor, key: Any, source: Tensor, op: Op) -> None:
+    selection = _select(x, key)
+    view, axis = _basic_view(x, selection)
+    shape = selected_shape(view.shape, selection.indices, axis)
+    while source.ndim > len(shape) and source.shape[0] == 1:
+        source = apply(RESHAPE, source, shape=source.shape[1:])
+    check_broadcasts_to("setitem" if op is SCATTER else op.name, source.shape, shape)
+    result = apply(FULL, source, shape=shape)
+    if selection.indices:
+        result = apply(op, view, result, *selection.indices, axis=axis)
+    elif op is ADD_AT:
+        result = view + result
+    write(view, result._value)
+
+
+def add_at(x: Tensor, key: Any, values: TensorLike) -> None:
+    """`x[key] += values`, except that a position which is named twice gets both, as from `np.add.at`."""
+    prepare_write(as_array(x))
+    kind = float if isinstance(values, WeakFloat) else type(values)
+    given = promote(x.dtype, kind) if kind in (int, float, complex) else as_tensor(values).dtype
+    if not np.can_cast(given, x.dtype, "same_kind") and not (dtypes.is_float(given) and dtypes.is_float(x.dtype)):
+        raise DTypeError(f"scatter_add: {given} values cannot be added to {describe(x)}. Use astype.")
+    with Override(device=x.device):
+        _put(x, key, _for_writing(values, x.dtype), ADD_AT)
+
+
+def scatter_add(x: TensorLike, index: Any, values: TensorLike, /) -> Tensor:
+    """A copy of `x` with `values` added at `x[index]`. Any index will do, and repeated positions add up."""
+    result = asarray(x, copy=True)
+    add_at(result, index, values)
+    return result
 
 
 def take(x: TensorLike, indices: TensorLike, /, *, axis: int | None = None) -> Tensor:
@@ -225,7 +255,7 @@ def take_along_axis(x: TensorLike, indices: TensorLike, /, *, axis: int = -1) ->
     broadcast("take_along_axis", replace_axis(x.shape, along, 1), chosen.shape)
     chosen = _checked(chosen, x, along)
     grids = [iota(replace_axis((1,) * x.ndim, i, n), chosen.device) for i, n in enumerate(x.shape)]
-    return apply(GATHER, x, *grids[:along], chosen, *grids[along + 1 :])
+    return apply(GATHER, x, *grids[:along], chosen, *grids[along + 1 :], axis=0)
 
 
 def _integers(name: str, indices: TensorLike) -> Tensor:

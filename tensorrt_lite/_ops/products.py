@@ -13,7 +13,7 @@ from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._ops.arithmetic import conj
 from tensorrt_lite._ops.logic import cast
-from tensorrt_lite._ops.shaping import PERMUTE, RESHAPE
+from tensorrt_lite._ops.shaping import PERMUTE, RESHAPE, unbatched, with_rank
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite.errors import ShapeError
 
@@ -36,6 +36,16 @@ def _adjoint(x: Tensor) -> Tensor:
     return conj(swapped) if x.dtype.kind == "c" else swapped
 
 
+def _batch(x: Tensor, y: Tensor, *, tf32: bool) -> Tensor:
+    if y.shape[:-2] == (1,):
+        # One tall product is faster than a batch of them.
+        tall = apply(RESHAPE, x, shape=(math.prod(x.shape[:-1]), x.shape[-1]))
+        return apply(RESHAPE, apply(MATMUL, tall, unbatched(y), tf32=tf32), shape=(*x.shape[:-1], y.shape[-1]))
+    if x.shape[:-2] == (1,) and y.shape[-1] == 1:
+        return _batch(y.mT, x.mT, tf32=tf32).mT
+    return apply(MATMUL, with_rank(x, y.ndim), with_rank(y, x.ndim), tf32=tf32)
+
+
 # Both inputs have one dtype and at least two axes. `tf32` lets a GPU round float32 factors to 10 bits.
 MATMUL: Op = Op(
     "matmul",
@@ -46,7 +56,12 @@ MATMUL: Op = Op(
         lambda g, y, tf32: apply(MATMUL, g, _adjoint(y), tf32=tf32),
         lambda g, x, tf32: apply(MATMUL, _adjoint(x), g, tf32=tf32),
     ],
-    examples=[example((3, 4), (4, 2), tf32=False), example((2, 1, 3, 4), (3, 4, 2), tf32=False)],
+    jvp=[lambda t, y, tf32: apply(MATMUL, t, y, tf32=tf32), lambda t, x, tf32: apply(MATMUL, x, t, tf32=tf32)],
+    batch=_batch,
+    examples=[
+        example(left, right, tf32=False)
+        for left, right in [((3, 4), (4, 2)), ((2, 1, 3, 4), (3, 4, 2)), ((3, 2), (2, 1)), ((2, 0), (0, 3))]
+    ],
 )
 
 

@@ -10,7 +10,7 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.shapes import Axes, Shape, Shaped, Spec, as_axes, as_axis, replace_axis
 from tensorrt_lite._core.dispatch import apply, as_tensor
-from tensorrt_lite._core.op import Like, Op, example
+from tensorrt_lite._core.op import ALONG_AXES, LINEAR, Like, Op, example
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._ops.arithmetic import MAXIMUM, MINIMUM, conj, real
 from tensorrt_lite._ops.creation import full
@@ -30,20 +30,38 @@ def _sum_gradient(g: Tensor, like: Like, axes: tuple[int, ...]) -> Tensor:
     return apply(BROADCAST, _with_kept_axes(g, like.shape, axes), shape=like.shape)
 
 
-def _extremum_gradient(g: Tensor, x: Tensor, out: Tensor, axes: tuple[int, ...]) -> Tensor:
+def _winners(x: Tensor, out: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """Which elements share the derivative of an extremum, and how many they are."""
     winners = (x == _with_kept_axes(out, x.shape, axes)) | isnan(x)
-    count = sum(winners, axis=axes, dtype=g.dtype, keepdims=True)
+    return winners, sum(winners, axis=axes, dtype=dtypes.accumulator(out.dtype), keepdims=True)
+
+
+def _extremum_gradient(g: Tensor, x: Tensor, out: Tensor, axes: tuple[int, ...]) -> Tensor:
+    winners, count = _winners(x, out, axes)
     return keep_where(winners, _with_kept_axes(g, x.shape, axes) / count)
 
 
+def _extremum_tangent(t: Tensor, x: Tensor, out: Tensor, axes: tuple[int, ...]) -> Tensor:
+    winners, count = _winners(x, out, axes)
+    return apply(RESHAPE, sum(keep_where(winners, t), axes, keepdims=True) / count, shape=out.shape)
+
+
 def _product_gradient(g: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    return _with_kept_axes(g, x.shape, axes) * conj(_product_of_others(x, axes))
+
+
+def _product_tangent(t: Tensor, x: Tensor, axes: tuple[int, ...], keepdims: bool, dtype: DType) -> Tensor:
+    return sum(t * _product_of_others(cast(x, dtype), axes), axes, keepdims=keepdims)
+
+
+def _product_of_others(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     # The product of the others is had from both sides, since dividing by an element fails at zero.
     last = tuple(range(x.ndim - len(axes), x.ndim))
     moved = moveaxis(x, axes, last)
     rows = reshape(moved, (*moved.shape[: x.ndim - len(axes)], math.prod(x.shape[axis] for axis in axes)))
     along = rows.ndim - 1
     others = _product_before(rows, along) * flip(_product_before(flip(rows, axis=-1), along), axis=-1)
-    return _with_kept_axes(g, x.shape, axes) * conj(moveaxis(reshape(others, moved.shape), last, axes))
+    return moveaxis(reshape(others, moved.shape), last, axes)
 
 
 def _lowest(dtype: DType) -> float:
@@ -54,10 +72,10 @@ def _highest(dtype: DType) -> float:
     return math.inf if dtypes.is_float(dtype) else 1 if dtype.kind == "b" else np.iinfo(dtype).max
 
 
-SUM = Reduction("sum", {"fiu": "{W}{x} + {y}", "b": "{x} | {y}"}, lambda dtype: 0, _sum_gradient)
-PROD = Reduction("prod", "{W}{x} * {y}", lambda dtype: 1, _product_gradient)
-MAX = Reduction("max", MAXIMUM, _lowest, _extremum_gradient, needs_elements=True)
-MIN = Reduction("min", MINIMUM, _highest, _extremum_gradient, needs_elements=True)
+SUM = Reduction("sum", {"fiu": "{W}{x} + {y}", "b": "{x} | {y}"}, lambda dtype: 0, _sum_gradient, LINEAR)
+PROD = Reduction("prod", "{W}{x} * {y}", lambda dtype: 1, _product_gradient, [_product_tangent])
+MAX = Reduction("max", MAXIMUM, _lowest, _extremum_gradient, [_extremum_tangent], needs_elements=True)
+MIN = Reduction("min", MINIMUM, _highest, _extremum_gradient, [_extremum_tangent], needs_elements=True)
 ANY = Reduction("any", "{x} | {y}", lambda dtype: 0, dtype=dtypes.bool_)
 ALL = Reduction("all", "{x} & {y}", lambda dtype: 1, dtype=dtypes.bool_)
 
@@ -161,7 +179,7 @@ def _position_of(name: str) -> Op:
             found = xp.where(missing.any(axis=axis), missing.argmax(axis=axis), found)
         return found.astype(np.int64, copy=False)
 
-    return Op(name, infer=infer, kernel=kernel, examples=[example((3, 4), axis=1)])
+    return Op(name, infer=infer, kernel=kernel, batch=ALONG_AXES, examples=[example((3, 4), axis=1)])
 
 
 _ARGMAX, _ARGMIN = _position_of("argmax"), _position_of("argmin")
@@ -193,26 +211,41 @@ def _product_before(x: Tensor, axis: int) -> Tensor:
     return apply(CUMPROD, _shifted(x, axis, 1, fill=1), axis=axis)
 
 
-def _running_product_gradient(g: Tensor, x: Tensor, out: Tensor, axis: int) -> Tensor:
-    # total[i] = g[i] + x[i + 1] * total[i + 1], solved by doubling, which never divides by an element.
-    total, factor, reach = g, conj(_shifted(x, axis, -1, fill=0)), 1
-    while reach < x.shape[axis]:
-        total = total + factor * _shifted(total, axis, -reach, fill=0)
-        factor = factor * _shifted(factor, axis, -reach, fill=0)
+def _recurrence(total: Tensor, factor: Tensor, axis: int, direction: int) -> Tensor:
+    """Solve y[i] = total[i] + factor[i] * y[i - direction] by doubling, which never divides by an element."""
+    reach = 1
+    while reach < total.shape[axis]:
+        total = total + factor * _shifted(total, axis, direction * reach, fill=0)
+        factor = factor * _shifted(factor, axis, direction * reach, fill=0)
         reach *= 2
-    return total * conj(_shifted(out, axis, 1, fill=1))
+    return total
 
 
-def _running(name: str, vjp: Any) -> Op:
+def _running_product_gradient(g: Tensor, x: Tensor, out: Tensor, axis: int) -> Tensor:
+    return _recurrence(g, conj(_shifted(x, axis, -1, fill=0)), axis, -1) * conj(_shifted(out, axis, 1, fill=1))
+
+
+def _running_product_tangent(t: Tensor, x: Tensor, out: Tensor, axis: int) -> Tensor:
+    return _recurrence(t * _shifted(out, axis, 1, fill=1), x, axis, 1)
+
+
+def _running(name: str, vjp: Any, jvp: Any) -> Op:
     def kernel(xp: Any, x: Any, *, axis: int) -> Any:
         return getattr(xp, name)(x, axis=axis, dtype=dtypes.accumulator(x.dtype)).astype(x.dtype, copy=False)
 
-    examples = [example((2, 5), axis=1)]
-    return Op(name, infer=lambda x, axis: Spec(x.shape, x.dtype), kernel=kernel, vjp=[vjp], examples=examples)
+    return Op(
+        name,
+        infer=lambda x, axis: Spec(x.shape, x.dtype),
+        kernel=kernel,
+        vjp=[vjp],
+        jvp=jvp,
+        batch=ALONG_AXES,
+        examples=[example((2, 5), axis=1), example((0, 2), axis=0)],
+    )
 
 
-CUMSUM: Op = _running("cumsum", lambda g, axis: flip(apply(CUMSUM, flip(g, axis=axis), axis=axis), axis=axis))
-CUMPROD = _running("cumprod", _running_product_gradient)
+CUMSUM: Op = _running("cumsum", lambda g, axis: flip(apply(CUMSUM, flip(g, axis=axis), axis=axis), axis=axis), LINEAR)
+CUMPROD = _running("cumprod", _running_product_gradient, [_running_product_tangent])
 
 
 def _accumulate(op: Op, name: str, x: TensorLike, axis: int | None, dtype: Any, initial: int | None) -> Tensor:

@@ -24,7 +24,8 @@ from tensorrt_lite._base.shapes import (
     replace_axis,
 )
 from tensorrt_lite._core.dispatch import apply, as_tensor
-from tensorrt_lite._core.op import Like, Op, Params, example
+from tensorrt_lite._core.op import ALONG_AXES, BROADCASTS, LINEAR, Like, Op, Params, example
+from tensorrt_lite._core.overwriting import Overwriting, Patch
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.logic import cast
@@ -42,10 +43,36 @@ RESHAPE: Op = Op(
     infer=lambda x, shape: Spec(shape, x.dtype),
     kernel=lambda xp, x, shape: x.reshape(shape),
     vjp=[lambda g, like: apply(RESHAPE, g, shape=like.shape)],
+    jvp=LINEAR,
+    batch=lambda x, shape: apply(RESHAPE, x, shape=(x.shape[0], *shape)),
     view=lambda layout, shape: layout.reshape(shape),
     is_free=True,
-    examples=[example((2, 6), shape=(3, 1, 4))],
+    examples=[example((2, 6), shape=(3, 1, 4)), example((1,), shape=()), example((0, 2), shape=(3, 0))],
 )
+
+
+def batch_size(*inputs: Tensor) -> int:
+    """For batching rules: the length of the first axis, which is 1 in the inputs that the batch shares."""
+    return next((x.shape[0] for x in inputs if x.shape[0] != 1), 1)
+
+
+def unbatched(x: Tensor) -> Tensor:
+    """An input that the batch shares, as each member sees it."""
+    return apply(RESHAPE, x, shape=x.shape[1:])
+
+
+def with_rank(x: Tensor, ndim: int) -> Tensor:
+    """A batch with at least `ndim` axes, so that its members broadcast as they would alone."""
+    return x if x.ndim >= ndim else apply(RESHAPE, x, shape=(x.shape[0], *[1] * (ndim - x.ndim), *x.shape[1:]))
+
+
+def spread(x: Tensor, size: int) -> Tensor:
+    """An input with a member for each of the batch."""
+    return x if x.shape[0] == size else apply(BROADCAST, x, shape=(size, *x.shape[1:]))
+
+
+def spread_all(*inputs: Tensor) -> list[Tensor]:
+    return [spread(x, batch_size(*inputs)) for x in inputs]
 
 
 def reshape(x: TensorLike, /, shape: int | Shape, *, copy: bool | None = None) -> Tensor:
@@ -72,6 +99,8 @@ PERMUTE: Op = Op(
     infer=lambda x, order: Spec(tuple([x.shape[axis] for axis in order]), x.dtype),
     kernel=lambda xp, x, order: x.transpose(order),
     vjp=[lambda g, order: apply(PERMUTE, g, order=_inverse(order))],
+    jvp=LINEAR,
+    batch=lambda x, order: apply(PERMUTE, x, order=(0, *[axis + 1 for axis in order])),
     view=lambda layout, order: layout.permute(order),
     is_free=True,
     examples=[example((2, 3, 4), order=(1, 2, 0))],
@@ -126,11 +155,17 @@ def _infer_broadcast(x: Shaped, *, shape: Shape) -> Spec:
     return Spec(shape, x.dtype)
 
 
-BROADCAST = Op(
+def batch_broadcast(op: Op, x: Tensor, shape: Shape) -> Tensor:
+    return apply(op, with_rank(x, len(shape) + 1), shape=(x.shape[0], *shape))
+
+
+BROADCAST: Op = Op(
     "broadcast_to",
     infer=_infer_broadcast,
     kernel=lambda xp, x, shape: xp.broadcast_to(x, shape),
     vjp=[lambda g: g],
+    jvp=LINEAR,
+    batch=lambda x, shape: batch_broadcast(BROADCAST, x, shape),
     view=lambda layout, shape: layout.broadcast(shape),
     is_free=True,
     examples=[example((3, 1), shape=(2, 3, 4))],
@@ -158,10 +193,13 @@ def _embed(xp: ModuleType, x: Array, *, window: Window, shape: Shape) -> Array:
     return result
 
 
-def _update(xp: ModuleType, x: Array, new: Array, *, window: Window) -> Array:
-    result = x.copy()
-    result[_slices(window)] = new
-    return result
+def _update(xp: ModuleType, x: Array, new: Array, *, window: Window) -> None:
+    x[_slices(window)] = new
+
+
+def _add_to_window(xp: ModuleType, x: Array, new: Array, *, window: Window) -> None:
+    part = x[_slices(window)]
+    part += new
 
 
 def _infer_update(x: Shaped, new: Shaped, *, window: Window) -> Spec:
@@ -169,15 +207,50 @@ def _infer_update(x: Shaped, new: Shaped, *, window: Window) -> Spec:
     return Spec(x.shape, x.dtype)
 
 
+def _of_each(x: Tensor, window: Window) -> Window:
+    return ((0, x.shape[0], 1), *window)
+
+
+def _writing_to_a_window(name: str, overwrite: Any, gradient: Any) -> Op:
+    def batch(x: Tensor, new: Tensor, *, window: Window) -> Tensor:
+        x = spread(x, batch_size(x, new))
+        return apply(op, x, with_rank(new, x.ndim), window=_of_each(x, window))
+
+    op = Overwriting(
+        name,
+        inputs="x new",
+        infer=_infer_update,
+        overwrite=overwrite,
+        touches=lambda x, new, window: math.prod(_window_shape(window)),
+        vjp=[gradient, lambda g, window: apply(COMPACT, apply(SLICE, g, window=window))],
+        batch=batch,
+        examples=[example((3, 4), (2,), window=_WINDOW), example((), (), window=())],
+    )
+    return op
+
+
 _WINDOW = ((1, 2, 1), (3, 2, -2))
 SLICE: Op = Op(
     "slice",
     infer=lambda x, window: Spec(_window_shape(window), x.dtype),
     kernel=lambda xp, x, window: x[_slices(window)],
-    vjp=[lambda g, like, window: apply(EMBED, g, window=window, shape=like.shape)],
+    vjp=[lambda g, window: Patch(ADD_TO_WINDOW, (g,), {"window": window})],
+    jvp=LINEAR,
+    batch=lambda x, window: apply(SLICE, x, window=_of_each(x, window)),
     view=lambda layout, window: layout.slice(window),
     is_free=True,
-    examples=[example((3, 4), window=_WINDOW)],
+    examples=[example((3, 4), window=_WINDOW), example((3,), window=((0, 0, 1),))],
+)
+# The same numbers in a buffer of their own, so that the one beneath a slice is free to be overwritten.
+COMPACT = Op(
+    "compact",
+    infer=lambda x: Spec(x.shape, x.dtype),
+    kernel=lambda xp, x: x.copy(),
+    vjp=[lambda g: g],
+    jvp=LINEAR,
+    batch=BROADCASTS,
+    view=lambda layout: layout,
+    examples=[example((2, 3))],
 )
 # Zeros, but for `x` in a window.
 EMBED: Op = Op(
@@ -185,19 +258,14 @@ EMBED: Op = Op(
     infer=lambda x, window, shape: Spec(shape, x.dtype),
     kernel=_embed,
     vjp=[lambda g, window: apply(SLICE, g, window=window)],
+    jvp=LINEAR,
+    batch=lambda x, window, shape: apply(EMBED, x, window=_of_each(x, window), shape=(x.shape[0], *shape)),
     examples=[example((2, 2), window=_WINDOW, shape=(3, 4))],
 )
-UPDATE: Op = Op(
-    "update_slice",
-    inputs="x new",
-    infer=_infer_update,
-    kernel=_update,
-    vjp=[
-        lambda g, window: apply(UPDATE, g, np.zeros((), g.dtype), window=window),
-        lambda g, window: apply(SLICE, g, window=window),
-    ],
-    examples=[example((3, 4), (2,), window=_WINDOW)],
+UPDATE: Op = _writing_to_a_window(
+    "update_slice", _update, lambda g, window: Patch(UPDATE, (np.zeros((), g.dtype),), {"window": window}, onto=g)
 )
+ADD_TO_WINDOW: Op = _writing_to_a_window("add_to_slice", _add_to_window, lambda g: g)
 
 
 def take_window(x: Tensor, window: Window) -> Tensor:
@@ -224,6 +292,8 @@ ROLL: Op = Op(
     infer=lambda x, shifts: Spec(x.shape, x.dtype),
     kernel=_roll,
     vjp=[lambda g, shifts: apply(ROLL, g, shifts=tuple(-shift for shift in shifts))],
+    jvp=LINEAR,
+    batch=lambda x, shifts: apply(ROLL, x, shifts=(0, *shifts)),
     view=lambda layout, shifts: layout.roll(shifts),
     examples=[example((3, 4), shifts=(1, -2))],
 )
@@ -253,7 +323,9 @@ CONCAT = Op(
     infer=lambda *parts, axis, starts: Spec(replace_axis(parts[0].shape, axis, starts[-1]), parts[0].dtype),
     kernel=lambda xp, *parts, axis, starts: xp.concatenate(parts, axis=axis),
     vjp=[_part_gradient],
-    examples=[example((2, 1), (2, 3), axis=1, starts=(0, 1, 4))],
+    jvp=LINEAR,
+    batch=ALONG_AXES,
+    examples=[example((2, 1), (2, 3), axis=1, starts=(0, 1, 4)), example((0,), (2,), axis=0, starts=(0, 0, 2))],
 )
 
 

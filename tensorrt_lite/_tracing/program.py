@@ -27,7 +27,6 @@ MAX_PULLBACKS = 16
 
 @final
 class _Call(Op):
-    many_outputs = True
     takes_host_scalars = True
 
     def work(self, inputs: Sequence[Any], outputs: Sequence[Any], params: Params) -> int:
@@ -39,6 +38,7 @@ CALL = _Call(
     inputs="*inputs",
     infer=lambda *inputs, stage: stage.graph.outputs,
     kernel=lambda xp, *inputs, stage: stage.executable(inputs),
+    many_outputs=True,
 )
 
 

@@ -57,10 +57,9 @@ class Tracer(Interpreter):
     def symbol_of(self, value: Value) -> Symbol:
         if self.owns(value):
             return value.data  # type: ignore[no-any-return]
-        if isinstance(value.data, Abstract):
-            if not self._outer.is_tracing:
-                raise value.data.misuse()
-        elif value.device is None:
+        if type(value.data) is Symbol and not self._outer.is_tracing:
+            raise value.data.misuse()
+        if value.device is None and not isinstance(value.data, Abstract):
             return Symbol(value, None, self._token, value.data)
         if value not in self.captures:
             self.captures[value] = self.placeholder(value, value.device).data

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import tensorrt_lite as rt
-from tests.examples import CASES, call, sample
+from tests.examples import CASES, call, results, sample
 from tests.programs import elementwise_calls, pointwise, random_program, rows
 
 DTYPES = ["bool", "int8", "uint16", "int32", "int64", "uint64", "float16", "bfloat16", "float32", "float64"]
@@ -45,8 +45,8 @@ def _of_case(case):
         floats = [x for x in xs if x.dtype.kind == "f"]
         with rt.GradientTape() as tape:
             tape.watch(floats)
-            result = call(case, *xs)
-        return [result, *tape.gradient(result, floats, result, "zero")]
+            ys = results(case, *xs)
+        return [*ys, *tape.gradient(ys, floats, ys, "zero")]
 
     return Program(case.name, with_gradient, lambda: sample(case), ulps=64)
 

@@ -12,7 +12,7 @@ from tensorrt_lite._runtime import manager
 from tensorrt_lite._runtime.gpu.backend import CuPyBackend
 from tensorrt_lite._runtime.gpu.streams import MIN_OVERLAPPED_BYTES
 from tests import dry_cupy
-from tests.examples import CASES, call, sample
+from tests.examples import CASES, as_list, is_drawn, outputs, sample
 from tests.gpu.programs import OPS
 from tests.gpu.training import Trainer, on_the_cpu
 from tests.support import assert_close, assert_equal
@@ -50,21 +50,21 @@ def eager_ops(log, dtype):
         case = case.as_dtype(dtype)
         with np.errstate(all="ignore"):
             drawn = zip(sample(case, np.complex128 if dtype.kind == "c" else np.float64), case.inputs, strict=True)
-            arrays = [array.astype(dtype) if isinstance(given, tuple) else array for array, given in drawn]
+            arrays = [array.astype(dtype) if is_drawn(given) else array for array, given in drawn]
         try:
-            expected = tuple(case.op.infer(*arrays, **case.params))
+            expected = [tuple(spec) for spec in as_list(case, case.op.infer(*arrays, **case.params))]
         except TypeError:
             continue
-        if (case.op.name == "scatter_add" and dtype.kind in "biu") or (case.op.name == "astype" and dtype.kind == "c"):
-            continue  # No public function reaches these.
+        if case.op.name == "astype" and dtype.kind == "c":
+            continue  # No public function reaches this.
         tensors = [rt.asarray(array) for array in arrays]
         log.clear()
         try:
-            result = call(case, *tensors)
+            made = outputs(case, *tensors)
             stalls = waits(log)
-            array = result._value.wait()
-            if (array.shape, array.dtype, stalls) != (*expected, 0):
-                problems.append(f"{case.name}: {array.shape} {array.dtype} with {stalls} waits, not {expected}")
+            found = [(array.shape, array.dtype) for array in (result._value.wait() for result in made)]
+            if found != expected or (stalls and not case.op.fails_at_call):
+                problems.append(f"{case.name}: {found} with {stalls} waits, not {expected}")
         except Exception as error:
             problems.append(f"{case.name}: {error!r}"[:300])
     return problems

@@ -1,0 +1,72 @@
+"""Checking what the transforms are given, and keeping a function's writes to it inside."""
+
+from typing import Any
+
+import numpy as np
+
+from tensorrt_lite._base import tree
+from tensorrt_lite._base.shapes import describe
+from tensorrt_lite._base.suggest import choices
+from tensorrt_lite._core.dispatch import copy_value
+from tensorrt_lite._core.tensor import Tensor, wrap
+from tensorrt_lite._ops.creation import asarray
+from tensorrt_lite._ops.views import acts_as_scalar, as_array
+from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
+
+_UNCONNECTED = ("raise", "zero", "none")
+
+
+def check_unconnected(choice: str) -> None:
+    if choice not in _UNCONNECTED:
+        raise ArgumentError(f"unconnected_gradients cannot be {choice!r}. {choices(choice, _UNCONNECTED)}")
+
+
+def tensors_in(name: str, nest: Any) -> tuple[list[Tensor], tree.Structure]:
+    leaves, structure = tree.flatten(nest)
+    for position, leaf in enumerate(leaves):
+        if not isinstance(leaf, Tensor):
+            raise ArgumentTypeError(
+                f"{tree.leaf_paths(structure, name)[position]}: expected a tensor or a variable, got "
+                f"{type(leaf).__name__}. Make it one with asarray before computing with it."
+            )
+    return leaves, structure
+
+
+def as_gradient(name: str, given: Any, like: Any, noun: str = "gradient") -> Tensor:
+    """Check a gradient or a tangent that the user supplies for `like`."""
+    if given is None:
+        raise ArgumentError(f"{name}: expected a {noun} for {describe(like)}, got None.")
+    gradient = wrap(given._value) if isinstance(given, Tensor) else asarray(given, device=like.device)
+    if gradient.shape != like.shape:
+        raise ShapeError(f"{name}: expected a {noun} of shape {like.shape}, got {gradient.shape}.")
+    if gradient.dtype.kind == "c" and like.dtype.kind != "c":
+        raise DTypeError(f"{name}: expected a real {noun} for {describe(like)}, got {gradient.dtype}.")
+    return gradient
+
+
+def check_callable(name: str, f: Any) -> None:
+    if not callable(f):
+        raise ArgumentTypeError(f"{name}: expected a function, got {type(f).__name__}.")
+
+
+def private_handle(leaf: Any) -> Any:
+    """A tensor's double, which can be written to and watched without touching the original."""
+    if type(leaf) is not Tensor:
+        return leaf
+    double = wrap(copy_value(leaf._value))
+    return double if acts_as_scalar(leaf) else as_array(double)
+
+
+def as_argument(leaf: Any) -> Tensor:
+    """A private tensor for an argument. A number becomes a scalar, so that `+=` leaves its other names alone."""
+    if isinstance(leaf, Tensor):
+        return private_handle(leaf)  # type: ignore[no-any-return]
+    tensor = asarray(leaf)
+    return wrap(tensor._value) if isinstance(leaf, float | complex | np.generic) else tensor
+
+
+def keep_writes_inside(argument: Any) -> Any:
+    leaves, structure = tree.flatten(argument)
+    if not any(type(leaf) is Tensor for leaf in leaves):
+        return argument
+    return tree.unflatten(structure, map(private_handle, leaves))

@@ -1,0 +1,228 @@
+"""Forward mode: each value's tangent is computed beside it, and hangs from it as a mark."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, Self, final
+
+from tensorrt_lite._autodiff.arguments import as_gradient, check_unconnected, tensors_in
+from tensorrt_lite._autodiff.backward import backpropagate
+from tensorrt_lite._autodiff.ledger import Holders, Ledger, Page, Recording, add_mark
+from tensorrt_lite._base import dtypes, tree
+from tensorrt_lite._base.shapes import describe
+from tensorrt_lite._core.cell import Cell
+from tensorrt_lite._core.dispatch import apply, copy_value
+from tensorrt_lite._core.interpreter import Interpreter
+from tensorrt_lite._core.op import LINEAR, Op, Params
+from tensorrt_lite._core.scope import Override, Scope, close_scope, open_scope, peek_scope
+from tensorrt_lite._core.tensor import Tensor, wrap
+from tensorrt_lite._core.value import Value
+from tensorrt_lite._ops.arithmetic import add, real
+from tensorrt_lite._ops.creation import full
+from tensorrt_lite._ops.logic import cast
+from tensorrt_lite._ops.reductions import sum_to_shape
+from tensorrt_lite._ops.shaping import BROADCAST
+from tensorrt_lite._ops.variable import Variable
+from tensorrt_lite._ops.views import note_watched
+from tensorrt_lite._runtime.device import Device
+from tensorrt_lite.errors import ArgumentError, DTypeError, GradientCutError, NoGradientError, StateError
+
+
+@final
+class _Tangent:
+    __slots__ = ("__weakref__", "page", "value")
+    reads_output = False
+
+    def __init__(self, page: Page, value: Value) -> None:
+        self.page = page
+        self.value: Value | None = value
+
+    def release(self) -> None:
+        self.value = None
+
+
+@final
+class Tangents:
+    """The tangents of one forward derivative."""
+
+    def __init__(self) -> None:
+        self.page = Page()
+        self.variables: dict[Cell, Value] = {}
+        self.owner: weakref.ref[object] | None = None
+        self._marks = Holders()
+
+    def of(self, value: Value) -> Value | None:
+        for mark in value.marks:
+            if mark.page is self.page:
+                return mark.value  # type: ignore[no-any-return]
+        return None
+
+    def attach(self, value: Value, tangent: Value) -> None:
+        mark = _Tangent(self.page, tangent)
+        add_mark(value, mark)
+        self._marks.add(mark)
+
+    def release(self) -> None:
+        self.page.is_over, self.owner = True, None
+        self._marks.release()
+        self.variables.clear()
+
+
+@final
+class Forward(Interpreter):
+    """Rules run under the parent, so outer transforms see the tangents and inner ones do not."""
+
+    def __init__(self, tangents: Tangents, parent: Interpreter) -> None:
+        super().__init__(parent)
+        self.tangents = tangents
+
+    def apply(self, op: Op, inputs: Sequence[Value], params: Params, device: Device, scope: Scope) -> list[Value]:
+        outputs = self.parent.apply(op, inputs, params, device, scope)
+        if not op.has_gradient:
+            return outputs
+        given = [self.tangents.of(value) if op.differentiates(i) else None for i, value in enumerate(inputs)]
+        if not any(given):
+            return outputs
+        if not any(dtypes.is_differentiable(output.dtype) for output in outputs):
+            self.tangents.page.note_cut(f"a conversion to {outputs[0].dtype}")
+            return outputs
+        with Override(interpreter=self.parent, device=device, placement="silent"):
+            handles = [[value and wrap(value) for value in group] for group in (given, inputs, outputs)]
+            terms = _terms(op, handles[0], handles[1], handles[2], params)
+            for position, output in enumerate(outputs):
+                parts = [term[position] for term in terms if term[position] is not None]
+                if parts and dtypes.is_differentiable(output.dtype):
+                    self.tangents.attach(output, _total(parts, output))
+        return outputs
+
+    def read(self, cell: Cell) -> Value:
+        value = self.parent.read(cell)
+        if (tangent := self.tangents.variables.get(cell)) is not None:
+            self.tangents.attach(value, tangent)
+        return value
+
+    def is_differentiating(self, value: Value) -> bool:
+        return self.tangents.of(value) is not None or self.parent.is_differentiating(value)
+
+    def note_exit(self, value: Value, how: str) -> None:
+        if self.tangents.of(value) is not None:
+            self.tangents.page.note_cut(how)
+        self.parent.note_exit(value, how)
+
+
+def _terms(op: Op, tangents: list[Any], inputs: list[Any], outputs: list[Any], params: Params) -> list[Sequence[Any]]:
+    if op.jvp is LINEAR:
+        operands = [
+            t if t is not None else zeros_for(x) if op.differentiates(position) else x
+            for position, (t, x) in enumerate(zip(tangents, inputs, strict=True))
+        ]
+        return [(apply(op, *operands, **params),)]
+    terms = op.forward(tangents, inputs, outputs, params)
+    if terms is not None:
+        return terms
+    likes = [None if t is None else x for t, x in zip(tangents, inputs, strict=True)]
+    return [transpose(op.name, lambda g: op.backward(g, inputs, outputs, likes, params), outputs, tangents)]
+
+
+def zeros_for(like: Any) -> Tensor:
+    return full(like.shape, 0, dtype=like.dtype, device=peek_scope().device or like.device)
+
+
+def _total(parts: Sequence[Tensor], output: Value) -> Value:
+    total = parts[0]
+    for part in parts[1:]:
+        total = add(total, part)
+    total = cast(real(total) if output.dtype.kind != "c" else total, output.dtype)
+    if total.shape != output.shape:
+        total = apply(BROADCAST, total, shape=output.shape)
+    return total._value if total.device is output.device else copy_value(total._value, output.device)
+
+
+def transpose(
+    name: str, linear: Callable[[list[Any]], Sequence[Any]], likes: Sequence[Any], given: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    """The adjoint of a function that is linear in tensors like `likes`, applied to `given`."""
+    ledger = Ledger(watches_variables=False)
+    probes = [zeros_for(like) if like is not None and dtypes.is_differentiable(like.dtype) else None for like in likes]
+    nodes = [None if probe is None else ledger.watch(probe._value) for probe in probes]
+    try:
+        ledger.is_recording = True
+        with Override(interpreter=Recording(ledger, peek_scope().interpreter)):
+            pairs = [(y, g) for y, g in zip(linear(probes), given, strict=True) if y is not None and g is not None]
+            # A rule may leave the sum over a broadcast to the engine.
+            values = [((y if y.shape == g.shape else sum_to_shape(y, g.shape))._value, g) for y, g in pairs]
+        ledger.is_recording = False
+        for how, site in ledger.page.cuts.items():
+            raise GradientCutError(
+                f"The other mode of {name} is derived from the rule that it has, but that rule is cut by {how} "
+                f"at {site}. Write it with tensor ops."
+            )
+        seeds = [(node, value, g) for value, g in values if (node := ledger.node_of(value)) is not None]
+        return backpropagate(seeds, nodes, release=True)
+    finally:
+        ledger.release()
+
+
+@final
+class ForwardAccumulator:
+    """Computes, as the ops of a `with` block run, their derivatives along `tangents` of `primals`.
+
+    `primals` is a nest of tensors and variables, and `tangents` is nested in the same way. An accumulator
+    around a tape gives products of the Hessian with a vector.
+    """
+
+    def __init__(self, primals: Any, tangents: Any) -> None:
+        leaves, structure = tensors_in("primals", primals)
+        if len(set(map(id, leaves))) != len(leaves):
+            raise ArgumentError("primals: a tensor is listed twice. List it once, with the sum of its tangents.")
+        self._tangents, self._is_open = Tangents(), False
+        self._tangents.owner = weakref.ref(self, lambda _, state=self._tangents: state.release())  # type: ignore[misc]
+        given, paths = tree.flatten_like(structure, tangents, "tangents"), tree.leaf_paths(structure, "")
+        for path, primal, direction in zip(paths, leaves, given, strict=True):
+            if not dtypes.is_differentiable(primal.dtype):
+                raise DTypeError(f"primals{path} is {describe(primal)}, and only inexact numbers have tangents.")
+            tangent = as_gradient(f"tangents{path}", direction, primal, "tangent")
+            value = copy_value(cast(tangent, primal.dtype, tangent.device)._value, primal.device)
+            if isinstance(primal, Variable):
+                self._tangents.variables[primal._cell] = value
+            else:
+                self._tangents.attach(primal._value, value)
+                note_watched(primal)
+
+    def __repr__(self) -> str:
+        return "ForwardAccumulator()"
+
+    def __enter__(self) -> Self:
+        if self._is_open:
+            raise StateError("This accumulator is already at work. To nest accumulators, make a second one.")
+        open_scope(self, interpreter=Forward(self._tangents, peek_scope().interpreter))
+        self._is_open = True
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        close_scope(self, unwinding=kind is not None)
+        self._is_open = False
+
+    def jvp(self, targets: Any, unconnected_gradients: str = "raise") -> Any:
+        """The tangent of each tensor in a nest, during the block or after it.
+
+        For one that does not depend on the primals, `unconnected_gradients` chooses between an error, "zero"
+        and "none".
+        """
+        check_unconnected(unconnected_gradients)
+        leaves, structure = tensors_in("targets", targets)
+        results: list[Tensor | None] = []
+        for path, target in zip(tree.leaf_paths(structure, "targets"), leaves, strict=True):
+            is_variable = isinstance(target, Variable)
+            tangent = self._tangents.variables.get(target._cell) if is_variable else self._tangents.of(target._value)  # type: ignore[attr-defined]
+            if tangent is not None:
+                results.append(wrap(copy_value(tangent)))
+            elif unconnected_gradients == "raise":
+                raise NoGradientError(
+                    f"{path} ({describe(target)}) has no tangent: no op inside the accumulator's block leads to it "
+                    f"from the primals{self._tangents.page.possible_cuts()}. If that is expected, pass "
+                    "unconnected_gradients='zero' or 'none'."
+                )
+            else:
+                zero = unconnected_gradients == "zero"
+                results.append(full(target.shape, 0, dtype=target.dtype, device=target.device) if zero else None)
+        return tree.unflatten(structure, results)

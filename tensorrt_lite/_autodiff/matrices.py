@@ -1,0 +1,122 @@
+"""Whole Jacobians, from the function that multiplies by their transpose."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from tensorrt_lite._autodiff.forward import transpose
+from tensorrt_lite._autodiff.vmap import vmap
+from tensorrt_lite._base import dtypes
+from tensorrt_lite._base.shapes import Shape, describe
+from tensorrt_lite._core.dispatch import copy_value
+from tensorrt_lite._core.scope import Override
+from tensorrt_lite._core.tensor import Tensor, wrap
+from tensorrt_lite._ops.arithmetic import conj
+from tensorrt_lite._ops.creation import eye
+from tensorrt_lite._ops.families import promote
+from tensorrt_lite._ops.logic import cast
+from tensorrt_lite._ops.shaping import broadcast_to, moveaxis, reshape, stack
+from tensorrt_lite.errors import DTypeError, GradientCutError, NoGradientError, TracingError
+
+# From a gradient or None for each target, to one for each source.
+Pullback: TypeAlias = Callable[[list[Tensor | None]], Sequence[Tensor | None]]
+Blocks: TypeAlias = list[list[Tensor | None]]
+
+
+def jacobian_blocks(
+    pullback: Pullback, targets: Sequence[Tensor], sources: Sequence[Tensor], holomorphic: bool
+) -> Blocks:
+    """For each target, its Jacobian by each source."""
+    _check_complex(targets, sources, holomorphic)
+    blocks = None
+    with Override(placement="silent"):
+        if 2 * sum(x.size for x in sources) < sum(y.size for y in targets):
+            blocks = _by_columns(pullback, targets, sources)
+        if blocks is None:
+            alone = [functools.partial(_for_one, pullback, place, len(targets)) for place in range(len(targets))]
+            blocks = [_by_rows(each, y, y.shape, sources) for each, y in zip(alone, targets, strict=True)]
+        return [
+            [_finished(block, y, x, y.shape + x.shape) for block, x in zip(row, sources, strict=True)]
+            for row, y in zip(blocks, targets, strict=True)
+        ]
+
+
+def row_jacobian(pullback: Pullback, target: Tensor, source: Tensor, holomorphic: bool) -> Tensor | None:
+    """The Jacobian of each row of `target` by the same row of `source`, if the rows are independent."""
+    _check_complex([target], [source], holomorphic)
+    with Override(placement="silent"):
+        (block,) = _by_rows(lambda g: pullback([broadcast_to(g, target.shape)]), target, target.shape[1:], [source])
+        return _finished(
+            None if block is None else moveaxis(block, 0, 1), target, source, target.shape + source.shape[1:]
+        )
+
+
+def _check_complex(targets: Sequence[Tensor], sources: Sequence[Tensor], holomorphic: bool) -> None:
+    source = next((x for x in sources if x.dtype.kind == "c"), None)
+    if source is not None and not holomorphic:
+        raise DTypeError(
+            f"jacobian: an input is {describe(source)}, and only a holomorphic function has one complex Jacobian. "
+            "Pass holomorphic=True if this is one. Otherwise use the real and imaginary parts as inputs."
+        )
+    if source is not None and any(dtypes.is_float(y.dtype) for y in targets):
+        raise DTypeError("jacobian: a real result cannot be holomorphic. Use the real and imaginary parts as inputs.")
+
+
+def _for_one(function: Callable[..., Any], place: int, count: int, given: Tensor) -> Any:
+    return function([given if position == place else None for position in range(count)])
+
+
+def _basis(like: Tensor, shape: Shape) -> Tensor:
+    size = math.prod(shape)
+    return reshape(eye(size, dtype=like.dtype, device=like.device), (size, *shape))
+
+
+def _for_each(function: Callable[[Tensor], Sequence[Any]], basis: Tensor) -> list[Any]:
+    if len(basis) != 1:
+        try:
+            return list(vmap(function, randomness="same")(basis))
+        except TracingError:
+            # A custom gradient that computes in NumPy takes one row at a time.
+            if not len(basis):
+                raise
+    rows = [function(row) for row in basis]
+    return [None if column[0] is None else stack(column) for column in zip(*rows, strict=True)]
+
+
+def _by_rows(pullback: Callable[[Tensor], Any], target: Tensor, shape: Shape, sources: Sequence[Tensor]) -> list[Any]:
+    if not dtypes.is_differentiable(target.dtype):
+        return [None] * len(sources)
+    basis = _basis(target, shape)
+    blocks = [
+        None if block is None else conj(block) if block.dtype.kind == "c" else block
+        for block in _for_each(pullback, basis)
+    ]
+    if target.dtype.kind != "c" or all(x.dtype.kind == "c" for x in sources):
+        return blocks
+    # A real source's gradient holds one part of a complex derivative at a time.
+    pairs = zip(blocks, _for_each(pullback, basis * 1j), strict=True)
+    return [part if part is None or part.dtype.kind == "c" else part + 1j * other for part, other in pairs]
+
+
+def _by_columns(pullback: Pullback, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> Blocks | None:
+    """A pass for each input element. None if some rule on the way cannot be transposed."""
+    push = functools.partial(transpose, "a gradient", pullback, targets)
+    try:
+        columns = [
+            _for_each(functools.partial(_for_one, push, place, len(sources)), _basis(x, x.shape))
+            for place, x in enumerate(sources)
+        ]
+    except (GradientCutError, NoGradientError):
+        return None
+    return [
+        [None if blocks[row] is None else moveaxis(blocks[row], 0, -1) for blocks in columns]
+        for row in range(len(targets))
+    ]
+
+
+def _finished(block: Tensor | None, target: Tensor, source: Tensor, shape: Shape) -> Tensor | None:
+    if block is None:
+        return None
+    dtype = promote(dtypes.accumulator(source.dtype), complex) if target.dtype.kind == "c" else source.dtype
+    return wrap(copy_value(cast(reshape(block, shape), dtype)._value, source.device))
