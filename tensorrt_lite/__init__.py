@@ -3,6 +3,7 @@
 `__all__` is the API. Modules whose names start with an underscore are private.
 """
 
+import importlib
 from math import e, inf, nan, pi
 from typing import TYPE_CHECKING
 
@@ -167,21 +168,44 @@ from tensorrt_lite._ops.transcendental import (
 )
 from tensorrt_lite._ops.variable import Variable
 from tensorrt_lite._runtime.device import Device
-from tensorrt_lite._tracing.function import function
-from tensorrt_lite._tracing.program import Program
 
 __version__ = "0.1.0"
 newaxis = None
 
+# These are imported at first use, which keeps `import tensorrt_lite` short. None stands for a submodule.
+_LAZY = {
+    "Program": "_tracing.program",
+    "define_op": "_extension.definition",
+    "fft": None,
+    "function": "_tracing.function",
+    "linalg": None,
+    "load_library": "_extension.library",
+    "recompute_grad": "_autodiff.recompute",
+    "special": None,
+}
+
 if TYPE_CHECKING:
+    from tensorrt_lite import fft, linalg, special
+    from tensorrt_lite._autodiff.recompute import recompute_grad
+    from tensorrt_lite._extension.definition import define_op
+    from tensorrt_lite._extension.library import load_library
+    from tensorrt_lite._tracing.function import function
+    from tensorrt_lite._tracing.program import Program
+
     bfloat16: _dtypes.DType
 else:
 
     def __getattr__(name: str) -> object:
-        # ml_dtypes is imported only by those who use it.
         if name == "bfloat16":
             return _dtypes.as_dtype(name)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = importlib.import_module(f"{__name__}.{_LAZY[name] or name}")
+        globals()[name] = found = getattr(module, name) if _LAZY[name] else module
+        return found
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
 
 
 __all__ = [
@@ -231,6 +255,7 @@ __all__ = [
     "cumulative_sum",
     "current_context",
     "custom_gradient",
+    "define_op",
     "device",
     "devices",
     "divide",
@@ -241,6 +266,7 @@ __all__ = [
     "expand_dims",
     "expm1",
     "eye",
+    "fft",
     "flip",
     "float16",
     "float32",
@@ -270,7 +296,9 @@ __all__ = [
     "jvp",
     "less",
     "less_equal",
+    "linalg",
     "linspace",
+    "load_library",
     "log",
     "log1p",
     "log2",
@@ -307,6 +335,7 @@ __all__ = [
     "ready",
     "real",
     "reciprocal",
+    "recompute_grad",
     "remainder",
     "reshape",
     "roll",
@@ -316,6 +345,7 @@ __all__ = [
     "sign",
     "sin",
     "sinh",
+    "special",
     "sqrt",
     "square",
     "squeeze",

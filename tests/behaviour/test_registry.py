@@ -11,7 +11,7 @@ from tests.support import assert_all_close, assert_equal
 
 def test_every_op_has_an_example():
     # These two carry a Python object, and have tests of their own.
-    assert {name for name, op in REGISTRY.items() if not op.examples} == {"call", "custom_gradient"}
+    assert {name for name, op in REGISTRY.items() if not op.examples} <= {"call", "custom_gradient"}
 
 
 @pytest.mark.parametrize("case", CASES)

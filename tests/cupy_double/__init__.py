@@ -12,7 +12,7 @@ from types import ModuleType
 
 import numpy as np
 
-from . import cuda, errors, memory, nvrtc, pathfinder, routines, runtime, ufuncs
+from . import cuda, errors, fft, linalg, memory, nvrtc, pathfinder, routines, runtime, special, ufuncs
 from .array import Array
 from .machine import Machine
 
@@ -49,8 +49,10 @@ def modules(devices=2, *, device_count_error=None, broken=None):
         "cuda.pathfinder": pathfinder.bind(gpu),
         "cupyx": {},
         "cupyx.scipy": {},
-        "cupyx.scipy.special": ufuncs.special(gpu),
+        "cupyx.scipy.special": special.bind(gpu),
     }
+    for name, members in [*linalg.modules(gpu).items(), *fft.modules(gpu).items()]:
+        contents.setdefault(name, {}).update(members)
     made = {}
     for name, members in contents.items():
         made[name] = ModuleType(name)

@@ -1,4 +1,4 @@
-"""The ufuncs of `cupy` and `cupyx.scipy.special`."""
+"""The ufuncs of `cupy`."""
 
 from functools import partial
 
@@ -52,17 +52,6 @@ def _logical(function, *operands, **options):
     return function(*operands, **options)
 
 
-def _special(name, x, dtype=None, casting=None):
-    import scipy.special  # Slow to import, and most tests never get here.
-
-    x = np.asarray(x, dtype)
-    if x.dtype.kind == "c":
-        raise TypeError(f"Wrong type of arguments for cupyx_scipy_special_{name}")
-    # CuPy takes the first loop that fits among half -> double, float -> float and double -> double.
-    single = np.can_cast(x.dtype, np.float32) and not np.can_cast(x.dtype, np.float16)
-    return getattr(scipy.special, name)(x.astype(np.float32 if single else np.float64))
-
-
 class Ufunc:
     def __init__(self, gpu, name, function, nin):
         self._gpu, self.__name__, self._function, self.nin = gpu, name, function, nin
@@ -104,7 +93,3 @@ def standard(gpu):
         # An alias is the same object as its original.
         made[name] = made.setdefault(model.__name__, Ufunc(gpu, model.__name__, function, model.nin))
     return made
-
-
-def special(gpu):
-    return {name: Ufunc(gpu, name, partial(_special, name), 1) for name in ("erf", "erfc", "expit")}
