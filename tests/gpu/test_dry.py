@@ -12,12 +12,15 @@ from tensorrt_lite._runtime import manager
 from tensorrt_lite._runtime.gpu.backend import CuPyBackend
 from tensorrt_lite._runtime.gpu.streams import MIN_OVERLAPPED_BYTES
 from tests import dry_cupy
+from tests.cupy_double import fft, linalg
 from tests.examples import CASES, as_list, is_drawn, outputs, sample
 from tests.gpu.programs import OPS
 from tests.gpu.training import Trainer, on_the_cpu
 from tests.support import assert_close, assert_equal
 
 DTYPES = ["bool", "uint8", "int32", "int64", "float16", "bfloat16", "float32", "float64", "complex64"]
+# These libraries go round the stubs.
+NEEDS_A_LIBRARY = getattr(fft, "NEEDS_CUFFT", set()) | getattr(linalg, "NEEDS_CUSOLVER", set())
 
 
 def in_child(function, *args):
@@ -46,7 +49,7 @@ def waits(log):
 def eager_ops(log, dtype):
     use_gpu()
     dtype, problems = getattr(rt, dtype), []
-    for case in CASES:
+    for case in (case for case in CASES if case.op.name not in NEEDS_A_LIBRARY):
         case = case.as_dtype(dtype)
         with np.errstate(all="ignore"):
             drawn = zip(sample(case, np.complex128 if dtype.kind == "c" else np.float64), case.inputs, strict=True)
@@ -77,7 +80,7 @@ def test_every_op_has_its_shape_and_dtype_and_never_waits(dtype):
 
 def traced_ops(log):
     use_gpu()
-    for program in OPS:
+    for program in (program for program in OPS if program.name.rpartition("-")[0] not in NEEDS_A_LIBRARY):
         traced, tensors, expected = rt.function(program.function), program.tensors(), program.expected()
         traced(*tensors), traced(*tensors)
         log.clear()
