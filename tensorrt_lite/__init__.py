@@ -75,9 +75,22 @@ from tensorrt_lite._ops.arithmetic import (
     subtract,
     trunc,
 )
+from tensorrt_lite._ops.arranging import (
+    broadcast_arrays,
+    broadcast_shapes,
+    diff,
+    meshgrid,
+    repeat,
+    tile,
+    tril,
+    triu,
+    unstack,
+)
 from tensorrt_lite._ops.creation import (
     arange,
     asarray,
+    empty,
+    empty_like,
     eye,
     from_dlpack,
     full,
@@ -88,7 +101,9 @@ from tensorrt_lite._ops.creation import (
     zeros,
     zeros_like,
 )
+from tensorrt_lite._ops.floating import copysign, nextafter, signbit
 from tensorrt_lite._ops.indexing import scatter_add, take, take_along_axis
+from tensorrt_lite._ops.inspection import __array_namespace_info__, can_cast, finfo, iinfo, isdtype, result_type
 from tensorrt_lite._ops.logic import (
     astype,
     bitwise_and,
@@ -112,7 +127,7 @@ from tensorrt_lite._ops.logic import (
     not_equal,
     where,
 )
-from tensorrt_lite._ops.products import matmul
+from tensorrt_lite._ops.products import matmul, tensordot, vecdot
 from tensorrt_lite._ops.reductions import (
     all,
     any,
@@ -128,6 +143,15 @@ from tensorrt_lite._ops.reductions import (
     sum,
     var,
 )
+from tensorrt_lite._ops.sets import (
+    count_nonzero,
+    isin,
+    nonzero,
+    unique_all,
+    unique_counts,
+    unique_inverse,
+    unique_values,
+)
 from tensorrt_lite._ops.shaping import (
     broadcast_to,
     concat,
@@ -141,6 +165,7 @@ from tensorrt_lite._ops.shaping import (
     squeeze,
     stack,
 )
+from tensorrt_lite._ops.sorting import argsort, searchsorted, sort
 from tensorrt_lite._ops.transcendental import (
     acos,
     acosh,
@@ -170,6 +195,7 @@ from tensorrt_lite._ops.variable import Variable
 from tensorrt_lite._runtime.device import Device
 
 __version__ = "0.1.0"
+__array_api_version__ = "2025.12"
 newaxis = None
 
 # These are imported at first use, which keeps `import tensorrt_lite` short. None stands for a submodule.
@@ -217,6 +243,8 @@ __all__ = [
     "Program",
     "Tensor",
     "Variable",
+    "__array_api_version__",
+    "__array_namespace_info__",
     "abs",
     "acos",
     "acosh",
@@ -226,6 +254,7 @@ __all__ = [
     "arange",
     "argmax",
     "argmin",
+    "argsort",
     "asarray",
     "asin",
     "asinh",
@@ -241,7 +270,10 @@ __all__ = [
     "bitwise_right_shift",
     "bitwise_xor",
     "bool",
+    "broadcast_arrays",
+    "broadcast_shapes",
     "broadcast_to",
+    "can_cast",
     "ceil",
     "check_gradients",
     "clip",
@@ -249,8 +281,10 @@ __all__ = [
     "complex128",
     "concat",
     "conj",
+    "copysign",
     "cos",
     "cosh",
+    "count_nonzero",
     "cumulative_prod",
     "cumulative_sum",
     "current_context",
@@ -258,8 +292,11 @@ __all__ = [
     "define_op",
     "device",
     "devices",
+    "diff",
     "divide",
     "e",
+    "empty",
+    "empty_like",
     "equal",
     "errors",
     "exp",
@@ -267,6 +304,7 @@ __all__ = [
     "expm1",
     "eye",
     "fft",
+    "finfo",
     "flip",
     "float16",
     "float32",
@@ -283,13 +321,16 @@ __all__ = [
     "hessian",
     "hypot",
     "identity_n",
+    "iinfo",
     "imag",
     "inf",
     "int8",
     "int16",
     "int32",
     "int64",
+    "isdtype",
     "isfinite",
+    "isin",
     "isinf",
     "isnan",
     "jacobian",
@@ -314,6 +355,7 @@ __all__ = [
     "maximum",
     "mean",
     "memory_stats",
+    "meshgrid",
     "min",
     "minimum",
     "moveaxis",
@@ -321,7 +363,9 @@ __all__ = [
     "nan",
     "negative",
     "newaxis",
+    "nextafter",
     "nn",
+    "nonzero",
     "not_equal",
     "ones",
     "ones_like",
@@ -337,14 +381,19 @@ __all__ = [
     "reciprocal",
     "recompute_grad",
     "remainder",
+    "repeat",
     "reshape",
+    "result_type",
     "roll",
     "round",
     "scatter_add",
+    "searchsorted",
     "set_default_context",
     "sign",
+    "signbit",
     "sin",
     "sinh",
+    "sort",
     "special",
     "sqrt",
     "square",
@@ -359,13 +408,23 @@ __all__ = [
     "take_along_axis",
     "tan",
     "tanh",
+    "tensordot",
+    "tile",
+    "tril",
+    "triu",
     "trunc",
     "uint8",
     "uint16",
     "uint32",
     "uint64",
+    "unique_all",
+    "unique_counts",
+    "unique_inverse",
+    "unique_values",
+    "unstack",
     "value_and_grad",
     "var",
+    "vecdot",
     "vjp",
     "vmap",
     "where",

@@ -44,6 +44,15 @@ def as_integers(name: str, numbers: Any) -> tuple[int, ...]:
         raise ArgumentTypeError(f"{name}: expected an integer or integers, got {numbers!r}.") from None
 
 
+def as_integer(name: str, what: str, number: Any) -> int:
+    try:
+        return operator.index(number)
+    except TypeError as error:
+        if type(error) is not TypeError:
+            raise
+        raise ArgumentTypeError(f"{name}: expected one integer as {what}, got {number!r}.") from None
+
+
 def as_shape(name: str, shape: Any) -> Shape:
     lengths = as_integers(name, shape)
     if lengths and min(lengths) < 0:
@@ -52,12 +61,7 @@ def as_shape(name: str, shape: Any) -> Shape:
 
 
 def as_axis(name: str, axis: int, ndim: int) -> int:
-    try:
-        axis = operator.index(axis)
-    except TypeError as error:
-        if type(error) is not TypeError:
-            raise
-        raise ArgumentTypeError(f"{name}: expected one integer as the axis, got {axis!r}.") from None
+    axis = as_integer(name, "the axis", axis)
     if not -ndim <= axis < ndim:
         raise AxisError(f"{name}: axis {axis} is out of range for a tensor of {ndim} dimensions.")
     return axis % ndim

@@ -1,24 +1,27 @@
 """Making tensors."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tensorrt_lite._base import dtypes
-from tensorrt_lite._base.shapes import Shape, Shaped, Spec, as_shape, check_broadcasts_to
+from tensorrt_lite._base.shapes import Shape, Shaped, Spec, as_integer, as_shape, broadcast, check_broadcasts_to
 from tensorrt_lite._core.context import resolve_device
 from tensorrt_lite._core.dispatch import COPY, apply, apply_values, as_tensor, copy_value, is_cupy_array, to_value
 from tensorrt_lite._core.op import LINEAR, Op, example
-from tensorrt_lite._core.scope import current_scope
+from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._core.value import Value, WeakFloat
-from tensorrt_lite._ops.families import on_device
-from tensorrt_lite._ops.logic import cast
+from tensorrt_lite._ops.families import on_device, promote
+from tensorrt_lite._ops.gradient_control import STAND_IN
+from tensorrt_lite._ops.logic import cast, where
 from tensorrt_lite._ops.shaping import batch_broadcast, stack
 from tensorrt_lite._ops.views import acts_as_scalar, as_array
 from tensorrt_lite._runtime import dlpack
+from tensorrt_lite._runtime.backend import HostArray, quietly
 from tensorrt_lite._runtime.device import Device
-from tensorrt_lite.errors import ArgumentError, ArgumentTypeError
+from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, ShapeError
 
 DeviceLike = str | Device | None
 
@@ -59,6 +62,18 @@ IOTA = Op(
 
 def iota(shape: Shape, device: Device | None) -> Tensor:
     return apply(IOTA, shape=shape, device=device)
+
+
+def home_of(x: Tensor) -> Device | None:
+    """Where to make the helpers of a function of `x`."""
+    return current_scope().device or x.device
+
+
+def numbers_of(x: Tensor, name: str) -> HostArray:
+    """Wait for numbers that a result's shape depends on. A traced or batched tensor has none, and raises."""
+    if x.device is None and type(data := x._value.data) is np.ndarray:
+        return data
+    return x._on_host(f"{name}, whose result's shape depends on data,", is_deliberate=True)
 
 
 def _holds_tensors(data: Any) -> bool:
@@ -123,8 +138,10 @@ def from_dlpack(x: Any, /, *, device: DeviceLike = None, copy: bool | None = Non
     return as_array(wrap(copy_value(value, target)))
 
 
-def to_device(x: Tensor, device: str | Device, /) -> Tensor:
+def to_device(x: Tensor, device: str | Device, /, *, stream: Any = None) -> Tensor:
     """`x` on another device, under any placement policy. It is `x` itself if it lies there already."""
+    if stream is not None:
+        raise ArgumentError(f"to_device: each device copies on its own streams, so leave out stream={stream!r}.")
     target = resolve_device(device)
     if target is x.device and type(x) is Tensor:
         return x
@@ -149,8 +166,7 @@ def ones(shape: int | Shape, *, dtype: Any = None, device: DeviceLike = None) ->
 
 def full_like(x: TensorLike, /, fill_value: TensorLike, *, dtype: Any = None, device: DeviceLike = None) -> Tensor:
     x = as_tensor(x)
-    home = device or current_scope().device or x.device
-    return full(x.shape, fill_value, dtype=x.dtype if dtype is None else dtype, device=home)
+    return full(x.shape, fill_value, dtype=x.dtype if dtype is None else dtype, device=device or home_of(x))
 
 
 def zeros_like(x: TensorLike, /, *, dtype: Any = None, device: DeviceLike = None) -> Tensor:
@@ -161,24 +177,90 @@ def ones_like(x: TensorLike, /, *, dtype: Any = None, device: DeviceLike = None)
     return full_like(x, 1, dtype=dtype, device=device)
 
 
-def _plain(number: Any) -> Any:
-    return float(number) if isinstance(number, WeakFloat) else number  # type: ignore[arg-type]
+def empty(shape: int | Shape, *, dtype: Any = None, device: DeviceLike = None) -> Tensor:
+    """The same as `zeros`, so that no result depends on what memory held before."""
+    return zeros(as_shape("empty", shape), dtype=dtype, device=device)
+
+
+def empty_like(x: TensorLike, /, *, dtype: Any = None, device: DeviceLike = None) -> Tensor:
+    """The same as `zeros_like`."""
+    return zeros_like(x, dtype=dtype, device=device)
+
+
+def _place_for(ends: Sequence[Any], device: DeviceLike) -> Device | None:
+    """Where a range goes: where it is asked to, or else beside the tensors among its ends."""
+    homes = [home for end in ends if isinstance(end, Tensor) and (home := home_of(end)) is not None]
+    return resolve_device(device) or min(homes, key=lambda home: home.kind == "cpu", default=None)
+
+
+def _as_end(end: Any) -> Any:
+    return end if isinstance(end, int | float | complex | np.generic | None) else as_tensor(end)
+
+
+def _number_in(end: Any) -> Any:
+    if not isinstance(end, Tensor):
+        return float(end) if isinstance(end, WeakFloat) else end  # type: ignore[arg-type]
+    if end.ndim:
+        raise ShapeError(f"arange: expected numbers, or tensors with no axes, got shape {end.shape}.")
+    return numbers_of(end, "arange")[()]
 
 
 def arange(
-    start: float, /, stop: float | None = None, step: float = 1, *, dtype: Any = None, device: DeviceLike = None
+    start: TensorLike, /, stop: TensorLike = None, step: TensorLike = 1, *, dtype: Any = None, device: DeviceLike = None
 ) -> Tensor:
-    if step == 0:
+    """From `start` in steps of `step`, up to but without `stop`.
+
+    The length depends on all three, so tensors among them are waited for. Gradients reach `start` and `step`.
+    """
+    ends = list(map(_as_end, (0, start, step) if stop is None else (start, stop, step)))
+    numbers, home = list(map(_number_in, ends)), _place_for(ends, device)
+    if numbers[2] == 0:
         raise ArgumentError("arange: the step cannot be 0.")
-    return asarray(np.arange(*map(_plain, (start, stop, step)), dtype=dtype), device=device)
+    dtype = None if dtype is None else dtypes.as_dtype(dtype)
+    try:
+        result = asarray(quietly().run(lambda: np.arange(*numbers, dtype=dtype)), device=home)
+    except (ValueError, TypeError) as error:
+        kind = ArgumentError if isinstance(error, ValueError) else ArgumentTypeError
+        raise kind(f"arange: cannot count from {numbers[0]} to {numbers[1]} by {numbers[2]}: {error}.") from None
+    moves = any(isinstance(end, Tensor) and dtypes.is_float(end.dtype) for end in ends[::2])
+    if not moves or not dtypes.is_differentiable(result.dtype):
+        return result
+    with Override(device=result.device):
+        return apply(STAND_IN, result, cast(ends[0] + iota(result.shape, None) * ends[2], result.dtype))
 
 
 def linspace(
-    start: complex, stop: complex, /, num: int, *, dtype: Any = None, device: DeviceLike = None, endpoint: bool = True
+    start: TensorLike,
+    stop: TensorLike,
+    /,
+    num: int,
+    *,
+    dtype: Any = None,
+    device: DeviceLike = None,
+    endpoint: bool = True,
 ) -> Tensor:
+    """`num` evenly spaced values along a new first axis. The ends may be tensors, and gradients reach them."""
+    num, ends = as_integer("linspace", "num", num), [_as_end(start), _as_end(stop)]
     if num < 0:
         raise ArgumentError(f"linspace: num cannot be negative, got {num}.")
-    return asarray(np.linspace(_plain(start), _plain(stop), num, endpoint=endpoint, dtype=dtype), device=device)
+    dtype = None if dtype is None else dtypes.as_dtype(dtype)
+    if not any(isinstance(end, Tensor | WeakFloat) for end in ends):
+        values = quietly().run(np.linspace, start, stop, num, endpoint=endpoint)
+        return asarray(
+            np.floor(values) if dtype is not None and dtype.kind in "iu" else values, dtype=dtype, device=device
+        )
+    kinds = [end.dtype if isinstance(end, Tensor | np.generic) else end.__class__ for end in ends]
+    natural = common if dtypes.is_differentiable(common := promote(*kinds)) else dtypes.float64
+    with Override(device=_place_for(ends, device)):
+        first, last = (asarray(end, dtype=dtypes.accumulator(natural)) for end in ends)
+        places = iota((num, *[1] * len(broadcast("linspace", first.shape, last.shape))), None)
+        step = (last - first) / max(num - bool(endpoint), 1)
+        result = cast(places, dtypes.real_part(step.dtype)) * step + first
+        if endpoint and num > 1:
+            result = where(places == num - 1, last, result)
+        return cast(
+            result // 1 if dtype is not None and dtype.kind in "iu" else result, natural if dtype is None else dtype
+        )
 
 
 def eye(

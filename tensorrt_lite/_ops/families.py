@@ -20,6 +20,7 @@ from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import DTypeError, ScalarOverflowError, ShapeError
 
 # A C expression in `{x}`, `{y}`, ... and the params, or one for each group of dtype kinds ("f", "iu", "b").
+# Under "e" and "V", float16 and bfloat16 may have their own.
 # `{f}` is the suffix of C's math functions, and `{T}` the type that the operands have. `{W}` casts an
 # integer to an unsigned type, in which C defines wrap-around, and leaves a float alone.
 Scalar: TypeAlias = str | Mapping[str, str]
@@ -33,7 +34,8 @@ _WEAK = (int, float, complex)
 def for_kind(scalar: Scalar | None, dtype: DType) -> str | None:
     if scalar is None or isinstance(scalar, str):
         return scalar
-    return scalar.get(dtype.kind) or next((text for kinds, text in scalar.items() if dtypes.kind(dtype) in kinds), None)
+    own = scalar.get("e" if dtype == dtypes.float16 else dtype.kind)
+    return own or next((text for kinds, text in scalar.items() if dtypes.kind(dtype) in kinds), None)
 
 
 class Refusal(NamedTuple):

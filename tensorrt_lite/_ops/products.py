@@ -1,21 +1,25 @@
 """Matrix products."""
 
 import math
+from collections.abc import Sequence
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
 from tensorrt_lite._base import dtypes
-from tensorrt_lite._base.shapes import Shaped, Spec, broadcast, last_two_swapped
+from tensorrt_lite._base.shapes import Shaped, Spec, as_axes, as_axis, as_integer, broadcast, last_two_swapped
 from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.op import Op, example
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._ops.arithmetic import conj
+from tensorrt_lite._ops.inspection import in_dtype, promoted
 from tensorrt_lite._ops.logic import cast
-from tensorrt_lite._ops.shaping import PERMUTE, RESHAPE, unbatched, with_rank
+from tensorrt_lite._ops.reductions import sum
+from tensorrt_lite._ops.shaping import PERMUTE, RESHAPE, moveaxis, unbatched, with_rank
 from tensorrt_lite._runtime.backend import Array
-from tensorrt_lite.errors import ShapeError
+from tensorrt_lite.errors import ArgumentError, ShapeError
 
 
 def _infer(x: Shaped, y: Shaped, *, tf32: bool) -> Spec:
@@ -88,3 +92,49 @@ def matmul(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     else:
         shape = product.shape if len(left) > 1 else (*right[:-2], right[-1])
     return product if product.shape == shape else apply(RESHAPE, product, shape=shape)
+
+
+def grouped(x: Tensor, *groups: Sequence[int]) -> Tensor:
+    """`x` with each group of its axes merged into one."""
+    order = tuple(axis for group in groups for axis in group)
+    shape = tuple(math.prod(x.shape[axis] for axis in group) for group in groups)
+    x = x if order == tuple(range(x.ndim)) else apply(PERMUTE, x, order=order)
+    return x if x.shape == shape else apply(RESHAPE, x, shape=shape)
+
+
+def _paired_axes(x: Tensor, y: Tensor, axes: Any) -> tuple[Sequence[int], Sequence[int]]:
+    if not isinstance(axes, Sequence):
+        count = as_integer("tensordot", "axes", axes)
+        if not 0 <= count <= min(x.ndim, y.ndim):
+            raise ArgumentError(f"tensordot: cannot contract {count} axes of shapes {x.shape} and {y.shape}.")
+        return range(x.ndim - count, x.ndim), range(count)
+    if len(axes) != 2:
+        raise ArgumentError(f"tensordot: expected a count, or the axes of each of the two tensors, got {axes}.")
+    return as_axes("tensordot", axes[0], x.ndim), as_axes("tensordot", axes[1], y.ndim)
+
+
+def tensordot(x1: TensorLike, x2: TensorLike, /, *, axes: int | Sequence[int | Sequence[int]] = 2) -> Tensor:
+    """The sum of products over pairs of axes: those listed, or the last `axes` of `x1` with the first of `x2`."""
+    x, y = promoted("tensordot", x1, x2)
+    left, right = _paired_axes(x, y, axes)
+    if [x.shape[axis] for axis in left] != [y.shape[axis] for axis in right]:
+        raise ShapeError(
+            f"tensordot: axes {tuple(left)} of shape {x.shape} must be as many and as long as axes "
+            f"{tuple(right)} of shape {y.shape}."
+        )
+    rows, columns = ([axis for axis in range(z.ndim) if axis not in used] for z, used in ((x, left), (y, right)))
+    shape = (*[x.shape[axis] for axis in rows], *[y.shape[axis] for axis in columns])
+    return apply(RESHAPE, matmul(grouped(x, rows, left), grouped(y, right, columns)), shape=shape)
+
+
+def vecdot(x1: TensorLike, x2: TensorLike, /, *, axis: int = -1) -> Tensor:
+    """The sum of `conj(x1) * x2` along `axis`, which is counted in each tensor. The other axes broadcast."""
+    x, y = promoted("vecdot", x1, x2)
+    dtype, shapes = x.dtype, (x.shape, y.shape)
+    x, y = (z if as_axis("vecdot", axis, z.ndim) == z.ndim - 1 else moveaxis(z, axis, -1) for z in (x, y))
+    if x.shape[-1] != y.shape[-1]:
+        raise ShapeError(f"vecdot: axis {axis} must be equally long in the shapes {shapes[0]} and {shapes[1]}.")
+    broadcast("vecdot", x.shape, y.shape)
+    wide = dtypes.accumulator(dtype)
+    terms = in_dtype(conj(x) if dtype.kind == "c" else x, wide) * in_dtype(y, wide)
+    return cast(sum(terms, -1, dtype=wide), dtype)

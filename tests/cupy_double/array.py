@@ -55,6 +55,20 @@ def _scan(function):
     return method
 
 
+def _sorting_order(x, axis):
+    if x.ndim > 1 or x.dtype.char not in "fd":
+        return np.argsort(x, axis, kind="stable")
+    # Thrust sorts a vector of floats by its bits, so a NaN whose sign is set comes first.
+    return np.lexsort((x, ~(np.isnan(x) & np.signbit(x))))
+
+
+def _check_sort(x, kind):
+    if kind not in (None, "stable"):
+        raise ValueError("kind can only be None or 'stable'")
+    if is_bfloat16(x.dtype):
+        raise NotImplementedError(f"Sorting arrays with dtype '{x.dtype}' is not supported")
+
+
 class Array:
     __slots__ = ("__weakref__", "_host", "_memory", "_owns")
     __array_priority__ = 100
@@ -175,6 +189,25 @@ class Array:
 
     def squeeze(self, axis=None):
         return self._view(self._host.squeeze(axis))
+
+    def diagonal(self, offset=0, axis1=0, axis2=1):
+        return self._view(self._host.diagonal(offset, axis1, axis2))
+
+    def flatten(self, order="C"):
+        return self.copy(order).ravel(order)
+
+    def sort(self, axis=-1, kind=None):
+        _check_sort(self, kind)
+        if not self.flags.c_contiguous:
+            raise NotImplementedError("Sorting non-contiguous array is not supported.")
+        axis = np.lib.array_utils.normalize_axis_index(axis, self.ndim)
+        kernels.compute(self._gpu, lambda x: np.take_along_axis(x, _sorting_order(x, axis), axis), self, out=self)
+
+    def argsort(self, axis=-1, kind=None):
+        _check_sort(self, kind)
+        source = self.ravel() if axis is None or not self.ndim else self
+        axis = np.lib.array_utils.normalize_axis_index(axis or 0, source.ndim)
+        return kernels.compute(self._gpu, lambda x: _sorting_order(x, axis), source)
 
     def fill(self, value):
         if isinstance(value, Array) and value.ndim:

@@ -109,6 +109,49 @@ def _search(name, gpu, a, axis=None, dtype=None, out=None, keepdims=False):
     return getattr(_array(gpu, a), name)(axis, out, dtype, keepdims)
 
 
+def _sort(gpu, a, axis=-1, kind=None):
+    out = a.flatten() if axis is None else a.copy()
+    out.sort(axis=-1 if axis is None else axis, kind=kind)
+    return out
+
+
+def _searchsorted(gpu, a, v, side="left", sorter=None):
+    if not isinstance(a, gpu.ndarray) or not isinstance(v, gpu.ndarray | int | float | complex):
+        raise NotImplementedError("Only python scalars or ndarrays are supported")
+    if a.ndim != 1:
+        raise ValueError("object too deep, or of too small depth, for desired array")
+    a = a if sorter is None else _take(gpu, a, _array(gpu, sorter))
+    # Any other word means "left".
+    search = partial(np.searchsorted, side="right" if side == "right" else "left")
+    return kernels.compute(gpu, search, a, _asarray(gpu, v))
+
+
+def _triangle(function, gpu, m, k=0):
+    return kernels.compute(gpu, lambda x: function(x, k), _asarray(gpu, m))
+
+
+def _take_along_axis(gpu, a, indices, axis):
+    if indices.dtype.kind not in "iu":
+        raise IndexError("`indices` must be an integer array")
+    a, axis = (a.ravel(), 0) if axis is None else (a, axis)
+    if a.ndim != indices.ndim:
+        raise ValueError("`indices` and `a` must have the same number of dimensions")
+    key = [_generated(gpu, grid) for grid in np.indices(a.shape, sparse=True)]
+    key[np.lib.array_utils.normalize_axis_index(axis, a.ndim)] = indices
+    return a[tuple(key)]
+
+
+def _linspace(gpu, start, stop, num=50, endpoint=True, *, dtype=None):
+    if not (np.isscalar(start) and np.isscalar(stop)):
+        raise NotImplementedError("The double takes no arrays as ends. CuPy does, and waits for the device.")
+    return _generated(gpu, np.linspace(start, stop, num, endpoint, dtype=dtype))
+
+
+def _isclose(gpu, a, b, rtol=1e-05, atol=1e-08, equal_nan=False):
+    close = partial(np.isclose, rtol=rtol, atol=atol, equal_nan=equal_nan)
+    return kernels.compute(gpu, close, _asarray(gpu, a), _asarray(gpu, b))
+
+
 _ROUTINES = {
     "empty": _empty,
     "zeros": lambda gpu, shape, dtype=float, order="C": _zero(gpu, _empty(gpu, shape, dtype, order)),
@@ -149,6 +192,19 @@ _ROUTINES = {
     "concatenate": partial(_join, np.concatenate),
     "stack": partial(_join, np.stack),
     "take": _take,
+    "take_along_axis": _take_along_axis,
+    "diagonal": lambda gpu, a, offset=0, axis1=0, axis2=1: a.diagonal(offset, axis1, axis2),
+    "tri": lambda gpu, N, M=None, k=0, dtype=float: _generated(gpu, np.tri(N, M, k, dtype)),
+    "tril": partial(_triangle, np.tril),
+    "triu": partial(_triangle, np.triu),
+    "tile": lambda gpu, A, reps: kernels.compute(gpu, lambda x: np.tile(x, reps), A),
+    "linspace": _linspace,
+    "outer": lambda gpu, a, b, out=None: gpu.cupy.multiply(a.ravel()[:, None], b.ravel()[None, :], out=out),
+    "isclose": _isclose,
+    "sort": _sort,
+    "argsort": lambda gpu, a, axis=-1, kind=None: a.argsort(axis=axis, kind=kind),
+    "searchsorted": _searchsorted,
+    "count_nonzero": lambda gpu, a, axis=None: kernels.compute(gpu, lambda x: np.count_nonzero(x, axis), a),
     "nonzero": _nonzero,
     "where": _where,
     "matmul": lambda gpu, a, b, /, *, out=None: kernels.matmul(gpu, a, b, out),

@@ -25,6 +25,28 @@ RT_INLINE bf16 rt_to_bf16(f32 x) {
     return (bf16)(x != x ? 0x7FC0u : (bits + 0x7FFFu + (bits >> 16 & 1)) >> 16);
 }
 
+/* The bits of the float that follows x on the way to y. No float is compared, so subnormals are never flushed. */
+#define RT_NEXT_BITS(U, name, infinity)                                                  \
+    RT_INLINE U name(U x, U y) {                                                         \
+        const U sign = (U)1 << (8 * sizeof(U) - 1), size = x & ~sign, goal = y & ~sign;  \
+        if ((size > infinity) | (goal > infinity)) return ~sign;                         \
+        if ((x == y) | ((size | goal) == 0)) return y;                                   \
+        if (size == 0) return (y & sign) | 1;                                            \
+        return (((x ^ y) & sign) == 0) & (size < goal) ? x + 1 : x - 1;                  \
+    }
+RT_NEXT_BITS(u16, rt_next_f16, 0x7C00u)
+RT_NEXT_BITS(u16, rt_next_bf16, 0x7F80u)
+RT_NEXT_BITS(u32, rt_next_f32, 0x7F800000u)
+RT_NEXT_BITS(u64, rt_next_f64, 0x7FF0000000000000ull)
+
+RT_INLINE f32 rt_nextafterf(f32 x, f32 y) { return rt_from_bits(rt_next_f32(rt_bits(x), rt_bits(y))); }
+
+RT_INLINE f64 rt_nextafter(f64 x, f64 y) {
+    union { f64 number; u64 bits; } from = {x}, to = {y};
+    from.bits = rt_next_f64(from.bits, to.bits);
+    return from.number;
+}
+
 RT_INLINE u64 rt_integer_power(u64 base, u64 exponent) {
     u64 result = 1;
     for (; exponent; exponent >>= 1, base *= base)
