@@ -6,15 +6,14 @@ from types import ModuleType
 import numpy as np
 
 from tensorrt_lite._base import dtypes
-from tensorrt_lite._base.shapes import Axes, as_axes, describe
+from tensorrt_lite._base.shapes import Axes, describe
 from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike
-from tensorrt_lite._ops import reductions
+from tensorrt_lite._ops import exponentials, reductions
 from tensorrt_lite._ops.creation import iota
 from tensorrt_lite._ops.families import Elementwise, promote
 from tensorrt_lite._ops.gathering import check_index
-from tensorrt_lite._ops.gradient_control import STOP_GRADIENT
 from tensorrt_lite._ops.logic import cast, keep_where, where
 from tensorrt_lite._ops.shaping import RESHAPE
 from tensorrt_lite._ops.transcendental import erf, exp, log, sqrt, tanh
@@ -61,23 +60,14 @@ def gelu(x: TensorLike, approximate: bool = False) -> Tensor:
     return cast(x * (0.5 + 0.5 * curve), dtype)
 
 
-def _below_peak(name: str, x: Tensor, axis: Axes) -> Tensor:
-    if any(x.shape[position] == 0 for position in as_axes(name, axis, x.ndim)):
-        return x
-    # The shift cancels out, so no gradient needs to flow through it.
-    return x - reductions.max(apply(STOP_GRADIENT, x), axis, keepdims=True)
-
-
 def softmax(x: TensorLike, axis: Axes = -1) -> Tensor:
     x, dtype = _widened("softmax", x)
-    weights = exp(_below_peak("softmax", x, axis))
-    return cast(weights * (1 / reductions.sum(weights, axis, keepdims=True)), dtype)
+    return cast(exponentials.softmax(x, axis), dtype)
 
 
 def log_softmax(x: TensorLike, axis: Axes = -1) -> Tensor:
     x, dtype = _widened("log_softmax", x)
-    shifted = _below_peak("log_softmax", x, axis)
-    return cast(shifted - log(reductions.sum(exp(shifted), axis, keepdims=True)), dtype)
+    return cast(exponentials.log_softmax(x, axis), dtype)
 
 
 def layer_norm(x: TensorLike, weight: TensorLike, bias: TensorLike, eps: float = 1e-5) -> Tensor:
@@ -109,7 +99,7 @@ def cross_entropy(logits: TensorLike, labels: TensorLike) -> Tensor:
             f"cross_entropy: logits of shape {logits.shape} need labels of shape {logits.shape[:-1]}, "
             f"got {labels.shape}."
         )
-    shifted, classes = _below_peak("cross_entropy", logits, -1), logits.shape[-1]
+    shifted, classes = exponentials.below_peak("cross_entropy", logits, -1), logits.shape[-1]
     home = None if labels.device is not None else current_scope().device or shifted.device
     labels = check_index(labels, lowest=0, length=classes, device=home)
     is_label = iota((classes,), shifted.device) == apply(RESHAPE, labels, shape=(*labels.shape, 1))
