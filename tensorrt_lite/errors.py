@@ -20,6 +20,7 @@ __all__ = [
     "GradientCutError",
     "IndexingError",
     "KernelError",
+    "LibraryError",
     "LinAlgError",
     "NoGradientError",
     "OutOfMemoryError",
@@ -85,6 +86,10 @@ class DeviceNotFoundError(PlacementError):
 
 class ConfigError(Error, ValueError):
     """A context's setting, or the file that holds it, is invalid."""
+
+
+class LibraryError(Error, ImportError):
+    """A library of ops cannot be found or loaded."""
 
 
 class StateError(Error, RuntimeError):

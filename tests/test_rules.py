@@ -83,7 +83,7 @@ def test_every_op_has_rules_of_its_own():
 
 @pytest.mark.parametrize(("case", "dtype"), DIFFERENTIABLE)
 def test_derivatives_of_both_modes_match_finite_differences(case, dtype):
-    rt.check_gradients(function_of(case), sample(case, dtype), order=2)
+    rt.check_gradients(function_of(case), sample(case, dtype), order=2, modes=("reverse", "forward"), traced=False)
 
 
 def assert_modes_agree(function, xs):

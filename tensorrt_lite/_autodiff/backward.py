@@ -5,9 +5,9 @@ from operator import attrgetter
 from typing import Any
 
 from tensorrt_lite._autodiff.ledger import Node
-from tensorrt_lite._core.dispatch import apply, apply_placed, copy_value
+from tensorrt_lite._core.dispatch import apply_placed, copy_value, to_value
 from tensorrt_lite._core.op import REGISTRY
-from tensorrt_lite._core.overwriting import Patch
+from tensorrt_lite._core.overwriting import Patch, overwrite
 from tensorrt_lite._core.scope import close_scope, open_scope, peek_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
@@ -128,7 +128,7 @@ def _accumulate(totals: dict[Node, Any], node: Node, gradient: Tensor | Patch, h
 
 
 def _patched(base: Tensor, patch: Patch) -> Value:
-    return apply(patch.op, base, *patch.operands, **patch.params)._value
+    return overwrite(patch.op, base, list(map(to_value, patch.operands)), patch.params, [base])
 
 
 def _fit(gradient: Tensor, node: Node) -> Tensor:

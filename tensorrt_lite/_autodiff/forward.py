@@ -24,17 +24,20 @@ from tensorrt_lite._ops.shaping import BROADCAST
 from tensorrt_lite._ops.variable import Variable
 from tensorrt_lite._ops.views import note_watched
 from tensorrt_lite._runtime.device import Device
-from tensorrt_lite.errors import ArgumentError, DTypeError, GradientCutError, NoGradientError, StateError
+from tensorrt_lite.errors import ArgumentError, DTypeError, Error, GradientCutError, NoGradientError, StateError
 
 
 @final
 class _Tangent:
-    __slots__ = ("__weakref__", "page", "value")
+    """With no value, `problem` says why there is none. That matters only if somebody asks for this tangent."""
+
+    __slots__ = ("__weakref__", "page", "problem", "value")
     reads_output = False
 
-    def __init__(self, page: Page, value: Value) -> None:
+    def __init__(self, page: Page, value: Value | None, problem: Error | None) -> None:
         self.page = page
-        self.value: Value | None = value
+        self.value = value
+        self.problem = problem
 
     def release(self) -> None:
         self.value = None
@@ -50,14 +53,20 @@ class Tangents:
         self.owner: weakref.ref[object] | None = None
         self._marks = Holders()
 
-    def of(self, value: Value) -> Value | None:
+    def mark_on(self, value: Value) -> _Tangent | None:
         for mark in value.marks:
             if mark.page is self.page:
-                return mark.value  # type: ignore[no-any-return]
+                return mark  # type: ignore[no-any-return]
         return None
 
-    def attach(self, value: Value, tangent: Value) -> None:
-        mark = _Tangent(self.page, tangent)
+    def of(self, value: Value) -> Value | None:
+        mark = self.mark_on(value)
+        if mark is not None and mark.problem is not None:
+            raise type(mark.problem)(*mark.problem.args)
+        return None if mark is None else mark.value
+
+    def attach(self, value: Value, tangent: Value | None, problem: Error | None = None) -> None:
+        mark = _Tangent(self.page, tangent, problem)
         add_mark(value, mark)
         self._marks.add(mark)
 
@@ -79,19 +88,25 @@ class Forward(Interpreter):
         outputs = self.parent.apply(op, inputs, params, device, scope)
         if not op.has_gradient:
             return outputs
-        given = [self.tangents.of(value) if op.differentiates(i) else None for i, value in enumerate(inputs)]
-        if not any(given):
+        moving = [op.differentiates(i) and self.tangents.mark_on(value) is not None for i, value in enumerate(inputs)]
+        if not any(moving):
             return outputs
         if not any(dtypes.is_differentiable(output.dtype) for output in outputs):
             self.tangents.page.note_cut(f"a conversion to {outputs[0].dtype}")
             return outputs
         with Override(interpreter=self.parent, device=device, placement="silent"):
-            handles = [[value and wrap(value) for value in group] for group in (given, inputs, outputs)]
-            terms = _terms(op, handles[0], handles[1], handles[2], params)
+            terms: list[Sequence[Any]] = []
+            problem = None
+            try:
+                given = [self.tangents.of(x) if moves else None for x, moves in zip(inputs, moving, strict=True)]
+                tangents, operands, results = ([x and wrap(x) for x in group] for group in (given, inputs, outputs))
+                terms = _terms(op, tangents, operands, results, params)
+            except (NoGradientError, GradientCutError) as error:
+                problem = type(error)(*error.args)
             for position, output in enumerate(outputs):
                 parts = [term[position] for term in terms if term[position] is not None]
-                if parts and dtypes.is_differentiable(output.dtype):
-                    self.tangents.attach(output, _total(parts, output))
+                if (parts or problem) and dtypes.is_differentiable(output.dtype):
+                    self.tangents.attach(output, _total(parts, output) if parts else None, problem)
         return outputs
 
     def read(self, cell: Cell) -> Value:
@@ -101,10 +116,10 @@ class Forward(Interpreter):
         return value
 
     def is_differentiating(self, value: Value) -> bool:
-        return self.tangents.of(value) is not None or self.parent.is_differentiating(value)
+        return self.tangents.mark_on(value) is not None or self.parent.is_differentiating(value)
 
     def note_exit(self, value: Value, how: str) -> None:
-        if self.tangents.of(value) is not None:
+        if self.tangents.mark_on(value) is not None:
             self.tangents.page.note_cut(how)
         self.parent.note_exit(value, how)
 
@@ -124,7 +139,7 @@ def _terms(op: Op, tangents: list[Any], inputs: list[Any], outputs: list[Any], p
 
 
 def zeros_for(like: Any) -> Tensor:
-    return full(like.shape, 0, dtype=like.dtype, device=peek_scope().device or like.device)
+    return full(like.shape, 0, dtype=like.dtype, device=peek_scope().device or getattr(like, "device", None))
 
 
 def _total(parts: Sequence[Tensor], output: Value) -> Value:

@@ -31,5 +31,9 @@ def call_site() -> CallSite:
     return CallSite(frame.f_code.co_filename, frame.f_lineno)
 
 
+def calling_module() -> str:
+    return str(_user_frame()[0].f_globals.get("__name__"))
+
+
 def warn(message: str, category: type[Warning]) -> None:
     warnings.warn(message, category, stacklevel=_user_frame()[1])

@@ -102,6 +102,20 @@ class Layout(NamedTuple):
                 runs.append(Axis(run.length // length, run.stride * length))
         return Layout(tuple(reversed(axes)), self.offset)
 
+    def as_window(self, shape: Shape) -> tuple[Window, tuple[int, ...]] | None:
+        """These elements as a window on a dense buffer of `shape`, and the order that the longer axes take in it."""
+        axes, window, order = self.squeeze().axes, [], []
+        for length, stride, _ in Layout.dense(shape).axes:
+            start = self.offset // stride % length if stride else 0
+            along = [i for i, axis in enumerate(axes) if stride <= abs(axis.stride) < stride * length]
+            count, reach, _ = axes[along[0]] if along else (1, stride, 0)
+            step = reach // stride if stride else 1
+            if len(along) > 1 or step * stride != reach or not 0 <= start + (count - 1) * step < length:
+                return None
+            window.append((start, count, step))
+            order += along
+        return (tuple(window), tuple(order)) if len(order) == len(axes) else None
+
 
 def can_merge(outer: Axis, inner: Axis) -> bool:
     return not outer.shift and not inner.shift and outer.stride == inner.stride * inner.length

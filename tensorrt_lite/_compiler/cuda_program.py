@@ -175,8 +175,9 @@ class CudaProgram:
         return xp.ndarray(layout.shape, buffer.dtype, pointer + start, access.byte_strides)
 
     def _fall_back(self, step: Fallback, slots: list[Array], bases: HostArray, workspace: Any) -> None:
-        operands = [self._view(access, slots, workspace) for access in step.operands]
-        for buffer, array in zip(step.results, run_node(step.node, operands), strict=True):
+        spent = self._plan.take_spent(step, slots)
+        operands = [self._view(access, slots, workspace) for access in step.operands[len(spent) :]]
+        for buffer, array in zip(step.results, run_node(step.node, operands, spent), strict=True):
             # A view of the workspace would be overwritten.
             is_view = 0 <= array.data.ptr - workspace.ptr < self._plan.workspace_bytes
             slot = self._plan.slots[buffer]

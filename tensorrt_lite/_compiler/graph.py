@@ -7,6 +7,7 @@ from typing import Any, final
 
 from tensorrt_lite._base.callsite import CallSite
 from tensorrt_lite._base.shapes import Shaped, describe
+from tensorrt_lite._core import overwriting
 from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._core.value import Abstract
 from tensorrt_lite._runtime.backend import HostArray
@@ -46,10 +47,17 @@ class Node:
     outputs: tuple[Symbol, ...]
     device: Device
     site: CallSite
+    # Whether an earlier program has run this op on the same numbers, and reported any error.
+    has_run: bool = False
+
+    @property
+    def overwrites(self) -> bool:
+        """Whether it is worth trying to reuse the buffer of the first input."""
+        return isinstance(self.op, overwriting.Overwriting) and self.outputs[0].size >= overwriting.MIN_REUSED_SIZE
 
     @property
     def can_fail(self) -> bool:
-        return self.op.can_fail is not None and self.op.can_fail(*self.inputs, **self.params)
+        return not self.has_run and self.op.can_fail is not None and self.op.can_fail(*self.inputs, **self.params)
 
 
 @final

@@ -110,8 +110,9 @@ class Native:
         return np.ndarray(layout.shape, buffer.dtype, slots[slot], start, access.byte_strides)
 
     def _fall_back(self, step: Fallback, slots: list[Any]) -> None:
-        operands = [self._view(access, slots) for access in step.operands]
-        for buffer, array in zip(step.results, run_node(step.node, operands), strict=True):
+        spent = self._plan.take_spent(step, slots)
+        operands = [self._view(access, slots) for access in step.operands[len(spent) :]]
+        for buffer, array in zip(step.results, run_node(step.node, operands, spent), strict=True):
             # A view of the workspace would be overwritten.
             is_safe = array.flags.c_contiguous and not np.may_share_memory(array, slots[0])
             slots[self._plan.slots[buffer]] = array if is_safe else array.copy()

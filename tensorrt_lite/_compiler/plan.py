@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Generic, Protocol, TypeVar, final
+from typing import Any, Generic, Protocol, TypeVar, final
 
 from tensorrt_lite._compiler import memory
 from tensorrt_lite._compiler.lowering import Buffer, Fallback, Lowered
@@ -42,20 +42,40 @@ class Plan(Generic[Launch]):
         self._offsets = {**offsets, **fixed}
 
         last_use = {buffer: number for number, used in enumerate(uses) for buffer in used}
+        self._spent: dict[Fallback, int] = {}
         droppable = set(self.returned) - set(outputs)
         self.stages: list[tuple[list[Launch] | Fallback, list[int]]] = []
         for number, step in enumerate(steps):
             if isinstance(step, Fallback):
                 self.stages.append((step, []))
+                if (
+                    _may_overwrite(step)
+                    and (first := step.operands[0].buffer) in droppable
+                    and last_use[first] == number
+                ):
+                    self._spent[step] = self.slots[first]
             elif self.stages and isinstance(run := self.stages[-1][0], list):
                 run.append(step)
             else:
                 self.stages.append(([step], []))
             self.stages[-1][1].extend(self.slots[x] for x in uses[number] if x in droppable and last_use[x] == number)
 
+    def take_spent(self, step: Fallback, slots: list[Any]) -> list[Any]:
+        """The first operand of `step`, taken out of its slot, if the step may overwrite it. Otherwise nothing."""
+        slot = self._spent.get(step)
+        if slot is None:
+            return []
+        spent, slots[slot] = [slots[slot].reshape(step.operands[0].layout.shape)], None
+        return spent
+
     def place(self, buffer: Buffer, start: int) -> tuple[int, int]:
         """The slot and the byte offset of a buffer's element."""
         return self.slots.get(buffer, 0), self._offsets.get(buffer, 0) + start * buffer.dtype.itemsize
+
+
+def _may_overwrite(step: Fallback) -> bool:
+    buffers = [access.buffer for access in step.operands]
+    return step.node.overwrites and step.operands[0].is_whole and buffers.count(buffers[0]) == 1
 
 
 def _buffers(step: HasArguments | Fallback) -> list[Buffer]:

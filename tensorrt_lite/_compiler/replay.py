@@ -7,15 +7,20 @@ import numpy as np
 
 from tensorrt_lite._compiler.graph import Graph, Node, Symbol
 from tensorrt_lite._core.eager import run_kernel
+from tensorrt_lite._core.overwriting import Overwriting
 from tensorrt_lite._runtime import checks
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._runtime.failures import explain
 
 
-def run_node(node: Node, arrays: Sequence[Array]) -> Sequence[Array]:
+def run_node(node: Node, arrays: Sequence[Array], spent: list[Array] | None = None) -> Sequence[Array]:
+    """If the node `overwrites` an input that is not needed again, `spent` holds that, and `arrays` the others."""
     try:
-        results = run_kernel(node.op, arrays, node.params, node.device)
+        if spent and isinstance(node.op, Overwriting):
+            results: Sequence[Array] = [node.op.on_holdings(spent, arrays, node.params, node.device)]
+        else:
+            results = run_kernel(node.op, arrays, node.params, node.device)
     except Exception as error:
         raise explain(error, node.op.name, node.site) from error.__cause__
     checks.label(node.op.name, node.site)
@@ -38,13 +43,18 @@ class Replay:
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
         graph = self._graph
         if self._constants is None:
-            symbols = {*graph.outputs, *(symbol for node in graph.nodes for symbol in node.inputs)}
-            self._constants = {s: self._device._backend.upload(s.constant) for s in symbols if s.constant is not None}
+            used = {*graph.outputs, *(symbol for node in graph.nodes for symbol in node.inputs)}
+            self._constants = {s: self._device._backend.upload(s.constant) for s in used if s.constant is not None}
         # A Python number is still on the host.
         placed = [self._device._backend.upload(x) if type(x) is np.ndarray else x for x in inputs]
         arrays = self._constants | dict(zip(graph.inputs, placed, strict=True))
         for node in graph.nodes:
-            arrays.update(zip(node.outputs, run_node(node, [arrays[symbol] for symbol in node.inputs]), strict=True))
-            for symbol in self._freed_after[node]:
-                del arrays[symbol]
+            freed, symbols = self._freed_after[node], node.inputs
+            is_spent = node.overwrites and symbols[0] in freed and symbols[0] not in symbols[1:]
+            spent = [arrays.pop(symbols[0])] if is_spent else []
+            arrays.update(
+                zip(node.outputs, run_node(node, [arrays[x] for x in symbols[is_spent:]], spent), strict=True)
+            )
+            for symbol in freed:
+                arrays.pop(symbol, None)
         return [arrays[output] for output in graph.outputs]

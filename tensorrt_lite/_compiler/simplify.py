@@ -86,7 +86,7 @@ class _Rewriter:
             self.known[key] = outputs = tuple(
                 Symbol(like, node.device) for like in (inputs if op is COPY else node.outputs)
             )
-            self.nodes.append(Node(op, inputs, params, outputs, node.device, node.site))
+            self.nodes.append(Node(op, inputs, params, outputs, node.device, node.site, node.has_run))
             self.makers[outputs[0]] = self.nodes[-1]
             if op.view is not None and self.is_one(inputs[0]):
                 self.ones.add(outputs[0])

@@ -91,7 +91,7 @@ def apply_values(
     """Place and run `op` on `values`, which were taken from `operands`."""
     scope = current_scope()
     if device is None:
-        device = scope.device or _choose_device(op, values, params, scope)
+        device = scope.device or choose_device(op, values, params, scope)
     for position, value in enumerate(values):
         if value.device is not device and value.device is not None and op is not COPY:
             _check_policy(op, position, value, device, scope)
@@ -114,12 +114,13 @@ def copy_value(value: Value, device: Device | None = None) -> Value:
     return apply_placed(COPY, [value], {}, device or value.device)[0]  # type: ignore[arg-type]
 
 
-def _choose_device(op: Op, values: Sequence[Value], params: Params, scope: Scope) -> Device:
+def choose_device(op: Op, values: Sequence[Value], params: Params, scope: Scope) -> Device:
     if scope.settings.rules:
         operands = [value.data for value in values]
         if not any(operand.shape or value.device for operand, value in zip(operands, values, strict=True)):
             # An op that creates a tensor is sized by its result.
             spec = op.infer(*operands, **params)
+            spec = spec[0] if op.many_outputs else spec
             size, dtype = int(np.prod(spec.shape)), spec.dtype
         else:
             largest = max(values, key=lambda value: (value.data.size, value.device is not None))

@@ -11,7 +11,7 @@ from tensorrt_lite._base.shapes import Shaped, count_bytes
 from tensorrt_lite._core.cell import Cell, Locked, store_together
 from tensorrt_lite._core.interpreter import Interpreter
 from tensorrt_lite._core.op import Op, Params
-from tensorrt_lite._core.value import Abstract, Value
+from tensorrt_lite._core.value import Abstract, Forgotten, Value
 from tensorrt_lite._runtime import checks, manager
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device, transfer
@@ -34,34 +34,23 @@ class Eager(Interpreter):
     def apply(self, op: Op, inputs: Sequence[Value], params: Params, device: Device, scope: "Scope") -> list[Value]:
         if op.many_outputs:
             inputs = inputs[: op.reads(params)]
-        needs = _unfinished(inputs)
+        needs = unfinished(inputs)
         operands = [value.data for value in inputs]
         specs = op.infer(*operands, **params)
         specs = specs if op.many_outputs else (specs,)
-        settings = scope.settings
-        if scope.cancellations:
-            _check_not_cancelled(op, scope)
-        device._backend.check_usable()
-
-        def compute() -> Sequence[Array]:
-            return run_kernel(op, [arrive(value, device, op) for value in inputs], params, device)
-
         work = op.work(operands, specs, params)
         for value in inputs:
             if value.device is not device and (value.device is not None or device.kind != "cpu"):
                 work = max(work, value.data.size)
-        is_free = not device._backlog and not (needs and any(pending.running for pending in needs))
-        if (work < settings.inline_below and is_free) or on_executor_thread():
-            outputs = _run_here(op, compute, needs, specs, settings)
-        else:
-            outputs = [Pending(spec) for spec in specs]
-            _submit(op.name, compute, needs, outputs, sum(map(count_bytes, (*operands, *specs))), device, scope)
-        values = [Value(output, device) for output in outputs]
-        if settings.execution == "sync":
-            values[0].wait()
-            device._backend.synchronize()
-        elif op.fails_at_call:
-            values[0].wait()
+        # A queued op holds the data and not the values, so that a write can tell who else needs one of those.
+        given = [(value.data, value.device) for value in inputs]
+
+        def compute() -> Sequence[Array]:
+            return run_kernel(op, [arrive(data, source, device, op) for data, source in given], params, device)
+
+        values = execute(op, compute, needs, (operands, specs), work, device, scope)
+        if scope.journal is not None:
+            scope.journal.note(self, op, inputs, params, device, values)
         return values
 
     def read(self, cell: Cell) -> Value:
@@ -89,6 +78,35 @@ class Eager(Interpreter):
 
 
 EAGER = Eager()
+
+
+def execute(
+    op: Op,
+    compute: Callable[[], Sequence[Array]],
+    needs: Sequence[Pending],
+    traffic: tuple[Sequence[Shaped], Sequence[Shaped]],
+    work: int,
+    device: Device,
+    scope: "Scope",
+) -> list[Value]:
+    """Call `compute` here or in the device's queue. `traffic` is what it reads and what it returns."""
+    settings, (operands, specs) = scope.settings, traffic
+    if scope.cancellations:
+        _check_not_cancelled(op, scope)
+    device._backend.check_usable()
+    is_free = not device._backlog and not (needs and any(pending.running for pending in needs))
+    if (work < settings.inline_below and is_free) or on_executor_thread():
+        outputs = _run_here(op, compute, needs, specs, settings)
+    else:
+        outputs = [Pending(spec) for spec in specs]
+        _submit(op.name, compute, needs, outputs, sum(map(count_bytes, (*operands, *specs))), device, scope)
+    values = [Value(output, device) for output in outputs]
+    if settings.execution == "sync":
+        values[0].wait()
+        device._backend.synchronize()
+    elif op.fails_at_call:
+        values[0].wait()
+    return values
 
 
 def _run_here(
@@ -131,19 +149,21 @@ def run_kernel(op: Op, arrays: Sequence[Array], params: Params, device: Device) 
     return (np.asarray(result) if isinstance(result, np.generic) else result,)
 
 
-def arrive(value: Value, device: Device, op: Op) -> Array:
-    """The array of a finished value, on `device`."""
-    array = _array_of(value)
-    if value.device is device or (value.device is None and op.takes_host_scalars and not array.shape):
+def arrive(data: Any, source: Device | None, device: Device, op: Op) -> Array:
+    """The array of a finished value's data, on `device`."""
+    array = data.array if type(data) is Pending else data
+    if source is device or (source is None and op.takes_host_scalars and not array.shape):
         return array
-    return transfer(array, value.device, device)
+    return transfer(array, source, device)
 
 
-def _unfinished(values: Sequence[Value]) -> list[Pending]:
+def unfinished(values: Sequence[Value]) -> list[Pending]:
     """What `values` are still waiting for, have failed on, or are in doubt of."""
     needs = []
     for value in values:
         data = value.data
+        if type(data) is Forgotten:
+            data = value.data = data.recall()
         if type(data) is Pending:
             if data.array is None or (data.doubts and doubts_of([data])):
                 needs.append(data)
@@ -178,7 +198,7 @@ def _submit(
 
 def fail_together(values: Sequence[Value], scope: "Scope") -> Sequence[Value]:
     """The same values, each of which fails if any of them does."""
-    needs = _unfinished(values)
+    needs = unfinished(values)
     if not needs or len(values) == 1:
         return values
     tasks = {pending.running for pending in needs}

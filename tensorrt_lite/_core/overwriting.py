@@ -1,12 +1,22 @@
 """Ops that change a part of their first input, and reuse its buffer when nothing else needs it."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple, final
 
+from tensorrt_lite._core.dispatch import apply_placed
+from tensorrt_lite._core.eager import arrive, execute, unfinished
 from tensorrt_lite._core.op import LINEAR, Op, Params
-from tensorrt_lite._core.tensor import Tensor
+from tensorrt_lite._core.scope import current_scope
+from tensorrt_lite._core.tensor import Tensor, wrap
+from tensorrt_lite._core.value import Value
 from tensorrt_lite._runtime.backend import Array
+from tensorrt_lite._runtime.device import Device
+from tensorrt_lite._runtime.ownership import is_exclusive
+
+# Copying fewer elements is faster than finding out who else needs them.
+MIN_REUSED_SIZE = 1 << 13
 
 
 @final
@@ -26,6 +36,17 @@ class Overwriting(Op):
         self.overwrite(xp, result, *others, **params)
         return result
 
+    def on_holdings(
+        self, holdings: list[Any], others: Sequence[Array], params: Params, device: Device, vouched: Sequence[int] = ()
+    ) -> Array:
+        """Run on the first of `holdings`, in place if `is_exclusive` allows it."""
+        is_ours, backend = is_exclusive(holdings, vouched), device._backend
+        x = arrive(holdings[0], device, device, self)
+        if not is_ours:
+            return backend.run(lambda: self.kernel(backend.xp, x, *others, **params))
+        backend.run(lambda: self.overwrite(backend.xp, x, *others, **params))
+        return x
+
 
 class Patch(NamedTuple):
     """A gradient that is `op(onto, *operands)`. With no `onto` it adds to a few elements, and the rest is zero.
@@ -37,3 +58,41 @@ class Patch(NamedTuple):
     operands: tuple[Any, ...]
     params: Params
     onto: Tensor | None = None
+
+
+def _holders(handle: Tensor) -> int:
+    return sys.getrefcount(handle._value)
+
+
+_HANDLE_ALONE = _holders(wrap(Value(None, None)))
+
+
+def _is_needed_later(handle: Tensor) -> bool:
+    # A tape keeps an op's output from the moment that it is first used.
+    return _holders(handle) > _HANDLE_ALONE or any(mark.reads_output for mark in handle._value.marks)
+
+
+def overwrite(op: Op, target: Tensor, operands: Sequence[Value], params: Params, family: Sequence[Tensor]) -> Value:
+    """`op` on `target` and `operands`. Each of `family`, which includes `target`, is about to get a new value."""
+    scope, device = current_scope(), target.device
+    is_direct = scope.interpreter.recorders is not None and scope.journal is None
+    if not is_direct or not isinstance(op, Overwriting) or target.size < MIN_REUSED_SIZE or _is_needed_later(target):
+        return apply_placed(op, [target._value, *operands], params, device)[0]
+    given_up = [handle._value for handle in family if handle is not target and not _is_needed_later(handle)]
+    inputs = [target._value, *operands]
+    needs = unfinished(inputs)
+    spec = op.infer(*inputs, **params)
+    given = [(value.data, value.device) for value in operands]
+    given_up.insert(0, inputs[0])
+
+    def compute() -> Sequence[Array]:
+        # Only now are the ops that were queued before done with the buffer.
+        others = [arrive(data, source, device, op) for data, source in given]
+        holdings = [value.data for value in given_up]
+        return (op.on_holdings(holdings, others, params, device, [*map(id, holdings), *map(id, needs[:waits])]),)
+
+    waits = int(bool(needs) and needs[0] is inputs[0].data)
+    outputs = execute(op, compute, needs, (operands, [spec]), op.touches(*inputs, **params), device, scope)
+    for recorder in scope.recorders:
+        recorder.record(op, inputs, params, outputs)
+    return outputs[0]

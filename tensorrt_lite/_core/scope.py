@@ -17,6 +17,7 @@ class Scope:
         "cancellations",
         "device",
         "interpreter",
+        "journal",
         "opener",
         "outer",
         "placement",
@@ -30,6 +31,8 @@ class Scope:
     placement: str
     interpreter: Interpreter
     cancellations: tuple[Any, ...]
+    # Told of each op that reaches the bottom of the chain, under `recompute_grad`.
+    journal: Any
     opener: object
     outer: "Scope | None"
     # An op below this size may skip dispatch, if it tells `recorders`. It is 0 when dispatch has a say.
@@ -39,13 +42,13 @@ class Scope:
     def derive_shortcut(self) -> None:
         recorders = self.interpreter.recorders
         has_rules = self.device is None and self.settings.rules
-        is_plain = recorders is not None and not self.cancellations and not has_rules
+        is_plain = recorders is not None and not self.cancellations and not has_rules and self.journal is None
         self.recorders = recorders or ()
         self.shortcut_below = self.settings.inline_below if is_plain else 0
 
 
 _ROOT = Scope()
-_ROOT.device = _ROOT.opener = _ROOT.outer = None
+_ROOT.device = _ROOT.journal = _ROOT.opener = _ROOT.outer = None
 _ROOT.interpreter = EAGER
 _ROOT.cancellations = _ROOT.recorders = ()
 _ROOT.shortcut_below = 0
@@ -73,7 +76,7 @@ def open_scope(opener: object, **changes: Any) -> None:
     # A context brings its own settings, so a broken default config does not stand in its way.
     outer = _scope.get() if "settings" in changes else current_scope()
     scope = Scope()
-    for name in ("settings", "device", "placement", "interpreter", "cancellations"):
+    for name in ("settings", "device", "placement", "interpreter", "cancellations", "journal"):
         setattr(scope, name, changes[name] if name in changes else getattr(outer, name))
     scope.opener, scope.outer = opener, outer
     scope.derive_shortcut()

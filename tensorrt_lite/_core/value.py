@@ -1,9 +1,11 @@
 """The immutable thing that a tensor is a handle to."""
 
+import math
+from collections.abc import Callable
 from typing import Any, final
 
 from tensorrt_lite._base.dtypes import DType
-from tensorrt_lite._base.shapes import Shape
+from tensorrt_lite._base.shapes import Shape, Shaped
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._runtime.executor import Pending
@@ -14,12 +16,12 @@ from tensorrt_lite.errors import TracingError
 class Value:
     """Data and the device that it lies on.
 
-    `data` is an array, a `Pending` or an `Abstract`; each has a shape, a dtype and a size. Python and
-    NumPy data have no device. `marks` holds this value's node on each tape that follows it. No two handles
-    share a `Value`, because tapes and tracers tell their inputs apart by it.
+    `data` is an array, a `Pending`, a `Forgotten` or an `Abstract`; each has a shape, a dtype and a size. Python
+    and NumPy data have no device. `marks` holds this value's node on each tape that follows it, and its tangents.
+    No two handles share a `Value`, because tapes and tracers tell their inputs apart by it.
     """
 
-    __slots__ = ("data", "device", "marks")
+    __slots__ = ("__weakref__", "data", "device", "marks")
 
     def __init__(self, data: Any, device: Device | None, marks: tuple[Any, ...] = ()) -> None:
         self.data = data
@@ -34,9 +36,16 @@ class Value:
     def dtype(self) -> DType:
         return self.data.dtype  # type: ignore[no-any-return]
 
+    def recalled(self) -> Any:
+        """The data, which is computed again if it was forgotten."""
+        data = self.data
+        if type(data) is Forgotten:
+            data = self.data = data.recall()
+        return data
+
     def wait(self) -> Array:
         """Return the array, or raise the error that its op met."""
-        data = self.data
+        data = self.recalled()
         if type(data) is Pending:
             data.wait()
             data.settle(wait=True)
@@ -46,6 +55,25 @@ class Value:
         elif isinstance(data, Abstract):
             raise data.misuse()
         return data
+
+
+@final
+class Forgotten:
+    """Stands in for data that was dropped to save memory. `restore` computes it, and its like, again."""
+
+    __slots__ = ("__weakref__", "data", "dtype", "restore", "shape", "size")
+
+    def __init__(self, like: Shaped, restore: Callable[[], None]) -> None:
+        self.shape = like.shape
+        self.dtype = like.dtype
+        self.size = math.prod(like.shape)
+        self.restore: Callable[[], None] | None = restore
+        self.data: Any = None
+
+    def recall(self) -> Any:
+        if (restore := self.restore) is not None:
+            restore()
+        return self.data
 
 
 class Abstract:

@@ -2,7 +2,7 @@
 
 from tensorrt_lite._base.shapes import Spec
 from tensorrt_lite._core.dispatch import apply
-from tensorrt_lite._core.op import BROADCASTS, Op, example
+from tensorrt_lite._core.op import BROADCASTS, LINEAR, Op, example
 from tensorrt_lite._ops.shaping import spread_all
 
 STOP_GRADIENT = Op(
@@ -26,4 +26,17 @@ STAND_IN: Op = Op(
     batch=lambda *inputs: apply(STAND_IN, *spread_all(*inputs)),
     is_free=True,
     examples=[example((2, 3), (2, 3))],
+)
+
+# The identity. It keeps a compiler from merging what is computed from it with equal, earlier work.
+BARRIER = Op(
+    "barrier",
+    infer=lambda x: Spec(x.shape, x.dtype),
+    kernel=lambda xp, x: x,
+    vjp=[lambda g: g],
+    jvp=LINEAR,
+    batch=BROADCASTS,
+    view=lambda layout: layout,
+    is_free=True,
+    examples=[example((2, 3))],
 )

@@ -17,8 +17,22 @@ from tensorrt_lite._ops.creation import FULL, asarray, iota
 from tensorrt_lite._ops.families import promote
 from tensorrt_lite._ops.gathering import ADD_AT, GATHER, SCATTER, check_index, selected_shape
 from tensorrt_lite._ops.logic import cast, where
-from tensorrt_lite._ops.shaping import RESHAPE, SLICE, moveaxis, reshape, take_window
-from tensorrt_lite._ops.views import Origin, acts_as_scalar, as_array, layout_of, prepare_write, tie, write
+from tensorrt_lite._ops.shaping import ADD_TO_WINDOW, RESHAPE, UPDATE, moveaxis, read_window, reshape, take_window
+from tensorrt_lite._ops.views import (
+    COMPACT,
+    Change,
+    Origin,
+    acts_as_scalar,
+    as_array,
+    check_writable,
+    layout_of,
+    modify,
+    place_in_root,
+    prepare_write,
+    root_of,
+    tie,
+    write,
+)
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, Error, IndexingError, ShapeError
 
 
@@ -161,7 +175,7 @@ def getitem(x: Tensor, key: Any) -> Tensor:
     selection = _select(x, key)
     if not selection.indices:
         if selection.is_element:
-            return apply(RESHAPE, apply(SLICE, x, window=selection.window), shape=())
+            return apply(RESHAPE, read_window(x, selection.window), shape=())
         return _basic_view(x, selection)[0]
     parts = key if isinstance(key, tuple) else (key,)
     scalars = sum(isinstance(part, Tensor) and not _is_mask(part) and acts_as_scalar(part) for part in parts)
@@ -175,8 +189,8 @@ def _view_at(x: Tensor, axis: int, indices: list[Tensor]) -> Tensor:
     positions, axes = tuple(index._value for index in indices), layout_of(x).axes
     layout = Layout(axes[:axis] + axes[axis + len(indices) :])
 
-    def put(old: Value, new: Value, params: Params) -> tuple[Op, list[Value], Params]:
-        return SCATTER, [old, new, *positions], params
+    def put(shape: Shape, new: Value, params: Params) -> Change:
+        return Change(SCATTER, [new, *positions], params)
 
     return tie(apply(GATHER, x, *indices, axis=axis), Origin(x, GATHER, {"axis": axis}, put, layout, positions))
 
@@ -206,19 +220,33 @@ def setitem(x: Tensor, key: Any, new: TensorLike) -> None:
         _put(x, key, source, SCATTER)
 
 
-def _put(x: Tensor, key: Any, source: Tensor, op: Op) -> None:
-    selection = _select(x, key)
-    view, axis = _basic_view(x, selection)
-    shape = selected_shape(view.shape, selection.indices, axis)
+def _fitted(source: Tensor, shape: Shape, name: str) -> Tensor:
+    """What is written, on the current device, in `shape` or with no axes."""
     while source.ndim > len(shape) and source.shape[0] == 1:
         source = apply(RESHAPE, source, shape=source.shape[1:])
-    check_broadcasts_to("setitem" if op is SCATTER else op.name, source.shape, shape)
-    result = apply(FULL, source, shape=shape)
+    check_broadcasts_to(name, source.shape, shape)
+    if source.shape == shape and source.device is current_scope().device:
+        return source
+    return apply(FULL, source, shape=shape if source.shape else ())
+
+
+def _put(x: Tensor, key: Any, source: Tensor, op: Op) -> None:
+    selection, name = _select(x, key), "setitem" if op is SCATTER else op.name
     if selection.indices:
-        result = apply(op, view, result, *selection.indices, axis=axis)
-    elif op is ADD_AT:
-        result = view + result
-    write(view, result._value)
+        view, axis = _basic_view(x, selection)
+        new = _fitted(source, selected_shape(view.shape, selection.indices, axis), name)
+        modify(view, Change(op, [new._value, *[index._value for index in selection.indices]], {"axis": axis}))
+        return
+    new, window = _fitted(source, selection.shape, name), selection.window
+    if root_of(new) is root_of(x):
+        here, there = place_in_root(x), place_in_root(new)
+        if op is SCATTER and here and there and (here := here.slice(window)) and here.squeeze() == there.squeeze():
+            # This ends every `x[key] += y`, whose view has carried the write already.
+            return check_writable(x)
+        new = apply(COMPACT, new)
+    shape = tuple(count for _, count, _ in window)
+    new = apply(RESHAPE, new, shape=shape) if new.shape not in ((), shape) else new
+    modify(x, Change(UPDATE if op is SCATTER else ADD_TO_WINDOW, [new._value], {"window": window}))
 
 
 def add_at(x: Tensor, key: Any, values: TensorLike) -> None:

@@ -24,12 +24,12 @@ from tensorrt_lite._base.shapes import (
     replace_axis,
 )
 from tensorrt_lite._core.dispatch import apply, as_tensor
-from tensorrt_lite._core.op import ALONG_AXES, BROADCASTS, LINEAR, Like, Op, Params, example
+from tensorrt_lite._core.op import ALONG_AXES, LINEAR, Like, Op, Params, example
 from tensorrt_lite._core.overwriting import Overwriting, Patch
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.logic import cast
-from tensorrt_lite._ops.views import Put, as_view, origin_of
+from tensorrt_lite._ops.views import COMPACT, Change, Put, as_view, detached, origin_of
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite.errors import ArgumentError, ShapeError
 
@@ -75,6 +75,10 @@ def spread_all(*inputs: Tensor) -> list[Tensor]:
     return [spread(x, batch_size(*inputs)) for x in inputs]
 
 
+def _put_reshaped(shape: Shape, new: Value, params: Params) -> Change:
+    return Change(RESHAPE, [new], {"shape": shape}, is_partial=False)
+
+
 def reshape(x: TensorLike, /, shape: int | Shape, *, copy: bool | None = None) -> Tensor:
     """The same elements in another shape, in which one length may be -1. A view where NumPy's is."""
     x, wanted = as_tensor(x), as_integers("reshape", shape)
@@ -84,7 +88,7 @@ def reshape(x: TensorLike, /, shape: int | Shape, *, copy: bool | None = None) -
         raise ShapeError(f"reshape: the {x.size} elements of shape {x.shape} cannot take shape {wanted}.")
     if copy:
         return apply(RESHAPE, x, shape=lengths)
-    result = _take_view(x, RESHAPE, lambda old, new, _: (RESHAPE, [new], {"shape": old.shape}), shape=lengths)
+    result = _take_view(x, RESHAPE, _put_reshaped, shape=lengths)
     if copy is False and origin_of(result) is None and (origin_of(x) is not None or x.device is None):
         raise ArgumentError(f"reshape(copy=False): this input cannot take shape {lengths} without a copy.")
     return result
@@ -107,8 +111,8 @@ PERMUTE: Op = Op(
 )
 
 
-def _put_permuted(old: Value, new: Value, params: Params) -> tuple[Op, list[Value], Params]:
-    return PERMUTE, [new], {"order": _inverse(params["order"])}
+def _put_permuted(shape: Shape, new: Value, params: Params) -> Change:
+    return Change(PERMUTE, [new], {"order": _inverse(params["order"])}, is_partial=False)
 
 
 def permute_dims(x: TensorLike, /, axes: Sequence[int]) -> Tensor:
@@ -241,17 +245,6 @@ SLICE: Op = Op(
     is_free=True,
     examples=[example((3, 4), window=_WINDOW), example((3,), window=((0, 0, 1),))],
 )
-# The same numbers in a buffer of their own, so that the one beneath a slice is free to be overwritten.
-COMPACT = Op(
-    "compact",
-    infer=lambda x: Spec(x.shape, x.dtype),
-    kernel=lambda xp, x: x.copy(),
-    vjp=[lambda g: g],
-    jvp=LINEAR,
-    batch=BROADCASTS,
-    view=lambda layout: layout,
-    examples=[example((2, 3))],
-)
 # Zeros, but for `x` in a window.
 EMBED: Op = Op(
     "embed",
@@ -268,8 +261,14 @@ UPDATE: Op = _writing_to_a_window(
 ADD_TO_WINDOW: Op = _writing_to_a_window("add_to_slice", _add_to_window, lambda g: g)
 
 
+def read_window(x: Tensor, window: Window) -> Tensor:
+    return wrap(detached(apply(SLICE, x, window=window)._value, x))
+
+
 def take_window(x: Tensor, window: Window) -> Tensor:
-    return _take_view(x, SLICE, lambda old, new, params: (UPDATE, [old, new], params), window=window)
+    return as_view(
+        x, read_window(x, window), SLICE, {"window": window}, lambda _, new, params: Change(UPDATE, [new], params)
+    )
 
 
 def window_along(shape: Shape, axis: int, start: int, count: int) -> Window:

@@ -5,20 +5,55 @@ live view is taken again. Ops know nothing of this, so tapes and traces see ordi
 """
 
 import functools
+import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from tensorrt_lite._base.layout import Layout
+from tensorrt_lite._base.layout import Layout, Window
+from tensorrt_lite._base.locks import new_lock
+from tensorrt_lite._base.shapes import Shape, Spec
+from tensorrt_lite._core import overwriting
 from tensorrt_lite._core.dispatch import apply_placed, copy_value
-from tensorrt_lite._core.op import Op, Params
+from tensorrt_lite._core.op import BROADCASTS, LINEAR, REGISTRY, Op, Params, example
 from tensorrt_lite._core.scope import peek_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._core.value import Value
 from tensorrt_lite.errors import ArgumentError, GradientCutError
 
-# Given the parent's value, the view's new value and the view's params: the op that gives the parent's new one.
-Put: TypeAlias = Callable[[Value, Value, Params], tuple[Op, list[Value], Params]]
+
+class Change(NamedTuple):
+    """A handle's new value: `op` on the operands, after the old value if `is_partial`. With no op, the operand."""
+
+    op: Op | None
+    operands: Sequence[Value]
+    params: Params
+    is_partial: bool = True
+
+
+# Given the parent's shape, the view's new value and the view's params: how the parent changes.
+Put: TypeAlias = Callable[[Shape, Value, Params], Change]
+
+# Threads that write to different parts of one tensor take turns, or one of the writes would be lost.
+_LOCKS = [new_lock() for _ in range(31)]
+
+# The same numbers in a buffer of their own, so that the one beneath a slice is free to be overwritten.
+COMPACT = Op(
+    "compact",
+    infer=lambda x: Spec(x.shape, x.dtype),
+    kernel=lambda xp, x: x.copy(),
+    vjp=[lambda g: g],
+    jvp=LINEAR,
+    batch=BROADCASTS,
+    examples=[example((2, 3))],
+)
+
+
+class _Views(dict[int, "weakref.ref[Tensor]"]):
+    """A handle's live views, by their ids."""
+
+    # Whether a part of the handle has been written to, as will probably happen again.
+    is_filled = False
 
 
 class Origin(NamedTuple):
@@ -49,13 +84,17 @@ def as_view(parent: TensorLike, view: Tensor, op: Op, params: Params, put: Put |
     return tie(view, Origin(parent, op, params, put, layout))
 
 
+def _views_of(tensor: Tensor) -> _Views:
+    views = getattr(tensor, "_views", None)
+    if views is None:
+        views = tensor._views = _Views()  # type: ignore[attr-defined]
+    return views
+
+
 def tie(view: Tensor, origin: Origin) -> Tensor:
     handle: Any = view
-    handle._origin, parent = origin, origin.parent
-    views = getattr(parent, "_views", None)
-    if views is None:
-        views = parent._views = {}  # type: ignore[attr-defined]
-    key = id(view)
+    handle._origin = origin
+    views, key = _views_of(origin.parent), id(view)
     # A callback in Python would swallow a Ctrl-C that landed in it.
     views[key] = weakref.ref(view, functools.partial(views.pop, key))
     return view
@@ -124,22 +163,87 @@ def prepare_write(tensor: Tensor) -> None:
         view._is_watched = False  # type: ignore[attr-defined]
 
 
-def write(tensor: Tensor, value: Value) -> None:
-    """Give `tensor` a value of its own shape and dtype that no other handle holds."""
+def detached(part: Value, source: Tensor) -> Value:
+    """A slice of `source`. A small one of a tensor that is being filled is copied, so as not to hold its buffer."""
+    root = root_of(source)
+    if not getattr(getattr(root, "_views", None), "is_filled", False) or 4 * part.data.size > root.size:
+        return part
+    return apply_placed(COMPACT, [part], {}, root.device if part.device is None else part.device)[0]
+
+
+def check_writable(tensor: Tensor) -> None:
     while (origin := origin_of(tensor)) is not None:
         if origin.put is None:
             raise ArgumentError(f"The result of {origin.op.name} is a read-only view. Write to its .copy().")
         tensor = origin.parent
-        op, inputs, params = origin.put(tensor._value, value, origin.params)
-        (value,) = apply_placed(op, inputs, params, tensor.device)
-    if value.device is not tensor.device:
-        value = copy_value(value, tensor.device)
+
+
+def place_in_root(tensor: Tensor) -> Layout | None:
+    """Where the elements lie in a dense root, if strides can tell."""
+    view = tensor
+    while (origin := origin_of(view)) is not None:
+        if origin.op.view is None:
+            return None
+        view = origin.parent
+    return layout_of(tensor)
+
+
+def write(tensor: Tensor, value: Value) -> None:
+    """Give `tensor` a value of its own shape and dtype that no other handle holds."""
+    modify(tensor, Change(None, [value], {}, is_partial=False))
+
+
+def modify(tensor: Tensor, change: Change) -> None:
+    """Carry a change of `tensor` to its root, and from there to every live view."""
+    check_writable(tensor)
+    root = root_of(tensor)
+    with _LOCKS[id(root) % len(_LOCKS)]:
+        family = _family(root)
+        if tensor is not root and (direct := _on_the_root(tensor, root, change)) is not None:
+            tensor, change = root, direct
+        while True:
+            op, operands, params, is_partial = change
+            if op is None:
+                (value,) = operands
+            elif is_partial:
+                _views_of(root).is_filled = root.size >= overwriting.MIN_REUSED_SIZE
+                value = overwriting.overwrite(op, tensor, operands, params, family)
+            else:
+                (value,) = apply_placed(op, operands, params, tensor.device)
+            if (origin := origin_of(tensor)) is None:
+                break
+            tensor, change = origin.parent, origin.put(origin.parent.shape, value, origin.params)  # type: ignore[misc]
+        _rebind(family, value if value.device is root.device else copy_value(value, root.device))
+
+
+def _on_the_root(view: Tensor, root: Tensor, change: Change) -> Change | None:
+    """A write to a window of a view as one to a window of the root, which leaves the views between alone."""
+    update, layout = REGISTRY["update_slice"], place_in_root(view)
+    if layout is None or change.op not in (None, update):
+        return None
+    window: Window | None = change.params.get("window")
+    layout = layout if window is None else layout.slice(window)
+    if layout is None or not 0 < math.prod(layout.shape) < root.size or (found := layout.as_window(root.shape)) is None:
+        return None
+    (new,), (window, order) = change.operands, found
+    steps: list[tuple[str, Params]] = []
+    if new.shape and list(order) != sorted(order):
+        steps += [("reshape", {"shape": layout.squeeze().shape}), ("permute_dims", {"order": order})]
+    if new.shape:
+        steps.append(("reshape", {"shape": tuple(count for _, count, _ in window)}))
+    for name, params in steps:
+        (new,) = apply_placed(REGISTRY[name], [new], params, root.device)
+    return Change(update, [new], {"window": window})
+
+
+def _rebind(family: Sequence[Tensor], value: Value) -> None:
     # Every op comes first, so that an error leaves all handles as they were.
-    family, values = _family(tensor), {id(tensor): value}
+    values, scope = {id(family[0]): value}, peek_scope()
     for view in family[1:]:
         parent, op, params, _, _, operands = view._origin  # type: ignore[attr-defined]
-        (values[id(view)],) = apply_placed(op, [values[id(parent)], *operands], params, view.device)
-    interpreter = peek_scope().interpreter
+        (taken,) = apply_placed(op, [values[id(parent)], *operands], params, view.device)
+        # A tape may keep the view's value, which then must not hold the root's buffer.
+        values[id(view)] = detached(taken, parent) if taken.marks and op.name == "slice" else taken
     for handle in family:
-        interpreter.note_write(handle)
+        scope.interpreter.note_write(handle)
         handle._value = values[id(handle)]

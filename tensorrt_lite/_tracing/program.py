@@ -1,28 +1,34 @@
 """A graph that can be called: cut into one compiled op for each stretch on a device, and differentiable."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, final
 
+from tensorrt_lite._autodiff.batching import Batching
 from tensorrt_lite._autodiff.custom import attach_gradient
-from tensorrt_lite._autodiff.tape import GradientTape
+from tensorrt_lite._autodiff.forward import Forward
+from tensorrt_lite._autodiff.ledger import Recording
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.suggest import choices
 from tensorrt_lite._compiler.executable import Executable, kernel_sources
 from tensorrt_lite._compiler.graph import Graph, Node, Symbol
 from tensorrt_lite._compiler.simplify import simplify
 from tensorrt_lite._core.eager import EAGER, fail_together
+from tensorrt_lite._core.interpreter import Interpreter
 from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._core.scope import Override, Scope, current_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.families import Elementwise
+from tensorrt_lite._ops.philox import philox
 from tensorrt_lite._runtime.device import Device
-from tensorrt_lite._tracing.tracer import Tracer, interpret
-from tensorrt_lite.errors import ArgumentError
+from tensorrt_lite._tracing.derived import Derived, batch_of, pullback_of, pushforward_of
+from tensorrt_lite._tracing.tracer import interpret
+from tensorrt_lite.errors import ArgumentError, GradientCutError, NoGradientError
 
 TARGETS = ("c", "cuda")
-MAX_PULLBACKS = 16
+MAX_VARIANTS = 16
 
 
 @final
@@ -43,6 +49,25 @@ CALL = _Call(
 
 
 @final
+class _Variants:
+    """The programs that have been derived from one graph."""
+
+    def __init__(self) -> None:
+        self._lock = new_lock()
+        self._known: dict[Any, tuple[Program, Derived]] = {}
+
+    def call(self, derive: Callable[..., Derived], key: tuple[Any, ...], offered: Sequence[Value]) -> tuple[Sequence[Value], list[bool]]:
+        with self._lock:
+            if key not in self._known:
+                if len(self._known) >= MAX_VARIANTS:
+                    self._known.clear()
+                derived = derive(*key)
+                self._known[key] = Program(derived.graph), derived
+            program, (_, used, flags) = self._known[key]
+        return program._call([offered[place] for place in used], current_scope()), flags
+
+
+@final
 class _Stage:
     """Nodes that run on one device, as one op."""
 
@@ -52,20 +77,28 @@ class _Stage:
         self.size = max(symbol.size for node in graph.nodes for symbol in (*node.inputs, *node.outputs))
         self.executable: Executable | None = None
         self._lock = new_lock()
-        self._pullbacks: dict[Any, tuple[Program, list[int], list[bool]]] = {}
+        self._pullbacks = _Variants()
 
     def __call__(self, values: Sequence[Value], scope: Scope) -> list[Value]:
-        if not scope.recorders or not any(map(scope.interpreter.is_differentiating, values)):
+        if scope.interpreter is EAGER or not any(map(scope.interpreter.is_differentiating, values)):
             return self._run(values, scope)
         count = len(self.graph.outputs)
         outputs = self._keeping_residuals._run(values, scope)
         return attach_gradient(outputs[:count], self._pull_back, values, saved=[*values, *outputs[count:]])
 
     def _run(self, values: Sequence[Value], scope: Scope) -> list[Value]:
+        if scope.interpreter.recorders is None:
+            # This is a tape inside a batch.
+            with Override(interpreter=scope.interpreter.parent):
+                return list(self._alone._call(values, current_scope()))
         if self.executable is None:
             with self._lock:
                 self.executable = self.executable or Executable(self.graph, self.device)
         return EAGER.apply(CALL, values, {"stage": self}, self.device, scope)
+
+    @functools.cached_property
+    def _alone(self) -> "Program":
+        return Program(self.graph)
 
     @functools.cached_property
     def _residuals(self) -> list[Symbol]:
@@ -82,39 +115,16 @@ class _Stage:
         self, upstream: Sequence[Tensor | None], saved: Sequence[Tensor], wanted: tuple[bool, ...]
     ) -> list[Tensor | None]:
         key = (tuple(g is not None for g in upstream), wanted)
-        with self._lock:
-            if key not in self._pullbacks:
-                if len(self._pullbacks) >= MAX_PULLBACKS:
-                    self._pullbacks.clear()
-                self._pullbacks[key] = self._trace_pullback(*key)
-            program, used, has_gradient = self._pullbacks[key]
-        offered = [*saved, *(g for g in upstream if g is not None)]
-        gradients = iter(program._call([offered[position]._value for position in used], current_scope()))
-        return [wrap(next(gradients)) if has else None for has in has_gradient]
+        derive = functools.partial(pullback_of, self.graph, self._residuals, self.device)
+        outputs, flags = self._pullbacks.call(derive, key, [x._value for x in (*saved, *upstream) if x is not None])
+        gradients = iter(outputs)
+        return [wrap(next(gradients)) if has else None for has in flags]
 
-    def _trace_pullback(
-        self, present: Sequence[bool], wanted: Sequence[bool]
-    ) -> tuple["Program", list[int], list[bool]]:
-        graph, tracer = self.graph, Tracer(EAGER)
-        seeded = [output for output, has in zip(graph.outputs, present, strict=True) if has]
-        groups = [
-            [tracer.placeholder(x, self.device) for x in group] for group in (graph.inputs, self._residuals, seeded)
-        ]
-        inputs, residuals, upstream = groups
-        sources = [wrap(value) if want else None for value, want in zip(inputs, wanted, strict=True)]
-        with Override(interpreter=tracer):
-            with GradientTape() as tape:
-                tape.watch(sources)
-                outputs = interpret(graph, inputs, dict(zip(self._residuals, residuals, strict=True)))
-            targets = [wrap(value) for value, has in zip(outputs, present, strict=True) if has]
-            gradients = tape.gradient(targets, sources, list(map(wrap, upstream)), "none")
-        backward = tracer.finish([tracer.symbol_of(g._value) for g in gradients if g is not None], self.device)
-        positions = {value.data: position for position, value in enumerate([*inputs, *residuals, *upstream])}
-        return (
-            Program(backward),
-            [positions[symbol] for symbol in backward.inputs],
-            [g is not None for g in gradients],
-        )
+
+def _has_only_tapes_and_batches(interpreter: Interpreter) -> bool:
+    while isinstance(interpreter, Recording | Batching):
+        interpreter = interpreter.parent
+    return interpreter is EAGER
 
 
 def _cut_into_stages(graph: Graph) -> list[_Stage]:
@@ -146,6 +156,7 @@ class Program:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._stages = _cut_into_stages(graph)
+        self._batches, self._pushforwards = _Variants(), _Variants()
 
     @functools.cached_property
     def graph(self) -> Graph:
@@ -162,8 +173,16 @@ class Program:
         return [source for stage in self._stages for source in kernel_sources(stage.graph, target)]
 
     def _call(self, inputs: Sequence[Value], scope: Scope) -> Sequence[Value]:
-        if scope.interpreter.recorders is None:
-            return interpret(self._graph, inputs)
+        interpreter = scope.interpreter
+        if interpreter.recorders is None:
+            if isinstance(interpreter, Batching) and not interpreter.is_tracing:
+                return self._call_for_batch(inputs, interpreter)
+            if isinstance(interpreter, Forward) and not interpreter.is_tracing:
+                # Op by op, a missing rule spoils only the tangents that need it.
+                with contextlib.suppress(NoGradientError, GradientCutError):
+                    return self._call_with_tangents(inputs, interpreter)
+            if len(self._stages) != 1 or self._stages[0].graph is not self._graph or not _has_only_tapes_and_batches(interpreter):
+                return interpret(self._graph, inputs)
         if len(self._stages) == 1 and self._stages[0].graph is self._graph:
             return self._stages[0](inputs, scope)
         values = dict(zip(self._graph.inputs, inputs, strict=True))
@@ -174,3 +193,29 @@ class Program:
             witnesses.append(outputs[0])
         results = [values[output] for output in self._graph.outputs]
         return fail_together([*results, *witnesses], scope)[: len(results)]
+
+    @functools.cached_property
+    def _draws(self) -> bool:
+        return any(node.op is philox for node in self._graph.nodes)
+
+    def _call_for_batch(self, inputs: Sequence[Value], inside: Batching) -> Sequence[Value]:
+        wholes = list(map(inside.whole_of, inputs))
+        with Override(interpreter=inside.parent):
+            if not any(wholes) and not self._draws:
+                return self._call(inputs, current_scope())
+            key = inside.batch, tuple(whole is not None for whole in wholes)
+            offered = [whole or value for whole, value in zip(wholes, inputs, strict=True)]
+            outputs, flags = self._batches.call(functools.partial(batch_of, self._graph), key, offered)
+        return [inside.member_of(output) if has else output for output, has in zip(outputs, flags, strict=True)]
+
+    def _call_with_tangents(self, inputs: Sequence[Value], forward: Forward) -> Sequence[Value]:
+        given = list(map(forward.tangents.of, inputs))
+        with Override(interpreter=forward.parent):
+            if not any(given):
+                return self._call(inputs, current_scope())
+            key, offered = (tuple(t is not None for t in given),), [*inputs, *filter(None, given)]
+            outputs, flags = self._pushforwards.call(functools.partial(pushforward_of, self._graph), key, offered)
+        moving = [output for output, has in zip(outputs, flags, strict=False) if has]
+        for output, tangent in zip(moving, outputs[len(flags) :], strict=True):
+            forward.tangents.attach(output, tangent)
+        return outputs[: len(flags)]

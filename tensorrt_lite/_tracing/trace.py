@@ -10,7 +10,7 @@ from tensorrt_lite._core.cell import Locked
 from tensorrt_lite._core.scope import Scope
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._core.value import Value
-from tensorrt_lite._ops.views import acts_as_scalar, origin_of, prepare_write, root_of, write
+from tensorrt_lite._ops.views import acts_as_scalar, check_writable, origin_of, prepare_write, root_of, write
 from tensorrt_lite._tracing.arguments import Arguments
 from tensorrt_lite._tracing.floats import TracedFloat
 from tensorrt_lite._tracing.guards import Slot, is_replaceable, slot_of
@@ -151,7 +151,8 @@ class Trace:
         handles, numbers = match
         interpreter = scope.interpreter
         for place, _ in self._writes:
-            _check_writable(handles[place])
+            # Before any state has changed.
+            check_writable(handles[place])
             prepare_write(handles[place])
         with self._lock:
             inputs = gather(self._sources, handles, numbers, interpreter)
@@ -168,14 +169,6 @@ class Trace:
         for (store, holder, key), kind, source in self._stores:
             store(holder, key, handles[source] if kind == "handle" else numbers[source] if kind == "number" else source)
         return self._results.build(outputs[: self._first_cell_output], handles, numbers, arguments)
-
-
-def _check_writable(tensor: Tensor) -> None:
-    """Raise the error of a read-only view before any state has changed."""
-    while (origin := origin_of(tensor)) is not None:
-        if origin.put is None:
-            write(tensor, tensor._value)
-        tensor = origin.parent
 
 
 def _roots_written(recording: Recording) -> list[int]:

@@ -52,7 +52,7 @@ class Tracer(Interpreter):
         return Value(self._inputs[-1], device)
 
     def owns(self, value: Value) -> bool:
-        return type(value.data) is Symbol and value.data.trace is self._token
+        return type(value.recalled()) is Symbol and value.data.trace is self._token
 
     def symbol_of(self, value: Value) -> Symbol:
         if self.owns(value):
@@ -75,7 +75,10 @@ class Tracer(Interpreter):
         if op is CUSTOM_GRADIENT and not isinstance(params["pullback"], _TracedPullback):
             pullback = _TracedPullback(self, params["pullback"], params["results"], params["sources"], device)
             inputs, params = [*inputs, *pullback.take_captures()], params | {"pullback": pullback}
-        return [Value(x, device) for x in self._add(op, [self.symbol_of(value) for value in inputs], params, device)]
+        outputs = [Value(x, device) for x in self._add(op, list(map(self.symbol_of, inputs)), params, device)]
+        if scope.journal is not None:
+            scope.journal.note(self, op, inputs, params, device, outputs)
+        return outputs
 
     def read(self, cell: Cell) -> Value:
         if self._outer.is_tracing:
@@ -122,6 +125,10 @@ class Tracer(Interpreter):
 
     def note_copy(self, cell: Cell, destination: Device) -> None:
         self.copied_cells[cell] = destination
+
+    def note_all_have_run(self) -> None:
+        for node in self._nodes:
+            node.has_run = True
 
     def needed_by(self, outputs: Sequence[Symbol]) -> Graph:
         """The graph of `outputs` alone, without the other ops that can fail."""

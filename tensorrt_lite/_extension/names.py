@@ -1,0 +1,62 @@
+"""Which names users' ops have taken, and from which modules."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from tensorrt_lite._base.locks import new_lock
+from tensorrt_lite._core.op import CATALOGUES
+from tensorrt_lite._ops import declare_all
+from tensorrt_lite.errors import ArgumentError
+
+
+class Entry(NamedTuple):
+    op: Any
+    module: str
+
+
+DEFINED: dict[str, Entry] = {}
+CATALOGUES.append(lambda: list(DEFINED))
+
+_lock = new_lock()
+# The ops of the library that is being loaded.
+_staged: ContextVar[dict[str, Entry] | None] = ContextVar("tensorrt_lite.staged", default=None)
+
+
+def _check_free(name: str, module: str) -> None:
+    # A module that runs again, as a notebook's cell does, replaces its own ops.
+    if name in DEFINED and DEFINED[name].module != module:
+        raise ArgumentError(f"define_op: {DEFINED[name].module} has an op named {name!r} already. Choose another name.")
+
+
+def register(name: str, entry: Entry) -> None:
+    if name in declare_all():
+        raise ArgumentError(f"define_op: {name!r} is the name of a built-in op. Choose another name.")
+    staged = _staged.get()
+    if staged is not None and name in staged:
+        raise ArgumentError(f"define_op: this library defines {name!r} twice.")
+    with _lock:
+        _check_free(name, entry.module)
+        (DEFINED if staged is None else staged)[name] = entry
+
+
+@contextlib.contextmanager
+def all_or_none() -> Iterator[dict[str, Entry]]:
+    """Hold back the ops that a block defines, and register them if it ends well."""
+    staged: dict[str, Entry] = {}
+    token, known = _staged.set(staged), set(sys.modules)
+    try:
+        yield staged
+        with _lock:
+            for name, entry in staged.items():
+                _check_free(name, entry.module)
+            DEFINED.update(staged)
+    except BaseException:
+        # These have to run again at the next attempt, or their ops would be missing.
+        for module in {entry.module for entry in staged.values()} - known:
+            sys.modules.pop(module, None)
+        raise
+    finally:
+        _staged.reset(token)
