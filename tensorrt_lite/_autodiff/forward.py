@@ -230,7 +230,8 @@ class ForwardAccumulator:
             is_variable = isinstance(target, Variable)
             tangent = self._tangents.variables.get(target._cell) if is_variable else self._tangents.of(target._value)  # type: ignore[attr-defined]
             if tangent is not None:
-                results.append(wrap(copy_value(tangent)))
+                # With its marks, so that outer transforms know it even after their blocks.
+                results.append(wrap(Value(tangent.data, tangent.device, tangent.marks)))
             elif unconnected_gradients == "raise":
                 raise NoGradientError(
                     f"{path} ({describe(target)}) has no tangent: no op inside the accumulator's block leads to it "

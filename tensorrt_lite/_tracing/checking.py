@@ -163,7 +163,9 @@ class _Check:
             if excess.size:
                 index = np.unravel_index(excess.argmax(), excess.shape)
                 where = label.replace("{}", _position(index))
-                complaints.append((excess[index], f"{where} is {claimed[index]:.9g}, eager code gives {right[index]:.9g}"))
+                complaints.append(
+                    (excess[index], f"{where} is {claimed[index]:.9g}, eager code gives {right[index]:.9g}")
+                )
         self._fail(complaints, "traced derivative")
 
     def against_differences(self, modes: Sequence[str], random: "np.random.Generator") -> None:
@@ -178,7 +180,9 @@ class _Check:
                 if "forward" in modes:
                     claims["forward mode gives"] = self._pushed(position, direction)
                 for claim, analytic, excess, numeric in self._compare(claims, position, direction):
-                    complaints.append((excess, f"{name}{label}: {claim} {analytic:.9g}, finite differences give {numeric:.9g}"))
+                    complaints.append(
+                        (excess, f"{name}{label}: {claim} {analytic:.9g}, finite differences give {numeric:.9g}")
+                    )
         self._fail(complaints, "derivative")
 
     def _with_input(self, position: int, x: Tensor) -> list[Tensor]:
@@ -190,7 +194,9 @@ class _Check:
         triples = zip(self.host_weights, [np.isfinite(y.numpy()) for y in outputs], tangents, strict=True)
         return sum(float(np.vdot(weight[finite], tangent.numpy()[finite]).real) for weight, finite, tangent in triples)
 
-    def _compare(self, claims: dict[str, float], position: int, direction: HostArray) -> list[tuple[str, float, float, float]]:
+    def _compare(
+        self, claims: dict[str, float], position: int, direction: HostArray
+    ) -> list[tuple[str, float, float, float]]:
         """The claims that are wrong, each with its excess and the slope that it was measured against."""
         for step in STEPS:
             numeric, rounding = self._slope(position, direction, step)
@@ -198,7 +204,9 @@ class _Check:
             claims = {claim: x for claim, x in claims.items() if not abs(x - numeric) <= tolerance < math.inf}
             if not claims:
                 break
-        return [(claim, x, max(float(_excess(x, numeric, tolerance)), 1 + 1e-9), numeric) for claim, x in claims.items()]
+        return [
+            (claim, x, max(float(_excess(x, numeric, tolerance)), 1 + 1e-9), numeric) for claim, x in claims.items()
+        ]
 
     def _slope(self, position: int, direction: HostArray, step: float) -> tuple[float, float]:
         """The slope of the weighted outputs, and a bound on what rounding adds to it."""

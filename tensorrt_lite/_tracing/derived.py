@@ -37,7 +37,9 @@ def pullback_of(
     """From the inputs, the residuals and the `present` outputs' gradients, to the `wanted` inputs' gradients."""
     tracer = Tracer(EAGER)
     seeded = [output for output, has in zip(graph.outputs, present, strict=True) if has]
-    inputs, known, upstream = ([tracer.placeholder(x, device) for x in group] for group in (graph.inputs, residuals, seeded))
+    inputs, known, upstream = (
+        [tracer.placeholder(x, device) for x in group] for group in (graph.inputs, residuals, seeded)
+    )
     sources = [wrap(value) if want else None for value, want in zip(inputs, wanted, strict=True)]
     with Override(interpreter=tracer):
         with GradientTape() as tape:

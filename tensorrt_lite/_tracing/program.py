@@ -56,7 +56,9 @@ class _Variants:
         self._lock = new_lock()
         self._known: dict[Any, tuple[Program, Derived]] = {}
 
-    def call(self, derive: Callable[..., Derived], key: tuple[Any, ...], offered: Sequence[Value]) -> tuple[Sequence[Value], list[bool]]:
+    def call(
+        self, derive: Callable[..., Derived], key: tuple[Any, ...], offered: Sequence[Value]
+    ) -> tuple[Sequence[Value], list[bool]]:
         with self._lock:
             if key not in self._known:
                 if len(self._known) >= MAX_VARIANTS:
@@ -181,7 +183,11 @@ class Program:
                 # Op by op, a missing rule spoils only the tangents that need it.
                 with contextlib.suppress(NoGradientError, GradientCutError):
                     return self._call_with_tangents(inputs, interpreter)
-            if len(self._stages) != 1 or self._stages[0].graph is not self._graph or not _has_only_tapes_and_batches(interpreter):
+            if (
+                len(self._stages) != 1
+                or self._stages[0].graph is not self._graph
+                or not _has_only_tapes_and_batches(interpreter)
+            ):
                 return interpret(self._graph, inputs)
         if len(self._stages) == 1 and self._stages[0].graph is self._graph:
             return self._stages[0](inputs, scope)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import final
 
-from tensorrt_lite._autodiff.custom import CUSTOM_GRADIENT, Pullback, with_zeros
+from tensorrt_lite._autodiff.custom import CUSTOM_GRADIENT, with_zeros
 from tensorrt_lite._base.callsite import call_site
 from tensorrt_lite._base.dtypes import INEXACT_KINDS
 from tensorrt_lite._base.shapes import Shaped, describe
@@ -73,8 +73,9 @@ class Tracer(Interpreter):
 
     def apply(self, op: Op, inputs: Sequence[Value], params: Params, device: Device, scope: Scope) -> list[Value]:
         if op is CUSTOM_GRADIENT and not isinstance(params["pullback"], _TracedPullback):
-            pullback = _TracedPullback(self, params["pullback"], params["results"], params["sources"], device)
-            inputs, params = [*inputs, *pullback.take_captures()], params | {"pullback": pullback}
+            saved_from = len(params["results"]) + params["sources"] + params["strays"]
+            pullback = _TracedPullback(self, params, inputs[saved_from:], device)
+            inputs, params = [*inputs[:saved_from], *pullback.take_captures()], params | {"pullback": pullback}
         outputs = [Value(x, device) for x in self._add(op, list(map(self.symbol_of, inputs)), params, device)]
         if scope.journal is not None:
             scope.journal.note(self, op, inputs, params, device, outputs)
@@ -170,17 +171,17 @@ def interpret(graph: Graph, inputs: Sequence[Value], known: dict[Symbol, Value] 
 class _TracedPullback:
     """A custom gradient as a graph. The values that its Python function closed over are saved inputs."""
 
-    def __init__(
-        self, outer: Tracer, pullback: Pullback, specs: Sequence[Shaped], sources: int, device: Device
-    ) -> None:
-        tracer = Tracer(outer)
+    def __init__(self, outer: Tracer, params: Params, saved: Sequence[Value], device: Device) -> None:
+        tracer, specs = Tracer(outer), params["results"]
         upstream = [tracer.placeholder(spec, device) for spec in specs]
         self._specs = specs
         self._captures: list[Value] = []
         self._problem: str | None = None
         try:
             with Override(interpreter=tracer, device=device, placement="silent"):
-                gradients = pullback([wrap(value) for value in upstream], (), (True,) * sources)
+                gradients = params["pullback"](
+                    list(map(wrap, upstream)), list(map(wrap, saved)), (True,) * params["sources"]
+                )
                 outputs = [tracer.symbol_of(g._value) for g in gradients if g is not None]
         except Exception as error:
             # It matters only if somebody asks for this gradient.

@@ -164,3 +164,26 @@ def copies_and_sharing(log):
 def test_copies_overlap_and_sharing_is_ordered():
     routes = [["h2d", False], ["d2d", True], ["peer", False], ["peer", True], ["d2h", False]]
     assert in_child(copies_and_sharing) == routes
+
+
+def writes(log):
+    use_gpu()
+    x, row = rt.zeros((64, 256)), rt.ones(256)
+
+    def moves():
+        before = x._value.wait().data.ptr
+        x[1], x[2:4, ::2], x[np.array([5, 6])] = row, 2.0, row
+        return x._value.wait().data.ptr != before
+
+    def moves_once(holder):
+        before = x._value.wait().data.ptr
+        x[1] = row
+        return x._value.wait().data.ptr != before
+
+    inner = x[1:-1].T
+    shared = [moves_once(hold()) for hold in (x.copy, inner.copy, lambda: x.cupy(copy=False), x.__dlpack__)]
+    return moves(), shared
+
+
+def test_a_write_reuses_the_buffer_unless_it_is_shared():
+    assert in_child(writes) == [False, [True] * 4]
