@@ -1,3 +1,5 @@
+import copy
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -6,9 +8,11 @@ from scipy import stats
 
 import tensorrt_lite as rt
 from tensorrt_lite._ops.philox import philox
+from tensorrt_lite.errors import ArgumentError, NoGradientError
+from tensorrt_lite.numpy import random as dropin
 from tensorrt_lite.random import _default_generator, default_rng
 from tests.behaviour.test_gradients import eager_and_traced
-from tests.support import assert_close, assert_equal
+from tests.support import assert_all_close, assert_close, assert_equal
 
 COUNT = 20_000
 # The seeds are fixed, so a test of fit cannot fail by chance from one run to the next.
@@ -120,6 +124,33 @@ def test_gradients_reach_a_distributions_parameters():
         lambda rng: rng.integers(257, dtype=rt.uint8),
         lambda rng: rng.integers(2, dtype=rt.float32),
         lambda rng: rng.normal(np.zeros(3), size=2),
+        lambda rng: rng.normal(0, [1, -1]),
+        lambda rng: rng.integers([0, 3], 3),
+        lambda rng: rng.integers([0.5], 3),
+        lambda rng: rng.integers([1, 257], dtype=rt.uint8),
+        lambda rng: rng.exponential(-1),
+        lambda rng: rng.exponential(1j),
+        lambda rng: rng.gamma(1, dtype=rt.int8),
+        lambda rng: rng.beta(0, 1),
+        lambda rng: rng.dirichlet([[1, 1]]),
+        lambda rng: rng.poisson(np.nan),
+        lambda rng: rng.poisson([1e19]),
+        lambda rng: rng.binomial(2.5, 0.5),
+        lambda rng: rng.binomial(2, 1.5),
+        lambda rng: rng.choice(0),
+        lambda rng: rng.choice(2.5),
+        lambda rng: rng.choice(["a", "b"]),
+        lambda rng: rng.choice(3, 4, replace=False),
+        lambda rng: rng.choice(2, p=[0.5, 0.6]),
+        lambda rng: rng.choice(2, p=[1.5, -0.5]),
+        lambda rng: rng.choice(3, p=[0.5, 0.5]),
+        lambda rng: rng.choice(2, 2, False, [1, 0]),
+        lambda rng: rng.permutation([1, 2], axis=1),
+        lambda rng: rng.permuted([1, 2], out=rt.zeros(3)),
+        lambda rng: rng.shuffle((1, 2)),
+        lambda rng: rng.multivariate_normal([0, 0], np.eye(3)),
+        lambda rng: rng.multivariate_normal([0], [[1]], method="qr"),
+        lambda rng: rng.spawn(-1),
     ],
 )
 def test_a_refused_draw_does_not_move_the_stream(misuse):
@@ -127,3 +158,99 @@ def test_a_refused_draw_does_not_move_the_stream(misuse):
     with pytest.raises(rt.errors.Error):
         misuse(rng)
     assert_equal(rng.random(), default_rng(9).random())
+
+
+def other_draws(rng, rate, weights):
+    rows = rt.reshape(rt.arange(12), (3, 4))
+    return [
+        *(rng.exponential(rate, 2), rng.laplace(rate), rng.gamma(weights, rate), rng.standard_t(rate, 3)),
+        *(rng.dirichlet(weights, 2), rng.poisson(rate * weights), rng.binomial(9, weights), rng.integers([1, 5], 9)),
+        *(rng.choice(rows, 4, p=weights), rng.choice(10**9, 2, False), rng.permuted(rows, axis=1), rng.permutation(5)),
+        *(rng.multivariate_normal(weights, rate * rt.eye(3)), rng.spawn(2)[1].random()),
+    ]
+
+
+def test_every_kind_of_draw_is_the_same_traced_and_on_every_device():
+    reference, rng, traced = default_rng(10), default_rng(10), rt.function(other_draws)
+    for make, rate in [(other_draws, 2.0), (traced, 30.0), (traced, 0.5), (traced, 7.0)]:
+        with rt.device("cpu:0"):
+            expected = other_draws(reference, rate, rt.asarray([0.2, 0.5, 0.3]))
+        assert_all_close(make(rng, rate, rt.asarray([0.2, 0.5, 0.3])), expected, ulps=64)
+    assert traced.trace_count <= 2
+
+
+def test_a_draw_goes_where_its_parameters_lie():
+    with rt.Context(rt.current_context().device, placement="explicit", logical_cpus=2):
+        rng, p = default_rng(11), rt.asarray([0.25, 0.75], device="cpu:1")
+        made = [rng.gamma([1, 2], p), rng.poisson(p), rng.binomial([3, 4], p), rng.choice([5, 6], p=p)]
+        made += [rng.integers(0, p.astype(rt.int64) + 2), rng.permuted(p), rng.multivariate_normal(p, np.eye(2))]
+        made += [rng.beta(1, 2, device="cpu:1"), rng.permutation([1, 2], device="cpu:1")]
+    assert {str(x.device) for x in made} == {"cpu:1"}
+
+
+@eager_and_traced
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda rng, x: rng.poisson(x),
+        lambda rng, x: rng.gamma(x),
+        lambda rng, x: rng.choice(2, p=x),
+        lambda rng, x: rng.integers(0, x.astype(rt.int64)),
+        lambda rng, x: rng.multivariate_normal([0, 0], x * rt.eye(2)),
+    ],
+)
+def test_a_bad_parameter_in_a_tensor_fails_the_result(run, draw):
+    with pytest.raises(ArgumentError):
+        run(draw)(default_rng(12), rt.asarray([2.0, -1])).numpy()
+
+
+def test_a_discrete_draw_refuses_a_parameter_that_is_being_differentiated():
+    rng, p = default_rng(13), rt.asarray([0.5, 0.5])
+    for draw in (rng.poisson, lambda p: rng.binomial(3, p), lambda p: rng.choice(2, p=p)):
+        with pytest.raises(NoGradientError, match="stop_gradient"):
+            rt.grad(lambda p, draw=draw: (p * draw(p)).sum())(p)
+        with pytest.raises(NoGradientError, match="stop_gradient"):
+            rt.jvp(draw, (p,), (p,))
+    assert_equal(rt.grad(lambda p: (p + rng.poisson(rt.stop_gradient(p))).sum())(p), [1.0, 1])
+
+
+def test_shuffling_writes_in_place_and_permuting_does_not():
+    rows = np.arange(24).reshape(2, 12)
+    expected, tensor, array, items = (
+        default_rng(14).permutation(rows, 1),
+        rt.asarray(rows),
+        rows.copy(),
+        rows[0].tolist(),
+    )
+    assert sorted(expected[0].tolist()) == items != expected[0].tolist()
+    default_rng(14).permuted(tensor)[...] = 0
+    for shuffled, axis in [(tensor[:], -1), (array, 1), (items, 0)]:
+        default_rng(14).shuffle(shuffled, axis)
+    assert [tensor.tolist(), array.tolist(), items] == [expected.tolist(), expected.tolist(), expected[0].tolist()]
+    assert default_rng(14).permuted(rows, axis=1, out=tensor) is tensor
+    assert_equal(rt.sort(tensor), rows)
+    assert not (tensor[1] - tensor[0] == 12).all()
+
+
+@pytest.mark.parametrize("make", [default_rng, dropin.RandomState])
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda rng: pickle.loads(pickle.dumps(rng))])
+def test_a_duplicate_goes_on_alone_from_the_same_place(make, duplicate):
+    rng = make([15, 2**70])
+    rng.random()
+    other = duplicate(rng)
+    assert type(other) is type(rng)
+    assert_equal(other.random(3), rng.random(3))
+
+
+def test_the_drop_in_draws_from_the_default_generator():
+    rng = default_rng(16)
+    rt.random.seed(16)
+    assert_equal(dropin.rand(2, 3), rng.random((2, 3)))
+    assert_equal(dropin.randint(2, 9, 4), rng.integers(2, 9, 4))
+    state, traced = dropin.get_state(), rt.function(lambda: dropin.randn(2))
+    first, second = traced(), traced()
+    assert_all_close([first, second], [rng.standard_normal(2), rng.standard_normal(2)])
+    dropin.set_state(state)
+    assert_close(dropin.normal(size=2), first)
+    dropin.seed(17)
+    assert_equal(_default_generator().poisson(3, 5), dropin.RandomState(17).poisson(3, 5))
