@@ -202,10 +202,12 @@ newaxis = None
 _LAZY = {
     "Program": "_tracing.program",
     "define_op": "_extension.definition",
+    "einsum": "_ops.einsum",
     "fft": None,
     "function": "_tracing.function",
     "linalg": None,
     "load_library": "_extension.library",
+    "pad": "_ops.padding",
     "recompute_grad": "_autodiff.recompute",
     "special": None,
 }
@@ -215,6 +217,8 @@ if TYPE_CHECKING:
     from tensorrt_lite._autodiff.recompute import recompute_grad
     from tensorrt_lite._extension.definition import define_op
     from tensorrt_lite._extension.library import load_library
+    from tensorrt_lite._ops.einsum import einsum
+    from tensorrt_lite._ops.padding import pad
     from tensorrt_lite._tracing.function import function
     from tensorrt_lite._tracing.program import Program
 
@@ -295,6 +299,7 @@ __all__ = [
     "diff",
     "divide",
     "e",
+    "einsum",
     "empty",
     "empty_like",
     "equal",
@@ -370,6 +375,7 @@ __all__ = [
     "ones",
     "ones_like",
     "optim",
+    "pad",
     "permute_dims",
     "pi",
     "positive",

@@ -48,7 +48,19 @@ def _exact_quotient(xp: ModuleType, x: Array, y: Array) -> Array:
     rest = xp.fmod(x, y)
     near = (x - rest) / y - ((rest != 0) & ((rest < 0) != (y < 0)))
     whole = xp.floor(near)
-    return xp.where(y == 0, x / y, xp.where(near == 0, xp.copysign(near, x / y), whole + (near - whole > 0.5)))
+    rounded = xp.where(near == 0, xp.copysign(near, x / y), whole + (near - whole > 0.5))
+    return xp.where((y == 0) | xp.isinf(x) | xp.isinf(y), x / y, rounded)
+
+
+def _floored_quotient(x: Array, y: Array) -> Array:
+    """With an infinity the standard floors the true quotient, where NumPy gives Python's NaN or -1."""
+    result = np.floor_divide(x, y)
+    if not dtypes.is_float(result.dtype):
+        return result
+    x, y = np.asarray(x, result.dtype), np.asarray(y, result.dtype)
+    if np.count_nonzero(infinite := np.isinf(x) | np.isinf(y)):
+        return np.where(infinite, x / y, result)
+    return result
 
 
 # C traps on a division by zero, and on the lowest integer divided by -1.
@@ -62,6 +74,7 @@ floor_divide = binary(
     _flat,
     _flat,
     on_cupy=_exact_quotient,
+    on_numpy=_floored_quotient,
     domain=_POSITIVE,
 )
 remainder = binary(

@@ -128,16 +128,18 @@ def diff(
     x: TensorLike, /, *, axis: int = -1, n: int = 1, prepend: TensorLike = None, append: TensorLike = None
 ) -> Tensor:
     """The differences of neighbours along `axis`, taken `n` times, after `prepend` and `append` are joined on."""
-    x, n = as_tensor(x), as_integer("diff", "n", n)
-    along = as_axis("diff", axis, x.ndim)
+    result, n = as_tensor(x), as_integer("diff", "n", n)
+    along = as_axis("diff", axis, result.ndim)
     if n < 0:
         raise ArgumentError(f"diff: n cannot be negative, got {n}.")
     if prepend is not None or append is not None or n == 0:
-        edge, home = replace_axis(x.shape, along, 1), home_of(x)
-        parts = [as_tensor(part) for part in (prepend, x, append) if part is not None]
-        x = concat([part if part.ndim else apply(FULL, part, shape=edge, device=home) for part in parts], axis=along)
-    for _ in range(min(n, x.shape[along] or 1)):
-        count = max(x.shape[along] - 1, 0)
-        after, before = part_along(x, along, min(count, 1), count), part_along(x, along, 0, count)
-        x = (not_equal if x.dtype.kind == "b" else subtract)(after, before)
-    return x
+        edge, home = replace_axis(result.shape, along, 1), home_of(result)
+        parts = [as_tensor(part) for part in (prepend, result, append) if part is not None]
+        result = concat(
+            [part if part.ndim else apply(FULL, part, shape=edge, device=home) for part in parts], axis=along
+        )
+    for _ in range(min(n, result.shape[along] or 1)):
+        count = max(result.shape[along] - 1, 0)
+        after, before = part_along(result, along, min(count, 1), count), part_along(result, along, 0, count)
+        result = (not_equal if result.dtype.kind == "b" else subtract)(after, before)
+    return result

@@ -268,5 +268,5 @@ def eye(
 ) -> Tensor:
     rows, columns = as_shape("eye", (n_rows, n_rows if n_cols is None else n_cols))
     home = resolve_device(device)
-    diagonal = iota((rows, 1), home) + k == iota((columns,), home)
+    diagonal = iota((columns,), home) - iota((rows, 1), home) == as_integer("eye", "k", k)
     return cast(diagonal, dtypes.float64 if dtype is None else dtypes.as_dtype(dtype), home)

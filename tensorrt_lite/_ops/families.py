@@ -56,7 +56,9 @@ class Elementwise(Op):
     `loop(*kinds)` gives the dtype that each operand is cast to and then the result's. `partials` are rules
     that multiply `g` by each partial derivative, and serve both modes. With `holomorphic` off they are given
     complex gradients as they are, and must be their own adjoints unless the result is real.
-    `on_cupy(xp, *arrays)` stands in for a ufunc of CuPy's that has other values than NumPy's.
+    `on_cupy(xp, *arrays)` stands in for a ufunc of CuPy's that has other values than NumPy's. Where the
+    array API standard has other values still, so do `on_numpy(*operands)`, which also takes Python numbers, and
+    for complex operands on either library `on_complex(xp, x)`.
     `domain` bounds the inputs of the tests.
     """
 
@@ -71,6 +73,8 @@ class Elementwise(Op):
         compute: Callable[..., Array] | None = None,
         loop: Callable[..., Loop] | None = None,
         on_cupy: Callable[..., Array] | None = None,
+        on_numpy: Callable[..., Array] | None = None,
+        on_complex: Callable[..., Array] | None = None,
         refuses: Refusal | None = None,
         holomorphic: bool = True,
         domain: tuple[float, float] = (-2, 2),
@@ -79,6 +83,8 @@ class Elementwise(Op):
         self.ufunc: np.ufunc | None = getattr(np, name) if loop is None else None
         self.scalar = scalar
         self.on_cupy = on_cupy
+        self.on_numpy: Any = on_numpy or (_unless_complex(self.ufunc, on_complex) if on_complex else self.ufunc)
+        self._on_complex = on_complex
         self.refuses = refuses
         self.holomorphic = holomorphic
         self.domain = domain
@@ -132,14 +138,18 @@ class Elementwise(Op):
 
     def _kernel(self, xp: ModuleType, *arrays: Array, **params: Any) -> Array:
         if self._compute is None and self.refuses is None and xp is np:
-            return self.ufunc(*arrays)  # type: ignore[misc]
+            return self.on_numpy(*arrays)
         loop = self.loop(tuple([array.dtype for array in arrays]), params)
         cast = [array.astype(dtype, copy=False) for array, dtype in zip(arrays, loop, strict=False)]
         if self.refuses is not None:
             self._check(xp, cast, params)
         compute = self._compute if xp is np else self._compute or self.on_cupy
+        if self._on_complex is not None and loop[0].kind == "c":
+            compute = self._on_complex
         if compute is not None:
             result = compute(xp, *[on_device(xp, array) for array in cast], **params)
+        elif xp is np:
+            result = self.on_numpy(*cast)
         else:
             if self.name.startswith("logical_"):
                 # CuPy has no complex loop for these.
@@ -207,6 +217,10 @@ class Elementwise(Op):
             likes = [x if i == position else None for i, x in enumerate(inputs)]
             terms.append([super().backward([t], inputs, outputs, likes, params)[position]])
         return terms
+
+
+def _unless_complex(ufunc: Any, on_complex: Callable[..., Array]) -> Callable[[Array], Array]:
+    return lambda x: on_complex(np, x) if x.dtype.kind == "c" else ufunc(x)
 
 
 def on_device(xp: ModuleType, array: Array) -> Array:

@@ -26,6 +26,12 @@ def _next_by_bits(xp: ModuleType, x: Array, y: Array) -> Array:
     return xp.where(xp.isnan(x) | xp.isnan(y), magnitude, result).view(x.dtype)
 
 
+def _next_on_numpy(x: Array, y: Array) -> Array:
+    """Between two zeros, NumPy's float16 alone keeps the sign of `x`."""
+    result = np.nextafter(x, y)
+    return np.where(result == x, np.asarray(y, result.dtype), result) if result.dtype.char == "e" else result
+
+
 nextafter = binary(
     "nextafter",
     {
@@ -36,4 +42,5 @@ nextafter = binary(
     lambda g: g,
     lambda g: zeros_like(g),
     on_cupy=_next_by_bits,
+    on_numpy=_next_on_numpy,
 )

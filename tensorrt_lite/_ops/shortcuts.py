@@ -70,7 +70,7 @@ def _on_a_gpu(op: Elementwise, *operands: TensorLike) -> Tensor:
 def unary(*args: Any, **kwargs: Any) -> Unary:
     """Declare an `Elementwise` ufunc of one input, and return its entry point."""
     op = Elementwise(*args, **kwargs)
-    ufunc: Any = op.ufunc
+    ufunc = op.on_numpy
 
     def call(x: TensorLike, /) -> Tensor:
         if type(x) is not Tensor:
@@ -108,7 +108,7 @@ def unary(*args: Any, **kwargs: Any) -> Unary:
 def binary(*args: Any, **kwargs: Any) -> Binary:
     """Declare an `Elementwise` ufunc of two inputs, and return its entry point."""
     op = Elementwise(*args, **kwargs)
-    ufunc: Any = op.ufunc
+    ufunc = op.on_numpy
 
     def call(x1: TensorLike, x2: TensorLike, /) -> Tensor:
         scope = peek_scope()

@@ -1,6 +1,7 @@
 """Powers, logarithms, trigonometry and special functions."""
 
 import math
+from types import ModuleType
 
 import numpy as np
 
@@ -10,15 +11,29 @@ from tensorrt_lite._ops.arithmetic import square
 from tensorrt_lite._ops.families import Elementwise, Kind, Loop, Refusal, loop_of
 from tensorrt_lite._ops.logic import cast, keep_where, where
 from tensorrt_lite._ops.shortcuts import Unary, binary, unary
-from tensorrt_lite._runtime.backend import special_functions
+from tensorrt_lite._runtime.backend import Array, special_functions
 from tensorrt_lite.errors import ArgumentError
 
 _POSITIVE = (0.5, 2)
 _INSIDE_UNIT = (-0.8, 0.8)
 
+
+def _complex_expm1(xp: ModuleType, x: Array) -> Array:
+    """NumPy's makes NaN of the standard's special cases, and CuPy's loses its digits near zero."""
+    a, b, result = x.real, x.imag, xp.empty(x.shape, x.dtype)
+    if xp is np:
+        np.expm1(x, out=result)
+    else:
+        result.real[...] = xp.expm1(a) * xp.cos(b) - 2 * xp.square(xp.sin(b / 2))
+        result.imag[...] = xp.exp(a) * xp.sin(b)
+    # The standard wants a real part of +0 at -0, too.
+    result.real[...] = result.real + 0
+    return xp.where(xp.isfinite(x) & xp.isfinite(result), result, xp.exp(x) - 1)
+
+
 sqrt = unary("sqrt", "sqrt{f}({x})", lambda g, out: g / (2 * out), domain=_POSITIVE)
 exp = unary("exp", "rt_exp{f}({x})", lambda g, out: g * out)
-expm1 = unary("expm1", "expm1{f}({x})", lambda g, x: g * exp(x))
+expm1 = unary("expm1", "expm1{f}({x})", lambda g, x: g * exp(x), on_complex=_complex_expm1)
 log = unary("log", "rt_log{f}({x})", lambda g, x: g / x, domain=_POSITIVE)
 log1p = unary("log1p", "log1p{f}({x})", lambda g, x: g / (1 + x), domain=_POSITIVE)
 log2 = unary("log2", "log2{f}({x})", lambda g, x: g / (x * math.log(2)), domain=_POSITIVE)
@@ -68,11 +83,21 @@ def _power_by_exponent(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
     return g * (out * log(where((x == 0) & ((out == 0) | (out == 1)), 1, x)))
 
 
+def _power_on_numpy(x: Array, y: Array) -> Array:
+    """For an exponent of 0.5 that is broadcast, NumPy takes a root, which differs from C's `pow` at -inf and -0."""
+    result = np.power(x, y)
+    is_broadcast = type(y) is np.ndarray and (y.size == 1 or y.size < result.size or 0 in y.strides)
+    if is_broadcast and result.dtype.kind == "f" and np.count_nonzero(is_root := y == 0.5):
+        return np.where(is_root, np.where(x == -np.inf, np.inf, result + 0), result)
+    return result
+
+
 _pow = binary(
     "power",
     {"f": "pow{f}({x}, {y})", "iu": "rt_integer_power({x}, {y})"},
     _power_by_base,
     _power_by_exponent,
+    on_numpy=_power_on_numpy,
     refuses=Refusal({"i": "{y} < 0"}, lambda y: y < 0, _negative_power),
     domain=_POSITIVE,
 )

@@ -22,7 +22,13 @@ _AT_DTYPES = {"add": "efdiIlLqQ", "maximum": "fdiIlLqQ", "minimum": "fdiIlLqQ", 
 
 def _power(base, exponent, **options):
     if np.dtype(options.get("dtype") or np.result_type(base, exponent)).kind != "i":
-        return np.power(base, exponent, **options)
+        result = np.power(base, exponent, **options)
+        if result.dtype.kind != "f":
+            return result
+        # NumPy may take a root for an exponent of 0.5. CuPy calls C's `pow`, which has no sign at -inf and -0.
+        return np.where((exponent == 0.5) & ((base == -np.inf) | (base == 0)), np.abs(base), result).astype(
+            result.dtype
+        )
     # NumPy refuses a negative integer exponent; CuPy truncates, which leaves only powers of 1 and -1.
     negative = exponent < 0
     # Only the parity of such an exponent matters. `abs` would leave the lowest integer negative.
@@ -44,6 +50,10 @@ def _remainder(x, y, **options):
     return (
         x - _floor_divide(x, y, **options) * y if np.result_type(x, y).kind in "fV" else np.remainder(x, y, **options)
     )
+
+
+def _expm1(x, **options):
+    return np.exp(x, **options) - 1 if np.result_type(x).kind == "c" else np.expm1(x, **options)
 
 
 def _logical(function, *operands, **options):
@@ -84,9 +94,10 @@ class Ufunc:
 
 def standard(gpu):
     made = {}
+    own = {np.power: _power, np.floor_divide: _floor_divide, np.remainder: _remainder, np.expm1: _expm1}
     for name in _NAMES.split():
         model = function = getattr(np, name)
-        if model in (own := {np.power: _power, np.floor_divide: _floor_divide, np.remainder: _remainder}):
+        if model in own:
             function = own[model]
         elif name.startswith("logical_"):
             function = partial(_logical, model)

@@ -1,6 +1,6 @@
 /* Scalar functions that are the same on every target. */
 
-/* The quotient is rounded from the exact remainder, so that the two always agree. */
+/* The quotient is rounded from the exact remainder, so that the two agree wherever both operands are finite. */
 #define RT_FLOOR_DIVISION(T, f)                                        \
     RT_INLINE T rt_remainder##f(T x, T y) {                            \
         const T rest = fmod##f(x, y);                                  \
@@ -8,7 +8,7 @@
         return (rest < 0) != (y < 0) ? rest + y : rest;                \
     }                                                                  \
     RT_INLINE T rt_floor_divide##f(T x, T y) {                         \
-        if (y == 0) return x / y;                                      \
+        if (y == 0 || fabs##f(x) == RT_INFINITY || fabs##f(y) == RT_INFINITY) return x / y; \
         const T rest = fmod##f(x, y);                                  \
         const T near = (x - rest) / y - (rest != 0 && (rest < 0) != (y < 0)); \
         if (near == 0) return copysign##f((T)0, x / y);                   \
