@@ -6,6 +6,7 @@ import pytest
 
 import tensorrt_lite as rt
 from tensorrt_lite import special
+from tests.support import run_python
 
 
 def derivatives(function, x, orders):
@@ -110,3 +111,20 @@ def test_slopes_at_infinity_and_where_a_factor_is_zero():
     assert derivatives(special.softplus, ends, 1).tolist() == [[0, 1]]
     assert [x.item() for x in rt.grad(special.xlogy, (0, 1))(0.0, 0.0)] == [0, 0]
     assert [x.item() for x in rt.grad(special.xlog1py, (0, 1))(0.0, -1.0)] == [0, 0]
+
+
+def test_scipy_hands_tensors_over_and_keeps_their_gradients():
+    code = """
+        import numpy as np, scipy.fft, scipy.special, tensorrt_lite as rt
+        x = np.random.default_rng(0).uniform(0.2, 0.8, (3, 4))
+        calls = [getattr(scipy.fft, name) for name in "fft irfft rfft2 irfft2 ifftn hfft ihfft hfftn fftshift".split()]
+        calls += [getattr(scipy.special, name) for name in "erfc gammaln psi log_ndtr ndtri j1 i0e sinc".split()]
+        calls += [lambda x: scipy.fft.rfftn(x, s=(5,)), lambda x: scipy.special.polygamma(2, x)]
+        calls += [lambda x: scipy.special.chdtrc(x, x), lambda x: scipy.special.stdtr(3, x)]
+        for call in calls:
+            result, tangent = rt.jvp(call, [rt.asarray(x)], [rt.asarray(x)])
+            np.testing.assert_allclose(result.numpy(), call(x), atol=1e-13)
+            np.testing.assert_allclose(tangent.numpy(), (call(x * 1.000001) - call(x * 0.999999)) / 2e-6, 1e-6, 1e-8)
+    """
+    result = run_python(code, env={"SCIPY_ARRAY_API": "1"})
+    assert (result.returncode, result.stderr) == (0, "")
