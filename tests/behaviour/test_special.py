@@ -2,6 +2,7 @@
 
 import itertools
 
+import mpmath
 import numpy as np
 import pytest
 import scipy.special
@@ -15,9 +16,9 @@ INF, NAN = np.inf, np.nan
 SIZES = [0, 1e-30, 1e-6, 0.1, 0.4999, 0.5, 0.9, 1, 1.0001, 1.5, 2, 5.3, 12, 26, 80.5, 91, 800.25, 1e7, INF]
 POINTS = [NAN, *SIZES, *(-size for size in SIZES[1:])]
 OPERANDS = {"betainc": 3} | dict.fromkeys(
-    ["beta", "betaln", "gammainc", "gammaincc", "gammaincinv", "stdtr", "xlogy", "xlog1py", "rel_entr", "kl_div"], 2
+    ["beta", "betaln", "gammainc", "gammaincc", "gammaincinv", "xlogy", "xlog1py", "rel_entr", "kl_div"], 2
 )
-ELEMENTWISE = sorted(set(rt.special.__all__) - {"polygamma", "logsumexp", "softmax", "log_softmax"})
+ELEMENTWISE = sorted(set(rt.special.__all__) - {"polygamma", "stdtr", "logsumexp", "softmax", "log_softmax"})
 
 
 def scipys(name, *arrays, **options):
@@ -34,17 +35,29 @@ def assert_each_close(actual, expected, rtol, atol=0):
 def test_values_at_edges_and_in_tails(name, dtype, rtol):
     grids = np.meshgrid(*[np.array(POINTS, dtype)] * OPERANDS.get(name, 1))
     actual, expected = getattr(rt.special, name)(*grids), scipys(name, *grids)
-    if name == "stdtr":
-        # SciPy is exact in double precision only.
-        expected = scipys(name, *[grid.astype(np.float64) for grid in grids]).astype(dtype)
     if name == "kl_div":
         # Its terms cancel in SciPy too, so they are the measure of the error.
         with np.errstate(all="ignore"):
             scale = np.nan_to_num(abs(grids[0]) + abs(grids[1]), nan=1, posinf=1) + 1e-30
         actual, expected = actual / scale, expected / scale
-    is_by_betainc = name == "stdtr" and actual.device.kind == "gpu"
     floor = rtol if name == "kl_div" else np.finfo(dtype).tiny
-    assert_each_close(actual, expected, max(rtol, 1e-8) if is_by_betainc else rtol, floor)
+    assert_each_close(actual, expected, rtol, floor)
+
+
+def test_students_distribution():
+    # SciPy's own has only 10 digits in places, so it is the oracle for the edges alone.
+    edges = np.meshgrid([NAN, -1, 0, 3, INF], [NAN, -INF, 0, INF])
+    assert_equal(rt.special.stdtr(*edges), scipys("stdtr", *edges))
+    df, t = np.meshgrid([1e-6, 0.1, 1, 7.5, 200, 9e5, 2e6, 1e13], [-26, -5, -1.1, -0.9, -1e-6, 0.3, 2, 40])
+
+    @np.vectorize
+    def exact(df, t):
+        with mpmath.workdps(200 if t < -9 else 30):
+            square = mpmath.mpf(t) ** 2
+            middle = mpmath.betainc(0.5, df / 2, 0, square / (df + square), regularized=True)
+            return float((1 + np.sign(t) * middle) / 2)
+
+    assert_each_close(rt.special.stdtr(df, t), exact(df, t), 1e-12)
 
 
 @pytest.mark.parametrize("name", ["gamma", "digamma", "sinc", "xlogy", "xlog1py", "softmax", "log_softmax"])

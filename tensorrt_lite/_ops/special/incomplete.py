@@ -116,17 +116,19 @@ BETAINC = special(
 
 
 def _stdtr(xp: ModuleType, df: Array, t: Array) -> Array:
+    """CuPy lacks it, and SciPy's loses digits in single precision. Each form gives the two tails together."""
     library = special_functions(xp)
-    # SciPy's loop for single precision loses three digits.
     df, t = df.astype(dtypes.float64, copy=False), t.astype(dtypes.float64, copy=False)
-    if xp is np:
-        return library.stdtr(df, t)
-    # CuPy lacks it. Each form serves where its argument is not so near 1 as to have lost digits.
     ratio = t * t / df
-    central = 1 - library.betainc(0.5, df / 2, ratio / (1 + ratio))
-    tails = xp.where((ratio < 1) & (abs(t) < 2), central, library.betainc(df / 2, 0.5, 1 / (1 + ratio)))
-    squared = xp.where(df == np.inf, t * t, (df - 0.5) * xp.log1p(ratio))
-    tails = xp.where(df > 1e6, library.erfc(xp.sqrt(squared / 2)), tails)
+    inside, outside = ratio / (1 + ratio), 1 / (1 + ratio)
+    # Near 1, `outside` has lost digits that `inside` still has. A step along the slope makes up for them.
+    slope = xp.exp((1 - df / 2) * xp.log1p(ratio) - library.betaln(df / 2, 0.5)) / xp.sqrt(inside)
+    tails = library.betainc(df / 2, 0.5, outside) + xp.where(ratio < 1, ((1 - outside) - inside) * slope, 0)
+    tails = xp.where((ratio < 1) & (abs(t) < 1), 1 - library.betainc(0.5, df / 2, inside), tails)
+    # Hill's expansion, as a normal deviate.
+    z = xp.sqrt(xp.where(df == np.inf, t * t, (df - 0.5) * xp.log1p(ratio)))
+    z = z * (1 + (xp.minimum(z * z, 1e4) + 3) / 48 / (df - 0.5) / (df - 0.5))
+    tails = xp.where(df > 1e6, library.erfc(z * math.sqrt(0.5)), tails)
     return xp.where(df > 0, xp.where(t < 0, tails / 2, 1 - tails / 2), np.nan)
 
 
