@@ -161,6 +161,14 @@ def test_the_values_to_pad_with_are_differentiable_and_not_traced_in(mode, keywo
     assert traced.trace_count == 1
 
 
+def test_a_constant_that_the_dtype_cannot_hold():
+    agree(lambda xp, x: xp.pad(x, 1, constant_values=-1), np.zeros(1, np.uint8))
+    for kind, value in ((OverflowError, 300), (ValueError, np.nan), (ValueError, (0, np.nan))):
+        for xp in (np, rt):
+            with pytest.raises(kind):
+                xp.pad(np.zeros(1, np.int8), 1, constant_values=value)
+
+
 def test_the_corners_of_pad(device):
     assert_equal(rt.pad(np.ones((1, 1)), {-1: (0, 2)}, "empty"), [[1.0, 0, 0]])
     assert_equal(rt.pad([1.0], 1, constant_values=-0.0), [-0.0, 1, -0.0])

@@ -194,7 +194,7 @@ def _place_for(ends: Sequence[Any], device: DeviceLike) -> Device | None:
 
 
 def _as_end(end: Any) -> Any:
-    return end if isinstance(end, int | float | complex | np.generic | None) else as_tensor(end)
+    return end if isinstance(end, int | float | complex | np.generic) else as_tensor(end)
 
 
 def _number_in(end: Any) -> Any:

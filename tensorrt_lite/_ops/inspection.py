@@ -101,7 +101,7 @@ class FloatInfo:
 
     @property
     def tiny(self) -> float:
-        """NumPy's other name for `smallest_normal`, which SciPy asks every namespace for."""
+        """NumPy's other name for `smallest_normal`."""
         return self.smallest_normal
 
 

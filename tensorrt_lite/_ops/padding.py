@@ -105,12 +105,18 @@ def _counts(name: str, given: Any, ndim: int) -> list[list[int]]:
     return np.broadcast_to(counts, (ndim, 2)).tolist()  # type: ignore[no-any-return]
 
 
+def _constants(x: Tensor, given: TensorLike) -> Tensor:
+    # NumPy refuses a number that the dtype cannot hold, except that it wraps one into an unsigned dtype.
+    return cast(asarray(given, dtype=None if x.dtype.kind == "u" else x.dtype, device=home_of(x)), x.dtype)
+
+
 def _options(x: Tensor, keyword: str | None, given: Any) -> Any:
     """A pair of values of a mode's keyword argument for each axis."""
     if keyword in ("constant_values", "end_values"):
-        values = asarray(0 if given is None else given, device=home_of(x))
+        given = 0 if given is None else given
+        values = _constants(x, given) if keyword == "constant_values" else asarray(given, device=home_of(x))
         _check_pairs(keyword, values.shape, x.ndim)
-        return apply(BROADCAST, cast(values, x.dtype) if keyword == "constant_values" else values, shape=(x.ndim, 2))
+        return apply(BROADCAST, values, shape=(x.ndim, 2))
     if keyword == "stat_length" and given is not None:
         return _counts(keyword, given, x.ndim)
     if given not in (None, "even", "odd"):
@@ -124,7 +130,7 @@ def _framed(x: Tensor, widths: list[list[int]], fill: TensorLike) -> Tensor:
     shape = tuple(sum(pair) + length for pair, length in zip(widths, x.shape, strict=True))
     if fill is None or (type(fill) is int and fill == 0):
         return apply(EMBED, x, window=window, shape=shape)
-    background = apply(FULL, cast(asarray(fill, device=home_of(x)), x.dtype), shape=shape)
+    background = apply(FULL, _constants(x, fill), shape=shape)
     return apply(UPDATE, background, x, window=window)
 
 

@@ -103,7 +103,7 @@ def grouped(x: Tensor, *groups: Sequence[int]) -> Tensor:
 
 
 def _paired_axes(x: Tensor, y: Tensor, axes: Any) -> tuple[Sequence[int], Sequence[int]]:
-    if not isinstance(axes, Sequence):
+    if not isinstance(axes, Sequence) and not getattr(axes, "ndim", 0):
         count = as_integer("tensordot", "axes", axes)
         if not 0 <= count <= min(x.ndim, y.ndim):
             raise ArgumentError(f"tensordot: cannot contract {count} axes of shapes {x.shape} and {y.shape}.")
