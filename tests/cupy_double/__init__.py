@@ -12,7 +12,7 @@ from types import ModuleType
 
 import numpy as np
 
-from . import cuda, errors, fft, linalg, memory, nvrtc, pathfinder, routines, runtime, special, ufuncs
+from . import cuda, errors, fft, function, linalg, memory, nvrtc, pathfinder, routines, runtime, special, ufuncs
 from .array import Array
 from .machine import Machine
 
@@ -32,6 +32,7 @@ def modules(devices=2, *, device_count_error=None, broken=None):
             "__version__": "14.2.0",
             "double": gpu,
             "ndarray": gpu.ndarray,
+            "RawKernel": function.raw_kernel(gpu),
             **{name: getattr(np, name) for name in _SHARED_WITH_NUMPY.split()},
             **ufuncs.standard(gpu),
             **routines.bind(gpu),

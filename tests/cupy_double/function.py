@@ -71,3 +71,18 @@ class Function:
             found = [gpu.heap.find(int.from_bytes(value, "little")) for value in values if len(value) == 8]
             gpu.enqueue(queue, work, [chunk for chunk in found if chunk], is_opaque=True)
             gpu.kernel_launches[device] += 1
+
+
+def raw_kernel(gpu):
+    class RawKernel:
+        def __init__(self, code, name):
+            self.code, self.name = code, name
+
+        def __call__(self, grid, block, args):
+            # As in CuPy, the first call compiles.
+            (kernel,) = emulator.build([self.code], gpu.sanitize)
+            if kernel.name != self.name:
+                raise CUDADriverError(500)
+            Function(gpu, kernel, gpu.thread.device)(grid, block, args)
+
+    return RawKernel
