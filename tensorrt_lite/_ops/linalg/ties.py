@@ -1,0 +1,186 @@
+"""What eigenvalues and singular values need where they repeat.
+
+Neither a repeated value nor its vector has a derivative, but the space that the vectors span has. So a
+decomposition is differentiated as A V = V M. The matrix M is diagonal, but its derivatives fill the block of each
+repeated value, and V does not turn within such a block. That is smooth to every order. The values are then read
+from M by `spectrum`, which answers NaN to whatever would need more than that.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from types import ModuleType
+
+import numpy as np
+
+from tensorrt_lite._base import dtypes
+from tensorrt_lite._base.shapes import Shaped, Spec, broadcast
+from tensorrt_lite._core.dispatch import apply
+from tensorrt_lite._core.op import BROADCASTS, Op, example
+from tensorrt_lite._core.tensor import Tensor
+from tensorrt_lite._ops.arithmetic import abs
+from tensorrt_lite._ops.creation import zeros_like
+from tensorrt_lite._ops.families import Elementwise, promote
+from tensorrt_lite._ops.linalg.lapack import well_separated
+from tensorrt_lite._ops.linalg.matrices import (
+    MATRIX_AXES,
+    adjoint,
+    apply_many,
+    conjugated,
+    constant,
+    diagonal_matrix,
+    diagonal_of,
+    epsilon,
+    lapack_dtype,
+    nan_where,
+    on_diagonal,
+)
+from tensorrt_lite._ops.logic import keep_where
+from tensorrt_lite._ops.reductions import any, max, sum
+from tensorrt_lite._ops.shaping import spread_all
+from tensorrt_lite._runtime.backend import Array
+
+# Zeros, whose derivative by `x` is NaN where `mask` holds. It stands for a term that cannot be known.
+unknown_slope: Elementwise = Elementwise(
+    "unknown_slope",
+    "0",
+    None,
+    lambda g, mask: nan_where(mask, keep_where(mask, g)),
+    inputs="mask x",
+    compute=lambda xp, mask, x: xp.zeros(np.broadcast_shapes(mask.shape, x.shape), x.dtype),
+    loop=lambda mask, x: (dtypes.bool_, promote(x), promote(x)),
+    holomorphic=False,
+    examples=[example(np.zeros((2, 1), bool), (3,))],
+)
+
+
+def largest(x: Tensor, axes: tuple[int, ...] = MATRIX_AXES) -> Tensor:
+    """The largest size, or 0 if there is none."""
+    return (max if x.size else sum)(abs(constant(x)), axes, keepdims=True)
+
+
+def _is_rounding(differences: Tensor, m: Tensor) -> Tensor:
+    """Whether LAPACK's errors could be all that tells values apart."""
+    return abs(differences) <= largest(m) * (epsilon(m) * (12 + math.sqrt(m.shape[-1])))
+
+
+def equal_values(m: Tensor) -> Tensor:
+    """For each pair of values on the diagonal of `m`."""
+    values = diagonal_of(constant(m))
+    return _is_rounding(values[..., None, :] - values[..., None], m)
+
+
+def zero_values(m: Tensor) -> Tensor:
+    """A row for each matrix."""
+    return _is_rounding(diagonal_of(constant(m))[..., None, :], m)
+
+
+def _is_significant(x: Tensor, scale: Tensor) -> Tensor:
+    """Whether `x` is more than what rounding leaves when terms of size `scale` cancel."""
+    return abs(constant(x)) > scale * epsilon(x) ** (1 / 3)
+
+
+def nan_if_basis_matters(gradient: Tensor, turnings: Sequence[Tensor], upstream: Sequence[Tensor]) -> Tensor:
+    """There is no gradient if the loss changes, by one of `turnings`, with a choice of vectors that is arbitrary."""
+    # An upstream gradient may itself be no more than what cancelling has left, which the first term allows for.
+    scale = epsilon(gradient) ** (1 / 6) + functools.reduce(operator.add, map(largest, upstream))
+    matters = [any(_is_significant(turning, scale), MATRIX_AXES, keepdims=True) for turning in turnings]
+    return nan_where(functools.reduce(operator.or_, matters), gradient)
+
+
+def _over_gaps(xp: ModuleType, x: Array, m: Array, apart: Array, *, sign: int) -> Array:
+    values = xp.diagonal(m, 0, m.ndim - 2, m.ndim - 1)
+    return xp.where(apart, x / (values[..., None, :] + sign * values[..., None]), False)
+
+
+def over_gaps(x: Tensor, m: Tensor, apart: Tensor, sign: int = -1) -> Tensor:
+    """The y for which y m + sign m y is `x` in the elements that are `apart`, with zeros in the others."""
+    return apply(_OVER_GAPS, x, m, apart, sign=sign)
+
+
+def _gaps_gradient(g: Tensor, m: Tensor, apart: Tensor, out: Tensor, sign: int) -> Tensor:
+    solved, other = over_gaps(g, adjoint(m), apart, sign), adjoint(out)
+    return keep_where(equal_values(m), -(other @ solved + sign * (solved @ other)))
+
+
+def _gaps_tangent(t: Tensor, m: Tensor, apart: Tensor, out: Tensor, sign: int) -> Tensor:
+    blocks = keep_where(equal_values(m), t)
+    return over_gaps(-(out @ blocks + sign * (blocks @ out)), m, apart, sign)
+
+
+_OVER_GAPS: Op = Op(
+    "divide_by_gaps",
+    inputs="x m apart",
+    infer=lambda x, m, apart, sign: Spec(broadcast("divide_by_gaps", x.shape, m.shape, apart.shape), lapack_dtype(x)),
+    kernel=_over_gaps,
+    vjp=[lambda g, m, apart, sign: over_gaps(g, adjoint(m), apart, sign), _gaps_gradient, None],
+    jvp=[lambda t, m, apart, sign: over_gaps(t, m, apart, sign), _gaps_tangent, None],
+    batch=BROADCASTS,
+    examples=[example((2, 3, 3), well_separated(3, 3), ~np.eye(3, dtype=bool), sign=sign) for sign in (-1, 1)],
+)
+
+
+def _unsettled(m: Tensor, zero_repeats: bool) -> Tensor:
+    """The elements of `m` whose changes would turn the vectors. A zero singular value meets its own negative."""
+    others = equal_values(m) & ~on_diagonal(m)
+    return others | (on_diagonal(m) & zero_values(m)) if zero_repeats else others
+
+
+def spectrum_tangent(t: Tensor, m: Tensor, zero_repeats: bool = False) -> Tensor:
+    # Second derivatives depend on how the loss treats two values as they part, which no rule is told.
+    return diagonal_of(t) + sum(conjugated(unknown_slope(_unsettled(m, zero_repeats), m)) * t, -1)
+
+
+def spectrum_gradient(g: Tensor, m: Tensor, zero_repeats: bool = False) -> Tensor:
+    return diagonal_matrix(g) + unknown_slope(_unsettled(m, zero_repeats), m)
+
+
+def _spectrum_tangent(t: Tensor, m: Tensor, vectors: Sequence[Tensor], zero_repeats: bool) -> list[Tensor | None]:
+    change = spectrum_tangent(t, m, zero_repeats)
+    if vectors:
+        # These are not the tangents that go with the vectors', so the two must not be combined.
+        moves = _unsettled(m, zero_repeats) & (_is_significant(t, largest(t)) | on_diagonal(m))
+        change = nan_where(any(moves, -1) | any(moves, -2), change)
+    return [change, *[None] * len(vectors)]
+
+
+def _spectrum_gradient(g: Sequence[Tensor | None], m: Tensor, zero_repeats: bool) -> Tensor:
+    by_values, by_vectors = g[0], [each for each in g[1:] if each is not None]
+    if by_values is None:
+        return zeros_like(m)
+    gradient = spectrum_gradient(by_values, m, zero_repeats)
+    if not by_vectors:
+        return gradient
+    # A loss of both, such as one of V f(M) V^H, needs the slope of f between repeated values.
+    row, distinct, unsettled = by_values[..., None, :], ~on_diagonal(m), _unsettled(m, zero_repeats)
+    mixes = _is_significant(row - keep_where(distinct, by_values[..., None]), largest(row))
+    for each in by_vectors:
+        mixes = mixes | (distinct & any(each[..., : m.shape[-1]] != 0, -2, keepdims=True))
+    # The added term tells the same to a forward mode that is derived from this rule.
+    return nan_where(unsettled & mixes, gradient + unknown_slope(unsettled, row))
+
+
+def _infer_spectrum(m: Shaped, *vectors: Shaped, zero_repeats: bool) -> list[Spec]:
+    return [Spec(m.shape[:-1], lapack_dtype(m)), *[Spec(x.shape, x.dtype) for x in vectors]]
+
+
+_SPECTRUM: Op = Op(
+    "spectrum",
+    inputs="m *vectors",
+    infer=_infer_spectrum,
+    kernel=lambda xp, m, *vectors, **_: [x.copy() for x in (xp.diagonal(m, 0, m.ndim - 2, m.ndim - 1), *vectors)],
+    vjp=[_spectrum_gradient, lambda g, position: g[position]],
+    jvp=[_spectrum_tangent, lambda t, out, position: [t if i == position else None for i in range(len(out))]],
+    batch=lambda *inputs, **params: apply_many(_SPECTRUM, *spread_all(*inputs), **params),
+    many_outputs=True,
+    examples=[
+        example(well_separated(2, 2), (3, 2), zero_repeats=True),
+        example(well_separated(2, 3, 3), zero_repeats=False),
+    ],
+)
+
+
+def spectrum(m: Tensor, *vectors: Tensor, zero_repeats: bool = False) -> list[Tensor]:
+    """The values on the diagonal of `m`, and the `vectors`, whose columns go with them."""
+    return apply_many(_SPECTRUM, m, *vectors, zero_repeats=zero_repeats)
