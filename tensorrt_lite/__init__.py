@@ -8,7 +8,6 @@ from math import e, inf, nan, pi
 from typing import TYPE_CHECKING
 
 from tensorrt_lite import errors, nn, optim, random
-from tensorrt_lite._autodiff.checking import check_gradients
 from tensorrt_lite._autodiff.custom import custom_gradient
 from tensorrt_lite._autodiff.forward import ForwardAccumulator
 from tensorrt_lite._autodiff.tape import GradientTape
@@ -201,6 +200,10 @@ newaxis = None
 # These are imported at first use, which keeps `import tensorrt_lite` short. None stands for a submodule.
 _LAZY = {
     "Program": "_tracing.program",
+    "check_gradients": "_tracing.checking",
+    "cond": "_control.branch",
+    "scan": "_control.scan",
+    "while_loop": "_control.while_loop",
     "define_op": "_extension.definition",
     "einsum": "_ops.einsum",
     "fft": None,
@@ -215,10 +218,14 @@ _LAZY = {
 if TYPE_CHECKING:
     from tensorrt_lite import fft, linalg, special
     from tensorrt_lite._autodiff.recompute import recompute_grad
+    from tensorrt_lite._control.branch import cond
+    from tensorrt_lite._control.scan import scan
+    from tensorrt_lite._control.while_loop import while_loop
     from tensorrt_lite._extension.definition import define_op
     from tensorrt_lite._extension.library import load_library
     from tensorrt_lite._ops.einsum import einsum
     from tensorrt_lite._ops.padding import pad
+    from tensorrt_lite._tracing.checking import check_gradients
     from tensorrt_lite._tracing.function import function
     from tensorrt_lite._tracing.program import Program
 
@@ -284,6 +291,7 @@ __all__ = [
     "complex64",
     "complex128",
     "concat",
+    "cond",
     "conj",
     "copysign",
     "cos",
@@ -392,6 +400,7 @@ __all__ = [
     "result_type",
     "roll",
     "round",
+    "scan",
     "scatter_add",
     "searchsorted",
     "set_default_context",
@@ -434,6 +443,7 @@ __all__ = [
     "vjp",
     "vmap",
     "where",
+    "while_loop",
     "zeros",
     "zeros_like",
 ]

@@ -11,6 +11,8 @@ from tensorrt_lite._core.tensor import wrap
 from tensorrt_lite._ops import declare_all
 
 declare_all()
+# These have tests of their own.
+HOLD_PROGRAMS = {"call", "custom_gradient", "cond", "scan", "while_loop", "while_loop_gradient"}
 
 
 @dataclass(frozen=True)

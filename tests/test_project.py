@@ -15,7 +15,18 @@ from tests.support import ROOT, run_python
 PACKAGE = ROOT / "tensorrt_lite"
 SNAPSHOT = Path(__file__).parent / "fixtures" / "api.txt"
 # Each layer may import those before it.
-LAYERS = ["errors", "_base", "_runtime", "_core", "_ops", "_autodiff", "_compiler", "_tracing", "_extension"]
+LAYERS = [
+    "errors",
+    "_base",
+    "_runtime",
+    "_core",
+    "_ops",
+    "_autodiff",
+    "_compiler",
+    "_tracing",
+    "_control",
+    "_extension",
+]
 LAYERS += ["linalg", "fft", "special", "random", "nn", "optim", "_numpy", "numpy", "__init__", "__main__"]
 
 

@@ -9,7 +9,7 @@ import pytest
 import tensorrt_lite as rt
 from tensorrt_lite._core.op import REGISTRY
 from tensorrt_lite._ops.families import Elementwise
-from tests.examples import CASES, as_list, is_drawn, results, sample
+from tests.examples import CASES, HOLD_PROGRAMS, as_list, is_drawn, results, sample
 from tests.support import assert_all_close
 
 # An order on complex numbers is a convention, and has no derivative worth the name.
@@ -75,8 +75,7 @@ EDGES = [
 
 
 def test_every_op_has_rules_of_its_own():
-    carry_python = ("call", "custom_gradient")
-    ops = [op for op in REGISTRY.values() if op.name not in carry_python]
+    ops = [op for op in REGISTRY.values() if op.name not in HOLD_PROGRAMS]
     assert [op.name for op in ops if op.batch is None and op.input_names] == []
     assert [op.name for op in ops if op.has_gradient and not op.jvp and not isinstance(op, Elementwise)] == []
 

@@ -5,6 +5,7 @@ from operator import attrgetter
 from typing import Any
 
 from tensorrt_lite._autodiff.ledger import Node
+from tensorrt_lite._base.callsite import OnBehalf
 from tensorrt_lite._core.dispatch import apply_placed, copy_value, to_value
 from tensorrt_lite._core.op import REGISTRY
 from tensorrt_lite._core.overwriting import Patch, overwrite
@@ -33,36 +34,44 @@ def backpropagate(
     results: dict[Node, Value] = {}
     device: Device | None = None
     open_scope(totals, device=None, placement="silent")
+    behalf = OnBehalf(is_derivative=True)
     try:
         for node, _, seed in seeds:
             _accumulate(totals, node, seed, None)
-        while order:
-            node = order.pop()
-            output = outputs.pop(node, None)
-            if node not in totals:
-                continue
-            if node in requested:
-                results[node] = totals[node]
-            if not node.parents or node.op is None:
-                for hub in node.parents:
-                    totals.setdefault(hub, [None] * hub.position)[node.position] = totals[node]  # type: ignore[arg-type, union-attr]
-                del totals[node]
-                continue
-            if node.device is not device:
-                device = node.device
-                close_scope(totals)
-                open_scope(totals, device=device, placement="silent")
-            likes = [parent if parent in needed else None for parent in node.parents]
-            gradients = _by_rules(node, totals.pop(node), output, likes)
-            if release:
-                node.release()
-            for parent, gradient in zip(likes, gradients, strict=True):
-                if parent is not None and gradient is not None:
-                    _accumulate(totals, parent, gradient, device)
-            # A gradient that is passed on must be held by its total alone.
-            gradients = gradient = None  # type: ignore[assignment]
+        with behalf:
+            while order:
+                node = order.pop()
+                output = outputs.pop(node, None)
+                if node not in totals:
+                    continue
+                if node in requested:
+                    results[node] = totals[node]
+                if not node.parents or node.op is None:
+                    for hub in node.parents:
+                        totals.setdefault(hub, [None] * hub.position)[node.position] = totals[node]  # type: ignore[arg-type, union-attr]
+                    del totals[node]
+                    continue
+                if node.device is not device:
+                    device = node.device
+                    close_scope(totals)
+                    open_scope(totals, device=device, placement="silent")
+                behalf.place = node.place
+                likes = [parent if parent in needed else None for parent in node.parents]
+                gradients = _by_rules(node, totals.pop(node), output, likes)
+                if release:
+                    node.release()
+                for parent, gradient in zip(likes, gradients, strict=True):
+                    if parent is not None and gradient is not None:
+                        _accumulate(totals, parent, gradient, device)
+                # A gradient that is passed on must be held by its total alone.
+                gradients = gradient = None  # type: ignore[assignment]
         # Rules pass tensors on and take views of them, but each result must be a tensor of its own.
         return [wrap(copy_value(results[node])) if node in results else None for node in sources]
+    except Exception as error:
+        if not getattr(error, "names_its_line", False) and (site := behalf.site()).line:
+            error.add_note(site.sentence())
+            error.__dict__["names_its_line"] = True
+        raise
     finally:
         close_scope(totals, unwinding=True)
 

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, final
+from typing import Any, final
 
 import numpy as np
 
 from tensorrt_lite._autodiff.custom import CUSTOM_GRADIENT, Pullback, attach_gradient
+from tensorrt_lite._autodiff.nested import Batch, Nested
 from tensorrt_lite._base.shapes import describe
 from tensorrt_lite._core.cell import Cell
-from tensorrt_lite._core.dispatch import apply, apply_placed
+from tensorrt_lite._core.dispatch import apply, apply_placed, copy_value
 from tensorrt_lite._core.interpreter import Interpreter
 from tensorrt_lite._core.op import ALONG_AXES, BROADCASTS, Op, Params
 from tensorrt_lite._core.scope import Override, Scope, peek_scope
@@ -23,13 +24,6 @@ from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import TracingError
 
 RANDOMNESS = ("error", "same", "different")
-
-
-class Batch(NamedTuple):
-    """One call of `vmap`. Batches are told apart by identity."""
-
-    size: int
-    randomness: str
 
 
 @final
@@ -72,11 +66,16 @@ class Batching(Interpreter):
 
     def apply(self, op: Op, inputs: Sequence[Value], params: Params, device: Device, scope: Scope) -> list[Value]:
         wholes = [self.whole_of(value) for value in inputs]
-        if not any(wholes) and not (op is philox and self._draws_for_each()):
+        if not any(wholes) and not (draws(op, params) and self._draws_for_each()):
             return self.parent.apply(op, inputs, params, device, scope)
         # An error should speak of the shapes that the user's function sees.
         op.infer(*inputs, **params)
         with Override(interpreter=self.parent, device=device, placement="silent"):
+            if isinstance(op, Nested):
+                given = [wrap(whole or value) for whole, value in zip(wholes, inputs, strict=True)]
+                results, flags = op.for_batch(self.batch, given, [whole is not None for whole in wholes], params)
+                values = [copy_value(result._value) for result in results]
+                return [self.member_of(value) if has else value for value, has in zip(values, flags, strict=True)]
             if op is CUSTOM_GRADIENT:
                 outputs = self._with_custom_gradient(inputs, params)
             elif op is philox and self._draws_for_each():
@@ -148,6 +147,10 @@ class Batching(Interpreter):
                 "batch. To choose by a tensor use where, and to look at one, return it."
             )
         self.parent.note_exit(value, how)
+
+
+def draws(op: Op, params: Params) -> bool:
+    return op is philox or (isinstance(op, Nested) and op.draws(params))
 
 
 def _in_front(value: Value) -> Tensor:

@@ -1,5 +1,6 @@
 """Forward mode: each value's tangent is computed beside it, and hangs from it as a mark."""
 
+import contextlib
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Self, final
@@ -7,6 +8,7 @@ from typing import Any, Self, final
 from tensorrt_lite._autodiff.arguments import as_gradient, check_unconnected, tensors_in
 from tensorrt_lite._autodiff.backward import backpropagate
 from tensorrt_lite._autodiff.ledger import Holders, Ledger, Page, Recording, add_mark
+from tensorrt_lite._autodiff.nested import Nested
 from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.shapes import describe
 from tensorrt_lite._core.cell import Cell
@@ -85,6 +87,11 @@ class Forward(Interpreter):
         self.tangents = tangents
 
     def apply(self, op: Op, inputs: Sequence[Value], params: Params, device: Device, scope: Scope) -> list[Value]:
+        if isinstance(op, Nested) and any(map(self.tangents.mark_on, inputs)):
+            # With a rule missing, the way below leaves the problem on the outputs.
+            with contextlib.suppress(NoGradientError, GradientCutError):
+                if (outputs := self._jointly(op, inputs, params, device)) is not None:
+                    return outputs
         outputs = self.parent.apply(op, inputs, params, device, scope)
         if not op.has_gradient:
             return outputs
@@ -108,6 +115,17 @@ class Forward(Interpreter):
                 if (parts or problem) and dtypes.is_differentiable(output.dtype):
                     self.tangents.attach(output, _total(parts, output) if parts else None, problem)
         return outputs
+
+    def _jointly(self, op: Nested, inputs: Sequence[Value], params: Params, device: Device) -> list[Value] | None:
+        given = [value and wrap(value) for value in map(self.tangents.of, inputs)]
+        with Override(interpreter=self.parent, device=device, placement="silent"):
+            both = op.with_tangents(list(map(wrap, inputs)), given, params)
+        if both is None:
+            return None
+        for output, tangent in zip(*both, strict=True):
+            if tangent is not None:
+                self.tangents.attach(output._value, tangent._value)
+        return [output._value for output in both[0]]
 
     def read(self, cell: Cell) -> Value:
         value = self.parent.read(cell)

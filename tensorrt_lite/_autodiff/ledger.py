@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, final
 
-from tensorrt_lite._base.callsite import CallSite, call_site
+from tensorrt_lite._base.callsite import CallSite, Mark, call_site, mark
 from tensorrt_lite._base.dtypes import INEXACT_KINDS, DType
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.shapes import Shape
@@ -45,10 +45,10 @@ class Page:
         return f". The path may be cut by {cuts}" if cuts else ""
 
 
-def add_mark(value: Value, mark: Any) -> None:
+def add_mark(value: Value, new: Any) -> None:
     # Threads may watch one tensor at once, and a long-lived one meets many tapes.
     with _marking:
-        value.marks = (*[other for other in value.marks if not other.page.is_over], mark)
+        value.marks = (*[other for other in value.marks if not other.page.is_over], new)
 
 
 @final
@@ -61,16 +61,16 @@ class Holders:
         self._references: list[weakref.ref[Any]] = []
         self._sweep_at = 1024
 
-    def add(self, mark: Any) -> None:
-        self._references.append(weakref.ref(mark))
+    def add(self, holder: Any) -> None:
+        self._references.append(weakref.ref(holder))
         if len(self._references) > self._sweep_at:
             self._references = [reference for reference in self._references if reference() is not None]
             self._sweep_at = 2 * len(self._references) + 1024
 
     def release(self) -> None:
         for reference in self._references:
-            if (mark := reference()) is not None:
-                mark.release()
+            if (holder := reference()) is not None:
+                holder.release()
         self._references.clear()
 
 
@@ -88,6 +88,7 @@ class Node:
         "params",
         "parents",
         "pins",
+        "place",
         "position",
         "reads_output",
         "serial",
@@ -95,6 +96,7 @@ class Node:
     )
 
     params: Params
+    place: CallSite | Mark
     # For the node of an op with many outputs, their number; for the node of one of them, its place.
     position: int
 
@@ -165,7 +167,7 @@ class Ledger:
         first = outputs[0]
         data = first.data
         node = Node(self.page, data.shape, data.dtype, first.device)
-        node.op, node.params, node.parents, node.pins = op, params, parents, pins
+        node.op, node.params, node.parents, node.pins, node.place = op, params, parents, pins, mark()
         kept, node.reads_output = op.keeps(wanted, params)
         if True in kept:
             node.inputs = [value if keep else None for value, keep in zip(inputs, kept, strict=True)]

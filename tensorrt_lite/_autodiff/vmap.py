@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from tensorrt_lite._autodiff.arguments import check_callable, private_handle
-from tensorrt_lite._autodiff.batching import RANDOMNESS, Batch, Batching
+from tensorrt_lite._autodiff.batching import RANDOMNESS, Batching
+from tensorrt_lite._autodiff.nested import Batch
 from tensorrt_lite._base import tree
 from tensorrt_lite._base.shapes import as_axis
 from tensorrt_lite._base.suggest import choices

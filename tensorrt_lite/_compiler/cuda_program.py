@@ -177,7 +177,14 @@ class CudaProgram:
     def _fall_back(self, step: Fallback, slots: list[Array], bases: HostArray, workspace: Any) -> None:
         spent = self._plan.take_spent(step, slots)
         operands = [self._view(access, slots, workspace) for access in step.operands[len(spent) :]]
-        for buffer, array in zip(step.results, run_node(step.node, operands, spent), strict=True):
+        depth = self._backend.depth
+        try:
+            # The op may run programs in turn, while this one's workspace is in use.
+            self._backend.depth = depth + 1
+            results = run_node(step.node, operands, spent)
+        finally:
+            self._backend.depth = depth
+        for buffer, array in zip(step.results, results, strict=True):
             # A view of the workspace would be overwritten.
             is_view = 0 <= array.data.ptr - workspace.ptr < self._plan.workspace_bytes
             slot = self._plan.slots[buffer]

@@ -8,7 +8,7 @@ from tensorrt_lite._compiler import cuda_kernels
 from tensorrt_lite._compiler.cuda_program import CudaProgram
 from tensorrt_lite._compiler.cuda_schedule import schedule
 from tensorrt_lite._compiler.cuda_self_checks import has_graphs, has_kernels
-from tensorrt_lite._compiler.graph import Graph
+from tensorrt_lite._compiler.graph import Graph, bodies_in
 from tensorrt_lite._compiler.native import Native, c_sources
 from tensorrt_lite._compiler.replay import Replay
 from tensorrt_lite._compiler.simplify import simplify
@@ -25,9 +25,14 @@ _has_warned = False
 
 
 def kernel_sources(graph: Graph, target: str) -> list[str]:
+    """The graph's own kernels, and then those of its branches and loops."""
+    graph = simplify(graph)
     if target == "c":
-        return c_sources(simplify(graph))
-    return [step.source for step in schedule(simplify(graph)).steps if isinstance(step, cuda_kernels.Launch)]
+        own = c_sources(graph)
+    else:
+        own = [step.source for step in schedule(graph).steps if isinstance(step, cuda_kernels.Launch)]
+    bodies = dict.fromkeys(body for node in graph.nodes for body in bodies_in(node.params))
+    return own + [source for body in bodies for source in kernel_sources(body.graph, target)]
 
 
 def _for_cpu(graph: Graph) -> Compiled | None:

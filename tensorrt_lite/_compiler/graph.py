@@ -85,6 +85,18 @@ class Graph:
         return "\n".join([*lines, f"    return {', '.join(map(name, self.outputs))}"])
 
 
+class Subgraph:
+    """A param that holds a graph. It may give all that the one which it `extends` does, and then more."""
+
+    graph: Graph
+    device: Device
+    extends: "Subgraph | None"
+
+
+def bodies_in(params: Params) -> list[Subgraph]:
+    return [param for param in params.values() if isinstance(param, Subgraph)]
+
+
 def _show(param: Any) -> str:
     return "..." if callable(param) else str(param)
 

@@ -1,5 +1,6 @@
 """Rewrites that come before fusion. None changes a NaN, an infinity, a signed zero or a wrap-around."""
 
+import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 from tensorrt_lite._autodiff.custom import CUSTOM_GRADIENT
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import last_two_swapped
-from tensorrt_lite._compiler.graph import Graph, Node, Symbol, without_dead_nodes
+from tensorrt_lite._compiler.graph import Graph, Node, Symbol, bodies_in, without_dead_nodes
 from tensorrt_lite._core.dispatch import COPY
 from tensorrt_lite._core.op import REGISTRY, Op, Params
 from tensorrt_lite._ops.families import Elementwise
@@ -25,8 +26,26 @@ _MULTIPLY, _POWER = REGISTRY["multiply"], REGISTRY["power"]
 
 def simplify(graph: Graph) -> Graph:
     """Merge equal nodes, fold constants and drop dead code."""
-    graph = without_dead_nodes(_Rewriter().run(graph))
+    graph = without_dead_nodes(_Rewriter().run(_with_extended_loops(graph)))
     return _with_transposed_products(graph)
+
+
+def _with_extended_loops(graph: Graph) -> Graph:
+    """A loop that a gradient runs again, to keep its states, keeps them the first time. The two then merge."""
+
+    def key(node: Node, body: Any) -> Any:
+        return node.op, node.inputs, tuple((node.params | {"body": body}).items())
+
+    later = {key(node, body.extends): node for node in graph.nodes for body in bodies_in(node.params) if body.extends}
+    if not later:
+        return graph
+    nodes = []
+    for node in graph.nodes:
+        if (twin := later.get(key(node, node.params.get("body")))) is not None:
+            more = [Symbol(like, node.device) for like in twin.outputs[len(node.outputs) :]]
+            node = dataclasses.replace(node, params=twin.params, outputs=(*node.outputs, *more))
+        nodes.append(node)
+    return Graph(graph.inputs, nodes, graph.outputs)
 
 
 class _Rewriter:

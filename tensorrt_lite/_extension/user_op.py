@@ -74,6 +74,12 @@ class UserOp(Op):
 
     def _kernel(self, xp: ModuleType, *arrays: Array, options: Options, specs: Sequence[Spec], is_single: bool) -> Any:
         kind = "cpu" if xp is np else "gpu"
+        if kind not in self.by_kind and xp is not np:
+            # A traced loop keeps all of its ops on one device.
+            results = self._kernel(
+                np, *[array.get() for array in arrays], options=options, specs=specs, is_single=is_single
+            )
+            return [xp.asarray(result) for result in results]
         extra = {"shape": specs[0].shape} if self._takes_shape[kind] else {}
         call = functools.partial(self.by_kind[kind], **(extra | options.keywords))
         return kernels.run(self.name, xp, call, arrays, specs, is_adjoint=self._is_adjoint)

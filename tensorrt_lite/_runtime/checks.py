@@ -60,6 +60,9 @@ class Check:
     def is_settled(self) -> bool:
         return self._read is None
 
+    def error_among(self, flags: Sequence[int]) -> Exception | None:
+        return next((word(flag) for word, flag in zip(self._errors, flags, strict=True) if flag), None)
+
     def settle(self, *, wait: bool) -> None:
         read = self._read
         if read is None or not (wait or self._has_arrived()):
@@ -67,7 +70,7 @@ class Check:
         inherited = verdict(self.earlier)
         error: Exception | None
         try:
-            error = next((word(flag) for word, flag in zip(self._errors, read(), strict=True) if flag), None)
+            error = self.error_among(read())
         except DeviceLostError as lost:
             error = lost
         with _lock:
@@ -101,6 +104,19 @@ def label(name: str, site: CallSite) -> None:
 
 def has_begun() -> bool:
     return bool(_begun.checks)
+
+
+def count_begun() -> int:
+    return len(_begun.checks)
+
+
+def raise_begun() -> None:
+    """Wait for the checks of the running kernel, and raise the first that has failed."""
+    begun, _begun.checks = _begun.checks, []
+    for check in begun:
+        assert check._read is not None
+        if (error := check.error_among(check._read())) is not None:
+            raise explain(error, *check.origin) if check.origin else error
 
 
 def discard() -> None:

@@ -142,12 +142,15 @@ class Task:
                 pass
         except KeyboardInterrupt:
             Executor.interrupted = True
+            Executor.interruptions += 1
             raise
 
 
 class Executor:
     # Whether the last thing that happened to any queue was a Ctrl-C while waiting for it.
     interrupted: ClassVar[bool] = False
+    # How often that has happened. A running loop stops when this changes, as it might never end.
+    interruptions: ClassVar[int] = 0
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -239,6 +242,7 @@ class Executor:
                 doubts: tuple[checks.Check, ...] = ()
                 try:
                     if failure is None:
+                        threading.current_thread().group = task.group  # type: ignore[attr-defined]
                         arrays = compute()
                         doubts = checks.collect(
                             doubts_of(task.needs), task.name, task.site, task.thread, task.owner, task.serial
@@ -260,7 +264,13 @@ class Executor:
 
 
 class _ExecutorThread(threading.Thread):
-    pass
+    # The cancellation managers of the task that it is running.
+    group: tuple[object, ...] = ()
+
+
+def is_abandoned() -> bool:
+    """Whether the queued op that this thread is running has been cancelled."""
+    return any(manager.is_cancelled for manager in getattr(threading.current_thread(), "group", ()))
 
 
 def on_executor_thread() -> bool:

@@ -57,7 +57,7 @@ def explain(error: BaseException, name: str, site: CallSite) -> Error:
     """Word a kernel's exception as an error of ours that names the op and the user's line."""
     if getattr(error, "names_its_line", False) and isinstance(error, Error):
         return error
-    where = f"\nThe op was called at {site}"
+    where = f"\n{site.sentence()}"
     result: Error
     if isinstance(error, Error):
         result = type(error)(f"{error}{where}")

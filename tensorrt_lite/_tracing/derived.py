@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tensorrt_lite._autodiff.batching import Batch, Batching
+from tensorrt_lite._autodiff.batching import Batching
 from tensorrt_lite._autodiff.forward import Forward, Tangents
+from tensorrt_lite._autodiff.nested import Batch
 from tensorrt_lite._autodiff.tape import GradientTape
 from tensorrt_lite._base.shapes import Spec
 from tensorrt_lite._compiler.graph import Graph, Symbol

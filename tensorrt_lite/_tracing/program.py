@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, final
 
-from tensorrt_lite._autodiff.batching import Batching
+from tensorrt_lite._autodiff.batching import Batching, draws
 from tensorrt_lite._autodiff.custom import attach_gradient
 from tensorrt_lite._autodiff.forward import Forward
 from tensorrt_lite._autodiff.ledger import Recording
@@ -21,7 +21,6 @@ from tensorrt_lite._core.scope import Override, Scope, current_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.families import Elementwise
-from tensorrt_lite._ops.philox import philox
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._tracing.derived import Derived, batch_of, pullback_of, pushforward_of
 from tensorrt_lite._tracing.tracer import interpret
@@ -123,6 +122,10 @@ class _Stage:
         return [wrap(next(gradients)) if has else None for has in flags]
 
 
+def draws_in(graph: Graph) -> bool:
+    return any(draws(node.op, node.params) for node in graph.nodes)
+
+
 def _has_only_tapes_and_batches(interpreter: Interpreter) -> bool:
     while isinstance(interpreter, Recording | Batching):
         interpreter = interpreter.parent
@@ -202,7 +205,7 @@ class Program:
 
     @functools.cached_property
     def _draws(self) -> bool:
-        return any(node.op is philox for node in self._graph.nodes)
+        return draws_in(self._graph)
 
     def _call_for_batch(self, inputs: Sequence[Value], inside: Batching) -> Sequence[Value]:
         wholes = list(map(inside.whole_of, inputs))

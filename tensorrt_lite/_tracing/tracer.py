@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import final
 
 from tensorrt_lite._autodiff.custom import CUSTOM_GRADIENT, with_zeros
-from tensorrt_lite._base.callsite import call_site
+from tensorrt_lite._base.callsite import OnBehalf, call_site
 from tensorrt_lite._base.dtypes import INEXACT_KINDS
 from tensorrt_lite._base.shapes import Shaped, describe
 from tensorrt_lite._compiler.graph import Graph, Node, Symbol, without_dead_nodes
@@ -26,8 +26,9 @@ class Tracer(Interpreter):
 
     is_tracing = True
 
-    def __init__(self, outer: Interpreter) -> None:
+    def __init__(self, outer: Interpreter, *, is_for_gradient: bool = False) -> None:
         self._outer = outer
+        self._is_for_gradient = is_for_gradient
         # Symbols hold this and not the tracer, so that a graph does not keep what the trace touched.
         self._token = object()
         self._nodes: list[Node] = []
@@ -68,7 +69,7 @@ class Tracer(Interpreter):
     def _add(self, op: Op, inputs: Sequence[Symbol], params: Params, device: Device) -> tuple[Symbol, ...]:
         specs = op.infer(*inputs, **params)
         outputs = tuple([Symbol(spec, device, self._token) for spec in (specs if op.many_outputs else [specs])])
-        self._nodes.append(Node(op, tuple(inputs), params, outputs, device, call_site()))
+        self._nodes.append(Node(op, tuple(inputs), params, outputs, device, call_site(with_callers=True)))
         return outputs
 
     def apply(self, op: Op, inputs: Sequence[Value], params: Params, device: Device, scope: Scope) -> list[Value]:
@@ -82,7 +83,7 @@ class Tracer(Interpreter):
         return outputs
 
     def read(self, cell: Cell) -> Value:
-        if self._outer.is_tracing:
+        if self._is_for_gradient:
             return self._outer.read(cell)
         written = self.cell_writes.get(cell)
         if cell not in self.cell_inputs and cell not in self.new_cells:
@@ -96,7 +97,7 @@ class Tracer(Interpreter):
         return Value(written, written.device)
 
     def write(self, cells: Sequence[Cell], values: Sequence[Value], scope: Scope) -> None:
-        if self._outer.is_tracing:
+        if self._is_for_gradient:
             raise TracingError("The gradient function of a custom gradient cannot change state in a traced call.")
         for cell, value in zip(cells, values, strict=True):
             self.cell_writes[cell] = self.symbol_of(value)
@@ -158,12 +159,15 @@ def interpret(graph: Graph, inputs: Sequence[Value], known: dict[Symbol, Value] 
     A value in `known` takes its symbol's place, while its gradient still flows through the symbol's op.
     """
     values = dict(zip(graph.inputs, inputs, strict=True))
-    for node in graph.nodes:
-        operands = [values[x] if x.constant is None else Value(x.constant, None) for x in node.inputs]
-        for symbol, value in zip(node.outputs, apply_placed(node.op, operands, node.params, node.device), strict=True):
-            if known and symbol in known:
-                (value,) = apply_placed(STAND_IN, [known[symbol], value], {}, node.device)
-            values[symbol] = value
+    with OnBehalf() as behalf:
+        for node in graph.nodes:
+            behalf.place = node.site
+            operands = [values[x] if x.constant is None else Value(x.constant, None) for x in node.inputs]
+            outputs = apply_placed(node.op, operands, node.params, node.device)
+            for symbol, value in zip(node.outputs, outputs, strict=True):
+                if known and symbol in known:
+                    (value,) = apply_placed(STAND_IN, [known[symbol], value], {}, node.device)
+                values[symbol] = value
     return [values[output] for output in graph.outputs]
 
 
@@ -172,7 +176,7 @@ class _TracedPullback:
     """A custom gradient as a graph. The values that its Python function closed over are saved inputs."""
 
     def __init__(self, outer: Tracer, params: Params, saved: Sequence[Value], device: Device) -> None:
-        tracer, specs = Tracer(outer), params["results"]
+        tracer, specs = Tracer(outer, is_for_gradient=True), params["results"]
         upstream = [tracer.placeholder(spec, device) for spec in specs]
         self._specs = specs
         self._captures: list[Value] = []

@@ -5,13 +5,12 @@ import pytest
 
 import tensorrt_lite as rt
 from tensorrt_lite._core.op import REGISTRY
-from tests.examples import CASES, as_list, observed, outputs, results, sample
+from tests.examples import CASES, HOLD_PROGRAMS, as_list, observed, outputs, results, sample
 from tests.support import assert_all_close, assert_equal
 
 
 def test_every_op_has_an_example():
-    # These two carry a Python object, and have tests of their own.
-    assert {name for name, op in REGISTRY.items() if not op.examples} <= {"call", "custom_gradient"}
+    assert {name for name, op in REGISTRY.items() if not op.examples} <= HOLD_PROGRAMS
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -45,8 +45,9 @@ class CuPyBackend(Backend):
         # The generated kernels that are loaded, by their keys in the disk cache.
         self.kernels: dict[str, Any] = {}
         self._private_pool = cupy.cuda.MemoryPool()
-        self._workspace: Any = None
-        self._workspace_bytes = 0
+        # With their sizes: one for traced calls, one for the loops inside those, and so on.
+        self._workspaces: dict[int, tuple[Any, int]] = {}
+        self.depth = 0
 
     def self_test(self) -> None:
         """Raise unless a kernel and a product work: CuPy loads NVRTC and cuBLAS only at first use."""
@@ -101,7 +102,7 @@ class CuPyBackend(Backend):
             pass
         checks.discard()
         self.streams.release(wait=True)
-        self._drop_workspace()
+        self._drop_workspaces()
         self.xp.get_default_memory_pool().free_all_blocks()
         try:
             return function(*args)
@@ -117,15 +118,17 @@ class CuPyBackend(Backend):
 
         It comes from a private pool: a replayed graph writes to fixed addresses, which no tensor may be given.
         """
-        if nbytes > self._workspace_bytes or self._workspace is None:
-            self._drop_workspace()
-            self._workspace, self._workspace_bytes = self._private_pool.malloc(max(nbytes, 1)), nbytes
-        return self._workspace
+        if self.depth not in self._workspaces or nbytes > self._workspaces[self.depth][1]:
+            self._drop_workspaces()
+            self._workspaces[self.depth] = self._private_pool.malloc(max(nbytes, 1)), nbytes
+        return self._workspaces[self.depth][0]
 
-    def _drop_workspace(self) -> None:
-        if self._workspace is not None:
+    def _drop_workspaces(self) -> None:
+        """Free those that no running call is using."""
+        if idle := [depth for depth in self._workspaces if depth >= self.depth]:
             self.streams.mark(self.streams.compute).synchronize()
-        self._workspace, self._workspace_bytes = None, 0
+        for depth in idle:
+            del self._workspaces[depth]
         self._private_pool.free_all_blocks()
 
     def _memory_stats(self) -> dict[str, int]:

@@ -1,0 +1,34 @@
+"""What the transforms ask of an op that holds graphs."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tensorrt_lite._core.op import Op, Params
+from tensorrt_lite._core.tensor import Tensor
+
+
+class Batch(NamedTuple):
+    """One call of `vmap`. Batches are told apart by identity."""
+
+    size: int
+    randomness: str
+
+
+class Nested(Op):
+    """Its rules replace the op, and are not computed beside it, since each would repeat all of its work."""
+
+    def draws(self, params: Params) -> bool:
+        """Whether it draws random numbers."""
+        raise NotImplementedError
+
+    def with_tangents(
+        self, inputs: Sequence[Tensor], tangents: Sequence[Tensor | None], params: Params
+    ) -> tuple[Sequence[Tensor], Sequence[Tensor | None]] | None:
+        """The outputs and their tangents, or None to have those derived from the gradient."""
+        return None
+
+    def for_batch(
+        self, batch: Batch, inputs: Sequence[Tensor], mapped: Sequence[bool], params: Params
+    ) -> tuple[Sequence[Tensor], Sequence[bool]]:
+        """The outputs, and which of them have the batch as their first axis, as the `mapped` inputs do."""
+        raise NotImplementedError

@@ -1,0 +1,58 @@
+"""Checking predicates, states and results, in the same way eager and traced."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tensorrt_lite._autodiff.arguments import as_argument
+from tensorrt_lite._base import dtypes, tree
+from tensorrt_lite._base.shapes import Shaped, describe
+from tensorrt_lite._core.dispatch import apply
+from tensorrt_lite._core.scope import current_scope
+from tensorrt_lite._core.tensor import Tensor, wrap
+from tensorrt_lite._core.value import Abstract, WeakFloat
+from tensorrt_lite._ops.creation import asarray
+from tensorrt_lite._ops.families import promote
+from tensorrt_lite._ops.logic import cast
+from tensorrt_lite._ops.shaping import RESHAPE
+from tensorrt_lite.errors import DTypeError, ShapeError
+
+
+def as_predicate(name: str, answer: Any) -> Tensor:
+    predicate = asarray(answer)
+    if predicate.size != 1:
+        raise ShapeError(f"{name}: expected one truth value, got {describe(predicate)}. Use any, all or where.")
+    return cast(apply(RESHAPE, predicate, shape=()) if predicate.shape else predicate, dtypes.bool_)
+
+
+def is_known(predicate: Tensor) -> bool:
+    """Whether Python can go by it."""
+    return not current_scope().interpreter.is_tracing and not isinstance(predicate._value.data, Abstract)
+
+
+def as_own(leaf: Any) -> Tensor:
+    """A tensor that nobody else holds. With no axes it acts as a scalar, whatever it was made from."""
+    return wrap(as_argument(leaf if type(leaf) is Tensor else asarray(leaf))._value)
+
+
+def own_leaves(nest: Any) -> tuple[list[Tensor], tree.Structure]:
+    leaves, structure = tree.flatten(nest)
+    return list(map(as_own, leaves)), structure
+
+
+def matched(
+    name: str, what: str, nest: Any, structure: tree.Structure, likes: Sequence[Shaped], model: str
+) -> list[Tensor]:
+    """The leaves of `nest`, which must be nested, shaped and typed as the `model` is. A number takes its dtype."""
+    leaves = []
+    for position, (leaf, like) in enumerate(
+        zip(tree.flatten_like(structure, nest, f"{name}: {what}"), likes, strict=True)
+    ):
+        kind = float if isinstance(leaf, WeakFloat) else type(leaf)
+        if kind in (int, float, complex) and promote(like.dtype, kind) == like.dtype:
+            leaf = asarray(leaf, dtype=like.dtype)
+        leaves.append(x := as_own(leaf))
+        if (x.shape, x.dtype) != (like.shape, like.dtype):
+            error, cure = (ShapeError, "shape") if x.shape != like.shape else (DTypeError, "dtype")
+            path = tree.leaf_paths(structure, what)[position]
+            raise error(f"{name}: {path} is {describe(x)}, but {model} has {describe(like)}. Give both one {cure}.")
+    return leaves

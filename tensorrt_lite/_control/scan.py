@@ -1,0 +1,250 @@
+"""`scan`."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any, final
+
+from tensorrt_lite._autodiff.arguments import check_callable
+from tensorrt_lite._autodiff.nested import Batch
+from tensorrt_lite._autodiff.recompute import recompute_grad
+from tensorrt_lite._base import tree
+from tensorrt_lite._base.shapes import Shaped, Spec, as_shape
+from tensorrt_lite._compiler.body import Body
+from tensorrt_lite._compiler.graph import Graph
+from tensorrt_lite._control import bodies, steps
+from tensorrt_lite._control.arguments import as_own, matched, own_leaves
+from tensorrt_lite._control.bodies import Control, Flags, call, chosen, present, split, stacked
+from tensorrt_lite._control.regions import Region, at
+from tensorrt_lite._control.stepping import steps as each_of
+from tensorrt_lite._control.steps import Step
+from tensorrt_lite._core.op import Like, Params
+from tensorrt_lite._core.scope import current_scope
+from tensorrt_lite._core.tensor import Tensor
+from tensorrt_lite._ops.creation import full
+from tensorrt_lite._ops.shaping import concat, moveaxis, reshape, stack
+from tensorrt_lite._runtime.backend import Array
+from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, ShapeError
+
+
+def _infer(*inputs: Shaped, body: Body, constants: int, states: int, length: int, reverse: bool) -> list[Spec]:
+    return [
+        Spec(y.shape, y.dtype) if place < states else stacked(y, length) for place, y in enumerate(body.graph.outputs)
+    ]
+
+
+def _kernel(xp: ModuleType, *inputs: Array, body: Body, constants: int, states: int, length: int, reverse: bool) -> Any:
+    fixed, state, xs = split(inputs, constants, states)
+    ys, run = [xp.empty((length, *y.shape), y.dtype) for y in body.graph.outputs[states:]], body.run
+    for position in each_of(reversed(range(length)) if reverse else range(length)):
+        outputs = run([*fixed, *state, *[x[position, ...] for x in xs]])
+        state = list(outputs[:states])
+        for y, result in zip(ys, outputs[states:], strict=True):
+            y[position, ...] = result
+    return [*state, *ys]
+
+
+def _step_of(params: Params) -> Step:
+    return Step(params["body"], params["constants"], params["states"])
+
+
+def _with_history(step: Step, kept: Flags) -> Body:
+    """A body with more results: the `kept` parts of the state that it was given."""
+
+    def trace() -> Body:
+        body = step.body
+        traced = bodies.trace_body(
+            lambda given: [*call(body, given), *chosen(step.parts(given)[1], kept)], body.graph.inputs, body.device
+        )
+        return Body(traced.graph, body.device, extends=body)
+
+    return step.body.derived(("history", step[1:], kept), trace)
+
+
+@final
+class _Scan(Control):
+    """The inputs are `constants`, then `states`, then tensors that are sliced along their first axis."""
+
+    def _with(self, step: Step, inputs: Sequence[Tensor], params: Params) -> list[Tensor]:
+        return self(inputs, **params | step._asdict())
+
+    def backward(
+        self,
+        upstream: Sequence[Any],
+        inputs: Sequence[Any],
+        outputs: Sequence[Any],
+        likes: Sequence[Like | None],
+        params: Params,
+    ) -> Sequence[Any]:
+        step = _step_of(params)
+        back = steps.step_back(step, present(likes), present(upstream))
+        if not any(back.wanted):
+            return [None] * len(inputs)
+        (constants, _, xs), start = step.parts(inputs), steps.start_back(step, back, inputs, upstream)
+        # Each step is computed again from its state, of which only what the gradients read is kept.
+        graph, first = back.body.graph, len(constants) + len(start)
+        read = {x for node in graph.nodes for x in node.inputs}
+        kept = tuple(x in read for x in graph.inputs[first : first + step.states])
+        history = self(inputs, **params | {"body": _with_history(step, kept)})[len(upstream) :] if any(kept) else []
+        given = [
+            *graph.inputs[:first],
+            *chosen(graph.inputs[first : first + step.states], kept),
+            *graph.inputs[first + step.states :],
+        ]
+        body = back.body.derived("lean", lambda: Body(Graph(given, graph.nodes, graph.outputs), back.body.device))
+        slices = [*history, *xs, *chosen(upstream[step.states :], back.seeded)]
+        gradients = self._with(
+            Step(body, len(constants), len(start)),
+            [*constants, *start, *slices],
+            params | {"reverse": not params["reverse"]},
+        )
+        return steps.in_order_of_inputs(step, back, gradients)
+
+    def with_tangents(
+        self, inputs: Sequence[Tensor], tangents: Sequence[Tensor | None], params: Params
+    ) -> tuple[Sequence[Tensor], Sequence[Tensor | None]]:
+        pushed = steps.step_forward(_step_of(params), inputs, tangents)
+        return pushed.outputs(self._with(pushed.step, pushed.inputs, params), params["states"])
+
+    def for_batch(
+        self, batch: Batch, inputs: Sequence[Tensor], mapped: Sequence[bool], params: Params
+    ) -> tuple[Sequence[Tensor], Sequence[bool]]:
+        step = _step_of(params)
+        flags = step.mapped(batch, tuple(mapped))
+        body, wanted = steps.step_for_batch(step, batch, flags)
+        given = _swapped(bodies.as_mapped(inputs, mapped, flags, batch), flags, step.constants + step.states)
+        return _swapped(self(given, **params | {"body": body}), wanted, step.states), wanted
+
+
+def _swapped(tensors: Sequence[Tensor], mapped: Flags, start: int) -> list[Tensor]:
+    """From `start` on, the batch and the steps change places."""
+    return [
+        moveaxis(x, 0, 1) if has and i >= start else x for i, (x, has) in enumerate(zip(tensors, mapped, strict=True))
+    ]
+
+
+SCAN = _Scan("scan", _infer, _kernel)
+
+
+def _in_one_go(step: Step, length: int, inputs: Sequence[Tensor]) -> list[Tensor]:
+    return SCAN(inputs, **step._asdict(), length=length, reverse=False)
+
+
+def _in_stretches(step: Step, length: int, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """A scan of scans. Going back, each computes its steps again, and so only one at a time has their states."""
+    size = math.isqrt(length)
+    if size < 2:
+        return _in_one_go(step, length, inputs)
+    (constants, state, xs), count = step.parts(inputs), length // size
+    whole = count * size
+    stretches = [reshape(x[:whole], (count, size, *x.shape[1:])) for x in xs]
+    likes: list[Shaped] = [*constants, *state, *[Spec(x.shape[1:], x.dtype) for x in stretches]]
+    outer = step._replace(body=bodies.trace_body(functools.partial(_in_one_go, step, size), likes, step.body.device))
+    state, ys = split(_in_one_go(outer, count, [*constants, *state, *stretches]), step.states)
+    ys = [reshape(y, (whole, *y.shape[2:])) for y in ys]
+    if whole < length:
+        state, rest = split(
+            _in_one_go(step, length - whole, [*constants, *state, *[x[whole:] for x in xs]]), step.states
+        )
+        ys = [concat(parts) for parts in zip(ys, rest, strict=True)]
+    return [*state, *ys]
+
+
+@final
+class _Call:
+    """One call of `scan`, with its arguments taken apart."""
+
+    def __init__(self, function: Callable[..., Any], state: Any, xs: Any, length: int | None) -> None:
+        self.function = function
+        self.state, self.state_structure = own_leaves(state)
+        self.xs, self.xs_structure = own_leaves(xs)
+        # The nesting and the leaves of the first step's result.
+        self.first: tuple[tree.Structure, list[Spec]] | None = None
+        paths = tree.leaf_paths(self.xs_structure, "xs")
+        lengths = {x.shape[0] if x.shape else None: path for x, path in zip(self.xs, paths, strict=True)}
+        if None in lengths:
+            raise ShapeError(f"scan: {lengths[None]} has no axis to go along. Close over it, or put it in the state.")
+        if length is not None:
+            lengths[as_shape("scan", operator.index(length))[0]] = "length"
+        if not lengths:
+            raise ArgumentError("scan: expected xs or a length.")
+        if len(lengths) > 1:
+            found = " and ".join(f"{count} in {path}" for count, path in lengths.items())
+            raise ShapeError(f"scan: expected one number of steps, got {found}.")
+        self.length: int = next(iter(lengths))  # type: ignore[assignment]
+
+    def step(self, state: Sequence[Tensor], slices: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        answer = self.function(tree.unflatten(self.state_structure, state), tree.unflatten(self.xs_structure, slices))
+        if not isinstance(answer, tuple | list) or len(answer) != 2:
+            raise ArgumentTypeError(
+                f"scan: the step must return (state, y), where y may be None; got {type(answer).__name__}."
+            )
+        new = matched("scan", "the new state", answer[0], self.state_structure, self.state, "the first state")
+        if self.first is not None:
+            return new, matched("scan", "y", answer[1], *self.first, "the first step's")
+        ys, structure = own_leaves(answer[1])
+        self.first = structure, [Spec(y.shape, y.dtype) for y in ys]
+        return new, ys
+
+    def _stretch(self, state: list[Tensor], positions: range) -> tuple[list[Tensor], list[Tensor]]:
+        state, rows = list(map(as_own, state)), []
+        for position in positions:
+            state, ys = self.step(state, [as_own(x[position]) for x in self.xs])
+            rows.append(ys)
+        return state, [stack(column) for column in zip(*rows, strict=True)]
+
+    def eagerly(self, checkpoint: bool) -> tuple[list[Tensor], list[Tensor]]:
+        if not checkpoint:
+            return self._stretch(self.state, range(self.length))
+        state, parts, size = self.state, [], math.isqrt(self.length)
+        for start in range(0, self.length, size):
+            state, ys = recompute_grad(self._stretch)(state, range(start, min(start + size, self.length)))
+            parts.append(ys)
+        return state, [concat(column) for column in zip(*parts, strict=True)]
+
+    def as_one_op(self, checkpoint: bool) -> tuple[list[Tensor], list[Tensor]]:
+        region, count = Region(), len(self.state)
+        slices = [Spec(x.shape[1:], x.dtype) for x in self.xs]
+        likes: list[Any] = list(zip([*self.state, *slices], [x.device for x in (*self.state, *self.xs)], strict=True))
+        piece = region.trace(lambda given: self.step(*split(given, count)), likes)
+        region.close()
+        constants, effects = len(region.constants), len(region.effects)
+
+        def function(given: list[Tensor]) -> list[Tensor]:
+            fixed, state, before, xs = split(given, constants, count, effects)
+            results, after = region.call(piece, fixed, before, [*state, *xs])
+            # An op needs an output through which to fail.
+            return [*results[:count], *after, *results[count:]] or [full((), False)]
+
+        body = bodies.trace_body(function, [*region.constants, *self.state, *region.effects, *slices], region.device)
+
+        def run(fixed: list[Tensor], before: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+            loop = _in_stretches if checkpoint else _in_one_go
+            outputs = loop(
+                Step(body, constants, count + effects), self.length, [*fixed, *self.state, *before, *self.xs]
+            )
+            state, after, ys = split(outputs, count, effects)
+            return [*state, *ys], after
+
+        results = [at(as_own(y), like.device) for y, like in zip(region.run(run), piece.results, strict=False)]
+        return results[:count], results[count:]
+
+
+def scan(
+    step: Callable[[Any, Any], Any], state: Any, xs: Any = None, length: int | None = None, checkpoint: bool = False
+) -> tuple[Any, Any]:
+    """Run `state, y = step(state, x)` for each `x` along the first axis of `xs`.
+
+    It gives the last state and the stacked `y`. All three are nests, and the last two may be None. In a traced
+    function `step` is traced once, however many steps there are. With `checkpoint`, a gradient keeps about twice
+    the square root of the steps' states and not all, at the cost of running the steps once more.
+    """
+    check_callable("scan", step)
+    this = _Call(step, state, xs, length)
+    # With no steps, only a trace can tell what they would give.
+    is_eager = this.length and not current_scope().interpreter.is_tracing
+    last, ys = this.eagerly(checkpoint) if is_eager else this.as_one_op(checkpoint)
+    assert this.first is not None
+    return tree.unflatten(this.state_structure, last), tree.unflatten(this.first[0], ys)

@@ -1,0 +1,225 @@
+"""`while_loop`. Its number of steps is no shape, so its gradient is an op that keeps the states in a list."""
+
+import functools
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any, final
+
+from tensorrt_lite._autodiff.arguments import check_callable
+from tensorrt_lite._autodiff.nested import Batch
+from tensorrt_lite._base import tree
+from tensorrt_lite._base.shapes import Shaped, Spec
+from tensorrt_lite._compiler.body import Body
+from tensorrt_lite._control import bodies, stepping, steps
+from tensorrt_lite._control.arguments import as_own, as_predicate, is_known, matched, own_leaves
+from tensorrt_lite._control.bodies import Control, Flags, chosen, or_zeros, placed, present, split
+from tensorrt_lite._control.regions import Region, at
+from tensorrt_lite._control.steps import Step
+from tensorrt_lite._core.op import Like, Params
+from tensorrt_lite._core.tensor import Tensor
+from tensorrt_lite._ops import reductions
+from tensorrt_lite._runtime.backend import Array
+
+
+def _repeat(
+    body: Body, constants: Sequence[Array], state: Sequence[Array], history: list[Any] | None
+) -> Sequence[Array]:
+    for _ in stepping.steps():
+        if not stepping.is_true(state[0], body.device):
+            break
+        if history is not None:
+            history.append(state)
+        state = body.run([*constants, *state])
+    return state
+
+
+def _kernel(xp: ModuleType, *inputs: Array, body: Body, constants: int, streams: Any) -> Sequence[Array]:
+    return _repeat(body, inputs[:constants], inputs[constants:], None)
+
+
+def _kernel_back(xp: ModuleType, *inputs: Array, body: Body, back: Body, constants: int, **_: Any) -> Sequence[Array]:
+    fixed, state, gradients = split(inputs, constants, len(body.graph.outputs))
+    history: list[Any] = []
+    _repeat(body, fixed, state, history)
+    for _position in stepping.steps(range(len(history))):
+        gradients = list(back.run([*fixed, *gradients, *history.pop()]))
+    return gradients
+
+
+def _specs(likes: Sequence[Shaped]) -> list[Spec]:
+    return [Spec(like.shape, like.dtype) for like in likes]
+
+
+def _step_of(params: Params) -> Step:
+    return Step(params["body"], params["constants"], len(params["body"].graph.outputs))
+
+
+@final
+class _While(Control):
+    """The inputs are `constants` and then the state, whose first part says whether to go on.
+
+    The parts at `streams` are generators' states.
+    """
+
+    def backward(
+        self,
+        upstream: Sequence[Any],
+        inputs: Sequence[Any],
+        outputs: Sequence[Any],
+        likes: Sequence[Like | None],
+        params: Params,
+    ) -> Sequence[Any]:
+        step = _step_of(params)
+        back = steps.step_back(step, present(likes), present(upstream))
+        if not any(back.wanted):
+            return [None] * len(inputs)
+        given = [*inputs, *steps.start_back(step, back, inputs, upstream)]
+        return steps.in_order_of_inputs(step, back, WHILE_BACK(given, **params, back=back.body, wanted=back.wanted))
+
+    def with_tangents(
+        self, inputs: Sequence[Tensor], tangents: Sequence[Tensor | None], params: Params
+    ) -> tuple[Sequence[Tensor], Sequence[Tensor | None]]:
+        step = _step_of(params)
+        pushed = steps.step_forward(step, inputs, tangents)
+        outputs = self(pushed.inputs, **params | {"body": pushed.step.body, "constants": pushed.step.constants})
+        return pushed.outputs(outputs, step.states)
+
+    def for_batch(
+        self, batch: Batch, inputs: Sequence[Tensor], mapped: Sequence[bool], params: Params
+    ) -> tuple[Sequence[Tensor], Sequence[bool]]:
+        step, streams = _step_of(params), params["streams"]
+        flags = step.mapped(batch, tuple(mapped))
+        if not flags[step.constants]:
+            body, wanted = steps.step_for_batch(step, batch, flags)
+            return self(bodies.as_mapped(inputs, mapped, flags, batch), **params | {"body": body}), wanted
+        # The members stop at different times. Generators go on for as long as any member does.
+        state = tuple(has or place not in streams for place, has in enumerate(step.parts(flags)[1]))
+        flags = step.mapped(batch, step.with_state(flags, state))
+        constants, start, _ = step.parts(bodies.as_mapped(inputs, mapped, flags, batch))
+        wanted = tuple(step.parts(flags)[1])
+        if not batch.size:
+            return start, wanted
+
+        def for_some(given: list[Tensor]) -> list[Tensor]:
+            fixed, _, old = split(given, step.constants, 1)
+            new = bodies.call_for_batch(
+                step.body, batch, bodies.of_active_members([*fixed, *old], flags, old[0]), flags, wanted
+            )
+            pairs = enumerate(zip(new, old, strict=True))
+            merged = [a if place in streams else bodies.select(old[0], a, b) for place, (a, b) in pairs]
+            return [reductions.any(merged[0]), *merged]
+
+        given = [*constants, reductions.any(start[0]), *start]
+        body = step.body.derived(
+            ("some", batch, flags, streams), lambda: bodies.trace_body(for_some, given, step.body.device)
+        )
+        return self(given, body=body, constants=step.constants, streams=tuple(place + 1 for place in streams))[
+            1:
+        ], wanted
+
+
+@final
+class _WhileBack(Control):
+    """The inputs are those of a while loop, and then the first state of its step `back`. It gives the last one.
+
+    Its own rules go round by the loop, whose gradient it is.
+    """
+
+    def _parts(self, params: Params) -> tuple[Step, Callable[[list[Tensor]], list[Tensor]], Flags, Flags]:
+        step, loop = _step_of(params), {name: params[name] for name in ("body", "constants", "streams")}
+        of_constants, of_state, _ = step.parts(params["wanted"])
+        return step, functools.partial(WHILE, **loop), tuple(of_constants), tuple(of_state)
+
+    def backward(
+        self,
+        upstream: Sequence[Any],
+        inputs: Sequence[Any],
+        outputs: Sequence[Any],
+        likes: Sequence[Like | None],
+        params: Params,
+    ) -> Sequence[Any]:
+        step, loop, of_constants, of_state = self._parts(params)
+        primals, seeds, _ = split(inputs, step.constants + step.states, sum(of_state))
+        for_state, for_constants = split(upstream, sum(of_state))
+        directions = [*placed(for_constants, of_constants), *placed(for_state, of_state)]
+        pushed: list[Tensor] = []
+
+        # The product of `upstream` with this op's result is that of `seeds` with the loop's tangents along it.
+        def tangents(given: list[Tensor]) -> list[Tensor]:
+            pushed.extend(or_zeros(chosen(bodies.push(loop, given, directions)[1], of_state), seeds))
+            return pushed
+
+        return [*bodies.pull(tangents, primals, present(likes[: len(primals)]), seeds), *pushed, *for_constants]
+
+    def for_batch(
+        self, batch: Batch, inputs: Sequence[Tensor], mapped: Sequence[bool], params: Params
+    ) -> tuple[Sequence[Tensor], Sequence[bool]]:
+        step, loop, of_constants, of_state = self._parts(params)
+        count, wanted = step.constants + step.states, params["wanted"]
+        # Each member has a gradient of its own, even for an input that all share.
+        flags = (*bodies.either(mapped[:count], wanted), *[True] * len(inputs[count:]))
+        primals, seeds, totals = split(bodies.as_mapped(inputs, mapped, flags, batch), count, sum(of_state))
+
+        def loops(given: list[Tensor]) -> list[Tensor]:
+            outputs, are_mapped = bodies.for_each(loop, batch, given, flags[:count])
+            return bodies.as_mapped(outputs, are_mapped, of_state, batch)
+
+        gradients = or_zeros(
+            chosen(bodies.pull(loops, primals, wanted, placed(seeds, of_state)), wanted), chosen(primals, wanted)
+        )
+        for_constants, for_state = split(gradients, sum(of_constants))
+        return [*for_state, *(a + b for a, b in zip(totals, for_constants, strict=True))], [True] * len(gradients)
+
+
+WHILE: Control = _While("while_loop", lambda *inputs, body, **_: _specs(body.graph.outputs), _kernel)
+WHILE_BACK: Control = _WhileBack(
+    "while_loop_gradient", lambda *inputs, back, **_: _specs(back.graph.outputs), _kernel_back
+)
+
+
+def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], state: Any) -> Any:
+    """Run `state = body(state)` for as long as `test(state)` holds, and give the last state.
+
+    `state` is a nest of tensors, whose shapes and dtypes stay the same. In a traced function, and under `vmap`
+    where the members stop at different times, `body` is traced once. A gradient keeps the state of each step.
+    """
+    check_callable("while_loop", test)
+    check_callable("while_loop", body)
+    leaves, structure = own_leaves(state)
+    likes = _specs(leaves)
+
+    def goes_on(now: Sequence[Tensor]) -> Tensor:
+        return as_predicate("while_loop", test(tree.unflatten(structure, map(as_own, now))))
+
+    def step(now: Sequence[Tensor]) -> list[Tensor]:
+        new = matched(
+            "while_loop", "the new state", body(tree.unflatten(structure, now)), structure, likes, "the first state"
+        )
+        return [goes_on(new), *new]
+
+    going = goes_on(leaves)
+    while is_known(going):
+        if not going:
+            return tree.unflatten(structure, leaves)
+        going, *leaves = step(leaves)
+
+    region, count = Region(), 1 + len(leaves)
+    piece = region.trace(step, [(x, x.device) for x in leaves])
+    region.close()
+
+    def function(given: list[Tensor]) -> list[Tensor]:
+        constants, now, before = split(given, len(region.constants), count)
+        results, after = region.call(piece, constants, before, now[1:])
+        return [*results, *after]
+
+    traced = bodies.trace_body(function, [*region.constants, going, *leaves, *region.effects], region.device)
+
+    def run(constants: list[Tensor], before: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        outputs = WHILE(
+            [*constants, going, *leaves, *before], body=traced, constants=len(constants), streams=region.streams(count)
+        )
+        return outputs[1:count], outputs[count:]
+
+    return tree.unflatten(
+        structure, [at(y, like.device) for y, like in zip(region.run(run), piece.results[1:], strict=True)]
+    )
