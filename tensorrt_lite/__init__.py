@@ -199,20 +199,28 @@ newaxis = None
 
 # These are imported at first use, which keeps `import tensorrt_lite` short. None stands for a submodule.
 _LAZY = {
+    "Graph": "_session.graph",
     "Program": "_tracing.program",
+    "Session": "_session.session",
     "check_gradients": "_tracing.checking",
+    "check_numerics": "_diagnosis.numerics",
     "cond": "_control.branch",
-    "scan": "_control.scan",
-    "while_loop": "_control.while_loop",
     "define_op": "_extension.definition",
     "einsum": "_ops.einsum",
     "fft": None,
     "function": "_tracing.function",
     "linalg": None,
+    "load_function": "_saving.reading",
     "load_library": "_extension.library",
     "pad": "_ops.padding",
+    "profile": "_diagnosis.profiling",
     "recompute_grad": "_autodiff.recompute",
+    "save_function": "_saving.writing",
+    "scan": "_control.scan",
     "special": None,
+    "trace_range": "_diagnosis.profiling",
+    "transfer_guard": "_diagnosis.transfers",
+    "while_loop": "_control.while_loop",
 }
 
 if TYPE_CHECKING:
@@ -221,10 +229,17 @@ if TYPE_CHECKING:
     from tensorrt_lite._control.branch import cond
     from tensorrt_lite._control.scan import scan
     from tensorrt_lite._control.while_loop import while_loop
+    from tensorrt_lite._diagnosis.numerics import check_numerics
+    from tensorrt_lite._diagnosis.profiling import profile, trace_range
+    from tensorrt_lite._diagnosis.transfers import transfer_guard
     from tensorrt_lite._extension.definition import define_op
     from tensorrt_lite._extension.library import load_library
     from tensorrt_lite._ops.einsum import einsum
     from tensorrt_lite._ops.padding import pad
+    from tensorrt_lite._saving.reading import load_function
+    from tensorrt_lite._saving.writing import save_function
+    from tensorrt_lite._session.graph import Graph
+    from tensorrt_lite._session.session import Session
     from tensorrt_lite._tracing.checking import check_gradients
     from tensorrt_lite._tracing.function import function
     from tensorrt_lite._tracing.program import Program
@@ -251,7 +266,9 @@ __all__ = [
     "Device",
     "ForwardAccumulator",
     "GradientTape",
+    "Graph",
     "Program",
+    "Session",
     "Tensor",
     "Variable",
     "__array_api_version__",
@@ -287,6 +304,7 @@ __all__ = [
     "can_cast",
     "ceil",
     "check_gradients",
+    "check_numerics",
     "clip",
     "complex64",
     "complex128",
@@ -352,6 +370,7 @@ __all__ = [
     "less_equal",
     "linalg",
     "linspace",
+    "load_function",
     "load_library",
     "log",
     "log1p",
@@ -389,6 +408,7 @@ __all__ = [
     "positive",
     "pow",
     "prod",
+    "profile",
     "random",
     "ready",
     "real",
@@ -400,6 +420,7 @@ __all__ = [
     "result_type",
     "roll",
     "round",
+    "save_function",
     "scan",
     "scatter_add",
     "searchsorted",
@@ -425,6 +446,8 @@ __all__ = [
     "tanh",
     "tensordot",
     "tile",
+    "trace_range",
+    "transfer_guard",
     "tril",
     "triu",
     "trunc",
