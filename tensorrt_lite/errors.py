@@ -16,6 +16,7 @@ __all__ = [
     "DeviceLostError",
     "DeviceNotFoundError",
     "Error",
+    "FormatError",
     "GradientCheckError",
     "GradientCutError",
     "IndexingError",
@@ -23,6 +24,8 @@ __all__ = [
     "LibraryError",
     "LinAlgError",
     "NoGradientError",
+    "NotFoundError",
+    "NumericsError",
     "OutOfMemoryError",
     "PerformanceWarning",
     "PlacementError",
@@ -32,6 +35,7 @@ __all__ = [
     "StateError",
     "TracingError",
     "TracingWarning",
+    "TransferError",
     "UnsupportedError",
 ]
 
@@ -90,6 +94,25 @@ class ConfigError(Error, ValueError):
 
 class LibraryError(Error, ImportError):
     """A library of ops cannot be found or loaded."""
+
+
+class FormatError(Error, ValueError):
+    """A file is damaged, is of another kind or a newer version, or goes past a limit."""
+
+
+class NotFoundError(Error, KeyError):
+    """Nothing has the name that was asked for."""
+
+    # A KeyError would print its message in quotes.
+    __str__ = Exception.__str__
+
+
+class NumericsError(Error, FloatingPointError):
+    """Under `check_numerics`, an op made a NaN or an infinity."""
+
+
+class TransferError(Error, RuntimeError):
+    """Under `transfer_guard`, the host had to wait for a device, or data moved between devices."""
 
 
 class StateError(Error, RuntimeError):

@@ -27,6 +27,7 @@ LAYERS = [
     "_control",
     "_extension",
 ]
+LAYERS += ["_session", "_saving", "_diagnosis"]
 LAYERS += ["linalg", "fft", "special", "random", "nn", "optim", "_numpy", "numpy", "__init__", "__main__"]
 
 
