@@ -19,6 +19,7 @@ from tensorrt_lite._ops.linalg.matrices import (
     identity,
     reshaped,
     to_factorise,
+    together,
     transposed,
     working_dtype,
 )
@@ -91,7 +92,7 @@ def cholesky(x: TensorLike, /, *, upper: bool = False) -> Tensor:
 
 def cross(x1: TensorLike, x2: TensorLike, /, *, axis: int = -1) -> Tensor:
     """The cross product along `axis`, which is counted in each tensor. The other axes broadcast."""
-    given = promoted("cross", x1, x2)
+    given = together(*promoted("cross", x1, x2))
     x, y = (moveaxis(z, as_axis("cross", axis, z.ndim), -1) for z in given)
     if (x.shape[-1], y.shape[-1]) != (3, 3):
         raise ShapeError(f"cross: axis {axis} must have length 3, got shapes {given[0].shape} and {given[1].shape}.")
@@ -193,7 +194,7 @@ def slogdet(x: TensorLike, /) -> SlogdetResult:
 
 def solve(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """The `x` for which `x1 @ x = x2`. Only an `x2` with one axis is a vector. A singular `x1` raises `LinAlgError`."""
-    a, b = as_matrices("solve", x1, square=True), as_tensor(x2)
+    a, b = together(as_matrices("solve", x1, square=True), as_tensor(x2))
     if b.shape[-2:][:1] != a.shape[-1:]:
         raise ShapeError(
             f"solve: matrices of shape {a.shape} need a vector or matrices with {a.shape[-1]} rows, got shape "

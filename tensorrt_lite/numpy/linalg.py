@@ -18,7 +18,7 @@ from tensorrt_lite._ops import reductions
 from tensorrt_lite._ops.arithmetic import imag, real
 from tensorrt_lite._ops.inspection import in_dtype
 from tensorrt_lite._ops.linalg import matrices, norms, pseudoinverse, solving
-from tensorrt_lite._ops.linalg.matrices import MATRIX_AXES, fresh, reshaped, to_factorise
+from tensorrt_lite._ops.linalg.matrices import MATRIX_AXES, fresh, reshaped, to_factorise, together
 from tensorrt_lite._ops.logic import cast, isfinite, isnan, keep_where, where
 from tensorrt_lite._ops.shaping import moveaxis
 from tensorrt_lite.linalg import (
@@ -187,7 +187,7 @@ def lstsq(a: TensorLike, b: TensorLike, rcond: float | None = None) -> tuple[Ten
 
     The residuals are empty unless `a` is tall and of full rank. Under `function` and `vmap` tall is enough.
     """
-    a, b = as_tensor(a), as_tensor(b)
+    a, b = together(as_tensor(a), as_tensor(b))
     if a.ndim != 2 or b.ndim not in (1, 2) or a.shape[0] != b.shape[0]:
         raise errors.LinAlgError(
             f"lstsq: expected a matrix, and a vector or matrix with as many rows, got shapes {a.shape} and {b.shape}."
@@ -254,7 +254,7 @@ def tensorinv(a: TensorLike, ind: int = 2) -> Tensor:
 
 
 def tensorsolve(a: TensorLike, b: TensorLike, axes: Sequence[int] | None = None) -> Tensor:
-    a, b = as_tensor(a), as_tensor(b)
+    a, b = together(as_tensor(a), as_tensor(b))
     if axes is not None:
         moved = as_axes("tensorsolve", axes, a.ndim)
         a = moveaxis(a, moved, range(a.ndim - len(moved), a.ndim))
@@ -282,7 +282,7 @@ def _chain(factors: Sequence[Tensor]) -> Tensor:
 
 
 def multi_dot(arrays: Sequence[TensorLike], *, out: Tensor | None = None) -> Tensor:
-    factors = list(map(as_tensor, arrays))
+    factors = together(*map(as_tensor, arrays))
     if len(factors) < 2:
         raise errors.ArgumentError(f"multi_dot: expected at least two tensors, got {len(factors)}.")
     if any(x.ndim != 2 for x in factors[1:-1]) or not {factors[0].ndim, factors[-1].ndim} <= {1, 2}:

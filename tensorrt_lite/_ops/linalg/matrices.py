@@ -50,6 +50,12 @@ def to_factorise(name: str, x: TensorLike, *, square: bool = False) -> Tensor:
     return in_dtype(x, working_dtype(name, x))
 
 
+def together(*operands: Tensor) -> list[Tensor]:
+    """The operands, with host data put beside the others, which a step on it alone would not do."""
+    home = next(filter(None, map(home_of, operands)), None)
+    return [wrap(copy_value(x._value, home)) if x.device is None else x for x in operands]
+
+
 def as_tolerance(name: str, given: TensorLike, a: Tensor) -> Tensor:
     """A bound on the singular values of each matrix of `a`. None stands for the standard's relative one."""
     limit = as_tensor(max(a.shape[-2:]) * epsilon(a) if given is None else given)

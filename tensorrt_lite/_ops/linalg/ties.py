@@ -36,7 +36,7 @@ from tensorrt_lite._ops.linalg.matrices import (
     nan_where,
     on_diagonal,
 )
-from tensorrt_lite._ops.logic import keep_where
+from tensorrt_lite._ops.logic import greater, keep_where
 from tensorrt_lite._ops.reductions import any, max, sum
 from tensorrt_lite._ops.shaping import spread_all
 from tensorrt_lite._runtime.backend import Array
@@ -78,7 +78,7 @@ def zero_values(m: Tensor) -> Tensor:
 
 def _is_significant(x: Tensor, scale: Tensor) -> Tensor:
     """Whether `x` is more than what rounding leaves when terms of size `scale` cancel."""
-    return abs(constant(x)) > scale * epsilon(x) ** (1 / 3)
+    return greater(abs(constant(x)), scale * epsilon(x) ** (1 / 3))
 
 
 def nan_if_basis_matters(gradient: Tensor, turnings: Sequence[Tensor], upstream: Sequence[Tensor]) -> Tensor:
