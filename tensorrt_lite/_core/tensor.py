@@ -8,6 +8,7 @@ import numpy as np
 from tensorrt_lite._base import tree
 from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.shapes import Shape, describe
+from tensorrt_lite._core import printing
 from tensorrt_lite._core.scope import peek_scope
 from tensorrt_lite._core.value import Abstract, Value
 from tensorrt_lite._runtime import dlpack
@@ -38,8 +39,6 @@ class Tensor:
     __slots__ = ("__weakref__", "_is_array", "_is_watched", "_origin", "_value", "_views")
     _value: Value
 
-    # NumPy and CuPy then leave `array + tensor` to the tensor.
-    __array_ufunc__ = None
     __array_priority__ = 1000
     __hash__: ClassVar[None] = None  # type: ignore[assignment]
 
@@ -65,6 +64,14 @@ class Tensor:
     @property
     def size(self) -> int:
         return self._value.data.size  # type: ignore[no-any-return]
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
 
     def is_ready(self) -> bool:
         """Whether reading this tensor would give its numbers, or its error, without waiting."""
@@ -139,9 +146,11 @@ class Tensor:
             )
         return self._on_host(how, is_deliberate=is_deliberate).item()
 
-    def item(self) -> Any:
-        """The only element, as a Python number."""
-        return self._element(".item()", is_deliberate=True)
+    def item(self, *index: Any) -> Any:
+        """The only element, or the one at an index or a flat position, as a Python number."""
+        key = index[0] if len(index) == 1 else index
+        chosen = self if not index else self[key] if isinstance(key, tuple) else self.flat[key]
+        return chosen._element(".item()", is_deliberate=True)
 
     def tolist(self) -> Any:
         return self._on_host(".tolist()", is_deliberate=True).tolist()
@@ -177,33 +186,39 @@ class Tensor:
     def __iter__(self) -> Iterator["Tensor"]:
         return (self[position] for position in range(len(self)))
 
-    def _for_display(self) -> HostArray | None:
-        value = self._value
-        if isinstance(value.data, Abstract):
-            return None
-        array = value.wait()
-        return array if value.device is None else value.device._backend.download(array)
-
     def __repr__(self) -> str:
-        prefix, array = f"{type(self).__name__}(", self._for_display()
-        if array is None:
-            return f"{prefix}traced {describe(self)}, device='{self.device}')"
-        text = np.array2string(array, separator=", ", prefix=prefix)
-        return f"{prefix}{text}, dtype={self.dtype}, device='{self.device}')"
+        name, value = type(self).__name__, self._value
+        if isinstance(value.data, Abstract):
+            return f"{name}(traced {describe(self)}, device='{self.device}')"
+        return printing.as_call(name, value)
 
     def __str__(self) -> str:
-        array = self._for_display()
-        return repr(self) if array is None else str(array)
+        value = self._value
+        if isinstance(value.data, Abstract):
+            return repr(self)
+        return printing.as_text(value) if self.shape else str(printing.shown(value))
 
     def __format__(self, spec: str) -> str:
-        array = self._for_display()
-        return repr(self) if array is None else format(array, spec)
+        value = self._value
+        if not spec or isinstance(value.data, Abstract):
+            return str(self)
+        if self.shape:
+            raise ArgumentTypeError(
+                f"The format {spec!r} needs a tensor with no axes, got {describe(self)}. Use np.printoptions."
+            )
+        return format(printing.shown(value).item(), spec)
 
     # These are ops, so `_ops/methods.py` supplies them: the engine imports no op.
     T: "Tensor"
     mT: "Tensor"
     real: "Tensor"
     imag: "Tensor"
+    flat: Any
+    __array_ufunc__: ClassVar[Any]
+    __array_function__: ClassVar[Any]
+    __round__: ClassVar[Callable[..., Any]]
+    __divmod__: ClassVar[Callable[["Tensor", TensorLike], tuple["Tensor", "Tensor"]]]
+    __rdivmod__: ClassVar[Callable[["Tensor", TensorLike], tuple["Tensor", "Tensor"]]]
     __neg__: ClassVar[_Unary]
     __pos__: ClassVar[_Unary]
     __abs__: ClassVar[_Unary]
@@ -260,23 +275,44 @@ class Tensor:
     any: ClassVar[_Method]
     argmax: ClassVar[_Method]
     argmin: ClassVar[_Method]
+    argpartition: ClassVar[_Method]
+    argsort: ClassVar[_Method]
     astype: ClassVar[_Method]
+    choose: ClassVar[_Method]
     clip: ClassVar[_Method]
+    compress: ClassVar[_Method]
     conj: ClassVar[_Method]
+    conjugate: ClassVar[_Method]
     copy: ClassVar[_Method]
     cumprod: ClassVar[_Method]
     cumsum: ClassVar[_Method]
+    diagonal: ClassVar[_Method]
+    dot: ClassVar[_Method]
+    fill: ClassVar[Callable[..., None]]
     flatten: ClassVar[_Method]
+    get: ClassVar[Callable[..., HostArray]]
     max: ClassVar[_Method]
     mean: ClassVar[_Method]
     min: ClassVar[_Method]
+    nonzero: ClassVar[Callable[["Tensor"], tuple["Tensor", ...]]]
+    partition: ClassVar[Callable[..., None]]
     prod: ClassVar[_Method]
+    put: ClassVar[Callable[..., None]]
     ravel: ClassVar[_Method]
+    repeat: ClassVar[_Method]
     reshape: ClassVar[_Method]
+    round: ClassVar[_Method]
+    searchsorted: ClassVar[_Method]
+    sort: ClassVar[Callable[..., None]]
     squeeze: ClassVar[_Method]
     std: ClassVar[_Method]
     sum: ClassVar[_Method]
+    swapaxes: ClassVar[_Method]
+    take: ClassVar[_Method]
     to_device: ClassVar[_Method]
+    tobytes: ClassVar[Callable[..., bytes]]
+    tofile: ClassVar[Callable[..., None]]
+    trace: ClassVar[_Method]
     transpose: ClassVar[_Method]
     var: ClassVar[_Method]
 

@@ -1,18 +1,24 @@
-"""A tensor's operators and methods, which importing this module installs."""
+"""A tensor's operators and methods, which importing this module installs.
 
+NumPy's methods and protocols are the drop-in's functions. They are imported at first use, which keeps
+`import tensorrt_lite` short.
+"""
+
+import functools
+import importlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, final
 
 import numpy as np
 
-from tensorrt_lite._base.shapes import Axes, describe
+from tensorrt_lite._base.shapes import describe
 from tensorrt_lite._core.dispatch import copy_value, is_cupy_array
 from tensorrt_lite._core.scope import peek_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._ops import arithmetic, creation, indexing, logic, reductions, shaping, transcendental
 from tensorrt_lite._ops.products import matmul
 from tensorrt_lite._ops.shortcuts import Binary
-from tensorrt_lite._ops.views import acts_as_scalar, as_array, layout_of, prepare_write, write
+from tensorrt_lite._ops.views import acts_as_scalar, as_array, prepare_write, write
 from tensorrt_lite.errors import DTypeError, ShapeError
 
 OPERATORS: dict[str, Binary] = {
@@ -67,25 +73,6 @@ def _equality(function: Binary) -> Callable[[Tensor, Any], Any]:
     return compare
 
 
-def _spread(arguments: tuple[Any, ...]) -> Any:
-    """Read both `f(2, 3)` and `f((2, 3))`."""
-    return arguments[0] if len(arguments) == 1 else arguments
-
-
-def _reshape(x: Tensor, *shape: Any) -> Tensor:
-    return shaping.reshape(x, _spread(shape))
-
-
-def _transpose(x: Tensor, *axes: Any) -> Tensor:
-    order = _spread(axes) if axes else None
-    return shaping.permute_dims(x, range(x.ndim - 1, -1, -1) if order is None else order)
-
-
-def _ravel(x: Tensor) -> Tensor:
-    # Unlike `reshape`, NumPy's `ravel` copies whatever has gaps.
-    return shaping.reshape(x, -1, copy=None if layout_of(x).is_dense else True)
-
-
 def _contains(x: Tensor, element: TensorLike) -> bool:
     return bool(reductions.any(x == element))
 
@@ -95,26 +82,78 @@ def _copy(x: Tensor) -> Tensor:
     return result if acts_as_scalar(x) else as_array(result)
 
 
-def _with_ddof(statistic: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def method(x: Tensor, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
-        return statistic(x, axis, correction=ddof, keepdims=keepdims)
-
-    return method
+def _conj(x: Tensor, /) -> Tensor:
+    return arithmetic.conj(x) if x.dtype.kind == "c" else arithmetic.real(x)
 
 
-def _flat_by_default(running: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def method(x: Tensor, axis: int | None = None, dtype: Any = None) -> Tensor:
-        return running(shaping.reshape(x, -1) if axis is None else x, axis=axis, dtype=dtype)
+def _part(take: Callable[[Tensor], Tensor]) -> property:
+    def assign(x: Tensor, new: TensorLike) -> None:
+        # A part of a variable is a snapshot, so the whole is written back.
+        draft = wrap(copy_value(x._value))
+        take(as_array(draft))[...] = new
+        x[...] = draft
 
-    return method
+    return property(take, assign)
 
 
+@functools.cache
+def _load(path: str) -> Any:
+    module, _, name = path.rpartition(".")
+    return getattr(importlib.import_module(f"tensorrt_lite.{module}"), name)
+
+
+@final
+class _Deferred:
+    """An attribute that is imported at its first use, and then takes this one's place."""
+
+    def __init__(self, name: str, path: str) -> None:
+        self._name, self._path = name, path
+
+    def __get__(self, x: Tensor | None, owner: type | None = None) -> Any:
+        setattr(Tensor, self._name, _load(self._path))
+        return _load(self._path).__get__(x, owner)
+
+    def __set__(self, x: Tensor, new: Any) -> None:
+        self.__get__(None, Tensor)
+        setattr(x, self._name, new)
+
+
+@final
+class _UfuncHook:
+    """NumPy asks the class for `__array_ufunc__`. CuPy's operators ask the instance, and None makes them yield.
+
+    They would otherwise take the tensor in through `__cupy_get_ndarray__`, and give an array that is off the tape.
+    """
+
+    def __get__(self, x: Tensor | None, owner: type | None = None) -> Any:
+        return _load("_numpy.protocols.array_ufunc") if x is None else None
+
+
+# The modules of `_numpy` that hold a function of each method's name.
+_NUMPY_METHODS = {
+    "elementwise": "round",
+    "indexing": "choose diagonal nonzero put take",
+    "methods": "astype clip compress copy fill flat flatten partition reshape sort tobytes tofile transpose",
+    "products": "dot trace",
+    "reductions": "all any argmax argmin cumprod cumsum max mean min prod std sum var",
+    "shaping": "ravel repeat squeeze swapaxes",
+    "sorting": "argpartition argsort searchsorted",
+}
+_DEFERRED = {
+    **{name: f"_numpy.{module}.{name}" for module, names in _NUMPY_METHODS.items() for name in names.split()},
+    "__array_function__": "_numpy.protocols.array_function",
+    "__reduce__": "_ops.pickling.reduce",
+    "__round__": "_numpy.methods.rounded",
+    "get": "_numpy.host.asnumpy",
+}
 _ATTRIBUTES: dict[str, Any] = {
     **{f"__{name}__": function for name, function in OPERATORS.items()},
     **{f"__r{name}__": _reflected(function) for name, function in OPERATORS.items()},
     **{f"__i{name}__": _in_place(function) for name, function in OPERATORS.items()},
-    **{name: getattr(reductions, name) for name in ("all", "any", "argmax", "argmin")},
-    **{name: getattr(reductions, name) for name in ("max", "mean", "min", "prod", "sum")},
+    **{name: _Deferred(name, path) for name, path in _DEFERRED.items()},
+    "__array_ufunc__": _UfuncHook(),
+    "__divmod__": lambda x, other: (x // other, x % other),
+    "__rdivmod__": lambda x, other: (arithmetic.floor_divide(other, x), arithmetic.remainder(other, x)),
     "__eq__": _equality(logic.equal),
     "__ne__": _equality(logic.not_equal),
     "__lt__": logic.less,
@@ -130,24 +169,13 @@ _ATTRIBUTES: dict[str, Any] = {
     "__setitem__": indexing.setitem,
     "__copy__": _copy,
     "__deepcopy__": lambda x, memo: x.__copy__(),
-    "T": property(_transpose),
+    "T": property(lambda x: shaping.permute_dims(x, range(x.ndim - 1, -1, -1))),
     "mT": property(shaping.matrix_transpose),
-    "real": property(arithmetic.real),
-    "imag": property(arithmetic.imag),
-    "astype": logic.astype,
-    "clip": arithmetic.clip,
-    "conj": lambda x: arithmetic.conj(x) if x.dtype.kind == "c" else arithmetic.real(x),
-    "copy": _copy,
-    "cumprod": _flat_by_default(reductions.cumulative_prod),
-    "cumsum": _flat_by_default(reductions.cumulative_sum),
-    "flatten": lambda x: shaping.reshape(x, -1, copy=True),
-    "ravel": _ravel,
-    "reshape": _reshape,
-    "squeeze": shaping.squeeze,
-    "std": _with_ddof(reductions.std),
+    "real": _part(arithmetic.real),
+    "imag": _part(arithmetic.imag),
+    "conj": _conj,
+    "conjugate": _conj,
     "to_device": creation.to_device,
-    "transpose": _transpose,
-    "var": _with_ddof(reductions.var),
 }
 
 for _name, _attribute in _ATTRIBUTES.items():

@@ -1,0 +1,173 @@
+"""The arguments that many of NumPy's functions share: arrays, `out`, `order` and `casting`."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+
+from tensorrt_lite._base import dtypes
+from tensorrt_lite._base.dtypes import DType
+from tensorrt_lite._base.shapes import describe
+from tensorrt_lite._core.dispatch import as_tensor, copy_value, is_cupy_array
+from tensorrt_lite._core.scope import current_scope
+from tensorrt_lite._core.tensor import Tensor, wrap
+from tensorrt_lite._core.value import WeakFloat
+from tensorrt_lite._ops.creation import _holds_tensors, asarray, iota
+from tensorrt_lite._ops.families import Kind, promote
+from tensorrt_lite._ops.logic import cast
+from tensorrt_lite._ops.views import origin_of
+from tensorrt_lite._runtime.backend import HostArray
+from tensorrt_lite._runtime.device import Device
+from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError, UnsupportedError
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def tensor(x: Any) -> Tensor:
+    return x if isinstance(x, Tensor) else asarray(x)
+
+
+def operand(x: Any) -> Any:
+    """What an op takes without going through the host. Plain data stays as it is, so a number stays weak."""
+    return asarray(x) if (isinstance(x, list | tuple) and _holds_tensors(x)) or is_cupy_array(x) else x
+
+
+def is_weak(x: Any) -> bool:
+    return type(x) in (int, float, complex) or isinstance(x, WeakFloat)
+
+
+def kind_of(x: Any) -> Kind:
+    return float if isinstance(x, WeakFloat) else type(x) if is_weak(x) else as_tensor(x).dtype
+
+
+def home_of(*xs: Any) -> Device | None:
+    """Where an op on `xs` would run, if any of them has a say."""
+    devices = [x.device for x in xs if isinstance(x, Tensor) and x.device is not None]
+    return current_scope().device or min(devices, key=lambda device: device.kind == "cpu", default=None)
+
+
+def tensors(*xs: Any) -> list[Tensor]:
+    """Tensors, with plain data put on the device of the others."""
+    operands = [operand(x) for x in xs]
+    home = home_of(*operands)
+    return [x if isinstance(x, Tensor) else asarray(x, device=home) for x in operands]
+
+
+def beside(x: Tensor, other: Any, dtype: DType | None = None) -> Tensor:
+    """`other` as a tensor, which is put on the device of `x` if it is plain data."""
+    other = operand(other)
+    if isinstance(other, Tensor) and other.device is not None:
+        return other if dtype is None else cast(other, dtype)
+    return asarray(other, dtype=dtype, device=home_of(x))
+
+
+def in_common(*xs: Any, at_least: Kind = dtypes.bool_, near: Tensor | None = None) -> list[Tensor]:
+    """Tensors of one dtype, to which Python numbers yield."""
+    operands = [operand(x) for x in xs]
+    dtype, home = promote(at_least, *map(kind_of, operands)), home_of(near, *operands)
+    return [cast(x, dtype) if isinstance(x, Tensor) else asarray(x, dtype=dtype, device=home) for x in operands]
+
+
+def inexact_dtype(x: Tensor) -> DType:
+    return x.dtype if dtypes.is_differentiable(x.dtype) else dtypes.float64
+
+
+def inexact(x: Tensor) -> Tensor:
+    return cast(x, inexact_dtype(x))
+
+
+def named(name: str, function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """For functions that one definition makes several of."""
+    function.__name__ = function.__qualname__ = name
+    return function
+
+
+def positions(count: int, x: Tensor) -> Tensor:
+    """0, 1, ... on the device of `x`."""
+    return iota((count,), home_of(x))
+
+
+def on_host(name: str, x: Any) -> HostArray:
+    """The numbers of an argument that decides a shape. For a tensor this waits."""
+    x = operand(x)
+    return x._on_host(name, is_deliberate=False) if isinstance(x, Tensor) else np.asarray(x)
+
+
+def fresh(x: Tensor) -> Tensor:
+    """A new handle that is no view. It costs no copy, since values never change."""
+    return wrap(copy_value(x._value))
+
+
+def refuse(name: str, **is_asked: bool) -> None:
+    for option, asked in is_asked.items():
+        if asked:
+            raise UnsupportedError(
+                f"{name}: this value of `{option}` is not supported for tensors. Leave it out, or call NumPy's "
+                "function on .numpy(), which leaves the device and the tape."
+            )
+
+
+def one_of(name: str, option: str, value: Any, *choices: Any) -> None:
+    if value not in choices:
+        raise ArgumentError(f"{name}: `{option}` must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+
+
+def check_rank(name: str, x: Tensor, lowest: int, highest: int = 64) -> Tensor:
+    if not lowest <= x.ndim <= highest:
+        expected = lowest if lowest == highest else f"{lowest} or more" if highest == 64 else f"{lowest} to {highest}"
+        raise ShapeError(f"{name}: expected {expected} axes, got {describe(x)}.")
+    return x
+
+
+def is_fortran(name: str, order: str | None) -> bool:
+    letter = order.upper() if isinstance(order, str) else order
+    one_of(name, "order", letter, "C", "F", "A", "K", None)
+    return letter == "F"
+
+
+def laid_out(name: str, x: Tensor, order: str | None) -> Tensor:
+    """A new tensor in Fortran's order is the transpose of one in C's, so that the same reshapes of it are views."""
+    return fresh(x.T).T if is_fortran(name, order) and x.ndim > 1 else x
+
+
+def check_cast(name: str, source: DType, target: DType, casting: Any) -> None:
+    one_of(name, "casting", casting, "no", "equiv", "safe", "same_kind", "unsafe")
+    are_floats = dtypes.is_float(source) and dtypes.is_float(target)
+    if not np.can_cast(source, target, casting) and not (are_floats and casting == "same_kind"):
+        raise DTypeError(f"{name}: {source} cannot be cast to {target} under the rule {casting!r}. Use astype.")
+
+
+def check_target(name: str, target: Any) -> None:
+    if not isinstance(target, Tensor | np.ndarray) and not is_cupy_array(target):
+        raise ArgumentTypeError(f"{name}: can write to a tensor or an array, got a {type(target).__name__}.")
+
+
+def into(name: str, out: Any, result: Tensor, casting: str = "same_kind") -> Tensor:
+    """Write `result` to `out` and return that. With no `out`, return a tensor that is no view."""
+    if out is None:
+        return result if origin_of(result) is None else fresh(result)
+    check_target(name, out)
+    if out.shape != result.shape:
+        raise ShapeError(f"{name}: a result of shape {result.shape} cannot be written to {describe(out)}.")
+    dtype = dtypes.as_dtype(out.dtype)
+    check_cast(name, result.dtype, dtype, casting)
+    result = cast(result, dtype)
+    if isinstance(out, Tensor):
+        out[...] = result
+    elif isinstance(out, np.ndarray):
+        out[...] = result._on_host(f"{name}: storing in a NumPy array the numbers", is_deliberate=False)
+    else:
+        with out.device:
+            out[...] = result.to_device(f"gpu:{out.device.id}").__cupy_get_ndarray__()
+    return out  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def editing(name: str, target: Any, *others: Any) -> Iterator[Tensor]:
+    """A tensor to write to in place of `target`, which gets all of the writes or none."""
+    check_target(name, target)
+    draft = fresh(tensors(target, *others)[0])
+    yield draft
+    into(name, target, draft)

@@ -1,0 +1,248 @@
+"""Making tensors: from data, filled, evenly spaced, and as grids."""
+
+import math
+from collections.abc import Callable
+from typing import Any, final
+
+import numpy as np
+
+from tensorrt_lite._base import dtypes
+from tensorrt_lite._base.shapes import as_shape, replace_axis
+from tensorrt_lite._core.tensor import Tensor
+from tensorrt_lite._numpy.arguments import (
+    check_rank,
+    fresh,
+    home_of,
+    in_common,
+    laid_out,
+    named,
+    on_host,
+    one_of,
+    operand,
+    refuse,
+    tensor,
+    tensors,
+)
+from tensorrt_lite._ops import arithmetic, arranging, creation, logic, sets, shaping, transcendental
+from tensorrt_lite._ops.creation import from_dlpack
+from tensorrt_lite._ops.views import layout_of
+from tensorrt_lite.errors import ArgumentError
+
+__all__ = [
+    "arange", "array", "asanyarray", "asarray", "ascontiguousarray", "asfortranarray", "astype", "copy", "empty",
+    "empty_like", "eye", "from_dlpack", "fromfunction", "full", "full_like", "geomspace", "identity", "indices", "ix_",
+    "linspace", "logspace", "meshgrid", "mgrid", "ogrid", "ones", "ones_like", "tri", "vander", "zeros", "zeros_like",
+]  # fmt: skip
+
+
+def _place(device: Any, like: Any) -> Any:
+    return like.device if device is None and isinstance(like, Tensor) else device
+
+
+def array(
+    object: Any,
+    dtype: Any = None,
+    *,
+    copy: bool | None = True,
+    order: str | None = "K",
+    subok: bool = False,
+    ndmin: int = 0,
+    ndmax: int = 0,
+    like: Any = None,
+) -> Tensor:
+    refuse("array", ndmax=ndmax != 0)
+    x = asarray(object, dtype, order, copy=copy, like=like)
+    return x if x.ndim >= ndmin else shaping.expand_dims(x, tuple(range(ndmin - x.ndim)))
+
+
+def asarray(
+    a: Any, dtype: Any = None, order: Any = None, *, device: Any = None, copy: bool | None = None, like: Any = None
+) -> Tensor:
+    x = creation.asarray(a, dtype=dtype, device=_place(device, like), copy=copy)
+    if order in ("C", "c", "F", "f") and not layout_of(x if order in "Cc" else x.T).is_dense:
+        if copy is False:
+            raise ArgumentError(f"asarray(copy=False): this tensor is not in order {order!r}, so it has to be copied.")
+        return laid_out("asarray", fresh(x), order)
+    return x if x is a else laid_out("asarray", x, order)
+
+
+asanyarray = asarray
+
+
+def ascontiguousarray(a: Any, dtype: Any = None, *, like: Any = None) -> Tensor:
+    return array(a, dtype, copy=None, order="C", ndmin=1, like=like)
+
+
+def asfortranarray(a: Any, dtype: Any = None, *, like: Any = None) -> Tensor:
+    return array(a, dtype, copy=None, order="F", ndmin=1, like=like)
+
+
+def copy(a: Any, order: str = "K", subok: bool = False) -> Tensor:
+    return array(a, order=order)
+
+
+def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Tensor:
+    return logic.astype(tensor(x), dtype, copy=copy, device=device)
+
+
+def full(
+    shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, device: Any = None, like: Any = None
+) -> Tensor:
+    return laid_out("full", creation.full(shape, operand(fill_value), dtype=dtype, device=_place(device, like)), order)
+
+
+def full_like(
+    a: Any,
+    fill_value: Any,
+    dtype: Any = None,
+    order: str = "K",
+    subok: bool = True,
+    shape: Any = None,
+    *,
+    device: Any = None,
+) -> Tensor:
+    x = a if isinstance(a, np.ndarray) else tensor(a)
+    shape, dtype = x.shape if shape is None else shape, x.dtype if dtype is None else dtype
+    return full(shape, fill_value, dtype, order, device=device or home_of(x))
+
+
+def _filled(name: str, value: float) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
+    def new(shape: Any, dtype: Any = None, order: str = "C", *, device: Any = None, like: Any = None) -> Tensor:
+        return full(as_shape(name, shape), value, dtype, order, device=device, like=like)
+
+    def alike(
+        a: Any, dtype: Any = None, order: str = "K", subok: bool = True, shape: Any = None, *, device: Any = None
+    ) -> Tensor:
+        return full_like(a, value, dtype, order, subok, shape, device=device)
+
+    return named(name, new), named(f"{name}_like", alike)
+
+
+zeros, zeros_like = _filled("zeros", 0.0)
+ones, ones_like = _filled("ones", 1.0)
+# Zeros, so that no result depends on what memory held before.
+empty, empty_like = _filled("empty", 0.0)
+
+
+def eye(
+    N: int, M: Any = None, k: int = 0, dtype: Any = float, order: str = "C", *, device: Any = None, like: Any = None
+) -> Tensor:
+    return laid_out("eye", creation.eye(N, M, k=k, dtype=dtype, device=_place(device, like)), order)
+
+
+def identity(n: int, dtype: Any = None, *, like: Any = None) -> Tensor:
+    return eye(n, dtype=dtype, like=like)
+
+
+def tri(N: int, M: int | None = None, k: int = 0, dtype: Any = float, *, like: Any = None) -> Tensor:
+    return arranging.tril(ones((N, N if M is None else M), dtype, like=like), k=k)
+
+
+def arange(
+    start: Any = None, stop: Any = None, step: Any = 1, dtype: Any = None, *, device: Any = None, like: Any = None
+) -> Tensor:
+    if start is None and stop is None:
+        raise ArgumentError("arange: expected at least where to stop.")
+    first, step = 0 if start is None else start, 1 if step is None else step
+    return creation.arange(first, stop, step, dtype=dtype, device=_place(device, like))
+
+
+def linspace(
+    start: Any,
+    stop: Any,
+    num: int = 50,
+    endpoint: bool = True,
+    retstep: bool = False,
+    dtype: Any = None,
+    axis: int = 0,
+    *,
+    device: Any = None,
+) -> Any:
+    start, stop = operand(start), operand(stop)
+    values = creation.linspace(start, stop, num, dtype=dtype, device=device, endpoint=endpoint)
+    values = fresh(shaping.moveaxis(values, 0, axis)) if axis else values
+    if not retstep:
+        return values
+    first, last = in_common(start, stop, at_least=float)
+    return values, (last - first) / (num - endpoint if num > endpoint else math.nan)
+
+
+def _placed(values: Tensor, dtype: Any, axis: int) -> Tensor:
+    return fresh(shaping.moveaxis(values if dtype is None else values.astype(dtype), 0, axis))
+
+
+def logspace(
+    start: Any, stop: Any, num: int = 50, endpoint: bool = True, base: Any = 10.0, dtype: Any = None, axis: int = 0
+) -> Tensor:
+    if np.ndim(base := operand(base)):
+        start, stop, base = arranging.broadcast_arrays(*in_common(start, stop, base, at_least=float))
+    return _placed(transcendental.pow(base, linspace(start, stop, num, endpoint)), dtype, axis)
+
+
+def geomspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True, dtype: Any = None, axis: int = 0) -> Tensor:
+    if any(np.isscalar(end) and end == 0 for end in (start, stop)):
+        raise ArgumentError("geomspace: a geometric sequence cannot hold zero.")
+    wanted = dtypes.float64 if dtype is None else np.promote_types(dtypes.as_dtype(dtype), dtypes.float64)
+    first, last = arranging.broadcast_arrays(*in_common(start, stop, at_least=wanted))
+    turn = arithmetic.sign(first)
+    values = logspace(transcendental.log10(first / turn), transcendental.log10(last / turn), num, endpoint) * turn
+    if num > 1 and endpoint:
+        values[-1] = last
+    values[:1] = first
+    return _placed(values, dtype, axis)
+
+
+def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> tuple[Tensor, ...]:
+    vectors = tensors(*xi)
+    if copy and not sparse:
+        return arranging.meshgrid(*vectors, indexing=indexing)
+    one_of("meshgrid", "indexing", indexing, "xy", "ij")
+    axes = [1, 0, *range(2, len(xi))] if indexing == "xy" and len(xi) > 1 else range(len(xi))
+    lines = [x.reshape(replace_axis((1,) * len(xi), axis, -1)) for x, axis in zip(vectors, axes, strict=True)]
+    return tuple(map(fresh, lines)) if copy else tuple(lines) if sparse else arranging.broadcast_arrays(*lines)
+
+
+def ix_(*args: Any) -> tuple[Tensor, ...]:
+    vectors = [check_rank("ix_", x, 1, 1) for x in tensors(*args)]
+    chosen = [sets.nonzero(x)[0] if x.dtype.kind == "b" else x if x.size else x.astype(int) for x in vectors]
+    return meshgrid(*chosen, copy=False, sparse=True, indexing="ij")
+
+
+def indices(dimensions: Any, dtype: Any = int, sparse: bool = False) -> Any:
+    lines = [creation.iota((length,), None).astype(dtype) for length in as_shape("indices", dimensions)]
+    grids = meshgrid(*lines, sparse=sparse, indexing="ij")
+    return grids if sparse else shaping.stack(grids) if grids else zeros(0, dtype)
+
+
+def fromfunction(function: Any, shape: Any, *, dtype: Any = float, like: Any = None, **kwargs: Any) -> Any:
+    return function(*asarray(indices(shape, dtype), like=like), **kwargs)
+
+
+def plain_slice(name: str, part: slice) -> slice:
+    bounds = [part.start, part.stop, part.step]
+    return slice(*[x if x is None or type(x) in (int, float, complex) else on_host(name, x).item() for x in bounds])
+
+
+@final
+class _Grid:
+    """Indexed with slices, it gives their grid. A step of `5j` asks for five points, the stop among them."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, slice):
+            return asarray(np.ogrid[plain_slice(self._name, key)])
+        lines = tuple(map(asarray, np.ogrid[tuple(plain_slice(self._name, part) for part in key)]))
+        return lines if self._name == "ogrid" else shaping.stack(arranging.broadcast_arrays(*lines))
+
+
+mgrid, ogrid = _Grid("mgrid"), _Grid("ogrid")
+
+
+def vander(x: Any, N: int | None = None, increasing: bool = False) -> Tensor:
+    column = check_rank("vander", tensor(x), 1, 1)[:, None]
+    count, dtype = len(column) if N is None else N, np.promote_types(column.dtype, int)
+    factors = shaping.concat([ones_like(column), full((len(column), max(count - 1, 0)), column)], axis=1)
+    powers = factors.cumprod(1, dtype)[:, :count]
+    return fresh(powers if increasing else powers[:, ::-1])

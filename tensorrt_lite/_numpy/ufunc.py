@@ -1,0 +1,218 @@
+"""Ufunc objects: the options and methods that NumPy adds to an elementwise function."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, final
+
+import numpy as np
+
+from tensorrt_lite._base import dtypes
+from tensorrt_lite._base.shapes import Axes, as_axes, as_axis, check_broadcasts_to
+from tensorrt_lite._core.tensor import Tensor
+from tensorrt_lite._numpy import reductions
+from tensorrt_lite._numpy.arguments import (
+    beside,
+    check_rank,
+    check_target,
+    editing,
+    fresh,
+    home_of,
+    into,
+    is_weak,
+    kind_of,
+    laid_out,
+    on_host,
+    operand,
+    refuse,
+    tensor,
+    tensors,
+)
+from tensorrt_lite._ops import logic, shaping
+from tensorrt_lite._ops.creation import asarray, full, iota
+from tensorrt_lite._ops.indexing import add_at
+from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, IndexingError, UnsupportedError
+
+__all__ = ["ufunc"]
+
+_NESTS = (list, tuple)
+# These can be folded in any grouping, and so in a logarithmic number of steps.
+_ASSOCIATIVE = {"add", "multiply", "maximum", "minimum", "fmax", "fmin", "hypot", "logaddexp", "logaddexp2"}
+_ASSOCIATIVE |= {f"{kind}_{word}" for kind in ("logical", "bitwise") for word in ("and", "or", "xor")}
+_TOTALS: dict[str, Callable[..., Tensor]] = {"add": reductions.sum, "multiply": reductions.prod}
+_EXTREMA: dict[str, Callable[..., Tensor]] = {"maximum": reductions.max, "minimum": reductions.min}
+_RUNNING: dict[str, Callable[..., Tensor]] = {"add": reductions.cumsum, "multiply": reductions.cumprod}
+
+
+def in_loop(model: np.ufunc, operands: Any, dtype: Any = None, casting: Any = "same_kind") -> list[Tensor]:
+    """`operands` in the dtypes that NumPy's ufunc would compute in."""
+    operands = [operand(x) for x in operands]
+    kinds, home = [kind_of(x) for x in operands], home_of(*operands)
+    signature: Any = (None,) * model.nin + (None if dtype is None else dtypes.as_dtype(dtype),) * model.nout
+    try:
+        loop = model.resolve_dtypes((*kinds, *[None] * model.nout), signature=signature, casting=casting)
+    except TypeError as error:
+        raise DTypeError(f"{model.__name__}: {error}. Convert with astype first.") from None
+    pairs = zip(operands, map(dtypes.as_dtype, loop), strict=False)
+    return [logic.cast(x, to) if isinstance(x, Tensor) else asarray(x, dtype=to, device=home) for x, to in pairs]
+
+
+@final
+class ufunc:
+    """An elementwise function that takes `out`, `where`, `dtype`, `casting` and `order`, as NumPy's do."""
+
+    def __init__(self, model: np.ufunc, function: Callable[..., Any]) -> None:
+        self._model, self._function = model, function
+        self.__name__, self.nin, self.nout, self.identity = model.__name__, model.nin, model.nout, model.identity
+
+    def __repr__(self) -> str:
+        return f"<ufunc {self.__name__!r} of tensorrt_lite>"
+
+    def __call__(self, /, *args: Any, **options: Any) -> Any:
+        if not options and len(args) == self.nin and type(args[0]) not in _NESTS and type(args[-1]) not in _NESTS:
+            return self._function(*args)
+        if not self.nin <= len(args) <= self.nin + (0 if "out" in options else self.nout):
+            raise ArgumentTypeError(f"{self.__name__}: expected {self.nin} inputs and then `out`, got {len(args)}.")
+        if extra := args[self.nin :]:
+            options["out"] = extra + (None,) * (self.nout - len(extra))
+        return self._with_options([operand(x) for x in args[: self.nin]], **options)
+
+    def _with_options(
+        self, operands: list[Any], out: Any = None, where: Any = True, dtype: Any = None, **options: Any
+    ) -> Any:
+        name, casting, order = self.__name__, options.pop("casting", "same_kind"), options.pop("order", "K")
+        options.pop("subok", None)
+        is_elementwise = self._model.signature is None
+        axis = {"axis": options.pop("axis")} if name == "vecdot" and "axis" in options else {}
+        refuse(name, **dict.fromkeys(options, True), where=where is not True and not is_elementwise)
+        outs = out if isinstance(out, tuple) else (None,) * self.nout if out is None or out is ... else (out,)
+        if len(outs) != self.nout:
+            raise ArgumentError(f"{name}: `out` needs an entry for each of {self.nout} results, got {len(outs)}.")
+        if dtype is not None or casting != "same_kind":
+            operands = in_loop(self._model, operands, dtype, casting)
+        if where is not True:
+            where = reductions.as_mask(name, tensors(where, *[x for x in operands if isinstance(x, Tensor)])[0])
+            # What is left out must neither fail nor send back a gradient of NaN.
+            operands = [x if is_weak(x) else logic.where(where, x, True) for x in operands]
+        made, results = self._function(*operands, **axis), []
+        for result, target in zip(made if self.nout > 1 else [made], outs, strict=True):
+            if target is None:
+                result = laid_out(name, result if where is True else logic.keep_where(where, result), order)
+            else:
+                check_target(name, target)
+                if is_elementwise and result.shape != target.shape:
+                    check_broadcasts_to(name, result.shape, target.shape)
+                    result = shaping.broadcast_to(result, target.shape)
+                if where is not True:
+                    written = into(name, asarray(target, device=result.device, copy=True), result, casting)
+                    result = logic.where(where, written, target)
+                result = into(name, target, result, casting)
+            results.append(result)
+        return tuple(results) if self.nout > 1 else results[0]
+
+    def _method(self, method: str) -> str:
+        name = f"{self.__name__}.{method}"
+        if (self.nin, self.nout, self._model.signature) != (2, 1, None):
+            raise UnsupportedError(f"{name}: only an elementwise function of two inputs and one result has this.")
+        return name
+
+    def _for_folding(self, array: Any, dtype: Any) -> Tensor:
+        x = tensor(array)
+        if dtype is None:
+            dtype = self._function(*[full(0, 1, dtype=x.dtype, device=x.device)] * 2).dtype
+            if dtype.kind == "b" and x.dtype.kind != "b" and not self.__name__.startswith("logical"):
+                raise DTypeError(f"{self.__name__} gives bools, so it cannot fold {x.dtype}.")
+        return logic.cast(x, dtypes.as_dtype(dtype))
+
+    def reduce(
+        self,
+        array: Any,
+        /,
+        axis: Axes = 0,
+        dtype: Any = None,
+        out: Any = None,
+        keepdims: bool = False,
+        initial: Any = None,
+        where: Any = True,
+    ) -> Tensor:
+        name = self._method("reduce")
+        if self.__name__ in _TOTALS:
+            return _TOTALS[self.__name__](array, axis, dtype, out, keepdims, initial, where)
+        x = self._for_folding(array, dtype)
+        if self.__name__ in _EXTREMA:
+            return _EXTREMA[self.__name__](x, axis, out, keepdims, initial, where)
+        axes, is_associative = as_axes(name, axis, x.ndim), self.__name__ in _ASSOCIATIVE
+        refuse(name, axis=len(axes) > 1 and not is_associative, where=where is not True and self.identity is None)
+        neutral = None if self.identity is None else np.asarray(self.identity).astype(x.dtype)
+        if where is not True:
+            x = logic.where(reductions.mask_for(name, x, where), x, neutral)
+        rows = shaping.moveaxis(reductions.lanes(x, axes), -1, 0)
+        if initial is not None or neutral is not None:
+            first = beside(x, neutral if initial is None else initial, x.dtype)
+            rows = shaping.concat([shaping.broadcast_to(first, (1, *rows.shape[1:])), rows])
+        if not len(rows):
+            raise ArgumentError(f"{name}: there is nothing to fold, and no identity. Pass `initial`.")
+        while is_associative and (half := len(rows) // 2):
+            rows = shaping.concat([self._function(rows[:half], rows[half : 2 * half]), rows[2 * half :]])
+        result = functools.reduce(self._function, rows)
+        return into(name, out, shaping.expand_dims(result, axes) if keepdims else result)
+
+    def accumulate(self, array: Any, /, axis: int = 0, dtype: Any = None, out: Any = None) -> Tensor:
+        name = self._method("accumulate")
+        x = check_rank(name, tensor(array), 1)
+        along = as_axis(name, axis, x.ndim)
+        if self.__name__ in _RUNNING:
+            return _RUNNING[self.__name__](x, along, dtype, out)
+        rows = fresh(shaping.moveaxis(self._for_folding(x, dtype), along, 0))
+        if self.__name__ in _ASSOCIATIVE:
+            for reach in _doublings(len(rows)):
+                rows = shaping.concat([rows[:reach], self._function(rows[:-reach], rows[reach:])])
+        else:
+            for row in range(1, len(rows)):
+                rows[row] = self._function(rows[row - 1], rows[row])
+        return into(name, out, shaping.moveaxis(rows, 0, along))
+
+    def reduceat(self, array: Any, /, indices: Any, axis: int = 0, dtype: Any = None, out: Any = None) -> Tensor:
+        name = self._method("reduceat")
+        rows, starts = shaping.moveaxis(tensor(array), axis, 0), on_host(name, indices).tolist()
+        if not all(0 <= start < len(rows) for start in starts):
+            raise IndexingError(f"{name}: expected indices from 0 up to {len(rows)}, got {starts}.")
+        bounds = zip(starts, [*starts[1:], len(rows)], strict=True)
+        parts = [self.reduce(rows[start : max(stop, start + 1)], 0, dtype) for start, stop in bounds]
+        return into(name, out, shaping.stack(parts, axis=axis))
+
+    def outer(self, A: Any, B: Any, /, **options: Any) -> Any:
+        if self.nin != 2 or self._model.signature is not None:
+            self._method("outer")
+        x, y = tensors(A, B)
+        return self(shaping.reshape(x, x.shape + (1,) * y.ndim), y, **options)
+
+    def at(self, a: Any, indices: Any, b: Any = None, /) -> None:
+        """`a[indices] = f(a[indices], b)`, applied again each time that a position is named."""
+        name = self._method("at")
+        if self.__name__ != "subtract" and self.__name__ not in _ASSOCIATIVE:
+            raise UnsupportedError(f"{name} is not supported for tensors. If no index repeats, assign to a[indices].")
+        if b is None:
+            raise ArgumentError(f"{name}: the second operand is missing.")
+        if self.__name__ == "add" and type(a) is Tensor:
+            return add_at(a, indices, operand(b))
+        with editing(name, a, b) as x:
+            if self.__name__ in ("add", "subtract"):
+                add_at(x, indices, operand(b) if self.__name__ == "add" else -b if is_weak(b) else -beside(x, b))
+                return None
+            places = iota(x.shape, x.device)[indices]
+            values = shaping.broadcast_to(beside(x, b, x.dtype if is_weak(b) else None), places.shape).reshape(-1)
+            order = places.reshape(-1).argsort()
+            places, values = places.reshape(-1)[order], values[order]
+            # The last of the values for each place ends up as the fold of them all, and the last write wins.
+            for reach in _doublings(len(places)):
+                folded = self._function(values[:-reach], values[reach:])
+                is_same = places[:-reach] == places[reach:]
+                values = shaping.concat([values[:reach], logic.where(is_same, folded, values[reach:])])
+            flat = x.reshape(-1)
+            flat[places] = self._function(flat[places], values)
+        return None
+
+
+def _doublings(count: int) -> list[int]:
+    return [2**step for step in range(math.ceil(math.log2(max(count, 1))))]

@@ -1,0 +1,59 @@
+"""NumPy's names and signatures on tensors. `import tensorrt_lite.numpy as np` ports a script."""
+
+# ruff: noqa: F403
+import importlib as _importlib
+import typing as _typing
+
+import numpy as _numpy
+
+from tensorrt_lite._core.tensor import Tensor as _Tensor
+from tensorrt_lite._numpy.calculus import *
+from tensorrt_lite._numpy.constants import *
+from tensorrt_lite._numpy.creation import *
+from tensorrt_lite._numpy.elementwise import *
+from tensorrt_lite._numpy.histograms import *
+from tensorrt_lite._numpy.host import *
+from tensorrt_lite._numpy.indexing import *
+from tensorrt_lite._numpy.joining import *
+from tensorrt_lite._numpy.polynomials import *
+from tensorrt_lite._numpy.products import *
+from tensorrt_lite._numpy.reductions import *
+from tensorrt_lite._numpy.shaping import *
+from tensorrt_lite._numpy.sorting import *
+from tensorrt_lite._numpy.statistics import *
+from tensorrt_lite._numpy.ufunc import *
+from tensorrt_lite._numpy.ufuncs import *
+
+ndarray: _typing.TypeAlias = _Tensor
+# The release whose behaviour a script would be choosing by.
+__version__ = _numpy.__version__
+
+# These are imported at first use.
+_SUBMODULES = {name: f"{__name__}.{name}" for name in ("fft", "lib", "linalg", "random")}
+_SUBMODULES |= {name: f"numpy.{name}" for name in ("testing", "typing")}
+
+if _typing.TYPE_CHECKING:
+    from numpy import testing as testing
+    from numpy import typing as typing
+
+    from tensorrt_lite.numpy import fft as fft
+    from tensorrt_lite.numpy import lib as lib
+    from tensorrt_lite.numpy import linalg as linalg
+    from tensorrt_lite.numpy import random as random
+else:
+    __all__ = sorted({*[name for name in globals() if not name.startswith("_")], *_SUBMODULES})
+
+    def __getattr__(name: str) -> object:
+        if name in _SUBMODULES:
+            globals()[name] = module = _importlib.import_module(_SUBMODULES[name])
+            return module
+        if name in _numpy.__all__:
+            way_out = f"Use numpy.{name} itself, on asnumpy(x), which leaves the device and the tape."
+        elif name == "cuda":
+            way_out = "Use tensorrt_lite.device to choose a GPU, and tensorrt_lite.synchronize to wait for it."
+        else:
+            way_out = "Neither has NumPy."
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}. {way_out}", name=name)
+
+    def __dir__() -> list[str]:
+        return __all__
