@@ -1,4 +1,4 @@
-"""The figures other than steady speed: first calls, import time, memory, scaling and mixing with NumPy."""
+"""The figures other than steady speed: first calls, import time, memory, scaling, long loops and mixing with NumPy."""
 
 import subprocess
 import sys
@@ -77,6 +77,31 @@ def _scaling(workload: Workload) -> Iterator[Figure]:
         yield Figure(name, after / before, "x", 12, f"{before:.3g} s to {after:.3g} s")
 
 
+def _long_scan(wave: Workload, steps: int = 2000) -> Iterator[Figure]:
+    def scanned(steps: int, checkpoint: bool) -> Workload:
+        return replace(wave, program="scanned_wave").resized(steps=steps, checkpoint=checkpoint)
+
+    def compile_seconds(steps: int) -> float:
+        with TemporaryDirectory() as cache, Worker(OURS, scanned(steps, True), TENSORRT_LITE_CACHE=cache) as worker:
+            return worker.ask(probes.call_time) - worker.ask(probes.steady_time)
+
+    def mebibytes(checkpoint: bool) -> float:
+        with Worker(OURS, scanned(steps, checkpoint)) as worker:
+            return worker.ask(probes.memory_growth) / 2**20
+
+    short, long = map(median, zip(*[(compile_seconds(20), compile_seconds(steps)) for _ in range(5)], strict=True))
+    yield Figure(
+        f"Compiling a checkpointed scan: {steps} steps over 20",
+        long / short,
+        "x",
+        1,
+        f"{long:.3f} s against {short:.3f} s",
+    )
+    kept, plain = mebibytes(True), mebibytes(False)
+    name = f"Peak memory growth: gradient of {steps} checkpointed steps, over a plain scan's"
+    yield Figure(name, kept / plain, "x", 0.1, f"{kept:.1f} MiB against {plain:.1f} MiB")
+
+
 def _beside_numpy(workload: Workload) -> Iterator[Figure]:
     # Large enough to use every core, and short enough that a pool left spinning would dominate.
     with Worker(OURS, workload.resized(elements=workload.sizes["elements"] // 8)) as worker:
@@ -95,6 +120,7 @@ def measure_figures(workloads: list[Workload]) -> Iterator[Figure]:
         ("Import", _import),
         *((f"Peak memory: {w.name}", partial(_memory, w)) for w in workloads if w.name in _TRAINING),
         *((f"Scaling: {w.name}", partial(_scaling, w)) for w in scaled),
+        *((f"Long scan: {w.name}", partial(_long_scan, w)) for w in workloads if w.name == "wave"),
         *((f"Beside NumPy: {w.name}", partial(_beside_numpy, w)) for w in workloads if w.name == "pointwise"),
     ]
     for name, job in jobs:

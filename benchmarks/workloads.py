@@ -45,6 +45,7 @@ _INPUTS = {
     "product": inputs.product,
     "rows": inputs.rows,
     "wave": inputs.wave,
+    "scanned_wave": lambda rng, checkpoint, **sizes: inputs.wave(rng, **sizes) | {"checkpoint": checkpoint},
     "transformer": inputs.transformer,
 }
 

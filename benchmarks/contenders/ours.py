@@ -83,13 +83,26 @@ def rows(mode: Mode, x: Array, weight: Array, bias: Array, mix: Array) -> Case:
     return _case(mode, rt.grad(loss, (0, 1, 2)), *map(rt.asarray, (x, weight, bias, mix)))
 
 
+def _wave_step(previous: rt.Tensor, u: rt.Tensor, c2: rt.Tensor) -> tuple[rt.Tensor, rt.Tensor]:
+    vertical = rt.roll(u, 1, axis=0) + rt.roll(u, -1, axis=0)
+    horizontal = rt.roll(u, 1, axis=1) + rt.roll(u, -1, axis=1)
+    return u, 2 * u - previous + c2 * (vertical + horizontal - 4 * u)
+
+
 def wave(mode: Mode, field: Array, velocity: Array, steps: int) -> Case:
     def loss(u: rt.Tensor, velocity: rt.Tensor) -> rt.Tensor:
         previous, c2 = u, velocity * velocity
         for _ in range(steps):
-            vertical = rt.roll(u, 1, axis=0) + rt.roll(u, -1, axis=0)
-            horizontal = rt.roll(u, 1, axis=1) + rt.roll(u, -1, axis=1)
-            previous, u = u, 2 * u - previous + c2 * (vertical + horizontal - 4 * u)
+            previous, u = _wave_step(previous, u, c2)
+        return rt.sum(u * u)
+
+    return _case(mode, rt.grad(loss, (0, 1)), rt.asarray(field), rt.asarray(velocity))
+
+
+def scanned_wave(mode: Mode, field: Array, velocity: Array, steps: int, checkpoint: bool) -> Case:
+    def loss(u: rt.Tensor, velocity: rt.Tensor) -> rt.Tensor:
+        c2 = velocity * velocity
+        (_, u), _ = rt.scan(lambda state, _: (_wave_step(*state, c2), None), (u, u), None, steps, checkpoint)
         return rt.sum(u * u)
 
     return _case(mode, rt.grad(loss, (0, 1)), rt.asarray(field), rt.asarray(velocity))

@@ -134,9 +134,11 @@ def _in_one_go(step: Step, length: int, inputs: Sequence[Tensor]) -> list[Tensor
 
 def _in_stretches(step: Step, length: int, inputs: Sequence[Tensor]) -> list[Tensor]:
     """A scan of scans. Going back, each computes its steps again, and so only one at a time has their states."""
-    size = math.isqrt(length)
-    if size < 2:
+    root = math.isqrt(length)
+    if root < 2:
         return _in_one_go(step, length, inputs)
+    # A size that leaves no steps over spares a second loop, and a copy of the results.
+    size = next((size for size in range(root, 3 * root // 2) if length % size == 0), root)
     (constants, state, xs), count = step.parts(inputs), length // size
     whole = count * size
     stretches = [reshape(x[:whole], (count, size, *x.shape[1:])) for x in xs]

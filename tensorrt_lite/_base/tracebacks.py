@@ -1,0 +1,97 @@
+"""Keeping our frames out of tracebacks, and the user's line in our messages.
+
+Each entry point catches what passes through it, which is free until something is raised. A bare `raise` adds no
+frame, so the entry point itself disappears too.
+"""
+
+import functools
+import os
+from collections.abc import Callable
+from types import FunctionType, TracebackType
+from typing import Any, TypeVar
+
+from tensorrt_lite._base.callsite import PACKAGE_FOLDER, call_site
+from tensorrt_lite.errors import ConfigError, Error
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# These run at every op, and raise nothing.
+_LEFT_ALONE = ("shape", "dtype", "device", "ndim", "size", "_value", "__hash__", "__getattr__")
+
+
+def trim(error: Exception) -> None:
+    if isinstance(error, Error) and not isinstance(error, ConfigError) and not getattr(error, "names_its_line", False):
+        site = call_site()
+        if site.line and f"{site.file}:" not in str(error):
+            error.where = f"\n{site.sentence()}"
+        error.__dict__["names_its_line"] = True
+    if os.environ.get("TENSORRT_LITE_FULL_TRACEBACK", "0") not in ("", "0"):
+        return
+    entries, entry = [], error.__traceback__
+    while entry is not None:
+        if not entry.tb_frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
+            entries.append(entry)
+        entry = entry.tb_next
+    error.__traceback__ = functools.reduce(
+        lambda inner, outer: TracebackType(inner, outer.tb_frame, outer.tb_lasti, outer.tb_lineno), entries[::-1], entry
+    )
+
+
+def trims(function: Function) -> Function:
+    """Mark a function that calls `trim` itself."""
+    function.__dict__["_trims"] = True
+    return function
+
+
+def entry_point(function: Function) -> Function:
+    if getattr(function, "_trims", False):
+        return function
+
+    @functools.wraps(function)
+    def entry(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            trim(error)
+            raise
+
+    return trims(entry)  # type: ignore[return-value]
+
+
+def _is_ours(thing: Any) -> bool:
+    return type(thing) is FunctionType and thing.__code__.co_filename.startswith(PACKAGE_FOLDER)
+
+
+def entry_points(kind: Any) -> Any:
+    """Make entry points of a class's public and special methods."""
+    for base in kind.__mro__:
+        for name, member in list(vars(base).items()) if base.__module__.startswith("tensorrt_lite") else ():
+            if name in _LEFT_ALONE or (name.startswith("_") and not name.endswith("__")):
+                continue
+            if _is_ours(member):
+                setattr(base, name, entry_point(member))
+            elif isinstance(member, classmethod | staticmethod) and _is_ours(member.__func__):
+                setattr(base, name, type(member)(entry_point(member.__func__)))
+            elif type(member) is property and _is_ours(member.fget):
+                getter, setter = (part and entry_point(part) for part in (member.fget, member.fset))
+                setattr(base, name, property(getter, setter, doc=member.__doc__))
+    return kind
+
+
+def exposed(thing: Any, module: str, name: str) -> Any:
+    """`thing` as the public name `name` of `module`."""
+    if isinstance(thing, type) and not issubclass(thing, BaseException):
+        return entry_points(thing)
+    if not _is_ours(thing) or getattr(thing, "_is_exposed", False):
+        return thing
+    entry = entry_point(thing)
+    # Pickle finds a function by these.
+    entry.__module__, entry.__qualname__, entry._is_exposed = module, name, True
+    return entry
+
+
+def expose(namespace: dict[str, Any]) -> None:
+    """Make entry points of what a module's `__all__` names. Call it at the module's end."""
+    for name in namespace["__all__"]:
+        if name in namespace:
+            namespace[name] = exposed(namespace[name], namespace["__name__"], name)
