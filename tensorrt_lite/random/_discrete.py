@@ -77,7 +77,8 @@ class Discrete(Stream):
         from tensorrt_lite.random import _quantiles
 
         lam = without_gradient("poisson", "lam", lam)
-        is_bad = (lam < 0) | (lam * 0 != 0) | (lam > _HIGHEST_RATE)
+        with np.errstate(over="ignore"):  # For a half, the limit is infinity.
+            is_bad = (lam < 0) | (lam != lam) | (lam >= _HIGHEST_RATE)
         lam = refusing(lam, is_bad, f"poisson: lam has to be from 0 to {_HIGHEST_RATE}, and not NaN.")
         levels = self._levels(shape_for("poisson", size, lam), home(device, lam))
         with Override(device=levels.device):
