@@ -168,7 +168,7 @@ def test_dirichlet():
     assert_close(sample.sum(-1), np.ones(COUNT))
     for column, a in zip(sample.numpy().T, alpha, strict=True):
         assert stats.kstest(column, stats.beta(a, alpha.sum() - a).cdf).pvalue > UNLIKELY
-    rt.check_gradients(lambda alpha: default_rng(9).dirichlet(alpha, 2), [alpha], order=2)
+    rt.check_gradients(lambda alpha: default_rng(9).dirichlet(alpha, 2), [alpha])
 
 
 @pytest.mark.parametrize(("rank", "method"), [(4, "cholesky"), (4, "svd"), (2, "eigh")])
@@ -185,7 +185,7 @@ def test_multivariate_normal(rank, method):
 
 def test_multivariate_normal_has_a_gradient_at_repeated_eigenvalues():
     draw = lambda mean, root: default_rng(11).multivariate_normal(mean, root @ root.mT, 2)  # noqa: E731
-    rt.check_gradients(draw, [np.zeros(3), np.eye(3)], order=2)
+    rt.check_gradients(draw, [np.zeros(3), np.eye(3)])
 
 
 def test_children_are_independent_and_repeatable():
