@@ -23,6 +23,7 @@ from tensorrt_lite._autodiff.transforms import (
 )
 from tensorrt_lite._autodiff.vmap import vmap
 from tensorrt_lite._base import dtypes as _dtypes
+from tensorrt_lite._base import tracebacks as _tracebacks
 from tensorrt_lite._base.dtypes import bool_ as bool
 from tensorrt_lite._base.dtypes import (
     complex64,
@@ -253,7 +254,7 @@ else:
         if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         module = importlib.import_module(f"{__name__}.{_LAZY[name] or name}")
-        globals()[name] = found = getattr(module, name) if _LAZY[name] else module
+        globals()[name] = found = _tracebacks.exposed(getattr(module, name), __name__, name) if _LAZY[name] else module
         return found
 
     def __dir__() -> list[str]:
@@ -470,3 +471,5 @@ __all__ = [
     "zeros",
     "zeros_like",
 ]
+
+_tracebacks.expose(globals())

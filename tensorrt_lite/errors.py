@@ -43,6 +43,13 @@ __all__ = [
 class Error(Exception):
     """The base of every error of this library."""
 
+    # The user's line, which an error that is raised at the call learns on its way out.
+    where = ""
+
+    def __str__(self) -> str:
+        # A KeyError would put its message in quotes.
+        return (Exception.__str__(self) if isinstance(self, KeyError) else super().__str__()) + self.where
+
 
 class ArgumentError(Error, ValueError):
     """An argument has a value that the function cannot take."""
@@ -102,9 +109,6 @@ class FormatError(Error, ValueError):
 
 class NotFoundError(Error, KeyError):
     """Nothing has the name that was asked for."""
-
-    # A KeyError would print its message in quotes.
-    __str__ = Exception.__str__
 
 
 class NumericsError(Error, FloatingPointError):

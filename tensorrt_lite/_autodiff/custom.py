@@ -9,6 +9,7 @@ from tensorrt_lite._autodiff.arguments import as_gradient, private_handle
 from tensorrt_lite._base import tree
 from tensorrt_lite._base.dtypes import INEXACT_KINDS
 from tensorrt_lite._base.shapes import Shaped, Spec, describe
+from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.cell import Cell
 from tensorrt_lite._core.dispatch import apply_placed, copy_value, to_value
 from tensorrt_lite._core.interpreter import Interpreter
@@ -159,6 +160,7 @@ def custom_gradient(f: Callable[..., Any]) -> Callable[..., Any]:
     name = f"The gradient function of {getattr(f, '__name__', 'a function')}"
 
     @functools.wraps(f, updated=())
+    @entry_point
     def with_gradient(*args: Any, **kwargs: Any) -> Any:
         leaves, structure = tree.flatten(args, none_is_leaf=True)
         values = [leaf._value if isinstance(leaf, Tensor) else None for leaf in leaves]

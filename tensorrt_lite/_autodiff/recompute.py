@@ -14,6 +14,7 @@ from tensorrt_lite._autodiff.arguments import check_callable
 from tensorrt_lite._autodiff.batching import Member
 from tensorrt_lite._base import tree
 from tensorrt_lite._base.locks import new_lock
+from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.interpreter import Interpreter
 from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._core.scope import Override, current_scope
@@ -116,6 +117,7 @@ def recompute_grad(f: Callable[..., Any]) -> Callable[..., Any]:
     check_callable("recompute_grad", f)
 
     @functools.wraps(f, updated=())
+    @entry_point
     def forgetting(*args: Any, **kwargs: Any) -> Any:
         scope = current_scope()
         bottom = scope.interpreter

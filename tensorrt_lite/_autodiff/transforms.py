@@ -9,6 +9,7 @@ from tensorrt_lite._autodiff.forward import ForwardAccumulator
 from tensorrt_lite._autodiff.tape import GradientTape
 from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.shapes import as_integers, describe
+from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.dispatch import apply_values, to_value
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._ops.creation import asarray
@@ -79,6 +80,7 @@ def value_and_grad(
     as_integers("argnums", argnums)
 
     @functools.wraps(f, updated=())
+    @entry_point
     def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         call = _Call("grad", argnums, args)
         with GradientTape(watch_accessed_variables=False) as tape:
@@ -100,6 +102,7 @@ def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool 
     both = value_and_grad(f, argnums, has_aux)
 
     @functools.wraps(f, updated=())
+    @entry_point
     def gradient(*args: Any, **kwargs: Any) -> Any:
         value, gradients = both(*args, **kwargs)
         return (gradients, value[1]) if has_aux else gradients
@@ -136,6 +139,7 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
         # Later writes to the result must not reach these.
         targets = tree.map_leaves(private_handle, result)
 
+    @entry_point
     def pullback(gradient: Any) -> tuple[Any, ...]:
         return tree.unflatten(call.structure, tape.gradient(targets, call.sources, gradient, "zero"))  # type: ignore[no-any-return]
 
@@ -154,6 +158,7 @@ def jacobian(
     as_integers("argnums", argnums)
 
     @functools.wraps(f, updated=())
+    @entry_point
     def differentiated(*args: Any, **kwargs: Any) -> Any:
         call = _Call("jacobian", argnums, args)
         with GradientTape(watch_accessed_variables=False) as tape:

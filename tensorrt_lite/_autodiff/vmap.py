@@ -10,6 +10,7 @@ from tensorrt_lite._autodiff.nested import Batch
 from tensorrt_lite._base import tree
 from tensorrt_lite._base.shapes import as_axis
 from tensorrt_lite._base.suggest import choices
+from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.dispatch import copy_value
 from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
@@ -57,6 +58,7 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0, randomness:
         raise ArgumentError(f"vmap: randomness cannot be {randomness!r}. {choices(randomness, RANDOMNESS)}")
 
     @functools.wraps(f, updated=())
+    @entry_point
     def batched(*args: Any, **kwargs: Any) -> Any:
         axes = in_axes
         if kwargs:

@@ -5,6 +5,7 @@ from typing import Any, final
 
 from tensorrt_lite._base.callsite import calling_module
 from tensorrt_lite._base.shapes import Spec
+from tensorrt_lite._base.tracebacks import entry_points
 from tensorrt_lite._core.dispatch import to_value
 from tensorrt_lite._core.tensor import TensorLike
 from tensorrt_lite._extension.kernels import Kernel, read_specs
@@ -17,6 +18,7 @@ MAX_NAME_LENGTH = 100
 
 
 @final
+@entry_points
 class DefinedOp:
     """Call it with arrays by position and constants by keyword."""
 

@@ -5,13 +5,16 @@ from types import ModuleType
 import numpy as np
 
 from tensorrt_lite._base import dtypes
-from tensorrt_lite._core.dispatch import as_tensor
+from tensorrt_lite._base.shapes import Shape, Shaped, Spec, broadcast
+from tensorrt_lite._core.dispatch import apply, as_tensor
+from tensorrt_lite._core.op import BROADCASTS, LINEAR, Op, Params, example
 from tensorrt_lite._core.tensor import Tensor, TensorLike
+from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.creation import zeros_like
 from tensorrt_lite._ops.families import Elementwise, Kind, Loop, promote
 from tensorrt_lite._ops.logic import keep_where, where
 from tensorrt_lite._ops.shortcuts import Unary, binary, unary
-from tensorrt_lite._ops.views import as_view
+from tensorrt_lite._ops.views import Change, as_view
 from tensorrt_lite._runtime.backend import Array
 
 _POSITIVE = (0.5, 2)
@@ -168,13 +171,44 @@ _REAL = Elementwise("real", "{x}", lambda g: g, compute=lambda xp, x: x.real, lo
 _IMAG = Elementwise("imag", "0", lambda g: g * 1j, compute=_imag, loop=_part_loop, holomorphic=False)
 
 
+def _infer_with_part(x: Shaped, new: Shaped, *, part: str) -> Spec:
+    return Spec(broadcast("setitem", x.shape, new.shape), x.dtype)
+
+
+def _with_part(xp: ModuleType, x: Array, new: Array, *, part: str) -> Array:
+    result = xp.broadcast_to(x, np.broadcast_shapes(x.shape, new.shape)).copy()
+    getattr(result, part)[...] = new
+    return result
+
+
+# A complex `x`, but for its "real" or "imag" part.
+_WITH_PART: Op = Op(
+    "update_part",
+    inputs="x new",
+    infer=_infer_with_part,
+    kernel=_with_part,
+    vjp=[
+        lambda g, part: apply(_WITH_PART, g, np.zeros((), dtypes.real_part(g.dtype)), part=part),
+        lambda g, part: (_REAL if part == "real" else _IMAG)(g),
+    ],
+    jvp=LINEAR,
+    batch=BROADCASTS,
+    examples=[example(np.array([1 + 2j, -3j]), np.array([0.5, 4]), part=part) for part in ("real", "imag")],
+)
+
+
+def _part(x: TensorLike, op: Elementwise) -> Tensor:
+    def put(shape: Shape, new: Value, params: Params) -> Change:
+        return Change(_WITH_PART, [new], {"part": op.name})
+
+    return as_view(x, op(x), op, {}, put if type(x) is Tensor and x.dtype.kind == "c" else None)
+
+
 def real(x: TensorLike, /) -> Tensor:
-    """The real part. Of a complex tensor it is a read-only view."""
-    if type(x) is Tensor and x.dtype.kind != "c":
-        return x
-    return as_view(x, _REAL(x), _REAL, {}, None)
+    """The real part, as a view."""
+    return x if type(x) is Tensor and x.dtype.kind != "c" else _part(x, _REAL)
 
 
 def imag(x: TensorLike, /) -> Tensor:
-    """The imaginary part, as a read-only view."""
-    return as_view(x, _IMAG(x), _IMAG, {}, None)
+    """The imaginary part, as a view. That of a real tensor is read-only."""
+    return _part(x, _IMAG)

@@ -72,7 +72,8 @@ def _axes_taken(part: Any) -> int:
 
 
 def _positions_in(mask: Tensor, shape: Shape) -> list[Tensor]:
-    if mask.shape != shape:
+    # An empty axis of a mask fits any length.
+    if any(length not in (0, wanted) for length, wanted in zip(mask.shape, shape, strict=True)):
         raise IndexingError(f"A mask of shape {mask.shape} cannot index axes of lengths {shape}.")
     if mask.device is None and type(mask._value.data) is np.ndarray:
         numbers = mask._value.data

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from numpy import asarray, ndarray
 
+from tensorrt_lite._base.tracebacks import trim, trims
 from tensorrt_lite._core.scope import peek_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._core.value import Value
@@ -30,7 +31,7 @@ class Binary(Protocol):
 def _named(function: Callable[..., Tensor], op: Elementwise) -> Any:
     function.__name__ = function.__qualname__ = op.name
     function.__doc__ = f"Elementwise `{op.name}`, with the values and dtypes of `numpy.{op.name}`."
-    return function
+    return trims(function)
 
 
 def _on_a_gpu(op: Elementwise, *operands: TensorLike) -> Tensor:
@@ -73,34 +74,38 @@ def unary(*args: Any, **kwargs: Any) -> Unary:
     ufunc = op.on_numpy
 
     def call(x: TensorLike, /) -> Tensor:
-        if type(x) is not Tensor:
-            return op(x)
-        value, scope = x._value, peek_scope()
-        array, device = value.data, value.device
-        if (
-            type(array) is not ndarray
-            or array.size >= scope.shortcut_below
-            or device is None
-            or device._backlog
-            or (scope.device is not None and scope.device is not device)
-        ):
-            return _on_a_gpu(op, x)
         try:
-            result = quietly().run(ufunc, array)
-        except Exception:
-            result = None
-        if result is None:
-            return op(x)
-        out = _new(Value)
-        out.data = result if type(result) is ndarray else asarray(result)
-        out.device = device
-        out.marks = ()
-        if value.marks:
-            for recorder in scope.recorders:
-                recorder.record(op, (value,), _NO_PARAMS, (out,))
-        tensor = _new(Tensor)
-        tensor._value = out
-        return tensor
+            if type(x) is not Tensor:
+                return op(x)
+            value, scope = x._value, peek_scope()
+            array, device = value.data, value.device
+            if (
+                type(array) is not ndarray
+                or array.size >= scope.shortcut_below
+                or device is None
+                or device._backlog
+                or (scope.device is not None and scope.device is not device)
+            ):
+                return _on_a_gpu(op, x)
+            try:
+                result = quietly().run(ufunc, array)
+            except Exception:
+                result = None
+            if result is None:
+                return op(x)
+            out = _new(Value)
+            out.data = result if type(result) is ndarray else asarray(result)
+            out.device = device
+            out.marks = ()
+            if value.marks:
+                for recorder in scope.recorders:
+                    recorder.record(op, (value,), _NO_PARAMS, (out,))
+            tensor = _new(Tensor)
+            tensor._value = out
+            return tensor
+        except Exception as error:
+            trim(error)
+            raise
 
     return _named(call, op)  # type: ignore[no-any-return]
 
@@ -111,54 +116,58 @@ def binary(*args: Any, **kwargs: Any) -> Binary:
     ufunc = op.on_numpy
 
     def call(x1: TensorLike, x2: TensorLike, /) -> Tensor:
-        scope = peek_scope()
-        limit = scope.shortcut_below
-        left: Any = None
-        right: Any = None
-        if type(x1) is Tensor:
-            left = x1._value
-            a, device, marks = left.data, left.device, left.marks
-            if type(a) is not ndarray or a.size >= limit:
-                return _on_a_gpu(op, x1, x2)
-            if type(x2) is Tensor:
-                right = x2._value
-                b = right.data
-                if type(b) is not ndarray or b.size >= limit or right.device is not device:
+        try:
+            scope = peek_scope()
+            limit = scope.shortcut_below
+            left: Any = None
+            right: Any = None
+            if type(x1) is Tensor:
+                left = x1._value
+                a, device, marks = left.data, left.device, left.marks
+                if type(a) is not ndarray or a.size >= limit:
+                    return _on_a_gpu(op, x1, x2)
+                if type(x2) is Tensor:
+                    right = x2._value
+                    b = right.data
+                    if type(b) is not ndarray or b.size >= limit or right.device is not device:
+                        return op(x1, x2)
+                    marks = marks or right.marks
+                elif type(x2) is float or type(x2) is int:
+                    b = x2
+                else:
                     return op(x1, x2)
-                marks = marks or right.marks
-            elif type(x2) is float or type(x2) is int:
-                b = x2
+            elif type(x2) is Tensor and (type(x1) is float or type(x1) is int):
+                right = x2._value
+                a, b, device, marks = x1, right.data, right.device, right.marks
+                if type(b) is not ndarray or b.size >= limit:
+                    return _on_a_gpu(op, x1, x2)
             else:
                 return op(x1, x2)
-        elif type(x2) is Tensor and (type(x1) is float or type(x1) is int):
-            right = x2._value
-            a, b, device, marks = x1, right.data, right.device, right.marks
-            if type(b) is not ndarray or b.size >= limit:
-                return _on_a_gpu(op, x1, x2)
-        else:
-            return op(x1, x2)
-        if device is None or device._backlog or (scope.device is not None and scope.device is not device):
-            return op(x1, x2)
-        try:
-            result = quietly().run(ufunc, a, b)
-        except Exception:
-            result = None
-        if result is None:
-            return op(x1, x2)
-        out = _new(Value)
-        out.data = result if type(result) is ndarray else asarray(result)
-        out.device = device
-        out.marks = ()
-        if marks and scope.recorders and op.has_gradient:
-            # A tensor on a tape is inexact, so a Python number beside it has taken the result's dtype.
-            inputs = (
-                left or Value(quietly().run(asarray, a, result.dtype), None),
-                right or Value(quietly().run(asarray, b, result.dtype), None),
-            )
-            for recorder in scope.recorders:
-                recorder.record(op, inputs, _NO_PARAMS, (out,))
-        tensor = _new(Tensor)
-        tensor._value = out
-        return tensor
+            if device is None or device._backlog or (scope.device is not None and scope.device is not device):
+                return op(x1, x2)
+            try:
+                result = quietly().run(ufunc, a, b)
+            except Exception:
+                result = None
+            if result is None:
+                return op(x1, x2)
+            out = _new(Value)
+            out.data = result if type(result) is ndarray else asarray(result)
+            out.device = device
+            out.marks = ()
+            if marks and scope.recorders and op.has_gradient:
+                # A tensor on a tape is inexact, so a Python number beside it has taken the result's dtype.
+                inputs = (
+                    left or Value(quietly().run(asarray, a, result.dtype), None),
+                    right or Value(quietly().run(asarray, b, result.dtype), None),
+                )
+                for recorder in scope.recorders:
+                    recorder.record(op, inputs, _NO_PARAMS, (out,))
+            tensor = _new(Tensor)
+            tensor._value = out
+            return tensor
+        except Exception as error:
+            trim(error)
+            raise
 
     return _named(call, op)  # type: ignore[no-any-return]

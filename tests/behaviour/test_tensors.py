@@ -60,17 +60,36 @@ def compare(ours, theirs, *operands, check=assert_equal):
         raise
 
 
+def standard_floor_divide(x, y):
+    result = np.floor_divide(x, y)
+    if result.dtype.kind != "f":
+        return result
+    x, y = np.asarray(x, result.dtype), np.asarray(y, result.dtype)
+    return np.where(np.isinf(x) | np.isinf(y), np.floor(x / y), result)
+
+
+def standard_expm1(x):
+    return np.where(np.isfinite(x), np.expm1(x), np.exp(x) - 1) if x.dtype.kind == "c" else np.expm1(x)
+
+
+def oracle(name):
+    """NumPy's function, with the standard's values where the two differ at infinities."""
+    return {"floor_divide": standard_floor_divide, "expm1": standard_expm1}.get(name) or getattr(np, name)
+
+
 @pytest.mark.parametrize("name", UNARY)
-def test_unary_functions(name):
+def test_unary_functions(name, mode):
     for dtype in DTYPES:
+        # On a GPU, complex expm1 is composed of real functions, which round in their own way.
+        is_composed = mode.on_gpu and name == "expm1" and "complex" in dtype
         if (name, dtype) != ("round", "bool"):
             for x in (edges(dtype), numbers(dtype), numbers(dtype, ()), numbers(dtype, (0, 2))):
-                compare(getattr(rt, name), getattr(np, name), x)
+                compare(getattr(rt, name), oracle(name), x, check=assert_close if is_composed else assert_equal)
 
 
 @pytest.mark.parametrize("name", BINARY)
 def test_binary_functions_promote_and_broadcast(name):
-    ours, theirs = getattr(rt, name), getattr(np, name)
+    ours, theirs = getattr(rt, name), oracle(name)
     for left, right in itertools.product(DTYPES, DTYPES):
         compare(ours, theirs, numbers(left, (2, 1)), numbers(right, 3, seed=1))
     for dtype in DTYPES:
@@ -81,7 +100,7 @@ def test_binary_functions_promote_and_broadcast(name):
 
 @pytest.mark.parametrize("name", BINARY)
 def test_python_numbers_yield_to_a_tensors_dtype(name):
-    ours, theirs = getattr(rt, name), getattr(np, name)
+    ours, theirs = getattr(rt, name), oracle(name)
     for dtype, number in itertools.product(["bool", "uint8", "int64", "float32", "complex64"], NUMBERS):
         compare(ours, theirs, numbers(dtype), number, check=assert_close)
         compare(ours, theirs, number, numbers(dtype, ()), check=assert_close)

@@ -153,7 +153,7 @@ def test_an_array_with_no_axes_stays_one_through_astype():
 def test_a_write_that_cannot_be_carried_back_raises():
     x, z = rt.zeros(3), rt.zeros(3, dtype=rt.complex64)
     wide, part = rt.broadcast_to(x, (2, 3)), z.imag
-    for view in (wide, wide[0], part):
+    for view in (wide, wide[0], x.imag):
         with pytest.raises(ValueError, match="read-only"):
             view[0] = 1
     x += 2
@@ -161,6 +161,18 @@ def test_a_write_that_cannot_be_carried_back_raises():
     assert (wide.tolist(), part.tolist()) == ([[2] * 3] * 2, [3] * 3)
     with pytest.raises(ValueError, match="without a copy"):
         rt.reshape(rt.zeros((2, 3)).T, 6, copy=False)
+
+
+@pytest.mark.parametrize("run", [lambda f: f, rt.function], ids=["eager", "traced"])
+def test_writes_to_the_parts_of_complex_numbers(run):
+    def mix(z):
+        z.real[1:] *= z.imag[:-1]
+        z[::2].imag[...] = z.real[1]
+        return z
+
+    z = np.array([1 + 2j, 3 + 4j, complex(5, np.inf)])
+    assert_equal(run(mix)(rt.asarray(z)), mix(z.copy()))
+    rt.check_gradients(run(mix), [np.array([1 + 2j, 3 + 4j, 5 + 6j])], traced=False)
 
 
 def test_a_view_of_host_data_is_a_tensor_of_its_own():

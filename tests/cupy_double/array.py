@@ -70,7 +70,7 @@ def _check_sort(x, kind):
 
 
 class Array:
-    __slots__ = ("__weakref__", "_host", "_memory", "_owns")
+    __slots__ = ("__weakref__", "_host", "_owns", "data")
     __array_priority__ = 100
     __hash__ = None
 
@@ -87,7 +87,7 @@ class Array:
         self._place(shape, dtype, memptr, strides)
 
     def _place(self, shape, dtype, memptr, strides):
-        self._memory, chunk = memptr.mem, memptr.mem._chunk
+        self.data, chunk = memptr, memptr.mem._chunk
         self._host = np.empty(shape, dtype) if 0 in shape else chunk and chunk.view(memptr.ptr, shape, dtype, strides)
         # CuPy checks neither, and a kernel would then fault or hit a neighbour.
         if self._host is None:
@@ -108,7 +108,8 @@ class Array:
         if not host.flags.writeable:
             host.flags.writeable = True  # CuPy has no read-only arrays, not even broadcast ones.
         view = object.__new__(type(self))
-        view._host, view._memory, view._owns = host, self._memory, False
+        view._host, view._owns = host, False
+        view.data = MemoryPointer(self._memory, host.ctypes.data - self._memory.ptr if host.size else 0)
         return view
 
     shape, dtype, size, ndim, nbytes, itemsize, strides = (
@@ -120,8 +121,8 @@ class Array:
     real = property(lambda self: self._view(self._host.real))
 
     @property
-    def data(self):
-        return MemoryPointer(self._memory, self._host.ctypes.data - self._memory.ptr if self.size else 0)
+    def _memory(self):
+        return self.data.mem
 
     @property
     def imag(self):

@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from tests.dry_cupy import capsules, cublas, scratch
+from tests.dry_cupy import capsules, cublas, scratch, thrust
 from tests.dry_cupy.driver import Driver
 from tests.dry_cupy.log import Log
 from tests.dry_cupy.runtime import Runtime
@@ -32,6 +32,7 @@ def install(devices=2):
     capsules.replace("cupy_backends.cuda.api.runtime", runtime, keep=versions)
     capsules.replace("cupy_backends.cuda.api.driver", Driver(runtime.streams), keep=versions)
     cublas.install(runtime.streams, runtime.memory)
+    thrust.install()
     return log
 
 
