@@ -7,7 +7,7 @@ import importlib
 from math import e, inf, nan, pi
 from typing import TYPE_CHECKING
 
-from tensorrt_lite import errors, nn, optim, random
+from tensorrt_lite import errors
 from tensorrt_lite._autodiff.custom import custom_gradient
 from tensorrt_lite._autodiff.forward import ForwardAccumulator
 from tensorrt_lite._autodiff.tape import GradientTape
@@ -213,8 +213,11 @@ _LAZY = {
     "linalg": None,
     "load_function": "_saving.reading",
     "load_library": "_extension.library",
+    "nn": None,
+    "optim": None,
     "pad": "_ops.padding",
     "profile": "_diagnosis.profiling",
+    "random": None,
     "recompute_grad": "_autodiff.recompute",
     "save_function": "_saving.writing",
     "scan": "_control.scan",
@@ -225,7 +228,7 @@ _LAZY = {
 }
 
 if TYPE_CHECKING:
-    from tensorrt_lite import fft, linalg, special
+    from tensorrt_lite import fft, linalg, nn, optim, random, special
     from tensorrt_lite._autodiff.recompute import recompute_grad
     from tensorrt_lite._control.branch import cond
     from tensorrt_lite._control.scan import scan

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorrt_lite._base.tracebacks import expose
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Axes, Shape, as_axes, as_axis, as_integers, describe
 from tensorrt_lite._core.context import resolve_device
@@ -199,3 +200,6 @@ def fftshift(x: TensorLike, /, *, axes: Axes = None) -> Tensor:
 def ifftshift(x: TensorLike, /, *, axes: Axes = None) -> Tensor:
     """The inverse of `fftshift`, from which it differs for odd lengths."""
     return _shifted("ifftshift", as_tensor(x), axes, -1)
+
+
+expose(globals())

@@ -5,6 +5,7 @@ from types import ModuleType
 
 import numpy as np
 
+from tensorrt_lite._base.tracebacks import expose
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Axes, describe
 from tensorrt_lite._core.dispatch import apply, as_tensor
@@ -123,3 +124,6 @@ def attention(q: TensorLike, k: TensorLike, v: TensorLike, causal: bool = False)
         queries, keys = scores.shape[-2:]
         scores = where(iota((keys,), scores.device) <= iota((queries, 1), scores.device), scores, -math.inf)
     return cast(softmax(scores) @ v, promote(q_dtype, k_dtype, v_dtype))
+
+
+expose(globals())

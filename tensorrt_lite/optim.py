@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, ValuesView
 from typing import Any, TypeAlias, final
 
+from tensorrt_lite._base.tracebacks import expose
 from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.shapes import describe
 from tensorrt_lite._core.cell import Cell, Locked
@@ -158,3 +159,6 @@ def _by_parts(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     if tensors[0].dtype.kind != "c":
         return function(*tensors)
     return function(*map(real, tensors)) + 1j * function(*map(imag, tensors))
+
+
+expose(globals())

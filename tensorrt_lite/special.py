@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorrt_lite._base.tracebacks import expose
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Axes, as_axes, broadcast
 from tensorrt_lite._core.dispatch import apply, as_tensor, to_value
@@ -327,3 +328,6 @@ def logsumexp(
     results = exponentials.log_sum_exp(x, weights[0] if weights else None, axes, is_signed=return_sign)
     logarithm, sign = (apply(RESHAPE, y, shape=reduced_shape(shape, axes, keepdims)) for y in results)
     return (cast(logarithm, dtypes.real_part(dtype)), cast(sign, dtype)) if return_sign else cast(logarithm, dtype)
+
+
+expose(globals())

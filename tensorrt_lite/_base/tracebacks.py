@@ -73,8 +73,8 @@ def entry_points(kind: Any) -> Any:
             elif isinstance(member, classmethod | staticmethod) and _is_ours(member.__func__):
                 setattr(base, name, type(member)(entry_point(member.__func__)))
             elif type(member) is property and _is_ours(member.fget):
-                getter, setter = (part and entry_point(part) for part in (member.fget, member.fset))
-                setattr(base, name, property(getter, setter, doc=member.__doc__))
+                parts: list[Any] = [member.fget, member.fset, member.fdel]
+                setattr(base, name, property(*[part and entry_point(part) for part in parts]))
     return kind
 
 

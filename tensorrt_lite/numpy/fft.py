@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorrt_lite._base.tracebacks import expose
 from tensorrt_lite import fft as standard
 from tensorrt_lite._base.shapes import Axes
 from tensorrt_lite._core.tensor import Tensor, TensorLike
@@ -134,3 +135,6 @@ def fftshift(x: TensorLike, axes: Axes = None) -> Tensor:
 
 def ifftshift(x: TensorLike, axes: Axes = None) -> Tensor:
     return standard.ifftshift(x, axes=axes)
+
+
+expose(globals())

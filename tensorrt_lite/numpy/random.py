@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tensorrt_lite._base.tracebacks import expose
 from tensorrt_lite._core.cell import Cell
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._ops.variable import commit
@@ -128,3 +129,6 @@ standard_gamma = _shared.standard_gamma
 standard_normal = _shared.standard_normal
 standard_t = _shared.standard_t
 uniform = _shared.uniform
+
+
+expose(globals())

@@ -3,6 +3,9 @@
 import operator
 from typing import Any, final
 
+from tensorrt_lite._base.tracebacks import expose
+from tensorrt_lite._core.eager import EAGER
+from tensorrt_lite._core.scope import Override
 from tensorrt_lite._ops.creation import zeros_like
 from tensorrt_lite._ops.shaping import stack
 from tensorrt_lite._ops.variable import commit, new_cell
@@ -50,5 +53,11 @@ def seed(n: Seed) -> None:
 
 def _default_generator() -> Generator:
     global _default
-    _default = _default or Generator()
+    if _default is None:
+        # It outlives any trace that happens to need it first.
+        with Override(interpreter=EAGER):
+            _default = Generator()
     return _default
+
+
+expose(globals())
