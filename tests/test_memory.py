@@ -250,6 +250,6 @@ def test_recompute_grad_shrinks_the_workspace_of_a_traced_gradient():
     def workspace(keep):
         f, x = rt.function(deep(keep)), rt.ones((2048, 64))
         rt.synchronize(f(x))
-        return f.lower(x)._stages[0].executable._compiled._plan.workspace_bytes
+        return f.lower(x)._routine.runner.stages[0].executable._compiled._plan.workspace_bytes
 
     assert workspace(rt.recompute_grad) < workspace(lambda f: f) / 2.5

@@ -22,7 +22,7 @@ from tensorrt_lite._ops.logic import where
 from tensorrt_lite._ops.reductions import argmax
 from tensorrt_lite._ops.shaping import RESHAPE, spread, with_rank
 from tensorrt_lite._runtime.device import Device
-from tensorrt_lite._tracing.program import draws_in
+from tensorrt_lite._tracing.runner import draws_in
 from tensorrt_lite._tracing.tracer import Tracer, interpret
 
 Flags: TypeAlias = tuple[bool, ...]

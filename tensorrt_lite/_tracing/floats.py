@@ -35,57 +35,60 @@ def is_same_number(old: Any, new: Any) -> bool:
 class FloatLog:
     """Numbers are known by their place: first the arguments, then each step's result."""
 
-    def __init__(self, arguments: Sequence[float], tracer: Tracer) -> None:
-        self.tracer: Tracer | None = tracer
-        self._numbers: list[Any] = list(arguments)
+    def __init__(self, arguments: Sequence[float], tracer: Tracer | None) -> None:
+        self.tracer = tracer
+        self.numbers: list[Any] = list(arguments)
         self._first_step = len(arguments)
-        self._steps: list[tuple[Callable[..., Any] | None, tuple[int, ...]]] = []
-        self._guarded: set[int] = set()
+        self.steps: list[tuple[Callable[..., Any] | None, tuple[int, ...]]] = []
+        self.guarded: set[int] = set()
         self.inputs: dict[tuple[int, DType], Symbol] = {}
 
     def stand_in(self, place: int) -> "TracedFloat":
-        return TracedFloat(self, place, self._numbers[place])
+        return TracedFloat(self, place, self.numbers[place])
 
     def place_of(self, number: Any) -> int:
         if type(number) is TracedFloat and number._log is self:
             return number._place
-        self._steps.append((None, ()))
-        self._numbers.append(plain(number))
-        return len(self._numbers) - 1
+        self.steps.append((None, ()))
+        self.numbers.append(plain(number))
+        return len(self.numbers) - 1
 
     def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
         places = tuple(map(self.place_of, operands))
         try:
-            result = function(*[self._numbers[place] for place in places])
+            result = function(*[self.numbers[place] for place in places])
         except ArithmeticError:
             # The function may catch this, and go a way that depends on these numbers.
-            self._guarded.update(places)
+            self.guarded.update(places)
             raise
-        self._steps.append((function, places))
-        self._numbers.append(result)
-        place = len(self._numbers) - 1
+        self.steps.append((function, places))
+        self.numbers.append(result)
+        place = len(self.numbers) - 1
         return self.stand_in(place) if type(result) is float else self.guard(place)
 
     def guard(self, place: int) -> Any:
         if self.tracer is not None:
-            self._guarded.add(place)
-        return self._numbers[place]
+            self.guarded.add(place)
+        return self.numbers[place]
 
     def evaluate(self, arguments: Sequence[float]) -> list[Any] | None:
-        """All the numbers for other arguments, or None if the trace does not hold for them."""
+        """All the numbers for other arguments, or None if the trace does not hold for them.
+
+        They may be the floats of another trace, whose log then takes the same steps.
+        """
         numbers = list(arguments)
-        for traced, (function, places) in zip(self._numbers[self._first_step :], self._steps, strict=True):
+        for traced, (function, places) in zip(self.numbers[self._first_step :], self.steps, strict=True):
             try:
                 numbers.append(traced if function is None else function(*[numbers[place] for place in places]))
             except ArithmeticError:
                 return None
-            if type(numbers[-1]) is not type(traced):
+            if numbers[-1].__class__ is not type(traced):
                 return None
-        holds = all(is_same_number(self._numbers[place], numbers[place]) for place in self._guarded)
+        holds = all(is_same_number(self.numbers[place], plain(numbers[place])) for place in self.guarded)
         return numbers if holds else None
 
     def arguments(self) -> list[float]:
-        return self._numbers[: self._first_step]
+        return self.numbers[: self._first_step]
 
 
 def plain(thing: Any) -> Any:

@@ -1,172 +1,76 @@
-"""A graph that can be called: cut into one compiled op for each stretch on a device, and differentiable."""
+"""`Program`: one trace of a function on its own, which can be read, called and saved."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, final
 
-from tensorrt_lite._autodiff.batching import Batching, draws
-from tensorrt_lite._autodiff.custom import attach_gradient
-from tensorrt_lite._autodiff.forward import Forward
-from tensorrt_lite._autodiff.ledger import Recording
-from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.suggest import choices
-from tensorrt_lite._compiler.executable import Executable, kernel_sources
-from tensorrt_lite._compiler.graph import Graph, Node, Symbol
+from tensorrt_lite._compiler.executable import kernel_sources
+from tensorrt_lite._compiler.graph import Graph
 from tensorrt_lite._compiler.simplify import simplify
-from tensorrt_lite._core.eager import EAGER, fail_together
-from tensorrt_lite._core.interpreter import Interpreter
-from tensorrt_lite._core.op import Op, Params
-from tensorrt_lite._core.scope import Override, Scope, current_scope
-from tensorrt_lite._core.tensor import Tensor, wrap
-from tensorrt_lite._core.value import Value
-from tensorrt_lite._ops.families import Elementwise
-from tensorrt_lite._runtime.device import Device
-from tensorrt_lite._tracing.derived import Derived, batch_of, pullback_of, pushforward_of
-from tensorrt_lite._tracing.tracer import interpret
-from tensorrt_lite.errors import ArgumentError, GradientCutError, NoGradientError
+from tensorrt_lite._core.scope import current_scope
+from tensorrt_lite._core.tensor import Tensor
+from tensorrt_lite._ops.variable import Variable
+from tensorrt_lite._tracing.calling import match_call, name_variables
+from tensorrt_lite._tracing.convention import Convention
+from tensorrt_lite._tracing.routine import Routine
+from tensorrt_lite.errors import ArgumentError, TracingError
 
 TARGETS = ("c", "cuda")
-MAX_VARIANTS = 16
-
-
-@final
-class _Call(Op):
-    takes_host_scalars = True
-
-    def work(self, inputs: Sequence[Any], outputs: Sequence[Any], params: Params) -> int:
-        return params["stage"].size  # type: ignore[no-any-return]
-
-
-CALL = _Call(
-    "call",
-    inputs="*inputs",
-    infer=lambda *inputs, stage: stage.graph.outputs,
-    kernel=lambda xp, *inputs, stage: stage.executable(inputs),
-    many_outputs=True,
-)
-
-
-@final
-class _Variants:
-    """The programs that have been derived from one graph."""
-
-    def __init__(self) -> None:
-        self._lock = new_lock()
-        self._known: dict[Any, tuple[Program, Derived]] = {}
-
-    def call(
-        self, derive: Callable[..., Derived], key: tuple[Any, ...], offered: Sequence[Value]
-    ) -> tuple[Sequence[Value], list[bool]]:
-        with self._lock:
-            if key not in self._known:
-                if len(self._known) >= MAX_VARIANTS:
-                    self._known.clear()
-                derived = derive(*key)
-                self._known[key] = Program(derived.graph), derived
-            program, (_, used, flags) = self._known[key]
-        return program._call([offered[place] for place in used], current_scope()), flags
-
-
-@final
-class _Stage:
-    """Nodes that run on one device, as one op."""
-
-    def __init__(self, graph: Graph, device: Device) -> None:
-        self.graph = graph
-        self.device = device
-        self.size = max(symbol.size for node in graph.nodes for symbol in (*node.inputs, *node.outputs))
-        self.executable: Executable | None = None
-        self._lock = new_lock()
-        self._pullbacks = _Variants()
-
-    def __call__(self, values: Sequence[Value], scope: Scope) -> list[Value]:
-        if scope.interpreter is EAGER or not any(map(scope.interpreter.is_differentiating, values)):
-            return self._run(values, scope)
-        count = len(self.graph.outputs)
-        outputs = self._keeping_residuals._run(values, scope)
-        return attach_gradient(outputs[:count], self._pull_back, values, saved=[*values, *outputs[count:]])
-
-    def _run(self, values: Sequence[Value], scope: Scope) -> list[Value]:
-        if scope.interpreter.recorders is None:
-            # This is a tape inside a batch.
-            with Override(interpreter=scope.interpreter.parent):
-                return list(self._alone._call(values, current_scope()))
-        if self.executable is None:
-            with self._lock:
-                self.executable = self.executable or Executable(self.graph, self.device)
-        return EAGER.apply(CALL, values, {"stage": self}, self.device, scope)
-
-    @functools.cached_property
-    def _alone(self) -> "Program":
-        return Program(self.graph)
-
-    @functools.cached_property
-    def _residuals(self) -> list[Symbol]:
-        """What the backward pass is handed. It computes the rest again, which fused costs less than storing it."""
-        costly = [node for node in self.graph.nodes if not isinstance(node.op, Elementwise) and node.op.view is None]
-        return [x for node in costly if node.inputs and not node.op.is_free for x in node.outputs]
-
-    @functools.cached_property
-    def _keeping_residuals(self) -> "_Stage":
-        graph = self.graph
-        return _Stage(Graph(graph.inputs, graph.nodes, [*graph.outputs, *self._residuals]), self.device)
-
-    def _pull_back(
-        self, upstream: Sequence[Tensor | None], saved: Sequence[Tensor], wanted: tuple[bool, ...]
-    ) -> list[Tensor | None]:
-        key = (tuple(g is not None for g in upstream), wanted)
-        derive = functools.partial(pullback_of, self.graph, self._residuals, self.device)
-        outputs, flags = self._pullbacks.call(derive, key, [x._value for x in (*saved, *upstream) if x is not None])
-        gradients = iter(outputs)
-        return [wrap(next(gradients)) if has else None for has in flags]
-
-
-def draws_in(graph: Graph) -> bool:
-    return any(draws(node.op, node.params) for node in graph.nodes)
-
-
-def _has_only_tapes_and_batches(interpreter: Interpreter) -> bool:
-    while isinstance(interpreter, Recording | Batching):
-        interpreter = interpreter.parent
-    return interpreter is EAGER
-
-
-def _cut_into_stages(graph: Graph) -> list[_Stage]:
-    """Group nodes by device and by how many times the data has changed devices on its way to them."""
-    levels: dict[Symbol, int] = {}
-    groups: dict[tuple[int, Device], list[Node]] = {}
-    for node in graph.nodes:
-        level = max((levels[x] + (x.device is not node.device) for x in node.inputs if x in levels), default=0)
-        levels.update(dict.fromkeys(node.outputs, level))
-        groups.setdefault((level, node.device), []).append(node)
-    if len(groups) == 1 and graph.outputs:
-        return [_Stage(graph, graph.nodes[0].device)]
-    stages: list[_Stage] = []
-    needed = set(graph.outputs)
-    for (_, device), nodes in sorted(groups.items(), key=lambda item: item[0][0], reverse=True):
-        made = dict.fromkeys(output for node in nodes for output in node.outputs)
-        inputs = dict.fromkeys(x for node in nodes for x in node.inputs if x not in made and x.constant is None)
-        # A stage that only checks indices still needs an output to fail.
-        outputs = [symbol for symbol in made if symbol in needed] or list(nodes[-1].outputs)
-        stages.append(_Stage(Graph(list(inputs), nodes, outputs), device))
-        needed.update(inputs)
-    return stages[::-1]
 
 
 @final
 class Program:
-    """What a function is traced to for one signature. `function(f).lower(*args)` gives it."""
+    """What a function is traced to for one signature. `function(f).lower(*args)` and `load_function` give it."""
 
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
-        self._stages = _cut_into_stages(graph)
-        self._batches, self._pushforwards = _Variants(), _Variants()
+    # A traced function that calls this one takes these tensors as inputs.
+    _python_state = ("_held",)
+
+    def __init__(
+        self,
+        name: str,
+        routine: Routine,
+        convention: Convention,
+        held: list[Tensor],
+        aliases: tuple[int, ...] | None,
+        variables: Sequence[tuple[str, Variable]],
+        flaw: str | None = None,
+    ) -> None:
+        """The routine's handles are the arguments and then the `held`. A `flaw` is why it cannot run again."""
+        self.name = name
+        self._routine = routine
+        self._convention = convention
+        self._held = held
+        self._aliases = aliases or ()
+        self._variables = name_variables(routine, convention, variables)
+        self._flaw = flaw
+
+    def __repr__(self) -> str:
+        return f"<Program {self.name}>"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Run it, on arguments that are nested, shaped and typed as those that it was lowered with."""
+        self._check_can_run()
+        scope, bound = current_scope(), self._convention.bind(self.name, args, kwargs)
+        match = match_call(self.name, self._routine, self._convention, bound, self._held, self._aliases)
+        return self._routine.run(match, bound, scope)
+
+    def _check_can_run(self) -> None:
+        if self._flaw is not None:
+            raise TracingError(
+                f"This program of {self.name} cannot run on its own, since {self._flaw}. If that happens only at "
+                "the first call, lower the function again. Otherwise keep that state in a Variable."
+            )
+
+    @property
+    def variables(self) -> dict[str, Variable]:
+        """The variables that it uses, each under the name by which the function reached it."""
+        return dict(self._variables)
 
     @functools.cached_property
     def graph(self) -> Graph:
         """The ops that are left after simplification. Print it to read them."""
-        return simplify(self._graph)
+        return simplify(self._routine.runner.graph)
 
     def kernels(self, target: str) -> list[str]:
         """The complete source of each generated kernel, in the order in which they run.
@@ -175,56 +79,4 @@ class Program:
         """
         if target not in TARGETS:
             raise ArgumentError(f"kernels: there is no target {target!r}. {choices(target, TARGETS)}")
-        return [source for stage in self._stages for source in kernel_sources(stage.graph, target)]
-
-    def _call(self, inputs: Sequence[Value], scope: Scope) -> Sequence[Value]:
-        interpreter = scope.interpreter
-        if interpreter.recorders is None:
-            if isinstance(interpreter, Batching) and not interpreter.is_tracing:
-                return self._call_for_batch(inputs, interpreter)
-            if isinstance(interpreter, Forward) and not interpreter.is_tracing:
-                # Op by op, a missing rule spoils only the tangents that need it.
-                with contextlib.suppress(NoGradientError, GradientCutError):
-                    return self._call_with_tangents(inputs, interpreter)
-            if (
-                len(self._stages) != 1
-                or self._stages[0].graph is not self._graph
-                or not _has_only_tapes_and_batches(interpreter)
-            ):
-                return interpret(self._graph, inputs)
-        if len(self._stages) == 1 and self._stages[0].graph is self._graph:
-            return self._stages[0](inputs, scope)
-        values = dict(zip(self._graph.inputs, inputs, strict=True))
-        witnesses = []
-        for stage in self._stages:
-            outputs = stage([values[symbol] for symbol in stage.graph.inputs], scope)
-            values.update(zip(stage.graph.outputs, outputs, strict=True))
-            witnesses.append(outputs[0])
-        results = [values[output] for output in self._graph.outputs]
-        return fail_together([*results, *witnesses], scope)[: len(results)]
-
-    @functools.cached_property
-    def _draws(self) -> bool:
-        return draws_in(self._graph)
-
-    def _call_for_batch(self, inputs: Sequence[Value], inside: Batching) -> Sequence[Value]:
-        wholes = list(map(inside.whole_of, inputs))
-        with Override(interpreter=inside.parent):
-            if not any(wholes) and not self._draws:
-                return self._call(inputs, current_scope())
-            key = inside.batch, tuple(whole is not None for whole in wholes)
-            offered = [whole or value for whole, value in zip(wholes, inputs, strict=True)]
-            outputs, flags = self._batches.call(functools.partial(batch_of, self._graph), key, offered)
-        return [inside.member_of(output) if has else output for output, has in zip(outputs, flags, strict=True)]
-
-    def _call_with_tangents(self, inputs: Sequence[Value], forward: Forward) -> Sequence[Value]:
-        given = list(map(forward.tangents.of, inputs))
-        with Override(interpreter=forward.parent):
-            if not any(given):
-                return self._call(inputs, current_scope())
-            key, offered = (tuple(t is not None for t in given),), [*inputs, *filter(None, given)]
-            outputs, flags = self._pushforwards.call(functools.partial(pushforward_of, self._graph), key, offered)
-        moving = [output for output, has in zip(outputs, flags, strict=False) if has]
-        for output, tangent in zip(moving, outputs[len(flags) :], strict=True):
-            forward.tangents.attach(output, tangent)
-        return outputs[: len(flags)]
+        return [source for stage in self._routine.runner.stages for source in kernel_sources(stage.graph, target)]

@@ -56,7 +56,7 @@ class Recording:
     """
 
     def __init__(self, function: Callable[..., Any], name: str, arguments: Arguments, scope: Scope) -> None:
-        self.arguments, self.scope = arguments, scope
+        self.function, self.name, self.arguments, self.scope = function, name, arguments, scope
         reach = Reach(function, *arguments.known())
         self.links = list(reach.links.values())
         self.guards = Guards(self.links, [function, *arguments.fixed()])

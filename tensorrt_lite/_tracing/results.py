@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, final
 
 from tensorrt_lite._base import tree
@@ -12,15 +13,17 @@ from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.views import Origin, acts_as_scalar, as_array, as_view, origin_of, root_of, tie
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._tracing.arguments import Arguments
+from tensorrt_lite._tracing.convention import Bound
 from tensorrt_lite._tracing.floats import TracedFloat
 from tensorrt_lite._tracing.links import is_array
 from tensorrt_lite._tracing.recording import Recording
 
 # The name of one of the pools in `Results.build` and a place in it, or "object" or "array" and the thing itself.
 Source: TypeAlias = tuple[str, Any]
+Given: TypeAlias = Arguments | Bound
 
 
-class _View(NamedTuple):
+class View(NamedTuple):
     """A result that shares memory with another tensor that the caller holds, and so is taken after the call."""
 
     parent: Source
@@ -37,78 +40,93 @@ class _View(NamedTuple):
         return as_view(parent, view, op, params, self.origin.put)
 
 
+def containers_in(arguments: Given) -> list[Any]:
+    if isinstance(arguments, Bound):
+        return arguments.containers
+    return [container for container, _ in tree.containers(arguments.nest, arguments.structure)]
+
+
 @final
+@dataclass(eq=False, repr=False)
 class Results:
     """Arguments, reached tensors and views of them come back as themselves, as they do from eager code."""
 
-    def __init__(self, recording: Recording, add_output: Callable[[Value], int]) -> None:
-        inside, arguments = recording.inside, recording.arguments
-        known: dict[int, Source] = {id(handle): ("handle", place) for place, handle in enumerate(inside)}
-        for handle, place in zip(inside, arguments.tensor_places, strict=False):
-            if type(arguments.leaves[place]) is not Tensor:
-                known[id(handle)] = ("argument", place)
-        changed = {}
-        for place, (container, held) in enumerate(recording.containers):
-            known[id(container)] = ("container", place)
-            if list(map(id, tree.contents(container))) != list(map(id, held)):
-                changed[place] = copy.copy(container)
+    structure: tree.Structure
+    sources: list[Source]
+    views: list[View]
+    arrays_with_no_axes: list[int]
+    changed_containers: list[int]
 
-        leaves: list[Any] = []
-        self.changed_containers = list(changed)
-        self._structure = _flatten_new((recording.result, changed) if changed else recording.result, known, leaves)
-        # How many tensors that the caller can hold have each root.
-        holders = {id(x): x for x in (*leaves, *inside) if type(x) is Tensor}
-        users = Counter(id(root_of(x)) for x in holders.values() if known.get(id(x), "?")[0] != "argument")
-        self._views: list[_View] = []
-        self._arrays_with_no_axes: list[int] = []
+    def __post_init__(self) -> None:
+        self.needs_containers = bool(self.changed_containers) or any(kind == "container" for kind, _ in self.sources)
 
-        def source_of(leaf: Any) -> Source:
-            if id(leaf) in known:
-                return known[id(leaf)]
-            if type(leaf) is TracedFloat and leaf._log is recording.floats:
-                return "number", recording.floats.place_of(leaf)
-            if type(leaf) is not Tensor:
-                return "array" if is_array(leaf) else "object", leaf
-            origin, root = origin_of(leaf), id(root_of(leaf))
-            if origin is not None and users[root] > 1 and known.get(root, "?")[0] != "argument":
-                operands = list(map(add_output, origin.operands))
-                bare = origin._replace(parent=None, operands=())  # type: ignore[arg-type]
-                self._views.append(_View(source_of(origin.parent), operands, bare, leaf.device))
-                known[id(leaf)] = ("view", len(self._views) - 1)
-            else:
-                known[id(leaf)] = ("output", add_output(leaf._value))
-                if not leaf.shape and not acts_as_scalar(leaf):
-                    self._arrays_with_no_axes.append(known[id(leaf)][1])
-            return known[id(leaf)]
-
-        self._sources = list(map(source_of, leaves))
-        self._needs_containers = bool(changed) or any(kind == "container" for kind, _ in self._sources)
-
-    def build(self, outputs: Sequence[Value], handles: list[Tensor], numbers: list[Any], arguments: Arguments) -> Any:
+    def build(self, outputs: Sequence[Value], handles: list[Tensor], numbers: list[Any], arguments: Given) -> Any:
         pools: dict[str, list[Any]] = {
             "output": list(map(wrap, outputs)),
             "handle": handles,
             "argument": arguments.leaves,
             "number": numbers,
         }
-        if self._needs_containers:
-            pools["container"] = [container for container, _ in tree.containers(arguments.nest, arguments.structure)]
-        for position in self._arrays_with_no_axes:
+        if self.needs_containers:
+            pools["container"] = containers_in(arguments)
+        for position in self.arrays_with_no_axes:
             as_array(pools["output"][position])
-        for view in self._views:
+        for view in self.views:
             kind, place = view.parent
             pools.setdefault("view", []).append(view.take(pools[kind][place], outputs))
         leaves = [
             source if kind == "object" else copy.copy(source) if kind == "array" else pools[kind][source]
-            for kind, source in self._sources
+            for kind, source in self.sources
         ]
-        result = tree.unflatten(self._structure, leaves)
+        result = tree.unflatten(self.structure, leaves)
         if not self.changed_containers:
             return result
         result, changed = result
         for place, contents in changed.items():
             tree.overwrite(pools["container"][place], contents)
         return result
+
+
+def plan_results(recording: Recording, add_output: Callable[[Value], int]) -> Results:
+    inside, arguments = recording.inside, recording.arguments
+    known: dict[int, Source] = {id(handle): ("handle", place) for place, handle in enumerate(inside)}
+    for handle, place in zip(inside, arguments.tensor_places, strict=False):
+        if type(arguments.leaves[place]) is not Tensor:
+            known[id(handle)] = ("argument", place)
+    changed = {}
+    for place, (container, held) in enumerate(recording.containers):
+        known[id(container)] = ("container", place)
+        if list(map(id, tree.contents(container))) != list(map(id, held)):
+            changed[place] = copy.copy(container)
+
+    leaves: list[Any] = []
+    structure = _flatten_new((recording.result, changed) if changed else recording.result, known, leaves)
+    # How many tensors that the caller can hold have each root.
+    holders = {id(x): x for x in (*leaves, *inside) if type(x) is Tensor}
+    users = Counter(id(root_of(x)) for x in holders.values() if known.get(id(x), "?")[0] != "argument")
+    views: list[View] = []
+    arrays_with_no_axes: list[int] = []
+
+    def source_of(leaf: Any) -> Source:
+        if id(leaf) in known:
+            return known[id(leaf)]
+        if type(leaf) is TracedFloat and leaf._log is recording.floats:
+            return "number", recording.floats.place_of(leaf)
+        if type(leaf) is not Tensor:
+            return "array" if is_array(leaf) else "object", leaf
+        origin, root = origin_of(leaf), id(root_of(leaf))
+        if origin is not None and users[root] > 1 and known.get(root, "?")[0] != "argument":
+            operands = list(map(add_output, origin.operands))
+            bare = origin._replace(parent=None, operands=())  # type: ignore[arg-type]
+            views.append(View(source_of(origin.parent), operands, bare, leaf.device))
+            known[id(leaf)] = ("view", len(views) - 1)
+        else:
+            known[id(leaf)] = ("output", add_output(leaf._value))
+            if not leaf.shape and not acts_as_scalar(leaf):
+                arrays_with_no_axes.append(known[id(leaf)][1])
+        return known[id(leaf)]
+
+    return Results(structure, list(map(source_of, leaves)), views, arrays_with_no_axes, list(changed))
 
 
 def _flatten_new(nest: Any, known: dict[int, Source], leaves: list[Any]) -> tree.Structure:
