@@ -246,6 +246,14 @@ def test_real_square_matrices_that_lack_one_rank():
     assert_smooth(lambda x: projector(linalg.qr(x, mode="complete").Q[:, 2:]), np.eye(4, 2))
 
 
+@each_kind
+@pytest.mark.parametrize("size", [5, 40])
+def test_ties_are_found_however_rounding_splits_them(size, dtype):
+    stack = np.stack([hermitian([1] * size, dtype, seed) for seed in range(1000 // size)])
+    gradient = rt.grad(weighted(lambda x: projector(linalg.eigh(x).eigenvectors)))(stack)
+    assert_equal(abs(gradient), np.zeros(stack.shape))
+
+
 @pytest.mark.parametrize("dtype", ["float32", "complex64"])
 def test_single_precision_finds_the_same_ties(dtype):
     a = hermitian([1] * 10 + list(range(2, 22)), np.promote_types(dtype, float))

@@ -62,7 +62,10 @@ def largest(x: Tensor, axes: tuple[int, ...] = MATRIX_AXES) -> Tensor:
 
 def _is_rounding(differences: Tensor, m: Tensor) -> Tensor:
     """Whether LAPACK's errors could be all that tells values apart."""
-    return abs(differences) <= largest(m) * (epsilon(m) * (12 + math.sqrt(m.shape[-1])))
+    root = math.sqrt(m.shape[-1])
+    # A wide margin would take distinct values of single precision for equal ones.
+    roundings = 100 * root if dtypes.real_part(m.dtype) == dtypes.float64 else 12 + root
+    return abs(differences) <= largest(m) * (epsilon(m) * roundings)
 
 
 def equal_values(m: Tensor) -> Tensor:
