@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorrt_lite._base.tracebacks import expose
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Axes, Shape, as_axes, as_axis, as_integers, describe
+from tensorrt_lite._base.tracebacks import expose
 from tensorrt_lite._core.context import resolve_device
 from tensorrt_lite._core.dispatch import COPY, apply, as_tensor
 from tensorrt_lite._core.scope import Override, current_scope

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from tensorrt_lite._base.shapes import Axes, as_axes, as_axis, as_integer, broadcast
+from tensorrt_lite._base.tracebacks import expose
 from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._ops import reductions
@@ -226,3 +227,6 @@ def vector_norm(x: TensorLike, /, *, axis: Axes = None, keepdims: bool = False, 
     x = as_tensor(x)
     axes = as_axes("vector_norm", axis, x.ndim)
     return norms.norm("vector_norm", norms.of_vectors, x, axes, 2 if ord is None else ord, keepdims)
+
+
+expose(globals())

@@ -5,9 +5,9 @@ from types import ModuleType
 
 import numpy as np
 
-from tensorrt_lite._base.tracebacks import expose
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Axes, describe
+from tensorrt_lite._base.tracebacks import expose
 from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike

@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, ValuesView
 from typing import Any, TypeAlias, final
 
-from tensorrt_lite._base.tracebacks import expose
 from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.shapes import describe
+from tensorrt_lite._base.tracebacks import expose
 from tensorrt_lite._core.cell import Cell, Locked
 from tensorrt_lite._core.dispatch import as_tensor, copy_value
 from tensorrt_lite._core.scope import Override

@@ -813,6 +813,8 @@ def test_offers_nothing_that_cupy_lacks():
     if importlib.machinery.PathFinder.find_spec("cupy") is None:
         pytest.skip("CuPy is not installed")
     code = """
+import types, cupy.cuda
+cupy.cuda.cublas = types.ModuleType("cublas")  # cupyx.scipy.linalg imports it, and it needs the library.
 from tests.test_cupy_double import all_inventions, cupy_double
 fake = cupy_double.modules()
 fake["cupy"].invented = fake["cupy_backends.cuda.libs.nvrtc"].invented = cupy_double.graphs.Graph.invented = 1

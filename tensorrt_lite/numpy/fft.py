@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorrt_lite._base.tracebacks import expose
 from tensorrt_lite import fft as standard
 from tensorrt_lite._base.shapes import Axes
+from tensorrt_lite._base.tracebacks import expose
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._ops.creation import DeviceLike
 from tensorrt_lite.errors import ArgumentTypeError, DTypeError, ShapeError

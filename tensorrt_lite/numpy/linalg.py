@@ -12,6 +12,7 @@ from tensorrt_lite import errors
 from tensorrt_lite import linalg as standard
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Axes, as_axes, as_integer, describe
+from tensorrt_lite._base.tracebacks import expose
 from tensorrt_lite._core.dispatch import as_tensor
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._ops import reductions
@@ -295,3 +296,6 @@ def multi_dot(arrays: Sequence[TensorLike], *, out: Tensor | None = None) -> Ten
         raise errors.ArgumentError(f"multi_dot: out must be a tensor of {describe(result)}.")
     out[...] = result
     return out
+
+
+expose(globals())
