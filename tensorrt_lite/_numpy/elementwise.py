@@ -174,7 +174,7 @@ def allclose(a: Any, b: Any, rtol: Any = 1e-05, atol: Any = 1e-08, equal_nan: bo
 def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Tensor:
     x, y = tensors(a1, a2)
     if x.shape != y.shape:
-        return full((), False, device=x.device)
+        return fresh(full((), False, device=x.device))
     return ((x == y) | ((x != x) & (y != y)) if equal_nan else x == y).all()
 
 
@@ -183,5 +183,5 @@ def array_equiv(a1: Any, a2: Any) -> Tensor:
     try:
         broadcast("array_equiv", x.shape, y.shape)
     except ShapeError:
-        return full((), False, device=x.device)
+        return fresh(full((), False, device=x.device))
     return (x == y).all()

@@ -10,8 +10,9 @@ import numpy as np
 
 from tensorrt_lite._base import tree
 from tensorrt_lite._core.dispatch import is_cupy_array
+from tensorrt_lite._core.scope import Override
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._numpy.arguments import on_host, operand, refuse
+from tensorrt_lite._numpy.arguments import home_of, on_host, operand, refuse
 from tensorrt_lite._ops.creation import asarray
 from tensorrt_lite._ops.views import acts_as_scalar, root_of
 
@@ -129,7 +130,8 @@ def _making(function: Any, read: Callable[[Tensor], Any] | None = None) -> Calla
     @functools.wraps(function)
     def make(*args: Any, **kwargs: Any) -> Any:
         refuse(function.__name__, mmap_mode=function is np.load and (*args, kwargs.get("mmap_mode"))[1] is not None)
-        return _uploaded(function(*map(plain, args), **{name: plain(x) for name, x in kwargs.items()}))
+        with Override(device=home_of(*args)):
+            return _uploaded(function(*map(plain, args), **{name: plain(x) for name, x in kwargs.items()}))
 
     return make
 

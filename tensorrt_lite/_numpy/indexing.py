@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from tensorrt_lite._base import dtypes
-from tensorrt_lite._base.shapes import as_axes, as_axis, as_integer, as_shape, describe, replace_axis
+from tensorrt_lite._base.shapes import as_axes, as_axis, as_shape, describe, replace_axis
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._numpy.arguments import (
     beside,
@@ -28,7 +28,6 @@ from tensorrt_lite._numpy.reductions import mask_for
 from tensorrt_lite._numpy.shaping import atleast_1d, ravel, resize
 from tensorrt_lite._ops import arithmetic, arranging, indexing, logic, sets, shaping
 from tensorrt_lite._ops.creation import zeros
-from tensorrt_lite._ops.einsum import einsum
 from tensorrt_lite._ops.families import promote
 from tensorrt_lite._ops.numeric import Fault, unless
 from tensorrt_lite.errors import ArgumentError, DTypeError, ShapeError
@@ -154,11 +153,10 @@ def fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:
 
 
 def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
-    x, k = check_rank("diagonal", tensor(a), 2), as_integer("diagonal", "offset", offset)
-    corner = shaping.moveaxis(x, as_axes("diagonal", (axis1, axis2), x.ndim), (-2, -1))[..., max(-k, 0) :, max(k, 0) :]
-    side = min(corner.shape[-2:])
-    line = einsum("...ii->...i", corner[..., :side, :side])
-    return shaping.broadcast_to(line, line.shape)
+    from tensorrt_lite import linalg
+
+    x = check_rank("diagonal", tensor(a), 2)
+    return linalg.diagonal(shaping.moveaxis(x, as_axes("diagonal", (axis1, axis2), x.ndim), (-2, -1)), offset=offset)
 
 
 def diag(v: Any, k: int = 0) -> Tensor:

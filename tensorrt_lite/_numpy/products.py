@@ -10,6 +10,7 @@ from tensorrt_lite._numpy.indexing import diagonal
 from tensorrt_lite._numpy.shaping import atleast_1d, ravel
 from tensorrt_lite._ops import inspection, logic, padding, products, shaping
 from tensorrt_lite._ops.einsum import einsum as _einsum
+from tensorrt_lite._ops.views import as_array
 from tensorrt_lite.errors import ShapeError
 
 __all__ = ["convolve", "correlate", "cross", "dot", "einsum", "inner", "kron", "outer", "tensordot", "trace", "vdot"]
@@ -72,7 +73,7 @@ def cross(a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axi
     if not {x.shape[-1], y.shape[-1]} <= {2, 3}:
         raise ShapeError(f"cross: expected vectors of 2 or 3 elements, got {x.shape[-1]} and {y.shape[-1]}.")
     if x.shape[-1] == y.shape[-1] == 2:
-        return x[..., 0] * y[..., 1] - x[..., 1] * y[..., 0]
+        return as_array(x[..., 0] * y[..., 1] - x[..., 1] * y[..., 0])
     x, y = (padding.pad(z, [*[(0, 0)] * (z.ndim - 1), (0, 1)]) if z.shape[-1] == 2 else z for z in (x, y))
     parts = [x[..., i] * y[..., j] - x[..., j] * y[..., i] for i, j in [(1, 2), (2, 0), (0, 1)]]
     return shaping.stack(parts, axis=axisc)

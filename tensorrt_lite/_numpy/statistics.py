@@ -31,6 +31,7 @@ from tensorrt_lite._ops.families import reduced_shape
 from tensorrt_lite._ops.logic import cast, where
 from tensorrt_lite._ops.numeric import Fault, unless
 from tensorrt_lite._ops.transcendental import sqrt
+from tensorrt_lite._ops.views import as_array
 from tensorrt_lite.errors import ArgumentError, DTypeError, ShapeError
 
 __all__ = [
@@ -79,7 +80,7 @@ def cov(
         w = unless((f < 0) | (a < 0) | (f % 1 != 0), Fault.WEIGHTS, f * a)
         centred = x - average(x, 1, w, keepdims=True)
         weighted, freedom = centred * w, arithmetic.clip(w.sum() - lost * (w * a).sum() / w.sum(), 0)
-    return fresh(shaping.squeeze(centred @ weighted.T.conj() / freedom))
+    return as_array(fresh(shaping.squeeze(centred @ weighted.T.conj() / freedom)))
 
 
 def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -> Tensor:
@@ -146,9 +147,10 @@ def _interpolate(rows: Tensor, count: Tensor, q: Tensor, method: str, dtype: dty
         alpha, beta = _CONTINUOUS[method]
         place = arithmetic.clip(count * q + (alpha + q * (1 - alpha - beta)) - 1, 0, count - 1)
     below = arithmetic.floor(place)
-    low, high, share = (cast(x, dtype) for x in (_at(rows, count, below), _at(rows, count, below + 1), place - below))
+    low, high = (inexact(_at(rows, count, at)) for at in (below, below + 1))
+    rise, share = high - low, cast(place - below, dtype)
     # Each end is met exactly.
-    return where(share < 0.5, low + (high - low) * share, high - (high - low) * (1 - share))
+    return cast(where(share < 0.5, low + rise * share, high - rise * (1 - share)), dtype)
 
 
 def _quantile(name: str, whole: int) -> Callable[..., Tensor]:
