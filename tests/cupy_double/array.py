@@ -258,8 +258,9 @@ class Array:
     def __array_ufunc__(self, ufunc, method, *inputs, **kwargs):
         function = getattr(self._gpu.cupy, ufunc.__name__, None)
         known = (Array, np.ndarray, *SCALARS)
-        if function is None or not all(isinstance(x, known) for x in inputs):
+        if function is None or not all(isinstance(x, known) or hasattr(x, "__cupy_get_ndarray__") for x in inputs):
             return NotImplemented
+        inputs = list(map(_taken_in, inputs))
         if "out" in kwargs:
             (kwargs["out"],) = kwargs["out"]
         if ufunc.__name__ in _COMPARISONS.values():
@@ -286,6 +287,10 @@ _ARITHMETIC = {
 _UNARY = {"neg": "negative", "pos": "positive", "abs": "absolute", "invert": "invert"}
 
 
+def _taken_in(operand):
+    return operand.__cupy_get_ndarray__() if hasattr(operand, "__cupy_get_ndarray__") else operand
+
+
 def _binary(name, reflected=False):
     def method(self, other):
         operands = (other, self) if reflected else (self, other)
@@ -300,7 +305,7 @@ def _binary(name, reflected=False):
 
 
 def _in_place(name):
-    return lambda self, other: getattr(self._gpu.cupy, name)(self, other, out=self)
+    return lambda self, other: getattr(self._gpu.cupy, name)(self, _taken_in(other), out=self)
 
 
 def _unary(name):
