@@ -139,8 +139,12 @@ def check_cast(name: str, source: DType, target: DType, casting: Any) -> None:
         raise DTypeError(f"{name}: {source} cannot be cast to {target} under the rule {casting!r}. Use astype.")
 
 
+def is_array(x: Any) -> bool:
+    return isinstance(x, Tensor | np.ndarray) or is_cupy_array(x)
+
+
 def check_target(name: str, target: Any) -> None:
-    if not isinstance(target, Tensor | np.ndarray) and not is_cupy_array(target):
+    if not is_array(target):
         raise ArgumentTypeError(f"{name}: can write to a tensor or an array, got a {type(target).__name__}.")
 
 

@@ -15,6 +15,7 @@ from tensorrt_lite._numpy.arguments import (
     in_common,
     inexact,
     into,
+    is_array,
     is_weak,
     operand,
     refuse,
@@ -100,7 +101,7 @@ def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, ne
         highest, lowest = top if posinf is None else posinf, -top if neginf is None else neginf
         for is_hit, new in [(source != source, nan), (source == math.inf, highest), (source == -math.inf, lowest)]:
             result = logic.where(is_hit, beside(source, new, source.dtype), result)
-    return into("nan_to_num", x, result) if not copy and isinstance(x, Tensor) else fresh(result)
+    return into("nan_to_num", x, result) if not copy and is_array(x) else fresh(result)
 
 
 def isposinf(x: Any, out: Any = None) -> Tensor:

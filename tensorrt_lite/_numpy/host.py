@@ -26,9 +26,7 @@ __all__ = [
 
 
 def asnumpy(a: Any, stream: Any = None, order: Any = "C", out: Any = None, *, blocking: bool = True) -> Any:
-    """CuPy's name for a NumPy copy. Like `.numpy()`, it leaves the tape on purpose."""
-    if is_cupy_array(a):
-        return sys.modules["cupy"].asnumpy(a, stream, order, out, blocking=blocking)
+    """CuPy's name for a NumPy copy. Like `.numpy()`, it leaves the tape on purpose. It always waits."""
     refuse("asnumpy", stream=stream is not None)
     array = np.asarray(a.numpy() if isinstance(a := operand(a), Tensor) else a, order=order)
     if out is None:
@@ -76,7 +74,7 @@ def may_share_memory(a: Any, b: Any, /, max_work: int = 0) -> bool:
     return np.may_share_memory(a, b)
 
 
-def _showing(function: Any) -> Callable[..., Any]:
+def showing(function: Any) -> Callable[..., Any]:
     """NumPy's own function, which writes numbers out and gives none back, so no gradient is cut."""
 
     @functools.wraps(function)
@@ -87,8 +85,8 @@ def _showing(function: Any) -> Callable[..., Any]:
     return show
 
 
-save, savez, savez_compressed, savetxt = map(_showing, (np.save, np.savez, np.savez_compressed, np.savetxt))
-array2string, array_repr, array_str = map(_showing, (np.array2string, np.array_repr, np.array_str))
+save, savez, savez_compressed, savetxt = map(showing, (np.save, np.savez, np.savez_compressed, np.savetxt))
+array2string, array_repr, array_str = map(showing, (np.array2string, np.array_repr, np.array_str))
 
 
 def _uploaded(made: Any) -> Any:

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from tensorrt_lite._base.layout import Axis, Layout
 from tensorrt_lite._base.shapes import Axes, as_axes, as_axis, as_integer, as_integers, as_shape
 from tensorrt_lite._core.dispatch import apply
@@ -106,8 +108,13 @@ def broadcast_to(array: Any, shape: Any, subok: bool = False) -> Tensor:
     return shaping.broadcast_to(tensor(array), shape)
 
 
-def broadcast_arrays(*args: Any, subok: bool = False) -> tuple[Tensor, ...]:
-    return arranging.broadcast_arrays(*tensors(*args))
+def broadcast_arrays(*args: Any, subok: bool = False) -> tuple[Any, ...]:
+    """Text and other objects stay NumPy's. Matplotlib broadcasts such options along with its numbers."""
+    given = [x if isinstance(x := operand(arg), Tensor) else np.asarray(x) for arg in args]
+    shape = arranging.broadcast_shapes(*[x.shape for x in given])
+    numbers = iter(tensors(*[x for x in given if x.dtype.kind not in "OSU"]))
+    parts = [np.broadcast_to(x, shape) if x.dtype.kind in "OSU" else next(numbers) for x in given]
+    return tuple(x if x.shape == shape else shaping.broadcast_to(x, shape) for x in parts)
 
 
 def flip(m: Any, axis: Axes = None) -> Tensor:

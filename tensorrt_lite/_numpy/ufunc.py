@@ -62,8 +62,11 @@ class ufunc:
     """An elementwise function that takes `out`, `where`, `dtype`, `casting` and `order`, as NumPy's do."""
 
     def __init__(self, model: np.ufunc, function: Callable[..., Any]) -> None:
-        self._model, self._function = model, function
+        self._model, self._function, self.__module__ = model, function, "tensorrt_lite.numpy"
         self.__name__, self.nin, self.nout, self.identity = model.__name__, model.nin, model.nout, model.identity
+
+    def __reduce__(self) -> str:
+        return self.__name__
 
     def __repr__(self) -> str:
         return f"<ufunc {self.__name__!r} of tensorrt_lite>"

@@ -52,7 +52,9 @@ def _modf(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _spacing(x: Tensor) -> Tensor:
-    return floating.nextafter(x, where(x < 0, -math.inf, arithmetic.abs(x) + math.inf)) - x
+    # NumPy steps away from zero, but upwards in float16.
+    upwards = arithmetic.abs(x) + math.inf
+    return floating.nextafter(x, upwards if x.dtype == dtypes.float16 else where(x < 0, -upwards, upwards)) - x
 
 
 def _matvec(x: Tensor, y: Tensor) -> Tensor:

@@ -29,17 +29,17 @@ ndarray: _typing.TypeAlias = _Tensor
 __version__ = _numpy.__version__
 
 # These are imported at first use.
-_SUBMODULES = {name: f"{__name__}.{name}" for name in ("fft", "lib", "linalg", "random")}
-_SUBMODULES |= {name: f"numpy.{name}" for name in ("testing", "typing")}
+_SUBMODULES = {name: f"{__name__}.{name}" for name in ("fft", "lib", "linalg", "random", "testing")}
+_SUBMODULES["typing"] = "numpy.typing"
 
 if _typing.TYPE_CHECKING:
-    from numpy import testing as testing
     from numpy import typing as typing
 
     from tensorrt_lite.numpy import fft as fft
     from tensorrt_lite.numpy import lib as lib
     from tensorrt_lite.numpy import linalg as linalg
     from tensorrt_lite.numpy import random as random
+    from tensorrt_lite.numpy import testing as testing
 else:
     __all__ = sorted({*[name for name in globals() if not name.startswith("_")], *_SUBMODULES})
 
