@@ -164,7 +164,7 @@ def piecewise(x: Any, condlist: Any, funclist: Any, *args: Any, **kw: Any) -> Te
 def isclose(a: Any, b: Any, rtol: Any = 1e-05, atol: Any = 1e-08, equal_nan: bool = False) -> Tensor:
     x, y = in_common(a, b, at_least=float)
     rtol, atol = (bound if is_weak(bound) else beside(x, bound) for bound in (rtol, atol))
-    is_close = (logic.isfinite(y) & (abs(x - y) <= atol + rtol * abs(y))) | (x == y)
+    is_close: Tensor = (logic.isfinite(y) & (abs(x - y) <= atol + rtol * abs(y))) | (x == y)
     return is_close | ((x != x) & (y != y)) if equal_nan else is_close
 
 
