@@ -46,7 +46,7 @@ EMU_SHUFFLE(double, unsigned long long)
     extern "C" float name##f(float, float); \
     inline float name(float x, float y) { return name##f(x, y); }
 #pragma GCC visibility push(default)
-EMU_UNARY(fabs) EMU_UNARY(sqrt) EMU_UNARY(floor) EMU_UNARY(ceil) EMU_UNARY(trunc) EMU_UNARY(rint)
+EMU_UNARY(fabs) EMU_UNARY(sqrt) EMU_UNARY(cbrt) EMU_UNARY(floor) EMU_UNARY(ceil) EMU_UNARY(trunc) EMU_UNARY(rint)
 EMU_UNARY(exp) EMU_UNARY(exp2) EMU_UNARY(expm1) EMU_UNARY(log) EMU_UNARY(log1p) EMU_UNARY(log2) EMU_UNARY(log10)
 EMU_UNARY(sin) EMU_UNARY(cos) EMU_UNARY(tan) EMU_UNARY(asin) EMU_UNARY(acos) EMU_UNARY(atan)
 EMU_UNARY(sinh) EMU_UNARY(cosh) EMU_UNARY(tanh) EMU_UNARY(asinh) EMU_UNARY(acosh) EMU_UNARY(atanh)
