@@ -65,6 +65,8 @@ def digitize(x: Any, bins: Any, right: bool = False) -> Tensor:
 
 def _edges(name: str, x: Tensor, bins: Any, limits: Any) -> Tensor:
     refuse(name, bins=isinstance(bins, str))
+    if x.dtype.kind == "c":
+        raise DTypeError(f"{name}: complex numbers have no order. Use real() or abs().")
     if np.ndim(bins := operand(bins)):
         edges = check_rank(name, beside(x, bins), 1, 1)
         return unless(edges[1:] < edges[:-1], Fault.UNSORTED_BINS, edges)
@@ -113,7 +115,7 @@ def histogramdd(
 ) -> tuple[Tensor, list[Tensor]]:
     if getattr(sample, "ndim", None) == 2:
         sample = tensors(sample)[0].T
-    columns = tensors(*sample) if len(sample) and np.ndim(sample[0]) else tensors(sample)
+    columns = in_common(*sample) if len(sample) and np.ndim(sample[0]) else tensors(sample)
     each = [bins] * len(columns) if not isinstance(bins, list | tuple) and not np.ndim(bins) else bins
     limits = [None] * len(columns) if range is None else range
     if not len(each) == len(limits) == len(columns):

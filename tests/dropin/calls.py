@@ -139,6 +139,7 @@ histogram_bin_edges(a, 3); histogram2d(v, p, 2); histogram2d(v, p, (2, 3), [(-2,
 histogram2d(v, p, [-2, 0, 0.5, 2]); histogramdd(a.T, 2); histogramdd([v, p], [[-3, 0, 3], 2]); histogramdd(w)
 !bincount(k); !bincount(k, v, 5); !bincount(k[:0]); !bincount(k, k); digitize(a, up); digitize(k, [0, 1, 2], True)
 digitize(k, [2, 1, 0]); digitize(k, [2, 1, 0], True); digitize(odd, up)
+histogram2d(f[0], p, 2)
 
 sort(a); sort(a, None); sort(z, 0); ~sort(odd[::-1], kind="stable"); argsort(a, 0); argsort(k, stable=True)
 partition(w, 3)[3]; argpartition(w, (0, -1))[::6]; sort_complex(v); sort_complex(j); lexsort((v, k)); lexsort(i)
