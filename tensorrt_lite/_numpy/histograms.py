@@ -13,6 +13,7 @@ from tensorrt_lite._numpy.arguments import (
     beside,
     check_rank,
     fresh,
+    in_common,
     inexact,
     inexact_dtype,
     on_host,
