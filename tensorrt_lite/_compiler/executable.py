@@ -14,6 +14,7 @@ from tensorrt_lite._compiler.replay import Replay
 from tensorrt_lite._compiler.simplify import simplify
 from tensorrt_lite._compiler.toolchain import BuildError
 from tensorrt_lite._ops.products import MATMUL
+from tensorrt_lite._runtime import timeline
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._runtime.gpu.backend import CuPyBackend
@@ -64,9 +65,10 @@ def _for_gpu(graph: Graph, device: Device, backend: CuPyBackend) -> Compiled | N
 @final
 class Executable:
     def __init__(self, graph: Graph, device: Device) -> None:
-        graph, backend = simplify(graph), device._backend
-        self._replay = Replay(graph, device)
-        self._compiled = _for_gpu(graph, device, backend) if isinstance(backend, CuPyBackend) else _for_cpu(graph)
+        with timeline.span("compile", "compile", device=str(device), ops=len(graph.nodes)):
+            graph, backend = simplify(graph), device._backend
+            self._replay = Replay(graph, device)
+            self._compiled = _for_gpu(graph, device, backend) if isinstance(backend, CuPyBackend) else _for_cpu(graph)
 
     def __call__(self, inputs: Sequence[Array]) -> Sequence[Array]:
         outputs = None if self._compiled is None else self._compiled(inputs)

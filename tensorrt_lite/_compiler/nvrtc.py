@@ -7,6 +7,7 @@ from typing import Any
 from tensorrt_lite._compiler import disk_cache
 from tensorrt_lite._compiler.cuda_kernels import NAME
 from tensorrt_lite._compiler.toolchain import BuildError, cores
+from tensorrt_lite._runtime import timeline
 from tensorrt_lite._runtime.gpu.backend import CuPyBackend
 
 # Each product is rounded before it is added, as in eager code.
@@ -48,7 +49,8 @@ def load(sources: Sequence[str], backend: CuPyBackend) -> dict[str, Any]:
     binaries = disk_cache.read(missing)
 
     def build(key: str) -> None:
-        binaries[key] = compile_source(missing[key], backend.architecture)[0]
+        with timeline.span("compile", "NVRTC"):
+            binaries[key] = compile_source(missing[key], backend.architecture)[0]
         disk_cache.store([key], binaries[key])
 
     def open_binary(binary: bytes) -> Any:

@@ -1,6 +1,6 @@
 """Running a graph op by op with the kernels that eager code uses."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import final
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from tensorrt_lite._compiler.graph import Graph, Node, Symbol
 from tensorrt_lite._core.eager import run_kernel
 from tensorrt_lite._core.overwriting import Overwriting
-from tensorrt_lite._runtime import checks
+from tensorrt_lite._runtime import checks, timeline
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._runtime.failures import explain
@@ -16,6 +16,13 @@ from tensorrt_lite._runtime.failures import explain
 
 def run_node(node: Node, arrays: Sequence[Array], spent: list[Array] | None = None) -> Sequence[Array]:
     """If the node `overwrites` an input that is not needed again, `spent` holds that, and `arrays` the others."""
+    if timeline.current is None:
+        return _run_node(node, arrays, spent)
+    with timeline.span("unfused", node.op.name, node.site):
+        return _run_node(node, arrays, spent)
+
+
+def _run_node(node: Node, arrays: Sequence[Array], spent: list[Array] | None) -> Sequence[Array]:
     try:
         if spent and isinstance(node.op, Overwriting):
             results: Sequence[Array] = [node.op.on_holdings(spent, arrays, node.params, node.device)]
@@ -29,7 +36,12 @@ def run_node(node: Node, arrays: Sequence[Array], spent: list[Array] | None = No
 
 @final
 class Replay:
-    def __init__(self, graph: Graph, device: Device) -> None:
+    """`watcher`, if there is one, runs each node in place of `run_node`, and no input is overwritten."""
+
+    def __init__(
+        self, graph: Graph, device: Device, watcher: Callable[[Node, Sequence[Array]], Sequence[Array]] | None = None
+    ) -> None:
+        self._watcher = watcher
         self._graph = graph
         self._device = device
         self._constants: dict[Symbol, Array] | None = None
@@ -50,11 +62,15 @@ class Replay:
         arrays = self._constants | dict(zip(graph.inputs, placed, strict=True))
         for node in graph.nodes:
             freed, symbols = self._freed_after[node], node.inputs
-            is_spent = node.overwrites and symbols[0] in freed and symbols[0] not in symbols[1:]
-            spent = [arrays.pop(symbols[0])] if is_spent else []
-            arrays.update(
-                zip(node.outputs, run_node(node, [arrays[x] for x in symbols[is_spent:]], spent), strict=True)
-            )
+            if self._watcher is not None:
+                results = self._watcher(node, [arrays[x] for x in symbols])
+            else:
+                is_spent = node.overwrites and symbols[0] in freed and symbols[0] not in symbols[1:]
+                spent = [arrays.pop(symbols[0])] if is_spent else []
+                results = run_node(node, [arrays[x] for x in symbols[is_spent:]], spent)
+            arrays.update(zip(node.outputs, results, strict=True))
+            # Or the next node could not overwrite one of them.
+            del results
             for symbol in freed:
                 arrays.pop(symbol, None)
         return [arrays[output] for output in graph.outputs]

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._compiler import disk_cache
+from tensorrt_lite._runtime import timeline
 from tensorrt_lite.errors import ConfigError
 
 THREADS_VARIABLE = "TENSORRT_LITE_THREADS"
@@ -111,7 +112,8 @@ def load(fused: Sequence[str], standalone: Sequence[str]) -> dict[str, int]:
         builds = [([*command, "-ffp-contract=fast"], batch) for batch in alone]
         builds += [([*command, "-ffp-contract=off"], {keys[s]: s for s in shared[i::count]}) for i in range(count)]
         if builds:
-            _build_all(builds)
+            with timeline.span("compile", "C compiler", kernels=len(alone) + len(shared)):
+                _build_all(builds)
         return {source: _addresses[key] for source, key in keys.items()}
 
 

@@ -12,11 +12,12 @@ from tensorrt_lite._core.cell import Cell, Locked, store_together
 from tensorrt_lite._core.interpreter import Interpreter
 from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._core.value import Abstract, Forgotten, Value
-from tensorrt_lite._runtime import checks, manager
+from tensorrt_lite._runtime import checks, manager, timeline
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device, transfer
 from tensorrt_lite._runtime.executor import Pending, Task, doubts_of, first_failure, on_executor_thread
 from tensorrt_lite._runtime.failures import Failure, explain, next_serial
+from tensorrt_lite._runtime.guarding import current_guard
 from tensorrt_lite.errors import CancelledError
 
 if TYPE_CHECKING:
@@ -34,21 +35,7 @@ class Eager(Interpreter):
     def apply(self, op: Op, inputs: Sequence[Value], params: Params, device: Device, scope: "Scope") -> list[Value]:
         if op.many_outputs:
             inputs = inputs[: op.reads(params)]
-        needs = unfinished(inputs)
-        operands = [value.data for value in inputs]
-        specs = op.infer(*operands, **params)
-        specs = specs if op.many_outputs else (specs,)
-        work = op.work(operands, specs, params)
-        for value in inputs:
-            if value.device is not device and (value.device is not None or device.kind != "cpu"):
-                work = max(work, value.data.size)
-        # A queued op holds the data and not the values, so that a write can tell who else needs one of those.
-        given = [(value.data, value.device) for value in inputs]
-
-        def compute() -> Sequence[Array]:
-            return run_kernel(op, [arrive(data, source, device, op) for data, source in given], params, device)
-
-        values = execute(op, compute, needs, (operands, specs), work, device, scope)
+        values = (run_op if scope.numerics is None else scope.numerics.run_op)(op, inputs, params, device, scope)
         if scope.journal is not None:
             scope.journal.note(self, op, inputs, params, device, values)
         return values
@@ -57,6 +44,8 @@ class Eager(Interpreter):
         return cell.snapshot()
 
     def write(self, cells: Sequence[Cell], values: Sequence[Value], scope: "Scope") -> None:
+        if scope.numerics is not None:
+            scope.numerics.refuse_suspects(values)
         with Locked(cells):
             # Waiting makes it a matter of order, not of load, which update reports a failed one.
             for cell in cells:
@@ -68,7 +57,8 @@ class Eager(Interpreter):
         return False
 
     def note_exit(self, value: Value, how: str) -> None:
-        pass
+        if (guard := current_guard()) is not None:
+            guard.note_exit(value, how)
 
     def note_write(self, tensor: "Tensor") -> None:
         pass
@@ -78,6 +68,26 @@ class Eager(Interpreter):
 
 
 EAGER = Eager()
+
+
+def run_op(op: Op, inputs: Sequence[Value], params: Params, device: Device, scope: "Scope") -> list[Value]:
+    needs = unfinished(inputs)
+    operands = [value.data for value in inputs]
+    specs = op.infer(*operands, **params)
+    specs = specs if op.many_outputs else (specs,)
+    if (guard := current_guard()) is not None:
+        guard.note_op(op, inputs, params, device)
+    work = op.work(operands, specs, params)
+    for value in inputs:
+        if value.device is not device and (value.device is not None or device.kind != "cpu"):
+            work = max(work, value.data.size)
+    # A queued op holds the data and not the values, so that a write can tell who else needs one of those.
+    given = [(value.data, value.device) for value in inputs]
+
+    def compute() -> Sequence[Array]:
+        return run_kernel(op, [arrive(data, source, device, op) for data, source in given], params, device)
+
+    return execute(op, compute, needs, (operands, specs), work, device, scope)
 
 
 def execute(
@@ -94,7 +104,9 @@ def execute(
     if scope.cancellations:
         _check_not_cancelled(op, scope)
     device._backend.check_usable()
-    is_free = not device._backlog and not (needs and any(pending.running for pending in needs))
+    if (profile := timeline.current) is not None:
+        compute = profile.timed(op.name, compute, traffic, device)
+    is_free = not device._executor.backlog and not (needs and any(pending.running for pending in needs))
     if (work < settings.inline_below and is_free) or on_executor_thread():
         outputs = _run_here(op, compute, needs, specs, settings)
     else:
@@ -102,10 +114,10 @@ def execute(
         _submit(op.name, compute, needs, outputs, sum(map(count_bytes, (*operands, *specs))), device, scope)
     values = [Value(output, device) for output in outputs]
     if settings.execution == "sync":
-        values[0].wait()
+        values[0].result()
         device._backend.synchronize()
     elif op.fails_at_call:
-        values[0].wait()
+        values[0].result()
     return values
 
 

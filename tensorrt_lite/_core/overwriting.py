@@ -13,6 +13,7 @@ from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device
+from tensorrt_lite._runtime.guarding import current_guard
 from tensorrt_lite._runtime.ownership import is_exclusive
 
 # Copying fewer elements is faster than finding out who else needs them.
@@ -75,13 +76,15 @@ def _is_needed_later(handle: Tensor) -> bool:
 def overwrite(op: Op, target: Tensor, operands: Sequence[Value], params: Params, family: Sequence[Tensor]) -> Value:
     """`op` on `target` and `operands`. Each of `family`, which includes `target`, is about to get a new value."""
     scope, device = current_scope(), target.device
-    is_direct = scope.interpreter.recorders is not None and scope.journal is None
+    is_direct = scope.interpreter.recorders is not None and scope.journal is None and scope.numerics is None
     if not is_direct or not isinstance(op, Overwriting) or target.size < MIN_REUSED_SIZE or _is_needed_later(target):
         return apply_placed(op, [target._value, *operands], params, device)[0]
     given_up = [handle._value for handle in family if handle is not target and not _is_needed_later(handle)]
     inputs = [target._value, *operands]
     needs = unfinished(inputs)
     spec = op.infer(*inputs, **params)
+    if (guard := current_guard()) is not None:
+        guard.note_op(op, inputs, params, device)
     given = [(value.data, value.device) for value in operands]
     given_up.insert(0, inputs[0])
 

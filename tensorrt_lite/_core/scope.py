@@ -18,6 +18,7 @@ class Scope:
         "device",
         "interpreter",
         "journal",
+        "numerics",
         "opener",
         "outer",
         "placement",
@@ -33,6 +34,8 @@ class Scope:
     cancellations: tuple[Any, ...]
     # Told of each op that reaches the bottom of the chain, under `recompute_grad`.
     journal: Any
+    # Runs each such op, under `check_numerics`.
+    numerics: Any
     opener: object
     outer: "Scope | None"
     # An op below this size may skip dispatch, if it tells `recorders`. It is 0 when dispatch has a say.
@@ -42,13 +45,14 @@ class Scope:
     def derive_shortcut(self) -> None:
         recorders = self.interpreter.recorders
         has_rules = self.device is None and self.settings.rules
-        is_plain = recorders is not None and not self.cancellations and not has_rules and self.journal is None
+        is_watched = self.journal is not None or self.numerics is not None
+        is_plain = recorders is not None and not self.cancellations and not has_rules and not is_watched
         self.recorders = recorders or ()
         self.shortcut_below = self.settings.inline_below if is_plain else 0
 
 
 _ROOT = Scope()
-_ROOT.device = _ROOT.journal = _ROOT.opener = _ROOT.outer = None
+_ROOT.device = _ROOT.journal = _ROOT.numerics = _ROOT.opener = _ROOT.outer = None
 _ROOT.interpreter = EAGER
 _ROOT.cancellations = _ROOT.recorders = ()
 _ROOT.shortcut_below = 0
@@ -76,7 +80,7 @@ def open_scope(opener: object, **changes: Any) -> None:
     # A context brings its own settings, so a broken default config does not stand in its way.
     outer = _scope.get() if "settings" in changes else current_scope()
     scope = Scope()
-    for name in ("settings", "device", "placement", "interpreter", "cancellations", "journal"):
+    for name in ("settings", "device", "placement", "interpreter", "cancellations", "journal", "numerics"):
         setattr(scope, name, changes[name] if name in changes else getattr(outer, name))
     scope.opener, scope.outer = opener, outer
     scope.derive_shortcut()

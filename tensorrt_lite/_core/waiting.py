@@ -21,7 +21,7 @@ def _wait_for(values: list[Value]) -> set[Device]:
     """Wait for the ops behind `values`. Returns the devices whose streams may still be at work on them."""
     for value in values:
         if not isinstance(value.data, Abstract):
-            value.wait()
+            value.result()
     return {value.device for value in values if value.device is not None}
 
 

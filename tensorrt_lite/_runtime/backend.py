@@ -45,6 +45,10 @@ class Backend(ABC):
         """The figures of `tensorrt_lite.memory_stats`."""
 
     @abstractmethod
+    def bytes_in_use(self) -> int:
+        """That figure alone, quickly enough to ask between ops."""
+
+    @abstractmethod
     def synchronize(self) -> None:
         """Wait for the work that `run` has launched."""
 
@@ -75,13 +79,18 @@ class NumPyBackend(Backend):
     def memory_stats(self) -> dict[str, int]:
         import psutil
 
-        machine, resident = psutil.virtual_memory(), psutil.Process().memory_info().rss
+        machine, resident = psutil.virtual_memory(), self.bytes_in_use()
         return {
             "bytes_in_use": resident,
             "bytes_reserved": resident,
             "bytes_free": machine.available,
             "bytes_total": machine.total,
         }
+
+    def bytes_in_use(self) -> int:
+        import psutil
+
+        return int(psutil.Process().memory_info().rss)
 
     def synchronize(self) -> None:
         pass

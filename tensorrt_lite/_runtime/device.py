@@ -1,8 +1,10 @@
 """Devices and their names."""
 
 import re
+from collections.abc import Sized
 from typing import Any, NamedTuple, final
 
+from tensorrt_lite._runtime import timeline
 from tensorrt_lite._runtime.backend import Array, Backend
 from tensorrt_lite._runtime.executor import Executor
 from tensorrt_lite.errors import ArgumentTypeError, DeviceNotFoundError
@@ -19,7 +21,11 @@ class Device:
         self.index = index
         self._backend = backend
         self._executor = Executor(str(self))
-        self._backlog = self._executor.backlog
+        self.follow_profile()
+
+    def follow_profile(self) -> None:
+        """Shortcuts pass by a device with a backlog. Under a profile it seems to have one, in every thread."""
+        self._backlog: Sized = self._executor.backlog if timeline.current is None else ("a profile",)
 
     def __str__(self) -> str:
         return f"{self.kind}:{self.index}"
@@ -38,6 +44,14 @@ def transfer(array: Array, source: Device | None, destination: Device) -> Array:
     """Move an array that nobody will change. No source means data of the host."""
     if source is destination:
         return array
+    # Host data is on a CPU already, and a download has a span of its own.
+    if timeline.current is None or (destination.kind == "cpu" and (source is None or source.kind != "cpu")):
+        return _bring(array, source, destination)
+    with timeline.span("copy", f"copy {source or 'host'} to {destination}", bytes=array.nbytes):
+        return _bring(array, source, destination)
+
+
+def _bring(array: Array, source: Device | None, destination: Device) -> Array:
     return destination._backend.upload(array) if source is None else destination._backend.fetch(array, source._backend)
 
 

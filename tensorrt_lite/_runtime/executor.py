@@ -9,7 +9,7 @@ from typing import ClassVar
 
 from tensorrt_lite._base.callsite import CallSite
 from tensorrt_lite._base.shapes import Shaped
-from tensorrt_lite._runtime import checks
+from tensorrt_lite._runtime import checks, timeline
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.failures import Failure, already_seen, explain, next_serial
 
@@ -138,7 +138,7 @@ class Task:
         assert self.executor is not None
         try:
             self.executor.start()
-            with self._unfinished:
+            with timeline.span("wait", "wait", op=self.name), self._unfinished:
                 pass
         except KeyboardInterrupt:
             Executor.interrupted = True

@@ -50,6 +50,7 @@ class Failure:
         _unseen.pop(self, None)
         error = self.kind(self.message)
         error.__cause__ = self.cause
+        error.__dict__["names_its_line"] = True
         return error
 
 

@@ -6,11 +6,11 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tensorrt_lite._base.callsite import warn
 from tensorrt_lite._base.locks import new_lock
-from tensorrt_lite._runtime import checks, failures
+from tensorrt_lite._runtime import checks, failures, timeline
 from tensorrt_lite._runtime.backend import NumPyBackend
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._runtime.executor import Executor, Task, on_executor_thread
@@ -98,6 +98,20 @@ def devices_in_use() -> list[Device]:
     return [*_cpus.values(), *(_gpu_search.devices.values() if _gpu_search else ())]
 
 
+def follow_profile() -> None:
+    with _lock:
+        for device in devices_in_use():
+            device.follow_profile()
+
+
+def nvtx() -> Any:
+    """CuPy's NVTX module, if this process has taken up a GPU. This does not look for one."""
+    for device in _gpu_search.devices.values() if _gpu_search else ():
+        module = device._backend.xp.cuda.nvtx
+        return module if module.available else None
+    return None
+
+
 def is_usable(device: Device) -> bool:
     try:
         device._backend.check_usable()
@@ -163,7 +177,9 @@ def _after_fork_in_parent() -> None:
 def _after_fork_in_child() -> None:
     _paused.clear()
     failures.forget_unseen()
+    timeline.current = None
     for device in devices_in_use():
+        device.follow_profile()
         device._executor.reset()
 
 

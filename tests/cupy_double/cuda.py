@@ -1,5 +1,8 @@
 """`cupy.cuda`: devices, streams and events. `bind` ties each class to one machine."""
 
+import time
+from types import SimpleNamespace
+
 from .errors import CUDARuntimeError
 from .function import Module
 from .graphs import Capture, Graph
@@ -56,6 +59,7 @@ class Event:
         self._gpu.check(self._device)
         self._queue, self._position = None, 0  # Until it is recorded, it counts as done.
         self._capture, self._nodes = None, ()
+        self._is_timed, self._time = not disable_timing, None
         self.ptr = id(self)
         with self._gpu:
             self._gpu.events[self.ptr] = self
@@ -71,6 +75,9 @@ class Event:
                 self._nodes = set(queue.capture.follows[queue])
             else:
                 self._position = self._gpu.tail(queue)
+                if self._is_timed:
+                    self._time = None
+                    queue.on_reaching(self._position, lambda: setattr(self, "_time", time.perf_counter()))
             self._queue, self._capture = queue, queue.capture
 
     def _hold_up(self, queue):
@@ -102,6 +109,17 @@ class Event:
     @property
     def done(self):
         return self._query() == 0  # Never raises: after a fault the answer stays no.
+
+
+def get_elapsed_time(start_event, end_event):
+    """In milliseconds, between two timed events of one device that have both happened."""
+    events = start_event, end_event
+    start_event._gpu.check(start_event._device)
+    if not all(event._is_timed and event._queue and event._device == start_event._device for event in events):
+        raise CUDARuntimeError(400)
+    if any(event._time is None for event in events):
+        raise CUDARuntimeError(600)
+    return 1000 * (end_event._time - start_event._time)
 
 
 class _Stack(list):
@@ -204,4 +222,12 @@ def bind(gpu):
     def get_current_stream(device_id=-1):
         return gpu.thread.streams.get(gpu.thread.device if device_id == -1 else device_id, _Stack(null)).current
 
-    return {**classes, "get_current_stream": get_current_stream, "alloc_pinned_memory": PinnedPool(gpu).malloc}
+    functions = {f.__name__: f for f in (get_current_stream, get_elapsed_time)}
+    return {**classes, **functions, "alloc_pinned_memory": PinnedPool(gpu).malloc, "nvtx": _nvtx(gpu)}
+
+
+def _nvtx(gpu):
+    def push(message, id_color=-1):
+        gpu.ranges.append(message.encode().decode())
+
+    return SimpleNamespace(available=True, RangePush=push, RangePop=lambda: gpu.ranges.append(None))

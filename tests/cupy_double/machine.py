@@ -46,6 +46,7 @@ class Machine:
       early_frees      memory that was freed before the work that names it had run. A kernel names nothing
                        behind its pointers, and reads junk instead.
     `gemms` logs the arguments of each direct cuBLAS product, and `compilations` each source given to NVRTC.
+    `ranges` logs the name of each NVTX range that is pushed, and None for each that is popped.
 
     A test may set these:
       memory_limit        the bytes that each device has, or None for 80 GiB
@@ -82,7 +83,7 @@ class Machine:
     def reset_counters(self):
         for name in _COUNTERS.split():
             setattr(self, name, [0] * self.devices)
-        self.gemms, self.compilations = [], []
+        self.gemms, self.compilations, self.ranges = [], [], []
 
     def inject_fault(self, device=0, status=700, reason=None):
         """Fail every later call on the device, as after an illegal memory access."""

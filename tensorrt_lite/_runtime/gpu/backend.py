@@ -10,7 +10,7 @@ import numpy as np
 from tensorrt_lite._base.layout import Axis, Layout
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.shapes import broadcast
-from tensorrt_lite._runtime import checks
+from tensorrt_lite._runtime import checks, timeline
 from tensorrt_lite._runtime.backend import Array, Backend, HostArray, quietly
 from tensorrt_lite._runtime.gpu import cublas
 from tensorrt_lite._runtime.gpu.exchange import Exchange
@@ -141,12 +141,24 @@ class CuPyBackend(Backend):
         stats: dict[str, int] = self.run(self._memory_stats)
         return stats
 
+    def bytes_in_use(self) -> int:
+        return int(self.run(lambda: self.xp.get_default_memory_pool().used_bytes() + self._private_pool.used_bytes()))
+
+    def stamp(self) -> Any:
+        """An event that takes the GPU's time once the work launched so far is done."""
+        return self.run(lambda: self.streams.compute.record(self.xp.cuda.Event()))
+
+    def nanoseconds_between(self, earlier: Any, later: Any) -> int:
+        """For two stamps that have both happened."""
+        return round(1e6 * float(self.xp.cuda.get_elapsed_time(earlier, later)))
+
     def _wait(self, event: Any) -> None:
         """Wait without the lock, so that other threads can go on launching."""
         self.check_usable()
         try:
             if self.xp.cuda.runtime.eventQuery(event.ptr):
-                event.synchronize()
+                with timeline.span("wait", "wait", device=self.name):
+                    event.synchronize()
         except RuntimeError as error:
             self._notice_fault(error)
             raise
@@ -173,6 +185,10 @@ class CuPyBackend(Backend):
         return self.run(send)
 
     def download(self, array: Array) -> HostArray:
+        with timeline.span("copy", f"copy {self.name} to host", bytes=array.nbytes):
+            return self._download(array)
+
+    def _download(self, array: Array) -> HostArray:
         array, host = self.run(self._contiguous, array), np.empty(array.shape, array.dtype)
         target = as_bytes(host)
         arrivals: list[tuple[int, Arrival]] = []

@@ -1,0 +1,186 @@
+"""`check_numerics`.
+
+One call of the user's may be many ops, and may make a NaN only to mask it. So what an op makes is at first only
+suspect, as is what the ops of the same call, and of its gradient, pass on from it. The error comes when a suspect
+gets out of that call: it is returned, stored in a variable, or read by an op of another call.
+"""
+
+import dataclasses
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, final
+
+from tensorrt_lite._autodiff.recompute import _beneath
+from tensorrt_lite._base import tree
+from tensorrt_lite._base.callsite import CallSite, Mark, call_site, mark
+from tensorrt_lite._compiler.graph import Graph, Node, Subgraph
+from tensorrt_lite._compiler.replay import Replay, run_node
+from tensorrt_lite._core.eager import run_op
+from tensorrt_lite._core.op import Op, Params
+from tensorrt_lite._core.scope import Override, Scope, close_scope, open_scope, peek_scope
+from tensorrt_lite._core.tensor import Tensor
+from tensorrt_lite._core.value import Forgotten, Value
+from tensorrt_lite._diagnosis import returns
+from tensorrt_lite._diagnosis.blocks import warn_if_tracing
+from tensorrt_lite._diagnosis.findings import Placed, finding, is_finite
+from tensorrt_lite._runtime import checks
+from tensorrt_lite._runtime.backend import Array
+from tensorrt_lite._runtime.device import Device
+from tensorrt_lite._runtime.executor import Pending
+from tensorrt_lite._tracing.program import CALL
+from tensorrt_lite.errors import NumericsError
+
+
+class _Suspect(NamedTuple):
+    array: "weakref.ref[Array]"
+    call: CallSite | Mark
+    message: str
+
+
+def _call_at(place: CallSite | Mark) -> CallSite | Mark:
+    """What the ops of one call and of its gradient have in common."""
+    return place._replace(callers=(), is_derivative=False) if isinstance(place, CallSite) else place
+
+
+def _finished(value: Value) -> Array | None:
+    """Wait for a value's array. An error stays where it is, to be raised when it would be without the check."""
+    data = value.data
+    if type(data) is not Pending:
+        return data
+    data.wait()
+    data.settle(wait=True)
+    return data.array if data.failure is None else None
+
+
+@final
+class _Checker:
+    def __init__(self) -> None:
+        # By the ids of their arrays. A tape may keep a masked one for the gradient, which may then get out.
+        self._suspects: dict[int, _Suspect] = {}
+
+    def _among(self, arrays: Iterable[Array]) -> list[_Suspect]:
+        return [suspect for array in arrays if (suspect := self._suspects.get(id(array))) is not None]
+
+    def refuse(self, arrays: Iterable[Array], unless_in: CallSite | Mark | None = None) -> None:
+        for suspect in self._among(arrays):
+            if suspect.call != unless_in:
+                # Each is reported once. From here on its numbers count as the user's.
+                self._suspects.clear()
+                error = NumericsError(suspect.message)
+                error.__dict__["names_its_line"] = True
+                raise error
+
+    def refuse_suspects(self, values: Iterable[Value]) -> None:
+        if self._suspects:
+            self.refuse(map(_finished, values))
+
+    def refuse_returned(self, result: Any) -> None:
+        handles = [leaf for leaf in tree.flatten(result)[0] if type(leaf) is Tensor]
+        self.refuse_suspects(value for handle in handles for value in _beneath(handle._value))
+
+    def examine(self, node: Node, call: CallSite | Mark, inputs: Sequence[Placed], outputs: Sequence[Array]) -> None:
+        spoiled = [array for array in outputs if not is_finite(array, node.device)]
+        if not spoiled:
+            return
+        if inherited := self._among(array for array, _ in inputs):
+            message: str | None = inherited[0].message
+        else:
+            message = finding(node.op, node.params, inputs, [(array, node.device) for array in spoiled], node.site)
+        if message is not None:
+            for array in spoiled:
+                self._suspect(array, call, message)
+
+    def _suspect(self, array: Array, call: CallSite | Mark, message: str) -> None:
+        key = id(array)
+        self._suspects[key] = _Suspect(weakref.ref(array, lambda _: self._suspects.pop(key, None)), call, message)
+
+    def run_op(self, op: Op, inputs: Sequence[Value], params: Params, device: Device, scope: Scope) -> list[Value]:
+        if any(type(value.data) is Forgotten for value in inputs):
+            # What `recompute_grad` computes again has been checked, under the calls that it belongs to.
+            with Override(numerics=None):
+                for value in inputs:
+                    value.recalled()
+        given, call = [(_finished(value), value.device) for value in inputs], _call_at(mark())
+        stepwise = _stepwise_params(op, params, self, {})
+        if stepwise is None:
+            self.refuse((array for array, _ in given), unless_in=call)
+        values = run_op(op, inputs, stepwise or params, device, scope)
+        outputs = list(map(_finished, values))
+        if outputs[0] is None:
+            if issubclass((failure := values[0].data.failure).kind, NumericsError):
+                raise failure.error()
+            return values
+        if stepwise is None:
+            self.examine(Node(op, (), params, (), device, call_site()), call, given, outputs)
+        if self._among(outputs):
+            returns.on_return(self.refuse_returned)
+        return values
+
+
+@final
+class _Stepwise:
+    """Stands in for the stage of a traced call or for a body, and runs its graph op by op, as it was traced."""
+
+    def __init__(self, graph: Graph, device: Device, checker: _Checker, made: dict[Any, "_Stepwise"]) -> None:
+        self.graph, self.device = graph, device
+        self._checker, self._made = checker, made
+        self._replay = Replay(graph, device, self._run_node)
+        # An output that the graph reads too may be masked there, and be an output only for the gradient's sake.
+        read = {symbol for node in graph.nodes for symbol in node.inputs}
+        self._final = [place for place, symbol in enumerate(graph.outputs) if symbol not in read]
+        self.size = 0
+
+    def _run_node(self, node: Node, arrays: Sequence[Array]) -> Sequence[Array]:
+        checker, call = self._checker, _call_at(node.site)
+        operands = arrays[: node.op.reads(node.params)]
+        checker.refuse(operands, unless_in=call)
+        stepwise = _stepwise_params(node.op, node.params, checker, self._made)
+        outputs = run_node(node if stepwise is None else dataclasses.replace(node, params=stepwise), operands)
+        # What was computed from a bad index has nothing of its own to report.
+        checks.raise_begun()
+        if stepwise is None:
+            checker.examine(node, call, [(array, self.device) for array in operands], outputs)
+        return outputs
+
+    def executable(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        outputs = self._replay(inputs)
+        self._checker.refuse(outputs[place] for place in self._final)
+        return outputs
+
+    def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        outputs = self._replay(inputs)
+        self._checker.refuse(outputs)
+        return outputs
+
+
+def _stepwise_params(op: Op, params: Params, checker: _Checker, made: dict[Any, _Stepwise]) -> Params | None:
+    """The params with which `op` runs its graphs op by op, if it has any."""
+    holders = {name: x for name, x in params.items() if op is CALL or isinstance(x, Subgraph)}
+    for holder in holders.values():
+        if holder not in made:
+            made[holder] = _Stepwise(holder.graph, holder.device, checker, made)
+    return params | {name: made[holder] for name, holder in holders.items()} if holders else None
+
+
+@final
+class NumericsCheck:
+    def __repr__(self) -> str:
+        return "check_numerics()"
+
+    def __enter__(self) -> None:
+        warn_if_tracing("check_numerics")
+        open_scope(self, numerics=peek_scope().numerics or _Checker())
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        checker = peek_scope().numerics
+        close_scope(self, unwinding=kind is not None)
+        if checker is not None and peek_scope().numerics is None:
+            returns.cancel(checker.refuse_returned)
+
+
+def check_numerics() -> NumericsCheck:
+    """A `with` block that raises `NumericsError` at the first call that makes a NaN or an infinity.
+
+    It covers derivatives and traced functions, which run op by op. Each op is waited for, so it is slow.
+    """
+    return NumericsCheck()

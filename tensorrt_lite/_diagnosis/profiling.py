@@ -1,0 +1,156 @@
+"""`profile` and `trace_range`."""
+
+import functools
+import inspect
+import os
+from collections.abc import Callable
+from time import perf_counter_ns
+from typing import Any, Self, TypeVar, final
+
+from tensorrt_lite._base.callsite import call_site
+from tensorrt_lite._base.locks import new_lock
+from tensorrt_lite._diagnosis import chrome_trace
+from tensorrt_lite._diagnosis.recorder import OpRun, Recorder, read_gpu_times
+from tensorrt_lite._diagnosis.table import Row, format_table, rows_of
+from tensorrt_lite._runtime import manager, timeline
+from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, StateError
+
+# A record is an op, a span or a sample of memory. This many take some 200 MB, in memory and in the file.
+MAX_RECORDS = 200_000
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_lock = new_lock()
+
+
+def _switch_to(recorder: Recorder | None) -> None:
+    timeline.current = recorder
+    manager.follow_profile()
+
+
+@final
+class Profile:
+    """After its block, `str` gives the table that was printed, and `rows` all of its rows, the costliest first."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise ArgumentTypeError(f"profile: expected the path of a file to write, got {type(path).__name__}.")
+        self._path = os.fspath(path)
+        self._rows: list[Row] | None = None
+        self._overflow: str | None = None
+
+    @property
+    def rows(self) -> list[Row]:
+        if self._rows is None:
+            raise StateError("A profile has its table only after its block. Read it there.")
+        return list(self._rows)
+
+    def __repr__(self) -> str:
+        return f"profile({self._path!r})"
+
+    def __str__(self) -> str:
+        if self._rows is None:
+            return repr(self)
+        return format_table(self._rows) + ("" if self._overflow is None else f"\n{self._overflow}")
+
+    def __enter__(self) -> Self:
+        with _lock:
+            if timeline.current is not None:
+                raise StateError("A profile is already running, and covers every thread. Mark parts with trace_range.")
+            try:
+                self._file = open(self._path, "w", encoding="utf-8")
+            except (OSError, ValueError) as error:
+                raise ArgumentError(
+                    f"profile: cannot write to {self._path!r} ({error}). Give a file in a folder that exists."
+                ) from None
+            self._rows, self._process = None, os.getpid()
+            recorder = Recorder(MAX_RECORDS)
+            for device in manager.devices_in_use():
+                recorder.sample(device)
+            _switch_to(recorder)
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if os.getpid() != self._process:
+            return
+        recorder = timeline.current
+        try:
+            # After Ctrl-C, nobody wants to wait.
+            if kind is None or issubclass(kind, Exception):
+                manager.drain()
+        finally:
+            _switch_to(None)
+            with self._file:
+                self._finish(recorder)
+        print(self)
+
+    def _finish(self, recorder: Recorder) -> None:
+        for device in manager.devices_in_use():
+            recorder.sample(device)
+        records = list(recorder.records)
+        if recorder.has_overflowed:
+            self._overflow = f"The profile is incomplete: it stopped at {recorder.limit:,} records. Profile less."
+        else:
+            self._overflow = None
+        runs = [record for record in records if isinstance(record, OpRun)]
+        try:
+            read_gpu_times(runs)
+        finally:
+            self._rows = rows_of(runs)
+            chrome_trace.write(self._file, records, recorder.start, self._overflow)
+
+
+def profile(path: str | os.PathLike[str]) -> Profile:
+    """A `with` block that records what every thread and device does, as a Chrome trace that Perfetto opens.
+
+    Leaving it waits for queued work, writes the file, and prints the costliest ops with their source lines.
+    """
+    return Profile(path)
+
+
+@final
+class TraceRange:
+    __slots__ = ("_name", "_open")
+
+    def __init__(self, name: str) -> None:
+        if not isinstance(name, str):
+            raise ArgumentTypeError(
+                f"trace_range: expected a name, as in trace_range('step'); got {type(name).__name__}."
+            )
+        self._name = name
+        # For each entry that has not been left, its time and the NVTX module that was told of it.
+        self._open: list[tuple[int, Any]] = []
+
+    def __enter__(self) -> None:
+        if (nvtx := manager.nvtx()) is not None:
+            nvtx.RangePush(self._name.encode(errors="replace").decode())
+        self._open.append((perf_counter_ns(), nvtx))
+
+    def __exit__(self, *_: object) -> None:
+        start, nvtx = self._open.pop()
+        if nvtx is not None:
+            nvtx.RangePop()
+        if (running := timeline.current) is not None:
+            running.end_span("range", self._name, start, call_site(), {})
+
+    def __call__(self, function: Function) -> Function:
+        name = self._name
+        if not callable(function) or inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise ArgumentTypeError(
+                f"trace_range({name!r}) decorates a function that is no generator, got {function!r}. Use a with block."
+            )
+
+        def in_range(*args: Any, **kwargs: Any) -> Any:
+            with TraceRange(name):
+                return function(*args, **kwargs)
+
+        async def awaited_in_range(*args: Any, **kwargs: Any) -> Any:
+            with TraceRange(name):
+                return await function(*args, **kwargs)
+
+        wrapper = awaited_in_range if inspect.iscoroutinefunction(function) else in_range
+        return functools.update_wrapper(wrapper, function, updated=())  # type: ignore[return-value]
+
+
+def trace_range(name: str) -> TraceRange:
+    """A `with` block or a decorator that names a stretch of time: in a profile, and with a GPU as an NVTX range."""
+    return TraceRange(name)

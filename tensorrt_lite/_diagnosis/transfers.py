@@ -1,0 +1,134 @@
+"""`transfer_guard`. It goes by what a call would do on a GPU, so that code can be cleared on a CPU."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextvars import Token
+from typing import Any, final
+
+from tensorrt_lite._base.callsite import CallSite, call_site
+from tensorrt_lite._base.shapes import count_bytes, describe
+from tensorrt_lite._base.suggest import choices
+from tensorrt_lite._compiler.graph import Graph, bodies_in
+from tensorrt_lite._control.branch import COND
+from tensorrt_lite._control.while_loop import WHILE, WHILE_BACK
+from tensorrt_lite._core.dispatch import COPY
+from tensorrt_lite._core.op import Op, Params
+from tensorrt_lite._core.value import Abstract, Value
+from tensorrt_lite._diagnosis.blocks import warn_if_tracing
+from tensorrt_lite._extension.user_op import UserOp
+from tensorrt_lite._runtime.device import Device
+from tensorrt_lite._runtime.guarding import GUARD
+from tensorrt_lite._tracing.program import CALL
+from tensorrt_lite.errors import ArgumentError, StateError, TransferError
+
+LEVELS = ("log", "raise", "allow")
+# These leave the numbers on their device, in the order of its stream.
+_STAYS_THERE = (".cupy()", "cupy.asarray()", "DLPack")
+
+_logger = logging.getLogger("tensorrt_lite.transfers")
+
+
+def _graphs_of(op: Op, params: Params) -> list[Graph]:
+    return [params["stage"].graph] if op is CALL else [body.graph for body in bodies_in(params)]
+
+
+def _waits(op: Op, params: Params, device: Device, site: CallSite | None) -> Iterator[tuple[str, CallSite | None]]:
+    """Where the host waits while `op` runs, and its graphs if it has any."""
+    if op.fails_at_call:
+        yield f"{op.name} waits for {device}, to learn whether it has failed", site
+    elif op in (COND, WHILE, WHILE_BACK):
+        yield f"{op.name} waits for {device}, to read its predicate", site
+    elif isinstance(op, UserOp) and device.kind not in op.by_kind:
+        yield f"{op.name} has no kernel for {device}, so its data goes through the host", site
+    for graph in _graphs_of(op, params):
+        for node in graph.nodes:
+            yield from _waits(node.op, node.params, node.device, node.site)
+
+
+def _copies(op: Op, inputs: Sequence[Value], params: Params, device: Device) -> Iterator[tuple[str, CallSite | None]]:
+    for position, value in enumerate(inputs):
+        # A single number of the host's travels with the launch.
+        if value.device is device or (value.device is None and value.data.size <= 1):
+            continue
+        site, reader = None, op
+        if op is CALL and value.device is not None:
+            graph = params["stage"].graph
+            node = next(node for node in graph.nodes if graph.inputs[position] in node.inputs)
+            site, reader = node.site, node.op
+        purpose = "" if reader in (COPY, CALL) else f" for {reader.name}"
+        route = f"from {value.device or 'the host'} to {device}{purpose}"
+        yield f"{describe(value)} ({count_bytes(value):,} bytes) is copied {route}", site
+
+
+@final
+class _Guard:
+    def __init__(self, level: str) -> None:
+        self._level = level
+        self._counts: Counter[tuple[str, int]] = Counter()
+        # The id of the value that is about to be read, and how.
+        self._exit = (0, "")
+
+    def note_exit(self, value: Value, how: str) -> None:
+        self._exit = id(value), how
+
+    def note_read(self, value: Value) -> None:
+        (leaving, how), self._exit = self._exit, (0, "")
+        how = how if leaving == id(value) else "Printing or reading a tensor"
+        if value.device is not None and not isinstance(value.data, Abstract) and how not in _STAYS_THERE:
+            self.report(f"{how} waits for {value.device}, to bring {describe(value)} to the host")
+
+    def note_op(self, op: Op, inputs: Sequence[Value], params: Params, device: Device) -> None:
+        for what, site in (*_copies(op, inputs, params, device), *_waits(op, params, device, None)):
+            self.report(what, site)
+
+    def report(self, what: str, site: CallSite | None = None) -> None:
+        site = site or call_site()
+        message = f"transfer_guard: {what}.\n{site.sentence()}"
+        if self._level == "raise":
+            error = TransferError(f"{message}\nMove it out of the block, or into a transfer_guard('allow') block.")
+            error.__dict__["names_its_line"] = True
+            raise error
+        self._counts[site.file, site.line] += 1
+        if self._counts[site.file, site.line] == 1:
+            _logger.warning("%s", message)
+
+    def log_repeats(self) -> None:
+        lines = [f"\n{count:>8,}  {CallSite(*line)}" for line, count in self._counts.most_common() if count > 1]
+        if lines:
+            _logger.warning("transfer_guard: these lines waited or copied more than once:%s", "".join(lines))
+
+
+@final
+class TransferGuard:
+    def __init__(self, level: str) -> None:
+        if not isinstance(level, str) or level not in LEVELS:
+            raise ArgumentError(f"transfer_guard: there is no level {level!r}. {choices(str(level), LEVELS)}")
+        self._level = level
+        self._open: tuple[_Guard | None, Token[Any]] | None = None
+
+    def __repr__(self) -> str:
+        return f"transfer_guard({self._level!r})"
+
+    def __enter__(self) -> None:
+        if self._open is not None:
+            raise StateError(f"This {self!r} is already open. Call transfer_guard again for each block.")
+        warn_if_tracing("transfer_guard")
+        guard = None if self._level == "allow" else _Guard(self._level)
+        self._open = guard, GUARD.set(guard)
+
+    def __exit__(self, *_: object) -> None:
+        assert self._open is not None
+        (guard, token), self._open = self._open, None
+        GUARD.reset(token)
+        if guard is not None:
+            guard.log_repeats()
+
+
+def transfer_guard(level: str) -> TransferGuard:
+    """A `with` block that finds the lines at which the host waits for a device, or data moves to or from one.
+
+    "log" reports each line once to the logger `tensorrt_lite.transfers`, "raise" raises `TransferError`, and
+    "allow" lifts an enclosing guard. A CPU counts as a device. `synchronize` and single numbers are exempt.
+    """
+    return TransferGuard(level)
