@@ -27,7 +27,7 @@ from tensorrt_lite._runtime import checks
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._runtime.executor import Pending
-from tensorrt_lite._tracing.program import CALL
+from tensorrt_lite._tracing.runner import CALL
 from tensorrt_lite.errors import NumericsError
 
 

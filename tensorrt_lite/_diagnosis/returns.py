@@ -6,6 +6,7 @@ from types import FrameType
 from typing import Any, final
 
 from tensorrt_lite._base.callsite import PACKAGE_FOLDER
+from tensorrt_lite._base.tracebacks import trim
 
 
 @final
@@ -33,9 +34,12 @@ class _Hook:
 
 def on_return(look: Callable[[Any], None]) -> None:
     """Have `look` called with the result of the user's innermost call of ours. The call raises what it raises."""
-    frame = sys._getframe()
-    while frame.f_back is not None and frame.f_back.f_code.co_filename.startswith(PACKAGE_FOLDER):
-        frame = frame.f_back
+    frame = outermost = sys._getframe()
+    while outermost.f_back is not None and outermost.f_back.f_code.co_filename.startswith(PACKAGE_FOLDER):
+        frame, outermost = outermost, outermost.f_back
+    # An entry point has to be running still, to take our frames out of the traceback.
+    if trim.__name__ not in outermost.f_code.co_names:
+        frame = outermost
     hook = sys.getprofile()
     if not isinstance(hook, _Hook) or hook.frame is not frame:
         sys.setprofile(_Hook(frame, look))

@@ -19,7 +19,7 @@ from tensorrt_lite._diagnosis.blocks import warn_if_tracing
 from tensorrt_lite._extension.user_op import UserOp
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._runtime.guarding import GUARD
-from tensorrt_lite._tracing.program import CALL
+from tensorrt_lite._tracing.runner import CALL
 from tensorrt_lite.errors import ArgumentError, StateError, TransferError
 
 LEVELS = ("log", "raise", "allow")
