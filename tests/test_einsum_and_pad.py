@@ -76,7 +76,7 @@ def test_a_chain_is_contracted_in_its_cheap_order():
         return rt.einsum("ij,jk,k->i", tall, wide, vector)
 
     nodes = rt.function(chain).lower(rt.ones((50, 2)), rt.ones((2, 50)), rt.ones(50)).graph.nodes
-    assert [node.outputs[0].size for node in nodes if node.op.name == "matmul"] == [2, 50]
+    assert [np.prod(node.outputs[0].shape) for node in nodes if node.op == "matmul"] == [2, 50]
 
 
 def test_einsum_gives_views_where_numpy_does(device):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, final
+from typing import final
 
 from tensorrt_lite._base.callsite import CallSite
 from tensorrt_lite._base.shapes import Shaped, describe
@@ -13,6 +13,11 @@ from tensorrt_lite._core.value import Abstract
 from tensorrt_lite._runtime.backend import HostArray
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import TracingError
+
+
+@final
+class OfUsersGraph:
+    """The `trace` of the symbols of a public `Graph`, which outlive the block that made them."""
 
 
 @final
@@ -32,6 +37,11 @@ class Symbol(Abstract):
         self.constant = constant
 
     def misuse(self) -> TracingError:
+        if isinstance(self.trace, OfUsersGraph):
+            return TracingError(
+                f"A tensor of a Graph ({describe(self)}) is used outside it. Compute with it inside `with graph:`, "
+                "and get its numbers from Session.run."
+            )
         return TracingError(
             f"A traced value ({describe(self)}) is used outside the call that traced it. Return it from the "
             "function, or assign it to a Variable, instead of storing it in a Python object."
@@ -67,23 +77,6 @@ class Graph:
     nodes: Sequence[Node]
     outputs: Sequence[Symbol]
 
-    def __repr__(self) -> str:
-        names = {symbol: f"x{position}" for position, symbol in enumerate(self.inputs)}
-
-        def name(symbol: Symbol) -> str:
-            if symbol.constant is None:
-                return names[symbol]
-            return f"constant {describe(symbol)}" if symbol.shape else str(symbol.constant)
-
-        lines = [f"graph({', '.join(f'{name(symbol)}: {describe(symbol)}' for symbol in self.inputs)}):"]
-        for node in self.nodes:
-            for output in node.outputs:
-                names[output] = f"v{len(names) - len(self.inputs)}"
-            arguments = [*map(name, node.inputs), *(f"{key}={_show(value)}" for key, value in node.params.items())]
-            results = ", ".join(f"{name(output)}: {describe(output)}" for output in node.outputs)
-            lines.append(f"    {results} = {node.op.name}({', '.join(arguments)})  # {node.device}")
-        return "\n".join([*lines, f"    return {', '.join(map(name, self.outputs))}"])
-
 
 class Subgraph:
     """A param that holds a graph. It may give all that the one which it `extends` does, and then more."""
@@ -95,10 +88,6 @@ class Subgraph:
 
 def bodies_in(params: Params) -> list[Subgraph]:
     return [param for param in params.values() if isinstance(param, Subgraph)]
-
-
-def _show(param: Any) -> str:
-    return "..." if callable(param) else str(param)
 
 
 def without_dead_nodes(graph: Graph) -> Graph:

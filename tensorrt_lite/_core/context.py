@@ -5,12 +5,16 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, final
 
+from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._core.config import load_settings
+from tensorrt_lite._core.library import FunctionLibrary
 from tensorrt_lite._core.scope import close_scope, configure_root, current_scope, open_scope, peek_scope
 from tensorrt_lite._core.settings import DEFAULTS, Settings
 from tensorrt_lite._runtime import failures, manager
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import ArgumentTypeError
+
+_making_context = new_lock()
 
 
 def _setting(name: str) -> Any:
@@ -27,7 +31,7 @@ class Context:
     `max_in_flight=256`, `tf32=False` and no rules.
     """
 
-    __slots__ = ("_settings",)
+    __slots__ = ("_functions", "_settings")
 
     def __init__(
         self,
@@ -44,6 +48,7 @@ class Context:
     ) -> None:
         given = locals()
         self._settings = load_settings({key: given[key] for key in DEFAULTS})
+        self._functions = FunctionLibrary()
         self._settings.context = self
 
     @classmethod
@@ -64,6 +69,11 @@ class Context:
     def rules(self) -> tuple[dict[str, Any], ...]:
         return copy.deepcopy(self._settings.rules_as_given)
 
+    @property
+    def functions(self) -> FunctionLibrary:
+        """This context's programs by name, with `add`, `get`, `list` and `remove`."""
+        return self._functions
+
     def __repr__(self) -> str:
         shown = {key: getattr(self, key) for key in DEFAULTS} | {"device": str(self.device)}
         return f"Context({', '.join(f'{key}={value!r}' for key, value in shown.items())})"
@@ -83,14 +93,17 @@ class Context:
 
 def _holding(settings: Settings) -> Context:
     context = object.__new__(Context)
-    context._settings, settings.context = settings, context
+    context._settings, context._functions = settings, FunctionLibrary()
+    settings.context = context
     return context
 
 
 def current_context() -> Context:
     """The context of the innermost `with` block in this thread or task, or else the default one."""
     settings = current_scope().settings
-    context: Context = settings.context or _holding(settings)
+    # Two threads that each made one would have a library each.
+    with _making_context:
+        context: Context = settings.context or _holding(settings)
     return context
 
 

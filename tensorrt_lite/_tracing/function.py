@@ -2,18 +2,23 @@
 
 import copy
 import functools
-import inspect
+import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any, Generic, ParamSpec, TypeVar, final, overload
 
 from tensorrt_lite._base.callsite import warn
 from tensorrt_lite._base.locks import new_lock
+from tensorrt_lite._base.shapes import Shape
+from tensorrt_lite._base.tracebacks import entry_point, trim, trims
+from tensorrt_lite._core.library import Lookup, lookups
 from tensorrt_lite._core.scope import Scope, current_scope
 from tensorrt_lite._tracing.arguments import Arguments, Receiver, unwrap
+from tensorrt_lite._tracing.definitions import LibraryGuard
 from tensorrt_lite._tracing.program import Program
 from tensorrt_lite._tracing.recording import Recording
+from tensorrt_lite._tracing.signature import Signature, positional_parameters
 from tensorrt_lite._tracing.trace import Match, Trace
 from tensorrt_lite.errors import ArgumentTypeError, PerformanceWarning, TracingError
 
@@ -31,18 +36,25 @@ Result = TypeVar("Result")
 class Function(Generic[Parameters, Result]):
     """A traced function. `trace_count` is the number of times that its Python body has been traced."""
 
-    def __init__(self, f: Callable[Parameters, Result], name: str | None = None) -> None:
+    def __init__(
+        self, f: Callable[Parameters, Result], input_signature: Sequence[Any] | None = None, name: str | None = None
+    ) -> None:
         if not callable(f):
             raise ArgumentTypeError(f"function: expected something to call, got {type(f).__name__}.")
+        if not isinstance(name, str | None):
+            raise ArgumentTypeError(f"function: expected a string as the name, got {type(name).__name__}.")
         functools.update_wrapper(self, f, updated=())
         self._body: Callable[..., Any] = f
         self.name: str = name or getattr(f, "__name__", type(f).__name__)
+        self._signature = None if input_signature is None else Signature(f, self.name, input_signature)
         self.trace_count = 0
         self._traces: dict[Any, tuple[Trace, ...]] = {}
+        self._library_guards: weakref.WeakKeyDictionary[Trace, LibraryGuard] | None = None
         self._lock = new_lock()
         self._calls = 0
         self._traced_at: deque[int] = deque(maxlen=RETRACES)
         self._previous: dict[str, tuple[Any, str]] = {}
+        self._shapes: list[Shape] = []
         self._warnings: set[str] = set()
 
     def __repr__(self) -> str:
@@ -50,12 +62,31 @@ class Function(Generic[Parameters, Result]):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Function[Parameters, Result]":
         # The traces know the original's objects, so a copied model starts without any.
-        return Function(copy.deepcopy(self._body, memo), self.name)
+        twin: Function[Parameters, Result] = Function(copy.deepcopy(self._body, memo), name=self.name)
+        twin._signature = self._signature
+        return twin
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        if self._signature is not None and not isinstance(self._body, MethodType):
+            self._signature.is_of_method = True
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, Receiver(instance))
 
+    @trims
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        try:
+            if self._signature is None:
+                return self._call(args, kwargs)
+            fitted = self._signature.fit(args, kwargs)
+            result = self._call(tuple(fitted.args), fitted.kwargs)
+            fitted.check_copies()
+            return result
+        except Exception as error:
+            trim(error)
+            raise
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Result:
         scope = current_scope()
         if scope.interpreter.is_tracing:
             # Inside another trace the body joins that graph, and fuses with it.
@@ -80,11 +111,18 @@ class Function(Generic[Parameters, Result]):
         self._warn_once("views", f"{self.name} runs eagerly, since it writes to one of two inputs that share memory.")
         return self._body(*map(unwrap, args), **kwargs)  # type: ignore[no-any-return]
 
-    def lower(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Program:
-        """The program that a call with these arguments would run. It is neither compiled nor run."""
+    @entry_point
+    def lower(self, *args: Any, **kwargs: Any) -> Program:
+        """The program that a call with these arguments would run. It is neither compiled nor run.
+
+        The arguments may be left out if `input_signature` gives all their lengths.
+        """
         scope = current_scope()
         if scope.interpreter.is_tracing:
             raise TracingError(f"{self.name}.lower is called inside a traced function. Call it outside.")
+        if self._signature is not None:
+            fitted = self._signature.for_lowering(args, kwargs)
+            args, kwargs = tuple(fitted.args), fitted.kwargs
         arguments = Arguments(args, kwargs, scope)
         with self._lock:
             found = self._find(arguments, scope)
@@ -99,14 +137,24 @@ class Function(Generic[Parameters, Result]):
         reason = None
         for trace in self._traces.get(arguments.key, ()):
             match = trace.check(arguments, scope)
+            if self._library_guards is not None and trace in self._library_guards:
+                match = self._library_guards[trace].objection() or match
             if not isinstance(match, str):
                 return trace, match
             reason = reason or match
         return reason
 
     def _trace(self, arguments: Arguments, scope: Scope, reason: str | None) -> tuple[Trace, Recording]:
-        recording = Recording(self._body, self.name, arguments, scope)
+        noted: list[Lookup] = []
+        token = lookups.set(noted)
+        try:
+            recording = Recording(self._body, self.name, arguments, scope)
+        finally:
+            lookups.reset(token)
         trace = Trace(recording)
+        if noted:
+            self._library_guards = self._library_guards or weakref.WeakKeyDictionary()
+            self._library_guards[trace] = LibraryGuard(noted)
         self.trace_count += 1
         if not trace.single_use:
             self._store(arguments.key, trace)
@@ -119,12 +167,11 @@ class Function(Generic[Parameters, Result]):
             del self._traces[next(other for other in self._traces if other != key)]
 
     def _report(self, arguments: Arguments, reason: str | None) -> None:
-        try:
-            parameters = inspect.signature(self._body).parameters.values()
-            names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-        except (TypeError, ValueError):
-            names = []
+        names = [parameter.name for parameter in positional_parameters(self._body)]
         previous, self._previous = self._previous, arguments.descriptions(names)
+        shapes, self._shapes = self._shapes, [tensor.shape for tensor in arguments.tensors]
+        if self._signature is not None and reason is None and shapes != self._shapes:
+            return  # The signature says that lengths vary.
         self._traced_at.append(self._calls)
         if len(self._traced_at) < RETRACES or self._calls - self._traced_at[0] >= RETRACE_WINDOW:
             return
@@ -156,9 +203,15 @@ class _Method:
         self._receiver = receiver
         self.__wrapped__ = MethodType(function, receiver.instance)
 
+    @trims
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._function(self._receiver, *args, **kwargs)
+        try:
+            return self._function(self._receiver, *args, **kwargs)
+        except Exception as error:
+            trim(error)
+            raise
 
+    @entry_point
     def lower(self, *args: Any, **kwargs: Any) -> Program:
         return self._function.lower(self._receiver, *args, **kwargs)
 
@@ -167,12 +220,20 @@ class _Method:
 
 
 @overload
-def function(f: Callable[Parameters, Result], *, name: str | None = None) -> Function[Parameters, Result]: ...
+def function(
+    f: Callable[Parameters, Result], input_signature: Sequence[Any] | None = None, name: str | None = None
+) -> Function[Parameters, Result]: ...
 @overload
-def function(*, name: str | None = None) -> Callable[[Callable[Parameters, Result]], Function[Parameters, Result]]: ...
-def function(f: Any = None, *, name: str | None = None) -> Any:
+def function(
+    f: None = None, input_signature: Sequence[Any] | None = None, name: str | None = None
+) -> Callable[[Callable[Parameters, Result]], Function[Parameters, Result]]: ...
+def function(f: Any = None, input_signature: Sequence[Any] | None = None, name: str | None = None) -> Any:
     """Trace `f` to a graph at its first call with each signature, and run that as fused kernels.
 
     The result gives what `f` gives eagerly, with the same effects on variables, random state and tensors.
+    `input_signature` has a `(shape, dtype)` pair, or a nest of them, for each positional argument but `self`.
+    Calls are held to it, and a length of None accepts any.
     """
-    return functools.partial(Function, name=name) if f is None else Function(f, name)
+    if f is None:
+        return functools.partial(Function, input_signature=input_signature, name=name)
+    return Function(f, input_signature, name)

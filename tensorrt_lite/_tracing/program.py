@@ -6,13 +6,13 @@ from typing import Any, final
 
 from tensorrt_lite._base.suggest import choices
 from tensorrt_lite._compiler.executable import kernel_sources
-from tensorrt_lite._compiler.graph import Graph
-from tensorrt_lite._compiler.simplify import simplify
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.variable import Variable
 from tensorrt_lite._tracing.calling import match_call, name_variables
 from tensorrt_lite._tracing.convention import Convention
+from tensorrt_lite._tracing.definitions import Definition
+from tensorrt_lite._tracing.graph import Graph, finished
 from tensorrt_lite._tracing.routine import Routine
 from tensorrt_lite.errors import ArgumentError, TracingError
 
@@ -70,7 +70,9 @@ class Program:
     @functools.cached_property
     def graph(self) -> Graph:
         """The ops that are left after simplification. Print it to read them."""
-        return simplify(self._routine.runner.graph)
+        return finished(
+            self._routine.runner.graph, Definition(self._routine, self._convention, self._held, self._aliases)
+        )
 
     def kernels(self, target: str) -> list[str]:
         """The complete source of each generated kernel, in the order in which they run.

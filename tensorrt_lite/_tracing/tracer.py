@@ -20,7 +20,6 @@ from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import TracingError
 
 
-@final
 class Tracer(Interpreter):
     """The bottom of its chain: enclosing tapes see the finished graph, never the ops that made it."""
 
@@ -85,7 +84,9 @@ class Tracer(Interpreter):
     def read(self, cell: Cell) -> Value:
         if self._is_for_gradient:
             return self._outer.read(cell)
-        written = self.cell_writes.get(cell)
+        return self._read(cell, self.cell_writes.get(cell))
+
+    def _read(self, cell: Cell, written: Symbol | None) -> Value:
         if cell not in self.cell_inputs and cell not in self.new_cells:
             self.cell_inputs[cell] = self.placeholder(cell, cell.device).data
         if written is None:

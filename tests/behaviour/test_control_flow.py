@@ -63,12 +63,12 @@ def test_a_traced_loop_is_not_unrolled_and_its_body_is_fused():
     short, long = (rt.function(rt.grad(f)).lower(rt.ones(5), length) for length in (3, 100_000))
     assert len(calls) == 2
     assert short.kernels("c") == long.kernels("c") and 2 <= len(long.kernels("cuda")) <= 3
-    assert [node.op.name for node in long.graph.nodes].count("scan") == 2
+    assert [node.op for node in long.graph.nodes].count("scan") == 2
 
 
 def test_a_gradient_shares_the_loop_of_the_value():
     f = rt.value_and_grad(lambda x: rt.scan(lambda x, _: (rt.sin(x), None), x, length=9)[0])
-    assert [node.op.name for node in rt.function(f).lower(rt.ones(())).graph.nodes].count("scan") == 2
+    assert [node.op for node in rt.function(f).lower(rt.ones(())).graph.nodes].count("scan") == 2
 
 
 def with_effects(loop):
@@ -240,7 +240,7 @@ def test_masked_assignment_of_a_scalar_is_a_select():
         x[x < 0] = 0
         return x
 
-    assert [node.op.name for node in rt.function(f).lower(rt.ones(3)).graph.nodes if node.op.name != "reshape"] == [
+    assert [node.op for node in rt.function(f).lower(rt.ones(3)).graph.nodes if node.op != "reshape"] == [
         "less",
         "where",
     ]

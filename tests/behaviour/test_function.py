@@ -286,7 +286,7 @@ def test_lower_shows_the_simplified_graph_and_runs_nothing():
         count.assign_add(a * a + a * a)
 
     program = f.lower(vector())
-    assert [node.op.name for node in program.graph.nodes] == ["multiply", "add", "add"]
+    assert [node.op for node in program.graph.nodes] == ["multiply", "add", "add"]
     assert len(program.kernels("c")) == 1
     assert_equal(count, vector())
     f(vector())

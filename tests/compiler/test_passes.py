@@ -14,7 +14,7 @@ from tests.support import assert_close, assert_equal
 
 
 def ops(f, *args):
-    return [node.op.name for node in rt.function(f).lower(*args).graph.nodes]
+    return [node.op for node in rt.function(f).lower(*args).graph.nodes]
 
 
 def kernels(f, *args):

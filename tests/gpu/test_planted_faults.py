@@ -113,7 +113,8 @@ def run_on_exact_buffers(name, overrun):
     from tensorrt_lite._compiler.cuda_schedule import schedule
 
     program = PROGRAMS[name]
-    for launch in schedule(rt.function(program.function).lower(*program.tensors()).graph).steps:
+    graph = rt.function(program.function).lower(*program.tensors()).graph._builder.snapshot()
+    for launch in schedule(graph).steps:
         arrays = [np.zeros(buffer.size - (overrun and buffer.size > 1), buffer.dtype) for buffer, _ in launch.args]
         table = np.array([x.ctypes.data + at * x.itemsize for x, (_, at) in zip(arrays, launch.args, strict=True)])
         (kernel,) = emulator.build([launch.source], sanitize="address")

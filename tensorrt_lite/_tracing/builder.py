@@ -1,0 +1,232 @@
+"""The tracer behind a public `Graph`: it names what it records, stays open, and serves many threads.
+
+Any part of such a graph may be run alone, so its effects cannot hang on program order as a function's do. A
+variable is read as it was when the run began, and written only by an `Update`. Each draw reads a state of its own,
+and a run chains the draws that it needs.
+"""
+
+from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import NamedTuple, final
+
+from tensorrt_lite._base.callsite import CallSite, call_site
+from tensorrt_lite._base.locks import new_lock
+from tensorrt_lite._base.shapes import Shaped, describe
+from tensorrt_lite._compiler.graph import Graph, Node, OfUsersGraph, Symbol
+from tensorrt_lite._core.cell import Cell
+from tensorrt_lite._core.eager import EAGER
+from tensorrt_lite._core.interpreter import Interpreter
+from tensorrt_lite._core.op import Op, Params
+from tensorrt_lite._core.scope import Override, Scope, current_scope
+from tensorrt_lite._core.tensor import Tensor
+from tensorrt_lite._core.value import Value
+from tensorrt_lite._runtime.device import Device
+from tensorrt_lite._tracing.pruning import Draw, Extract, Sources, Unfed, extract
+from tensorrt_lite._tracing.tracer import Tracer, interpret
+from tensorrt_lite.errors import ArgumentError, StateError, TracingError
+
+
+@final
+class Update:
+    """Changes to variables, which are made when this is fetched. `Graph.update` gives it."""
+
+    __slots__ = ("_builder", "_is_complete", "_name", "_writes")
+
+    def __init__(self, builder: "Builder", name: str) -> None:
+        self._builder, self._name = builder, name
+        self._writes: dict[Cell, Symbol] = {}
+        self._is_complete = False
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    def __repr__(self) -> str:
+        return f"<update {self._name!r}>"
+
+
+open_update: ContextVar[Update | None] = ContextVar("tensorrt_lite.update", default=None)
+
+
+class Placeholder(NamedTuple):
+    handle: Tensor
+    symbol: Symbol
+
+
+def bottom_of(interpreter: Interpreter) -> Interpreter:
+    while hasattr(interpreter, "parent"):
+        interpreter = interpreter.parent
+    return interpreter
+
+
+@final
+class Builder(Tracer):
+    def __init__(self) -> None:
+        super().__init__(EAGER)
+        self._token = OfUsersGraph()
+        self.lock = new_lock()
+        self.is_finalized = False
+        self.outputs: Sequence[Symbol] = ()
+        self.names: dict[Symbol | Node, str] = {}
+        # Every name that was ever given. That of a node with several outputs stands for the node.
+        self.named: dict[str, Symbol | Node | Update] = {}
+        self.updates: list[Update] = []
+        # By the ids of their handles, which a write gives other symbols.
+        self.placeholders: dict[int, Placeholder] = {}
+        self.sites: dict[Symbol, CallSite] = {}
+        self.sources = Sources(self._nodes, {}, {})
+        self._suffixes: dict[str, int] = {}
+        self._open_draws: dict[Cell, Draw] = {}
+        # The serials of the variables that were made here and not read yet, and the update in whose block each was.
+        self._unread: dict[int, Update | None] = {}
+
+    @classmethod
+    def holding(cls, graph: Graph) -> "Builder":
+        """A finished one, with the nodes of a program or a body."""
+        builder = cls()
+        for position, symbol in enumerate(graph.inputs):
+            builder._inputs.append(symbol)
+            builder.give_name(symbol, f"x{position}")
+        builder._nodes.extend(graph.nodes)
+        for position in range(len(graph.nodes)):
+            builder._enter_node(position)
+        builder.outputs, builder.is_finalized = graph.outputs, True
+        return builder
+
+    def snapshot(self) -> Graph:
+        with self.lock:
+            return Graph(list(self._inputs), list(self._nodes), self.outputs)
+
+    def check_open(self) -> None:
+        if self.is_finalized:
+            raise StateError("This graph is finalized, and cannot be changed. Build on a new Graph.")
+
+    # Names
+
+    def free_name(self, wish: str) -> str:
+        name = wish
+        while name in self.named:
+            self._suffixes[wish] = self._suffixes.get(wish, 0) + 1
+            name = f"{wish}_{self._suffixes[wish]}"
+        return name
+
+    def give_name(self, thing: Symbol | Node, wish: str) -> str:
+        name = self.names[thing] = self.free_name(wish)
+        self.named[name] = thing
+        return name
+
+    def _enter_node(self, position: int) -> None:
+        node = self._nodes[position]
+        self.sources.makers.update(dict.fromkeys(node.outputs, position))
+        if len(node.outputs) == 1:
+            self.names[node] = self.give_name(node.outputs[0], node.op.name)
+            return
+        name = self.give_name(node, node.op.name)
+        for place, output in enumerate(node.outputs):
+            self.give_name(output, f"{name}.{place}")
+
+    # Inputs and ops
+
+    def add_input(self, like: Shaped, device: Device | None, wish: str, source: Cell | Value | None = None) -> Symbol:
+        """With no `source`, it has to be fed."""
+        with self.lock:
+            self.check_open()
+            symbol: Symbol = self.placeholder(like, device).data
+            self.give_name(symbol, wish)
+            if source is None:
+                self.sites[symbol] = call_site()
+            else:
+                self.sources.inputs[symbol] = source
+            return symbol
+
+    def symbol_of(self, value: Value) -> Symbol:
+        with self.lock:
+            is_placed_data = type(value.recalled()) is not Symbol and value.device is not None
+            if is_placed_data and value not in self.captures:
+                self.captures[value] = self.add_input(value, value.device, "tensor", Value(value.data, value.device))
+            return super().symbol_of(value)
+
+    def _add(self, op: Op, inputs: Sequence[Symbol], params: Params, device: Device) -> tuple[Symbol, ...]:
+        with self.lock:
+            self.check_open()
+            outputs = super()._add(op, inputs, params, device)
+            self._enter_node(len(self._nodes) - 1)
+            return outputs
+
+    def note_exit(self, value: Value, how: str) -> None:
+        if self.owns(value):
+            raise TracingError(
+                f"{how} needs the numbers of a graph's tensor ({describe(value)}), which only Session.run gives. To "
+                "choose by a tensor use where or cond; to loop on one, while_loop or scan."
+            )
+
+    def is_differentiating(self, value: Value) -> bool:
+        return False
+
+    def note_write(self, tensor: Tensor) -> None:
+        if not self.owns(tensor._value):
+            raise TracingError(
+                f"A graph cannot write to a tensor that was made outside it ({describe(tensor)}). Write to a copy, "
+                "or use a Variable."
+            )
+
+    # State
+
+    def _update(self) -> Update | None:
+        update = open_update.get()
+        return update if update is not None and update._builder is self and not update._is_complete else None
+
+    def read(self, cell: Cell) -> Value:
+        with self.lock:
+            if cell.device is None:
+                if cell not in self._open_draws:
+                    symbol = self.add_input(cell, None, "random_state", cell)
+                    self._open_draws[cell] = self.sources.inputs[symbol] = Draw(cell, symbol)
+                return Value(self._open_draws[cell].before, None)
+            if cell not in self.cell_inputs:
+                self.cell_inputs[cell] = self.add_input(cell, cell.device, "variable", cell)
+            self._unread.pop(cell.serial, None)
+            update = self._update()
+            return self._read(cell, None if update is None else update._writes.get(cell))
+
+    def write(self, cells: Sequence[Cell], values: Sequence[Value], scope: Scope) -> None:
+        self.check_open()
+        update = self._update()
+        for cell, value in zip(cells, values, strict=True):
+            symbol = self.symbol_of(value)
+            if cell.is_empty:
+                self._initialise(cell, symbol)
+            elif cell in self._open_draws:
+                self._open_draws.pop(cell).after = symbol
+            elif cell.device is None:
+                raise TracingError("A generator cannot be seeded inside a graph. Seed it before Session.run.")
+            elif cell.serial in self._unread and self._unread[cell.serial] is update:
+                # Constructors, such as an optimizer's, finish setting up their variables this way.
+                self._initialise(cell, symbol)
+            elif update is not None:
+                update._writes[cell] = symbol
+            else:
+                raise TracingError(
+                    f"A variable ({describe(cell)}) is changed inside a graph, where only what is fetched runs. Change "
+                    "it inside `with graph.update() as update:`, and fetch `update`."
+                )
+
+    def _initialise(self, cell: Cell, symbol: Symbol) -> None:
+        """Give a variable that is made inside the graph its first value now, so that it needs no initializer."""
+        try:
+            part = self.extract([], {cell: symbol}, [])
+        except Unfed as unfed:
+            raise ArgumentError(
+                f"A new variable's first value depends on the placeholder {self.names[unfed.symbol]!r}. Give it "
+                "another, and assign this one inside `with graph.update():`."
+            ) from None
+        with Override(interpreter=EAGER, journal=None):
+            part.run(lambda inputs: interpret(part.graph, inputs), {}, current_scope())
+        if cell.device is not None:
+            self._unread[cell.serial] = self._update()
+
+    def extract(
+        self, wanted: Sequence[Symbol | Cell], writes: dict[Cell, Symbol], fed: Sequence[Symbol | Cell]
+    ) -> Extract:
+        with self.lock:
+            return extract(self.sources, wanted, writes, fed, current_scope().settings.device)
