@@ -89,7 +89,8 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Tensor:
     elif places:
         dx = diff(places[0], axis=axis)
     before = (slice(None),) * along
-    return ((values[(*before, slice(1, None))] + values[(*before, slice(-1))]) * operand(dx) / 2.0).sum(axis)
+    areas: Tensor = (values[(*before, slice(1, None))] + values[(*before, slice(-1))]) * operand(dx) / 2.0
+    return areas.sum(axis)
 
 
 def unwrap(p: Any, discont: Any = None, axis: int = -1, *, period: Any = 2 * math.pi) -> Tensor:
