@@ -14,6 +14,7 @@ import pytest
 import tensorrt_lite as rt
 from tensorrt_lite import errors
 from tensorrt_lite._session import session as sessions
+from tests.support import run_python
 
 AWKWARD = 'a"b\\N\\"];\n}<b>&lt;é\x1b'
 
@@ -69,6 +70,7 @@ def awkward():
 def test_users_text_stays_text(awkward):
     text = awkward.to_text(sources=True)
     assert repr(AWKWARD) in text
+    assert text.endswith(" sets variable to add")
     assert all(line.isprintable() for line in text.split("\n"))
     bare = re.sub(r'"(?:[^"\\\n]|\\.)*"', "TEXT", awkward.to_dot(sources=True))
     statement = r"n\d+ \[label=TEXT, shape=\w+\];|n\d+ -> n\d+( \[.*\])?;|subgraph cluster_n\d+ \{|label=TEXT;|\}"
@@ -84,6 +86,18 @@ def test_graphviz_draws_users_text_as_it_is_printed(awkward):
     assert drawn.returncode == 0
     texts = [element.text for element in ElementTree.fromstring(drawn.stdout).iterfind(".//{*}text")]
     assert {f"{AWKWARD!r}: float64[6]", "body of scan", "if_true of cond"} <= set(texts)
+
+
+def test_the_library_refuses_the_names_of_ops_that_are_not_imported_yet():
+    names = run_python("""
+        import tensorrt_lite as rt
+        from tensorrt_lite._core import library, op
+        rt.function
+        before = {*op.op_names(), *library._CONTROL_OPS}
+        rt.cond, rt.scan, rt.while_loop
+        print(set(op.op_names()) - before)
+    """)
+    assert names.stdout == "set()\n"
 
 
 def test_names_are_unique_and_can_be_looked_up():

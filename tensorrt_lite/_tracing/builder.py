@@ -77,7 +77,7 @@ class Builder(Tracer):
         self.sources = Sources(self._nodes, {}, {})
         self._suffixes: dict[str, int] = {}
         self._open_draws: dict[Cell, Draw] = {}
-        # The serials of the variables that were made here and not read yet, and the update in whose block each was.
+        # The serials of the variables that were made here and not used yet, and the update in whose block each was.
         self._unread: dict[int, Update | None] = {}
 
     @classmethod
@@ -176,6 +176,12 @@ class Builder(Tracer):
         update = open_update.get()
         return update if update is not None and update._builder is self and not update._is_complete else None
 
+    def _enter_variable(self, cell: Cell) -> None:
+        with self.lock:
+            if cell not in self.cell_inputs:
+                self.cell_inputs[cell] = self.add_input(cell, cell.device, "variable", cell)
+            self._unread.pop(cell.serial, None)
+
     def read(self, cell: Cell) -> Value:
         with self.lock:
             if cell.device is None:
@@ -183,9 +189,7 @@ class Builder(Tracer):
                     symbol = self.add_input(cell, None, "random_state", cell)
                     self._open_draws[cell] = self.sources.inputs[symbol] = Draw(cell, symbol)
                 return Value(self._open_draws[cell].before, None)
-            if cell not in self.cell_inputs:
-                self.cell_inputs[cell] = self.add_input(cell, cell.device, "variable", cell)
-            self._unread.pop(cell.serial, None)
+            self._enter_variable(cell)
             update = self._update()
             return self._read(cell, None if update is None else update._writes.get(cell))
 
@@ -204,6 +208,7 @@ class Builder(Tracer):
                 # Constructors, such as an optimizer's, finish setting up their variables this way.
                 self._initialise(cell, symbol)
             elif update is not None:
+                self._enter_variable(cell)
                 update._writes[cell] = symbol
             else:
                 raise TracingError(

@@ -232,7 +232,7 @@ class Graph:
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
-        """Placeholders or arguments, and the variables, random states and outside tensors that are read."""
+        """Placeholders or arguments, and the variables, random states and outside tensors that it uses."""
         return tuple(map(self._info, self._builder.snapshot().inputs))
 
     @property

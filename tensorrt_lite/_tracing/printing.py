@@ -76,8 +76,7 @@ def _changes(graph: "Graph") -> Iterator[tuple[str, list[tuple[str, Symbol]]]]:
     """Each update's name, and the names of its variables with their new values."""
     builder = graph._builder
     for update in builder.updates:
-        pairs = [(builder.cell_inputs.get(cell), new) for cell, new in update._writes.items()]
-        yield _name(update.name), [("a variable" if old is None else _use(graph, old), new) for old, new in pairs]
+        yield _name(update.name), [(_use(graph, builder.cell_inputs[x]), new) for x, new in update._writes.items()]
 
 
 def call_of(node: "Node") -> str:
