@@ -49,6 +49,7 @@ from tensorrt_lite._core.context import (
     memory_stats,
     set_default_context,
 )
+from tensorrt_lite._core.op import CATALOGUES as _CATALOGUES
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._core.waiting import ready, synchronize
 from tensorrt_lite._ops.arithmetic import (
@@ -475,4 +476,12 @@ __all__ = [
     "zeros_like",
 ]
 
+
+def _declare_control_flow() -> list[str]:
+    for name in ("cond", "scan", "while_loop"):
+        importlib.import_module(f"{__name__}.{_LAZY[name]}")
+    return []
+
+
+_CATALOGUES.insert(0, _declare_control_flow)
 _tracebacks.expose(globals())

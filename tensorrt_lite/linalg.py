@@ -7,6 +7,7 @@ from tensorrt_lite._base.tracebacks import expose
 from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._ops import reductions
+from tensorrt_lite._ops.creation import fresh
 from tensorrt_lite._ops.inspection import in_dtype, promoted
 from tensorrt_lite._ops.linalg import determinants, eigen, norms, pseudoinverse, singular, solving, triangular
 from tensorrt_lite._ops.linalg.matrices import (
@@ -16,7 +17,6 @@ from tensorrt_lite._ops.linalg.matrices import (
     as_tolerance,
     constant,
     expanded,
-    fresh,
     identity,
     reshaped,
     to_factorise,

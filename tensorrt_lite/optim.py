@@ -25,6 +25,11 @@ __all__ = ["SGD", "Adam"]
 Schedule: TypeAlias = Callable[[Tensor], TensorLike]
 
 
+def _checked_rate(lr: float) -> float:
+    _check_range("lr", lr, 0, float("inf"))
+    return lr
+
+
 class _Optimizer(ABC):
     # What a traced step depends on besides variables, for its guards to follow.
     _python_state = ("_schedule",)
@@ -45,9 +50,8 @@ class _Optimizer(ABC):
         home = self._params[0].device
         self._steps = Variable(0, trainable=False, device=home)
         # A variable, so that changing the rate does not trace a step again.
-        self._rate = Variable(0.0, trainable=False, device=home)
-        self._schedule: Schedule | None = None
-        self.lr = lr
+        self._rate = Variable(0.0 if callable(lr) else _checked_rate(lr), trainable=False, dtype=float, device=home)
+        self._schedule = lr if callable(lr) else None
         self._slots = [self._make_slots(param) for param in self._params]
 
     @property
@@ -58,8 +62,7 @@ class _Optimizer(ABC):
     @lr.setter
     def lr(self, lr: float | Schedule) -> None:
         if not callable(lr):
-            _check_range("lr", lr, 0, float("inf"))
-            self._rate.assign(lr)
+            self._rate.assign(_checked_rate(lr))
         self._schedule = lr if callable(lr) else None
 
     def update(self, grads: Any) -> None:

@@ -10,8 +10,6 @@ from tensorrt_lite._core.op import op_names
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, NotFoundError
 
 MAX_NAMES_SHOWN = 12
-# These enter the registry only at their first use.
-_CONTROL_OPS = ("cond", "scan", "while_loop", "while_loop_gradient")
 
 
 class Lookup(NamedTuple):
@@ -76,7 +74,7 @@ class FunctionLibrary:
         definition = _definition_of(program)
         name = program.name if name is None else name
         _check_name("add", name)
-        if not name or name in _CONTROL_OPS or name in op_names():
+        if not name or name in op_names():
             problem = f"{name!r} is the name of an op" if name else "the name is empty"
             raise ArgumentError(f"functions.add: {problem}. Pass another as `name`.")
         with self._lock:

@@ -9,11 +9,11 @@ import numpy as np
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.shapes import describe
-from tensorrt_lite._core.dispatch import as_tensor, copy_value, is_cupy_array
+from tensorrt_lite._core.dispatch import as_tensor, is_cupy_array
 from tensorrt_lite._core.scope import current_scope
-from tensorrt_lite._core.tensor import Tensor, wrap
+from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._core.value import WeakFloat
-from tensorrt_lite._ops.creation import _holds_tensors, asarray, iota
+from tensorrt_lite._ops.creation import asarray, fresh, holds_tensors, iota
 from tensorrt_lite._ops.families import Kind, promote
 from tensorrt_lite._ops.logic import cast
 from tensorrt_lite._ops.views import origin_of
@@ -31,7 +31,7 @@ def tensor(x: Any) -> Tensor:
 
 def operand(x: Any) -> Any:
     """What an op takes without going through the host. Plain data stays as it is, so a number stays weak."""
-    return asarray(x) if (isinstance(x, list | tuple) and _holds_tensors(x)) or is_cupy_array(x) else x
+    return asarray(x) if (isinstance(x, list | tuple) and holds_tensors(x)) or is_cupy_array(x) else x
 
 
 def is_weak(x: Any) -> bool:
@@ -93,11 +93,6 @@ def on_host(name: str, x: Any) -> HostArray:
     """The numbers of an argument that decides a shape. For a tensor this waits."""
     x = operand(x)
     return x._on_host(name, is_deliberate=False) if isinstance(x, Tensor) else np.asarray(x)
-
-
-def fresh(x: Tensor) -> Tensor:
-    """A new handle that is no view. It costs no copy, since values never change."""
-    return wrap(copy_value(x._value))
 
 
 def refuse(name: str, **is_asked: bool) -> None:

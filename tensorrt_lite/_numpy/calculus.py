@@ -11,7 +11,6 @@ from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._numpy.arguments import (
     beside,
     check_cast,
-    fresh,
     inexact,
     is_weak,
     kind_of,
@@ -22,6 +21,7 @@ from tensorrt_lite._numpy.arguments import (
 )
 from tensorrt_lite._numpy.shaping import ravel
 from tensorrt_lite._ops import arithmetic, arranging, logic, shaping, sorting
+from tensorrt_lite._ops.creation import fresh
 from tensorrt_lite._ops.families import promote
 from tensorrt_lite._ops.logic import cast, keep_where, where
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, ShapeError

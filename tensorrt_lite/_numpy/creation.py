@@ -11,7 +11,6 @@ from tensorrt_lite._base.shapes import as_shape, replace_axis
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._numpy.arguments import (
     check_rank,
-    fresh,
     home_of,
     in_common,
     laid_out,
@@ -24,7 +23,7 @@ from tensorrt_lite._numpy.arguments import (
     tensors,
 )
 from tensorrt_lite._ops import arithmetic, arranging, creation, logic, sets, shaping, transcendental
-from tensorrt_lite._ops.creation import from_dlpack
+from tensorrt_lite._ops.creation import fresh, from_dlpack
 from tensorrt_lite._ops.views import layout_of
 from tensorrt_lite.errors import ArgumentError
 

@@ -11,7 +11,6 @@ from tensorrt_lite._base.shapes import as_integer, broadcast
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._numpy.arguments import (
     beside,
-    fresh,
     in_common,
     inexact,
     into,
@@ -24,7 +23,7 @@ from tensorrt_lite._numpy.arguments import (
 )
 from tensorrt_lite._numpy.reductions import as_mask
 from tensorrt_lite._ops import arithmetic, inspection, logic, sets, transcendental
-from tensorrt_lite._ops.creation import full, zeros_like
+from tensorrt_lite._ops.creation import fresh, full, zeros_like
 from tensorrt_lite._ops.views import as_array
 from tensorrt_lite.errors import ArgumentError, ShapeError
 

@@ -12,7 +12,6 @@ from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._numpy.arguments import (
     beside,
     check_rank,
-    fresh,
     in_common,
     inexact,
     inexact_dtype,
@@ -25,7 +24,7 @@ from tensorrt_lite._numpy.calculus import diff
 from tensorrt_lite._numpy.shaping import ravel
 from tensorrt_lite._numpy.sorting import searchsorted
 from tensorrt_lite._ops import logic
-from tensorrt_lite._ops.creation import linspace, zeros
+from tensorrt_lite._ops.creation import fresh, linspace, zeros
 from tensorrt_lite._ops.indexing import scatter_add
 from tensorrt_lite._ops.numeric import Fault, unless
 from tensorrt_lite.errors import ArgumentError, DTypeError, ShapeError

@@ -12,7 +12,6 @@ from tensorrt_lite._numpy.arguments import (
     check_cast,
     check_rank,
     editing,
-    fresh,
     in_common,
     into,
     is_fortran,
@@ -27,7 +26,7 @@ from tensorrt_lite._numpy.arguments import (
 from tensorrt_lite._numpy.reductions import mask_for
 from tensorrt_lite._numpy.shaping import atleast_1d, ravel, resize
 from tensorrt_lite._ops import arithmetic, arranging, indexing, logic, sets, shaping
-from tensorrt_lite._ops.creation import zeros
+from tensorrt_lite._ops.creation import fresh, zeros
 from tensorrt_lite._ops.families import promote
 from tensorrt_lite._ops.numeric import Fault, unless
 from tensorrt_lite.errors import ArgumentError, DTypeError, ShapeError

@@ -8,8 +8,9 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._core.dispatch import copy_value
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._numpy import elementwise, indexing, shaping, sorting
-from tensorrt_lite._numpy.arguments import check_cast, fresh, laid_out, positions
+from tensorrt_lite._numpy.arguments import check_cast, laid_out, positions
 from tensorrt_lite._ops import logic
+from tensorrt_lite._ops.creation import fresh
 from tensorrt_lite._ops.views import acts_as_scalar, as_array
 from tensorrt_lite.errors import ArgumentError
 

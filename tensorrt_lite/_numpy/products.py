@@ -5,10 +5,11 @@ from typing import Any
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import pad_left
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._numpy.arguments import check_cast, check_rank, fresh, into, laid_out, one_of, refuse, tensors
+from tensorrt_lite._numpy.arguments import check_cast, check_rank, into, laid_out, one_of, refuse, tensors
 from tensorrt_lite._numpy.indexing import diagonal
 from tensorrt_lite._numpy.shaping import atleast_1d, ravel
 from tensorrt_lite._ops import inspection, logic, padding, products, shaping
+from tensorrt_lite._ops.creation import fresh
 from tensorrt_lite._ops.einsum import einsum as _einsum
 from tensorrt_lite._ops.views import as_array
 from tensorrt_lite.errors import ShapeError

@@ -10,19 +10,9 @@ from tensorrt_lite._base.layout import Axis, Layout
 from tensorrt_lite._base.shapes import Axes, as_axes, as_axis, as_integer, as_integers, as_shape
 from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._numpy.arguments import (
-    check_rank,
-    fresh,
-    is_fortran,
-    named,
-    operand,
-    positions,
-    refuse,
-    tensor,
-    tensors,
-)
+from tensorrt_lite._numpy.arguments import check_rank, is_fortran, named, operand, positions, refuse, tensor, tensors
 from tensorrt_lite._ops import arranging, padding, shaping
-from tensorrt_lite._ops.creation import zeros
+from tensorrt_lite._ops.creation import fresh, zeros
 from tensorrt_lite._ops.gathering import GATHER
 from tensorrt_lite._ops.views import Origin, as_array, layout_of, tie
 from tensorrt_lite.errors import ArgumentError, ShapeError

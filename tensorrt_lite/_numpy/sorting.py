@@ -8,9 +8,10 @@ import numpy as np
 
 from tensorrt_lite._base.shapes import as_axis, as_integers
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._numpy.arguments import fresh, named, one_of, operand, refuse, tensor, tensors
+from tensorrt_lite._numpy.arguments import named, one_of, operand, refuse, tensor, tensors
 from tensorrt_lite._numpy.shaping import ravel
 from tensorrt_lite._ops import arranging, indexing, sets, shaping, sorting
+from tensorrt_lite._ops.creation import fresh
 from tensorrt_lite.errors import ArgumentError, ShapeError
 
 __all__ = [

@@ -12,7 +12,6 @@ from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._numpy.arguments import (
     beside,
     check_rank,
-    fresh,
     inexact,
     inexact_dtype,
     into,
@@ -27,6 +26,7 @@ from tensorrt_lite._numpy.indexing import diagonal
 from tensorrt_lite._numpy.reductions import lanes
 from tensorrt_lite._numpy.shaping import atleast_2d
 from tensorrt_lite._ops import arithmetic, indexing, shaping, sorting
+from tensorrt_lite._ops.creation import fresh
 from tensorrt_lite._ops.families import reduced_shape
 from tensorrt_lite._ops.logic import cast, where
 from tensorrt_lite._ops.numeric import Fault, unless

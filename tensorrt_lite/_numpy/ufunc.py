@@ -16,7 +16,6 @@ from tensorrt_lite._numpy.arguments import (
     check_rank,
     check_target,
     editing,
-    fresh,
     home_of,
     into,
     is_weak,
@@ -29,7 +28,7 @@ from tensorrt_lite._numpy.arguments import (
     tensors,
 )
 from tensorrt_lite._ops import logic, shaping
-from tensorrt_lite._ops.creation import asarray, full, iota
+from tensorrt_lite._ops.creation import asarray, fresh, full, iota
 from tensorrt_lite._ops.indexing import add_at
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, IndexingError, UnsupportedError
 

@@ -8,9 +8,10 @@ import numpy as np
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._numpy.arguments import check_rank, fresh
+from tensorrt_lite._numpy.arguments import check_rank
 from tensorrt_lite._numpy.ufunc import in_loop, ufunc
 from tensorrt_lite._ops import arithmetic, floating, logic, numeric, products, transcendental
+from tensorrt_lite._ops.creation import fresh
 from tensorrt_lite._ops.logic import where
 
 __all__ = [

@@ -76,15 +76,15 @@ def numbers_of(x: Tensor, name: str) -> HostArray:
     return x._on_host(f"{name}, whose result's shape depends on data,", is_deliberate=True)
 
 
-def _holds_tensors(data: Any) -> bool:
+def holds_tensors(data: Any) -> bool:
     if not isinstance(data, list | tuple):
         return isinstance(data, Tensor | WeakFloat) or is_cupy_array(data)
-    return not set(map(type, data)) <= {int, float, bool, complex} and any(map(_holds_tensors, data))
+    return not set(map(type, data)) <= {int, float, bool, complex} and any(map(holds_tensors, data))
 
 
 def _as_item(item: Any, dtype: dtypes.DType | None, target: Device | None) -> Tensor:
     """Plain numbers get no device here, so that they go where the tensors beside them lie."""
-    if _holds_tensors(item) or (dtype is not None and hasattr(item, "dtype")):
+    if holds_tensors(item) or (dtype is not None and hasattr(item, "dtype")):
         return asarray(item, dtype=dtype, device=target)
     return wrap(to_value(item, dtype))
 
@@ -99,7 +99,7 @@ def asarray(obj: TensorLike, /, *, dtype: Any = None, device: DeviceLike = None,
     target = resolve_device(device) or current_scope().device
     if copy is False:
         return _share(obj, dtype, target)
-    if isinstance(obj, list | tuple) and _holds_tensors(obj):
+    if isinstance(obj, list | tuple) and holds_tensors(obj):
         obj = stack([_as_item(item, dtype, target) for item in obj])
     is_placed = type(obj) is Tensor and obj.device is not None and target in (None, obj.device)
     if is_placed and not copy and (dtype is None or dtype == obj.dtype):
@@ -136,6 +136,11 @@ def from_dlpack(x: Any, /, *, device: DeviceLike = None, copy: bool | None = Non
     if copy is False and target not in (None, value.device):
         raise BufferError(f"from_dlpack(copy=False): the array lies on {value.device}, not on {target}.")
     return as_array(wrap(copy_value(value, target)))
+
+
+def fresh(x: Tensor) -> Tensor:
+    """A new handle that is no view. It costs no copy, since values never change."""
+    return wrap(copy_value(x._value))
 
 
 def to_device(x: Tensor, device: str | Device, /, *, stream: Any = None) -> Tensor:

@@ -12,6 +12,7 @@ from typing import Any, final
 import numpy as np
 
 from tensorrt_lite._base.shapes import describe
+from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.dispatch import copy_value, is_cupy_array
 from tensorrt_lite._core.scope import peek_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
@@ -99,7 +100,8 @@ def _part(take: Callable[[Tensor], Tensor]) -> property:
 @functools.cache
 def _load(path: str) -> Any:
     module, _, name = path.rpartition(".")
-    return getattr(importlib.import_module(f"tensorrt_lite.{module}"), name)
+    found = getattr(importlib.import_module(f"tensorrt_lite.{module}"), name)
+    return found if isinstance(found, property) else entry_point(found)
 
 
 @final

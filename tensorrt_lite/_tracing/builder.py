@@ -77,8 +77,6 @@ class Builder(Tracer):
         self.sources = Sources(self._nodes, {}, {})
         self._suffixes: dict[str, int] = {}
         self._open_draws: dict[Cell, Draw] = {}
-        # The serials of the variables that were made here and not used yet, and the update in whose block each was.
-        self._unread: dict[int, Update | None] = {}
 
     @classmethod
     def holding(cls, graph: Graph) -> "Builder":
@@ -180,7 +178,6 @@ class Builder(Tracer):
         with self.lock:
             if cell not in self.cell_inputs:
                 self.cell_inputs[cell] = self.add_input(cell, cell.device, "variable", cell)
-            self._unread.pop(cell.serial, None)
 
     def read(self, cell: Cell) -> Value:
         with self.lock:
@@ -204,9 +201,6 @@ class Builder(Tracer):
                 self._open_draws.pop(cell).after = symbol
             elif cell.device is None:
                 raise TracingError("A generator cannot be seeded inside a graph. Seed it before Session.run.")
-            elif cell.serial in self._unread and self._unread[cell.serial] is update:
-                # Constructors, such as an optimizer's, finish setting up their variables this way.
-                self._initialise(cell, symbol)
             elif update is not None:
                 self._enter_variable(cell)
                 update._writes[cell] = symbol
@@ -227,8 +221,6 @@ class Builder(Tracer):
             ) from None
         with Override(interpreter=EAGER, journal=None):
             part.run(lambda inputs: interpret(part.graph, inputs), {}, current_scope())
-        if cell.device is not None:
-            self._unread[cell.serial] = self._update()
 
     def extract(
         self, wanted: Sequence[Symbol | Cell], writes: dict[Cell, Symbol], fed: Sequence[Symbol | Cell]

@@ -6,6 +6,7 @@ import typing as _typing
 
 import numpy as _numpy
 
+from tensorrt_lite._base import tracebacks as _tracebacks
 from tensorrt_lite._core.tensor import Tensor as _Tensor
 from tensorrt_lite._numpy.calculus import *
 from tensorrt_lite._numpy.constants import *
@@ -42,6 +43,7 @@ if _typing.TYPE_CHECKING:
     from tensorrt_lite.numpy import testing as testing
 else:
     __all__ = sorted({*[name for name in globals() if not name.startswith("_")], *_SUBMODULES})
+    _tracebacks.expose(globals())
 
     def __getattr__(name: str) -> object:
         if name in _SUBMODULES:

@@ -3,14 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from tensorrt_lite import fft as standard
 from tensorrt_lite._base.shapes import Axes
 from tensorrt_lite._base.tracebacks import expose
 from tensorrt_lite._core.tensor import Tensor, TensorLike
+from tensorrt_lite._numpy.arguments import into
 from tensorrt_lite._ops.creation import DeviceLike
-from tensorrt_lite.errors import ArgumentTypeError, DTypeError, ShapeError
 
 __all__ = [
     "fft",
@@ -36,89 +34,76 @@ __all__ = [
 _Integers = Sequence[int] | None
 
 
-def _into(name: str, out: Any, result: Tensor) -> Tensor:
-    if out is None:
-        return result
-    if not isinstance(out, Tensor):
-        raise ArgumentTypeError(f"{name}: out has to be a tensor, got a {type(out).__name__}. Convert it with asarray.")
-    if out.shape != result.shape:
-        raise ShapeError(f"{name}: the result has shape {result.shape}, but out has shape {out.shape}.")
-    if not np.can_cast(result.dtype, out.dtype, "same_kind"):
-        raise DTypeError(f"{name}: a result of {result.dtype} cannot be written to an out of {out.dtype}.")
-    out[...] = result
-    return out
-
-
 def fft(a: TensorLike, n: int | None = None, axis: int = -1, norm: str | None = None, out: Any = None) -> Tensor:
-    return _into("fft", out, standard.fft(a, n=n, axis=axis, norm=norm))
+    return into("fft", out, standard.fft(a, n=n, axis=axis, norm=norm))
 
 
 def ifft(a: TensorLike, n: int | None = None, axis: int = -1, norm: str | None = None, out: Any = None) -> Tensor:
-    return _into("ifft", out, standard.ifft(a, n=n, axis=axis, norm=norm))
+    return into("ifft", out, standard.ifft(a, n=n, axis=axis, norm=norm))
 
 
 def rfft(a: TensorLike, n: int | None = None, axis: int = -1, norm: str | None = None, out: Any = None) -> Tensor:
-    return _into("rfft", out, standard.rfft(a, n=n, axis=axis, norm=norm))
+    return into("rfft", out, standard.rfft(a, n=n, axis=axis, norm=norm))
 
 
 def irfft(a: TensorLike, n: int | None = None, axis: int = -1, norm: str | None = None, out: Any = None) -> Tensor:
-    return _into("irfft", out, standard.irfft(a, n=n, axis=axis, norm=norm))
+    return into("irfft", out, standard.irfft(a, n=n, axis=axis, norm=norm))
 
 
 def hfft(a: TensorLike, n: int | None = None, axis: int = -1, norm: str | None = None, out: Any = None) -> Tensor:
-    return _into("hfft", out, standard.hfft(a, n=n, axis=axis, norm=norm))
+    return into("hfft", out, standard.hfft(a, n=n, axis=axis, norm=norm))
 
 
 def ihfft(a: TensorLike, n: int | None = None, axis: int = -1, norm: str | None = None, out: Any = None) -> Tensor:
-    return _into("ihfft", out, standard.ihfft(a, n=n, axis=axis, norm=norm))
+    return into("ihfft", out, standard.ihfft(a, n=n, axis=axis, norm=norm))
 
 
 def fft2(
     a: TensorLike, s: _Integers = None, axes: _Integers = (-2, -1), norm: str | None = None, out: Any = None
 ) -> Tensor:
-    return _into("fft2", out, standard.fftn(a, s=s, axes=axes, norm=norm))
+    return into("fft2", out, standard.fftn(a, s=s, axes=axes, norm=norm))
 
 
 def ifft2(
     a: TensorLike, s: _Integers = None, axes: _Integers = (-2, -1), norm: str | None = None, out: Any = None
 ) -> Tensor:
-    return _into("ifft2", out, standard.ifftn(a, s=s, axes=axes, norm=norm))
+    return into("ifft2", out, standard.ifftn(a, s=s, axes=axes, norm=norm))
 
 
 def rfft2(
     a: TensorLike, s: _Integers = None, axes: _Integers = (-2, -1), norm: str | None = None, out: Any = None
 ) -> Tensor:
-    return _into("rfft2", out, standard.rfftn(a, s=s, axes=axes, norm=norm))
+    return into("rfft2", out, standard.rfftn(a, s=s, axes=axes, norm=norm))
 
 
 def irfft2(
     a: TensorLike, s: _Integers = None, axes: _Integers = (-2, -1), norm: str | None = None, out: Any = None
 ) -> Tensor:
-    return _into("irfft2", out, standard.irfftn(a, s=s, axes=axes, norm=norm))
+    return into("irfft2", out, standard.irfftn(a, s=s, axes=axes, norm=norm))
 
 
 def fftn(
     a: TensorLike, s: _Integers = None, axes: _Integers = None, norm: str | None = None, out: Any = None
 ) -> Tensor:
-    return _into("fftn", out, standard.fftn(a, s=s, axes=axes, norm=norm))
+    return into("fftn", out, standard.fftn(a, s=s, axes=axes, norm=norm))
 
 
 def ifftn(
     a: TensorLike, s: _Integers = None, axes: _Integers = None, norm: str | None = None, out: Any = None
 ) -> Tensor:
-    return _into("ifftn", out, standard.ifftn(a, s=s, axes=axes, norm=norm))
+    return into("ifftn", out, standard.ifftn(a, s=s, axes=axes, norm=norm))
 
 
 def rfftn(
     a: TensorLike, s: _Integers = None, axes: _Integers = None, norm: str | None = None, out: Any = None
 ) -> Tensor:
-    return _into("rfftn", out, standard.rfftn(a, s=s, axes=axes, norm=norm))
+    return into("rfftn", out, standard.rfftn(a, s=s, axes=axes, norm=norm))
 
 
 def irfftn(
     a: TensorLike, s: _Integers = None, axes: _Integers = None, norm: str | None = None, out: Any = None
 ) -> Tensor:
-    return _into("irfftn", out, standard.irfftn(a, s=s, axes=axes, norm=norm))
+    return into("irfftn", out, standard.irfftn(a, s=s, axes=axes, norm=norm))
 
 
 def fftfreq(n: int, d: TensorLike = 1.0, device: DeviceLike = None) -> Tensor:

@@ -17,9 +17,10 @@ from tensorrt_lite._core.dispatch import as_tensor
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._ops import reductions
 from tensorrt_lite._ops.arithmetic import imag, real
+from tensorrt_lite._ops.creation import fresh
 from tensorrt_lite._ops.inspection import in_dtype
 from tensorrt_lite._ops.linalg import matrices, norms, pseudoinverse, solving
-from tensorrt_lite._ops.linalg.matrices import MATRIX_AXES, fresh, reshaped, to_factorise, together
+from tensorrt_lite._ops.linalg.matrices import MATRIX_AXES, reshaped, to_factorise, together
 from tensorrt_lite._ops.logic import cast, isfinite, isnan, keep_where, where
 from tensorrt_lite._ops.shaping import moveaxis
 from tensorrt_lite.linalg import (

@@ -2,6 +2,7 @@
 
 import numpy.testing
 
+from tensorrt_lite._base.tracebacks import expose
 from tensorrt_lite._numpy.host import showing
 
 __all__ = [
@@ -19,3 +20,6 @@ assert_array_almost_equal = showing(numpy.testing.assert_array_almost_equal)
 assert_array_equal = showing(numpy.testing.assert_array_equal)
 assert_array_less = showing(numpy.testing.assert_array_less)
 assert_equal = showing(numpy.testing.assert_equal)
+
+
+expose(globals())

@@ -13,7 +13,7 @@ from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.scope import Override
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._ops import reductions, sorting
-from tensorrt_lite._ops.creation import DeviceLike, _holds_tensors, asarray, iota
+from tensorrt_lite._ops.creation import DeviceLike, asarray, holds_tensors, iota
 from tensorrt_lite._ops.gathering import GATHER
 from tensorrt_lite._ops.indexing import take_along_axis
 from tensorrt_lite._ops.logic import cast
@@ -26,7 +26,7 @@ from tensorrt_lite.random._stream import Stream
 
 
 def _elements(x: TensorLike) -> Tensor:
-    return asarray(x) if isinstance(x, list | tuple) and _holds_tensors(x) else as_tensor(x)
+    return asarray(x) if isinstance(x, list | tuple) and holds_tensors(x) else as_tensor(x)
 
 
 def _population(name: str, given: TensorLike, axis: int) -> tuple[Tensor | None, int, int]:

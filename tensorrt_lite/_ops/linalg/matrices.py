@@ -80,11 +80,6 @@ def apply_many(op: Op, *operands: Tensor, **params: Any) -> list[Tensor]:
     return list(map(wrap, apply_values(op, operands, [x._value for x in operands], params)))
 
 
-def fresh(x: Tensor) -> Tensor:
-    """A result that is no view, and no other handle's value."""
-    return wrap(copy_value(x._value))
-
-
 def constant(x: Tensor) -> Tensor:
     return apply(STOP_GRADIENT, x)
 
