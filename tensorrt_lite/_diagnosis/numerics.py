@@ -79,6 +79,7 @@ class _Checker:
         self.refuse_suspects(value for handle in handles for value in _beneath(handle._value))
 
     def examine(self, node: Node, call: CallSite | Mark, inputs: Sequence[Placed], outputs: Sequence[Array]) -> None:
+        """Note which outputs of an op that has just run are suspect."""
         spoiled = [array for array in outputs if not is_finite(array, node.device)]
         if not spoiled:
             return
@@ -121,6 +122,9 @@ class _Checker:
 class _Stepwise:
     """Stands in for the stage of a traced call or for a body, and runs its graph op by op, as it was traced."""
 
+    # The caller waits for it in any case, so it need not be queued.
+    size = 0
+
     def __init__(self, graph: Graph, device: Device, checker: _Checker, made: dict[Any, "_Stepwise"]) -> None:
         self.graph, self.device = graph, device
         self._checker, self._made = checker, made
@@ -128,7 +132,6 @@ class _Stepwise:
         # An output that the graph reads too may be masked there, and be an output only for the gradient's sake.
         read = {symbol for node in graph.nodes for symbol in node.inputs}
         self._final = [place for place, symbol in enumerate(graph.outputs) if symbol not in read]
-        self.size = 0
 
     def _run_node(self, node: Node, arrays: Sequence[Array]) -> Sequence[Array]:
         checker, call = self._checker, _call_at(node.site)
@@ -143,11 +146,13 @@ class _Stepwise:
         return outputs
 
     def executable(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        """As a stage."""
         outputs = self._replay(inputs)
         self._checker.refuse(outputs[place] for place in self._final)
         return outputs
 
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        """As a body."""
         outputs = self._replay(inputs)
         self._checker.refuse(outputs)
         return outputs

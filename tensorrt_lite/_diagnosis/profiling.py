@@ -9,13 +9,14 @@ from typing import Any, Self, TypeVar, final
 
 from tensorrt_lite._base.callsite import call_site
 from tensorrt_lite._base.locks import new_lock
+from tensorrt_lite._base.tracebacks import entry_point, entry_points
 from tensorrt_lite._diagnosis import chrome_trace
 from tensorrt_lite._diagnosis.recorder import OpRun, Recorder, read_gpu_times
 from tensorrt_lite._diagnosis.table import Row, format_table, rows_of
 from tensorrt_lite._runtime import manager, timeline
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, StateError
 
-# A record is an op, a span or a sample of memory. This many take some 200 MB, in memory and in the file.
+# A record is an op, a span or a sample of memory.
 MAX_RECORDS = 200_000
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -27,6 +28,7 @@ def _switch_to(recorder: Recorder | None) -> None:
     manager.follow_profile()
 
 
+@entry_points
 @final
 class Profile:
     """After its block, `str` gives the table that was printed, and `rows` all of its rows, the costliest first."""
@@ -147,7 +149,7 @@ class TraceRange:
             with TraceRange(name):
                 return await function(*args, **kwargs)
 
-        wrapper = awaited_in_range if inspect.iscoroutinefunction(function) else in_range
+        wrapper = awaited_in_range if inspect.iscoroutinefunction(function) else entry_point(in_range)
         return functools.update_wrapper(wrapper, function, updated=())  # type: ignore[return-value]
 
 

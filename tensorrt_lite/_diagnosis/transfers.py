@@ -9,6 +9,7 @@ from typing import Any, final
 from tensorrt_lite._base.callsite import CallSite, call_site
 from tensorrt_lite._base.shapes import count_bytes, describe
 from tensorrt_lite._base.suggest import choices
+from tensorrt_lite._base.tracebacks import entry_points
 from tensorrt_lite._compiler.graph import Graph, bodies_in
 from tensorrt_lite._control.branch import COND
 from tensorrt_lite._control.while_loop import WHILE, WHILE_BACK
@@ -51,11 +52,12 @@ def _copies(op: Op, inputs: Sequence[Value], params: Params, device: Device) -> 
         # A single number of the host's travels with the launch.
         if value.device is device or (value.device is None and value.data.size <= 1):
             continue
-        site, reader = None, op
+        site: CallSite | None = None
+        reader = op
         if op is CALL and value.device is not None:
             graph = params["stage"].graph
-            node = next(node for node in graph.nodes if graph.inputs[position] in node.inputs)
-            site, reader = node.site, node.op
+            readers = ((node.site, node.op) for node in graph.nodes if graph.inputs[position] in node.inputs)
+            site, reader = next(readers, (None, op))
         purpose = "" if reader in (COPY, CALL) else f" for {reader.name}"
         route = f"from {value.device or 'the host'} to {device}{purpose}"
         yield f"{describe(value)} ({count_bytes(value):,} bytes) is copied {route}", site
@@ -99,6 +101,7 @@ class _Guard:
             _logger.warning("transfer_guard: these lines waited or copied more than once:%s", "".join(lines))
 
 
+@entry_points
 @final
 class TransferGuard:
     def __init__(self, level: str) -> None:
