@@ -20,12 +20,17 @@ class CallSite(NamedTuple):
     callers: tuple["CallSite", ...] = ()
     # Whether this is the line of the op whose derivative is being computed, and not one that ran.
     is_derivative: bool = False
+    # The line as a saved function holds it. Its file may be gone, or be any file of this machine.
+    text: str | None = None
+
+    def source(self) -> str:
+        return linecache.getline(self.file, self.line).strip() if self.text is None else self.text
 
     def sentence(self) -> str:
         return f"{'It is part of the gradient of the op that' if self.is_derivative else 'The op'} was called at {self}"
 
     def __str__(self) -> str:
-        source = linecache.getline(self.file, self.line).strip()
+        source = self.source()
         return f"{self.file}:{self.line}" + (f": {source}" if source else "")
 
 

@@ -78,7 +78,7 @@ def name_variables(
     used = {variable._cell.serial: variable for variable in every if variable is not None}
     names: dict[int, str] = {}
     spoken_for: set[str] = set()
-    for path, variable in (*taken, *known):
+    for path, variable in (*known, *taken):
         if id(variable) not in names and path not in spoken_for:
             names[id(variable)] = path
             spoken_for.add(path)

@@ -10,7 +10,8 @@ from tensorrt_lite._base import tree
 from tensorrt_lite._core.dispatch import apply_placed
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
-from tensorrt_lite._ops.views import Origin, acts_as_scalar, as_array, as_view, origin_of, root_of, tie
+from tensorrt_lite._ops.gathering import SCATTER
+from tensorrt_lite._ops.views import Change, Origin, acts_as_scalar, as_array, as_view, origin_of, root_of, tie
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._tracing.arguments import Arguments
 from tensorrt_lite._tracing.convention import Bound
@@ -35,7 +36,9 @@ class View(NamedTuple):
         op, params, operands = self.origin.op, self.origin.params, [outputs[position] for position in self.operands]
         view = wrap(apply_placed(op, [parent._value, *operands], params, self.device)[0])
         if operands:
-            return tie(view, self.origin._replace(parent=parent, operands=tuple(operands)))
+            # The traced way back would write at the trace's positions, and not at this call's.
+            put = self.origin.put and (lambda _, new, at: Change(SCATTER, [new, *operands], at))
+            return tie(view, self.origin._replace(parent=parent, put=put, operands=tuple(operands)))
         # The parent may be a view in this call, and then NumPy might copy.
         return as_view(parent, view, op, params, self.origin.put)
 

@@ -1,0 +1,1 @@
+"""`save_function` and `load_function`. docs/saved-functions.md describes the format."""

@@ -1,0 +1,217 @@
+"""`load_function`."""
+
+import operator
+import os
+from collections.abc import Sequence
+from typing import Any, final
+
+from tensorrt_lite._base.shapes import Shaped
+from tensorrt_lite._compiler.graph import Symbol
+from tensorrt_lite._core.cell import Cell
+from tensorrt_lite._core.context import resolve_device
+from tensorrt_lite._core.eager import EAGER
+from tensorrt_lite._core.scope import Override, current_scope
+from tensorrt_lite._core.tensor import Tensor, wrap
+from tensorrt_lite._core.value import Value
+from tensorrt_lite._ops.variable import Variable, new_cell
+from tensorrt_lite._ops.views import as_array
+from tensorrt_lite._runtime.backend import HostArray
+from tensorrt_lite._runtime.device import Device, transfer
+from tensorrt_lite._saving import container
+from tensorrt_lite._saving.control_rules import GENERATOR_STATE
+from tensorrt_lite._saving.fields import flag, inside, items, need, need_alike, pick, read_spec, record, tagged, text
+from tensorrt_lite._saving.graph_reader import GraphReader, printable, read_stacks
+from tensorrt_lite._saving.literals import read_literal, read_nest
+from tensorrt_lite._saving.result_reader import ResultReader
+from tensorrt_lite._tracing.convention import Convention, Fixed, TensorInput
+from tensorrt_lite._tracing.floats import FloatLog
+from tensorrt_lite._tracing.program import Program
+from tensorrt_lite._tracing.recording import InputSource
+from tensorrt_lite._tracing.routine import Routine
+from tensorrt_lite._tracing.runner import Runner
+from tensorrt_lite.errors import ArgumentTypeError, FormatError, PlacementError
+
+_PARTS = (
+    *("name", "files", "frames", "stacks", "graphs", "state", "tensors", "arguments", "floats", "inputs"),
+    *("writes", "scalars", "updates", "views", "results", "arrays_with_no_axes"),
+)
+_UNARY = (operator.neg, operator.pos, operator.abs, operator.truth)
+_BINARY = (
+    *(operator.add, operator.sub, operator.mul, operator.truediv, operator.floordiv, operator.mod, operator.pow),
+    *(operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne),
+)
+_FLOAT_STEPS: dict[str, Any] = {function.__name__: function for function in (*_UNARY, *_BINARY)}
+
+
+def as_path(caller: str, path: Any) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentTypeError(f"{caller}: expected a path as the first argument, got {type(path).__name__}.")
+    return os.fsdecode(path)
+
+
+def load_function(path: str | os.PathLike[str], *, device: str | Device | None = None) -> Program:
+    """The program that `save_function` wrote, with variables of its own. All of the file is checked first.
+
+    It runs on `device`, which by default is where a new tensor would lie, wherever it ran when it was saved.
+    """
+    path, scope = as_path("load_function", path), current_scope()
+    home = resolve_device(device) or scope.device or scope.settings.device
+    try:
+        document, arrays = container.read_file(path)
+        with Override(interpreter=EAGER):
+            reader = Reader(arrays, home)
+            program = reader.program(document)
+    except FormatError as error:
+        raise FormatError(f"load_function: cannot load {path!r}: {error}.") from None
+    for op in reader.graphs.user_ops:
+        if "cpu" not in op.by_kind and home.kind not in op.by_kind:
+            raise PlacementError(
+                f"load_function: {program.name} would run on {home}, but {op.name} has a kernel for GPUs only. "
+                "Pass device='gpu', or give the op cpu=."
+            )
+    return program
+
+
+@final
+class Reader:
+    """Makes a program of a document, of which it trusts nothing."""
+
+    def __init__(self, arrays: Sequence[HostArray], device: Device) -> None:
+        self._arrays = arrays
+        self._device = device
+        self._placed: set[int] = set()
+        self._cells: list[Cell] = []
+        self._variables: dict[Cell, Variable] = {}
+        self._names: dict[str, Variable] = {}
+
+    def program(self, document: Any) -> Program:
+        part = dict(zip(_PARTS, record(document, *_PARTS), strict=True))
+        with inside("debug info"):
+            name, stacks = printable(part["name"]), read_stacks(part["files"], part["frames"], part["stacks"])
+        self.graphs = GraphReader(self._arrays, stacks, self._device)
+        graph = self.graphs.read(part["graphs"])
+        with inside("state"):
+            self._cells = list(map(self._cell, items(part["state"])))
+            held = list(map(self._tensor, items(part["tensors"])))
+        with inside("arguments"):
+            convention = self._convention(*record(part["arguments"], "names", "nest"))
+        with inside("floats"):
+            log = _read_floats(*record(part["floats"], "arguments", "steps", "guards"))
+            need(len(log.arguments()) == convention.leaves.count(float), "expected one for each float argument")
+        handles = [*(convention.leaves[place] for place in convention.tensor_places), *held]
+        with inside("inputs"):
+            pairs = zip(items(part["inputs"], len(graph.inputs)), graph.inputs, strict=True)
+            sources = [self._source(source, symbol, handles, log) for source, symbol in pairs]
+        with inside("updates"):
+            updated = [pick(self._cells, number, "states") for number in items(part["updates"])]
+            need(len(set(updated)) == len(updated) <= len(graph.outputs), "each needs a state and an output of its own")
+            outputs = graph.outputs[: len(graph.outputs) - len(updated)]
+            need_alike("new values", graph.outputs[len(outputs) :], updated)
+        with inside("writes"):
+            writes = [_read_write(write, handles, outputs) for write in items(part["writes"])]
+            scalars = [_read_scalar(pair, handles) for pair in items(part["scalars"])]
+        with inside("results"):
+            pools = {"tensor": handles, "output": outputs, "number": log.numbers}
+            reader = ResultReader(pools | {"container": convention.container_types}, self.graphs, self._device)
+            results = reader.read(
+                part["views"], part["results"], part["arrays_with_no_axes"], self._arrays, self._variable
+            )
+        routine = Routine(Runner(graph), sources, log, results, writes, updated, scalars)
+        return Program(name, routine, convention, held, None, list(self._names.items()))
+
+    def _value(self, number: Any) -> Tensor:
+        array = pick(self._arrays, number, "arrays")
+        # Or a small file could ask for any amount of a GPU's memory.
+        need(number not in self._placed, "two tensors have one array")
+        self._placed.add(number)
+        return wrap(Value(transfer(array, None, self._device), self._device))
+
+    def _cell(self, thing: Any) -> Cell:
+        kind, payload = tagged(thing, ("variable", "generator"))
+        if kind == "generator":
+            state = self._value(payload)
+            need_alike("generators' states", [state], [GENERATOR_STATE])
+            return new_cell(state, None, trainable=False)
+        name, number, trainable = items(payload, 3)
+        variable = Variable(self._value(number), flag(trainable), device=self._device)
+        self._variables[variable._cell] = variable
+        if name is not None:
+            need(self._names.setdefault(text(name), variable) is variable, "two variables have one name")
+        return variable._cell
+
+    def _variable(self, number: Any) -> Variable:
+        cell = pick(self._cells, number, "states")
+        need(cell in self._variables, "expected a variable, got a generator")
+        return self._variables[cell]
+
+    def _tensor(self, thing: Any) -> Tensor:
+        number, is_scalar = items(thing, 2)
+        return self._value(number) if flag(is_scalar) else as_array(self._value(number))
+
+    def _convention(self, names: Any, nest: Any) -> Convention:
+        readers = {
+            "tensor": lambda spec: TensorInput(*read_spec(spec), self._device),
+            "float": lambda _: float,
+            "variable": lambda number: Fixed(self._variable(number)),
+            "constant": lambda literal: Fixed(read_literal(literal)),
+        }
+        leaves, structure = read_nest(nest, readers)
+        is_call = structure and structure[0] is tuple and [part and part[0] for part in structure[2]] == [tuple, dict]
+        need(is_call, "expected a tuple of positional arguments and a dict of keywords")
+        assert structure is not None
+        positional, keywords = structure[2]
+        need(all(type(key) is str for key in keywords[1][0]), "a keyword is not a string")
+        return Convention(structure, leaves, list(map(printable, items(names, len(positional[2])))))
+
+    def _source(self, thing: Any, symbol: Symbol, handles: Sequence[Shaped], log: FloatLog) -> InputSource:
+        kind, number = tagged(thing, ("tensor", "state", "number"))
+        if kind == "tensor":
+            need_alike("inputs", [symbol], [pick(handles, number, "tensors")])
+            return "handle", number
+        if kind == "state":
+            cell = pick(self._cells, number, "states")
+            need_alike("inputs", [symbol], [cell])
+            symbol.device = cell.device
+            return "cell", cell
+        need(type(pick(log.numbers, number, "numbers")) is float and not symbol.shape, "expected a float with no axes")
+        # A GPU takes it by value.
+        symbol.device = None
+        return "number", (number, symbol.dtype)
+
+
+def _read_write(write: Any, handles: Sequence[Shaped], outputs: Sequence[Symbol]) -> tuple[int, int]:
+    place, position = items(write, 2)
+    need_alike("new values", [pick(outputs, position, "outputs")], [pick(handles, place, "tensors")])
+    return place, position
+
+
+def _read_scalar(pair: Any, handles: Sequence[Shaped]) -> tuple[int, bool]:
+    place, is_scalar = items(pair, 2)
+    need(not pick(handles, place, "tensors").shape, "a tensor with axes is said to have none")
+    return place, flag(is_scalar)
+
+
+def _read_floats(arguments: Any, steps: Any, guards: Any) -> FloatLog:
+    """The steps are taken again, which gives the numbers that the guards compare with."""
+    log = FloatLog(list(map(read_literal, items(arguments))), None)
+    need(all(type(number) is float for number in log.numbers), "an argument is not a float")
+    for step in items(steps):
+        name, payload = tagged(step, ("constant", *_FLOAT_STEPS))
+        if name == "constant":
+            need(type(number := read_literal(payload)) in (float, int, bool), "a constant is not a real number")
+            log.place_of(number)
+            continue
+        function = _FLOAT_STEPS[name]
+        operands = [pick(log.numbers, place, "numbers") for place in items(payload, 1 if function in _UNARY else 2)]
+        # Among integers alone, a power could take for ever.
+        kinds = set(map(type, operands))
+        need(float in kinds and complex not in kinds, f"{name} should have a float among real operands")
+        try:
+            log.numbers.append(function(*operands))
+        except ArithmeticError as error:
+            raise FormatError(f"{name} raises {type(error).__name__}") from None
+        log.steps.append((function, tuple(payload)))
+    for place in items(guards):
+        pick(log.numbers, place, "numbers")
+        log.guarded.add(place)
+    return log

@@ -1,0 +1,81 @@
+"""What a loaded function returns, and the views among that."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, final
+
+from tensorrt_lite._base.shapes import Spec
+from tensorrt_lite._compiler.graph import Symbol
+from tensorrt_lite._core.op import REGISTRY
+from tensorrt_lite._ops import shaping
+from tensorrt_lite._ops.views import Change, Origin, Put
+from tensorrt_lite._runtime.backend import HostArray
+from tensorrt_lite._runtime.device import Device
+from tensorrt_lite._saving.fields import MAX_NEST_DEPTH, choice, flag, items, need, pick, record, tagged, within
+from tensorrt_lite._saving.graph_reader import GraphReader
+from tensorrt_lite._saving.literals import read_literal, read_nest
+from tensorrt_lite._saving.validation import checked_outputs, find_op
+from tensorrt_lite._tracing.results import Results, Source, View
+
+MAX_VIEW_DEPTH = 2 * MAX_NEST_DEPTH
+
+
+def _put_part(part: str) -> Put:
+    return lambda _, new, __: Change(REGISTRY["update_part"], [new], {"part": part})
+
+
+# The ops that take views, each with how a write travels back, if one can.
+_PUTS: dict[str, Put | None] = {
+    "reshape": shaping._put_reshaped,
+    "permute_dims": shaping._put_permuted,
+    "slice": lambda _, new, params: Change(shaping.UPDATE, [new], params),
+    # Each call adds its positions.
+    "gather": lambda _, new, params: Change(REGISTRY["scatter"], [new], params),
+    "real": _put_part("real"),
+    "imag": _put_part("imag"),
+    "broadcast_to": None,
+    "diagonal": None,
+}
+
+
+@final
+class ResultReader:
+    """`pools` holds what a result may be, by its tag: "tensor", "output", "number" and "container"."""
+
+    def __init__(self, pools: dict[str, Sequence[Any]], graphs: GraphReader, device: Device) -> None:
+        self._taken: list[Spec] = []
+        self._depths: list[int] = []
+        self._pools = pools | {"view": self._taken}
+        self._graphs = graphs
+        self._device = device
+
+    def read(
+        self, views: Any, nest: Any, with_no_axes: Any, arrays: Sequence[HostArray], variable: Callable[[Any], Any]
+    ) -> Results:
+        taken = list(map(self._view, items(views)))
+        readers: dict[str, Callable[[Any], Source]] = {
+            "constant": lambda literal: ("object", read_literal(literal)),
+            "variable": lambda number: ("object", variable(number)),
+            "array": lambda number: ("array", pick(arrays, number, "arrays")),
+        }
+        readers |= {tag: functools.partial(self._source, tag) for tag in self._pools}
+        sources, structure = read_nest(nest, readers)
+        for position in items(with_no_axes):
+            need(not pick(self._pools["output"], position, "outputs").shape, "an output with axes is said to have none")
+        return Results(structure, sources, taken, with_no_axes, [])
+
+    def _source(self, tag: str, number: Any) -> Source:
+        pick(self._pools[tag], number, f"{tag}s")
+        return "handle" if tag == "tensor" else tag, number
+
+    def _view(self, view: Any) -> View:
+        of, name, positions, params, writable = record(view, "of", "op", "operands", "params", "writable")
+        tag, number = tagged(of, ("tensor", "output", "view"))
+        parent, op, params = self._source(tag, number), find_op(choice(name, _PUTS)), self._graphs.params(params)
+        operands: list[Any] = [pick(self._pools["output"], position, "outputs") for position in items(positions)]
+        self._taken += checked_outputs(op, [Symbol(self._pools[tag][number], None), *operands], params)
+        self._depths.append(1 + (self._depths[number] if tag == "view" else 0))
+        within("the depth of views of views", self._depths[-1], MAX_VIEW_DEPTH)
+        need(not flag(writable) or _PUTS[name], f"the result of {name} cannot be written to")
+        origin = Origin(None, op, params, _PUTS[name] if writable else None, None)  # type: ignore[arg-type]
+        return View(parent, positions, origin, self._device)

@@ -1,0 +1,167 @@
+"""`save_function`."""
+
+import os
+from collections.abc import Iterator
+from typing import Any, final
+
+from tensorrt_lite._core.cell import Cell, Locked
+from tensorrt_lite._core.dispatch import to_value
+from tensorrt_lite._core.eager import EAGER
+from tensorrt_lite._core.scope import Override
+from tensorrt_lite._core.tensor import Tensor, wrap
+from tensorrt_lite._core.value import Value
+from tensorrt_lite._ops.variable import Variable
+from tensorrt_lite._ops.views import acts_as_scalar
+from tensorrt_lite._runtime import manager
+from tensorrt_lite._saving import container
+from tensorrt_lite._saving.fields import MAX_TEXT, write_spec
+from tensorrt_lite._saving.graph_writer import GraphWriter
+from tensorrt_lite._saving.literals import cannot_save, write_literal, write_nest
+from tensorrt_lite._saving.reading import Reader, as_path
+from tensorrt_lite._tracing.convention import TensorInput
+from tensorrt_lite._tracing.program import Program
+from tensorrt_lite._tracing.results import View
+from tensorrt_lite.errors import ArgumentTypeError, FormatError
+
+
+def save_function(path: str | os.PathLike[str], program: Program) -> None:
+    """Write `program` to one file, with its variables as they are now. A failure leaves an earlier file whole."""
+    path = as_path("save_function", path)
+    if not isinstance(program, Program):
+        raise ArgumentTypeError(
+            f"save_function: expected a Program, got {type(program).__name__}. Pass function(f).lower(*args)."
+        )
+    program._check_can_run()
+    try:
+        with Override(interpreter=EAGER):
+            writer = _Writer(program)
+            document = writer.document()
+            # What would not load is better refused now, while the source is at hand.
+            Reader(writer.graphs.arrays, manager.cpu(0)).program(document)
+        content = container.pack(document, writer.graphs.arrays)
+    except FormatError as error:
+        raise FormatError(f"save_function: {program.name} does not fit in a file: {error}.") from None
+    container.replace_file(path, content)
+
+
+@final
+class _Writer:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._routine, self._convention = program._routine, program._convention
+        self._arguments = len(self._convention.tensor_places)
+        self.graphs = GraphWriter()
+        # The tensors that the function holds, by their ids. Those that it reaches and does not use are left out.
+        self._tensors: dict[int, tuple[int, Tensor]] = {}
+        self._names = {variable._cell: name for name, variable in program.variables.items()}
+        cells = sorted({*self._names, *self._routine.cells}, key=lambda cell: cell.serial)
+        self._cells = {cell: number for number, cell in enumerate(cells)}
+
+    def document(self) -> dict[str, Any]:
+        routine, results = self._routine, self._routine.results
+        self._check_stands_alone()
+        self.graphs.graph(routine.runner.graph)
+        with Locked(self._cells):
+            snapshots = [cell.snapshot() for cell in self._cells]
+        document = {
+            "name": str(self._program.name)[:MAX_TEXT],
+            "arguments": self._signature(),
+            "floats": self._floats(),
+            "state": list(map(self._state, self._cells, snapshots)),
+            "inputs": [self._input(*source) for source in routine.sources],
+            "writes": [[self._handle(place), position] for place, position in routine.writes],
+            "scalars": [[place, is_scalar] for place, is_scalar in routine.scalars if place < self._arguments],
+            "updates": [self._cells[cell] for cell in routine.written_cells],
+            "views": list(map(self._view, results.views)),
+            "results": write_nest(results.structure, (self._result(*source) for source in results.sources)),
+            "arrays_with_no_axes": list(results.arrays_with_no_axes),
+        }
+        tensors = [[self._array(x._value), acts_as_scalar(x)] for _, x in self._tensors.values()]
+        return document | {"tensors": tensors} | self.graphs.tables()
+
+    def _check_stands_alone(self) -> None:
+        routine, name, held = self._routine, self._program.name, self._program._held
+        for place, first in enumerate(self._program._aliases):
+            if first != place and first < self._arguments:
+                path = self._convention.paths[self._convention.tensor_places[first]]
+                raise cannot_save(
+                    f"{name} was lowered with a tensor as {path} that is also another argument, or is reached by "
+                    "name. Lower it with a tensor of its own for each argument."
+                )
+        if routine.results.changed_containers:
+            raise cannot_save(f"{name} changes a list, dict or dataclass that it is given. Return a new one instead.")
+        if routine.identities:
+            raise cannot_save(
+                f"{name} writes to a tensor that it reaches by name, and that is a view or has views. Pass that "
+                "tensor as an argument, or make it a Variable."
+            )
+        for place, value, _ in routine.seen_values:
+            if held[place - self._arguments]._value is not value or place in dict(routine.writes):
+                raise cannot_save(f"{name} has read the numbers of a tensor in Python, and that tensor changes.")
+
+    def _array(self, value: Value) -> int:
+        return self.graphs.array(wrap(value).numpy())
+
+    def _state(self, cell: Cell, value: Value) -> list[Any]:
+        if cell.device is None:
+            return ["generator", self._array(value)]
+        name = self._names.get(cell)
+        return ["variable", [name and name[-MAX_TEXT:], self._array(value), cell.trainable]]
+
+    def _held(self, tensor: Tensor) -> int:
+        return self._arguments + self._tensors.setdefault(id(tensor), (len(self._tensors), tensor))[0]
+
+    def _handle(self, place: int) -> int:
+        return place if place < self._arguments else self._held(self._program._held[place - self._arguments])
+
+    def _signature(self) -> dict[str, Any]:
+        convention = self._convention
+        skipped = len(convention.receiver)
+        leaves: Iterator[Any] = map(self._argument, convention.leaves[skipped:], convention.paths[skipped:])
+        (_, _, positional), keywords = convention.structure[2]
+        nest = write_nest((tuple, None, ((tuple, None, positional[skipped:]), keywords)), leaves)
+        return {"names": convention.names[skipped:], "nest": nest}
+
+    def _argument(self, leaf: Any, path: str) -> list[Any]:
+        if type(leaf) is TensorInput:
+            return ["tensor", write_spec(leaf)]
+        return ["float", None] if leaf is float else self._object(leaf.value, f"the argument {path}")
+
+    def _object(self, thing: Any, where: str) -> list[Any]:
+        if type(thing) is Variable:
+            return ["variable", self._cells[thing._cell]]
+        return ["constant", write_literal(thing, where)]
+
+    def _floats(self) -> dict[str, Any]:
+        log = self._routine.floats
+        arguments = [write_literal(number, "a float") for number in log.arguments()]
+        steps = [
+            ["constant", write_literal(number, "a number")] if function is None else [function.__name__, list(places)]
+            for number, (function, places) in zip(log.numbers[len(arguments) :], log.steps, strict=True)
+        ]
+        return {"arguments": arguments, "steps": steps, "guards": sorted(log.guarded)}
+
+    def _input(self, kind: str, source: Any) -> list[Any]:
+        if kind == "cell":
+            return ["state", self._cells[source]]
+        if kind == "number":
+            return ["number", source[0]]
+        return ["tensor", self._handle(source) if kind == "handle" else self._held(wrap(source))]
+
+    def _result(self, kind: str, source: Any) -> list[Any]:
+        if kind == "object":
+            return self._object(source, "a result")
+        if kind == "array":
+            return ["array", self._array(to_value(source))]
+        if kind == "argument":
+            return ["tensor", self._convention.tensor_places.index(source)]
+        return ["tensor", self._handle(source)] if kind == "handle" else [kind, source]
+
+    def _view(self, view: View) -> dict[str, Any]:
+        return {
+            "of": self._result(*view.parent),
+            "op": view.origin.op.name,
+            "operands": list(view.operands),
+            "params": self.graphs.params(view.origin.params),
+            "writable": view.origin.put is not None,
+        }
