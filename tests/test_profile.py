@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import linecache
 import threading
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -285,3 +286,22 @@ def test_a_forked_child_leaves_the_profile_to_its_parent(path):
     """)
     assert (result.returncode, result.stdout.count("total ms")) == (0, 1), result.stderr
     assert [event["name"] for event in Trace(path).find("op")] == ["full", "sin"]
+
+
+def test_a_loaded_function_is_reported_by_its_saved_lines_and_not_by_the_files_it_names(path, caplog):
+    script, saved, namespace = path.with_name("model.py"), path.with_name("model"), {"rt": rt}
+    script.write_text("def f(x): return rt.sum(rt.log(rt.linalg.inv(x)))\n")
+    exec(compile(script.read_text(), str(script), "exec"), namespace)
+    x = rt.asarray([[2.0, -1], [-1, 2]])
+    rt.save_function(saved, rt.function(namespace["f"]).lower(x))
+    script.write_text("something else\n")
+    linecache.clearcache()
+    loaded = rt.load_function(saved)
+    with rt.profile(path) as profile, rt.transfer_guard("log"):
+        rt.jvp(rt.vmap(loaded), (x[None],), (x[None],))
+        loaded(x)
+    with pytest.raises(rt.errors.NumericsError, match=r"log made nan(.|\n)*model\.py:1: def f"), rt.check_numerics():
+        loaded(-x)
+    for text in (path.read_text(), caplog.messages[-1]):
+        assert "def f(x)" in text
+    assert "something else" not in path.read_text() + caplog.text + str(profile)

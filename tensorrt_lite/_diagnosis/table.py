@@ -1,6 +1,5 @@
 """The costliest ops of a profile, by source line."""
 
-import linecache
 import os
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -21,24 +20,24 @@ class Row(NamedTuple):
     mean: float
     file: str
     line: int
+    source: str
     is_gradient: bool
 
 
 def rows_of(runs: Iterable[OpRun]) -> list[Row]:
-    groups: dict[tuple[str, str, str, int, bool], list[int]] = {}
+    groups: dict[tuple[str, str, str, int, bool], list[OpRun]] = {}
     for run in runs:
         key = run.name, str(run.device), run.site.file, run.site.line, run.site.is_derivative
-        groups.setdefault(key, []).append(run.cost)
-    rows = [
-        Row(op, device, len(costs), sum(costs) / 1e9, sum(costs) / 1e9 / len(costs), file, line, is_gradient)
-        for (op, device, file, line, is_gradient), costs in groups.items()
-    ]
+        groups.setdefault(key, []).append(run)
+    rows = []
+    for (op, device, file, line, is_gradient), group in groups.items():
+        total, source = sum(run.cost for run in group) / 1e9, group[0].site.source()
+        rows.append(Row(op, device, len(group), total, total / len(group), file, line, source, is_gradient))
     return sorted(rows, key=lambda row: -row.total)
 
 
 def _cells(row: Row) -> list[str]:
-    source = linecache.getline(row.file, row.line).strip()
-    source = source if len(source) <= MAX_SOURCE_SHOWN else f"{source[: MAX_SOURCE_SHOWN - 3]}..."
+    source = row.source if len(row.source) <= MAX_SOURCE_SHOWN else f"{row.source[: MAX_SOURCE_SHOWN - 3]}..."
     times = [f"{row.calls:,}", f"{row.total * 1e3:,.3f}", f"{row.mean * 1e6:,.1f}"]
     name = f"{row.op} (gradient)" if row.is_gradient else row.op
     return [*times, row.device, name, f"{os.path.basename(row.file)}:{row.line}  {source}"]

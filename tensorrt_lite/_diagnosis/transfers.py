@@ -67,7 +67,7 @@ def _copies(op: Op, inputs: Sequence[Value], params: Params, device: Device) -> 
 class _Guard:
     def __init__(self, level: str) -> None:
         self._level = level
-        self._counts: Counter[tuple[str, int]] = Counter()
+        self._counts: Counter[CallSite] = Counter()
         # The id of the value that is about to be read, and how.
         self._exit = (0, "")
 
@@ -91,12 +91,13 @@ class _Guard:
             error = TransferError(f"{message}\nMove it out of the block, or into a transfer_guard('allow') block.")
             error.__dict__["names_its_line"] = True
             raise error
-        self._counts[site.file, site.line] += 1
-        if self._counts[site.file, site.line] == 1:
+        line = CallSite(site.file, site.line, text=site.text)
+        self._counts[line] += 1
+        if self._counts[line] == 1:
             _logger.warning("%s", message)
 
     def log_repeats(self) -> None:
-        lines = [f"\n{count:>8,}  {CallSite(*line)}" for line, count in self._counts.most_common() if count > 1]
+        lines = [f"\n{count:>8,}  {line}" for line, count in self._counts.most_common() if count > 1]
         if lines:
             _logger.warning("transfer_guard: these lines waited or copied more than once:%s", "".join(lines))
 
