@@ -118,9 +118,10 @@ def test_files_that_it_names_are_never_read(path, monkeypatch):
     loaded = rt.load_function(save(path, lambda x, at: x[at], drawn(2), np.array([0])))
     asked = []
     monkeypatch.setattr(linecache, "getlines", lambda file, *_: asked.append(file) or [])
-    sites = [site for node in loaded.graph.nodes for site in (node.site, *node.site.callers)]
-    assert "lambda x, at: x[at]" in list(map(str, sites))[0] and len(sites) > 2
-    str(loaded.graph)
+    site = loaded._routine.runner.graph.nodes[0].site
+    assert "lambda x, at: x[at]" in str(site) and len(list(map(str, site.callers))) > 2
+    with pytest.raises(IndexError, match=r"lambda x, at: x\[at\]"):
+        loaded(drawn(2), np.array([2])).numpy()
     rt.save_function(path, loaded)
     assert not asked
 
@@ -178,7 +179,7 @@ def test_writes_travel_through_the_views_that_it_returns(path):
 
 def test_only_the_tensors_that_it_uses_are_stored(path):
     tensors = {"used": drawn(2), "idle": drawn(1000)}
-    save(path, lambda: [tensors[key] for key in tensors][0] + 1)
+    save(path, lambda: min(tensors.values(), key=len) + 1)
     assert sum(array.size for array in opened(path)[1]) == 3
 
 
