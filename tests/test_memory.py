@@ -1,6 +1,7 @@
 """What is kept, copied and overwritten. The tests count bytes and buffers, and never time."""
 
 import gc
+import sys
 import threading
 import tracemalloc
 
@@ -10,6 +11,7 @@ import pytest
 import tensorrt_lite as rt
 from tensorrt_lite._base.layout import Layout
 from tensorrt_lite._core import overwriting
+from tensorrt_lite._ops import indexing
 from tests.behaviour.test_indexing import random_slice
 from tests.behaviour.test_views import play
 from tests.support import assert_close, assert_equal
@@ -203,17 +205,62 @@ def test_a_layout_is_found_as_a_window_or_not_at_all():
     assert found > 300
 
 
-def test_threads_that_write_to_parts_of_one_tensor_lose_nothing():
-    x = rt.zeros((8, 2000))
+def test_a_few_elements_of_a_large_view_are_reached_without_a_copy_of_it(mode, monkeypatch):
+    sizes = []
+    for op in (rt._core.op.REGISTRY["update_slice"], rt._core.op.REGISTRY["add_to_slice"]):
+        monkeypatch.setattr(op, "overwrite", lambda xp, x, new, window: sizes.append(new.size))
+
+    def loss(x):
+        u = x * 1
+        for i in range(3):
+            u[[i, i + 9], 1:] = 2 * x[[i, i + 20], :-1]
+        return u.sum()
+
+    assert rt.grad(loss)(rt.zeros((ROWS, COLUMNS)))[[0, 9, 20, 30], 5].tolist() == [2, 0, 3, 1]
+    assert not sizes
+
+
+def test_elements_that_are_named_on_every_axis_are_those_that_numpy_picks(mode, reuse_everything, monkeypatch):
+    monkeypatch.setattr(indexing, "_SPARSE", 1)
+    start = np.arange(360.0).reshape(4, 5, 3, 6)
+    for seed in range(120):
+        random, key = np.random.default_rng(seed), []
+        for length in start.shape:
+            kinds = [random_slice(random, length), -2, random.integers(-length, length, [2, (2, 1)][seed % 2])]
+            key += [None] * (random.random() < 0.2) + [kinds[random.integers(3)]]
+        key, expected, x = tuple(key), start.copy(), rt.asarray(start)
+        assert_equal(x[key], start[key])
+        new = random.random(start[key].shape)
+        for target in (expected, x):
+            target[key] = new
+            np.add.at(target, key, new)
+        assert_close(x, expected)
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        lambda x, row: (x, row),
+        lambda x, row: (x, ([row], slice(None, None, -1))),
+        lambda x, row: (x.reshape(-1), np.arange(2000) + 2000 * row),
+        lambda x, row: (x, np.arange(4) == row),
+    ],
+    ids=["row", "list and slice", "reshaped", "mask"],
+)
+def test_threads_that_write_to_parts_of_one_tensor_lose_nothing(place, request):
+    x, interval = rt.zeros((4, 2000)), sys.getswitchinterval()
+    request.addfinalizer(lambda: sys.setswitchinterval(interval))
+    sys.setswitchinterval(1e-5)
 
     def count(row):
-        for _ in range(200):
-            x[row] += 1
+        for _ in range(100):
+            target, key = place(x, row)
+            target[key] = x[row, 0] + 1
 
-    threads = [threading.Thread(target=count, args=(row,)) for row in range(8)]
+    threads = [threading.Thread(target=count, args=(row,)) for row in range(4)]
     for step in (threading.Thread.start, threading.Thread.join):
         list(map(step, threads))
-    assert (x == 200).all()
+    assert (x == 100).all()
 
 
 def peak_bytes(call):

@@ -1,5 +1,6 @@
 """NumPy's indexing, composed of windows, reshapes, gathers and scatters."""
 
+import math
 from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
@@ -8,6 +9,7 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.layout import Layout, Window
 from tensorrt_lite._base.shapes import Shape, as_axis, broadcast, check_broadcasts_to, describe, replace_axis
+from tensorrt_lite._core import overwriting
 from tensorrt_lite._core.dispatch import apply, as_tensor, to_value
 from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._core.scope import Override, current_scope
@@ -31,9 +33,14 @@ from tensorrt_lite._ops.views import (
     prepare_write,
     root_of,
     tie,
+    up_to_date,
     write,
+    write_lock,
 )
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, Error, IndexingError, ShapeError
+
+# An element that is named on every axis costs about as much as copying this many.
+_SPARSE = 32
 
 
 class _Selection(NamedTuple):
@@ -193,12 +200,41 @@ def _view_at(x: Tensor, axis: int, indices: list[Tensor]) -> Tensor:
     def put(shape: Shape, new: Value, params: Params) -> Change:
         return Change(SCATTER, [new, *positions], params)
 
-    return tie(apply(GATHER, x, *indices, axis=axis), Origin(x, GATHER, {"axis": axis}, put, layout, positions))
+    origin = Origin(x, GATHER, {"axis": axis}, put, layout, positions)
+    return up_to_date(x, lambda: tie(apply(GATHER, x, *indices, axis=axis), origin))
+
+
+def _picking(x: Tensor, selection: _Selection) -> tuple[Tensor, int, list[Tensor]]:
+    """The tensor, axis and indices of a gather or scatter.
+
+    A few elements of a large view are named in `x` itself. By way of the view, each write and each gradient would
+    cost as much as all of it.
+    """
+    window, lengths, indices, axes, start, _ = selection
+    others = [axis for axis in range(len(lengths)) if axis not in axes]
+    picks, size = _index_shape(indices), math.prod(lengths)
+    is_plain = lengths == x.shape and axes == list(range(start, start + len(axes)))
+    is_few = 0 < _SPARSE * math.prod(picks) <= math.prod(lengths[axis] for axis in axes)
+    if is_plain or not is_few or size <= overwriting.MIN_REUSED_SIZE or 1 in [lengths[axis] for axis in axes]:
+        return *_basic_view(x, selection), indices
+    rank, after = len(others) + len(picks), (1,) * (len(others) - start)
+    # The window and `lengths` differ only in axes of length 1.
+    longer, named = (axis for axis, length in enumerate(lengths) if length != 1), []
+    for first, count, step in window:
+        axis = None if count == 1 else next(longer)
+        if axis in axes:
+            index = indices[axes.index(axis)]
+            named.append(apply(RESHAPE, index, shape=(1,) * (rank - index.ndim - len(after)) + index.shape + after))
+        else:
+            place = 0 if axis is None else others.index(axis)
+            shape = () if axis is None else replace_axis((1,) * rank, place + len(picks) * (place >= start), count)
+            named.append(as_tensor((first + step * np.arange(count)).reshape(shape)))
+    return x, 0, named
 
 
 def _gather(x: Tensor, selection: _Selection) -> Tensor:
-    view, axis = _basic_view(x, selection)
-    return apply(GATHER, view, *selection.indices, axis=axis)
+    view, axis, indices = _picking(x, selection)
+    return apply(GATHER, view, *indices, axis=axis)
 
 
 def _for_writing(new: TensorLike, dtype: DType) -> Tensor:
@@ -216,7 +252,8 @@ def setitem(x: Tensor, key: Any, new: TensorLike) -> None:
         if mask is not None and _is_mask(mask) and mask.shape == x.shape[: mask.ndim]:
             # No shape depends on the mask, so there is no need to wait for it.
             spread = apply(RESHAPE, mask, shape=mask.shape + (1,) * (x.ndim - mask.ndim))
-            write(x, where(spread, apply(RESHAPE, source, shape=()), x)._value)
+            with write_lock(x):
+                write(x, where(spread, apply(RESHAPE, source, shape=()), x)._value)
             return
         _put(x, key, source, SCATTER)
 
@@ -234,9 +271,9 @@ def _fitted(source: Tensor, shape: Shape, name: str) -> Tensor:
 def _put(x: Tensor, key: Any, source: Tensor, op: Op) -> None:
     selection, name = _select(x, key), "setitem" if op is SCATTER else op.name
     if selection.indices:
-        view, axis = _basic_view(x, selection)
-        new = _fitted(source, selected_shape(view.shape, selection.indices, axis), name)
-        modify(view, Change(op, [new._value, *[index._value for index in selection.indices]], {"axis": axis}))
+        view, axis, indices = _picking(x, selection)
+        new = _fitted(source, selected_shape(view.shape, indices, axis), name)
+        modify(view, Change(op, [new._value, *[index._value for index in indices]], {"axis": axis}))
         return
     new, window = _fitted(source, selection.shape, name), selection.window
     if root_of(new) is root_of(x):

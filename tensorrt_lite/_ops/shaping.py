@@ -29,13 +29,13 @@ from tensorrt_lite._core.overwriting import Overwriting, Patch
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.logic import cast
-from tensorrt_lite._ops.views import COMPACT, Change, Put, as_view, detached, origin_of
+from tensorrt_lite._ops.views import COMPACT, Change, Put, as_view, detached, origin_of, up_to_date
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite.errors import ArgumentError, ShapeError
 
 
 def _take_view(x: Tensor, op: Op, put: Put | None, **params: Any) -> Tensor:
-    return as_view(x, apply(op, x, **params), op, params, put)
+    return up_to_date(x, lambda: as_view(x, apply(op, x, **params), op, params, put))
 
 
 RESHAPE: Op = Op(
@@ -265,10 +265,12 @@ def read_window(x: Tensor, window: Window) -> Tensor:
     return wrap(detached(apply(SLICE, x, window=window)._value, x))
 
 
+def _put_window(shape: Shape, new: Value, params: Params) -> Change:
+    return Change(UPDATE, [new], params)
+
+
 def take_window(x: Tensor, window: Window) -> Tensor:
-    return as_view(
-        x, read_window(x, window), SLICE, {"window": window}, lambda _, new, params: Change(UPDATE, [new], params)
-    )
+    return up_to_date(x, lambda: as_view(x, read_window(x, window), SLICE, {"window": window}, _put_window))
 
 
 def window_along(shape: Shape, axis: int, start: int, count: int) -> Window:

@@ -8,6 +8,7 @@ import functools
 import math
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeAlias
 
 from tensorrt_lite._base.layout import Layout, Window
@@ -36,6 +37,7 @@ Put: TypeAlias = Callable[[Shape, Value, Params], Change]
 
 # Threads that write to different parts of one tensor take turns, or one of the writes would be lost.
 _LOCKS = [new_lock() for _ in range(31)]
+_first_view = new_lock()
 
 # The same numbers in a buffer of their own, so that the one beneath a slice is free to be overwritten.
 COMPACT = Op(
@@ -54,6 +56,8 @@ class _Views(dict[int, "weakref.ref[Tensor]"]):
 
     # Whether a part of the handle has been written to, as will probably happen again.
     is_filled = False
+    # Another object after each write to a root, and None during one.
+    epoch: object = 0
 
 
 class Origin(NamedTuple):
@@ -85,10 +89,25 @@ def as_view(parent: TensorLike, view: Tensor, op: Op, params: Params, put: Put |
 
 
 def _views_of(tensor: Tensor) -> _Views:
-    views = getattr(tensor, "_views", None)
-    if views is None:
-        views = tensor._views = _Views()  # type: ignore[attr-defined]
-    return views
+    if not hasattr(tensor, "_views"):
+        with _first_view:
+            tensor._views = getattr(tensor, "_views", _Views())  # type: ignore[attr-defined]
+    return tensor._views  # type: ignore[attr-defined, no-any-return]
+
+
+def write_lock(tensor: Tensor) -> AbstractContextManager[Any]:
+    """Hold this from reading `tensor` to writing it, if the write puts back elements that it does not change."""
+    return _LOCKS[id(root_of(tensor)) % len(_LOCKS)]
+
+
+def up_to_date(parent: Tensor, take: Callable[[], Tensor]) -> Tensor:
+    """The view that `take` ties to `parent`. One that missed another thread's write would later undo it."""
+    views = _views_of(root_of(parent))
+    epoch, view = views.epoch, take()
+    if epoch is not None and views.epoch is epoch:
+        return view
+    with write_lock(parent):
+        return take()
 
 
 def tie(view: Tensor, origin: Origin) -> Tensor:
@@ -197,23 +216,32 @@ def modify(tensor: Tensor, change: Change) -> None:
     """Carry a change of `tensor` to its root, and from there to every live view."""
     check_writable(tensor)
     root = root_of(tensor)
-    with _LOCKS[id(root) % len(_LOCKS)]:
-        family = _family(root)
-        if tensor is not root and (direct := _on_the_root(tensor, root, change)) is not None:
-            tensor, change = root, direct
-        while True:
-            op, operands, params, is_partial = change
-            if op is None:
-                (value,) = operands
-            elif is_partial:
-                _views_of(root).is_filled = root.size >= overwriting.MIN_REUSED_SIZE
-                value = overwriting.overwrite(op, tensor, operands, params, family)
-            else:
-                (value,) = apply_placed(op, operands, params, tensor.device)
-            if (origin := origin_of(tensor)) is None:
-                break
-            tensor, change = origin.parent, origin.put(origin.parent.shape, value, origin.params)  # type: ignore[misc]
-        _rebind(family, value if value.device is root.device else copy_value(value, root.device))
+    with write_lock(root):
+        views = _views_of(root)
+        try:
+            views.epoch = None
+            _carry(tensor, root, change)
+        finally:
+            views.epoch = object()
+
+
+def _carry(tensor: Tensor, root: Tensor, change: Change) -> None:
+    family = _family(root)
+    if tensor is not root and (direct := _on_the_root(tensor, root, change)) is not None:
+        tensor, change = root, direct
+    while True:
+        op, operands, params, is_partial = change
+        if op is None:
+            (value,) = operands
+        elif is_partial:
+            _views_of(root).is_filled = root.size >= overwriting.MIN_REUSED_SIZE
+            value = overwriting.overwrite(op, tensor, operands, params, family)
+        else:
+            (value,) = apply_placed(op, operands, params, tensor.device)
+        if (origin := origin_of(tensor)) is None:
+            break
+        tensor, change = origin.parent, origin.put(origin.parent.shape, value, origin.params)  # type: ignore[misc]
+    _rebind(family, value if value.device is root.device else copy_value(value, root.device))
 
 
 def _on_the_root(view: Tensor, root: Tensor, change: Change) -> Change | None:
