@@ -7,7 +7,7 @@ from typing import Any
 from tensorrt_lite._autodiff.ledger import Node
 from tensorrt_lite._base.callsite import OnBehalf
 from tensorrt_lite._core.dispatch import apply_placed, copy_value, to_value
-from tensorrt_lite._core.op import REGISTRY
+from tensorrt_lite._core.op import BROADCASTS, REGISTRY
 from tensorrt_lite._core.overwriting import Patch, overwrite
 from tensorrt_lite._core.scope import close_scope, open_scope, peek_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
@@ -115,6 +115,16 @@ def _between(targets: Sequence[Node], sources: set[Node], outputs: dict[Node, Va
         if node in sources or not needed.keys().isdisjoint(node.parents):
             needed[node] = None
     return list(needed)  # type: ignore[arg-type]
+
+
+def nonlinear_op(targets: Sequence[Node], sources: set[Node]) -> str | None:
+    """The name of an op between the two whose slope depends on the sources, if one is plain to see."""
+    for node in _between(targets, sources, {}):
+        if node.op is not None and node.op.batch is BROADCASTS:
+            pairs = zip(node.inputs, node.parents, strict=False)
+            if node.reads_output or any(kept is not None and parent is not None for kept, parent in pairs):
+                return node.op.name
+    return None
 
 
 def _accumulate(totals: dict[Node, Any], node: Node, gradient: Tensor | Patch, here: Device | None) -> None:

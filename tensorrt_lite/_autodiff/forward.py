@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self, final
 
 from tensorrt_lite._autodiff.arguments import as_gradient, check_unconnected, tensors_in
-from tensorrt_lite._autodiff.backward import backpropagate
+from tensorrt_lite._autodiff.backward import backpropagate, nonlinear_op
 from tensorrt_lite._autodiff.ledger import Holders, Ledger, Page, Recording, add_mark
 from tensorrt_lite._autodiff.nested import Nested
 from tensorrt_lite._base import dtypes, tree
@@ -190,6 +190,11 @@ def transpose(
                 f"at {site}. Write it with tensor ops."
             )
         seeds = [(node, value, g) for value, g in values if (node := ledger.node_of(value)) is not None]
+        if culprit := nonlinear_op([seed[0] for seed in seeds], set(filter(None, nodes))):
+            raise GradientCutError(
+                f"The other mode of {name} is derived from the rule that it has, but that rule is not linear in the "
+                f"gradient or tangent, to which it applies {culprit}. Use the mode that the rule is for."
+            )
         return backpropagate(seeds, nodes, release=True)
     finally:
         ledger.release()

@@ -243,3 +243,12 @@ def test_identity_n_passes_each_gradient_to_its_own_input_alone(run):
     assert same is not a
     by_a, by_b = tape.gradient(same, [a, b], 3.0, "none")
     assert (by_a.item(), by_b) == (3, None)
+
+
+@RUNS
+def test_a_custom_gradient_that_clips_is_not_transposed(run):
+    clipping = rt.custom_gradient(lambda x: (x * 1, lambda g: rt.clip(g, -0.5, 0.5)))
+    for count in (2, 9):
+        assert run(rt.jacobian(lambda x, n=count: clipping(x) * rt.ones(n)))(rt.asarray(1.0)).tolist() == [0.5] * count
+    with pytest.raises(errors.GradientCutError, match="not linear"):
+        run(lambda x: rt.jvp(clipping, (x,), (1.0,)))(rt.asarray(1.0))
