@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, final
 
-from tensorrt_lite._autodiff.arguments import check_callable, keep_writes_inside
+import numpy as np
+
+from tensorrt_lite._autodiff.arguments import check_callable, private_handle
 from tensorrt_lite._autodiff.nested import Batch
 from tensorrt_lite._base import tree
 from tensorrt_lite._base.shapes import Shaped, Spec
@@ -15,6 +17,7 @@ from tensorrt_lite._control.arguments import as_predicate, is_known, matched, ow
 from tensorrt_lite._control.bodies import Control, Flags, call, chosen, either, or_zeros, placed, present, split
 from tensorrt_lite._control.regions import Piece, Region, at
 from tensorrt_lite._control.stepping import is_true
+from tensorrt_lite._core.dispatch import is_cupy_array
 from tensorrt_lite._core.op import Like, Params
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops import reductions
@@ -143,6 +146,11 @@ class _Cond(Control):
 COND = _Cond("cond", _infer, _kernel)
 
 
+def _private(operand: Any) -> Any:
+    """Both branches may be traced, and neither must see the other's writes."""
+    return operand.copy() if isinstance(operand, np.ndarray) or is_cupy_array(operand) else private_handle(operand)
+
+
 def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any) -> Any:
     """`if_true(*operands)` if `pred` holds, and else `if_false(*operands)`, also where `pred` is traced or mapped.
 
@@ -152,7 +160,7 @@ def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *
     check_callable("cond", if_false)
 
     def results_of(branch: Callable[..., Any]) -> Any:
-        leaves, structure = own_leaves(branch(*keep_writes_inside(operands)))
+        leaves, structure = own_leaves(branch(*tree.map_leaves(_private, operands)))
         return tree.unflatten(structure, leaves)
 
     if type(pred) is bool:

@@ -244,3 +244,14 @@ def test_masked_assignment_of_a_scalar_is_a_select():
         "less",
         "where",
     ]
+
+
+@RUNS
+def test_neither_branch_sees_the_other_write_to_an_array_operand(run):
+    def bump(counts):
+        counts[0] += 1
+        return counts
+
+    counts = np.zeros(1)
+    assert run(lambda p: rt.cond(p, bump, bump, counts))(rt.asarray(False)).tolist() == [1]
+    assert counts[0] == 0
