@@ -97,3 +97,15 @@ def test_what_is_no_library_is_explained(tmp_path):
     for name, text in [("missing.py", "no file"), ("ops.so", "ctypes"), ("broken.py", "SyntaxError")]:
         with pytest.raises(LibraryError, match=text):
             rt.load_library(tmp_path / name)
+
+
+def test_a_package_that_failed_is_loaded_whole_at_the_next_attempt(tmp_path):
+    (package := tmp_path / "pack").mkdir()
+    (package / "ops.py").write_text(HEAD + defines("packed"))
+    (package / "front.py").write_text("from . import ops\n")
+    (package / "__init__.py").write_text("from . import front\nraise KeyError\n")
+    with pytest.raises(LibraryError):
+        rt.load_library(package)
+    (package / "__init__.py").write_text("from . import front\n")
+    assert rt.load_library(package).packed(2.0) == 4
+    assert rt.load_library(package / "__init__.py") is rt.load_library(package)

@@ -70,7 +70,10 @@ def _checked(name: str, xp: ModuleType, result: Any, spec: Spec, is_adjoint: boo
     if is_adjoint and result.dtype.kind == "c" and spec.dtype.kind != "c":
         # The adjoint of a map from real to complex numbers ends by taking the real part.
         result = result.real
-    is_castable = np.can_cast(result.dtype, dtypes.accumulator(spec.dtype), "same_kind")
+    # A narrower float only rounds, where a narrower integer would wrap around.
+    is_castable = np.can_cast(
+        result.dtype, dtypes.accumulator(spec.dtype), "safe" if spec.dtype.kind in "iu" else "same_kind"
+    )
     if result.shape != spec.shape or not is_castable:
         source = "the op's input is" if is_adjoint else "like, which by default repeats the first input, gives"
         raise KernelError(f"{name}: the kernel returned {describe(result)}, but {source} {describe(spec)}.")

@@ -42,7 +42,8 @@ def _from_path(path: Path) -> tuple[str, Callable[[], object]]:
             f"load_library: {str(file)!r} is not a .py file. Load compiled code from a module with ctypes."
         )
     # Two files may have one name.
-    name = f"{path.resolve().stem.replace('.', '_')}_{zlib.crc32(os.fsencode(file)):08x}"
+    stem = file.parent.name if file.name == "__init__.py" else file.stem
+    name = f"{stem.replace('.', '_')}_{zlib.crc32(os.fsencode(file)):08x}"
     return name, functools.partial(_run_file, file, name)
 
 

@@ -54,9 +54,13 @@ def all_or_none() -> Iterator[dict[str, Entry]]:
                 _check_free(name, entry.module)
             DEFINED.update(staged)
     except BaseException:
-        # These have to run again at the next attempt, or their ops would be missing.
-        for module in {entry.module for entry in staged.values()} - known:
-            sys.modules.pop(module, None)
+        # These modules, and those that import them, must run again next time, or their ops would be missing.
+        packages = {entry.module.partition(".")[0] for entry in staged.values()}
+        for name in set(sys.modules) - known:
+            if name.partition(".")[0] in packages:
+                parent, _, child = name.rpartition(".")
+                getattr(sys.modules.get(parent), "__dict__", {}).pop(child, None)
+                del sys.modules[name]
         raise
     finally:
         _staged.reset(token)

@@ -19,6 +19,7 @@ from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._extension import kernels
 from tensorrt_lite._extension.kernels import Kernel
 from tensorrt_lite._extension.options import Options
+from tensorrt_lite._extension.sealing import sealed
 from tensorrt_lite._ops.creation import full
 from tensorrt_lite._ops.logic import cast
 from tensorrt_lite._ops.shaping import batch_size, stack
@@ -124,8 +125,10 @@ class UserOp(Op):
         keywords = dict(params["options"].keywords)
         if asks_for(rule, "out"):
             keywords["out"] = _one_or_all(list(map(private_handle, outputs)), params["is_single"])
-        answer = rule(given, *map(private_handle, inputs), **keywords)
-        return list(answer) if isinstance(answer, tuple | list) else [answer]
+        arguments = [given, *map(private_handle, inputs)]
+        with sealed(self.name):
+            answer = rule(*arguments, **keywords)
+            return list(map(private_handle, answer if isinstance(answer, tuple | list) else [answer]))
 
     def _checked(self, rule: str, answers: Sequence[Any], likes: Sequence[Any], noun: str) -> list[Tensor | None]:
         where = f"The {rule} of {self.name}"

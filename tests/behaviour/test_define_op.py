@@ -191,3 +191,20 @@ def test_check_gradients_finds_a_fault_of_the_traced_form():
     rt.check_gradients(lambda x: x[x > 0], [np.ones(2)])
     with pytest.raises(errors.TracingError):
         rt.check_gradients(lambda x: x[x > 0], [np.ones(2)], traced=True)
+
+
+def test_a_rule_may_close_over_a_tensor_in_traced_code_but_not_over_a_variable():
+    two, x = rt.asarray(2.0), rt.asarray(1.0)
+    double = both("doubled", lambda x: x * 2, vjp=lambda g, x: g * two)
+    looped = rt.function(lambda x: rt.scan(lambda c, _: (double(c), None), x, length=3)[0])
+    assert rt.grad(rt.function(double))(x) == 2
+    assert rt.grad(looped)(x) == rt.jvp(looped, (x,), (x,))[1] == 8
+    two = rt.Variable(2.0)
+    assert rt.grad(double)(x) == 2
+    with pytest.raises(errors.TracingError, match="as an input"):
+        rt.grad(rt.function(lambda x: double(x)))(x)
+
+
+def test_a_kernel_cannot_return_integers_that_would_wrap_around():
+    with pytest.raises(errors.KernelError, match="int64"):
+        both("widened", lambda x: x.astype(np.int64) * 100)(np.int8([3])).numpy()
