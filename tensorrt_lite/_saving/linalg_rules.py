@@ -36,6 +36,8 @@ def _qr(x: Symbol, *, complete: bool) -> None:
 @rule("diagonal")
 def _diagonal(x: Symbol, *, offset: int) -> None:
     _matrices(x)
+    # It is the one param that NumPy takes as a C int.
+    within("the size of the offset", abs(offset), (1 << 31) - 1)
 
 
 @rule("matmul")

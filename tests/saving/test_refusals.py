@@ -90,6 +90,7 @@ TOTAL = {"keepdims": False, "dtype": rt.float64}
         ("irfft", [f8(2)], {"axes": (0,), "length": 9, "norm": "ortho"}, "no spectrum"),
         ("update_part", [f8(2) * 1j, f8(2)], {"part": "data"}, "real or imag"),
         ("solve", [f8(2, 2), f8(2, 1), f8(2, 2), i8(1)], {"of_adjoint": False}, "among the factors"),
+        ("diagonal", [f8(2, 2)], {"offset": 2**31}, "size of the offset"),
         ("polygamma", [f8()], {"order": 10**9}, "from 1 to 170"),
         ("iota", [], {"shape": (0, 2**20, 2**20)}, "elements is .* and the limit is"),
     ],
