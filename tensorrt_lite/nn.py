@@ -1,9 +1,6 @@
 """The functions that neural networks are made of. Under `function`, each fuses with its neighbours."""
 
 import math
-from types import ModuleType
-
-import numpy as np
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Axes, describe
@@ -12,32 +9,16 @@ from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._ops import exponentials, reductions
+from tensorrt_lite._ops.activations import RELU
 from tensorrt_lite._ops.creation import iota
-from tensorrt_lite._ops.families import Elementwise, promote
+from tensorrt_lite._ops.families import promote
 from tensorrt_lite._ops.gathering import check_index
 from tensorrt_lite._ops.logic import cast, keep_where, where
 from tensorrt_lite._ops.shaping import RESHAPE
 from tensorrt_lite._ops.transcendental import erf, exp, log, sqrt, tanh
-from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite.errors import DTypeError, ShapeError
 
 __all__ = ["attention", "cross_entropy", "gelu", "layer_norm", "log_softmax", "relu", "softmax"]
-
-
-def _relu(xp: ModuleType, x: Array) -> Array:
-    result = xp.maximum(x, False)
-    # Which of two zeros `maximum` picks depends on the dtype and the processor.
-    result += False
-    return result
-
-
-_RELU = Elementwise(
-    "relu",
-    "{x} <= 0 ? 0 : {x}",
-    lambda g, out: keep_where(out != 0, g),
-    compute=_relu,
-    loop=lambda x: np.floor.resolve_dtypes((promote(x), None)),
-)
 
 
 def _widened(name: str, x: TensorLike) -> tuple[Tensor, dtypes.DType]:
@@ -51,7 +32,7 @@ def _widened(name: str, x: TensorLike) -> tuple[Tensor, dtypes.DType]:
 
 def relu(x: TensorLike) -> Tensor:
     """`max(x, 0)`, with a slope of 0 at 0."""
-    return _RELU(x)
+    return RELU(x)
 
 
 def gelu(x: TensorLike, approximate: bool = False) -> Tensor:

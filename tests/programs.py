@@ -54,7 +54,8 @@ def elementwise_calls(dtype):
         except TypeError:
             continue
         if case.op.can_fail and case.op.can_fail(*arrays, **case.params):
-            arrays[-1] = (np.arange(arrays[-1].size) % 3).astype(dtype)
+            small = (np.arange(arrays[-1].size) % 3).astype(dtype)
+            arrays[-1] = np.where(case.op.refuses.test(small, **case.params), np.zeros_like(small), small)
         if case.op.name != "philox" or np.dtype(dtype).kind in "iu":
             yield case, arrays
 

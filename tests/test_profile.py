@@ -133,7 +133,7 @@ def test_compilation_and_fused_calls_show(mode, path):
     with rt.profile(path):
         function(function(rt.ones(3)))
     trace = Trace(path)
-    assert len(trace.find("compile", "compile")) == 1
+    assert len(trace.find("trace", "trace step")) == len(trace.find("compile", "compile")) == 1
     calls = trace.find("op", "fused call")
     assert len(calls) == 2
     inner = trace.find("unfused")[-1]

@@ -22,6 +22,8 @@ class CallSite(NamedTuple):
     is_derivative: bool = False
     # The line as a saved function holds it. Its file may be gone, or be any file of this machine.
     text: str | None = None
+    # Of the instruction, which tells apart the calls on one line.
+    offset: int = 0
 
     def source(self) -> str:
         return linecache.getline(self.file, self.line).strip() if self.text is None else self.text
@@ -92,7 +94,7 @@ def site_of(place: CallSite | Mark) -> CallSite:
         return place
     code, offset = place
     line = next((line for start, end, line in code.co_lines() if start <= offset < end and line), code.co_firstlineno)
-    return CallSite(code.co_filename, line, code.co_name)
+    return CallSite(code.co_filename, line, code.co_name, offset=offset)
 
 
 def call_site(*, with_callers: bool = False) -> CallSite:
@@ -102,7 +104,7 @@ def call_site(*, with_callers: bool = False) -> CallSite:
     while frame is not None and len(sites) <= (MAX_CALLERS if with_callers else 0):
         code = frame.f_code
         if not code.co_filename.startswith(PACKAGE_FOLDER):
-            sites.append(CallSite(code.co_filename, frame.f_lineno, code.co_name))
+            sites.append(CallSite(code.co_filename, frame.f_lineno, code.co_name, offset=frame.f_lasti))
         elif not sites and earlier is not None and frame is earlier.frame:
             return earlier.site()
         frame = frame.f_back

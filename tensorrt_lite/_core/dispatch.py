@@ -94,7 +94,7 @@ def apply_values(
         device = scope.device or choose_device(op, values, params, scope)
     for position, value in enumerate(values):
         if value.device is not device and value.device is not None and op is not COPY:
-            _check_policy(op, position, value, device, scope)
+            check_policy(op, position, value, device, scope)
             if (cell := getattr(operands[position], "_cell", None)) is not None:
                 scope.interpreter.note_copy(cell, device)
             (values[position],) = scope.interpreter.apply(COPY, [value], {}, device, scope)
@@ -137,7 +137,7 @@ def choose_device(op: Op, values: Sequence[Value], params: Params, scope: Scope)
     return chosen or scope.settings.device
 
 
-def _check_policy(op: Op, position: int, value: Value, device: Device, scope: Scope) -> None:
+def check_policy(op: Op, position: int, value: Value, device: Device, scope: Scope) -> None:
     policy = scope.placement
     if policy == "silent" or (policy == "silent_for_int32" and value.dtype == dtypes.int32):
         return

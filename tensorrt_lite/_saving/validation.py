@@ -1,7 +1,6 @@
 """Checking one use of an op: its name, its arity, its params and its rule."""
 
 import functools
-import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,8 +9,7 @@ import numpy as np
 from tensorrt_lite._base.shapes import Spec
 from tensorrt_lite._compiler.body import Body
 from tensorrt_lite._compiler.graph import Symbol
-from tensorrt_lite._core.op import REGISTRY, Op, Params
-from tensorrt_lite._ops import declare_all
+from tensorrt_lite._core.op import REGISTRY, Op, Params, op_names
 from tensorrt_lite._ops.families import Elementwise
 from tensorrt_lite._saving import control_rules, linalg_rules  # noqa: F401
 from tensorrt_lite._saving.fields import MAX_RANK, check_shape, inside, need, unexpected
@@ -71,10 +69,7 @@ PARAM_KINDS = {name: (wanted, test) for names, wanted, test in _KINDS for name i
 @functools.cache
 def known_ops() -> dict[str, tuple[Op, Rule]]:
     """The ops that a file may hold."""
-    declare_all()
-    # These declare ops too, and otherwise wait for their first use.
-    for module in ("_control.branch", "_control.scan", "_control.while_loop", "nn"):
-        importlib.import_module(f"tensorrt_lite.{module}")
+    op_names()  # It declares those that wait for their first use.
     plain = [name for name, op in REGISTRY.items() if isinstance(op, Elementwise) and not op.examples[0].params]
     return {name: (REGISTRY[name], check) for name, check in (dict.fromkeys(plain, as_inferred) | RULES).items()}
 

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
-from tensorrt_lite._core.dispatch import _check_policy
+from tensorrt_lite._core.dispatch import check_policy
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.variable import Variable
@@ -59,7 +59,7 @@ def match_call(
     for position, (place, tensor) in enumerate(zip(places, bound.tensors, strict=True)):
         device = convention.leaves[place].device
         if device is not None and tensor.device is not device:
-            _check_policy(CALL, position, tensor._value, device, scope)
+            check_policy(CALL, position, tensor._value, device, scope)
     return Match(handles, numbers)
 
 

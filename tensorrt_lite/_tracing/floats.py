@@ -133,9 +133,14 @@ class TracedFloat(WeakFloat):
         return np.array(plain(self), dtype)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(operand, Tensor) for operand in args):
+            # The tensor takes this as a run-time value.
+            return NotImplemented
         return self.__array_function__(getattr(ufunc, method), (), args, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if any(issubclass(kind, Tensor) for kind in types):
+            return NotImplemented
         return function(*tree.map_leaves(plain, args), **tree.map_leaves(plain, kwargs))
 
     def __reduce_ex__(self, protocol: Any) -> Any:

@@ -14,6 +14,7 @@ from tensorrt_lite._base.shapes import Shape
 from tensorrt_lite._base.tracebacks import entry_point, trim, trims
 from tensorrt_lite._core.library import Lookup, lookups
 from tensorrt_lite._core.scope import Scope, current_scope
+from tensorrt_lite._runtime import timeline
 from tensorrt_lite._tracing.arguments import Arguments, Receiver, unwrap
 from tensorrt_lite._tracing.definitions import LibraryGuard
 from tensorrt_lite._tracing.program import Program
@@ -148,7 +149,8 @@ class Function(Generic[Parameters, Result]):
         noted: list[Lookup] = []
         token = lookups.set(noted)
         try:
-            recording = Recording(self._body, self.name, arguments, scope)
+            with timeline.span("trace", f"trace {self.name}"):
+                recording = Recording(self._body, self.name, arguments, scope)
         finally:
             lookups.reset(token)
         trace = Trace(recording)

@@ -79,7 +79,7 @@ class Node:
     def stack(self) -> traceback.StackSummary:
         """The user's frames that made this node, outermost first."""
         sites = reversed((self._node.site, *self._node.site.callers))
-        frames = [traceback.FrameSummary(site.file, site.line, site.function, lookup_line=False) for site in sites]
+        frames = [traceback.FrameSummary(site.file, site.line, site.function, line=site.source()) for site in sites]
         return traceback.StackSummary.from_list(frames)
 
 

@@ -91,8 +91,7 @@ def test_masks_and_missing_data_pass(wrap):
 @eager_and_traced
 def test_a_nan_that_the_user_masks_later_is_still_made(wrap):
     def masked(x):
-        logarithm = rt.log(x)  # planted
-        return rt.where(x > 0, logarithm, 0)
+        return rt.where(x > 0, rt.log(x), 0)  # planted
 
     assert_names_planted_line(failure_of(wrap(masked), rt.asarray([1.0, -1])), masked)
 

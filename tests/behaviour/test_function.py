@@ -326,3 +326,8 @@ def test_the_copy_policy_holds_in_a_trace(mode):
         f(x)
     with mode.context(placement="warn"), pytest.warns(PlacementWarning, match="add runs on cpu:1"):
         f(x)
+
+
+def test_a_float_stays_a_run_time_value_in_numpys_functions():
+    f, x = rt.function(lambda x, rate: np.where(x > 0, np.multiply(rate, x), rate)), rt.asarray([2.0, -1.0])
+    assert ([f(x, rate).tolist() for rate in (0.5, 3.0)], f.trace_count) == ([[1, 0.5], [6, 3]], 1)

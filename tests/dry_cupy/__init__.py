@@ -10,7 +10,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkdtemp
 
 from tests.dry_cupy import capsules, cublas, scratch, thrust
 from tests.dry_cupy.driver import Driver
@@ -33,7 +33,17 @@ def install(devices=2):
     capsules.replace("cupy_backends.cuda.api.driver", Driver(runtime.streams), keep=versions)
     cublas.install(runtime.streams, runtime.memory)
     thrust.install()
+    _precompile_headers()
     return log
+
+
+def _precompile_headers():
+    """Half the time of compiling one of CuPy's kernels goes into its headers."""
+    from cupy.cuda import compiler
+
+    flags = ("--pch", f"--pch-dir={mkdtemp(dir=scratch.folder())}")
+    plain = compiler._NVRTCProgram.compile
+    compiler._NVRTCProgram.compile = lambda self, options=(), *log: plain(self, (*options, *flags), *log)
 
 
 def run(target, *args, devices=2, env=None, timeout=300):

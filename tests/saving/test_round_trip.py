@@ -123,7 +123,7 @@ def test_files_that_it_names_are_never_read(path, monkeypatch):
     with pytest.raises(IndexError, match=r"lambda x, at: x\[at\]"):
         loaded(drawn(2), np.array([2])).numpy()
     rt.save_function(path, loaded)
-    assert not asked
+    assert "gather" in str(loaded.graph) and not asked
 
 
 def test_its_variables_are_its_own(path):
