@@ -140,6 +140,11 @@ class Batching(Interpreter):
     def is_differentiating(self, value: Value) -> bool:
         return self.parent.is_differentiating(self.whole_of(value) or value)
 
+    def note_write(self, tensor: Tensor) -> None:
+        # A trace around this call would take a member for a value from outside.
+        if self.whole_of(tensor._value) is None:
+            self.parent.note_write(tensor)
+
     def note_exit(self, value: Value, how: str) -> None:
         if self.whole_of(value) is not None:
             raise TracingError(

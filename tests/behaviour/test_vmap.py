@@ -156,3 +156,16 @@ def test_a_shared_update_happens_once():
 def test_results_lie_where_their_ops_ran():
     moved = rt.vmap(rt.function(lambda row: row.to_device("cpu:1") * 2))(rt.ones((2, 3)))
     assert (str(moved.device), moved.tolist()) == ("cpu:1", [[2] * 3] * 2)
+
+
+def test_a_mapped_tensor_can_be_written_to_inside_a_traced_function():
+    def f(x):
+        y, total = x * 2, x.sum()
+        y[::-1][0] *= x[0]
+        x[0] = 1
+        total += 1
+        return x + y + total
+
+    rows = rt.asarray([[1.0, 2.0], [3.0, 4.0]])
+    assert rt.function(rt.vmap(f))(rows).tolist() == [[7, 10], [15, 36]]
+    assert rt.function(rt.vmap(rt.vmap(f)))(rows[None]).tolist() == [[[7, 10], [15, 36]]]
