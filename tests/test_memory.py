@@ -73,7 +73,13 @@ def at_indices(xp, u, w):
         u[:, xp.asarray(i)] = w[i]
 
 
-FILLS = [by_rows, by_elements, in_place, through_views, at_indices]
+def by_numpys_functions(xp, u, w):
+    for i in range(12):
+        np.put(u, [i * 300, 5], w[i : i + 2])
+        np.put_along_axis(u, np.full((1, COLUMNS), i + 30), w, 0)
+
+
+FILLS = [by_numpys_functions, by_rows, by_elements, in_place, through_views, at_indices]
 
 
 def filled(fill, xp, start, w):

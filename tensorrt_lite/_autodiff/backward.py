@@ -78,20 +78,15 @@ def backpropagate(
 
 def _by_rules(node: Node, upstream: Any, output: Value | None, likes: Sequence[Node | None]) -> Sequence[Any]:
     op: Any = node.op
-    inputs: Sequence[Any] = node.inputs
-    outputs = () if output is None else [output]
-    if op.many_outputs and node.reads_output:
-        inputs, outputs = inputs[: len(likes)], list(inputs[len(likes) :])
-        if any(_is_followed(value, node) for value in inputs):
-            # The kept outputs are constants, and a higher order needs to know where they came from.
-            outputs = apply_placed(op, inputs, node.params, node.device)  # type: ignore[arg-type]
-    return op.backward(  # type: ignore[no-any-return]
-        [g and wrap(g) for g in upstream] if op.many_outputs else (wrap(upstream),),
-        [value and wrap(value) for value in inputs],
-        [wrap(value) for value in outputs],
-        likes,
-        node.params,
-    )
+    inputs = node.inputs and [value and wrap(value) for value in node.inputs]
+    if not op.many_outputs:
+        return op.backward((wrap(upstream),), inputs, (wrap(output),) if output else (), likes, node.params)  # type: ignore[no-any-return]
+    inputs, outputs = inputs[: len(likes)], inputs[len(likes) :]
+    values: Any = node.inputs[: len(likes)]
+    if outputs and any(_is_followed(value, node) for value in values):
+        # The kept outputs are constants, and a higher order needs to know where they came from.
+        outputs = list(map(wrap, apply_placed(op, values, node.params, node.device)))  # type: ignore[arg-type]
+    return op.backward([g and wrap(g) for g in upstream], inputs, outputs, likes, node.params)  # type: ignore[no-any-return]
 
 
 def _is_followed(value: Value, node: Node) -> bool:
@@ -127,8 +122,8 @@ def nonlinear_op(targets: Sequence[Node], sources: set[Node]) -> str | None:
     return None
 
 
-def _accumulate(totals: dict[Node, Any], node: Node, gradient: Tensor | Patch, here: Device | None) -> None:
-    if isinstance(gradient, Patch):
+def _accumulate(totals: dict[Node, Any], node: Node, gradient: Any, here: Device | None) -> None:
+    if type(gradient) is Patch:
         if gradient.onto is None and here is node.device:
             base = wrap(totals.pop(node)) if node in totals else full(node.shape, 0, dtype=node.dtype)
             totals[node] = _patched(base, gradient)

@@ -16,7 +16,7 @@ from tensorrt_lite._core.value import WeakFloat
 from tensorrt_lite._ops.creation import asarray, fresh, holds_tensors, iota
 from tensorrt_lite._ops.families import Kind, promote
 from tensorrt_lite._ops.logic import cast
-from tensorrt_lite._ops.views import origin_of
+from tensorrt_lite._ops.views import layout_of, origin_of
 from tensorrt_lite._runtime.backend import HostArray
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError, UnsupportedError
@@ -164,9 +164,13 @@ def into(name: str, out: Any, result: Tensor, casting: str = "same_kind") -> Ten
 
 
 @contextlib.contextmanager
-def editing(name: str, target: Any, *others: Any) -> Iterator[Tensor]:
-    """A tensor to write to in place of `target`, which gets all of the writes or none."""
+def editing(name: str, target: Any, *others: Any, writes_once: bool = False) -> Iterator[Tensor]:
+    """A tensor to write to in place of `target`, which gets all of the writes or none. Flattening it gives a view."""
     check_target(name, target)
+    if writes_once and type(target) is Tensor and target.shape and layout_of(target).is_dense:
+        # With no draft, the time does not grow with the target.
+        yield target
+        return
     draft = fresh(tensors(target, *others)[0])
     yield draft
     into(name, target, draft)

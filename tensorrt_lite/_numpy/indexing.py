@@ -94,14 +94,14 @@ def argwhere(a: Any) -> Tensor:
 
 def put(a: Any, ind: Any, v: Any, mode: str = "raise") -> None:
     index, values = tensors(ind, v, a)[:2]
-    with editing("put", a, index, values) as x:
+    with editing("put", a, index, values, writes_once=True) as x:
         if values.size:
             index = _in_range("put", ravel(index), x.size, mode, counts_from_end=True)
             x.reshape(-1)[index] = resize(values, index.size)
 
 
 def put_along_axis(arr: Any, indices: Any, values: Any, axis: int | None) -> None:
-    with editing("put_along_axis", arr, indices, values) as draft:
+    with editing("put_along_axis", arr, indices, values, writes_once=True) as draft:
         x = draft.reshape(-1) if axis is None else draft
         along = as_axis("put_along_axis", axis or 0, x.ndim)
         key = [positions(n, x).reshape(replace_axis((1,) * x.ndim, i, n)) for i, n in enumerate(x.shape)]
@@ -142,7 +142,7 @@ def copyto(dst: Any, src: Any, casting: str = "same_kind", where: Any = True) ->
 
 
 def fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:
-    with editing("fill_diagonal", a, val) as x:
+    with editing("fill_diagonal", a, val, writes_once=True) as x:
         if check_rank("fill_diagonal", x, 2).ndim > 2 and len(set(x.shape)) > 1:
             raise ShapeError(f"fill_diagonal: with more than two axes, all must be equally long; got {x.shape}.")
         step, side = sum(x.shape[-1] ** power for power in range(x.ndim)), x.shape[-1]

@@ -1,13 +1,13 @@
 """NumPy's indexing, composed of windows, reshapes, gathers and scatters."""
 
 import math
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any
 
 import numpy as np
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.dtypes import DType
-from tensorrt_lite._base.layout import Layout, Window
+from tensorrt_lite._base.layout import Layout
 from tensorrt_lite._base.shapes import Shape, as_axis, broadcast, check_broadcasts_to, describe, replace_axis
 from tensorrt_lite._core import overwriting
 from tensorrt_lite._core.dispatch import apply, as_tensor, to_value
@@ -17,8 +17,9 @@ from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._core.value import Value, WeakFloat
 from tensorrt_lite._ops.creation import FULL, asarray, iota
 from tensorrt_lite._ops.families import promote
-from tensorrt_lite._ops.gathering import ADD_AT, GATHER, SCATTER, check_index, selected_shape
+from tensorrt_lite._ops.gathering import ADD_AT, GATHER, SCATTER, selected_shape
 from tensorrt_lite._ops.logic import cast, where
+from tensorrt_lite._ops.selections import Selection, as_index, checked, is_mask, select, shape_of
 from tensorrt_lite._ops.shaping import ADD_TO_WINDOW, RESHAPE, UPDATE, moveaxis, read_window, reshape, take_window
 from tensorrt_lite._ops.views import (
     COMPACT,
@@ -37,131 +38,13 @@ from tensorrt_lite._ops.views import (
     write,
     write_lock,
 )
-from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, Error, IndexingError, ShapeError
+from tensorrt_lite.errors import DTypeError, IndexingError, ShapeError
 
 # An element that is named on every axis costs about as much as copying this many.
 _SPARSE = 32
 
 
-class _Selection(NamedTuple):
-    """An index as a window, a reshape that drops and adds axes, and index tensors on `axes` of that."""
-
-    window: Window
-    shape: Shape
-    indices: list[Tensor]
-    axes: list[int]
-    # Where NumPy puts the axes of the broadcast index tensors in the result.
-    destination: int
-    is_element: bool
-
-
-def _as_index(part: Any) -> Any:
-    if part is None or part is ... or type(part) is slice or type(part) is int:
-        return part
-    if isinstance(part, np.integer):
-        return int(part)
-    try:
-        index = as_tensor(np.zeros(0, np.int64) if isinstance(part, list | tuple) and not part else part)
-    except Error:
-        index = None
-    if index is None or index.dtype.kind not in "iub":
-        got = type(part).__name__ if index is None else index.dtype
-        raise IndexingError(f"An index is made of integers, slices, ..., None and integer or bool arrays; got {got}.")
-    return index
-
-
-def _is_mask(part: Any) -> TypeGuard[Tensor]:
-    return isinstance(part, Tensor) and part.dtype.kind == "b"
-
-
-def _axes_taken(part: Any) -> int:
-    return 0 if part is None or part is ... else part.ndim if _is_mask(part) else 1
-
-
-def _positions_in(mask: Tensor, shape: Shape) -> list[Tensor]:
-    # An empty axis of a mask fits any length.
-    if any(length not in (0, wanted) for length, wanted in zip(mask.shape, shape, strict=True)):
-        raise IndexingError(f"A mask of shape {mask.shape} cannot index axes of lengths {shape}.")
-    if mask.device is None and type(mask._value.data) is np.ndarray:
-        numbers = mask._value.data
-    else:
-        numbers = mask._on_host("Indexing with a mask", is_deliberate=True)
-    return [as_tensor(positions) for positions in np.nonzero(np.atleast_1d(numbers))]
-
-
-def _slice_window(part: slice, length: int) -> tuple[int, int, int]:
-    try:
-        positions = range(*part.indices(length))
-    except Error:
-        raise
-    except (TypeError, ValueError) as error:
-        kind = ArgumentTypeError if isinstance(error, TypeError) else ArgumentError
-        raise kind(f"Cannot index with {part}: {error}.") from None
-    return (positions.start, len(positions), positions.step) if positions else (0, 0, 1)
-
-
-def _checked(index: Tensor, x: Tensor, axis: int) -> Tensor:
-    # Host data would go to the default device, which need not be the one that the gather runs on.
-    home = None if index.device is not None else current_scope().device or x.device
-    return check_index(index, lowest=-x.shape[axis], length=x.shape[axis], device=home)
-
-
-def _select(x: Tensor, key: Any) -> _Selection:
-    shape = x.shape
-    parts = [_as_index(part) for part in (key if isinstance(key, tuple) else (key,))]
-    ellipses, spare = sum(part is ... for part in parts), len(shape) - sum(map(_axes_taken, parts))
-    if ellipses > 1:
-        raise IndexingError("An index can hold only one '...'.")
-    if spare < 0:
-        raise IndexingError(f"Too many indices: {len(shape) - spare} for a tensor of shape {shape}.")
-    window: list[tuple[int, int, int]] = []
-    lengths: list[int] = []
-    indices: list[Tensor] = []
-    axes: list[int] = []
-    # The place among `indices`, and the axis of `x`, of each index that may be out of range.
-    unchecked: list[tuple[int, int]] = []
-    # Beside an index tensor, a plain integer counts as one too in deciding where the result's axes go.
-    advanced: list[int] = []
-    destination = 0
-    for place, part in enumerate(parts if ellipses else [*parts, ...]):
-        axis = len(window)
-        if part is None:
-            lengths.append(1)
-        elif type(part) is slice:
-            window.append(_slice_window(part, shape[axis]))
-            lengths.append(window[-1][1])
-        else:
-            if part is not ...:
-                destination = destination if advanced else len(lengths)
-                advanced.append(place)
-            if type(part) is int:
-                if not -shape[axis] <= part < shape[axis]:
-                    raise IndexingError(f"Index {part} is out of range for axis {axis} of shape {shape}.")
-                window.append((part % shape[axis], 1, 1))
-                continue
-            whole = shape[axis : axis + (spare if part is ... else _axes_taken(part))]
-            if _is_mask(part):
-                indices += _positions_in(part, whole)
-            elif part is not ...:
-                unchecked.append((len(indices), axis))
-                indices.append(part)
-            axes += range(len(lengths), len(lengths) + len(indices) - len(axes))
-            window += [(0, length, 1) for length in whole]
-            # A mask with no axes indexes a new axis of length 1.
-            lengths += whole if whole or part is ... else (1,)
-    if advanced and advanced[-1] - advanced[0] >= len(advanced):
-        destination = 0
-    is_empty = bool(indices) and 0 in _index_shape(indices)
-    for place, axis in unchecked:
-        # As in NumPy, positions that are broadcast to nothing are never looked at.
-        index = indices[place]
-        is_unused = is_empty and index.shape
-        indices[place] = as_tensor(np.zeros(index.shape, np.int64)) if is_unused else _checked(index, x, axis)
-    is_element = len(lengths) == len(indices) and not ellipses and not any(index.shape for index in indices)
-    return _Selection(tuple(window), tuple(lengths), indices, axes, destination, is_element)
-
-
-def _basic_view(x: Tensor, selection: _Selection) -> tuple[Tensor, int]:
+def _basic_view(x: Tensor, selection: Selection) -> tuple[Tensor, int]:
     """What the index tensors pick from, and the first of the neighbouring axes that they pick along."""
     axes = selection.axes
     is_whole = bool(axes) and all(part == (0, n, 1) for part, n in zip(selection.window, x.shape, strict=True))
@@ -172,21 +55,14 @@ def _basic_view(x: Tensor, selection: _Selection) -> tuple[Tensor, int]:
     return view if axes == places else moveaxis(view, axes, places), start
 
 
-def _index_shape(indices: list[Tensor]) -> Shape:
-    try:
-        return broadcast("indexing", *[index.shape for index in indices])
-    except ShapeError as error:
-        raise IndexingError(str(error)) from None
-
-
 def getitem(x: Tensor, key: Any) -> Tensor:
-    selection = _select(x, key)
+    selection = select(x, key)
     if not selection.indices:
         if selection.is_element:
             return apply(RESHAPE, read_window(x, selection.window), shape=())
         return _basic_view(x, selection)[0]
     parts = key if isinstance(key, tuple) else (key,)
-    scalars = sum(isinstance(part, Tensor) and not _is_mask(part) and acts_as_scalar(part) for part in parts)
+    scalars = sum(isinstance(part, Tensor) and not is_mask(part) and acts_as_scalar(part) for part in parts)
     if scalars == len(selection.indices) and not selection.is_element:
         return _view_at(*_basic_view(x, selection), selection.indices)
     return _gather(x, selection)
@@ -204,7 +80,7 @@ def _view_at(x: Tensor, axis: int, indices: list[Tensor]) -> Tensor:
     return up_to_date(x, lambda: tie(apply(GATHER, x, *indices, axis=axis), origin))
 
 
-def _picking(x: Tensor, selection: _Selection) -> tuple[Tensor, int, list[Tensor]]:
+def _picking(x: Tensor, selection: Selection) -> tuple[Tensor, int, list[Tensor]]:
     """The tensor, axis and indices of a gather or scatter.
 
     A few elements of a large view are named in `x` itself. By way of the view, each write and each gradient would
@@ -212,7 +88,7 @@ def _picking(x: Tensor, selection: _Selection) -> tuple[Tensor, int, list[Tensor
     """
     window, lengths, indices, axes, start, _ = selection
     others = [axis for axis in range(len(lengths)) if axis not in axes]
-    picks, size = _index_shape(indices), math.prod(lengths)
+    picks, size = shape_of(indices), math.prod(lengths)
     is_plain = lengths == x.shape and axes == list(range(start, start + len(axes)))
     is_few = 0 < _SPARSE * math.prod(picks) <= math.prod(lengths[axis] for axis in axes)
     if is_plain or not is_few or size <= overwriting.MIN_REUSED_SIZE or 1 in [lengths[axis] for axis in axes]:
@@ -232,7 +108,7 @@ def _picking(x: Tensor, selection: _Selection) -> tuple[Tensor, int, list[Tensor
     return x, 0, named
 
 
-def _gather(x: Tensor, selection: _Selection) -> Tensor:
+def _gather(x: Tensor, selection: Selection) -> Tensor:
     view, axis, indices = _picking(x, selection)
     return apply(GATHER, view, *indices, axis=axis)
 
@@ -248,8 +124,8 @@ def setitem(x: Tensor, key: Any, new: TensorLike) -> None:
     prepare_write(as_array(x))
     with Override(device=x.device):
         source = _for_writing(new, x.dtype)
-        mask = None if isinstance(key, tuple) or source.size != 1 else _as_index(key)
-        if mask is not None and _is_mask(mask) and mask.shape == x.shape[: mask.ndim]:
+        mask = None if isinstance(key, tuple) or source.size != 1 else as_index(key)
+        if mask is not None and is_mask(mask) and mask.shape == x.shape[: mask.ndim]:
             # No shape depends on the mask, so there is no need to wait for it.
             spread = apply(RESHAPE, mask, shape=mask.shape + (1,) * (x.ndim - mask.ndim))
             with write_lock(x):
@@ -269,7 +145,7 @@ def _fitted(source: Tensor, shape: Shape, name: str) -> Tensor:
 
 
 def _put(x: Tensor, key: Any, source: Tensor, op: Op) -> None:
-    selection, name = _select(x, key), "setitem" if op is SCATTER else op.name
+    selection, name = select(x, key), "setitem" if op is SCATTER else op.name
     if selection.indices:
         view, axis, indices = _picking(x, selection)
         new = _fitted(source, selected_shape(view.shape, indices, axis), name)
@@ -309,7 +185,7 @@ def take(x: TensorLike, indices: TensorLike, /, *, axis: int | None = None) -> T
     """The elements at `indices` along `axis`, or of the flattened tensor if there is no axis."""
     x = reshape(x, -1) if axis is None else as_tensor(x)
     before = (slice(None),) * as_axis("take", axis or 0, x.ndim)
-    return _gather(x, _select(x, (*before, _integers("take", indices))))
+    return _gather(x, select(x, (*before, _integers("take", indices))))
 
 
 def take_along_axis(x: TensorLike, indices: TensorLike, /, *, axis: int = -1) -> Tensor:
@@ -319,13 +195,13 @@ def take_along_axis(x: TensorLike, indices: TensorLike, /, *, axis: int = -1) ->
     if chosen.ndim != x.ndim:
         raise ShapeError(f"take_along_axis: expected indices with {x.ndim} axes, got shape {chosen.shape}.")
     broadcast("take_along_axis", replace_axis(x.shape, along, 1), chosen.shape)
-    chosen = _checked(chosen, x, along)
+    chosen = checked(chosen, x, along)
     grids = [iota(replace_axis((1,) * x.ndim, i, n), chosen.device) for i, n in enumerate(x.shape)]
     return apply(GATHER, x, *grids[:along], chosen, *grids[along + 1 :], axis=0)
 
 
 def _integers(name: str, indices: TensorLike) -> Tensor:
-    index = _as_index(np.asarray(indices) if isinstance(indices, int | np.integer) else indices)
+    index = as_index(np.asarray(indices) if isinstance(indices, int | np.integer) else indices)
     if not isinstance(index, Tensor) or index.dtype.kind == "b":
         raise IndexingError(f"{name}: expected integer indices, got {indices!r}.")
     return index
