@@ -78,7 +78,7 @@ def backpropagate(
 
 def _by_rules(node: Node, upstream: Any, output: Value | None, likes: Sequence[Node | None]) -> Sequence[Any]:
     op: Any = node.op
-    inputs = node.inputs and [value and wrap(value) for value in node.inputs]
+    inputs: Any = node.inputs and [value and wrap(value) for value in node.inputs]
     if not op.many_outputs:
         return op.backward((wrap(upstream),), inputs, (wrap(output),) if output else (), likes, node.params)  # type: ignore[no-any-return]
     inputs, outputs = inputs[: len(likes)], inputs[len(likes) :]
