@@ -215,6 +215,7 @@ _LAZY = {
     "load_function": "_saving.reading",
     "load_library": "_extension.library",
     "nn": None,
+    "numpy": None,
     "optim": None,
     "pad": "_ops.padding",
     "profile": "_diagnosis.profiling",
@@ -230,6 +231,7 @@ _LAZY = {
 
 if TYPE_CHECKING:
     from tensorrt_lite import fft, linalg, nn, optim, random, special
+    from tensorrt_lite import numpy as numpy
     from tensorrt_lite._autodiff.recompute import recompute_grad
     from tensorrt_lite._control.branch import cond
     from tensorrt_lite._control.scan import scan

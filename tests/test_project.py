@@ -15,19 +15,8 @@ from tests.support import ROOT, run_python
 PACKAGE = ROOT / "tensorrt_lite"
 SNAPSHOT = Path(__file__).parent / "fixtures" / "api.txt"
 # Each layer may import those before it.
-LAYERS = [
-    "errors",
-    "_base",
-    "_runtime",
-    "_core",
-    "_ops",
-    "_autodiff",
-    "_compiler",
-    "_tracing",
-    "_control",
-    "_extension",
-]
-LAYERS += ["_session", "_saving", "_diagnosis"]
+LAYERS = ["errors", "_base", "_runtime", "_core", "_ops", "_autodiff", "_compiler", "_tracing"]
+LAYERS += ["_control", "_extension", "_session", "_saving", "_diagnosis"]
 LAYERS += ["linalg", "fft", "special", "random", "nn", "optim", "_numpy", "numpy", "__init__", "__main__"]
 
 
@@ -51,6 +40,11 @@ def test_imports_point_one_way(file):
 
 def describe(name, thing):
     """A line for a public name and for each that it holds, with parameters and defaults but no annotations."""
+    # What is NumPy's own, or has its signature, changes with NumPy.
+    origin = inspect.unwrap(thing) if isinstance(thing, types.FunctionType) else thing
+    home = thing.__name__ if isinstance(thing, types.ModuleType) else getattr(origin, "__module__", "")
+    if not str(home).startswith("tensorrt_lite") or (name.startswith("rt.numpy.") and thing is rt.Tensor):
+        return [name]
     if isinstance(thing, types.ModuleType):
         return [
             line for member in sorted(thing.__all__) for line in describe(f"{name}.{member}", getattr(thing, member))
@@ -68,7 +62,7 @@ def describe(name, thing):
 
 
 def test_the_public_api_is_the_snapshot():
-    api = "\n".join(describe("rt", rt)) + "\n"
+    api = "\n".join(describe("rt", rt) + describe("rt.numpy", rt.numpy)) + "\n"
     if os.environ.get("UPDATE_API_SNAPSHOT"):
         SNAPSHOT.write_text(api)
     assert api == SNAPSHOT.read_text(), "If this is meant, and breaks no caller, run with UPDATE_API_SNAPSHOT=1."
