@@ -91,9 +91,9 @@ def test_graphviz_draws_users_text_as_it_is_printed(awkward):
 def test_the_library_refuses_the_names_of_ops_that_are_not_imported_yet():
     names = run_python("""
         import tensorrt_lite as rt
-        from tensorrt_lite._core import library, op
+        from tensorrt_lite._core import op
         rt.function
-        before = {*op.op_names(), *library._CONTROL_OPS}
+        before = set(op.op_names())
         rt.cond, rt.scan, rt.while_loop
         print(set(op.op_names()) - before)
     """)
