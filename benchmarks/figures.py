@@ -83,7 +83,7 @@ def _long_scan(wave: Workload, steps: int = 2000) -> Iterator[Figure]:
 
     def compile_seconds(steps: int) -> float:
         with TemporaryDirectory() as cache, Worker(OURS, scanned(steps, True), TENSORRT_LITE_CACHE=cache) as worker:
-            return worker.ask(probes.call_time) - worker.ask(probes.steady_time)
+            return worker.ask(probes.compile_time)
 
     def mebibytes(checkpoint: bool) -> float:
         with Worker(OURS, scanned(steps, checkpoint)) as worker:

@@ -1,8 +1,12 @@
 """Measurements of one case, taken inside the process that runs it."""
 
+import io
+import json
 import re
+from contextlib import redirect_stdout
 from pathlib import Path
 from statistics import median
+from tempfile import NamedTemporaryFile
 from time import perf_counter, sleep
 
 import numpy as np
@@ -14,6 +18,17 @@ def call_time(case: Case) -> float:
     start = perf_counter()
     case.run()
     return perf_counter() - start
+
+
+def compile_time(case: Case) -> float:
+    """The part of a first call of ours that is tracing and compiling, as the profiler tells it from running."""
+    import tensorrt_lite as rt
+
+    with NamedTemporaryFile() as file:
+        with redirect_stdout(io.StringIO()), rt.profile(file.name):
+            case.run()
+        events = json.loads(Path(file.name).read_text())["traceEvents"]
+    return sum(event["dur"] for event in events if event.get("cat") == "trace" or event["name"] == "compile") / 1e6
 
 
 def _sample(case: Case, seconds: float, least: int) -> list[float]:
