@@ -36,7 +36,7 @@ def as_gradient(name: str, given: Any, like: Any, noun: str = "gradient") -> Ten
     """Check a gradient or a tangent that the user supplies for `like`."""
     if given is None:
         raise ArgumentError(f"{name}: expected a {noun} for {describe(like)}, got None.")
-    gradient = wrap(given._value) if isinstance(given, Tensor) else asarray(given, device=like.device)
+    gradient = wrap(given._value) if isinstance(given, Tensor) else asarray(given, device=getattr(like, "device", None))
     if gradient.shape != like.shape:
         raise ShapeError(f"{name}: expected a {noun} of shape {like.shape}, got {gradient.shape}.")
     if gradient.dtype.kind == "c" and like.dtype.kind != "c":

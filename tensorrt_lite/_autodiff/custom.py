@@ -146,10 +146,6 @@ def _checked(name: str, given: Sequence[Any], likes: Sequence[Shaped | None]) ->
     return [None if g is None else as_gradient(name, g, like) for g, like in pairs if like is not None]
 
 
-class _Source(Spec):
-    device = None
-
-
 def custom_gradient(f: Callable[..., Any]) -> Callable[..., Any]:
     """Decorate a function that returns `(result, grad_fn)`, so that it returns `result` with that gradient.
 
@@ -186,7 +182,7 @@ def custom_gradient(f: Callable[..., Any]) -> Callable[..., Any]:
         variables = [cell.handle() for cell in reads]
         sources += reads.values()
         strays = [*observer.strays, *[value for cell, value in observer.cells.items() if cell not in reads]]
-        likes = [value and _Source(value.shape, value.dtype) for value in values]
+        likes = [value and Spec(value.shape, value.dtype) for value in values]
         specs = [Spec(value.shape, value.dtype) for value in results]
 
         def pullback(given: Sequence[Tensor | None], *_: Any) -> list[Tensor | None]:
@@ -208,7 +204,7 @@ def custom_gradient(f: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _for_arguments(
-    name: str, answer: Any, structure: tree.Structure, likes: Sequence[_Source | None]
+    name: str, answer: Any, structure: tree.Structure, likes: Sequence[Spec | None]
 ) -> list[Tensor | None]:
     """Match a gradient function's answer with the leaves of the arguments, or with the tensors among them."""
     given = tree.leaves_in_order_of(structure, answer)

@@ -98,14 +98,14 @@ class _Journal:
         return steps[::-1]
 
 
-def _beneath(value: Value) -> Iterator[Value]:
+def values_beneath(value: Value) -> Iterator[Value]:
     """A value, its tangents, and the batches that these stand for."""
     yield value
     if type(value.data) is Member:
-        yield from _beneath(value.data.whole)
+        yield from values_beneath(value.data.whole)
     for mark in value.marks:
         if (tangent := getattr(mark, "value", None)) is not None:
-            yield from _beneath(tangent)
+            yield from values_beneath(tangent)
 
 
 def recompute_grad(f: Callable[..., Any]) -> Callable[..., Any]:
@@ -129,7 +129,7 @@ def recompute_grad(f: Callable[..., Any]) -> Callable[..., Any]:
         with Override(journal=journal):
             result = f(*args, **kwargs)
         handles = [leaf for leaf in tree.flatten((result, args, kwargs))[0] if type(leaf) is Tensor]
-        journal.forget({value for handle in handles for value in _beneath(handle._value)})
+        journal.forget({value for handle in handles for value in values_beneath(handle._value)})
         return result
 
     return forgetting

@@ -101,17 +101,15 @@ class GradientTape:
         else:
             given = zip(tree.flatten_like(target_structure, output_gradients, "output_gradients"), targets, strict=True)
             weights = [as_gradient("output_gradients", weight, y) for weight, y in given]
-        ends, nodes = self._ends(targets), [self._node_of(source) for source in leaves]
-        if not self._persistent:
-            self._ledger.is_recording = False
-        try:
-            gradients = _pull_back(ends, nodes, weights, release=not self._persistent)
-        finally:
-            self._spend()
+        nodes = [self._node_of(source) for source in leaves]
+        with self._taken_once(targets, nodes) as pullback:
+            gradients = pullback(weights, release=not self._persistent)
         for position, source in enumerate(leaves):
             if gradients[position] is None:
                 name = tree.leaf_paths(structure, "sources")[position] if unconnected_gradients == "raise" else ""
-                gradients[position] = self._missing(unconnected_gradients, (), name, source, nodes[position], targets)
+                gradients[position] = self._missing(
+                    unconnected_gradients, source.shape, name, source, nodes[position], targets
+                )
         return tree.unflatten(structure, gradients)
 
     def jacobian(
@@ -130,7 +128,9 @@ class GradientTape:
             blocks = jacobian_blocks(pullback, targets, leaves, holomorphic)
         rows = [
             [
-                self._missing(unconnected_gradients, y.shape, name, source, node, [y]) if block is None else block
+                self._missing(unconnected_gradients, y.shape + source.shape, name, source, node, [y])
+                if block is None
+                else block
                 for block, name, source, node in zip(row, names, leaves, nodes, strict=True)
             ]
             for y, row in zip(targets, blocks, strict=True)
@@ -156,12 +156,8 @@ class GradientTape:
         with self._taken_once([target], [node]) as pullback:
             result = row_jacobian(pullback, target, source, holomorphic)
         if result is None:
-            result = self._missing(unconnected_gradients, (), "the source", source, node, [target])
-            return (
-                None
-                if result is None
-                else full(target.shape + source.shape[1:], 0, dtype=source.dtype, device=source.device)
-            )
+            shape = target.shape + source.shape[1:]
+            return self._missing(unconnected_gradients, shape, "the source", source, node, [target])
         return result
 
     def _targets(self, target: Any) -> tuple[list[Tensor], tree.Structure]:
@@ -195,7 +191,7 @@ class GradientTape:
             self._watched.clear()
 
     def _missing(
-        self, choice: str, leading: Shape, name: str, source: Tensor, node: Node | None, targets: Sequence[Tensor]
+        self, choice: str, shape: Shape, name: str, source: Tensor, node: Node | None, targets: Sequence[Tensor]
     ) -> Tensor | None:
         if choice == "raise":
             raise NoGradientError(
@@ -203,7 +199,7 @@ class GradientTape:
                 f"{self._why_unconnected(source, node, targets)}. "
                 "If that is expected, pass unconnected_gradients='zero' or 'none'."
             )
-        return full(leading + source.shape, 0, dtype=source.dtype, device=source.device) if choice == "zero" else None
+        return full(shape, 0, dtype=source.dtype, device=source.device) if choice == "zero" else None
 
     def _node_of(self, tensor: Tensor) -> Node | None:
         if isinstance(tensor, Variable):

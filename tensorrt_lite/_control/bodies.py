@@ -203,10 +203,11 @@ def mapped_by(body: Body, batch: Batch, mapped: Flags) -> Flags:
         found.append(for_each(lambda members: call(body, members), batch, inputs, mapped)[1])
         return []
 
-    return body.derived(
-        ("mapped", batch, mapped),
-        lambda: trace_body(probe, batch_likes(body.graph.inputs, mapped, batch), body.device) and found[0],
-    )
+    def find() -> Flags:
+        trace_body(probe, batch_likes(body.graph.inputs, mapped, batch), body.device)
+        return found[0]
+
+    return body.derived(("mapped", batch, mapped), find)
 
 
 def as_mapped(tensors: Iterable[Tensor], mapped: Iterable[bool], wanted: Iterable[bool], batch: Batch) -> list[Tensor]:

@@ -13,7 +13,7 @@ from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.gradient_control import STAND_IN, STOP_GRADIENT
 from tensorrt_lite._ops.views import origin_of, prepare_write, write
-from tensorrt_lite._runtime.device import Device
+from tensorrt_lite._runtime.device import Device, preferred
 from tensorrt_lite._tracing.tracer import Tracer, interpret
 
 # A variable's cell, or a value that a function closed over.
@@ -71,7 +71,7 @@ class Region:
         reads = dict.fromkeys(x for piece in pieces for x in piece.reads.values())
         self.constants: list[Outside] = [x for x in reads if x not in self.effects or _has_gradient(x)]
         devices = [node.device for piece in pieces for node in piece.graph.nodes]
-        self.device = min(devices, key=lambda device: device.kind == "cpu", default=self._scope.settings.device)
+        self.device = preferred(devices) or self._scope.settings.device
 
     def streams(self, start: int) -> tuple[int, ...]:
         """Where the random generators' states are, if the effects begin at `start`."""

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, final
 
-from tensorrt_lite._autodiff.recompute import _beneath
+from tensorrt_lite._autodiff.recompute import values_beneath
 from tensorrt_lite._base import tree
 from tensorrt_lite._base.callsite import CallSite, Mark, call_site, mark
 from tensorrt_lite._compiler.graph import Graph, Node, Subgraph
@@ -76,7 +76,7 @@ class _Checker:
 
     def refuse_returned(self, result: Any) -> None:
         handles = [leaf for leaf in tree.flatten(result)[0] if type(leaf) is Tensor]
-        self.refuse_suspects(value for handle in handles for value in _beneath(handle._value))
+        self.refuse_suspects(value for handle in handles for value in values_beneath(handle._value))
 
     def examine(self, node: Node, call: CallSite | Mark, inputs: Sequence[Placed], outputs: Sequence[Array]) -> None:
         """Note which outputs of an op that has just run are suspect."""

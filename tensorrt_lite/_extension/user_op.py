@@ -172,7 +172,7 @@ class UserOp(Op):
     ) -> list[Any]:
         given = _one_or_all(_with_zeros(tangents, inputs), len(inputs) == 1)
         answers = self._by_rule(self._users_jvp, given, inputs, outputs, params)
-        return self._checked("jvp", answers, [_Output(*spec) for spec in params["specs"]], "tangent")
+        return self._checked("jvp", answers, params["specs"], "tangent")
 
     def forward(
         self, tangents: Sequence[Any], inputs: Sequence[Any], outputs: Sequence[Any], params: Params
@@ -183,10 +183,6 @@ class UserOp(Op):
             return None
         self._refuse(tangents)
         return [self._on([cast(tangents[0], inputs[0].dtype), *inputs[1:]], params)]
-
-
-class _Output(Spec):
-    device = None
 
 
 def _one_or_all(tensors: Sequence[Any], is_single: bool) -> Any:

@@ -18,7 +18,7 @@ from tensorrt_lite._ops.families import Kind, promote
 from tensorrt_lite._ops.logic import cast
 from tensorrt_lite._ops.views import layout_of, origin_of
 from tensorrt_lite._runtime.backend import HostArray
-from tensorrt_lite._runtime.device import Device
+from tensorrt_lite._runtime.device import Device, preferred
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError, UnsupportedError
 
 _P = ParamSpec("_P")
@@ -45,7 +45,7 @@ def kind_of(x: Any) -> Kind:
 def home_of(*xs: Any) -> Device | None:
     """Where an op on `xs` would run, if any of them has a say."""
     devices = [x.device for x in xs if isinstance(x, Tensor) and x.device is not None]
-    return current_scope().device or min(devices, key=lambda device: device.kind == "cpu", default=None)
+    return current_scope().device or preferred(devices)
 
 
 def tensors(*xs: Any) -> list[Tensor]:

@@ -20,7 +20,7 @@ from tensorrt_lite._ops.shaping import batch_broadcast, stack
 from tensorrt_lite._ops.views import acts_as_scalar, as_array
 from tensorrt_lite._runtime import dlpack
 from tensorrt_lite._runtime.backend import HostArray, quietly
-from tensorrt_lite._runtime.device import Device
+from tensorrt_lite._runtime.device import Device, preferred
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, ShapeError
 
 DeviceLike = str | Device | None
@@ -195,7 +195,7 @@ def empty_like(x: TensorLike, /, *, dtype: Any = None, device: DeviceLike = None
 def _place_for(ends: Sequence[Any], device: DeviceLike) -> Device | None:
     """Where a range goes: where it is asked to, or else beside the tensors among its ends."""
     homes = [home for end in ends if isinstance(end, Tensor) and (home := home_of(end)) is not None]
-    return resolve_device(device) or min(homes, key=lambda home: home.kind == "cpu", default=None)
+    return resolve_device(device) or preferred(homes)
 
 
 def _as_end(end: Any) -> Any:

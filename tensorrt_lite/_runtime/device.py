@@ -1,7 +1,7 @@
 """Devices and their names."""
 
 import re
-from collections.abc import Sized
+from collections.abc import Iterable, Sized
 from typing import Any, NamedTuple, final
 
 from tensorrt_lite._runtime import timeline
@@ -38,6 +38,11 @@ class Device:
 
     def __deepcopy__(self, memo: Any) -> "Device":
         return self
+
+
+def preferred(devices: Iterable[Device]) -> Device | None:
+    """An accelerator wins over the host, and then the first."""
+    return min(devices, key=lambda device: device.kind == "cpu", default=None)
 
 
 def transfer(array: Array, source: Device | None, destination: Device) -> Array:

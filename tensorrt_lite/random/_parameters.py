@@ -13,6 +13,7 @@ from tensorrt_lite._core.value import WeakFloat
 from tensorrt_lite._ops.creation import DeviceLike, asarray, holds_tensors
 from tensorrt_lite._ops.logic import cast
 from tensorrt_lite._ops.requirements import refusing
+from tensorrt_lite._runtime.device import preferred
 from tensorrt_lite.errors import DTypeError, NoGradientError
 
 Size: TypeAlias = int | Shape | None
@@ -73,7 +74,7 @@ def shape_for(name: str, size: Size, *parameters: Parameter) -> Shape:
 def home(device: DeviceLike, *parameters: Parameter) -> DeviceLike:
     """Like any op, a draw goes where its inputs lie unless it is told otherwise."""
     devices = [part.device for part in parameters if isinstance(part, Tensor) and part.device is not None]
-    return device or current_scope().device or min(devices, key=lambda found: found.kind == "cpu", default=None)
+    return device or current_scope().device or preferred(devices)
 
 
 def float_dtype(name: str, dtype: Any) -> dtypes.DType:
