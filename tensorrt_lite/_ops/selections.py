@@ -12,9 +12,6 @@ from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.gathering import check_index
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, Error, IndexingError, ShapeError
 
-# An element that is named on every axis costs about as much as copying this many.
-_SPARSE = 32
-
 
 class Selection(NamedTuple):
     """An index as a window, a reshape that drops and adds axes, and index tensors on `axes` of that."""

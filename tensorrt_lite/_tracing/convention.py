@@ -1,7 +1,6 @@
 """The arguments that a program takes, and the check of a call against them."""
 
 import dataclasses
-import inspect
 import reprlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, final
@@ -18,6 +17,7 @@ from tensorrt_lite._tracing.arguments import Arguments, Receiver
 from tensorrt_lite._tracing.floats import TracedFloat
 from tensorrt_lite._tracing.guards import show
 from tensorrt_lite._tracing.links import is_array, is_same
+from tensorrt_lite._tracing.signature import positional_parameters
 from tensorrt_lite.errors import ArgumentTypeError
 
 
@@ -103,11 +103,7 @@ def convention_of(function: Callable[..., Any], arguments: Arguments) -> Convent
         leaves[place] = TensorInput(tensor.shape, tensor.dtype, tensor.device)
     for place in arguments.float_places:
         leaves[place] = float
-    try:
-        parameters = inspect.signature(function).parameters.values()
-        known = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    except (TypeError, ValueError):
-        known = []
+    known = [parameter.name for parameter in positional_parameters(function)]
     names = [known[place] if place < len(known) else f"args[{place}]" for place in range(len(arguments.nest[0]))]
     assert arguments.structure is not None
     return Convention(arguments.structure, leaves, names)
