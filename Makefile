@@ -1,10 +1,14 @@
-.PHONY: demo test bench test-gpu bench-gpu
+.PHONY: demo test test-models bench test-gpu bench-gpu
 
 demo:
 	@ci/demo
 
 test:
 	@ci/test $(ARGS)
+
+# This one downloads two pretrained models.
+test-models:
+	@ci/test-models $(ARGS)
 
 bench:
 	@ci/bench $(ARGS)

@@ -15,9 +15,10 @@ from tests.support import ROOT, run_python
 PACKAGE = ROOT / "tensorrt_lite"
 SNAPSHOT = Path(__file__).parent / "fixtures" / "api.txt"
 # Each layer may import those before it.
-LAYERS = ["errors", "_base", "_runtime", "_core", "_ops", "_autodiff", "_compiler", "_tracing"]
+LAYERS = ["errors", "_base", "io", "_runtime", "_core", "_ops", "_autodiff", "_compiler", "_tracing"]
 LAYERS += ["_control", "_extension", "_session", "_saving", "_diagnosis"]
-LAYERS += ["linalg", "fft", "special", "random", "nn", "optim", "_numpy", "numpy", "__init__", "__main__"]
+LAYERS += ["linalg", "fft", "special", "random", "nn", "optim", "_checkpoints", "_numpy", "numpy"]
+LAYERS += ["__init__", "__main__"]
 
 
 def imports_of(file):

@@ -9,10 +9,11 @@ import numpy as np
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shape
-from tensorrt_lite._core.cell import Locked
+from tensorrt_lite._core.cell import Cell, Locked
 from tensorrt_lite._core.context import resolve_device
 from tensorrt_lite._core.dispatch import copy_value
 from tensorrt_lite._core.scope import Override, current_scope
+from tensorrt_lite._core.stateful import Stateful
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._ops.creation import DeviceLike, asarray, iota
 from tensorrt_lite._ops.logic import cast
@@ -60,13 +61,16 @@ def high_product(bits: Tensor, factor: int | Tensor) -> Tensor:
     return high * (factor >> 32) + (middle >> 32) + carry
 
 
-class Stream:
+class Stream(Stateful):
     """Its state is a key and a count of draws, which traced functions advance too."""
 
     __slots__ = ("_state",)
 
     def __init__(self, seed: Seed = None) -> None:
         self._state = new_cell(first_state(seed), None, trainable=False)
+
+    def _cells(self) -> dict[str, Cell]:
+        return {"state": self._state}
 
     def __getstate__(self) -> tuple[int, int, int]:
         key, draws = wrap(current_scope().interpreter.read(self._state)).tolist()

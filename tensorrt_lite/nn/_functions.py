@@ -4,7 +4,6 @@ import math
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Axes, describe
-from tensorrt_lite._base.tracebacks import expose
 from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike
@@ -13,15 +12,13 @@ from tensorrt_lite._ops.activations import RELU
 from tensorrt_lite._ops.creation import iota
 from tensorrt_lite._ops.families import promote
 from tensorrt_lite._ops.gathering import check_index
-from tensorrt_lite._ops.logic import cast, keep_where, where
+from tensorrt_lite._ops.logic import cast, keep_where
 from tensorrt_lite._ops.shaping import RESHAPE
 from tensorrt_lite._ops.transcendental import erf, exp, log, sqrt, tanh
 from tensorrt_lite.errors import DTypeError, ShapeError
 
-__all__ = ["attention", "cross_entropy", "gelu", "layer_norm", "log_softmax", "relu", "softmax"]
 
-
-def _widened(name: str, x: TensorLike) -> tuple[Tensor, dtypes.DType]:
+def widened(name: str, x: TensorLike) -> tuple[Tensor, dtypes.DType]:
     """`x` in the dtype to compute in, and the dtype of the result."""
     x = as_tensor(x)
     if x.dtype.kind == "c":
@@ -37,24 +34,24 @@ def relu(x: TensorLike) -> Tensor:
 
 def gelu(x: TensorLike, approximate: bool = False) -> Tensor:
     """`x` times the normal distribution function at `x`, or with `approximate` its tanh form."""
-    x, dtype = _widened("gelu", x)
+    x, dtype = widened("gelu", x)
     curve = tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))) if approximate else erf(x * math.sqrt(0.5))
     return cast(x * (0.5 + 0.5 * curve), dtype)
 
 
 def softmax(x: TensorLike, axis: Axes = -1) -> Tensor:
-    x, dtype = _widened("softmax", x)
+    x, dtype = widened("softmax", x)
     return cast(exponentials.softmax(x, axis), dtype)
 
 
 def log_softmax(x: TensorLike, axis: Axes = -1) -> Tensor:
-    x, dtype = _widened("log_softmax", x)
+    x, dtype = widened("log_softmax", x)
     return cast(exponentials.log_softmax(x, axis), dtype)
 
 
 def layer_norm(x: TensorLike, weight: TensorLike, bias: TensorLike, eps: float = 1e-5) -> Tensor:
     """Normalise the trailing axes that `weight` and `bias` have. If both are None, the last axis."""
-    x, dtype = _widened("layer_norm", x)
+    x, dtype = widened("layer_norm", x)
     weight, bias = (None if part is None else as_tensor(part) for part in (weight, bias))
     given = [part for part in (weight, bias) if part is not None]
     shape = given[0].shape if given else x.shape[-1:]
@@ -73,7 +70,7 @@ def layer_norm(x: TensorLike, weight: TensorLike, bias: TensorLike, eps: float =
 
 def cross_entropy(logits: TensorLike, labels: TensorLike) -> Tensor:
     """The mean negative log-probability of integer `labels`. The classes are the last axis of `logits`."""
-    (logits, dtype), labels = _widened("cross_entropy", logits), as_tensor(labels)
+    (logits, dtype), labels = widened("cross_entropy", logits), as_tensor(labels)
     if labels.dtype.kind not in "iu":
         raise DTypeError(f"cross_entropy: expected integer class labels, got {describe(labels)}.")
     if not logits.shape or labels.shape != logits.shape[:-1]:
@@ -87,24 +84,3 @@ def cross_entropy(logits: TensorLike, labels: TensorLike) -> Tensor:
     is_label = iota((classes,), shifted.device) == apply(RESHAPE, labels, shape=(*labels.shape, 1))
     losses = log(reductions.sum(exp(shifted), -1)) - reductions.sum(keep_where(is_label, shifted), -1)
     return cast(reductions.mean(losses), dtype)
-
-
-def attention(q: TensorLike, k: TensorLike, v: TensorLike, causal: bool = False) -> Tensor:
-    """Scaled dot-product attention on (batch, heads, length, dim).
-
-    With `causal`, query `i` sees keys 0 to `i`.
-    """
-    (q, q_dtype), (k, k_dtype), (v, v_dtype) = (_widened("attention", x) for x in (q, k, v))
-    if min(q.ndim, k.ndim, v.ndim) < 2 or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
-        raise ShapeError(
-            "attention: expected (batch, heads, length, dim), with one dim for q and k and one length for "
-            f"k and v; got {q.shape}, {k.shape} and {v.shape}."
-        )
-    scores = (q @ k.mT) * (1 / math.sqrt(max(q.shape[-1], 1)))
-    if causal:
-        queries, keys = scores.shape[-2:]
-        scores = where(iota((keys,), scores.device) <= iota((queries, 1), scores.device), scores, -math.inf)
-    return cast(softmax(scores) @ v, promote(q_dtype, k_dtype, v_dtype))
-
-
-expose(globals())
