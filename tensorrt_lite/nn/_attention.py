@@ -1,19 +1,50 @@
-"""Scaled dot-product attention."""
+"""Scaled dot-product attention. Long inputs go in blocks of queries, whose scores a gradient computes again."""
 
 import math
+from collections.abc import Callable
 
+from tensorrt_lite._autodiff.recompute import recompute_grad
+from tensorrt_lite._base import dtypes
+from tensorrt_lite._base.shapes import Shape, broadcast, check_broadcasts_to, describe
+from tensorrt_lite._control.scan import scan
+from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.tensor import Tensor, TensorLike
+from tensorrt_lite._ops import reductions
+from tensorrt_lite._ops.arithmetic import multiply
 from tensorrt_lite._ops.creation import iota
 from tensorrt_lite._ops.families import promote
-from tensorrt_lite._ops.logic import cast, where
-from tensorrt_lite.errors import ShapeError
-from tensorrt_lite.nn._functions import softmax, widened
+from tensorrt_lite._ops.gradient_control import STOP_GRADIENT
+from tensorrt_lite._ops.logic import cast, keep_where, where
+from tensorrt_lite._ops.philox import philox
+from tensorrt_lite._ops.products import matmul
+from tensorrt_lite._ops.shaping import concat, moveaxis, reshape
+from tensorrt_lite._ops.transcendental import exp
+from tensorrt_lite.errors import ArgumentError, DTypeError, ShapeError
+from tensorrt_lite.nn._functions import widened
+from tensorrt_lite.random import Generator, _default_generator
+from tensorrt_lite.random._stream import unit_interval
+
+# The most scores that are held at once, unless that leaves a block too few queries for fast products.
+MAX_SCORES = 1 << 22
+MIN_QUERIES = 64
 
 
-def attention(q: TensorLike, k: TensorLike, v: TensorLike, causal: bool = False) -> Tensor:
-    """Scaled dot-product attention on (batch, heads, length, dim).
+def attention(
+    q: TensorLike,
+    k: TensorLike,
+    v: TensorLike,
+    causal: bool = False,
+    *,
+    mask: TensorLike | None = None,
+    scale: float | None = None,
+    dropout: float = 0.0,
+    rng: Generator | None = None,
+) -> Tensor:
+    """`softmax(q @ k.mT * scale) @ v` on (batch, heads, length, dim). `scale` is `dim ** -0.5` by default.
 
-    With `causal`, query `i` sees keys 0 to `i`.
+    With `causal`, query `i` sees keys 0 to `i`. `mask` broadcasts to (batch, heads, queries, keys): a bool one is
+    True where a query may look, and a float one is added to the scores. A query that sees no key gives zeros.
+    `dropout` is the chance that a weight is dropped. Long inputs never hold all of their scores at once.
     """
     (q, q_dtype), (k, k_dtype), (v, v_dtype) = (widened("attention", x) for x in (q, k, v))
     if min(q.ndim, k.ndim, v.ndim) < 2 or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
@@ -21,8 +52,64 @@ def attention(q: TensorLike, k: TensorLike, v: TensorLike, causal: bool = False)
             "attention: expected (batch, heads, length, dim), with one dim for q and k and one length for "
             f"k and v; got {q.shape}, {k.shape} and {v.shape}."
         )
-    scores = (q @ k.mT) * (1 / math.sqrt(max(q.shape[-1], 1)))
-    if causal:
-        queries, keys = scores.shape[-2:]
-        scores = where(iota((keys,), scores.device) <= iota((queries, 1), scores.device), scores, -math.inf)
-    return cast(softmax(scores) @ v, promote(q_dtype, k_dtype, v_dtype))
+    if not 0 <= dropout <= 1:
+        raise ArgumentError(f"attention: expected a dropout from 0 to 1, got {dropout}.")
+    batch, queries, keys = broadcast("attention", *[x.shape[:-2] for x in (q, k, v)]), q.shape[-2], k.shape[-2]
+    mask = None if mask is None else _as_mask(mask, (*batch, queries, keys))
+    factor = 1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else scale
+    # What is dropped depends on this one draw and on a weight's place, so any block can find it again.
+    seed = (rng or _default_generator())._bits((), q.device) if dropout else None
+
+    def attend(q: Tensor, mask: Tensor | None, first: Tensor | int) -> Tensor:
+        scores = (q @ k.mT) * factor
+        device = scores.device
+        if mask is not None:
+            scores = where(mask, scores, -math.inf) if mask.dtype.kind == "b" else scores + cast(mask, scores.dtype)
+        if causal:
+            scores = where(iota((keys,), device) <= iota((q.shape[-2], 1), device) + first, scores, -math.inf)
+        weights = _softmax_or_zeros(scores) if keys else scores
+        if seed is not None:
+            places = (iota((*batch, 1, 1), device) * queries + first) * keys + iota(scores.shape[-2:], device)
+            is_kept = unit_interval(philox(seed, seed, places), dtypes.float32) >= dropout
+            weights = keep_where(is_kept, weights * (1 / (1 - dropout) if dropout < 1 else 0))
+        return matmul(weights, v)
+
+    size = max(MAX_SCORES // max(math.prod(batch) * keys, 1), MIN_QUERIES)
+    result = attend(q, mask, 0) if queries <= size else _in_blocks(attend, q, mask, size)
+    return cast(result, promote(q_dtype, k_dtype, v_dtype))
+
+
+def _as_mask(mask: TensorLike, shape: Shape) -> Tensor:
+    mask = as_tensor(mask)
+    if mask.dtype.kind != "b" and not dtypes.is_float(mask.dtype):
+        raise DTypeError(f"attention: expected a bool or float mask, got {describe(mask)}. Try `mask != 0`.")
+    check_broadcasts_to("attention's mask", mask.shape, shape)
+    return mask
+
+
+def _softmax_or_zeros(scores: Tensor) -> Tensor:
+    peak = reductions.max(apply(STOP_GRADIENT, scores), -1, keepdims=True)
+    is_blind = peak == -math.inf
+    weights = exp(scores - where(is_blind, 0, peak))
+    return multiply(weights, 1 / where(is_blind, 1, reductions.sum(weights, -1, keepdims=True)))
+
+
+def _in_blocks(attend: Callable[..., Tensor], q: Tensor, mask: Tensor | None, size: int) -> Tensor:
+    """The gradient of a traced scan computes each step again. An eager one needs `recompute_grad` for that."""
+    has_rows = mask is not None and mask.shape[-2:-1] not in ((), (1,))
+
+    @recompute_grad
+    def step(_: None, block: tuple[Tensor, Tensor | None, Tensor]) -> tuple[None, Tensor]:
+        return None, attend(block[0], block[1] if has_rows else mask, block[2])
+
+    def run(start: int, count: int, size: int) -> Tensor:
+        def blocks(x: Tensor) -> Tensor:
+            rows = x[..., start : start + count * size, :]
+            return moveaxis(reshape(rows, (*x.shape[:-2], count, size, x.shape[-1])), -3, 0)
+
+        masks = blocks(mask) if mask is not None and has_rows else None
+        ys = scan(step, None, (blocks(q), masks, start + size * iota((count,), q.device)))[1]
+        return reshape(moveaxis(ys, 0, -3), (*ys.shape[1:-2], count * size, ys.shape[-1]))
+
+    count, rest = divmod(q.shape[-2], size)
+    return concat([run(0, count, size), run(count * size, 1, rest)], axis=-2) if rest else run(0, count, size)
