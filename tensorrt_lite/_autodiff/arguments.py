@@ -22,7 +22,7 @@ def check_unconnected(choice: str) -> None:
 
 
 def tensors_in(name: str, nest: Any) -> tuple[list[Tensor], tree.Structure]:
-    leaves, structure = tree.flatten(nest)
+    leaves, structure = tree.flatten(tree.opened(nest))
     for position, leaf in enumerate(leaves):
         if not isinstance(leaf, Tensor):
             raise ArgumentTypeError(

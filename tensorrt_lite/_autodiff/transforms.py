@@ -20,9 +20,9 @@ from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError
 
 def _as_sources(transform: str, name: str, argument: Any) -> Any:
     leaves, structure = tree.flatten(argument)
-    sources = [as_argument(leaf) for leaf in leaves]
+    sources = [leaf if isinstance(leaf, tree.Model) else as_argument(leaf) for leaf in leaves]
     for position, source in enumerate(sources):
-        if not dtypes.is_differentiable(source.dtype):
+        if isinstance(source, Tensor) and not dtypes.is_differentiable(source.dtype):
             raise DTypeError(
                 f"{transform}: {tree.leaf_paths(structure, name)[position]} is {describe(source)}, and only floats "
                 "and complex numbers have gradients. Convert it, or leave it out of what is differentiated."
@@ -48,7 +48,7 @@ class _Call:
         ]
         chosen = tuple(self.arguments[position] for position in positions)
         # The function may change the containers that it is given, so the sources are listed first.
-        self.sources, self.structure = tree.flatten(chosen if isinstance(argnums, Sequence) else chosen[0])
+        self.sources, self.structure = tree.flatten(tree.opened(chosen if isinstance(argnums, Sequence) else chosen[0]))
 
 
 def _without_aux(transform: str, result: Any, has_aux: bool) -> tuple[Any, Any]:

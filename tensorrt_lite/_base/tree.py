@@ -1,6 +1,7 @@
 """Nests of tuples, lists, dicts, named tuples and dataclasses, taken apart and put together."""
 
 import dataclasses
+from abc import ABC, abstractmethod
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
@@ -12,12 +13,24 @@ Structure: TypeAlias = tuple[type, Any, tuple[Any, ...]] | None
 
 _NONE: Structure = (type(None), None, ())
 _MAPPINGS = (dict, OrderedDict, defaultdict)
+_KEYS_SHOWN = 5
 # Remembering leaf types spares each leaf the search below.
 _LEAF_TYPES: set[type] = {bool, int, float, complex, str}
 
 
 def register_leaf(kind: type) -> None:
     _LEAF_TYPES.add(kind)
+
+
+class Model(ABC):
+    """What the layers beneath `nn` know of a module. It is a leaf, even as a dataclass, until it is `opened`."""
+
+    @abstractmethod
+    def parameters(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _structural_attributes(self) -> list[str]:
+        """The attributes that decide what its parameters and parts are, and which mode it is in."""
 
 
 class _LeavesWithNone(list[Any]):
@@ -42,7 +55,7 @@ def _flatten(tree: Any, leaves: list[Any]) -> Structure:
         # With their types, since 1, 1.0 and True are equal.
         keys = (tuple(tree), getattr(tree, "default_factory", None), tuple(map(type, tree)))
         return kind, keys, tuple([_flatten(child, leaves) for child in tree.values()])
-    if dataclasses.is_dataclass(kind):
+    if dataclasses.is_dataclass(kind) and not isinstance(tree, Model):
         attributes = _attributes(tree)
         return kind, tuple(attributes), tuple([_flatten(child, leaves) for child in attributes.values()])
     leaves.append(tree)
@@ -76,6 +89,18 @@ def _unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     leaves, structure = flatten(tree)
     return unflatten(structure, [function(leaf) for leaf in leaves])
+
+
+def opened(tree: Any) -> Any:
+    """`tree` with each module's parameters in its place. One that modules share goes to the first of them."""
+    leaves, structure = flatten(tree)
+    # Quicker than `isinstance` with an abstract class.
+    places = [place for place, leaf in enumerate(leaves) if Model in type(leaf).__mro__]
+    seen: set[int] = set()
+    for place in places:
+        leaves[place] = {name: x for name, x in leaves[place].parameters().items() if id(x) not in seen}
+        seen.update(map(id, leaves[place].values()))
+    return unflatten(structure, leaves) if places else tree
 
 
 def containers(tree: Any, structure: Structure) -> list[tuple[Any, list[Any]]]:
@@ -130,6 +155,15 @@ def leaf_paths(structure: Structure, prefix: str) -> list[str]:
     return [path for label, part in parts for path in leaf_paths(part, prefix + label)]
 
 
+def leaf_keys(structure: Structure) -> list[tuple[Any, ...]]:
+    """The keys, positions and field names that lead to each leaf."""
+    if structure is None:
+        return [()]
+    kind, keys, parts = structure
+    steps = getattr(kind, "_fields", range(len(parts))) if keys is None else keys[0] if kind in _MAPPINGS else keys
+    return [(step, *rest) for step, part in zip(steps, parts, strict=True) for rest in leaf_keys(part)]
+
+
 def flatten_like(structure: Structure, tree: Any, name: str) -> list[Any]:
     """Return what `tree` holds at each leaf of `structure`.
 
@@ -147,6 +181,9 @@ def flatten_like(structure: Structure, tree: Any, name: str) -> list[Any]:
         children = [tree[key] for key in keys[0]]
     elif dataclasses.is_dataclass(kind) and type(tree) is kind:
         children = [getattr(tree, field) for field in keys]
+    elif kind in _MAPPINGS and isinstance(tree, dict) and len(parts) > _KEYS_SHOWN:
+        missing, extra = [key for key in keys[0] if key not in tree], [key for key in tree if key not in keys[0]]
+        raise ArgumentError(f"{name} {key_difference(missing, extra)}.")
     else:
         wanted = f"the keys {list(keys[0])}" if kind in _MAPPINGS else f"{len(parts)} items"
         raise ArgumentError(f"{name} should be a {kind.__name__} with {wanted}, got {_outline(tree)}.")
@@ -177,6 +214,18 @@ def _key_orders(structure: Structure) -> Iterator[tuple[Any, ...]]:
             yield structure[1][0]
         for part in structure[2]:
             yield from _key_orders(part)
+
+
+def key_difference(missing: list[Any], extra: list[Any]) -> str:
+    """Such as "lacks 'a' and should not have 'b'", or nothing."""
+
+    def some(keys: list[Any]) -> str:
+        more = f" and {len(keys) - _KEYS_SHOWN} more" if len(keys) > _KEYS_SHOWN else ""
+        return ", ".join(map(repr, keys[:_KEYS_SHOWN])) + more
+
+    return ", and ".join(
+        f"{verb} {some(keys)}" for verb, keys in (("lacks", missing), ("should not have", extra)) if keys
+    )
 
 
 def _outline(tree: Any) -> str:

@@ -18,6 +18,7 @@ from typing import Any, TypeAlias, final
 
 import numpy as np
 
+from tensorrt_lite._base.tree import Model
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._tracing.authorship import UserCode, is_ours
 from tensorrt_lite._tracing.bytecode import GET, Chain, Root, Step, Use, chains, stored_names
@@ -201,7 +202,11 @@ class Reach:
             self.generators.append(thing)
         if isinstance(thing, CONTAINERS):
             self._expose_items(thing, path)
-        if is_ours(thing) and not isinstance(thing, FunctionType):
+        if isinstance(thing, Model):
+            self._link(read_keys, vars(thing), None, f"the attributes of {path}")
+            for name in thing._structural_attributes():
+                self._step(read_attribute, thing, name, (), Use.WHOLE, f"{path}.{name}")
+        if is_ours(thing) and not isinstance(thing, FunctionType | Model):
             for name in getattr(type(thing), "_python_state", ()):
                 self._step(read_attribute, thing, name, (), Use.WHOLE, f"{path}.{name}")
         elif type(thing) not in CONTAINERS:
@@ -272,6 +277,9 @@ class Reach:
             self._scan(function, arguments)
         elif is_ours(function) and _wrapped(function) is not None:
             self._call(_wrapped(function), arguments, path)
+        elif arguments and _is_method_of_layer(function, arguments[0]):
+            # Our layers are read as the user's are, so that none has to declare its state.
+            self._scan(function, arguments)
         else:
             # Code that is not read may do anything with its arguments and with what it holds.
             for thing in (*arguments, *_held_by(function), function):
@@ -307,6 +315,12 @@ def _wrapped(thing: Any) -> Any:
     if not callable(thing) or isinstance(thing, type | staticmethod):
         return None
     return inspect.getattr_static(thing, "__wrapped__", None)
+
+
+def _is_method_of_layer(function: Any, receiver: Any) -> bool:
+    if not (isinstance(receiver, Model) and isinstance(function, FunctionType) and is_ours(function)):
+        return False
+    return any(function.__qualname__ == f"{kind.__qualname__}.{function.__name__}" for kind in type(receiver).__mro__)
 
 
 def _held_by(function: Any) -> list[Any]:

@@ -1,21 +1,23 @@
 """The functions that neural networks are made of. Under `function`, each fuses with its neighbours."""
 
 import math
+import numbers
 
 from tensorrt_lite._base import dtypes
-from tensorrt_lite._base.shapes import Axes, describe
+from tensorrt_lite._base.shapes import Axes, as_integer, describe
 from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike
-from tensorrt_lite._ops import exponentials, reductions
+from tensorrt_lite._ops import exponentials
 from tensorrt_lite._ops.activations import RELU
-from tensorrt_lite._ops.creation import iota
-from tensorrt_lite._ops.families import promote
-from tensorrt_lite._ops.gathering import check_index
+from tensorrt_lite._ops.creation import asarray
+from tensorrt_lite._ops.gathering import GATHER, check_index
 from tensorrt_lite._ops.logic import cast, keep_where
-from tensorrt_lite._ops.shaping import RESHAPE
-from tensorrt_lite._ops.transcendental import erf, exp, log, sqrt, tanh
-from tensorrt_lite.errors import DTypeError, ShapeError
+from tensorrt_lite._ops.shaping import PERMUTE
+from tensorrt_lite._ops.transcendental import erf, tanh
+from tensorrt_lite._runtime.device import Device
+from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
+from tensorrt_lite.random import Generator, _default_generator
 
 
 def widened(name: str, x: TensorLike) -> tuple[Tensor, dtypes.DType]:
@@ -49,38 +51,62 @@ def log_softmax(x: TensorLike, axis: Axes = -1) -> Tensor:
     return cast(exponentials.log_softmax(x, axis), dtype)
 
 
-def layer_norm(x: TensorLike, weight: TensorLike, bias: TensorLike, eps: float = 1e-5) -> Tensor:
-    """Normalise the trailing axes that `weight` and `bias` have. If both are None, the last axis."""
-    x, dtype = widened("layer_norm", x)
-    weight, bias = (None if part is None else as_tensor(part) for part in (weight, bias))
-    given = [part for part in (weight, bias) if part is not None]
-    shape = given[0].shape if given else x.shape[-1:]
-    if not shape or x.shape[-len(shape) :] != shape or (given[-1:] and given[-1].shape != shape):
-        shapes = " and ".join(str(part.shape) for part in given) or "neither"
-        raise ShapeError(f"layer_norm: weight and bias must match the last axes of shape {x.shape}, got {shapes}.")
-    axes = tuple(range(-len(shape), 0))
-    centred = x - reductions.mean(x, axes, keepdims=True)
-    result = centred * (1 / sqrt(reductions.mean(centred * centred, axes, keepdims=True) + eps))
-    if weight is not None:
-        result = result * weight
-    if bias is not None:
-        result = result + bias
-    return cast(result, promote(dtype, *[part.dtype for part in given]))
-
-
-def cross_entropy(logits: TensorLike, labels: TensorLike) -> Tensor:
-    """The mean negative log-probability of integer `labels`. The classes are the last axis of `logits`."""
-    (logits, dtype), labels = widened("cross_entropy", logits), as_tensor(labels)
-    if labels.dtype.kind not in "iu":
-        raise DTypeError(f"cross_entropy: expected integer class labels, got {describe(labels)}.")
-    if not logits.shape or labels.shape != logits.shape[:-1]:
+def linear(x: TensorLike, weight: TensorLike, bias: TensorLike | None = None) -> Tensor:
+    """`x @ weight.T + bias`, for a weight of shape (outputs, inputs)."""
+    x, weight, bias = as_tensor(x), as_tensor(weight), None if bias is None else as_tensor(bias)
+    if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
         raise ShapeError(
-            f"cross_entropy: logits of shape {logits.shape} need labels of shape {logits.shape[:-1]}, "
-            f"got {labels.shape}."
+            f"linear: expected x of shape (..., inputs) and a weight of shape (outputs, inputs), got {x.shape} and "
+            f"{weight.shape}."
         )
-    shifted, classes = exponentials.below_peak("cross_entropy", logits, -1), logits.shape[-1]
-    home = None if labels.device is not None else current_scope().device or shifted.device
-    labels = check_index(labels, lowest=0, length=classes, device=home)
-    is_label = iota((classes,), shifted.device) == apply(RESHAPE, labels, shape=(*labels.shape, 1))
-    losses = log(reductions.sum(exp(shifted), -1)) - reductions.sum(keep_where(is_label, shifted), -1)
-    return cast(reductions.mean(losses), dtype)
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ShapeError(f"linear: expected a bias of shape {weight.shape[:1]}, got {bias.shape}.")
+    product: Tensor = x @ apply(PERMUTE, weight, order=(1, 0))
+    return product if bias is None else product + bias
+
+
+def embedding(indices: TensorLike, weight: TensorLike) -> Tensor:
+    """The rows of `weight` at `indices`. One that is negative or too large is an error."""
+    indices, weight = as_tensor(indices), as_tensor(weight)
+    if indices.dtype.kind not in "iu":
+        raise DTypeError(f"embedding: expected integer indices, got {describe(indices)}.")
+    if weight.ndim != 2:
+        raise ShapeError(f"embedding: expected a weight of shape (rows, dim), got {weight.shape}.")
+    rows = check_index(indices, lowest=0, length=weight.shape[0], device=home_of(indices, weight))
+    return apply(GATHER, weight, rows, axis=0)
+
+
+def dropout(x: TensorLike, p: float, *, rng: Generator | None = None) -> Tensor:
+    """Zero each element with probability `p`, and divide the others by `1 - p`."""
+    check_fraction("dropout", "p", p)
+    generator = generator_of("dropout", rng)
+    if p == 0:
+        return asarray(x, copy=True)
+    x, dtype = widened("dropout", x)
+    is_kept = generator.random(x.shape, dtypes.float32, device=current_scope().device or x.device) >= p
+    return cast(keep_where(is_kept, x * (1 / (1 - p) if p < 1 else 0.0)), dtype)
+
+
+def home_of(indices: Tensor, table: Tensor) -> Device | None:
+    """Where to check indices: host data goes straight to what it indexes."""
+    return None if indices.device is not None else current_scope().device or table.device
+
+
+def generator_of(name: str, rng: Generator | None) -> Generator:
+    if not isinstance(rng, Generator | None):
+        raise ArgumentTypeError(f"{name}: rng must come from random.default_rng, got {type(rng).__name__}.")
+    return rng or _default_generator()
+
+
+def check_fraction(name: str, label: str, value: float) -> float:
+    if not isinstance(value, numbers.Real):
+        raise ArgumentTypeError(f"{name}: expected a number as {label}, got {type(value).__name__}.")
+    if not 0 <= value <= 1:
+        raise ArgumentError(f"{name}: {label} must be from 0 to 1, got {value}.")
+    return value
+
+
+def as_count(name: str, label: str, value: int) -> int:
+    if (count := as_integer(name, label, value)) < 1:
+        raise ArgumentError(f"{name}: {label} must be at least 1, got {count}.")
+    return count

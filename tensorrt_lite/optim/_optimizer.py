@@ -1,0 +1,162 @@
+"""What all optimizers share: their variables, and a step that changes all of them or none."""
+
+import math
+import numbers
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, ValuesView
+from typing import Any, TypeAlias
+
+from tensorrt_lite._base import dtypes, tree
+from tensorrt_lite._base.shapes import Shape, describe
+from tensorrt_lite._core.cell import Cell, Locked
+from tensorrt_lite._core.dispatch import as_tensor, copy_value
+from tensorrt_lite._core.scope import Override
+from tensorrt_lite._core.stateful import Stateful
+from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
+from tensorrt_lite._ops.creation import asarray, zeros
+from tensorrt_lite._ops.logic import cast, where
+from tensorrt_lite._ops.variable import Variable, commit
+from tensorrt_lite._runtime.device import Device
+from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
+
+# Maps the number of steps taken so far, an int64 tensor, to a learning rate.
+Schedule: TypeAlias = Callable[[Tensor], TensorLike]
+# Says from a parameter's name and its variable whether it is exempt from weight decay.
+Exemption: TypeAlias = Callable[[str, Variable], bool]
+Slots: TypeAlias = dict[str, Variable]
+
+
+def in_range(name: str, value: Any, low: float = 0, below: float = math.inf) -> float:
+    if not isinstance(value, numbers.Real | Tensor):
+        raise ArgumentTypeError(f"{name} must be a number, got {type(value).__name__}.")
+    if not low <= (number := float(value)) < below:
+        raise ArgumentError(f"{name} must be at least {low} and less than {below}, got {value}.")
+    return number
+
+
+def _checked_rate(lr: Any) -> Any:
+    """As it is given, so that a traced step can set it from a tensor or from a float argument."""
+    if not isinstance(lr, Tensor) and not (isinstance(lr, float) and 0 <= lr < math.inf):
+        return in_range("lr", lr)
+    return lr
+
+
+def moved(x: Tensor, device: Device | None) -> Tensor:
+    """A scalar that all parameters share goes to each one's device, whatever the copy policy."""
+    return x if x.device is device else wrap(copy_value(x._value, device))
+
+
+def new_slot(param: Variable, shape: Shape, dtype: dtypes.DType) -> Variable:
+    return Variable(zeros(shape, dtype=dtypes.accumulator(dtype), device=param.device), False, device=param.device)
+
+
+class Optimizer(Stateful):
+    # What a traced step depends on besides variables, for its guards to follow.
+    _python_state = ("_schedule",)
+
+    def __init__(self, params: Any, lr: float | Schedule, weight_decay: float, no_decay: Exemption | None) -> None:
+        params = list(params) if isinstance(params, Iterator | ValuesView) else params
+        self._params, self._structure = tree.flatten(tree.opened(params))
+        self._paths = tree.leaf_paths(self._structure, "params")
+        self._keys = [tuple(map(str, keys)) for keys in tree.leaf_keys(self._structure)]
+        self._check_params()
+        if no_decay is not None and not callable(no_decay):
+            raise ArgumentTypeError(f"no_decay is a function of a name and a variable, got {type(no_decay).__name__}.")
+        decay, named = in_range("weight_decay", weight_decay), zip(self._keys, self._params, strict=True)
+        self._decays = [0.0 if no_decay and no_decay(".".join(keys), param) else decay for keys, param in named]
+        home = self._params[0].device
+        self._steps = Variable(0, trainable=False, device=home)
+        # A variable, so that changing the rate does not trace a step again.
+        self._rate = Variable(0.0 if callable(lr) else _checked_rate(lr), trainable=False, dtype=float, device=home)
+        self._schedule = lr if callable(lr) else None
+        self._slots = [self._make_slots(param) for param in self._params]
+        for param, slots in zip(self._params, self._slots, strict=True):
+            if dtypes.is_half(param.dtype):
+                slots["master"] = Variable(param, False, dtype=dtypes.float32, device=param.device)
+
+    def _check_params(self) -> None:
+        if not self._params:
+            raise ArgumentError(f"{type(self).__name__}: there are no variables to optimize.")
+        for path, param in zip(self._paths, self._params, strict=True):
+            if not isinstance(param, Variable):
+                raise ArgumentTypeError(f"{path} is a {type(param).__name__}. Wrap it in Variable to optimize it.")
+            if not dtypes.is_differentiable(param.dtype):
+                raise DTypeError(f"{path} is {describe(param)}. Only floats and complex numbers can be optimized.")
+        if len(set(map(id, self._params))) != len(self._params):
+            raise ArgumentError(f"{type(self).__name__}: a variable is listed twice. List a shared one once.")
+
+    @property
+    def lr(self) -> float | Schedule:
+        """The learning rate or its schedule. It can be set between steps."""
+        return self._schedule or self._rate.item()
+
+    @lr.setter
+    def lr(self, lr: float | Schedule) -> None:
+        if not callable(lr):
+            self._rate.assign(_checked_rate(lr))
+        self._schedule = lr if callable(lr) else None
+
+    @property
+    def step_count(self) -> Tensor:
+        """The number of steps taken so far."""
+        return wrap(self._steps._value)
+
+    def update(self, grads: Any) -> None:
+        """Take a step. `grads` is nested as `params` is; a variable whose gradient is None is left alone."""
+        gradients = self._gradients(grads)
+        with Locked(self._written()):
+            updates = self._updates(gradients)
+            commit([variable._cell for variable, _ in updates], [value for _, value in updates])
+
+    def _gradients(self, grads: Any) -> list[Tensor | None]:
+        """One for each parameter."""
+        gradients = [g if g is None else as_tensor(g) for g in tree.flatten_like(self._structure, grads, "grads")]
+        for path, param, g in zip(self._paths, self._params, gradients, strict=True):
+            if g is not None and g.shape != param.shape:
+                raise ShapeError(f"update: {path} has shape {param.shape}, but its gradient has {g.shape}.")
+        return gradients
+
+    def _written(self) -> list[Cell]:
+        return [x._cell for x in (self._steps, *self._params, *[x for slots in self._slots for x in slots.values()])]
+
+    def _updates(self, gradients: list[Tensor | None]) -> list[tuple[Variable, Tensor]]:
+        """The variables that a step changes, with their new values. Nothing is written yet."""
+        with Override(device=self._steps.device):
+            updates = [(self._steps, self._steps + 1)]
+            rate = asarray(self._rate if self._schedule is None else self._schedule(asarray(self._steps)))
+        if rate.shape:
+            raise ShapeError(f"update: the schedule must give one learning rate, got {describe(rate)}.")
+        rates: dict[tuple[Device, dtypes.DType], Tensor] = {}
+        for param, slots, decay, g in zip(self._params, self._slots, self._decays, gradients, strict=True):
+            if g is None:
+                continue
+            wide = dtypes.accumulator(param.dtype)
+            with Override(device=param.device):
+                if (key := (param.device, dtypes.real_part(wide))) not in rates:
+                    rates[key] = cast(moved(rate, param.device), key[1])
+                old = cast(wrap(param._value), wide)
+                if "master" in slots:
+                    # Where the parameter has been assigned to since the last step, that wins.
+                    old = where(cast(slots["master"], param.dtype) == param, slots["master"], old)
+                new, changed = self._step(old, cast(g, wide), rates[key], decay, slots)
+                changed["master"] = new
+                updates += [(param, cast(new, param.dtype)), *[(slot, changed[name]) for name, slot in slots.items()]]
+        return updates
+
+    def _cells(self) -> dict[str, Cell]:
+        cells = {"step_count": self._steps._cell} | ({} if self._schedule else {"lr": self._rate._cell})
+        for keys, slots in zip(self._keys, self._slots, strict=True):
+            for kind, slot in slots.items():
+                if cells.setdefault(".".join((kind, *keys)), slot._cell) is not slot._cell:
+                    raise ArgumentError(f"Two of an optimizer's parameters are named {'.'.join(keys)!r}. Rename one.")
+        return cells
+
+    @abstractmethod
+    def _make_slots(self, param: Variable) -> Slots:
+        """The state that is kept for one parameter. Checkpoints hold these names."""
+
+    @abstractmethod
+    def _step(
+        self, param: Tensor, g: Tensor, rate: Tensor, decay: float, slots: Slots
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """The new values of the parameter and of its slots."""
