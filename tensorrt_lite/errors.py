@@ -16,6 +16,7 @@ __all__ = [
     "DeviceLostError",
     "DeviceNotFoundError",
     "Error",
+    "FileChangedError",
     "FormatError",
     "GradientCheckError",
     "GradientCutError",
@@ -27,12 +28,18 @@ __all__ = [
     "NotFoundError",
     "NumericsError",
     "OutOfMemoryError",
+    "PathExistsError",
+    "PathKindError",
+    "PathNotFoundError",
+    "PathPermissionError",
     "PerformanceWarning",
     "PlacementError",
     "PlacementWarning",
+    "RemovalError",
     "ScalarOverflowError",
     "ShapeError",
     "StateError",
+    "StorageError",
     "TracingError",
     "TracingWarning",
     "TransferError",
@@ -105,6 +112,36 @@ class LibraryError(Error, ImportError):
 
 class FormatError(Error, ValueError):
     """A file is damaged, is of another kind or a newer version, or goes past a limit."""
+
+
+class StorageError(Error, OSError):
+    """A disk or an object store failed or refused. `errno` is the system's, where there is one."""
+
+
+class PathNotFoundError(StorageError, FileNotFoundError):
+    """A file, a folder or a bucket does not exist."""
+
+
+class PathExistsError(StorageError, FileExistsError):
+    """A name is taken, and the call may not replace what has it."""
+
+
+class PathKindError(StorageError, IsADirectoryError, NotADirectoryError):
+    """A path is a folder where a file is needed, or the reverse."""
+
+
+class PathPermissionError(StorageError, PermissionError):
+    """The user or the credentials have no right to a path."""
+
+
+class FileChangedError(StorageError):
+    """A remote file was replaced or removed while it was being read."""
+
+
+class RemovalError(StorageError):
+    """Part of a tree could not be removed. `remaining` gives the reason for each path that is left."""
+
+    remaining: dict[str, OSError]
 
 
 class NotFoundError(Error, KeyError):

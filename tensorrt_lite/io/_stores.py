@@ -1,0 +1,150 @@
+"""Storage behind fsspec, and the store in memory.
+
+Only fsspec's calls for single paths are used. The others, and `fsspec.open`, read names as patterns or as chains.
+"""
+
+import contextlib
+import datetime
+import errno
+from collections.abc import Iterator
+from io import BufferedReader, BytesIO
+from typing import Any, ClassVar, Self
+
+from tensorrt_lite._base.locks import new_lock
+from tensorrt_lite.io._place import Draft, Entry, Place, Stat, failure, translated
+
+Details = dict[str, Any]
+
+
+class Stored(Place):
+    scheme: ClassVar[str]
+    # What fsspec's names start with, and which of its details is the time of the last write.
+    root: ClassVar[str] = ""
+    time_field: ClassVar[str]
+
+    def __init__(self, name: str) -> None:
+        self.name, self.key, self.path = name, self.root + name, f"{self.scheme}://{name}"
+
+    def objection(self) -> str:
+        """Why the store cannot take this name, if it cannot."""
+        return ""
+
+    def client(self) -> contextlib.AbstractContextManager[Any]:
+        raise NotImplementedError
+
+    def put_folder(self) -> None:
+        raise NotImplementedError
+
+    def child(self, name: str) -> Self:
+        return type(self)(f"{self.name}/{name}" if self.name else name)
+
+    def identity(self) -> str:
+        return self.path
+
+    def details(self, *, cached: bool = False) -> Details:
+        with self.client() as client:
+            return dict(client.info(self.key))
+
+    def stat(self, *, cached: bool = False) -> Stat:
+        details = self.details(cached=cached)
+        if details["type"] == "directory":
+            return Stat(0, 0.0, True)
+        written = details.get(self.time_field)
+        return Stat(details["size"], written.timestamp() if isinstance(written, datetime.datetime) else 0.0, False)
+
+    def entries(self) -> list[Entry]:
+        with self.client() as client:
+            listing = client.ls(self.key, detail=True)
+        if any(each["name"] == self.key and each["type"] == "file" for each in listing):
+            raise failure(errno.ENOTDIR)
+        # A folder's marker is listed under the folder's own name.
+        start = len(self.child("").key)
+        return [Entry(name, each["type"] == "directory") for each in listing if (name := each["name"][start:])]
+
+    def make_folders(self) -> None:
+        if not self.is_folder_already():
+            self.put_folder()
+
+    def is_folder_already(self) -> bool:
+        """Raises if this path, or a parent of it, is a file."""
+        found = self.find()
+        if found and not found.is_directory:
+            raise failure(errno.ENOTDIR)
+        if not found and "/" in self.name:
+            type(self)(self.name.rpartition("/")[0]).is_folder_already()
+        return found is not None
+
+    def remove_file(self) -> None:
+        with self.client() as client:
+            client.rm_file(self.key)
+
+    def remove_folder(self) -> dict[str, OSError]:
+        # A flat listing also finds markers, and keys such as "a//b" that no walk would.
+        with self.client() as client:
+            keys = client.find(self.key)
+        remaining: dict[str, OSError] = {}
+        for key in sorted(keys, reverse=True):
+            place = type(self)(key.removeprefix(self.root))
+            try:
+                place.remove_file()
+            except FileNotFoundError:
+                pass
+            except Exception as error:
+                remaining[place.path] = translated(error, "rmtree", place.path)
+        return remaining
+
+
+_memory_lock = new_lock()
+
+
+class Memory(Stored):
+    scheme, root, time_field = "memory", "/", "created"
+
+    @contextlib.contextmanager
+    def client(self) -> Iterator[Any]:
+        from fsspec.implementations.memory import MemoryFileSystem
+
+        with _memory_lock:
+            yield MemoryFileSystem()
+
+    def reader(self) -> BufferedReader:
+        with self.client() as client:
+            if self.stat().is_directory:
+                raise failure(errno.EISDIR)
+            # fsspec gives all readers one object, and so one position.
+            return BufferedReader(BytesIO(client.open(self.key).getvalue()))
+
+    def draft(self, *, exclusive: bool, like: Place | None = None) -> Draft:
+        self.check_target(exclusive=exclusive)
+        return _Buffer(self, exclusive)
+
+    def put_folder(self) -> None:
+        with self.client() as client:
+            client.makedirs(self.key, exist_ok=True)
+
+    def remove_folder(self) -> dict[str, OSError]:
+        with self.client() as client:
+            remaining = super().remove_folder()
+            with contextlib.suppress(FileNotFoundError):
+                for key in reversed(client.find(self.key, withdirs=True)):
+                    # One that is not empty holds a file that is reported.
+                    with contextlib.suppress(OSError):
+                        client.rmdir(key)
+        return remaining
+
+
+class _Buffer:
+    def __init__(self, place: Memory, exclusive: bool) -> None:
+        self.place, self.exclusive, self.content = place, exclusive, BytesIO()
+
+    def write(self, data: memoryview) -> None:
+        self.content.write(data)
+
+    def commit(self) -> None:
+        with self.place.client() as client:
+            self.place.check_target(exclusive=self.exclusive)
+            Memory(self.place.name.rpartition("/")[0]).make_folders()
+            client.pipe_file(self.place.key, self.content.getvalue())
+
+    def discard(self) -> None:
+        self.content.close()
