@@ -23,13 +23,14 @@ from tensorrt_lite._saving.fields import flag, inside, items, need, need_alike, 
 from tensorrt_lite._saving.graph_reader import GraphReader, printable, read_stacks
 from tensorrt_lite._saving.literals import read_literal, read_nest
 from tensorrt_lite._saving.result_reader import ResultReader
+from tensorrt_lite._saving.tensor_file import as_path, loading
 from tensorrt_lite._tracing.convention import Convention, Fixed, TensorInput
 from tensorrt_lite._tracing.floats import FloatLog
 from tensorrt_lite._tracing.program import Program
 from tensorrt_lite._tracing.recording import InputSource
 from tensorrt_lite._tracing.routine import Routine
 from tensorrt_lite._tracing.runner import Runner
-from tensorrt_lite.errors import ArgumentTypeError, FormatError, PlacementError
+from tensorrt_lite.errors import FormatError, PlacementError
 
 _PARTS = (
     *("name", "files", "frames", "stacks", "graphs", "state", "tensors", "arguments", "floats", "inputs"),
@@ -43,12 +44,6 @@ _BINARY = (
 _FLOAT_STEPS: dict[str, Any] = {function.__name__: function for function in (*_UNARY, *_BINARY)}
 
 
-def as_path(caller: str, path: Any) -> str:
-    if not isinstance(path, str | os.PathLike):
-        raise ArgumentTypeError(f"{caller}: expected a path as the first argument, got {type(path).__name__}.")
-    return os.fsdecode(path)
-
-
 def load_function(path: str | os.PathLike[str], *, device: str | Device | None = None) -> Program:
     """The program that `save_function` wrote, with variables of its own. All of the file is checked first.
 
@@ -56,13 +51,10 @@ def load_function(path: str | os.PathLike[str], *, device: str | Device | None =
     """
     path, scope = as_path("load_function", path), current_scope()
     home = resolve_device(device) or scope.device or scope.settings.device
-    try:
+    with loading("load_function", path), Override(interpreter=EAGER):
         document, arrays = container.read_file(path)
-        with Override(interpreter=EAGER):
-            reader = Reader(arrays, home)
-            program = reader.program(document)
-    except FormatError as error:
-        raise FormatError(f"load_function: cannot load {path!r}: {error}.") from None
+        reader = Reader(arrays, home)
+        program = reader.program(document)
     for op in reader.graphs.user_ops:
         if "cpu" not in op.by_kind and home.kind not in op.by_kind:
             raise PlacementError(

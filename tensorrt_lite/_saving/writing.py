@@ -17,7 +17,8 @@ from tensorrt_lite._saving import container
 from tensorrt_lite._saving.fields import MAX_TEXT, write_spec
 from tensorrt_lite._saving.graph_writer import GraphWriter
 from tensorrt_lite._saving.literals import cannot_save, write_literal, write_nest
-from tensorrt_lite._saving.reading import Reader, as_path
+from tensorrt_lite._saving.reading import Reader
+from tensorrt_lite._saving.tensor_file import as_path
 from tensorrt_lite._tracing.convention import TensorInput
 from tensorrt_lite._tracing.program import Program
 from tensorrt_lite._tracing.results import View
@@ -38,10 +39,9 @@ def save_function(path: str | os.PathLike[str], program: Program) -> None:
             document = writer.document()
             # What would not load is better refused now, while the source is at hand.
             Reader(writer.graphs.arrays, manager.cpu(0)).program(document)
-        content = container.pack(document, writer.graphs.arrays)
+        container.write_file(path, document, writer.graphs.arrays)
     except FormatError as error:
         raise FormatError(f"save_function: {program.name} does not fit in a file: {error}.") from None
-    container.replace_file(path, content)
 
 
 @final

@@ -1,0 +1,242 @@
+"""Making objects of what a file holds: new ones, ones like the caller's, or the caller's own."""
+
+import functools
+import reprlib
+from collections.abc import Callable, Iterable
+from typing import Any, final
+
+import numpy as np
+
+from tensorrt_lite._base import dtypes
+from tensorrt_lite._base.shapes import describe
+from tensorrt_lite._checkpoints import nests
+from tensorrt_lite._checkpoints.document import Slot, write_nest
+from tensorrt_lite._checkpoints.nests import Path, has_numbers, leaves_of, name_of
+from tensorrt_lite._core.cell import Cell
+from tensorrt_lite._core.dispatch import is_cupy_array
+from tensorrt_lite._core.scope import current_scope
+from tensorrt_lite._core.stateful import Stateful
+from tensorrt_lite._core.tensor import Tensor, wrap
+from tensorrt_lite._core.value import Value
+from tensorrt_lite._ops import views
+from tensorrt_lite._ops.variable import Variable, commit
+from tensorrt_lite._runtime import manager
+from tensorrt_lite._runtime.device import Device
+from tensorrt_lite._saving.pieces import StoredArray
+from tensorrt_lite.errors import ArgumentError, DTypeError, ShapeError
+from tensorrt_lite.random import Generator
+
+_MAX_NAMES_SHOWN = 8
+
+
+def _tensor(array: StoredArray, device: Device | None) -> Tensor:
+    scope = current_scope()
+    device = device or scope.device or scope.settings.device
+    return wrap(Value(array.read(device), device))
+
+
+def _filled(node: Any, fill: Callable[[Slot], Any]) -> Any:
+    if type(node) is dict:
+        return {key: _filled(child, fill) for key, child in node.items()}
+    if type(node) in (list, tuple):
+        return type(node)([_filled(child, fill) for child in node])
+    return fill(node) if type(node) is Slot else node
+
+
+def build(nest: Any, device: Device | None) -> Any:
+    """The nest of a file, with an object for each slot. What was one object when it was saved is one again."""
+
+    @functools.cache
+    def tensor_of(array: StoredArray) -> Tensor:
+        return _tensor(array, device)
+
+    @functools.cache
+    def make(kind: str, array: StoredArray) -> Any:
+        if kind == "array":
+            return array.read()
+        tensor = wrap(Value((value := tensor_of(array)._value).data, value.device))
+        if kind == "generator":
+            generator = Generator(0)
+            commit(list(generator._cells().values()), [tensor])
+            return generator
+        if kind.endswith("variable"):
+            return Variable(tensor, kind == "variable", device=tensor.device)
+        return tensor if kind == "scalar_tensor" else views.as_array(tensor)
+
+    return _filled(nest, lambda slot: make(slot.kind, slot.array))
+
+
+def _listed(names: Iterable[str]) -> str:
+    shown = list(map(repr, names))
+    more = len(shown) - _MAX_NAMES_SHOWN
+    return ", ".join(shown[:_MAX_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def _outline(leaf: Any) -> str:
+    return describe(leaf) if has_numbers(leaf) else reprlib.repr(leaf)
+
+
+@final
+class Restoration:
+    """Brings a file's leaves to the like-named ones of `target`. Nothing changes before `apply`.
+
+    Cells are always updated in place. With `in_place` so are tensors, arrays and containers.
+    """
+
+    def __init__(self, caller: str, path: str, nest: Any, target: Any, device: Device | None, in_place: bool) -> None:
+        self._context, self._device, self._in_place = f"{caller}: {path!r} does not fit the nest", device, in_place
+        self._stored = leaves_of(caller, _filled(nest, _as_arrays))
+        self._wanted = leaves_of(caller, target)
+        self._cells: dict[Cell, Tensor] = {}
+        self._writes: list[Callable[[], None]] = []
+        self._children: dict[tuple[int, Any], Any] = {}
+        groups = self._match()
+        # The plan comes before the numbers, so that a nest that cannot be restored is refused at once.
+        if in_place:
+            self._check_writable(groups)
+            self.result = self._planned(target)
+        self._loaded: dict[str, Any] = {}
+        for names, array in sorted(groups, key=lambda group: group[1].start):
+            self._read(names, array)
+        if not in_place:
+            self.result = self._rebuilt(target, ())
+
+    def _misfit(self, problem: str, kind: type[Exception] = ArgumentError) -> Exception:
+        return kind(f"{self._context}: {problem}. Nothing was changed.")
+
+    def _match(self) -> list[tuple[list[str], StoredArray]]:
+        """The names of each object that has numbers, and the array that it is to get."""
+        aliases: dict[Any, list[str]] = {}
+        for name, leaf in self._wanted.items():
+            aliases.setdefault(id(leaf) if has_numbers(leaf) else name, []).append(name)
+        missing = [names[0] for names in aliases.values() if not any(name in self._stored for name in names)]
+        extra = [name for name in self._stored if name not in self._wanted]
+        if missing or extra:
+            problems = [("the file lacks", missing), ("the nest lacks", extra)]
+            raise self._misfit(", and ".join(f"{who} {_listed(names)}" for who, names in problems if names))
+        for name, stored in self._stored.items():
+            self._check_alike(name, stored, self._wanted[name])
+        groups = []
+        for names in aliases.values():
+            if not has_numbers(leaf := self._wanted[names[0]]):
+                continue
+            first, *others = [name for name in names if name in self._stored]
+            array = self._stored[first]
+            if self._in_place or type(leaf) is Cell:
+                for name in others:
+                    if self._stored[name] is not array and not array.equals(self._stored[name]):
+                        raise self._misfit(f"{first!r} and {name!r} are one object in the nest, but differ in the file")
+                others = []
+            # Otherwise one tensor may stand for several, as it only shows their shape.
+            groups += [([name for name in names if name not in others], array)]
+            groups += [([name], self._stored[name]) for name in others]
+        return groups
+
+    def _check_alike(self, name: str, stored: Any, wanted: Any) -> None:
+        kind: type[Exception] | None = None
+        if has_numbers(stored) != has_numbers(wanted) or (type(stored) is list) != (type(wanted) is list):
+            kind = ArgumentError
+        elif has_numbers(stored) and stored.shape != wanted.shape:
+            kind = ShapeError
+        elif has_numbers(stored) and stored.dtype != dtypes.as_dtype(wanted.dtype):
+            kind = DTypeError
+        if kind is not None:
+            raise self._misfit(f"{name!r} is {_outline(stored)} in the file, but {_outline(wanted)} in the nest", kind)
+
+    def _check_writable(self, groups: list[tuple[list[str], StoredArray]]) -> None:
+        sharers: dict[int, str] = {}
+        for (name, *_), _ in groups:
+            if type(leaf := self._wanted[name]) is Cell:
+                continue
+            is_writable = getattr(getattr(leaf, "flags", None), "writeable", True)
+            if type(leaf) is Tensor:
+                try:
+                    views.check_writable(leaf)
+                except ArgumentError:
+                    is_writable = False
+                owner = views.root_of(leaf)
+            else:
+                owner = leaf if leaf.base is None else leaf.base
+            if not is_writable:
+                raise self._misfit(f"{name!r} is read-only. Put a copy of it in the nest")
+            if (other := sharers.setdefault(id(owner), name)) != name:
+                raise self._misfit(f"{other!r} and {name!r} are views of one array. Put copies of them in the nest")
+
+    def _planned(self, target: Any) -> Any:
+        self._stuck: list[str] = []
+        if self._edited(target, ()) is not target:
+            problem = f"{_listed(self._stuck)} cannot be changed in place. Put plain values in a dict or a list"
+            raise self._misfit(problem)
+        return target
+
+    def _edited(self, node: Any, path: Path) -> Any:
+        """Plan to restore the plain values in `node`. If it cannot be changed, return what must take its place."""
+        if isinstance(node, Stateful) or has_numbers(node):
+            return node
+        if (parts := nests.branches_of(node, path)) is None:
+            stored = self._stored[name := name_of(path)]
+            if type(node) is list:
+                self._plan(node, slice(None), stored, path)
+            elif not _is_same(node, stored):
+                self._stuck.append(name)
+                return stored
+            return node
+        before = len(self._stuck)
+        children = {key: self._edited(child, (*path, key)) for key, child in parts.items()}
+        if not nests.is_mutable(node):
+            return nests.with_parts(node, children) if len(self._stuck) > before else node
+        del self._stuck[before:]
+        for key, child in children.items():
+            self._plan(node, key, child, (*path, key))
+        return node
+
+    def _plan(self, container: Any, key: Any, child: Any, path: Path) -> None:
+        if not _is_same(self._children.setdefault((id(container), repr(key)), child), child):
+            raise self._misfit(f"{name_of(path)!r} lies in a container that is in the nest twice, and differs")
+        self._writes.append(functools.partial(nests.put, container, key, child))
+
+    def _read(self, names: list[str], array: StoredArray) -> None:
+        leaf = self._wanted[names[0]]
+        if type(leaf) is Cell:
+            self._cells[leaf] = _tensor(array, leaf.device or self._device)
+            return
+        if isinstance(leaf, np.ndarray):
+            new = array.read()
+        elif is_cupy_array(leaf):
+            new = _tensor(array, manager.gpus()[leaf.device.id]).cupy(copy=True)
+        else:
+            new = _tensor(array, self._device or leaf.device)
+            new = new if views.acts_as_scalar(leaf) else views.as_array(new)
+        if not self._in_place:
+            self._loaded |= dict.fromkeys(names, new)
+        elif type(leaf) is Tensor:
+            self._writes.append(functools.partial(views.write, leaf, new._value))
+        else:
+            self._writes.append(functools.partial(leaf.__setitem__, ..., new))
+
+    def _rebuilt(self, node: Any, path: Path) -> Any:
+        if isinstance(node, Stateful | Variable):
+            return node
+        if (parts := nests.branches_of(node, path)) is None:
+            return (self._loaded if has_numbers(node) else self._stored)[name_of(path)]
+        return nests.with_parts(node, {key: self._rebuilt(child, (*path, key)) for key, child in parts.items()})
+
+    def apply(self, more: dict[Cell, Tensor]) -> None:
+        # Only this step can fail, on an earlier update that has.
+        cells = more | self._cells
+        commit(list(cells), list(cells.values()))
+        for write in self._writes:
+            write()
+
+
+def _as_arrays(slot: Slot) -> Any:
+    return dict.fromkeys(Generator(0)._cells(), slot.array) if slot.kind == "generator" else slot.array
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    """Unlike `==`, this tells 1 from 1.0 and 0.0 from -0.0, and takes a NaN for itself."""
+    if one is other or has_numbers(one) or has_numbers(other):
+        return one is other
+    if (parts := nests.parts_of(one)) is None or (others := nests.parts_of(other)) is None:
+        return type(one) is type(other) and (one == other if type(one) is int else repr(one) == repr(other))
+    return parts.keys() == others.keys() and all(_is_same(parts[key], others[key]) for key in parts)

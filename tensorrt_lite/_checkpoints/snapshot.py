@@ -1,0 +1,96 @@
+"""A nest as it is at one moment, and writing that to a file."""
+
+import contextlib
+import zlib
+from collections.abc import Iterator
+from typing import Any, final
+
+import numpy as np
+
+from tensorrt_lite._checkpoints import document
+from tensorrt_lite._checkpoints.nests import has_numbers, leaves_of, refuse_tracing
+from tensorrt_lite._core.cell import Cell, Locked
+from tensorrt_lite._core.dispatch import to_value
+from tensorrt_lite._core.tensor import Tensor, wrap
+from tensorrt_lite._core.value import Value
+from tensorrt_lite._runtime.backend import Array
+from tensorrt_lite._runtime.device import Device
+from tensorrt_lite._saving import fields, tensor_file
+from tensorrt_lite._saving.pieces import bytes_of
+from tensorrt_lite.errors import ArgumentError, FormatError, StateError
+from tensorrt_lite.random import _default_generator
+
+
+@final
+class Snapshot:
+    """With a `step` it is a checkpoint, which is written later and so has its own copies of NumPy and CuPy arrays.
+
+    Tensors need no copies: a buffer is reused only while nothing else holds it.
+    """
+
+    def __init__(self, caller: str, nest: Any, step: int | None = None) -> None:
+        refuse_tracing(caller)
+        self._caller = caller
+        owners: dict[str, Any] = {}
+        first_names: dict[int, str] = {}
+        with self._fitting():
+            leaves = {name: leaf for name, leaf in leaves_of(caller, nest).items() if has_numbers(leaf)}
+            for name, leaf in leaves.items():
+                if name == tensor_file.METADATA or not document.is_unicode(name):
+                    raise ArgumentError(f"{caller}: safetensors does not allow the name {name!r}. Change the key.")
+                with fields.inside(repr(name)):
+                    fields.check_shape(leaf.shape)
+                owners[first_names.setdefault(id(leaf), name)] = leaf
+            stored_names = {name: first_names[id(leaf)] for name, leaf in leaves.items()}
+            self._nest = document.write_nest(caller, nest, (), stored_names)
+        extra = [] if step is None else list(_default_generator()._cells().values())
+        cells = {leaf for leaf in (*owners.values(), *extra) if type(leaf) is Cell}
+        with Locked(cells):
+            values = {cell: cell.snapshot() for cell in cells}
+        self._borrowed = {name for name, leaf in owners.items() if step is None and not isinstance(leaf, Cell | Tensor)}
+        self._arrays = {
+            name: self._settled(values[leaf] if type(leaf) is Cell else leaf, name in self._borrowed)
+            for name, leaf in owners.items()
+        }
+        self._progress = None if step is None else document.Progress(step, wrap(values[extra[0]]).tolist())
+
+    def _settled(self, leaf: Any, share: bool) -> tuple[Array, Device | None]:
+        """This waits, so that a failed update is raised by the thread that caused it."""
+        if isinstance(leaf, np.ndarray):
+            return np.array(leaf, copy=None if share else True), None
+        value = leaf if type(leaf) is Value else to_value(leaf, share=share)
+        return wrap(value)._leave(self._caller, is_deliberate=True)
+
+    @contextlib.contextmanager
+    def _fitting(self) -> Iterator[None]:
+        try:
+            yield
+        except FormatError as error:
+            raise FormatError(f"{self._caller}: the nest does not fit in a file: {error}.") from None
+
+    def write(self, path: str) -> None:
+        # The checksums are in the header, and a remote file cannot be gone back over, so this takes two passes.
+        crcs = dict.fromkeys(self._arrays, 0)
+        for name, source in self._arrays.items():
+            for piece in bytes_of(*source):
+                crcs[name] = zlib.crc32(piece, crcs[name])
+        with self._fitting():
+            arrays = {name: (array, crcs[name]) for name, (array, _) in self._arrays.items()}
+            header, order = document.lay_out(self._nest, arrays, self._progress)
+        with tensor_file.open_to_write(self._caller, path) as file:
+            file.write(header)
+            for name in order:
+                for piece in self._unchanged(name, crcs[name]) if name in self._borrowed else self._bytes(name):
+                    file.write(piece)
+
+    def _bytes(self, name: str) -> Iterator[memoryview]:
+        return bytes_of(*self._arrays[name])
+
+    def _unchanged(self, name: str, expected: int) -> Iterator[bytes]:
+        """Or another thread's write to an array would replace a good file with one that fails its checksum."""
+        crc = 0
+        for piece in map(bytes, self._bytes(name)):
+            crc = zlib.crc32(piece, crc)
+            yield piece
+        if crc != expected:
+            raise StateError(f"{self._caller}: the array {name!r} changed while it was being saved. Save a copy.")
