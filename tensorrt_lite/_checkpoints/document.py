@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Spec
-from tensorrt_lite._checkpoints.nests import Path, check_key, is_scalar, name_of, parts_of
+from tensorrt_lite._checkpoints.nests import Path, check_key, is_plain, is_scalar, name_of, parts_of
 from tensorrt_lite._core.stateful import Stateful
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.variable import Variable
@@ -28,6 +28,7 @@ VERSION = 1
 
 _VERSION_KEY, _DOCUMENT_KEY, _DIGEST_KEY = _KEYS = [f"tensorrt_lite.{key}" for key in ("version", "nest", "sha256")]
 _BLANK = "0" * 64
+_SEQUENCES = {"tuple": tuple, "list": Parts, "values": list}
 _ARRAYS = ("tensor", "scalar_tensor", "array", "variable", "frozen_variable", "generator")
 
 
@@ -38,13 +39,16 @@ class Progress(NamedTuple):
     generator: list[int]
 
 
-@final
-class Slot:
+class Slot(NamedTuple):
     """The place of an array in a nest that was read, and the kind of thing that held it."""
 
-    def __init__(self, kind: str, array: StoredArray) -> None:
-        self.kind = kind
-        self.array = array
+    kind: str
+    array: StoredArray
+
+
+@final
+class Parts(list[Any]):
+    """A list that was saved with more than plain values in it, even if it now seems to hold only those."""
 
 
 def write_nest(caller: str, node: Any, path: Path, stored_names: dict[str, str]) -> Any:
@@ -58,6 +62,8 @@ def write_nest(caller: str, node: Any, path: Path, stored_names: dict[str, str])
     for key in parts:
         check_key(caller, key, path)
     children = [write_nest(caller, child, (*path, key), stored_names) for key, child in parts.items()]
+    if type(node) is list and is_plain(node, len(path)):
+        return ["values", children]
     if type(node) in (tuple, list):
         return [type(node).__name__, children]
     return ["dict", [[_write_scalar(key), child] for key, child in zip(parts, children, strict=True)]]
@@ -97,7 +103,7 @@ def _read_nest(thing: Any, slot: Callable[[str, Any], Slot], depth: int) -> Any:
     if type(thing) is not list:
         need(type(thing) is not dict, "expected a value or a tagged list, got an object")
         return thing
-    tag, payload = fields.tagged(thing, ("tuple", "list", "dict", "float", "complex", "scalar", *_DECODERS, *_ARRAYS))
+    tag, payload = fields.tagged(thing, ("dict", "float", "complex", "scalar", *_SEQUENCES, *_DECODERS, *_ARRAYS))
     if tag in _ARRAYS:
         return slot(tag, payload)
     if tag in _DECODERS:
@@ -105,12 +111,12 @@ def _read_nest(thing: Any, slot: Callable[[str, Any], Slot], depth: int) -> Any:
             return _DECODERS[tag](payload)
         except (TypeError, ValueError):
             raise fields.unexpected(f"an encoded {tag}", payload) from None
-    if tag not in ("tuple", "list", "dict"):
+    if tag not in ("dict", *_SEQUENCES):
         return read_literal(thing)
     within("the depth of the nest", depth + 1, fields.MAX_NEST_DEPTH)
     need(type(payload) is list, f"a {tag} has no list of parts")
     if tag != "dict":
-        return (list if tag == "list" else tuple)(_read_nest(child, slot, depth + 1) for child in payload)
+        return _SEQUENCES[tag](_read_nest(child, slot, depth + 1) for child in payload)
     pairs = [[_read_nest(part, slot, depth + 1) for part in items(pair, 2)] for pair in payload]
     need(all(type(key) in (int, str) for key, _ in pairs), "a key is not an integer or a string")
     need(len(table := dict(pairs)) == len(pairs), "a dict has a key twice")

@@ -21,7 +21,7 @@ from tensorrt_lite._saving.pieces import StoredArray
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, TracingError
 
 # The keys on the way to a part of a nest.
-Path: TypeAlias = tuple[int | str, ...]
+Path: TypeAlias = tuple[Any, ...]
 
 _SCALARS = frozenset([type(None), bool, int, float, complex, str, bytes])
 
@@ -39,11 +39,12 @@ def is_scalar(node: Any) -> bool:
     return type(node) in _SCALARS or (isinstance(node, np.generic) and node.dtype.name in dtypes.NAMES)
 
 
-def _is_plain(node: Any, depth: int) -> bool:
+def is_plain(node: Any, depth: int) -> bool:
+    """Whether it holds only what comes back from a file just as it was."""
     if type(node) not in (list, tuple, dict):
         return is_scalar(node)
     within("the depth of the nest", depth + 1, fields.MAX_NEST_DEPTH)
-    return all(_is_plain(child, depth + 1) for child in (node.values() if type(node) is dict else node))
+    return all(is_plain(child, depth + 1) for child in (node.values() if type(node) is dict else node))
 
 
 def parts_of(node: Any) -> dict[Any, Any] | None:
@@ -64,7 +65,7 @@ def parts_of(node: Any) -> dict[Any, Any] | None:
 
 def branches_of(node: Any, path: Path) -> dict[Any, Any] | None:
     """`parts_of`, but a list of plain values is one leaf, which lets a history come back with another length."""
-    if type(node) is list and _is_plain(node, len(path)):
+    if type(node) is list and is_plain(node, len(path)):
         return None
     if (parts := parts_of(node)) is not None:
         within("the depth of the nest", len(path) + 1, fields.MAX_NEST_DEPTH)

@@ -7,10 +7,10 @@ from typing import Any, final
 
 import numpy as np
 
-from tensorrt_lite._base import dtypes
+from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.shapes import describe
 from tensorrt_lite._checkpoints import nests
-from tensorrt_lite._checkpoints.document import Slot, write_nest
+from tensorrt_lite._checkpoints.document import Parts, Slot
 from tensorrt_lite._checkpoints.nests import Path, has_numbers, leaves_of, name_of
 from tensorrt_lite._core.cell import Cell
 from tensorrt_lite._core.dispatch import is_cupy_array
@@ -26,8 +26,6 @@ from tensorrt_lite._saving.pieces import StoredArray
 from tensorrt_lite.errors import ArgumentError, DTypeError, ShapeError
 from tensorrt_lite.random import Generator
 
-_MAX_NAMES_SHOWN = 8
-
 
 def _tensor(array: StoredArray, device: Device | None) -> Tensor:
     scope = current_scope()
@@ -35,11 +33,12 @@ def _tensor(array: StoredArray, device: Device | None) -> Tensor:
     return wrap(Value(array.read(device), device))
 
 
-def _filled(node: Any, fill: Callable[[Slot], Any]) -> Any:
+def _filled(node: Any, fill: Callable[[Slot], Any], kind_of_parts: type) -> Any:
     if type(node) is dict:
-        return {key: _filled(child, fill) for key, child in node.items()}
-    if type(node) in (list, tuple):
-        return type(node)([_filled(child, fill) for child in node])
+        return {key: _filled(child, fill, kind_of_parts) for key, child in node.items()}
+    if type(node) in (list, tuple, Parts):
+        kind = kind_of_parts if type(node) is Parts else type(node)
+        return kind([_filled(child, fill, kind_of_parts) for child in node])
     return fill(node) if type(node) is Slot else node
 
 
@@ -63,13 +62,7 @@ def build(nest: Any, device: Device | None) -> Any:
             return Variable(tensor, kind == "variable", device=tensor.device)
         return tensor if kind == "scalar_tensor" else views.as_array(tensor)
 
-    return _filled(nest, lambda slot: make(slot.kind, slot.array))
-
-
-def _listed(names: Iterable[str]) -> str:
-    shown = list(map(repr, names))
-    more = len(shown) - _MAX_NAMES_SHOWN
-    return ", ".join(shown[:_MAX_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
+    return _filled(nest, lambda slot: make(*slot), list)
 
 
 def _outline(leaf: Any) -> str:
@@ -85,7 +78,7 @@ class Restoration:
 
     def __init__(self, caller: str, path: str, nest: Any, target: Any, device: Device | None, in_place: bool) -> None:
         self._context, self._device, self._in_place = f"{caller}: {path!r} does not fit the nest", device, in_place
-        self._stored = leaves_of(caller, _filled(nest, _as_arrays))
+        self._stored = leaves_of(caller, _filled(nest, _as_arrays, tuple))
         self._wanted = leaves_of(caller, target)
         self._cells: dict[Cell, Tensor] = {}
         self._writes: list[Callable[[], None]] = []
@@ -112,8 +105,7 @@ class Restoration:
         missing = [names[0] for names in aliases.values() if not any(name in self._stored for name in names)]
         extra = [name for name in self._stored if name not in self._wanted]
         if missing or extra:
-            problems = [("the file lacks", missing), ("the nest lacks", extra)]
-            raise self._misfit(", and ".join(f"{who} {_listed(names)}" for who, names in problems if names))
+            raise self._misfit(f"the file {tree.key_difference(missing, extra)}")
         for name, stored in self._stored.items():
             self._check_alike(name, stored, self._wanted[name])
         groups = []
@@ -165,7 +157,7 @@ class Restoration:
     def _planned(self, target: Any) -> Any:
         self._stuck: list[str] = []
         if self._edited(target, ()) is not target:
-            problem = f"{_listed(self._stuck)} cannot be changed in place. Put plain values in a dict or a list"
+            problem = f"{self._stuck[0]!r} cannot be changed in place. Put plain values in a dict or a list"
             raise self._misfit(problem)
         return target
 
