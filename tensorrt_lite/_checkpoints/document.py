@@ -12,7 +12,6 @@ import numpy as np
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Spec
 from tensorrt_lite._checkpoints.nests import Path, check_key, is_plain, is_scalar, name_of, parts_of
-from tensorrt_lite._core.stateful import Stateful
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.variable import Variable
 from tensorrt_lite._ops.views import acts_as_scalar
@@ -21,14 +20,12 @@ from tensorrt_lite._saving.control_rules import GENERATOR_STATE
 from tensorrt_lite._saving.fields import items, need, within
 from tensorrt_lite._saving.literals import read_literal, write_literal
 from tensorrt_lite._saving.pieces import StoredArray
-from tensorrt_lite.errors import FormatError
 from tensorrt_lite.random import Generator
 
 VERSION = 1
 
 _VERSION_KEY, _DOCUMENT_KEY, _DIGEST_KEY = _KEYS = [f"tensorrt_lite.{key}" for key in ("version", "nest", "sha256")]
 _BLANK = "0" * 64
-_SEQUENCES = {"tuple": tuple, "list": Parts, "values": list}
 _ARRAYS = ("tensor", "scalar_tensor", "array", "variable", "frozen_variable", "generator")
 
 
@@ -49,6 +46,9 @@ class Slot(NamedTuple):
 @final
 class Parts(list[Any]):
     """A list that was saved with more than plain values in it, even if it now seems to hold only those."""
+
+
+_SEQUENCES = {"tuple": tuple, "list": Parts, "values": list}
 
 
 def write_nest(caller: str, node: Any, path: Path, stored_names: dict[str, str]) -> Any:

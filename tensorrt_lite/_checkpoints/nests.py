@@ -1,5 +1,6 @@
 """The parts of a nest, and their dotted names."""
 
+import contextlib
 import copy
 import dataclasses
 import reprlib
@@ -18,7 +19,7 @@ from tensorrt_lite._ops.variable import Variable
 from tensorrt_lite._saving import fields
 from tensorrt_lite._saving.fields import within
 from tensorrt_lite._saving.pieces import StoredArray
-from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, TracingError
+from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, FormatError, TracingError
 
 # The keys on the way to a part of a nest.
 Path: TypeAlias = tuple[Any, ...]
@@ -29,6 +30,15 @@ _SCALARS = frozenset([type(None), bool, int, float, complex, str, bytes])
 def refuse_tracing(caller: str) -> None:
     if current_scope().interpreter.is_tracing:
         raise TracingError(f"{caller} cannot be traced, as a graph does not touch files. Call it outside the function.")
+
+
+@contextlib.contextmanager
+def fitting(caller: str) -> Iterator[None]:
+    """A limit that the caller's own nest passes is no fault of a file's."""
+    try:
+        yield
+    except FormatError as error:
+        raise ArgumentError(f"{caller}: the nest does not fit in a file: {error}.") from None
 
 
 def name_of(path: Path) -> str:

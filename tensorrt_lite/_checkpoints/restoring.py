@@ -2,7 +2,7 @@
 
 import functools
 import reprlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, final
 
 import numpy as np
@@ -79,7 +79,8 @@ class Restoration:
     def __init__(self, caller: str, path: str, nest: Any, target: Any, device: Device | None, in_place: bool) -> None:
         self._context, self._device, self._in_place = f"{caller}: {path!r} does not fit the nest", device, in_place
         self._stored = leaves_of(caller, _filled(nest, _as_arrays, tuple))
-        self._wanted = leaves_of(caller, target)
+        with nests.fitting(caller):
+            self._wanted = leaves_of(caller, target)
         self._cells: dict[Cell, Tensor] = {}
         self._writes: list[Callable[[], None]] = []
         self._children: dict[tuple[int, Any], Any] = {}

@@ -1,6 +1,5 @@
 """A nest as it is at one moment, and writing that to a file."""
 
-import contextlib
 import zlib
 from collections.abc import Iterator
 from typing import Any, final
@@ -8,7 +7,7 @@ from typing import Any, final
 import numpy as np
 
 from tensorrt_lite._checkpoints import document
-from tensorrt_lite._checkpoints.nests import has_numbers, leaves_of, refuse_tracing
+from tensorrt_lite._checkpoints.nests import fitting, has_numbers, leaves_of, refuse_tracing
 from tensorrt_lite._core.cell import Cell, Locked
 from tensorrt_lite._core.dispatch import to_value
 from tensorrt_lite._core.tensor import Tensor, wrap
@@ -17,7 +16,7 @@ from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._saving import fields, tensor_file
 from tensorrt_lite._saving.pieces import bytes_of
-from tensorrt_lite.errors import ArgumentError, FormatError, StateError
+from tensorrt_lite.errors import ArgumentError, StateError
 from tensorrt_lite.random import _default_generator
 
 
@@ -33,7 +32,7 @@ class Snapshot:
         self._caller = caller
         owners: dict[str, Any] = {}
         first_names: dict[int, str] = {}
-        with self._fitting():
+        with fitting(self._caller):
             leaves = {name: leaf for name, leaf in leaves_of(caller, nest).items() if has_numbers(leaf)}
             for name, leaf in leaves.items():
                 if name == tensor_file.METADATA or not document.is_unicode(name):
@@ -61,27 +60,19 @@ class Snapshot:
         value = leaf if type(leaf) is Value else to_value(leaf, share=share)
         return wrap(value)._leave(self._caller, is_deliberate=True)
 
-    @contextlib.contextmanager
-    def _fitting(self) -> Iterator[None]:
-        try:
-            yield
-        except FormatError as error:
-            raise FormatError(f"{self._caller}: the nest does not fit in a file: {error}.") from None
-
     def write(self, path: str) -> None:
         # The checksums are in the header, and a remote file cannot be gone back over, so this takes two passes.
         crcs = dict.fromkeys(self._arrays, 0)
         for name, source in self._arrays.items():
             for piece in bytes_of(*source):
                 crcs[name] = zlib.crc32(piece, crcs[name])
-        with self._fitting():
+        with fitting(self._caller):
             arrays = {name: (array, crcs[name]) for name, (array, _) in self._arrays.items()}
             header, order = document.lay_out(self._nest, arrays, self._progress)
         with tensor_file.open_to_write(self._caller, path) as file:
             file.write(header)
             for name in order:
-                for piece in self._unchanged(name, crcs[name]) if name in self._borrowed else self._bytes(name):
-                    file.write(piece)
+                file.writelines(self._unchanged(name, crcs[name]) if name in self._borrowed else self._bytes(name))
 
     def _bytes(self, name: str) -> Iterator[memoryview]:
         return bytes_of(*self._arrays[name])

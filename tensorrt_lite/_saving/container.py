@@ -36,8 +36,7 @@ def write_file(path: str, document: dict[str, Any], arrays: Sequence[HostArray])
     with tensor_file.open_to_write("save_function", path) as file:
         file.write(header)
         for name in order:
-            for piece in bytes_of(arrays[int(name)]):
-                file.write(piece)
+            file.writelines(bytes_of(arrays[int(name)]))
 
 
 def read_file(path: str) -> tuple[dict[str, Any], list[HostArray]]:

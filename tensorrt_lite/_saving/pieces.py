@@ -1,6 +1,5 @@
 """Moving an array between a file and a device a piece at a time, so that no second copy of it is ever held."""
 
-
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -85,6 +84,11 @@ class StoredArray:
                 yield window, piece.byteswap(inplace=True) if self.is_big_endian else piece
         need(self.crc in (None, crc), f"it is damaged: the checksum of {self.name!r} does not match")
 
+    def check(self, whole: HostArray | None = None) -> None:
+        """Read it through."""
+        for _ in self.pieces(whole):
+            pass
+
     @property
     def _order(self) -> Shape:
         return self.shape[::-1] if self.is_fortran else self.shape
@@ -92,9 +96,7 @@ class StoredArray:
     def read(self, device: Device | None = None) -> Array:
         """An array that nothing else holds. With no device it is NumPy's."""
         if device is None or device.kind == "cpu":
-            host = np.empty(self._order, self.dtype)
-            for _ in self.pieces(host):
-                pass
+            self.check(host := np.empty(self._order, self.dtype))
             return host.T if self.is_fortran else host
         if count_bytes(self) <= PIECE_BYTES:
             return transfer(self.read(), None, device)

@@ -13,6 +13,8 @@ from tensorrt_lite._saving import fields
 from tensorrt_lite._saving.fields import need, within
 from tensorrt_lite._saving.pieces import File, StoredArray
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, FormatError
+from tensorrt_lite.io._local import Local
+from tensorrt_lite.io._paths import locate
 
 METADATA = "__metadata__"
 
@@ -38,7 +40,8 @@ def as_path(caller: str, path: Any) -> str:
 
 
 def _is_special(path: str) -> bool:
-    return os.path.exists(path) and not os.path.isfile(path)
+    place = locate("open", path)
+    return isinstance(place, Local) and os.path.exists(place.path) and not os.path.isfile(place.path)
 
 
 def open_to_write(caller: str, path: str) -> File:

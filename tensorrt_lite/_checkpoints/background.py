@@ -1,0 +1,66 @@
+"""Writes that go on while the program does: one at a time for each folder, none lost at exit."""
+
+# Its exit hook must be registered first, and so run after ours: it stops threads that the stores' clients need.
+import concurrent.futures.thread
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+
+_writes: dict[str, "concurrent.futures.Future[None]"] = {}
+_is_exiting = False
+
+
+def start(folder: str, write: Callable[[], None], note: str) -> None:
+    """The folder's previous write must have been finished. `note` is added to a failure."""
+    if _is_exiting:
+        write()
+        return
+    future = _writes[folder] = concurrent.futures.Future()
+
+    def run() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                write()
+            except BaseException as error:
+                error.add_note(note)
+                future.set_exception(error)
+            else:
+                future.set_result(None)
+
+    try:
+        threading.Thread(target=run, name="checkpoint", daemon=True).start()
+    except BaseException:
+        if future.cancel():
+            del _writes[folder]
+        raise
+
+
+def finish(folder: str) -> None:
+    """Wait for the folder's write, and raise its failure, once. After a Ctrl-C it is still there to wait for."""
+    if (future := _writes.get(folder)) is not None:
+        failure = future.exception()
+        _writes.pop(folder, None)
+        if failure is not None:
+            raise failure
+
+
+def _at_exit() -> None:
+    global _is_exiting
+    _is_exiting = True
+    for folder in list(_writes):
+        try:
+            finish(folder)
+        except Exception as error:
+            problem = "".join(traceback.format_exception_only(error))
+            print(f"tensorrt_lite: a save failed, and nothing waited for it.\n{problem}", end="", file=sys.stderr)
+
+
+try:
+    # `atexit` would be too late for those threads, and does not run in a child of multiprocessing.
+    threading._register_atexit(_at_exit)  # type: ignore[attr-defined]
+except RuntimeError:
+    _is_exiting = True
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_writes.clear)
