@@ -127,6 +127,8 @@ def rename(src: Path, dst: Path, *, overwrite: bool = False) -> None:
     source, target = locate("rename", src), locate("rename", dst)
     with reporting("rename", source):
         is_folder = _trees.is_real_folder(source)
+    if is_folder and overwrite:
+        raise PathKindError(f"io.rename: {source.path!r} is a folder, which cannot overwrite. Give it a free name.")
     _trees.check_transfer("rename", source, target, overwrite=overwrite)
     with reporting("rename", target):
         if source.moved_directly(target, overwrite=overwrite):

@@ -4,7 +4,8 @@ import contextlib
 import errno
 import importlib
 from abc import abstractmethod
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from io import BufferedReader
 from typing import Any, ClassVar
 
@@ -20,6 +21,17 @@ _READ_AHEAD = 4 << 20
 # A forked child must not collect its parent's clients: closing them would also take their sockets from the parent's
 # event loop.
 _clients: set[Any] = set()
+
+
+class _LastingPool(ThreadPoolExecutor):
+    """Python shuts all pools when the main thread ends. Clients look up hosts in one, so a save would then fail."""
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        with contextlib.suppress(RuntimeError):
+            return super().submit(function, *args, **kwargs)
+        done: Future[Any] = Future()
+        done.set_result(function(*args, **kwargs))
+        return done
 
 
 class Bucketed(Stored):
@@ -50,7 +62,9 @@ class Bucketed(Stored):
 
         # fsspec adds the user's options, and keeps one client for each set of them in each process.
         client = fsspec.filesystem(self.scheme, use_listings_cache=False, version_aware=False)
-        _clients.add(client)
+        if client not in _clients:
+            client.loop.set_default_executor(_LastingPool())
+            _clients.add(client)
         return client
 
     @contextlib.contextmanager
@@ -66,12 +80,12 @@ class Bucketed(Stored):
     @contextlib.contextmanager
     def changing(self) -> Iterator[Any]:
         """A request that failed may have taken effect, so the caches forget in any case."""
-        cached, name = caches(), self.cache_name()
+        name = self.cache_name()
         try:
             with self.client() as client:
                 yield client
         finally:
-            cached.forget(name)
+            caches().forget(name)
 
     def cache_name(self) -> Hashable:
         # With other options, the same path may be on another server.
@@ -208,3 +222,8 @@ class _Upload:
         self.progress.close()
         self.file.closed = True
         self.place.abandon(self.file)
+
+    def __del__(self) -> None:
+        # A forked child's copy of an open file would try to send its buffer.
+        if hasattr(self, "file"):
+            self.file.closed = True

@@ -48,9 +48,7 @@ class Local(Place):
         return _Sibling(self.identity(), exclusive, permissions)
 
     def make_folders(self) -> None:
-        if found := self.find():
-            if not found.is_directory:
-                raise failure(errno.ENOTDIR)
+        if self.has_folder():
             return
         parent = Local(os.path.dirname(self.path))
         if parent.path != self.path:

@@ -86,6 +86,13 @@ class Place(ABC):
         except (FileNotFoundError, NotADirectoryError):
             return None
 
+    def has_folder(self) -> bool:
+        """False if there is nothing here. A file is an error."""
+        found = self.find()
+        if found and not found.is_directory:
+            raise failure(errno.ENOTDIR)
+        return found is not None
+
     def is_link(self) -> bool:
         return False
 

@@ -6,6 +6,7 @@ Only fsspec's calls for single paths are used. The others, and `fsspec.open`, re
 import contextlib
 import datetime
 import errno
+from abc import abstractmethod
 from collections.abc import Iterator
 from io import BufferedReader, BytesIO
 from typing import Any, ClassVar, Self
@@ -29,11 +30,11 @@ class Stored(Place):
         """Why the store cannot take this name, if it cannot."""
         return ""
 
-    def client(self) -> contextlib.AbstractContextManager[Any]:
-        raise NotImplementedError
+    @abstractmethod
+    def client(self) -> contextlib.AbstractContextManager[Any]: ...
 
-    def put_folder(self) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def put_folder(self) -> None: ...
 
     def child(self, name: str) -> Self:
         return type(self)(f"{self.name}/{name}" if self.name else name)
@@ -62,17 +63,14 @@ class Stored(Place):
         return [Entry(name, each["type"] == "directory") for each in listing if (name := each["name"][start:])]
 
     def make_folders(self) -> None:
-        if not self.is_folder_already():
+        if not self.has_folder():
+            self.check_parents()
             self.put_folder()
 
-    def is_folder_already(self) -> bool:
-        """Raises if this path, or a parent of it, is a file."""
-        found = self.find()
-        if found and not found.is_directory:
-            raise failure(errno.ENOTDIR)
-        if not found and "/" in self.name:
-            type(self)(self.name.rpartition("/")[0]).is_folder_already()
-        return found is not None
+    def check_parents(self) -> None:
+        parent = type(self)(self.name.rpartition("/")[0])
+        if parent.name and not parent.has_folder():
+            parent.check_parents()
 
     def remove_file(self) -> None:
         with self.client() as client:
@@ -143,7 +141,7 @@ class _Buffer:
     def commit(self) -> None:
         with self.place.client() as client:
             self.place.check_target(exclusive=self.exclusive)
-            Memory(self.place.name.rpartition("/")[0]).make_folders()
+            self.place.check_parents()
             client.pipe_file(self.place.key, self.content.getvalue())
 
     def discard(self) -> None:

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 import uuid
+import warnings
 
 import fsspec
 import pytest
@@ -97,6 +98,8 @@ def emulators(tmp_path_factory):
 def stores(emulators):
     """s3:// and gs:// lead to the emulators, in this process and in those that it starts."""
     with applied(emulators):
+        # aiohttp says this of each large upload by gcsfs. pytest restores the filters after the test.
+        warnings.filterwarnings("ignore", "Sending a large body directly", ResourceWarning)
         io.clear_cache()
         yield
 
