@@ -50,6 +50,7 @@ def schedule(graph: Graph, *, uses_cublas: bool = True, replays: bool = True) ->
             args = [(left.buffer, left.layout.offset), (right.buffer, right.layout.offset), (result, 0)]
             steps.append(Multiplication(cublas.Gemm.of(left.layout, right.layout, result.dtype, step.tf32), args))
         else:
+            assert isinstance(step, Fallback)
             steps.append(step)
     return Schedule(lowered, steps, flags)
 

@@ -14,9 +14,11 @@ from tensorrt_lite._base.layout import Axis, Layout
 from tensorrt_lite._base.shapes import Shape
 from tensorrt_lite._compiler.graph import Graph, Node, Symbol
 from tensorrt_lite._compiler.scalars import expand, is_generated
+from tensorrt_lite._ops.convolution import CONVOLVE
 from tensorrt_lite._ops.creation import IOTA
 from tensorrt_lite._ops.families import Elementwise, Reduction, for_kind
 from tensorrt_lite._ops.products import MATMUL
+from tensorrt_lite._ops.shaping import PERMUTE
 from tensorrt_lite._runtime.backend import HostArray
 
 
@@ -114,7 +116,18 @@ class Fallback:
     results: list[Buffer]
 
 
-Work: TypeAlias = Loop | Product | Fallback
+@final
+@dataclass(slots=True, eq=False)
+class Handwritten:
+    """An op for which the target has a kernel of its own, in float32 or float64. It writes through `layout`."""
+
+    node: Node
+    operands: list[Access]
+    results: list[Buffer]
+    layout: Layout
+
+
+Work: TypeAlias = Loop | Product | Handwritten | Fallback
 
 
 @final
@@ -132,13 +145,15 @@ class Multiplier(NamedTuple):
     takes_layout: Callable[[Layout], bool]
 
 
-def lower(graph: Graph, multiplier: Multiplier) -> Lowered:
-    return _Lowering(multiplier).run(graph)
+def lower(graph: Graph, multiplier: Multiplier, has_kernel: Callable[[Node], bool] = lambda node: False) -> Lowered:
+    return _Lowering(multiplier, has_kernel).run(graph)
 
 
 class _Lowering:
-    def __init__(self, multiplier: Multiplier) -> None:
+    def __init__(self, multiplier: Multiplier, has_kernel: Callable[[Node], bool]) -> None:
         self.multiplier = multiplier
+        self.has_kernel = has_kernel
+        self.orders: dict[Symbol, tuple[int, ...]] = {}
         self.lowered = Lowered()
         self.accesses: dict[Symbol, Access] = {}
         self.copies: dict[Access, Access] = {}
@@ -146,6 +161,7 @@ class _Lowering:
 
     def run(self, graph: Graph) -> Lowered:
         self.lowered.inputs = [self.allocate(symbol) for symbol in graph.inputs]
+        self.orders = {node.inputs[0]: node.params["order"] for node in graph.nodes if node.op is PERMUTE}
         for node in graph.nodes:
             operands = [self.access(symbol) for symbol in node.inputs]
             symbols = (*node.inputs, *node.outputs)
@@ -199,7 +215,25 @@ class _Lowering:
             factors = [x if self.multiplier.takes_layout(x.layout) else self.copy(x) for x in factors]
             self.lowered.work.append(Product(factors, [self.allocate(output)], node.params["tf32"]))
             return self.accesses[output]
-        return None
+        return self.handwritten(node, operands) if self.has_kernel(node) else None
+
+    def handwritten(self, node: Node, operands: list[Access]) -> Access:
+        output = node.outputs[0]
+        wide, shape = dtypes.accumulator(output.dtype), output.shape
+        if node.op is CONVOLVE:
+            # It takes any strides, and so can write in the order in which it will be read.
+            order = self.orders.get(output, range(len(shape)))
+            layout = Layout.dense(tuple(shape[axis] for axis in order)).permute(np.argsort(order).tolist())
+            operands = [self.strided(self.cast(x, wide)) for x in operands]
+        else:
+            layout = Layout.dense(shape)
+            operands = [x if x.layout.is_dense else self.copy(x) for x in (self.cast(x, wide) for x in operands)]
+        result = Buffer(output.size, wide)
+        self.lowered.work.append(Handwritten(node, operands, [result], layout))
+        return self.cast(Access(result, layout), output.dtype)
+
+    def cast(self, x: Access, dtype: DType) -> Access:
+        return x if x.buffer.dtype == dtype else self.map("{0}", [x], [x.buffer.dtype], dtype, x.layout.shape)
 
     def elementwise(self, node: Node, op: Elementwise, operands: list[Access]) -> Access | None:
         *casts, dtype = op.loop(tuple(symbol.dtype for symbol in node.inputs), node.params)

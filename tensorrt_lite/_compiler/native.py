@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, final
 
 import numpy as np
 
-from tensorrt_lite._compiler import c_kernels, c_products, memory, toolchain
+from tensorrt_lite._compiler import c_kernels, c_products, c_windows, memory, toolchain
 from tensorrt_lite._compiler.c_kernels import Launch
 from tensorrt_lite._compiler.fusion import Kernel, Step, fuse
 from tensorrt_lite._compiler.graph import Graph
-from tensorrt_lite._compiler.lowering import Access, Fallback, lower
+from tensorrt_lite._compiler.lowering import Access, Fallback, Handwritten, Lowered, lower
 from tensorrt_lite._compiler.plan import Plan
 from tensorrt_lite._compiler.replay import run_node
 from tensorrt_lite._runtime.backend import HostArray
@@ -18,14 +18,20 @@ from tensorrt_lite._runtime.backend import HostArray
 _RUNNER = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
 
 
+def _lower(graph: Graph) -> Lowered:
+    return lower(graph, c_products.MULTIPLIER, c_windows.has_kernel)
+
+
 def _launch(step: Step) -> Launch | Fallback:
     if isinstance(step, Fallback):
         return step
+    if isinstance(step, Handwritten):
+        return c_windows.generate(step)
     return c_kernels.generate(step) if isinstance(step, Kernel) else c_products.generate(step)
 
 
 def c_sources(graph: Graph) -> list[str]:
-    launches = [x for x in map(_launch, fuse(lower(graph, c_products.MULTIPLIER))) if isinstance(x, Launch)]
+    launches = [x for x in map(_launch, fuse(_lower(graph))) if isinstance(x, Launch)]
     return [f"{toolchain.prelude()}\n#define RT_KERNEL rt_kernel\n{launch.source}" for launch in launches]
 
 
@@ -49,7 +55,7 @@ class Native:
     """Calling it gives the outputs, or None if a kernel met a bad value."""
 
     def __init__(self, graph: Graph) -> None:
-        lowered = lower(graph, c_products.MULTIPLIER)
+        lowered = _lower(graph)
         launches = {step: _launch(step) for step in fuse(lowered)}
         generated = {step: launch for step, launch in launches.items() if isinstance(launch, Launch)}
         scratch_bytes = max((launch.scratch_bytes for launch in generated.values()), default=0)
@@ -58,8 +64,8 @@ class Native:
 
         pool = toolchain.read_source("pool.c")
         fused = [launch.source for step, launch in generated.items() if isinstance(step, Kernel)]
-        products = [launch.source for step, launch in generated.items() if not isinstance(step, Kernel)]
-        addresses = toolchain.load(fused, [*products, pool]) if generated else {}
+        standalone = [launch.source for step, launch in generated.items() if not isinstance(step, Kernel)]
+        addresses = toolchain.load(fused, [*standalone, pool]) if generated else {}
         self._run: Callable[[int, int], int] = _RUNNER(addresses.get(pool, 0))
         header = [toolchain.thread_count(), scratch_bytes, *_object_offsets()]
         self._stages = [

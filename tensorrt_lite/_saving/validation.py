@@ -11,7 +11,7 @@ from tensorrt_lite._compiler.body import Body
 from tensorrt_lite._compiler.graph import Symbol
 from tensorrt_lite._core.op import REGISTRY, Op, Params, op_names
 from tensorrt_lite._ops.families import Elementwise
-from tensorrt_lite._saving import control_rules, linalg_rules  # noqa: F401
+from tensorrt_lite._saving import control_rules, linalg_rules, window_rules  # noqa: F401
 from tensorrt_lite._saving.fields import MAX_RANK, check_shape, inside, need, unexpected
 from tensorrt_lite._saving.rules import RULES, Rule, as_inferred, param_names
 from tensorrt_lite._tracing.tracer import _TracedPullback
@@ -47,7 +47,7 @@ _FOR_EACH_AXIS = _tuple_of(_is_integer, MAX_RANK)
 _KINDS: list[tuple[str, str, Test]] = [
     ("lowest offset sign polygamma.order", "an integer", _is_integer),
     ("axis length shared constants states sources strays", "an integer from 0 up", _is_count),
-    ("axes order shifts", "an integer for each of some axes", _FOR_EACH_AXIS),
+    ("axes order shifts taps stride dilation padding spacing", "an integer for each of some axes", _FOR_EACH_AXIS),
     ("shape lengths", "a shape", _tuple_of(_is_count, MAX_RANK)),
     ("starts streams", "integers from 0 up", _tuple_of(_is_count)),
     ("window", "three integers for each axis", _tuple_of(lambda x: _FOR_EACH_AXIS(x) and len(x) == 3, MAX_RANK)),

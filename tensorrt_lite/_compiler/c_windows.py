@@ -1,0 +1,115 @@
+"""Launching the convolution of `c/convolution.c` and the max pooling of `c/pooling.c`."""
+
+import math
+
+import numpy as np
+
+from tensorrt_lite._base import dtypes
+from tensorrt_lite._compiler import c_kernels, c_products
+from tensorrt_lite._compiler.c_kernels import Launch
+from tensorrt_lite._compiler.graph import Node
+from tensorrt_lite._compiler.lowering import Buffer, Handwritten
+from tensorrt_lite._compiler.scalars import stored_type
+from tensorrt_lite._compiler.toolchain import read_source, thread_count
+from tensorrt_lite._ops.convolution import CONVOLVE
+from tensorrt_lite._ops.convolution_kernels import Sweep, sweeps
+from tensorrt_lite._ops.pooling import MAX_PICK, MAX_POOL, MAX_UNPOOL
+
+# A block of patches and a block of sums stay in the second-level cache together.
+DEPTH = 256
+MAX_FILTERS = 264
+PIXEL_BYTES = 1024
+SCRATCH_BYTES = 1 << 20
+# Patches are gathered again for each block of filters, so fewer than this are not worth a block.
+MIN_FILTERS = 96
+# Positions in an image are compared in 32-bit lanes.
+MAX_POSITION = (1 << 31) - 1
+
+
+def has_kernel(node: Node) -> bool:
+    if node.op not in (CONVOLVE, MAX_POOL, MAX_PICK, MAX_UNPOOL) or not dtypes.is_float(node.outputs[0].dtype):
+        return False
+    x, params = node.inputs[0], node.params
+    taps = params.get("taps", node.inputs[-1].shape[-2:])
+    axes = zip(params["lengths"], params["stride"], taps, params["dilation"], params["padding"], strict=True)
+    reaches = [n * stride + k * dilation + abs(padding) for n, stride, k, dilation, padding in axes]
+    return max(*reaches, math.prod(x.shape[-2:])) <= MAX_POSITION and len({x.dtype for x in node.inputs}) == 1
+
+
+def generate(work: Handwritten) -> Launch:
+    return _convolution(work) if work.node.op is CONVOLVE else _pooling(work)
+
+
+def _table(numbers: list[int]) -> tuple[Buffer, int]:
+    return Buffer(len(numbers), dtypes.int64, np.array(numbers, np.int64)), 0
+
+
+def _types(result: Buffer) -> str:
+    return f"#define T {stored_type(result.dtype)}\n#define LANE i{8 * result.dtype.itemsize}\n"
+
+
+def _blocks(groups: int, filters: int, pixels: int, depth: int, itemsize: int) -> list[int]:
+    """How many groups, filters and pixels a block has. No cut changes a sum."""
+    cost = groups * max(filters, 8) * pixels * max(depth, 1)
+    wanted = min(cost // c_products.CHUNK_COST, 4 * thread_count()) if thread_count() > 1 else 1
+    down, across = math.ceil(filters / MAX_FILTERS), math.ceil(pixels * itemsize / PIXEL_BYTES)
+    while groups * down * across < wanted:
+        if filters // (down + 1) >= MIN_FILTERS:
+            down += 1
+        elif pixels / across > c_products.COLUMN_UNIT:
+            across += 1
+        elif down * across * groups < thread_count() and filters / down > c_products.ROW_UNIT:
+            down += 1
+        else:
+            break
+    height = c_products.ROW_UNIT * math.ceil(filters / down / c_products.ROW_UNIT)
+    width = c_products.COLUMN_UNIT * math.ceil(pixels / across / c_products.COLUMN_UNIT)
+    # Small groups go several to a block, which finds its pixels once for all of them.
+    together = min(groups * down * across // max(wanted, 1), c_products.CHUNK_COST // (cost // groups // across + 1))
+    return [max(1, min(together, groups)), min(height, MAX_FILTERS), min(width, PIXEL_BYTES // itemsize)]
+
+
+def _phase(work: Handwritten, down: Sweep, across: Sweep) -> tuple[int, list[int]]:
+    """The number of blocks of one plain convolution, and the rest of its `struct phase`."""
+    (source, x), (_, weight), out = *work.operands, work.layout
+    images, groups, channels = x.shape[:3]
+    filters, pixels = weight.shape[1], images * len(down.outputs) * len(across.outputs)
+    depth = channels * len(down.taps) * len(across.taps)
+    block = _blocks(groups, filters, pixels, depth, source.dtype.itemsize)
+    numbers = [groups, filters, pixels, depth, *block, source.size, x.offset, weight.offset, 0]
+    numbers += [axis.stride for layout in (x, weight, out) for axis in layout.axes[:3]]
+    for sweep, read, tap, written in zip((down, across), x.axes[3:], weight.axes[3:], out.axes[3:], strict=True):
+        numbers[9] += sweep.taps.start * tap.stride
+        numbers[10] += sweep.outputs.start * written.stride
+        numbers += [read.length, len(sweep.outputs), len(sweep.taps), sweep.start, sweep.stride, sweep.dilation]
+        numbers += [read.stride, sweep.taps.step * tap.stride, sweep.outputs.step * written.stride]
+    return math.prod(math.ceil(n / size) for n, size in zip((groups, filters, pixels), block, strict=True)), numbers
+
+
+def _convolution(work: Handwritten) -> Launch:
+    (x, weight), (result,) = work.operands, work.results
+    geometry = {name: value for name, value in work.node.params.items() if name != "tf32"}
+    chunks, numbers = 0, []
+    for down, across in sweeps(weight.layout.shape[3:], **geometry):
+        blocks, phase = _phase(work, down, across)
+        chunks += blocks
+        numbers += [blocks, *phase]
+    sizes = {"DEPTH": DEPTH, "MAX_FILTERS": MAX_FILTERS, "PIXEL_BYTES": PIXEL_BYTES, "SCRATCH_BYTES": SCRATCH_BYTES}
+    source = _types(result) + "".join(f"#define {name} {size}\n" for name, size in sizes.items())
+    # Only the product's tiles are wanted, so its entry point becomes a static function that nothing calls.
+    source += '#pragma push_macro("RT_KERNEL")\n#undef RT_KERNEL\n#define RT_KERNEL static product\n'
+    source += f'{read_source("product.c")}#pragma pop_macro("RT_KERNEL")\n{read_source("convolution.c")}'
+    args = [_table(numbers), (x.buffer, 0), (weight.buffer, 0), (result, 0)]
+    return Launch(source, args, chunks, False, SCRATCH_BYTES)
+
+
+def _pooling(work: Handwritten) -> Launch:
+    (x, *values), (result,), params = work.operands, work.results, work.node.params
+    planes = math.prod(x.layout.shape[:-2])
+    cost = planes * math.prod(params["lengths"]) * math.prod(params["taps"])
+    chunks = max(1, min(cost // c_kernels.CHUNK_COST, planes, c_kernels.MAX_CHUNKS))
+    geometry = [x.layout.shape[-2:], *(params[name] for name in ("lengths", "taps", "stride", "dilation", "padding"))]
+    numbers = [planes, chunks, (MAX_POOL, MAX_PICK, MAX_UNPOOL).index(work.node.op)]
+    numbers += [pair[axis] for axis in (0, 1) for pair in geometry]
+    args = [_table(numbers), (result, 0), *[(buffer, layout.offset) for buffer, layout in (x, *values)]]
+    return Launch(_types(result) + read_source("pooling.c"), args, chunks, False, 0)
