@@ -38,8 +38,7 @@ def transposed(
     window = tuple((n - 1, n, -1) if axis > 2 else (0, n, 1) for axis, n in enumerate(weight.shape))
     flipped = apply(PERMUTE, apply(SLICE, weight, window=window), order=(0, 2, 1, 3, 4))
     padding = tuple((n - 1) * step - by for n, step, by in zip(weight.shape[3:], dilation, padding, strict=True))
-    geometry = {"stride": spacing, "dilation": dilation, "padding": padding, "spacing": stride}
-    return apply(CONVOLVE, x, flipped, lengths=lengths, tf32=tf32, **geometry)
+    return apply(CONVOLVE, x, flipped, **_params(lengths, spacing, dilation, padding, stride, tf32))
 
 
 def _conjugate(x: Tensor) -> Tensor:

@@ -108,7 +108,7 @@ def _sweep(xp: ModuleType, x: Array, weight: Array, out: Array, down: Sweep, acr
     for (groups, images, filters, rows, columns), terms in itertools.groupby(
         _tiles(whole, down, across, limit), lambda tile: tile[:5]
     ):
-        total = None
+        total: Array = None
         for *_, channels, high, broad in terms:
             left = weight[groups, filters, channels, high, broad].astype(wide, "C", copy=False)
             right = _patches(xp, x[images, groups, channels], down.part(rows, high), across.part(columns, broad))

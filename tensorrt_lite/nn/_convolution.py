@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from tensorrt_lite._base import dtypes
-from tensorrt_lite._base.shapes import Shape, as_integer, as_integers
+from tensorrt_lite._base.shapes import Shape, as_integers
 from tensorrt_lite._core.dispatch import apply, as_tensor
+from tensorrt_lite._core.op import Params
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._ops.convolution import CONVOLVE, MAX_STEP, transposed
 from tensorrt_lite._ops.inspection import in_dtype, promoted
 from tensorrt_lite._ops.shaping import RESHAPE
 from tensorrt_lite.errors import ArgumentError, DTypeError, ShapeError
+from tensorrt_lite.nn._functions import as_count
 
 # One integer for every spatial axis, or one for each.
 Sizes: TypeAlias = int | Sequence[int]
@@ -73,10 +75,8 @@ def _operands(
         raise DTypeError(f"{name}: expected real numbers, got {x.dtype}.")
     if not dtypes.is_float(x.dtype):
         x, weight = in_dtype(x, dtypes.float64), in_dtype(weight, dtypes.float64)
-    size, groups = image_size(name, x, rank), as_integer(name, "groups", groups)
+    size, groups = image_size(name, x, rank), as_count(name, "groups", groups)
     channels = x.shape[-rank - 1]
-    if groups < 1:
-        raise ArgumentError(f"{name}: expected at least one group, got {groups}.")
     is_whole = weight.ndim == rank + 2 and weight.size and weight.shape[0] % groups == 0
     if not is_whole or channels != (weight.shape[0] if is_transposed else weight.shape[1] * groups):
         layout = "in_channels, out_channels / groups" if is_transposed else "out_channels, in_channels / groups"
@@ -116,8 +116,8 @@ def convolution(
     before, total = convolution_padding(name, padding, stride, reach, rank)
     lengths = tuple((images.shape[3 + i] + total[i] - reach[i]) // stride[i] + 1 for i in (0, 1))
     check_output(name, x, lengths, rank)
-    geometry = {"lengths": lengths, "stride": stride, "dilation": dilation, "padding": before, "spacing": (1, 1)}
-    result = apply(CONVOLVE, images, filters, tf32=current_scope().settings.tf32, **geometry)
+    geometry: Params = {"lengths": lengths, "stride": stride, "dilation": dilation, "padding": before}
+    result = apply(CONVOLVE, images, filters, spacing=(1, 1), tf32=current_scope().settings.tf32, **geometry)
     return _with_bias(name, rank, x, result, bias)
 
 
@@ -135,7 +135,10 @@ def transposed_convolution(
     name = f"conv_transpose{rank}d"
     x, images, filters = _operands(name, rank, x, weight, groups, is_transposed=True)
     stride, dilation = per_axis(name, "stride", stride, rank), per_axis(name, "dilation", dilation, rank)
-    padding, extra = per_axis(name, "padding", padding, rank, 0), per_axis(name, "output_padding", output_padding, rank, 0)
+    padding, extra = (
+        per_axis(name, "padding", padding, rank, 0),
+        per_axis(name, "output_padding", output_padding, rank, 0),
+    )
     if any(extra[i] >= max(stride[i], dilation[i]) for i in (0, 1)):
         raise ArgumentError(
             f"{name}: output_padding must be less than the stride {stride[-rank:]} or the dilation "

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shape
 from tensorrt_lite._core.dispatch import apply, as_tensor
+from tensorrt_lite._core.op import Params
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._ops import reductions
+from tensorrt_lite._ops.arithmetic import divide
 from tensorrt_lite._ops.convolution import CONVOLVE
 from tensorrt_lite._ops.creation import full, home_of
 from tensorrt_lite._ops.gathering import GATHER
@@ -23,7 +24,7 @@ from tensorrt_lite.nn._functions import widened
 
 def _windows(
     name: str, rank: int, x: Tensor, taps: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes, ceil_mode: bool
-) -> tuple[Shape, dict[str, Shape]]:
+) -> tuple[Shape, Params]:
     """The height and width of `x`, and the geometry of its windows."""
     size, stride = image_size(name, x, rank), taps if stride is None else stride
     taps, stride = per_axis(name, "kernel_size", taps, rank), per_axis(name, "stride", stride, rank)
@@ -79,7 +80,7 @@ def _adaptive_means(x: Tensor, axis: int, count: int) -> Tensor:
     positions = starts + np.arange((ends - starts).max())
     parts = apply(GATHER, x, np.minimum(positions, ends - 1), axis=axis)
     is_inside = (positions < ends).reshape(*positions.shape, *[1] * len(after))
-    return reductions.sum(keep_where(is_inside, parts), axis + 1) / is_inside.sum(1).astype(x.dtype)
+    return divide(reductions.sum(keep_where(is_inside, parts), axis + 1), is_inside.sum(1).astype(x.dtype))
 
 
 def adaptive_avg_pool(rank: int, x: TensorLike, output_size: int | Sequence[int | None]) -> Tensor:
