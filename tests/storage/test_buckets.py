@@ -84,18 +84,18 @@ def test_read_starts_again_if_the_file_is_replaced_just_before_a_request(
 ):
     monkeypatch.setenv("GCS_READ_CACHE_MAX_SIZE_MB", cache_megabytes)
     monkeypatch.setattr(_caches, "MAX_FETCH_BYTES", BLOCK)
-    # The last moment: whatever is checked before a request has been checked.
+    # Just before the last of four requests, when no earlier check and no later request can notice.
     owner, name = (fsspec.spec.AbstractBufferedFile, "read") if path.startswith("s3") else (client, "cat_file")
     request, calls = getattr(owner, name), []
 
     def interfering(*args, **kwargs):
         calls.append(1)
-        if len(calls) == 3:
+        if len(calls) == 4:
             client.pipe_file(path, NEW)
         return request(*args, **kwargs)
 
     monkeypatch.setattr(owner, name, interfering)
-    assert (io.read(path), len(calls)) == (NEW, 3 + 4)
+    assert (io.read(path), len(calls)) == (NEW, 4 + 4)
 
 
 def test_stat_is_cached_for_a_while_but_open_is_not(path, client, monkeypatch):
