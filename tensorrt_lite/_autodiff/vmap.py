@@ -34,6 +34,8 @@ def _with_batch_first(args: tuple[Any, ...], in_axes: Any) -> tuple[list[Any], t
     mapped = {}
     for position, axis in enumerate(axes):
         if axis is not None:
+            if isinstance(leaves[position], tree.Model):
+                raise ArgumentError(f"vmap: {paths[position]} is a module and cannot be mapped. Use None in in_axes.")
             tensor = asarray(leaves[position])
             axis = as_axis(f"vmap: {paths[position]}", axis, tensor.ndim)
             mapped[position] = moveaxis(tensor, axis, 0) if axis else tensor

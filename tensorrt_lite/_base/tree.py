@@ -25,8 +25,14 @@ def register_leaf(kind: type) -> None:
 class Model(ABC):
     """What the layers beneath `nn` know of a module. It is a leaf, even as a dataclass, until it is `opened`."""
 
+    forward: Callable[..., Any]
+
     @abstractmethod
     def parameters(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _variables(self) -> dict[str, Any]:
+        """All of them, trainable or not, by each of their names."""
 
     @abstractmethod
     def _structural_attributes(self) -> list[str]:
@@ -78,8 +84,8 @@ def _unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
     if keys is None:
         return kind(*children)
     if kind in _MAPPINGS:
-        items = dict(zip(keys[0], children, strict=True))
-        return items if kind is dict else defaultdict(keys[1], items) if kind is defaultdict else OrderedDict(items)
+        table = dict(zip(keys[0], children, strict=True))
+        return table if kind is dict else defaultdict(keys[1], table) if kind is defaultdict else OrderedDict(table)
     instance: Any = object.__new__(kind)
     for name, child in zip(keys, children, strict=True):
         object.__setattr__(instance, name, child)
@@ -119,6 +125,13 @@ def contents(container: Any) -> list[Any]:
         return list(container)
     table = container if isinstance(container, dict) else _attributes(container)
     return [*table, *table.values()]
+
+
+def items(container: Any) -> Iterable[tuple[Any, Any]]:
+    """A container's children, each with its position, key or field name."""
+    if isinstance(container, tuple | list):
+        return enumerate(container)
+    return (container if isinstance(container, dict) else _attributes(container)).items()
 
 
 def _attributes(instance: Any) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensorrt_lite._autodiff.arguments import as_argument, check_callable
+from tensorrt_lite._autodiff.models import by_parameters
 from tensorrt_lite._autodiff.transforms import jvp, vjp
 from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.suggest import choices
@@ -54,6 +55,9 @@ def check_gradients(
     if order < 1:
         raise ArgumentError(f"check_gradients: order must be at least 1, got {order}.")
     leaves, structure = tree.flatten(tuple(args))
+    if any(isinstance(leaf, tree.Model) for leaf in leaves):
+        f, args = by_parameters(f, tuple(args))
+        leaves, structure = tree.flatten(args)
     numeric = {i: as_argument(leaf) for i, leaf in enumerate(leaves) if _is_numeric(leaf)}
     varied = {i: x for i, x in numeric.items() if dtypes.is_differentiable(x.dtype)}
     if not varied:

@@ -67,6 +67,8 @@ class Guards:
                 self._tensors.append(link)
             elif found is MISSING and read is read_item and type(holder) is dict:
                 self._by_identity.append((operator.contains, holder, key, False))
+            elif read is read_keys and type(holder) is dict and all(type(name) is str for name in found):
+                self._by_identity.append((_has_keys, holder, found, True))
             elif found is not MISSING and read in _QUICK and read(holder, key) is found:
                 self._by_identity.append((_QUICK[read], holder, key, found))
             else:
@@ -115,6 +117,10 @@ class Guards:
                 change = "changed" if link.read is read_contents else f"was {show(old)} and is now {show(new)}"
                 return f"{link.path} {change}"
         return tensors
+
+
+def _has_keys(table: dict[str, Any], keys: tuple[str, ...]) -> bool:
+    return tuple(table) == keys
 
 
 # These raise where the careful readers give MISSING.

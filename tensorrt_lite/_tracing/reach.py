@@ -45,6 +45,7 @@ _ARRAY_METADATA = frozenset({"shape", "dtype", "ndim", "size"})
 _WRITERS = ("__setitem__", "__setattr__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
 _CONSTRUCTORS = frozenset({"__init__", "__post_init__", "__new__"})
 _NEVER_FOLLOWED = frozenset({"__del__", "__repr__", "__str__", "__getstate__", "__setstate__"})
+_THE_FUNCTION, _AN_ARGUMENT = "the function", "an argument"
 _ENDS = (*ATOMS, Tensor, type(MISSING))
 
 
@@ -56,6 +57,8 @@ class Reach:
         """`arguments` are the positional ones, MISSING where not fixed. `others` are the other fixed objects."""
         self.links: dict[tuple[Any, int, Any], Link] = {}
         self.generators: list[Any] = []
+        # Those of modules, under the names that the modules give them.
+        self.variables: list[tuple[str, Any]] = []
         self._users = UserCode(function)
         self._seen: dict[Any, Any] = {}
         self._exposed: list[tuple[Any, str]] = []
@@ -66,9 +69,9 @@ class Reach:
         self._stored_into: list[tuple[Any, str]] = []
         # A queue in place of recursion, since users' objects can be linked to any depth.
         self._jobs: deque[Callable[[], None]] = deque()
-        self._later(self._call, function, tuple(arguments), "the function")
+        self._later(self._call, function, tuple(arguments), _THE_FUNCTION)
         for other in others:
-            self._later(self._expose, other, "an argument")
+            self._later(self._expose, other, _AN_ARGUMENT)
         while self._jobs:
             self._jobs.popleft()()
             if not self._jobs:
@@ -203,9 +206,7 @@ class Reach:
         if isinstance(thing, CONTAINERS):
             self._expose_items(thing, path)
         if isinstance(thing, Model):
-            self._link(read_keys, vars(thing), None, f"the attributes of {path}")
-            for name in thing._structural_attributes():
-                self._step(read_attribute, thing, name, (), Use.WHOLE, f"{path}.{name}")
+            self._expose_parts(thing, path)
         if is_ours(thing) and not isinstance(thing, FunctionType | Model):
             for name in getattr(type(thing), "_python_state", ()):
                 self._step(read_attribute, thing, name, (), Use.WHOLE, f"{path}.{name}")
@@ -215,6 +216,14 @@ class Reach:
                 self._later(self._guess, thing, steps, use, path)
             for name in _implicit_methods(thing):
                 self._later(self._method, thing, name, path)
+
+    def _expose_parts(self, model: Model, path: str) -> None:
+        """Transforms and `parameters()` find a module's parts without naming them."""
+        prefix = "" if path in (_THE_FUNCTION, _AN_ARGUMENT) else f"{path}."
+        self.variables += [(prefix + name, variable) for name, variable in model._variables().items()]
+        self._link(read_keys, vars(model), None, f"the attributes of {path}")
+        for name in model._structural_attributes():
+            self._step(read_attribute, model, name, (), Use.WHOLE, f"{path}.{name}")
 
     def _expose_items(self, container: Any, path: str) -> None:
         is_sequence = isinstance(container, SEQUENCES)
@@ -320,7 +329,9 @@ def _wrapped(thing: Any) -> Any:
 def _is_method_of_layer(function: Any, receiver: Any) -> bool:
     if not (isinstance(receiver, Model) and isinstance(function, FunctionType) and is_ours(function)):
         return False
-    return any(function.__qualname__ == f"{kind.__qualname__}.{function.__name__}" for kind in type(receiver).__mro__)
+    # What else `Module` defines goes through all attributes, and only the structural ones matter to it.
+    kinds = [kind for kind in type(receiver).__mro__ if Model not in kind.__bases__ or function.__name__ == "__call__"]
+    return any(function.__qualname__ == f"{kind.__qualname__}.{function.__name__}" for kind in kinds)
 
 
 def _held_by(function: Any) -> list[Any]:

@@ -18,6 +18,7 @@ from tensorrt_lite._core.interpreter import Interpreter
 from tensorrt_lite._core.scope import Override, Scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
+from tensorrt_lite._ops.variable import Variable
 from tensorrt_lite._ops.views import acts_as_scalar, as_array
 from tensorrt_lite._tracing.arguments import Arguments, unwrap
 from tensorrt_lite._tracing.floats import FloatLog
@@ -59,6 +60,7 @@ class Recording:
         self.function, self.name, self.arguments, self.scope = function, name, arguments, scope
         reach = Reach(function, *arguments.known())
         self.links = list(reach.links.values())
+        self.variables = reach.variables + [(x.path, x.found) for x in self.links if type(x.found) is Variable]
         self.guards = Guards(self.links, [function, *arguments.fixed()])
         self.tracer = Tracer(scope.interpreter)
         self.floats = FloatLog(arguments.floats, self.tracer)

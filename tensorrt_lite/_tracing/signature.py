@@ -116,7 +116,7 @@ def _held_by(thing: Any) -> list[Any]:
 
 def positional_parameters(f: Callable[..., Any]) -> list[inspect.Parameter]:
     try:
-        parameters = inspect.signature(f).parameters.values()
+        parameters = inspect.signature(f.forward if isinstance(f, tree.Model) else f).parameters.values()
     except (TypeError, ValueError):
         return []
     return [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]

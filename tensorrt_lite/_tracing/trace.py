@@ -7,7 +7,6 @@ from tensorrt_lite._compiler.graph import Symbol
 from tensorrt_lite._core.scope import Scope
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._core.value import Value
-from tensorrt_lite._ops.variable import Variable
 from tensorrt_lite._ops.views import acts_as_scalar, origin_of, root_of
 from tensorrt_lite._tracing.arguments import Arguments
 from tensorrt_lite._tracing.convention import convention_of
@@ -62,7 +61,7 @@ class Trace:
         # The key knows the fixed arguments by their ids, which stay theirs while this holds them.
         self._convention = convention_of(recording.function, recording.arguments)
         self._aliases = aliases_among(recording.handles[: len(recording.handles) - len(self._pinned)])
-        self._variables = [(link.path, link.found) for link in recording.links if type(link.found) is Variable]
+        self._variables = recording.variables
         # Why this trace serves only the call that made it.
         self.single_use = "it makes a variable that outlives the call" if recording.tracer.new_cells else None
         self._plan_stores(recording)

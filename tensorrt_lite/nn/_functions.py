@@ -2,19 +2,21 @@
 
 import math
 import numbers
+from typing import Any
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Axes, as_integer, describe
 from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike
+from tensorrt_lite._core.value import WeakFloat
 from tensorrt_lite._ops import exponentials
 from tensorrt_lite._ops.activations import RELU
 from tensorrt_lite._ops.creation import asarray
 from tensorrt_lite._ops.gathering import GATHER, check_index
-from tensorrt_lite._ops.logic import cast, keep_where
+from tensorrt_lite._ops.logic import cast, keep_where, where
 from tensorrt_lite._ops.shaping import PERMUTE
-from tensorrt_lite._ops.transcendental import erf, tanh
+from tensorrt_lite._ops.transcendental import erf, expit, expm1, logaddexp, tanh
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
 from tensorrt_lite.random import Generator, _default_generator
@@ -32,6 +34,35 @@ def widened(name: str, x: TensorLike) -> tuple[Tensor, dtypes.DType]:
 def relu(x: TensorLike) -> Tensor:
     """`max(x, 0)`, with a slope of 0 at 0."""
     return RELU(x)
+
+
+def leaky_relu(x: TensorLike, negative_slope: float = 0.01) -> Tensor:
+    x, dtype = widened("leaky_relu", x)
+    return cast(where(x > 0, x, x * negative_slope), dtype)
+
+
+def elu(x: TensorLike, alpha: float = 1.0) -> Tensor:
+    """`x` above 0, and `alpha * (exp(x) - 1)` below."""
+    x, dtype = widened("elu", x)
+    # The branch that is not taken must not overflow, or the gradient would be NaN.
+    return cast(where(x > 0, x, alpha * expm1(where(x > 0, 0, x))), dtype)
+
+
+def sigmoid(x: TensorLike) -> Tensor:
+    x, dtype = widened("sigmoid", x)
+    return cast(expit(x), dtype)
+
+
+def silu(x: TensorLike) -> Tensor:
+    """`x * sigmoid(x)`."""
+    x, dtype = widened("silu", x)
+    return cast(x * expit(x), dtype)
+
+
+def softplus(x: TensorLike) -> Tensor:
+    """`log(1 + exp(x))`, without overflow."""
+    x, dtype = widened("softplus", x)
+    return cast(logaddexp(x, 0), dtype)
 
 
 def gelu(x: TensorLike, approximate: bool = False) -> Tensor:
@@ -78,8 +109,7 @@ def embedding(indices: TensorLike, weight: TensorLike) -> Tensor:
 
 def dropout(x: TensorLike, p: float, *, rng: Generator | None = None) -> Tensor:
     """Zero each element with probability `p`, and divide the others by `1 - p`."""
-    check_fraction("dropout", "p", p)
-    generator = generator_of("dropout", rng)
+    p, generator = as_fraction("dropout", "p", p), generator_of("dropout", rng)
     if p == 0:
         return asarray(x, copy=True)
     x, dtype = widened("dropout", x)
@@ -98,15 +128,21 @@ def generator_of(name: str, rng: Generator | None) -> Generator:
     return rng or _default_generator()
 
 
-def check_fraction(name: str, label: str, value: float) -> float:
+def as_number(name: str, label: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
+    """A finite Python float, which is weakly typed. One that is a traced function's argument stays an input."""
     if not isinstance(value, numbers.Real):
         raise ArgumentTypeError(f"{name}: expected a number as {label}, got {type(value).__name__}.")
-    if not 0 <= value <= 1:
-        raise ArgumentError(f"{name}: {label} must be from 0 to 1, got {value}.")
-    return value
+    number: float = value if isinstance(value, WeakFloat) else float(value)  # type: ignore[assignment]
+    if not (low <= number <= high and abs(number) < math.inf):
+        raise ArgumentError(f"{name}: {label} must be a finite number from {low} to {high}, got {value}.")
+    return number
 
 
-def as_count(name: str, label: str, value: int) -> int:
-    if (count := as_integer(name, label, value)) < 1:
-        raise ArgumentError(f"{name}: {label} must be at least 1, got {count}.")
+def as_fraction(name: str, label: str, value: float) -> float:
+    return as_number(name, label, value, 0, 1)
+
+
+def as_count(name: str, label: str, value: int, *, least: int = 1) -> int:
+    if (count := as_integer(name, label, value)) < least:
+        raise ArgumentError(f"{name}: {label} must be at least {least}, got {count}.")
     return count

@@ -9,7 +9,7 @@ from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._ops.variable import Variable
 from tensorrt_lite.errors import ArgumentTypeError, IndexingError
 from tensorrt_lite.nn import init
-from tensorrt_lite.nn._functions import as_count, check_fraction, dropout, embedding, generator_of, linear
+from tensorrt_lite.nn._functions import as_count, as_fraction, dropout, embedding, generator_of, linear
 from tensorrt_lite.nn._module import Module
 from tensorrt_lite.random import Generator
 
@@ -44,7 +44,7 @@ class Dropout(Module):
     """`dropout` in training mode, and nothing in evaluation mode."""
 
     def __init__(self, p: float = 0.5, *, rng: Generator | None = None) -> None:
-        self.p = check_fraction("Dropout", "p", p)
+        self.p = as_fraction("Dropout", "p", p)
         self.rng = None if rng is None else generator_of("Dropout", rng)
 
     def forward(self, x: TensorLike) -> Tensor:
@@ -78,6 +78,9 @@ class Sequential(Module):
         if not -len(self) <= (position := as_integer("Sequential", "an index", index)) < len(self):
             raise IndexingError(f"Sequential: there are {len(self)} layers, so index {position} is out of range.")
         return position
+
+    def _outline(self) -> list[tuple[str, Any]]:
+        return [(str(position), layer) for position, layer in enumerate(self._layers)]
 
     def _parts(self) -> Iterator[tuple[str, Any]]:
         return ((name.removeprefix("_layers."), part) for name, part in super()._parts())

@@ -1,32 +1,140 @@
-"""Losses."""
+"""Losses. Each takes `reduction`: "mean", "sum", or "none" for the loss of each example."""
 
-from tensorrt_lite._base.shapes import describe
+import math
+
+from tensorrt_lite._base import dtypes
+from tensorrt_lite._base.shapes import as_integer, check_broadcasts_to, describe
+from tensorrt_lite._base.suggest import choices
 from tensorrt_lite._core.dispatch import apply, as_tensor
-from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._ops import exponentials, reductions
-from tensorrt_lite._ops.creation import iota
+from tensorrt_lite._ops.arithmetic import clip
+from tensorrt_lite._ops.creation import asarray, iota
+from tensorrt_lite._ops.families import promote
 from tensorrt_lite._ops.gathering import check_index
 from tensorrt_lite._ops.logic import cast, keep_where
 from tensorrt_lite._ops.shaping import RESHAPE
-from tensorrt_lite._ops.transcendental import exp, log
-from tensorrt_lite.errors import DTypeError, ShapeError
-from tensorrt_lite.nn._functions import widened
+from tensorrt_lite._ops.transcendental import exp, log, logaddexp
+from tensorrt_lite.errors import ArgumentError, DTypeError, ShapeError
+from tensorrt_lite.nn._functions import as_fraction, as_number, home_of, widened
+
+_REDUCTIONS = ("mean", "sum", "none")
 
 
-def cross_entropy(logits: TensorLike, labels: TensorLike) -> Tensor:
-    """The mean negative log-probability of integer `labels`. The classes are the last axis of `logits`."""
-    (logits, dtype), labels = widened("cross_entropy", logits), as_tensor(labels)
+def _reduced(name: str, losses: Tensor, dtype: dtypes.DType, reduction: str, counts: Tensor | None = None) -> Tensor:
+    """`counts` says which examples count."""
+    if reduction not in _REDUCTIONS:
+        raise ArgumentError(f"{name}: reduction cannot be {reduction!r}. {choices(reduction, _REDUCTIONS)}")
+    if counts is not None:
+        losses = keep_where(counts, losses)
+    if reduction == "sum":
+        losses = reductions.sum(losses)
+    elif reduction == "mean" and counts is not None:
+        losses = reductions.sum(losses) / cast(reductions.sum(counts), losses.dtype)
+    elif reduction == "mean":
+        losses = reductions.mean(losses)
+    return cast(losses, dtype)
+
+
+def _at_labels(name: str, scores: Tensor, labels: Tensor, ignore_index: int | None) -> tuple[Tensor, Tensor | None]:
+    """Each example's score for its label, and which examples count."""
     if labels.dtype.kind not in "iu":
-        raise DTypeError(f"cross_entropy: expected integer class labels, got {describe(labels)}.")
-    if not logits.shape or labels.shape != logits.shape[:-1]:
+        raise DTypeError(f"{name}: expected integer labels for scores {describe(scores)}, got {describe(labels)}.")
+    if not scores.shape or labels.shape != scores.shape[:-1]:
         raise ShapeError(
-            f"cross_entropy: logits of shape {logits.shape} need labels of shape {logits.shape[:-1]}, "
-            f"got {labels.shape}."
+            f"{name}: scores of shape {scores.shape} need labels of shape {scores.shape[:-1]}, got {labels.shape}."
         )
-    shifted, classes = exponentials.below_peak("cross_entropy", logits, -1), logits.shape[-1]
-    home = None if labels.device is not None else current_scope().device or shifted.device
-    labels = check_index(labels, lowest=0, length=classes, device=home)
-    is_label = iota((classes,), shifted.device) == apply(RESHAPE, labels, shape=(*labels.shape, 1))
-    losses = log(reductions.sum(exp(shifted), -1)) - reductions.sum(keep_where(is_label, shifted), -1)
-    return cast(reductions.mean(losses), dtype)
+    home, counts = home_of(labels, scores), None
+    if ignore_index is not None:
+        labels = labels if home is None else asarray(labels, device=home)
+        counts = labels != as_integer(name, "ignore_index", ignore_index)
+        labels = keep_where(counts, labels)
+    labels = check_index(labels, lowest=0, length=scores.shape[-1], device=home)
+    # A mask fuses with its neighbours, and a gather would not.
+    is_label = iota(scores.shape[-1:], scores.device) == apply(RESHAPE, labels, shape=(*labels.shape, 1))
+    return reductions.sum(keep_where(is_label, scores), -1), counts
+
+
+def cross_entropy(
+    logits: TensorLike,
+    labels: TensorLike,
+    *,
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    reduction: str = "mean",
+) -> Tensor:
+    """The negative log-probability of `labels`. The classes are the last axis of `logits`.
+
+    Labels are integers, or probabilities of the logits' shape. One that is `ignore_index` does not count, also in
+    the mean. `label_smoothing` is the share of each label that is spread evenly over all classes.
+    """
+    (logits, dtype), labels = widened("cross_entropy", logits), as_tensor(labels)
+    smoothing = as_fraction("cross_entropy", "label_smoothing", label_smoothing)
+    shifted = exponentials.below_peak("cross_entropy", logits, -1) if logits.shape else logits
+    if dtypes.is_float(labels.dtype) and logits.shape and labels.shape == logits.shape:
+        if ignore_index is not None:
+            raise ArgumentError("cross_entropy: ignore_index needs integer labels, and these are probabilities.")
+        surprise = log(reductions.sum(exp(shifted), -1, keepdims=True)) - shifted
+        # A masked class that has no probability adds nothing.
+        surprise_or_zero = keep_where((labels != 0) | (surprise != math.inf), surprise)
+        losses, counts = reductions.sum(labels * surprise_or_zero, -1), None
+        dtype = promote(dtype, labels.dtype)
+    else:
+        picked, counts = _at_labels("cross_entropy", shifted, labels, ignore_index)
+        losses = log(reductions.sum(exp(shifted), -1)) - picked
+    if smoothing:
+        uniform = log(reductions.sum(exp(shifted), -1)) - reductions.mean(shifted, -1)
+        losses = (1 - smoothing) * losses + smoothing * uniform
+    return _reduced("cross_entropy", losses, dtype, reduction, counts)
+
+
+def nll_loss(
+    log_probabilities: TensorLike, labels: TensorLike, *, ignore_index: int | None = None, reduction: str = "mean"
+) -> Tensor:
+    """Minus the entry of the last axis that each integer label picks."""
+    scores, dtype = widened("nll_loss", log_probabilities)
+    picked, counts = _at_labels("nll_loss", scores, as_tensor(labels), ignore_index)
+    return _reduced("nll_loss", -picked, dtype, reduction, counts)
+
+
+def _paired(name: str, x: TensorLike, target: TensorLike) -> tuple[Tensor, Tensor, dtypes.DType]:
+    (x, dtype), target = widened(name, x), as_tensor(target)
+    if x.shape != target.shape:
+        # Broadcasting (n, 1) against (n,) would quietly compare every pair.
+        raise ShapeError(f"{name}: expected a target of shape {x.shape}, got {target.shape}. Reshape or broadcast it.")
+    if target.dtype.kind in "biu":
+        return x, cast(target, x.dtype, home_of(target, x)), dtype
+    target, target_dtype = widened(name, target)
+    return x, target, promote(dtype, target_dtype)
+
+
+def mse_loss(x: TensorLike, target: TensorLike, *, reduction: str = "mean") -> Tensor:
+    x, target, dtype = _paired("mse_loss", x, target)
+    error = x - target
+    return _reduced("mse_loss", error * error, dtype, reduction)
+
+
+def l1_loss(x: TensorLike, target: TensorLike, *, reduction: str = "mean") -> Tensor:
+    x, target, dtype = _paired("l1_loss", x, target)
+    return _reduced("l1_loss", abs(x - target), dtype, reduction)
+
+
+def huber_loss(x: TensorLike, target: TensorLike, *, delta: float = 1.0, reduction: str = "mean") -> Tensor:
+    """Half the squared error up to an error of `delta`, and a straight line from there."""
+    x, target, dtype = _paired("huber_loss", x, target)
+    delta, error = as_number("huber_loss", "delta", delta, 0), x - target
+    slope = clip(error, -delta, delta)
+    return _reduced("huber_loss", slope * (error - 0.5 * slope), dtype, reduction)
+
+
+def binary_cross_entropy_with_logits(
+    logits: TensorLike, target: TensorLike, *, pos_weight: TensorLike | None = None, reduction: str = "mean"
+) -> Tensor:
+    """The cross-entropy of `sigmoid(logits)` and probabilities `target`. `pos_weight` weights the positive term."""
+    name = "binary_cross_entropy_with_logits"
+    logits, target, dtype = _paired(name, logits, target)
+    positive = target * logaddexp(-logits, 0)
+    if pos_weight is not None:
+        check_broadcasts_to(name, as_tensor(pos_weight).shape, logits.shape)
+        positive = positive * pos_weight
+    return _reduced(name, positive + (1 - target) * logaddexp(logits, 0), dtype, reduction)

@@ -1,19 +1,23 @@
 """`Module`: an object whose variables are found by name."""
 
 import copy
+import dataclasses
 import inspect
+import reprlib
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from tensorrt_lite._base import dtypes, tree
-from tensorrt_lite._base.shapes import describe
+from tensorrt_lite._base.shapes import Shape, describe
 from tensorrt_lite._core.cell import Cell
-from tensorrt_lite._core.scope import Override
+from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.stateful import Stateful
 from tensorrt_lite._core.tensor import Tensor, TensorLike
-from tensorrt_lite._ops.creation import asarray
-from tensorrt_lite._ops.logic import cast
+from tensorrt_lite._ops import reductions
+from tensorrt_lite._ops.creation import asarray, full
+from tensorrt_lite._ops.logic import cast, isnan
+from tensorrt_lite._ops.requirements import refusing
 from tensorrt_lite._ops.variable import Variable, commit
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
@@ -24,7 +28,7 @@ _PLAIN = frozenset({bool, int, float, str, type(None)})
 class Module(tree.Model, Stateful):
     """A subclass sets attributes in `__init__` and defines `forward`, which calling the module calls.
 
-    Variables and modules are found in its attributes, and in lists, tuples and dicts there.
+    Variables and modules are found in its attributes, and in lists, tuples, dicts and dataclasses there.
     """
 
     training: bool
@@ -85,12 +89,10 @@ class Module(tree.Model, Stateful):
             if name in state:
                 with Override(device=variable.device):
                     value = _fitted(name, state[name], variable)
-                    first, other = new.setdefault(variable._cell, (name, value))
-                    if other is not value and ((other != value) & ((other == other) | (value == value))).any():
-                        raise ArgumentError(
-                            f"load_state_dict: {first} and {name} are one variable, but their values differ. "
-                            "Leave one out, or untie them."
-                        )
+                    new[variable._cell] = (
+                        name,
+                        _agreed(*new[variable._cell], name, value) if variable._cell in new else value,
+                    )
         commit(list(new), [value for _, value in new.values()])
 
     def train(self, mode: bool = True) -> Self:
@@ -122,11 +124,9 @@ class Module(tree.Model, Stateful):
 
         return self._converted(convert)
 
+    @reprlib.recursive_repr()
     def __repr__(self) -> str:
-        lines = [
-            f"{name}: {part!r}" if isinstance(part, Module) else f"{name}: {describe(part)}"
-            for name, part in self._outline()
-        ]
+        lines = [f"{name}: {_in_words(part)}" for name, part in self._outline()]
         body = "\n" + textwrap.indent("\n".join(lines), "  ") + "\n" if lines else ""
         return f"{type(self).__name__}({', '.join(self._settings())}{body})"
 
@@ -144,8 +144,7 @@ class Module(tree.Model, Stateful):
     def _outline(self) -> list[tuple[str, Any]]:
         # A layer's settings already say what its variables are.
         shown = Module if type(self).__module__.startswith(__package__) else Module | Variable
-        inner = {name for name, _, owner in self._walk() if owner is self}
-        return [(name, part) for name, part in self._parts() if isinstance(part, shown) and name in inner]
+        return [(name, part) for name, part in self._parts() if isinstance(part, shown)]
 
     def _parts(self) -> Iterator[tuple[str, Any]]:
         """The tensors, modules and generators that this module holds itself."""
@@ -189,20 +188,24 @@ class Module(tree.Model, Stateful):
         for name, part, owner in self._walk():
             if isinstance(part, Tensor) and id(part) not in twins:
                 new = convert(part, name.rpartition(".")[2] in owner._accumulators)
-                is_variable = isinstance(part, Variable)
-                twins[id(part)] = (
-                    Variable(new, part.trainable, device=new.device)  # type: ignore[attr-defined]
-                    if is_variable
-                    else asarray(new, copy=True, device=new.device)
-                )
+                new = asarray(new, copy=True, device=new.device)
+                twins[id(part)] = Variable(new, part.trainable, device=new.device) if type(part) is Variable else new
         return copy.deepcopy(self, twins)
+
+
+def _in_words(part: Any) -> str:
+    return describe(part) if isinstance(part, Tensor) else getattr(part, "__name__", None) or repr(part)
+
+
+def filled(shape: Shape, value: int, *, trainable: bool = True) -> Variable:
+    return Variable(full(shape, value, dtype=dtypes.float32), trainable)
 
 
 def _parts_in(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, Tensor | Stateful):
         yield name, value
-    elif isinstance(value, list | tuple | dict):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+    elif isinstance(value, list | tuple | dict) or dataclasses.is_dataclass(type(value)):
+        for key, item in tree.items(value):
             if type(item) not in _PLAIN:
                 yield from _parts_in(f"{name}.{key}", item)
 
@@ -213,6 +216,12 @@ def _by_name(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
         if named.setdefault(name, thing) is not thing:
             raise ArgumentError(f"Two parts of a module have the name {name!r}. Rename one of the keys that spell it.")
     return named
+
+
+def _agreed(first: str, value: Tensor, second: str, other: Tensor) -> Tensor:
+    differs = reductions.any((value != other) & ~(isnan(value) & isnan(other)))
+    problem = f"load_state_dict: {first} and {second} are one variable, but their values differ. Leave one out."
+    return refusing(value, differs if current_scope().interpreter.is_tracing else bool(differs), problem)  # type: ignore[no-any-return]
 
 
 def _fitted(name: str, given: TensorLike, variable: Variable) -> Tensor:

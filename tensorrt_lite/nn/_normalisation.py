@@ -4,13 +4,11 @@ import math
 
 import numpy as np
 
-from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shape, as_shape
 from tensorrt_lite._core.cell import Locked
 from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.scope import Override
 from tensorrt_lite._core.tensor import Tensor, TensorLike
-from tensorrt_lite._ops.creation import full
 from tensorrt_lite._ops.families import promote
 from tensorrt_lite._ops.gradient_control import STOP_GRADIENT
 from tensorrt_lite._ops.logic import cast
@@ -19,8 +17,8 @@ from tensorrt_lite._ops.shaping import RESHAPE
 from tensorrt_lite._ops.transcendental import sqrt
 from tensorrt_lite._ops.variable import Variable, commit
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, ShapeError
-from tensorrt_lite.nn._functions import as_count, check_fraction, widened
-from tensorrt_lite.nn._module import Module
+from tensorrt_lite.nn._functions import as_count, as_fraction, widened
+from tensorrt_lite.nn._module import Module, filled
 
 
 def layer_norm(x: TensorLike, weight: TensorLike, bias: TensorLike, eps: float = 1e-5) -> Tensor:
@@ -118,16 +116,12 @@ def _track(running: list[Tensor | None], seen: list[Tensor], momentum: float | N
     with Locked(cells), Override(device=variables[0].device):
         counted = [] if count is None else [count + 1]
         is_average = momentum is None and counted
-        share = 1 / counted[0] if is_average else check_fraction("batch_norm", "momentum", momentum)  # type: ignore[arg-type]
+        share = 1 / counted[0] if is_average else as_fraction("batch_norm", "momentum", momentum)  # type: ignore[arg-type]
         new = [
             cast((1 - share) * cast(old, x.dtype) + share * apply(STOP_GRADIENT, x), old.dtype)
             for old, x in zip(variables, seen, strict=True)
         ]
         commit(cells, new + counted)
-
-
-def _filled(shape: Shape, value: int, *, trainable: bool = True) -> Variable:
-    return Variable(full(shape, value, dtype=dtypes.float32), trainable)
 
 
 def _normalized_shape(name: str, given: int | Shape) -> Shape:
@@ -143,8 +137,8 @@ class LayerNorm(Module):
         self, normalized_shape: int | Shape, *, eps: float = 1e-5, elementwise_affine: bool = True, bias: bool = True
     ) -> None:
         self.normalized_shape, self.eps = _normalized_shape("LayerNorm", normalized_shape), eps
-        self.weight = _filled(self.normalized_shape, 1) if elementwise_affine else None
-        self.bias = _filled(self.normalized_shape, 0) if elementwise_affine and bias else None
+        self.weight = filled(self.normalized_shape, 1) if elementwise_affine else None
+        self.bias = filled(self.normalized_shape, 0) if elementwise_affine and bias else None
 
     def forward(self, x: TensorLike) -> Tensor:
         return _over_last_axes("layer_norm", x, self.normalized_shape, self.weight, self.bias, self.eps)
@@ -157,7 +151,7 @@ class RMSNorm(Module):
         self, normalized_shape: int | Shape, *, eps: float | None = None, elementwise_affine: bool = True
     ) -> None:
         self.normalized_shape, self.eps = _normalized_shape("RMSNorm", normalized_shape), eps
-        self.weight = _filled(self.normalized_shape, 1) if elementwise_affine else None
+        self.weight = filled(self.normalized_shape, 1) if elementwise_affine else None
 
     def forward(self, x: TensorLike) -> Tensor:
         return _over_last_axes("rms_norm", x, self.normalized_shape, self.weight, None, self.eps)
@@ -178,12 +172,12 @@ class _BatchNorm(Module):
     ) -> None:
         name = type(self).__name__
         self.num_features, self.eps = as_count(name, "num_features", num_features), eps
-        self.momentum = None if momentum is None else check_fraction(name, "momentum", momentum)
+        self.momentum = None if momentum is None else as_fraction(name, "momentum", momentum)
         shape = (self.num_features,)
-        self.weight = _filled(shape, 1) if affine else None
-        self.bias = _filled(shape, 0) if affine else None
-        self.running_mean = _filled(shape, 0, trainable=False) if track_running_stats else None
-        self.running_var = _filled(shape, 1, trainable=False) if track_running_stats else None
+        self.weight = filled(shape, 1) if affine else None
+        self.bias = filled(shape, 0) if affine else None
+        self.running_mean = filled(shape, 0, trainable=False) if track_running_stats else None
+        self.running_var = filled(shape, 1, trainable=False) if track_running_stats else None
         self.num_batches_tracked = Variable(0, trainable=False) if track_running_stats else None
 
     def forward(self, x: TensorLike) -> Tensor:

@@ -1,5 +1,6 @@
 """What all optimizers share: their variables, and a step that changes all of them or none."""
 
+import functools
 import math
 import numbers
 from abc import abstractmethod
@@ -13,6 +14,7 @@ from tensorrt_lite._core.dispatch import as_tensor, copy_value
 from tensorrt_lite._core.scope import Override
 from tensorrt_lite._core.stateful import Stateful
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
+from tensorrt_lite._ops.arithmetic import imag, real
 from tensorrt_lite._ops.creation import asarray, zeros
 from tensorrt_lite._ops.logic import cast, where
 from tensorrt_lite._ops.variable import Variable, commit
@@ -44,6 +46,29 @@ def _checked_rate(lr: Any) -> Any:
 def moved(x: Tensor, device: Device | None) -> Tensor:
     """A scalar that all parameters share goes to each one's device, whatever the copy policy."""
     return x if x.device is device else wrap(copy_value(x._value, device))
+
+
+def by_parts(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """Treat a complex number as two real ones."""
+    if tensors[0].dtype.kind != "c":
+        return function(*tensors)
+    return function(*map(real, tensors)) + 1j * function(*map(imag, tensors))
+
+
+def widened(x: Tensor) -> Tensor:
+    return cast(x, dtypes.accumulator(x.dtype))
+
+
+def combined(
+    measure: Callable[[Tensor], Tensor], join: Callable[[Tensor, Tensor], Tensor], tensors: list[Tensor], home: Device
+) -> Tensor:
+    """Measure each tensor where it lies, and join the results on `home`."""
+    parts = []
+    for x in tensors:
+        with Override(device=x.device):
+            parts.append(moved(measure(x), home))
+    with Override(device=home):
+        return functools.reduce(join, parts)
 
 
 def new_slot(param: Variable, shape: Shape, dtype: dtypes.DType) -> Variable:

@@ -1,16 +1,14 @@
 """The update rules, which are PyTorch's."""
 
-from collections.abc import Callable
 from typing import Any, final
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._ops.arithmetic import imag, real
 from tensorrt_lite._ops.logic import cast
 from tensorrt_lite._ops.transcendental import sqrt
 from tensorrt_lite._ops.variable import Variable
 from tensorrt_lite.errors import ArgumentError
-from tensorrt_lite.optim._optimizer import Exemption, Optimizer, Schedule, Slots, in_range, new_slot
+from tensorrt_lite.optim._optimizer import Exemption, Optimizer, Schedule, Slots, by_parts, in_range, new_slot
 
 
 @final
@@ -115,10 +113,3 @@ class AdamW(_Adaptive):
         self, param: Tensor, g: Tensor, rate: Tensor, decay: float, slots: Slots
     ) -> tuple[Tensor, dict[str, Tensor]]:
         return self._descend(param * (1 - rate * decay) if decay else param, g, rate, slots)
-
-
-def by_parts(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
-    """Treat a complex number as two real ones."""
-    if tensors[0].dtype.kind != "c":
-        return function(*tensors)
-    return function(*map(real, tensors)) + 1j * function(*map(imag, tensors))

@@ -37,10 +37,47 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(("dtype", "is_traced"), [("float64", False), ("float16", False), ("float32", True)])
-@pytest.mark.parametrize("name", CASES)
+def alike(name, shapes, **options):
+    return (lambda *xs: getattr(nn, name)(*xs, **options), lambda *xs: getattr(F, name)(*xs, **options), shapes)
+
+
+def labelled(name, labels, **options):
+    return (
+        lambda x: getattr(nn, name)(x, labels, **options),
+        lambda x: getattr(F, name)(x, torch.tensor(labels), **options),
+        [(3, 5)],
+    )
+
+
+PAIR = [(3, 5), (3, 5)]
+EAGER_CASES = {
+    **{name: alike(name, [(3, 5)]) for name in ("sigmoid", "silu", "softplus")},
+    "leaky_relu": alike("leaky_relu", [(3, 5)], negative_slope=0.3),
+    "elu": alike("elu", [(3, 5)], alpha=0.5),
+    "mse": alike("mse_loss", PAIR),
+    "l1": alike("l1_loss", PAIR, reduction="sum"),
+    "huber": alike("huber_loss", PAIR, delta=1.5, reduction="none"),
+    "binary": alike("binary_cross_entropy_with_logits", PAIR),
+    "binary-weighted": (
+        lambda *xs: nn.binary_cross_entropy_with_logits(*xs, pos_weight=np.arange(5, dtype=np.int8)),
+        lambda *xs: F.binary_cross_entropy_with_logits(*xs, pos_weight=torch.arange(5)),
+        PAIR,
+    ),
+    "probabilities": alike("cross_entropy", PAIR, label_smoothing=0.2),
+    "ignored-none": labelled("cross_entropy", [1, 4, 0], ignore_index=4, reduction="none"),
+    "ignored-sum": labelled("cross_entropy", np.uint8([1, 4, 0]), ignore_index=-100, reduction="sum"),
+    "nll": labelled("nll_loss", [1, -1, 0], ignore_index=-1),
+}
+CASES["smoothed"] = labelled("cross_entropy", [1, -100, 0], ignore_index=-100, label_smoothing=0.2)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "is_traced"),
+    [(name, dtype, False) for name in CASES | EAGER_CASES for dtype in ("float64", "float16")]
+    + [(name, "float32", True) for name in CASES],
+)
 def test_values_and_gradients(name, dtype, is_traced):
-    ours, theirs, shapes = CASES[name]
+    ours, theirs, shapes = (CASES | EAGER_CASES)[name]
     random = np.random.default_rng(0)
     arrays = [(2 * random.standard_normal(shape)).astype(dtype) for shape in shapes]
     inputs = [torch.tensor(array, dtype=torch.float64, requires_grad=True) for array in arrays]
@@ -74,6 +111,21 @@ def test_extreme_logits():
     assert_close(gradient, np.float32([[0.5, -0.5, 0], [-0.25, 0.25, 0]]))
 
 
+def test_extremes_give_finite_gradients():
+    x = np.float32([-1e4, 0, 1e4])
+    for f, slopes in [(nn.elu, [0, 1, 1]), (nn.silu, [0, 0.5, 1]), (nn.softplus, [0, 0.5, 1])]:
+        assert rt.vmap(rt.grad(f))(x).tolist() == slopes
+    loss, slopes = rt.value_and_grad(nn.binary_cross_entropy_with_logits)(x, [True, True, True], reduction="sum")
+    assert_close(loss, np.float32(1e4 + np.log(2)))
+    assert slopes.tolist() == [-1, -0.5, 0]
+    assert nn.cross_entropy([0, -np.inf], [1.0, 0.0]) == 0
+
+
+def test_a_mean_over_no_labels_is_nan_and_has_a_gradient_of_zero():
+    loss, gradient = rt.value_and_grad(nn.cross_entropy)(np.ones((1, 2)), [7], ignore_index=7)
+    assert rt.isnan(loss) and gradient.tolist() == [[0, 0]]
+
+
 def test_layer_norm_keeps_its_digits_far_from_zero():
     assert_close(nn.layer_norm(np.float32([9999, 10001]), None, None, eps=0), np.float32([-1, 1]))
 
@@ -92,6 +144,12 @@ def test_integers_and_empty_inputs():
         (lambda x: rt.function(nn.cross_entropy)(x, np.array([0, 3])), IndexError),
         (lambda x: nn.cross_entropy(x, [0.0, 1.0]), TypeError),
         (lambda x: nn.cross_entropy(x, [[0], [1]]), ValueError),
+        (lambda x: nn.cross_entropy(x, [0, -1], ignore_index=-100), IndexError),
+        (lambda x: nn.cross_entropy(x, x, ignore_index=0), ValueError),
+        (lambda x: nn.cross_entropy(x, [0, 1], label_smoothing=2), ValueError),
+        (lambda x: nn.nll_loss(x, [0, 1], reduction="average"), ValueError),
+        (lambda x: nn.mse_loss(x, x[:, :1]), ValueError),
+        (lambda x: nn.binary_cross_entropy_with_logits(x, x, pos_weight=np.ones((2, 1, 1))), ValueError),
         (lambda x: nn.layer_norm(x, np.ones(2), None), ValueError),
         (lambda x: nn.layer_norm(x, np.ones(3), np.ones(1)), ValueError),
         (lambda x: nn.attention(x, x, x.T), ValueError),

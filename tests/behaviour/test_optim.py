@@ -13,7 +13,14 @@ from tests.support import assert_close, assert_equal
 @eager_and_traced
 @pytest.mark.parametrize(
     ("name", "options"),
-    [("SGD", {}), ("SGD", {"momentum": 0.9}), ("Adam", {}), ("Adam", {"betas": (0.0, 0.5), "eps": 0.1})],
+    [
+        ("SGD", {}),
+        ("SGD", {"momentum": 0.9}),
+        ("Adam", {}),
+        ("Adam", {"betas": (0.0, 0.5), "eps": 0.1, "weight_decay": 0.3}),
+        ("SGD", {"momentum": 0.5, "nesterov": True, "weight_decay": 0.3}),
+        ("AdamW", {"weight_decay": 0.3}),
+    ],
     ids=str,
 )
 def test_steps_equal_pytorchs(name, options, run):

@@ -1,0 +1,101 @@
+"""Dynamic loss scaling, which keeps small float16 gradients from rounding to zero."""
+
+from collections.abc import Callable
+from typing import Any, final
+
+import numpy as np
+
+from tensorrt_lite._base import dtypes, tree
+from tensorrt_lite._core.cell import Cell, Locked
+from tensorrt_lite._core.scope import Override
+from tensorrt_lite._core.stateful import Stateful
+from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
+from tensorrt_lite._ops import reductions
+from tensorrt_lite._ops.creation import asarray
+from tensorrt_lite._ops.logic import cast, isfinite, keep_where, logical_and, where
+from tensorrt_lite._ops.variable import Variable, commit
+from tensorrt_lite.errors import ArgumentError, ArgumentTypeError
+from tensorrt_lite.nn._functions import as_count
+from tensorrt_lite.optim._optimizer import Optimizer, combined, in_range, moved, widened
+
+_SMALLEST, _LARGEST = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
+
+
+@final
+class LossScaler(Stateful):
+    """Steps `optimizer` with the gradients of `scale(loss)`, and skips a step whose gradients are not finite.
+
+    The scale is multiplied by `backoff_factor` at each skipped step, and by `growth_factor` after
+    `growth_interval` good ones in a row. Nothing waits for the device.
+    """
+
+    _python_state = ("_optimizer",)
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        *,
+        init_scale: float = 2.0**16,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+    ) -> None:
+        if not isinstance(optimizer, Optimizer):
+            raise ArgumentTypeError(f"LossScaler: expected an optimizer, got {type(optimizer).__name__}.")
+        self._optimizer = optimizer
+        self._growth = in_range("growth_factor", growth_factor, 1)
+        self._backoff = in_range("backoff_factor", backoff_factor, 0, 1)
+        if not self._backoff:
+            raise ArgumentError("LossScaler: backoff_factor must be above 0.")
+        self._interval = as_count("LossScaler", "growth_interval", growth_interval)
+        first, home = in_range("init_scale", init_scale, _SMALLEST, _LARGEST), optimizer._steps.device
+        self._scale = Variable(first, trainable=False, dtype=dtypes.float32, device=home)
+        self._good_steps = Variable(0, trainable=False, device=home)
+
+    @property
+    def loss_scale(self) -> Tensor:
+        return wrap(self._scale._value)
+
+    def scale(self, loss: TensorLike) -> Tensor:
+        """`loss` times the scale, in at least single precision."""
+        loss = loss if isinstance(loss, Tensor) else asarray(loss)
+        return widened(loss) * moved(self.loss_scale, loss.device)
+
+    def update(self, grads: Any, *, transform: Callable[[Any], Any] | None = None) -> Tensor:
+        """Divide `grads` by the scale, pass them through `transform`, such as a clipping, and step the optimizer.
+
+        The result is a bool tensor that says whether the step was taken.
+        """
+        optimizer, home = self._optimizer, self._scale.device
+        scaled = optimizer._gradients(grads)
+        with Locked([*optimizer._written(), self._scale._cell, self._good_steps._cell]):
+            with Override(device=home):
+                inverse = 1 / self._scale
+            gradients: list[Tensor | None] = []
+            for param, g in zip(optimizer._params, scaled, strict=True):
+                with Override(device=param.device):
+                    gradients.append(g if g is None else widened(g) * moved(inverse, param.device))
+            present = [g for g in gradients if g is not None] or [inverse]
+            is_finite = combined(lambda g: reductions.all(isfinite(g)), logical_and, present, home)
+            if transform is not None:
+                gradients = optimizer._gradients(transform(tree.unflatten(optimizer._structure, gradients)))
+            updates = []
+            for variable, new in optimizer._updates(gradients):
+                with Override(device=variable.device):
+                    updates.append((variable, where(moved(is_finite, variable.device), new, variable)))
+            with Override(device=home):
+                updates += self._adjusted(is_finite)
+            commit([variable._cell for variable, _ in updates], [value for _, value in updates])
+        return is_finite
+
+    def _adjusted(self, is_finite: Tensor) -> list[tuple[Variable, Tensor]]:
+        streak = keep_where(is_finite, self._good_steps + 1)
+        grows = streak >= self._interval
+        new = self._scale * cast(where(is_finite, where(grows, self._growth, 1.0), self._backoff), dtypes.float32)
+        # From zero or infinity there would be no way back.
+        new = where((new >= _SMALLEST) & (new <= _LARGEST), new, self._scale)
+        return [(self._scale, new), (self._good_steps, where(grows, 0, streak))]
+
+    def _cells(self) -> dict[str, Cell]:
+        own = {"loss_scale": self._scale._cell, "good_steps": self._good_steps._cell}
+        return own | {f"optimizer.{name}": cell for name, cell in self._optimizer._cells().items()}
