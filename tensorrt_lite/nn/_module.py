@@ -89,10 +89,8 @@ class Module(tree.Model, Stateful):
             if name in state:
                 with Override(device=variable.device):
                     value = _fitted(name, state[name], variable)
-                    new[variable._cell] = (
-                        name,
-                        _agreed(*new[variable._cell], name, value) if variable._cell in new else value,
-                    )
+                    earlier = new.get(variable._cell)
+                    new[variable._cell] = name, value if earlier is None else _agreed(*earlier, name, value)
         commit(list(new), [value for _, value in new.values()])
 
     def train(self, mode: bool = True) -> Self:

@@ -43,6 +43,11 @@ CASES = {
 }
 
 
+@pytest.fixture(autouse=True)
+def seeded(mode):
+    rt.random.seed(0)
+
+
 def compare(name, dtype, run, modes):
     kind, arguments, options, shapes, call, call_oracle = CASES[name]
     random = np.random.default_rng(0)

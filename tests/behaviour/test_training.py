@@ -15,6 +15,11 @@ from tests.behaviour.test_gradients import eager_and_traced
 from tests.support import assert_all_close, assert_close, assert_equal
 
 
+@pytest.fixture(autouse=True)
+def seeded(mode):
+    rt.random.seed(0)
+
+
 def state_of(thing):
     return {name: wrap(cell.snapshot()).numpy() for name, cell in thing._cells().items()}
 
