@@ -201,6 +201,7 @@ newaxis = None
 
 # These are imported at first use, which keeps `import tensorrt_lite` short. None stands for a submodule.
 _LAZY = {
+    "CheckpointManager": "_checkpoints.manager",
     "Graph": "_session.graph",
     "Program": "_tracing.program",
     "Session": "_session.session",
@@ -211,7 +212,9 @@ _LAZY = {
     "einsum": "_ops.einsum",
     "fft": None,
     "function": "_tracing.function",
+    "io": None,
     "linalg": None,
+    "load": "_checkpoints.files",
     "load_function": "_saving.reading",
     "load_library": "_extension.library",
     "nn": None,
@@ -221,6 +224,7 @@ _LAZY = {
     "profile": "_diagnosis.profiling",
     "random": None,
     "recompute_grad": "_autodiff.recompute",
+    "save": "_checkpoints.files",
     "save_function": "_saving.writing",
     "scan": "_control.scan",
     "special": None,
@@ -230,9 +234,11 @@ _LAZY = {
 }
 
 if TYPE_CHECKING:
-    from tensorrt_lite import fft, linalg, nn, optim, random, special
+    from tensorrt_lite import fft, io, linalg, nn, optim, random, special
     from tensorrt_lite import numpy as numpy
     from tensorrt_lite._autodiff.recompute import recompute_grad
+    from tensorrt_lite._checkpoints.files import load, save
+    from tensorrt_lite._checkpoints.manager import CheckpointManager
     from tensorrt_lite._control.branch import cond
     from tensorrt_lite._control.scan import scan
     from tensorrt_lite._control.while_loop import while_loop
@@ -269,6 +275,7 @@ else:
 
 __all__ = [
     "CancellationManager",
+    "CheckpointManager",
     "Context",
     "Device",
     "ForwardAccumulator",
@@ -366,6 +373,7 @@ __all__ = [
     "int16",
     "int32",
     "int64",
+    "io",
     "isdtype",
     "isfinite",
     "isin",
@@ -377,6 +385,7 @@ __all__ = [
     "less_equal",
     "linalg",
     "linspace",
+    "load",
     "load_function",
     "load_library",
     "log",
@@ -427,6 +436,7 @@ __all__ = [
     "result_type",
     "roll",
     "round",
+    "save",
     "save_function",
     "scan",
     "scatter_add",
