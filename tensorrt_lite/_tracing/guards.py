@@ -69,6 +69,8 @@ class Guards:
                 self._by_identity.append((operator.contains, holder, key, False))
             elif read is read_keys and type(holder) is dict and all(type(name) is str for name in found):
                 self._by_identity.append((_has_keys, holder, found, True))
+            elif read is read_keys and type(holder) in (list, tuple):
+                self._by_identity.append((_has_length, holder, found, True))
             elif found is not MISSING and read in _QUICK and read(holder, key) is found:
                 self._by_identity.append((_QUICK[read], holder, key, found))
             else:
@@ -121,6 +123,10 @@ class Guards:
 
 def _has_keys(table: dict[str, Any], keys: tuple[str, ...]) -> bool:
     return tuple(table) == keys
+
+
+def _has_length(sequence: Sequence[Any], length: int) -> bool:
+    return len(sequence) == length
 
 
 # These raise where the careful readers give MISSING.

@@ -36,13 +36,11 @@ class MultiheadAttention(Module):
         self.dropout = as_fraction(_NAME, "dropout", dropout)
         self.rng = None if rng is None else generator_of(_NAME, rng)
         self.kdim, self.vdim = (width if x is None else as_count(_NAME, "kdim or vdim", x) for x in (kdim, vdim))
-        if self.kdim == self.vdim == width:
-            self.in_proj_weight: Variable | None = Variable(init.xavier_uniform((3 * width, width)))
-        else:
-            self.in_proj_weight = None
-            self.q_proj_weight, self.k_proj_weight, self.v_proj_weight = (
-                Variable(init.xavier_uniform((width, inputs))) for inputs in (width, self.kdim, self.vdim)
-            )
+        is_packed = self.kdim == self.vdim == width
+        self.in_proj_weight = Variable(init.xavier_uniform((3 * width, width))) if is_packed else None
+        self.q_proj_weight, self.k_proj_weight, self.v_proj_weight = (
+            None if is_packed else Variable(init.xavier_uniform((width, x))) for x in (width, self.kdim, self.vdim)
+        )
         self.in_proj_bias = filled((3 * width,), 0) if bias else None
         self.out_proj = Linear(width, width, bias=False)
         self.out_proj.bias = filled((width,), 0) if bias else None
@@ -85,9 +83,7 @@ class MultiheadAttention(Module):
         if packed is not None and query is key is value:
             together = linear(query, packed, bias)
             return [together[..., third] for third in thirds]
-        if packed is None:
-            weights: list[Tensor] = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
-        else:
-            weights = [packed[third] for third in thirds]
+        apart = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
+        weights = apart if packed is None else [packed[third] for third in thirds]
         triples = zip((query, key, value), weights, thirds, strict=True)
         return [linear(x, weight, None if bias is None else bias[third]) for x, weight, third in triples]
