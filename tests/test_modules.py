@@ -280,6 +280,14 @@ def test_no_state_goes_stale(change, way, uncompiled):
     assert_same(model.state_dict(), twin.state_dict())
 
 
+def test_the_settings_of_spatial_layers_are_guards(uncompiled):
+    model, image = nn.Sequential(nn.Conv2d(1, 1, 2), nn.MaxPool2d(1)), X[None, None]
+    traced = rt.function(model)
+    for layer, stride in [(0, (1, 1)), (0, (2, 1)), (1, (1, 2))]:
+        model[layer].stride = stride
+        assert_close(traced(image), model(image))
+
+
 def test_both_modes_keep_their_traces(uncompiled):
     model = Net()
     traced = rt.function(model)

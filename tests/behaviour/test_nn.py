@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 import tensorrt_lite as rt
 from tensorrt_lite import nn
-from tests.support import assert_close, assert_equal
+from tests.support import assert_all_close, assert_close, assert_equal
 
 LABELS = np.array([[4, 0, 4], [1, 2, 3]])
 QKV = [(2, 2, 3, 4), (2, 2, 5, 4), (2, 2, 5, 3)]
@@ -94,6 +94,16 @@ def test_values_and_gradients(name, dtype, is_traced):
     results = (rt.function(both) if is_traced else both)([rt.asarray(array) for array in arrays])
     for actual, wanted in zip(results, [expected.detach(), *[x.grad for x in inputs]], strict=True):
         assert_close(actual, wanted.numpy().astype(dtype), ulps=1 if dtype == "float16" else 16)
+
+
+@pytest.mark.cpu_only
+def test_the_other_cases_in_one_trace():
+    def everything(*xs):
+        pulled = [rt.vjp(ours, *xs[: len(shapes)]) for ours, _, shapes in EAGER_CASES.values()]
+        return [part for result, pullback in pulled for part in (result, *pullback(result))]
+
+    xs = np.random.default_rng(0).standard_normal((2, 3, 5), np.float32)
+    assert_all_close(rt.function(everything)(*xs), everything(*xs))
 
 
 @pytest.mark.parametrize("name", ["gelu", "softmax", "log_softmax", "layer_norm-bare", "cross_entropy"])
