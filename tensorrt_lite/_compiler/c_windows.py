@@ -50,23 +50,24 @@ def _types(result: Buffer) -> str:
 
 def _blocks(groups: int, filters: int, pixels: int, depth: int, itemsize: int) -> list[int]:
     """How many groups, filters and pixels a block has. No cut changes a sum."""
-    cost = groups * max(filters, 8) * pixels * max(depth, 1)
-    wanted = min(cost // c_products.CHUNK_COST, 4 * thread_count()) if thread_count() > 1 else 1
+    row_unit, column_unit = c_products.ROW_UNIT, c_products.COLUMN_UNIT
+    # Gathering patches costs about as much as a few filters do.
+    worthwhile = groups * max(filters, row_unit) * pixels * max(depth, 1) // c_products.CHUNK_COST
+    threads = max(1, min(worthwhile, thread_count()))
     down, across = math.ceil(filters / MAX_FILTERS), math.ceil(pixels * itemsize / PIXEL_BYTES)
-    while groups * down * across < wanted:
-        if filters // (down + 1) >= MIN_FILTERS:
+    while (blocks := groups * down * across) % threads and blocks < 8 * threads:
+        has_pixels_to_spare = pixels / across > column_unit
+        if filters / (down + 1) >= (MIN_FILTERS if has_pixels_to_spare else row_unit):
             down += 1
-        elif pixels / across > c_products.COLUMN_UNIT:
+        elif has_pixels_to_spare:
             across += 1
-        elif down * across * groups < thread_count() and filters / down > c_products.ROW_UNIT:
-            down += 1
         else:
             break
-    height = c_products.ROW_UNIT * math.ceil(filters / down / c_products.ROW_UNIT)
-    width = c_products.COLUMN_UNIT * math.ceil(pixels / across / c_products.COLUMN_UNIT)
     # Small groups go several to a block, which finds its pixels once for all of them.
-    together = min(groups * down * across // max(wanted, 1), c_products.CHUNK_COST // (cost // groups // across + 1))
-    return [max(1, min(together, groups)), min(height, MAX_FILTERS), min(width, PIXEL_BYTES // itemsize)]
+    together = max(1, min(blocks // max(worthwhile, 1), groups))
+    height = row_unit * math.ceil(filters / down / row_unit)
+    width = column_unit * math.ceil(pixels / across / column_unit)
+    return [together, min(height, MAX_FILTERS), min(width, PIXEL_BYTES // itemsize)]
 
 
 def _phase(work: Handwritten, down: Sweep, across: Sweep) -> tuple[int, list[int]]:
@@ -76,11 +77,11 @@ def _phase(work: Handwritten, down: Sweep, across: Sweep) -> tuple[int, list[int
     filters, pixels = weight.shape[1], images * len(down.outputs) * len(across.outputs)
     depth = channels * len(down.taps) * len(across.taps)
     block = _blocks(groups, filters, pixels, depth, source.dtype.itemsize)
-    numbers = [groups, filters, pixels, depth, *block, source.size, x.offset, weight.offset, 0]
+    first_tap = weight.offset + down.taps.start * weight.axes[3].stride + across.taps.start * weight.axes[4].stride
+    first_output = down.outputs.start * out.axes[3].stride + across.outputs.start * out.axes[4].stride
+    numbers = [groups, filters, pixels, depth, *block, source.size, x.offset, first_tap, first_output]
     numbers += [axis.stride for layout in (x, weight, out) for axis in layout.axes[:3]]
     for sweep, read, tap, written in zip((down, across), x.axes[3:], weight.axes[3:], out.axes[3:], strict=True):
-        numbers[9] += sweep.taps.start * tap.stride
-        numbers[10] += sweep.outputs.start * written.stride
         numbers += [read.length, len(sweep.outputs), len(sweep.taps), sweep.start, sweep.stride, sweep.dilation]
         numbers += [read.stride, sweep.taps.step * tap.stride, sweep.outputs.step * written.stride]
     return math.prod(math.ceil(n / size) for n, size in zip((groups, filters, pixels), block, strict=True)), numbers

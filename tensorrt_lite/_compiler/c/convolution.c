@@ -1,7 +1,7 @@
 /* A convolution as a matrix product: filters times patches. It follows product.c, whose tiles it uses, and packs the
  * patches straight from the images, a block at a time. Every operand may have any strides. */
 
-enum { MAX_PIXELS = PIXEL_BYTES / sizeof(T) + TILE_COLUMNS, STRIP_STEP = DEPTH + WIDTH };
+enum { MAX_PIXELS = PIXEL_BYTES / sizeof(T) + TILE_COLUMNS };
 
 typedef LANE lanes __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(T)), may_alias));
 
@@ -28,7 +28,7 @@ struct pixels {
 struct taps { i64 x[DEPTH], weight[DEPTH]; LANE row[DEPTH], column[DEPTH]; };
 
 struct scratch {
-    T panels[MAX_PIXELS * DEPTH], sums[MAX_FILTERS * MAX_PIXELS], strip[TILE_ROWS * STRIP_STEP];
+    T panels[MAX_PIXELS * DEPTH], sums[MAX_FILTERS * MAX_PIXELS], strip[TILE_ROWS * DEPTH];
     struct pixels pixels[MAX_PIXELS / WIDTH];
     struct taps taps;
     i64 targets[MAX_PIXELS];
@@ -48,11 +48,12 @@ RT_INLINE lanes shuffled(lanes from, lanes order) {
 /* Lanes past `count` belong to no piece, and so are packed as zeros. */
 static void find_pixels(const struct phase *p, i64 first, i64 count, i64 padded, struct scratch *s) {
     const struct sweep down = p->down, across = p->across;
-    i64 j = first % across.outputs, i = first / across.outputs % down.outputs, n = first / across.outputs / down.outputs;
+    const i64 line = first / across.outputs;
+    i64 j = first % across.outputs, i = line % down.outputs, n = line / down.outputs;
     for (i64 at = 0; at < padded; at++) {
         struct pixels *v = &s->pixels[at / WIDTH];
         const int lane = at % WIDTH;
-        if (!lane) v->pieces = v->lowest = v->highest = 0;
+        if (!lane) v->pieces = 0;
         if (at >= count) continue;
         const i64 row = down.start + i * down.stride, column = across.start + j * across.stride;
         const i64 place = n * p->x_image + row * down.x + column * across.x;
@@ -66,7 +67,8 @@ static void find_pixels(const struct phase *p, i64 first, i64 count, i64 padded,
         v->piece[v->pieces - 1].mask[lane] = -1;
         v->row[lane] = row, v->column[lane] = column;
         s->targets[at] = n * p->out_image + i * down.out + j * across.out;
-        if (++j == across.outputs && (j = 0, ++i == down.outputs)) i = 0, n++;
+        if (++j == across.outputs) j = 0, i++;
+        if (i == down.outputs) i = 0, n++;
     }
 }
 
@@ -74,13 +76,16 @@ static void find_pixels(const struct phase *p, i64 first, i64 count, i64 padded,
 static int find_taps(const struct phase *p, i64 first, i64 count, struct taps *taps) {
     const struct sweep down = p->down, across = p->across;
     i64 j = first % across.taps, i = first / across.taps % down.taps, c = first / across.taps / down.taps;
+    /* Not read back from the table: GCC 12 would move that read ahead of the loop that fills it. */
+    const i64 start = c * p->weight_channel + i * down.weight + j * across.weight;
     int are_adjacent = 1;
     for (i64 k = 0; k < count; k++) {
         taps->row[k] = i * down.dilation, taps->column[k] = j * across.dilation;
         taps->x[k] = c * p->x_channel + i * down.dilation * down.x + j * across.dilation * across.x;
         taps->weight[k] = c * p->weight_channel + i * down.weight + j * across.weight;
-        are_adjacent &= taps->weight[k] == taps->weight[0] + k;
-        if (++j == across.taps && (j = 0, ++i == down.taps)) i = 0, c++;
+        are_adjacent &= taps->weight[k] == start + k;
+        if (++j == across.taps) j = 0, i++;
+        if (i == down.taps) i = 0, c++;
     }
     return are_adjacent;
 }
@@ -101,6 +106,8 @@ RT_INLINE void pack_pixels(const i64 pieces, const struct phase *p, const struct
     const positions rows = (positions)v->row, columns = (positions)v->column;
     const position height = p->down.length, width = p->across.length;
     const i64 first = -v->lowest, last = p->x_size - WIDTH - v->highest;
+    const lanes order = v->piece[0].order, mask = v->piece[0].mask;
+    const T *const head = x + v->start[0];
     for (i64 k = 0; k < depth; k++, to += TILE_COLUMNS) {
         const lanes inside = (rows + (position)taps->row[k] < height) & (columns + (position)taps->column[k] < width);
         const i64 at = start + taps->x[k];
@@ -108,8 +115,8 @@ RT_INLINE void pack_pixels(const i64 pieces, const struct phase *p, const struct
             pack_by_lane(v, x, at, (lanes[]){inside}, to);
             continue;
         }
-        lanes found = {0};
-        for (i64 n = 0; n < pieces; n++)
+        lanes found = shuffled(*(const lanes *)(head + at), order) & mask;
+        for (i64 n = 1; n < pieces; n++)
             found |= shuffled(*(const lanes *)(x + at + v->start[n]), v->piece[n].order) & v->piece[n].mask;
         *(lanes *)to = found & inside;
     }
@@ -119,26 +126,32 @@ static void pack_patches(const struct phase *p, struct scratch *s, i64 pixels, i
     for (i64 j = 0; j < pixels; j += WIDTH) {
         const struct pixels *v = &s->pixels[j / WIDTH];
         T *to = s->panels + j / TILE_COLUMNS * TILE_COLUMNS * depth + j % TILE_COLUMNS;
-        if (v->pieces == 1) pack_pixels(1, p, v, &s->taps, depth, x, start, to);
+        if (!v->pieces) for (i64 k = 0; k < depth; k++) *(lanes *)(to + k * TILE_COLUMNS) = (lanes){0};
+        else if (v->pieces == 1) pack_pixels(1, p, v, &s->taps, depth, x, start, to);
         else if (v->pieces == 2) pack_pixels(2, p, v, &s->taps, depth, x, start, to);
+        else if (v->pieces == 3) pack_pixels(3, p, v, &s->taps, depth, x, start, to);
         else pack_pixels(v->pieces, p, v, &s->taps, depth, x, start, to);
     }
 }
 
 static void multiply_filters(const struct phase *p, struct scratch *s, const T *weight, i64 filters, i64 pixels,
                              i64 depth, int are_adjacent, int is_first) {
-    /* Rows that are whole pages apart would evict each other from the first-level cache. */
-    const int packs = !are_adjacent || (filters > FEW_ROWS && p->weight_filter * sizeof(T) % 4096 == 0);
-    for (i64 i = 0; i < filters; i += TILE_ROWS, weight += TILE_ROWS * p->weight_filter) {
+    const i64 *taps = s->taps.weight, step = p->weight_filter;
+    /* Packing repays a wide block, and keeps rows that are whole pages apart from evicting each other. */
+    const int gains = filters > FEW_ROWS && (pixels >= 4 * TILE_COLUMNS || step * sizeof(T) % 4096 == 0);
+    const int packs = gains || !are_adjacent;
+    for (i64 i = 0; i < filters; i += TILE_ROWS, weight += TILE_ROWS * step) {
         const i64 rows = rt_minimum(TILE_ROWS, filters - i);
-        for (i64 row = 0; packs && row < rows; row++) {
-            const T *from = weight + row * p->weight_filter;
-            T *to = s->strip + row * STRIP_STEP;
-            if (are_adjacent) __builtin_memcpy(to, from + s->taps.weight[0], depth * sizeof(T));
-            else RT_LANE_LOOP for (i64 k = 0; k < depth; k++) to[k] = from[s->taps.weight[k]];
-        }
-        multiply_strip(packs ? s->strip : weight + s->taps.weight[0], packs ? STRIP_STEP : p->weight_filter, 1,
-                       s->panels, depth, s->sums + i * pixels, pixels, rows, pixels, is_first);
+        if (gains && are_adjacent) pack(TILE_ROWS, s->strip, weight + taps[0], step, 1, rows, depth);
+        for (i64 k = 0; !are_adjacent && k < depth; k++)
+            RT_LANE_LOOP for (i64 n = 0; n < rows; n++) s->strip[k * TILE_ROWS + n] = weight[n * step + taps[k]];
+        const T *left = packs ? s->strip : weight + taps[0];
+        const i64 row_step = packs ? 1 : step, depth_step = packs ? TILE_ROWS : 1;
+        T *sums = s->sums + i * pixels;
+        if (rows > 1)
+            multiply_strip(left, row_step, depth_step, s->panels, depth, sums, pixels, rows, pixels, is_first);
+        else for (i64 j = 0; j < pixels; j += TILE_COLUMNS)
+            multiply_tile(1, left, 0, depth_step, s->panels + j * depth, depth, sums + j, 0, 1, TILE_COLUMNS, is_first);
     }
 }
 
