@@ -11,17 +11,15 @@ import numpy as np
 
 import tensorrt_lite as rt
 from tensorrt_lite import nn
-from tensorrt_lite.nn._pooling import max_pool2d
-from tensorrt_lite.nn._spatial_layers import Conv2d
 
 
 class Block(nn.Module):
     def __init__(self, inputs, outputs, stride):
-        self.conv1, self.bn1 = Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs)
-        self.conv2, self.bn2 = Conv2d(outputs, outputs, 3, 1, 1, bias=False), nn.BatchNorm2d(outputs)
+        self.conv1, self.bn1 = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs)
+        self.conv2, self.bn2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False), nn.BatchNorm2d(outputs)
         self.downsample = nn.Sequential()
         if stride != 1 or inputs != outputs:
-            self.downsample = nn.Sequential(Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs))
+            self.downsample = nn.Sequential(nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs))
 
     def forward(self, x):
         return nn.relu(self.bn2(self.conv2(nn.relu(self.bn1(self.conv1(x))))) + self.downsample(x))
@@ -35,14 +33,14 @@ class ResNet(nn.Module):
     """ResNet-18 by default, with timm's names for its parameters."""
 
     def __init__(self, widths=(64, 128, 256, 512), depths=(2, 2, 2, 2), classes=1000):
-        self.conv1, self.bn1 = Conv2d(3, widths[0], 7, 2, 3, bias=False), nn.BatchNorm2d(widths[0])
+        self.conv1, self.bn1 = nn.Conv2d(3, widths[0], 7, 2, 3, bias=False), nn.BatchNorm2d(widths[0])
         self.layer1, self.layer2, self.layer3, self.layer4 = map(
             stage, (widths[0], *widths), widths, depths, (1, 2, 2, 2)
         )
         self.fc = nn.Linear(widths[-1], classes)
 
     def forward(self, images):
-        x = max_pool2d(nn.relu(self.bn1(self.conv1(images))), 3, 2, 1)
+        x = nn.max_pool2d(nn.relu(self.bn1(self.conv1(images))), 3, 2, 1)
         x = self.layer4(self.layer3(self.layer2(self.layer1(x))))
         return self.fc(rt.mean(x, axis=(2, 3)))
 

@@ -9,12 +9,11 @@ import torch
 import torch.nn.functional as F
 
 import tensorrt_lite as rt
+from tensorrt_lite import nn
 from tensorrt_lite._ops import convolution_kernels
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
-from tensorrt_lite.nn import _convolution, _pooling, _spatial_layers
-from tests.support import assert_all_close, assert_close, assert_equal
+from tests.support import MODES, assert_all_close, assert_close, assert_equal
 
-nn = type("nn", (), {**vars(_convolution), **vars(_pooling), **vars(_spatial_layers)})
 FAMILIES = ["conv", "conv_transpose", "max_pool", "avg_pool", "adaptive_avg_pool"]
 
 
@@ -74,8 +73,9 @@ def assert_like_pytorch(calls, *, traced, ulps=16):
 @pytest.mark.parametrize("traced", [False, True], ids=["eager", "traced"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_random_calls_give_what_pytorch_gives_or_are_refused_as_there(family, traced, mode):
-    random, calls = np.random.default_rng([FAMILIES.index(family), traced]), []
-    while len(calls) < (25 if not traced else 2 if mode.on_gpu else 8):
+    # Each mode has eager calls of its own. The traced ones are the same, so that they are compiled once.
+    random, calls = np.random.default_rng([FAMILIES.index(family), len(MODES) if traced else MODES.index(mode)]), []
+    while len(calls) < (15 if not traced else 2 if mode.on_gpu else 8):
         call = random_call(family, random)
         try:
             theirs(*call)
