@@ -109,11 +109,15 @@ def test_a_long_float32_sum_keeps_its_digits():
     assert_close(rt.function(rt.sum)(array), np.float32(array.sum(dtype=np.float64)), ulps=1)
 
 
+# Thin products, at the edges of their vectors, slices and blocks. The other sizes are drawn.
+THIN = [(1, 4131, 43), (3, 263, 2053), (4, 32, 32), (1, 777, 225), (67, 259, 1), (1, 4099, 1), (2, 1, 33), (45, 7, 1)]
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("seed", range(25))
-def test_products_of_odd_sizes_and_any_strides(dtype, seed):
+@pytest.mark.parametrize(("seed", "sizes"), [*((seed, None) for seed in range(25)), *enumerate(THIN)])
+def test_products_of_odd_sizes_and_any_strides(dtype, seed, sizes):
     random = np.random.default_rng(seed)
-    rows, depth, columns = (int(n) for n in random.choice([1, 2, 5, 6, 13, 16, 49, 97, 257, 530], 3))
+    rows, depth, columns = sizes or (int(n) for n in random.choice([1, 2, 5, 6, 13, 16, 49, 97, 257, 530], 3))
     batches = [((), ()), ((3,), (3,)), ((2, 1), (3,)), ((), (2,))][seed % 4]
     # Whole numbers make every sum exact, in whatever order it is taken.
     shapes = (*batches[0], 2 * rows, 2 * depth), (*batches[1], 2 * depth, 2 * columns)
@@ -130,9 +134,10 @@ def test_products_of_odd_sizes_and_any_strides(dtype, seed):
         np.testing.assert_array_equal(result.numpy(), expected, strict=True)
 
 
-def test_padding_in_a_product_does_not_leak_nan():
-    left, right = np.ones((7, 5), np.float32), np.ones((5, 3), np.float32)
-    left[6, 0], right[1, 2] = np.inf, np.nan
+@pytest.mark.parametrize(("rows", "columns"), [(7, 3), (2, 37)])
+def test_padding_in_a_product_does_not_leak_nan(rows, columns):
+    left, right = np.ones((rows, 5), np.float32), np.ones((5, columns), np.float32)
+    left[-1, 0], right[1, -1] = np.inf, np.nan
     with np.errstate(invalid="ignore"):
         assert_equal(rt.function(rt.matmul)(left, right), left @ right)
 
@@ -150,7 +155,7 @@ def test_results_do_not_depend_on_the_number_of_threads():
     code = """
         import hashlib, numpy as np, tensorrt_lite as rt
         x = np.random.default_rng(0).standard_normal((700, 900), np.float32)
-        results = rt.function(lambda x: (x.sum(), x.sum(0), x.sum(1), x @ x.T))(x)
+        results = rt.function(lambda x: (x.sum(), x.sum(0), x.sum(1), x @ x.T, x[:3, :700] @ x, x @ x[0]))(x)
         print(hashlib.sha256(b"".join(result.numpy().tobytes() for result in results)).hexdigest())
     """
     runs = [run_python(code, env={"TENSORRT_LITE_THREADS": count}) for count in ("1", "2", "7")]
