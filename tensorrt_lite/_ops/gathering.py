@@ -25,6 +25,8 @@ from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import IndexingError
 
+_MANY_TERMS = 1 << 10
+
 
 def _out_of_range(index: int, *, lowest: int, length: int) -> Exception:
     return IndexingError(f"Index {index} is out of range: expected at least {lowest} and less than {length}.")
@@ -57,11 +59,17 @@ def selected_shape(shape: Shape, indices: Sequence[Shaped], axis: int) -> Shape:
     return (*shape[:axis], *_index_shape(indices), *shape[axis + len(indices) :])
 
 
-def _last_writers(xp: ModuleType, indices: Sequence[Array], lengths: Shape) -> Array:
-    """For each write, the number of the last write to the same place."""
+def _places(indices: Sequence[Array], lengths: Shape) -> Array:
+    """Positions in the indexed axes, as if these were one."""
     places = indices[0]
     for index, length in zip(indices[1:], lengths[1:], strict=True):
         places = places * length + index
+    return places
+
+
+def _last_writers(xp: ModuleType, indices: Sequence[Array], lengths: Shape) -> Array:
+    """For each write, the number of the last write to the same place."""
+    places = _places(indices, lengths)
     # Only the places that are written to are touched, so the time does not grow with the table.
     last, flat = xp.empty(math.prod(lengths), np.int64), places.reshape(-1)
     last[flat] = 0
@@ -90,17 +98,23 @@ def _as_rows(xp: ModuleType, x: Array, new: Array, indices: Sequence[Array], axi
 
 
 def _scatter(xp: ModuleType, x: Array, new: Array, *indices: Array, axis: int) -> None:
+    if all(index.size <= 1 for index in indices):
+        x[(slice(None),) * axis + indices] = new
+        return
+    # Which of several writes to one place wins is not defined, so they are all made to write the last value.
     x, new = _as_rows(xp, x, new, indices, axis)
-    if any(index.size > 1 for index in indices):
-        # Which of several writes to one place wins is not defined, so they are all made to write the last value.
-        last = _last_writers(xp, indices, x.shape[: len(indices)])
-        new = new.reshape(last.size, *x.shape[len(indices) :])[last]
-    x[indices] = new
+    last = _last_writers(xp, indices, x.shape[: len(indices)])
+    x[indices] = new.reshape(last.size, *x.shape[len(indices) :])[last]
 
 
 def _add_at(xp: ModuleType, x: Array, new: Array, *indices: Array, axis: int) -> None:
     x, new = _as_rows(xp, x, new, indices, axis)
     if not dtypes.is_half(x.dtype) and (xp is np or (x.dtype.kind != "c" and x.itemsize >= 4)):
+        if xp is np and x.ndim > len(indices) and x.flags.c_contiguous and new.size >= _MANY_TERMS:
+            # NumPy adds to single elements several times as fast as to rows, and in the same order.
+            width = math.prod(x.shape[len(indices) :])
+            elements = _places(indices, x.shape[: len(indices)]).reshape(-1, 1) * width + np.arange(width)
+            x, indices, new = x.reshape(-1), (elements.reshape(-1),), new.reshape(-1)
         xp.add.at(x, indices, new)
         return
     # Halves add up in float32, and CuPy's atomic sums take neither narrow nor complex numbers.

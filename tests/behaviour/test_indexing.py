@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tensorrt_lite as rt
-from tests.support import assert_equal
+from tests.support import assert_close, assert_equal
 
 
 def random_slice(random, length):
@@ -161,3 +161,14 @@ def test_adding_at_repeated_positions_counts_once():
     x = rt.zeros(3)
     x[[0, 0, 2]] += 1
     assert x.tolist() == [1, 0, 1]
+
+
+@pytest.mark.parametrize("shape", [(7, 60), (7, 5, 8, 3)])
+def test_many_rows_add_up_as_numpy_adds_them(shape):
+    random = np.random.default_rng(0)
+    key = (random.integers(-7, 7, (20, 1)), random.integers(5, size=3))[: len(shape) // 2]
+    expected = random.standard_normal(shape)
+    values = random.standard_normal((*expected[key].shape[:-1], 1))
+    result = rt.scatter_add(expected, key, values)
+    np.add.at(expected, key, values)
+    assert_close(result, expected)
