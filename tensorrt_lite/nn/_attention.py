@@ -10,7 +10,6 @@ from tensorrt_lite._control.scan import scan
 from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._ops import reductions
-from tensorrt_lite._ops.arithmetic import multiply
 from tensorrt_lite._ops.creation import iota
 from tensorrt_lite._ops.families import promote
 from tensorrt_lite._ops.gradient_control import STOP_GRADIENT
@@ -19,9 +18,9 @@ from tensorrt_lite._ops.philox import philox
 from tensorrt_lite._ops.products import matmul
 from tensorrt_lite._ops.shaping import concat, moveaxis, reshape
 from tensorrt_lite._ops.transcendental import exp
-from tensorrt_lite.errors import ArgumentError, DTypeError, ShapeError
-from tensorrt_lite.nn._functions import widened
-from tensorrt_lite.random import Generator, _default_generator
+from tensorrt_lite.errors import DTypeError, ShapeError
+from tensorrt_lite.nn._functions import as_fraction, as_number, generator_of, widened
+from tensorrt_lite.random import Generator
 from tensorrt_lite.random._stream import unit_interval
 
 # The most scores that are held at once, unless that leaves a block too few queries for fast products.
@@ -52,13 +51,12 @@ def attention(
             "attention: expected (batch, heads, length, dim), with one dim for q and k and one length for "
             f"k and v; got {q.shape}, {k.shape} and {v.shape}."
         )
-    if not 0 <= dropout <= 1:
-        raise ArgumentError(f"attention: expected a dropout from 0 to 1, got {dropout}.")
+    dropout, generator = as_fraction("attention", "dropout", dropout), generator_of("attention", rng)
     batch, queries, keys = broadcast("attention", *[x.shape[:-2] for x in (q, k, v)]), q.shape[-2], k.shape[-2]
-    mask = None if mask is None else _as_mask(mask, (*batch, queries, keys))
-    factor = 1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else scale
+    mask = None if mask is None else _checked_mask(as_tensor(mask), (*batch, queries, keys))
+    factor = 1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else as_number("attention", "scale", scale)
     # What is dropped depends on this one draw and on a weight's place, so any block can find it again.
-    seed = (rng or _default_generator())._bits((), q.device) if dropout else None
+    seed = generator._bits((), q.device) if dropout else None
 
     def attend(q: Tensor, mask: Tensor | None, first: Tensor | int) -> Tensor:
         scores = (q @ k.mT) * factor
@@ -79,8 +77,7 @@ def attention(
     return cast(result, promote(q_dtype, k_dtype, v_dtype))
 
 
-def _as_mask(mask: TensorLike, shape: Shape) -> Tensor:
-    mask = as_tensor(mask)
+def _checked_mask(mask: Tensor, shape: Shape) -> Tensor:
     if mask.dtype.kind != "b" and not dtypes.is_float(mask.dtype):
         raise DTypeError(f"attention: expected a bool or float mask, got {describe(mask)}. Try `mask != 0`.")
     check_broadcasts_to("attention's mask", mask.shape, shape)
@@ -91,7 +88,7 @@ def _softmax_or_zeros(scores: Tensor) -> Tensor:
     peak = reductions.max(apply(STOP_GRADIENT, scores), -1, keepdims=True)
     is_blind = peak == -math.inf
     weights = exp(scores - where(is_blind, 0, peak))
-    return multiply(weights, 1 / where(is_blind, 1, reductions.sum(weights, -1, keepdims=True)))
+    return weights * (1 / where(is_blind, 1, reductions.sum(weights, -1, keepdims=True)))
 
 
 def _in_blocks(attend: Callable[..., Tensor], q: Tensor, mask: Tensor | None, size: int) -> Tensor:

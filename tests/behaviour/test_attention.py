@@ -129,8 +129,8 @@ def test_no_keys_give_zeros():
         ({"mask": np.ones((7, 6), int)}, TypeError, "bool or float mask"),
         ({"mask": np.ones((6, 7), bool)}, ValueError, "mask"),
         ({"mask": np.ones((3, 2, 2, 7, 6), bool)}, ValueError, "mask"),
-        ({"dropout": 1.5}, ValueError, "from 0 to 1"),
-        ({"dropout": np.nan}, ValueError, "from 0 to 1"),
+        ({"dropout": 1.5}, ValueError, "dropout"),
+        ({"dropout": np.nan}, ValueError, "dropout"),
     ],
 )
 def test_bad_options(options, kind, words):
