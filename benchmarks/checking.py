@@ -32,6 +32,7 @@ def check(workload: Workload, actual: list[Array], expected: list[Array]) -> Non
     origins = [0, *workload.make_inputs()["params"]] if training else [0] * len(expected)
     for index, (got, want, origin) in enumerate(zip(actual, expected, origins, strict=True)):
         allowed = _TOLERANCE * np.abs(want - origin).max() + workload.checked_calls * _EPS * np.abs(want).max()
+        allowed *= want.dtype.kind == "f"
         error = np.abs(got - want).max()
         if not (np.isfinite(error) and error <= allowed):
             raise MismatchError(f"result {index} is off by {error:.2e}, with {allowed:.2e} allowed")

@@ -50,14 +50,15 @@ def _import() -> Iterator[Figure]:
     yield Figure("Import, over NumPy's", ours / numpy, "x", 2, f"{ours:.3f} s against {numpy:.3f} s")
 
 
-def _memory(workload: Workload) -> Iterator[Figure]:
-    def mebibytes(contender: str) -> float:
-        with Worker(contender, workload) as worker:
-            return worker.ask(probes.memory_growth) / 2**20
+def _mebibytes(contender: str, workload: Workload, calls: int = 5) -> float:
+    with Worker(contender, workload) as worker:
+        return worker.ask(partial(probes.memory_growth, calls=calls)) / 2**20
 
-    name, ours = f"Peak memory growth: {workload.name}", mebibytes(OURS)
+
+def _memory(workload: Workload) -> Iterator[Figure]:
+    name, ours = f"Peak memory growth: {workload.name}", _mebibytes(OURS, workload)
     try:
-        figure = Figure(name, ours, "MiB", mebibytes("torch"), "Reach is PyTorch eager's")
+        figure = Figure(name, ours, "MiB", _mebibytes("torch", workload), "Reach is PyTorch eager's")
     except WorkerError as error:
         figure = Figure(name, ours, "MiB", detail=str(error))
     yield figure
@@ -85,10 +86,6 @@ def _long_scan(wave: Workload, steps: int = 2000) -> Iterator[Figure]:
         with TemporaryDirectory() as cache, Worker(OURS, scanned(steps, True), TENSORRT_LITE_CACHE=cache) as worker:
             return worker.ask(probes.compile_time)
 
-    def mebibytes(checkpoint: bool) -> float:
-        with Worker(OURS, scanned(steps, checkpoint)) as worker:
-            return worker.ask(probes.memory_growth) / 2**20
-
     short, long = map(median, zip(*[(compile_seconds(20), compile_seconds(steps)) for _ in range(5)], strict=True))
     yield Figure(
         f"Compiling a checkpointed scan: {steps} steps over 20",
@@ -97,9 +94,17 @@ def _long_scan(wave: Workload, steps: int = 2000) -> Iterator[Figure]:
         1,
         f"{long:.3f} s against {short:.3f} s",
     )
-    kept, plain = mebibytes(True), mebibytes(False)
+    kept, plain = (_mebibytes(OURS, scanned(steps, checkpoint)) for checkpoint in (True, False))
     name = f"Peak memory growth: gradient of {steps} checkpointed steps, over a plain scan's"
     yield Figure(name, kept / plain, "x", 0.1, f"{kept:.1f} MiB against {plain:.1f} MiB")
+
+
+def _long_attention(transformer: Workload, length: int = 8192) -> Iterator[Figure]:
+    workload = transformer.resized(batch=1, length=length)
+    scores = 4 * workload.sizes["heads"] * length**2 / 2**20
+    grown = _mebibytes(OURS, workload, calls=2)
+    name = f"Peak memory growth: transformer on {length} tokens, over one matrix of its scores"
+    yield Figure(name, grown / scores, "x", 0.25, f"{grown:.0f} MiB against {scores:.0f} MiB")
 
 
 def _beside_numpy(workload: Workload) -> Iterator[Figure]:
@@ -116,11 +121,12 @@ def measure_figures(workloads: list[Workload]) -> Iterator[Figure]:
     # A long chain of ops tests the tracer and the compiler as well as the tape.
     scaled += [replace(w, eager=False) for w in scaled if w.eager]
     jobs: list[tuple[str, Callable[[], Iterator[Figure]]]] = [
-        *((f"First call: {w.name}", partial(_first_calls, w)) for w in workloads if not w.eager),
+        *((f"First call: {w.name}", partial(_first_calls, w)) for w in workloads if not w.eager and not w.is_model),
         ("Import", _import),
         *((f"Peak memory: {w.name}", partial(_memory, w)) for w in workloads if w.name in _TRAINING),
         *((f"Scaling: {w.name}", partial(_scaling, w)) for w in scaled),
         *((f"Long scan: {w.name}", partial(_long_scan, w)) for w in workloads if w.name == "wave"),
+        *((f"Long attention: {w.name}", partial(_long_attention, w)) for w in workloads if w.name == "transformer"),
         *((f"Beside NumPy: {w.name}", partial(_beside_numpy, w)) for w in workloads if w.name == "pointwise"),
     ]
     for name, job in jobs:

@@ -41,8 +41,9 @@ def _sample(case: Case, seconds: float, least: int) -> list[float]:
 
 def steady_time(case: Case) -> float:
     # The last contender left the processor's caches cold and this one's threads asleep.
-    _sample(case, 0.05, least=1)
-    return median(_sample(case, 0.25, least=3))
+    first = _sample(case, 0.05, least=1)[0]
+    # That is nothing beside a long call, which makes a round by itself.
+    return first if first > 0.5 else median(_sample(case, 0.25, least=3))
 
 
 def times_beside_numpy(case: Case) -> tuple[float, float, float]:
@@ -64,10 +65,10 @@ def _status_bytes(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0])
 
 
-def memory_growth(case: Case) -> int:
-    """Bytes by which a few calls raise the peak resident size. Needs Linux."""
+def memory_growth(case: Case, calls: int) -> int:
+    """Bytes by which these calls raise the peak resident size. Needs Linux."""
     Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak reached while loading.
     baseline = _status_bytes("VmRSS")
-    for _ in range(5):
+    for _ in range(calls):
         case.run()
     return _status_bytes("VmHWM") - baseline

@@ -1,6 +1,8 @@
 """The table of workloads: their sizes, and the ratios to reach and to aim for."""
 
 from dataclasses import dataclass, replace
+from functools import partial
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,8 @@ class Workload:
     gpu: bool = False
     graphs: bool = False  # Whether torch.compile runs it with mode="reduce-overhead".
     entrants: tuple[str, ...] | None = None  # By default, the CPU's eager or traced contenders.
+    # Whether `program` is instead a module of `contenders`, with the functions `inputs`, `ours` and `pytorch`.
+    is_model: bool = False
 
     @property
     def checked_calls(self) -> int:
@@ -32,7 +36,8 @@ class Workload:
         return replace(self, sizes=self.sizes | sizes)
 
     def make_inputs(self) -> inputs.Inputs:
-        return _INPUTS[self.program](np.random.default_rng(0), **self.sizes)
+        make = import_module(f"{__package__}.contenders.{self.program}").inputs if self.is_model else None
+        return (make or _INPUTS[self.program])(np.random.default_rng(0), **self.sizes)
 
 
 _INPUTS = {
@@ -61,6 +66,14 @@ _TRANSFORMER = (
     {"batch": 8, "length": 128, "width": 256, "heads": 8},
     {"batch": 7, "length": 131, "width": 259, "heads": 7},
 )
+# distilgpt2's sizes. It adds `new` tokens to a prompt of this shape, or trains on a batch of it.
+_GPT2 = {"layers": 6, "width": 768, "heads": 12, "words": 50257}
+_ODD_GPT2 = {"layers": 6, "width": 781, "heads": 11, "words": 50021}
+_DECODING = _GPT2 | {"shape": (1, 16), "new": 32}, _ODD_GPT2 | {"shape": (1, 17), "new": 31}
+_TRAINING = _GPT2 | {"shape": (2, 129), "new": 0}, _ODD_GPT2 | {"shape": (3, 84), "new": 0}
+
+# A whole model races PyTorch eager alone.
+_model = partial(Workload, reach=0.8, aim=1.0, entrants=("ours", "torch"), is_model=True)
 
 _TABLE = [
     Workload("small-ops", "chain", *_CHAIN, reach=1.2, aim=2, eager=True),
@@ -72,6 +85,8 @@ _TABLE = [
     Workload("rows", "rows", *_ROWS, reach=2.0, aim=3.5),
     Workload("wave", "wave", *_WAVE, reach=1.3, aim=3),
     Workload("transformer", "transformer", *_TRANSFORMER, reach=1.0, aim=1.5),
+    _model("gpt2-decode", "gpt2", *_DECODING),
+    _model("gpt2-train", "gpt2", *_TRAINING),
 ]
 NAMES = [workload.name for workload in _TABLE]
 

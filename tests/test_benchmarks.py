@@ -66,6 +66,26 @@ def test_the_contenders_compute_what_pytorch_does():
     assert BARE.keys() == SMALL.keys()
 
 
+def test_a_model_races_its_peer_on_equal_results():
+    code = """
+        from benchmarks import checking, workloads
+        from tests.test_benchmarks import results
+
+        for name in "gpt2-decode", "gpt2-train":
+            workload = workloads.select(name, odd=True).resized(layers=1, width=22, words=101)
+            expected = results("torch", workload)
+            checking.check(workload, results("ours", workload), expected)
+            print(len(set(expected[-1].flat)) > 5)
+    """
+    result = run_python(code)
+    assert (result.returncode, result.stdout.split()) == (0, ["True"] * 2), result.stderr
+
+
+def test_tokens_must_be_equal():
+    with pytest.raises(checking.MismatchError):
+        checking.check(workloads.select("gpt2-decode"), [np.array([60_000])], [np.array([60_001])])
+
+
 def calls_of_bare_cupy(log):
     calls = {}
     for program, workload in BARE.items():

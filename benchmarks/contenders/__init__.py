@@ -45,6 +45,7 @@ def enters(contender: str, workload: Workload) -> bool:
 
 def build(contender: str, workload: Workload, inputs: Inputs) -> Case:
     """Import the contender and load its data. Tracing and compiling are left to the first run."""
-    module = import_module(f".{_MODULES.get(contender, contender)}", __name__)
+    library = _MODULES.get(contender, contender)
+    module, name = (workload.program, library) if workload.is_model else (library, workload.program)
     traced = not workload.eager and contender not in ("torch", "cupy")
-    return getattr(module, workload.program)(Mode(traced, workload.gpu, workload.graphs), **inputs)
+    return getattr(import_module(f".{module}", __name__), name)(Mode(traced, workload.gpu, workload.graphs), **inputs)
