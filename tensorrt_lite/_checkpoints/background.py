@@ -13,7 +13,8 @@ _is_exiting = False
 
 
 def start(folder: str, write: Callable[[], None], note: str) -> None:
-    """The folder's previous write must have been finished. `note` is added to a failure."""
+    """`note` is added to a failure."""
+    finish(folder)
     if _is_exiting:
         write()
         return
@@ -39,11 +40,13 @@ def start(folder: str, write: Callable[[], None], note: str) -> None:
 
 def finish(folder: str) -> None:
     """Wait for the folder's write, and raise its failure, once. After a Ctrl-C it is still there to wait for."""
-    if (future := _writes.get(folder)) is not None:
+    while (future := _writes.get(folder)) is not None:
         failure = future.exception()
-        _writes.pop(folder, None)
-        if failure is not None:
-            raise failure
+        # A signal's handler may have saved meanwhile.
+        if _writes.get(folder) is future:
+            del _writes[folder]
+            if failure is not None:
+                raise failure
 
 
 def _at_exit() -> None:

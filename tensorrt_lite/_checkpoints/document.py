@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Spec
-from tensorrt_lite._checkpoints.nests import Path, check_key, is_plain, is_scalar, name_of, parts_of
+from tensorrt_lite._checkpoints.nests import Path, check_key, is_key, is_plain, is_scalar, name_of, parts_of
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.variable import Variable
 from tensorrt_lite._ops.views import acts_as_scalar
@@ -118,7 +118,7 @@ def _read_nest(thing: Any, slot: Callable[[str, Any], Slot], depth: int) -> Any:
     if tag != "dict":
         return _SEQUENCES[tag](_read_nest(child, slot, depth + 1) for child in payload)
     pairs = [[_read_nest(part, slot, depth + 1) for part in items(pair, 2)] for pair in payload]
-    need(all(type(key) in (int, str) for key, _ in pairs), "a key is not an integer or a string")
+    need(all(is_key(key) for key, _ in pairs), "a key is not an integer or a string")
     need(len(table := dict(pairs)) == len(pairs), "a dict has a key twice")
     return table
 

@@ -82,10 +82,16 @@ def branches_of(node: Any, path: Path) -> dict[Any, Any] | None:
     return parts
 
 
+def is_key(key: Any) -> bool:
+    # Python refuses to print much longer integers.
+    return type(key) is str or (type(key) is int and key.bit_length() <= fields.MAX_TEXT)
+
+
 def check_key(caller: str, key: Any, path: Path) -> None:
-    if type(key) not in (int, str):
+    if not is_key(key):
         where = f"the dict {name_of(path)!r}" if path else "a dict"
-        raise ArgumentTypeError(f"{caller}: {where} has the key {reprlib.repr(key)}. Use integers and strings.")
+        what = "a key that is too long" if type(key) is int else f"the key {reprlib.repr(key)}"
+        raise ArgumentTypeError(f"{caller}: {where} has {what}. Use integers and strings.")
 
 
 def _walk(caller: str, node: Any, path: Path) -> Iterator[tuple[Path, Any]]:

@@ -19,7 +19,7 @@ from tensorrt_lite._saving.tensor_file import size_of
 from tensorrt_lite.errors import FormatError
 
 NPY_START = np.lib.format.MAGIC_PREFIX
-_END_OF_ARCHIVE = b"PK\x05\x06"
+_END_OF_ARCHIVE, _END_BYTES = b"PK\x05\x06", 22
 NPZ_STARTS = (b"PK\x03\x04", _END_OF_ARCHIVE)
 
 # NumPy's own limit.
@@ -72,10 +72,11 @@ def read_npz(file: File) -> dict[str, StoredArray]:
         archive = zipfile.ZipFile(file)
     members = archive.infolist()
     within("the number of arrays", len(members), fields.MAX_ITEMS)
-    file.seek(size - 22)
-    # zipfile does not notice when a damaged entry of the directory swallows those after it.
-    if (end := file.read(22)).startswith(_END_OF_ARCHIVE):
-        need(int.from_bytes(end[10:12], "little") in (len(members), 0xFFFF), "it is damaged: arrays are missing")
+    # zipfile does not notice a directory that has been emptied, or an entry of it that swallows those after it.
+    file.seek(size - _END_BYTES)
+    end = file.read(_END_BYTES)
+    is_counted = not end.startswith(_END_OF_ARCHIVE) or int.from_bytes(end[10:12], "little") in (len(members), 0xFFFF)
+    need(is_counted and (members or size == _END_BYTES), "it is damaged: arrays are missing")
     limit = max(MAX_EXPANSION * size, MAX_BYTES_OF_ANY_ARCHIVE)
     within("its size in bytes once it is expanded", sum(info.file_size for info in members), limit)
     arrays: dict[str, StoredArray] = {}

@@ -1,7 +1,6 @@
 """Making objects of what a file holds: new ones, ones like the caller's, or the caller's own."""
 
 import functools
-import reprlib
 from collections.abc import Callable
 from typing import Any, final
 
@@ -66,7 +65,7 @@ def build(nest: Any, device: Device | None) -> Any:
 
 
 def _outline(leaf: Any) -> str:
-    return describe(leaf) if has_numbers(leaf) else reprlib.repr(leaf)
+    return describe(leaf) if has_numbers(leaf) else "None" if leaf is None else f"a plain {type(leaf).__name__}"
 
 
 @final
@@ -84,46 +83,42 @@ class Restoration:
         self._cells: dict[Cell, Tensor] = {}
         self._writes: list[Callable[[], None]] = []
         self._children: dict[tuple[int, Any], Any] = {}
+        # The plain values that differ, and have so far only immutable containers around them.
+        self._stuck: list[str] = []
+        self._loaded: dict[str, Any] = {}
         groups = self._match()
         # The plan comes before the numbers, so that a nest that cannot be restored is refused at once.
         if in_place:
             self._check_writable(groups)
-            self.result = self._planned(target)
-        self._loaded: dict[str, Any] = {}
-        for names, array in sorted(groups, key=lambda group: group[1].start):
-            self._read(names, array)
-        if not in_place:
-            self.result = self._rebuilt(target, ())
+            if self._edited(target, ()) is not target:
+                raise self._misfit(f"{self._stuck[0]!r} cannot be changed in place. Put it in a dict or a list")
+        for names in groups:
+            self._read(names)
+        self.result = target if in_place else self._rebuilt(target, ())
 
     def _misfit(self, problem: str, kind: type[Exception] = ArgumentError) -> Exception:
         return kind(f"{self._context}: {problem}. Nothing was changed.")
 
-    def _match(self) -> list[tuple[list[str], StoredArray]]:
-        """The names of each object that has numbers, and the array that it is to get."""
+    def _match(self) -> list[list[str]]:
+        """The names of each object that is to get numbers, in the order of the file."""
+        stored, wanted = self._stored, self._wanted
+        # One of a shared variable's names is enough.
+        found = {leaf for name, leaf in wanted.items() if type(leaf) is Cell and name in stored}
+        missing = [name for name, x in wanted.items() if name not in stored and not (type(x) is Cell and x in found)]
+        if difference := tree.key_difference(missing, [name for name in stored if name not in wanted]):
+            raise self._misfit(f"the file {difference}")
         aliases: dict[Any, list[str]] = {}
-        for name, leaf in self._wanted.items():
-            aliases.setdefault(id(leaf) if has_numbers(leaf) else name, []).append(name)
-        missing = [names[0] for names in aliases.values() if not any(name in self._stored for name in names)]
-        extra = [name for name in self._stored if name not in self._wanted]
-        if missing or extra:
-            raise self._misfit(f"the file {tree.key_difference(missing, extra)}")
-        for name, stored in self._stored.items():
-            self._check_alike(name, stored, self._wanted[name])
-        groups = []
-        for names in aliases.values():
-            if not has_numbers(leaf := self._wanted[names[0]]):
-                continue
-            first, *others = [name for name in names if name in self._stored]
-            array = self._stored[first]
-            if self._in_place or type(leaf) is Cell:
-                for name in others:
-                    if self._stored[name] is not array and not array.equals(self._stored[name]):
-                        raise self._misfit(f"{first!r} and {name!r} are one object in the nest, but differ in the file")
-                others = []
-            # Otherwise one tensor may stand for several, as it only shows their shape.
-            groups += [([name for name in names if name not in others], array)]
-            groups += [([name], self._stored[name]) for name in others]
-        return groups
+        for name, array in stored.items():
+            self._check_alike(name, array, leaf := wanted[name])
+            if has_numbers(leaf):
+                # A tensor that is not written to only shows a shape, and may do so for several arrays.
+                is_written = self._in_place or type(leaf) is Cell
+                aliases.setdefault((id(leaf), None if is_written else array), []).append(name)
+        for first, *others in aliases.values():
+            for name in others:
+                if stored[name] is not stored[first] and not stored[name].equals(stored[first]):
+                    raise self._misfit(f"{first!r} and {name!r} are one object in the nest, but differ in the file")
+        return sorted(aliases.values(), key=lambda names: stored[names[0]].start)
 
     def _check_alike(self, name: str, stored: Any, wanted: Any) -> None:
         kind: type[Exception] | None = None
@@ -136,9 +131,9 @@ class Restoration:
         if kind is not None:
             raise self._misfit(f"{name!r} is {_outline(stored)} in the file, but {_outline(wanted)} in the nest", kind)
 
-    def _check_writable(self, groups: list[tuple[list[str], StoredArray]]) -> None:
+    def _check_writable(self, groups: list[list[str]]) -> None:
         sharers: dict[int, str] = {}
-        for (name, *_), _ in groups:
+        for name, *_ in groups:
             if type(leaf := self._wanted[name]) is Cell:
                 continue
             is_writable = getattr(getattr(leaf, "flags", None), "writeable", True)
@@ -148,19 +143,14 @@ class Restoration:
                 except ArgumentError:
                     is_writable = False
                 owner = views.root_of(leaf)
+            elif is_cupy_array(leaf):
+                owner = leaf.data.mem
             else:
                 owner = leaf if leaf.base is None else leaf.base
             if not is_writable:
                 raise self._misfit(f"{name!r} is read-only. Put a copy of it in the nest")
             if (other := sharers.setdefault(id(owner), name)) != name:
                 raise self._misfit(f"{other!r} and {name!r} are views of one array. Put copies of them in the nest")
-
-    def _planned(self, target: Any) -> Any:
-        self._stuck: list[str] = []
-        if self._edited(target, ()) is not target:
-            problem = f"{self._stuck[0]!r} cannot be changed in place. Put plain values in a dict or a list"
-            raise self._misfit(problem)
-        return target
 
     def _edited(self, node: Any, path: Path) -> Any:
         """Plan to restore the plain values in `node`. If it cannot be changed, return what must take its place."""
@@ -188,8 +178,8 @@ class Restoration:
             raise self._misfit(f"{name_of(path)!r} lies in a container that is in the nest twice, and differs")
         self._writes.append(functools.partial(nests.put, container, key, child))
 
-    def _read(self, names: list[str], array: StoredArray) -> None:
-        leaf = self._wanted[names[0]]
+    def _read(self, names: list[str]) -> None:
+        leaf, array = self._wanted[names[0]], self._stored[names[0]]
         if type(leaf) is Cell:
             self._cells[leaf] = _tensor(array, leaf.device or self._device)
             return

@@ -12,6 +12,7 @@ from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.shapes import Shape, Shaped, Spec, count_bytes
 from tensorrt_lite._runtime.backend import Array, HostArray
 from tensorrt_lite._runtime.device import Device, transfer
+from tensorrt_lite._runtime.gpu.backend import CuPyBackend
 from tensorrt_lite._runtime.gpu.streams import as_bytes
 from tensorrt_lite._saving.fields import need
 
@@ -19,10 +20,9 @@ PIECE_BYTES = 1 << 22
 
 # Binary and seekable, with `readinto`.
 File: TypeAlias = Any
-Window: TypeAlias = tuple[Any, ...]
 
 
-def _windows(like: Shaped) -> Iterator[tuple[Window, Shape]]:
+def _windows(like: Shaped) -> Iterator[tuple[Any, Shape]]:
     """Indices that cover an array in C's order, with the shapes that they give."""
     shape, size = like.shape, count_bytes(like)
     if size <= PIECE_BYTES:
@@ -61,7 +61,7 @@ class StoredArray:
     is_big_endian: bool = False
     is_fortran: bool = False
 
-    def pieces(self, whole: HostArray | None = None) -> Iterator[tuple[Window, HostArray]]:
+    def pieces(self, whole: HostArray | None = None) -> Iterator[HostArray]:
         """Its parts, or those of its transpose if it is in Fortran's order. They are read into `whole`, if given.
 
         They are known to be sound only after the last.
@@ -81,7 +81,7 @@ class StoredArray:
                     crc = zlib.crc32(data.data, crc)
                 is_sound = self.dtype != bool or data.max(initial=0) <= 1
                 need(is_sound, f"it is damaged: a bool of {self.name!r} is neither 0 nor 1")
-                yield window, piece.byteswap(inplace=True) if self.is_big_endian else piece
+                yield piece.byteswap(inplace=True) if self.is_big_endian else piece
         need(self.crc in (None, crc), f"it is damaged: the checksum of {self.name!r} does not match")
 
     def check(self, whole: HostArray | None = None) -> None:
@@ -95,15 +95,14 @@ class StoredArray:
 
     def read(self, device: Device | None = None) -> Array:
         """An array that nothing else holds. With no device it is NumPy's."""
-        if device is None or device.kind == "cpu":
+        if device is None or not isinstance(backend := device._backend, CuPyBackend):
             self.check(host := np.empty(self._order, self.dtype))
-            return host.T if self.is_fortran else host
-        if count_bytes(self) <= PIECE_BYTES:
-            return transfer(self.read(), None, device)
-        backend = device._backend
-        array = backend.run(backend.xp.empty, self._order, self.dtype)
-        for window, piece in self.pieces():
-            backend.run(array.__setitem__, window, transfer(piece, None, device))
+            host = host.T if self.is_fortran else host
+            return host if device is None else transfer(host, None, device)
+        array, sent = backend.run(backend.xp.empty, self._order, self.dtype), 0
+        for piece in self.pieces():
+            backend.run(backend.streams.send, array.data.ptr + sent, as_bytes(piece))
+            sent += piece.nbytes
         return backend.run(array.transpose) if self.is_fortran else array
 
     def equals(self, other: "StoredArray") -> bool:
@@ -112,4 +111,4 @@ class StoredArray:
             return bool(self.read().tobytes() == other.read().tobytes())
         pairs = zip(self.pieces(), other.pieces(), strict=True)
         # Going on to the end tells a difference from damage.
-        return all([mine.tobytes() == theirs.tobytes() for (_, mine), (_, theirs) in pairs])  # noqa: C419
+        return all([mine.tobytes() == theirs.tobytes() for mine, theirs in pairs])  # noqa: C419

@@ -131,7 +131,8 @@ def read_header(file: File, kind: str) -> Header:
 
 def _read_entry(name: str, entry: Any, file: File, origin: int) -> StoredArray:
     with fields.inside(f"the entry {name!r:.200} is damaged or unsupported"):
-        code, shape, offsets = fields.record(entry, "dtype", "shape", "data_offsets")
+        need(type(entry) is dict, "it is not an object")
+        code, shape, offsets = map(entry.get, ("dtype", "shape", "data_offsets"))
         dtype = dtypes.as_dtype(_DTYPES[fields.choice(code, _DTYPES)])
         # A complex128 has one axis more.
         is_complex = fields.items(shape)[-1:] == [2] and type(shape[-1]) is int
