@@ -1,0 +1,14 @@
+import pytest
+
+from tensorrt_lite._saving import pieces
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "file.safetensors"
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    """Small arrays then take the way of large ones."""
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 64)
