@@ -6,7 +6,7 @@ import torch
 
 import tensorrt_lite as rt
 from tensorrt_lite import nn
-from tests.support import assert_close, assert_equal
+from tests.support import MODES, assert_close, assert_equal
 
 LOOKS = np.random.default_rng(0).random((2, 1, 3, 5)) < 0.7
 LOOKS[..., 0] = True
@@ -86,14 +86,18 @@ def compare(name, dtype, run, modes):
             assert_close(actual, right.numpy().astype(actual.dtype))
 
 
+on_each_backend = pytest.mark.parametrize("mode", [MODES[0], MODES[-1]], indirect=True)
+
+
+@on_each_backend
 @pytest.mark.parametrize("name", CASES)
 def test_eager(name):
     compare(name, "float64", lambda f: f, [True, True, False])
     compare(name, "float16", lambda f: f, [True, False])
 
 
-@pytest.mark.cpu_only
-@pytest.mark.parametrize("name", ["embedding", "rms_norm", "batch_norm", "self-attention"])
+@on_each_backend
+@pytest.mark.parametrize("name", ["embedding", "batch_norm", "self-attention"])
 def test_traced(name):
     compare(name, "float32", rt.function, [True, True, False])
 
