@@ -41,7 +41,7 @@ def _precompile_headers():
     """Half the time of compiling one of CuPy's kernels goes into its headers."""
     from cupy.cuda import compiler
 
-    flags = ("--pch", f"--pch-dir={mkdtemp(dir=scratch.folder())}")
+    flags = ("--Ofast-compile=max", "--pch", f"--pch-dir={mkdtemp(dir=scratch.folder())}")
     plain = compiler._NVRTCProgram.compile
     compiler._NVRTCProgram.compile = lambda self, options=(), *log: plain(self, (*options, *flags), *log)
 
