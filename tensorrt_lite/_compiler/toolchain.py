@@ -21,6 +21,8 @@ _FLAGS = (
     *("-std=gnu11", "-D_GNU_SOURCE", "-O2", "-ftree-vectorize", "-shared", "-fPIC", "-pipe", "-w", "-pthread"),
     # Integers wrap, and floats keep NaN, infinity and signed zero. Only errno and the trap flags are given up.
     *("-fwrapv", "-fno-math-errno", "-fno-trapping-math"),
+    # Scratch memory is cast to structs, and GCC 12 then takes some reads and writes of one field for unrelated.
+    "-fno-strict-aliasing",
     # GCC would merge these into sincos, which it cannot vectorise.
     *(f"-fno-builtin-{name}" for name in ("sin", "cos", "sinf", "cosf")),
 )

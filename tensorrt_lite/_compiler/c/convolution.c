@@ -76,7 +76,6 @@ static void find_pixels(const struct phase *p, i64 first, i64 count, i64 padded,
 static int find_taps(const struct phase *p, i64 first, i64 count, struct taps *taps) {
     const struct sweep down = p->down, across = p->across;
     i64 j = first % across.taps, i = first / across.taps % down.taps, c = first / across.taps / down.taps;
-    /* Not read back from the table: GCC 12 would move that read ahead of the loop that fills it. */
     const i64 start = c * p->weight_channel + i * down.weight + j * across.weight;
     int are_adjacent = 1;
     for (i64 k = 0; k < count; k++) {
