@@ -264,7 +264,7 @@ class Trainer(nn.Module):
         return rt.grad(loss)(self.model)
 
 
-@pytest.mark.parametrize(("change", "way"), zip(CHANGES, itertools.cycle(["argument", "closure", "self"])))
+@pytest.mark.parametrize(("change", "way"), list(zip(CHANGES, itertools.cycle(["argument", "closure", "self"]))))
 def test_no_state_goes_stale(change, way, uncompiled):
     model = Net()
     twin, of_argument = copy.deepcopy(model), rt.function(rt.grad(loss))
