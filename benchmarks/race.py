@@ -74,7 +74,7 @@ def _check(race: Race, workers: dict[str, Worker], deadlines: Deadlines | None) 
 
 
 def run_race(workload: Workload, contenders: list[str], rounds: int, deadlines: Deadlines | None = None) -> Race:
-    race = Race(workload)
+    race, rounds = Race(workload), max(rounds // 2, 1) if workload.is_slow else rounds
     # New processes for each workload keep one row's heap and caches from affecting the next.
     with ExitStack() as stack:
         names = [name for name in contenders if enters(name, workload)]

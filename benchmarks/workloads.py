@@ -24,6 +24,7 @@ class Workload:
     entrants: tuple[str, ...] | None = None  # By default, the CPU's eager or traced contenders.
     # Whether `program` is instead a module of `contenders`, with the functions `inputs`, `ours` and `pytorch`.
     is_model: bool = False
+    is_slow: bool = False  # Whether a call takes seconds, so that it is timed in only half of the rounds.
 
     @property
     def checked_calls(self) -> int:
@@ -86,7 +87,7 @@ _TABLE = [
     Workload("wave", "wave", *_WAVE, reach=1.3, aim=3),
     Workload("transformer", "transformer", *_TRANSFORMER, reach=1.0, aim=1.5),
     _model("gpt2-decode", "gpt2", *_DECODING),
-    _model("gpt2-train", "gpt2", *_TRAINING),
+    _model("gpt2-train", "gpt2", *_TRAINING, is_slow=True),
 ]
 NAMES = [workload.name for workload in _TABLE]
 
