@@ -9,7 +9,8 @@ use_environment() {
             { echo "Python 3.11 or later is needed. Name one with PYTHON=..." >&2; exit 1; }
         echo "Setting up $1 with [$2]" >&2
         [ -x "$1/bin/pip" ] || "$python" -m venv "$1"
-        "$1/bin/python" -m pip install --quiet --editable ".[$2]" >&2
+        # Most of the time would go into bytecode for modules that are never imported.
+        "$1/bin/python" -m pip install --quiet --no-compile --editable ".[$2]" >&2
         cp pyproject.toml "$stamp"
     fi
     PATH="$PWD/$1/bin:$PATH"

@@ -39,6 +39,8 @@ def clean_environment(tmp_path_factory):
 def default_context(monkeypatch, real_gpus):
     """Each test starts on the CPU of a machine with no GPU, and must leave no unseen error behind."""
     monkeypatch.setattr(manager, "_gpu_search", manager.GpuSearch({}, "No NVIDIA driver was found.", False))
+    # Its state may lie on an earlier test's GPU.
+    monkeypatch.setattr(rt.random, "_default", None)
     rt.set_default_context(rt.Context("cpu"))
     yield
     try:
