@@ -14,6 +14,8 @@ use_environment() {
         cp pyproject.toml "$stamp"
     fi
     PATH="$PWD/$1/bin:$PATH"
+    # The first import writes what is needed, and hundreds of later processes read it.
+    unset PYTHONDONTWRITEBYTECODE
 }
 
 # Prints the extra that suits the NVIDIA driver and card, or nothing if there is no driver.
