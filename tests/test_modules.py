@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import itertools
 import pickle
 
@@ -334,3 +335,97 @@ def test_a_saved_module_names_its_variables(tmp_path, uncompiled):
     for _ in range(2):
         assert_close(loaded(X), model(X))
     assert_close(loaded.variables[STATISTICS[0]], model.state_dict()[STATISTICS[0]])
+
+
+@pytest.mark.parametrize("wrap", [rt.recompute_grad, rt.function, functools.partial, rt.vmap])
+def test_a_wrapped_module_is_trained_saved_and_converted(wrap):
+    inner, last = nn.Linear(3, 3), nn.Linear(3, 2)
+    model, gradient = nn.Sequential(wrap(inner), last), rt.grad(lambda model: rt.sum(model(X) ** 2))
+    expected = gradient(nn.Sequential(inner, last))
+    assert list(model.state_dict()) == list(gradient(model)) == list(expected)
+    assert_all_close(list(gradient(model).values()), list(expected.values()))
+    assert "0: Linear" in repr(model) and not model.eval().modules()["0"].training
+    double = model.astype("float64")
+    inner.weight.assign(0.0)
+    assert_close(gradient(double)["0.weight"].astype("float32"), expected["0.weight"])
+
+
+def test_freezing_a_wrapped_module_traces_again():
+    inner = nn.Linear(3, 3)
+    model = nn.Sequential(rt.recompute_grad(inner), nn.Linear(3, 2))
+    gradient = rt.function(rt.grad(lambda model: rt.sum(model(X))))
+    assert "model.0.weight" in gradient.lower(model).variables
+    inner.freeze()
+    assert list(gradient(model)) == ["1.weight", "1.bias"]
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: model.to_device("cpu")])
+def test_the_functions_of_a_copy_use_the_copy(clone):
+    outside = {"layer": nn.Linear(3, 3)}
+    outside["itself"] = outside
+
+    class Closing(nn.Module):
+        def __init__(self):
+            self.layer = layer = nn.Linear(3, 3)
+            self.ways = [rt.recompute_grad(self.forward), lambda x: self.layer(x), lambda x, f=layer: f(x)]
+            self.inner = nn.Sequential(lambda x: layer(x))
+            self.other = lambda x: outside["layer"](x)
+
+        def forward(self, x):
+            return self.layer(x)
+
+    model = Closing()
+    twin, before = clone(model), model(X)
+    twin.layer.bias.assign_add(1.0)
+    for mine, its in zip([*model.ways, model.inner], [*twin.ways, twin.inner], strict=True):
+        assert_all_close([mine(X), its(X)], [before, before + 1])
+    assert twin.other is model.other
+
+
+def test_load_state_dict_takes_what_save_wrote(tmp_path):
+    model, other = Net(), Net()
+    model(X)
+    rt.save(tmp_path / "net", model)
+    other.load_state_dict(rt.load(tmp_path / "net"))
+    assert_equal(other(X), model(X))
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        rt.stop_gradient,
+        rt.optim.global_norm,
+        lambda model: rt.scan(lambda model, _: (model, None), {"model": model}, length=2),
+        lambda model: rt.while_loop(lambda _: False, lambda state: state, (0, model)),
+    ],
+)
+def test_a_module_in_the_place_of_numbers_is_named(misuse):
+    with pytest.raises(rt.errors.DTypeError, match=r"got a module \(Sequential\).*close over"):
+        misuse(nn.Sequential(nn.Linear(1, 1)))
+
+
+def test_a_function_is_saved_with_the_module_that_it_closes_over(tmp_path):
+    model = Net()
+    with pytest.raises(rt.errors.ArgumentError, match=r"argument model is a Net.*close over"):
+        rt.save_function(tmp_path / "f", rt.function(lambda model, x: model(x)).lower(model, X))
+    rt.save_function(tmp_path / "f", rt.function(lambda x: model(x)).lower(X))
+    assert "model.first.bias" in rt.load_function(tmp_path / "f").variables
+
+
+@pytest.mark.parametrize(
+    ("misuse", "words"),
+    [
+        (lambda: nn.gelu(X, "none"), "True or False as approximate"),
+        (lambda: Net().train("eval"), "True or False as mode"),
+        (lambda: nn.LayerNorm(3, eps=-5)(X), "eps must be"),
+        (lambda: nn.BatchNorm1d(3, eps=np.nan)(X), "eps must be"),
+        (lambda: rt.optim.SGD(Net(), rt.asarray(-1.0)), "lr must be at least 0"),
+        (lambda: rt.optim.SGD(Net(), rt.ones(2)), "lr must be one number"),
+        (lambda: rt.optim.SGD(Net(), rt.Variable(0.1)), "would not follow a variable"),
+        (lambda: rt.optim.SGD(Net(), 0.1).update(Net().freeze().parameters()), "new optimizer after freezing"),
+        (lambda: rt.optim.clip_by_value(X, None), "limit must be a number"),
+    ],
+)
+def test_settings_that_would_give_wrong_numbers_are_refused(misuse, words):
+    with pytest.raises(rt.errors.Error, match=words):
+        misuse()

@@ -65,11 +65,8 @@ def parts_of(node: Any) -> dict[Any, Any] | None:
         return node
     if isinstance(node, tuple) and hasattr(node, "_fields"):
         return dict(zip(node._fields, node, strict=True))
-    if type(node) in (tuple, list):
-        return dict(enumerate(node))
-    if dataclasses.is_dataclass(type(node)) and type(node) is not StoredArray:
-        held = tree.contents(node)
-        return dict(zip(held[: len(held) // 2], held[len(held) // 2 :], strict=True))
+    if type(node) in (tuple, list) or (dataclasses.is_dataclass(type(node)) and type(node) is not StoredArray):
+        return dict(tree.items(node))
     return None
 
 

@@ -68,6 +68,15 @@ def _outline(leaf: Any) -> str:
     return describe(leaf) if has_numbers(leaf) else "None" if leaf is None else f"a plain {type(leaf).__name__}"
 
 
+def _way_out(wanted: dict[str, Any], stored: dict[str, Any], missing: list[str]) -> str:
+    odd = {*missing, *(stored.keys() - wanted.keys())}
+    if any(type(wanted.get(name)) is list for name in odd):
+        return "A list can come back with another length only if it holds plain values, such as loss.item()"
+    if all(name.rpartition(".")[2] == "lr" for name in odd):
+        return "Only an optimizer with no schedule has an lr: make it as it was when saved, and set its lr afterwards"
+    return "To see or change what it holds, call load without like"
+
+
 @final
 class Restoration:
     """Brings a file's leaves to the like-named ones of `target`. Nothing changes before `apply`.
@@ -106,7 +115,7 @@ class Restoration:
         found = {leaf for name, leaf in wanted.items() if type(leaf) is Cell and name in stored}
         missing = [name for name, x in wanted.items() if name not in stored and not (type(x) is Cell and x in found)]
         if difference := tree.key_difference(missing, [name for name in stored if name not in wanted]):
-            raise self._misfit(f"the file {difference}")
+            raise self._misfit(f"the file {difference}. {_way_out(wanted, stored, missing)}")
         aliases: dict[Any, list[str]] = {}
         for name, array in stored.items():
             self._check_alike(name, array, leaf := wanted[name])

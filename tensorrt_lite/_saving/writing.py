@@ -8,6 +8,7 @@ from tensorrt_lite._core.cell import Cell, Locked
 from tensorrt_lite._core.dispatch import to_value
 from tensorrt_lite._core.eager import EAGER
 from tensorrt_lite._core.scope import Override
+from tensorrt_lite._core.stateful import Stateful
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.variable import Variable
@@ -130,6 +131,11 @@ class _Writer:
     def _object(self, thing: Any, where: str) -> list[Any]:
         if type(thing) is Variable:
             return ["variable", self._cells[thing._cell]]
+        if isinstance(thing, Stateful):
+            raise cannot_save(
+                f"{where} is a {type(thing).__name__}, of which a file holds only the variables. Let the function "
+                "close over it, as in function(lambda x: f(model, x)).lower(x), or lower function(model) itself."
+            )
         return ["constant", write_literal(thing, where)]
 
     def _floats(self) -> dict[str, Any]:

@@ -138,8 +138,7 @@ def _take_apart(where: str, structure: tree.Structure, thing: Any, bound: Bound)
     else:
         wanted = f"a dict or a dataclass with {list(keys)}"
         if isinstance(thing, dict) or dataclasses.is_dataclass(type(thing)):
-            held = tree.contents(thing)
-            table = dict(zip(held[: len(held) // 2], held[len(held) // 2 :], strict=True))
+            table = dict(tree.items(thing))
     order = range(len(parts)) if keys is None else keys
     if table is None or table.keys() != set(order):
         raise ArgumentTypeError(f"{where} should be {wanted}, as when it was lowered, got {reprlib.repr(thing)}.")

@@ -10,6 +10,7 @@ import stat
 from io import BufferedReader, FileIO
 from typing import Any, Self
 
+from tensorrt_lite.errors import ArgumentError
 from tensorrt_lite.io._place import Draft, Entry, Place, Stat, failure, translated
 
 # Leaves room for the rest of a temporary name, within the usual 255 bytes.
@@ -60,6 +61,12 @@ class Local(Place):
         os.unlink(self.path)
 
     def remove_folder(self) -> dict[str, OSError]:
+        parent, name = os.path.split(self.path)
+        if name in (os.curdir, os.pardir):
+            # It would be emptied and then stay, and after a link ".." is not the folder that it seems to be.
+            raise ArgumentError(f"io.rmtree: {self.path!r} ends in {name!r}. Give the folder by its own name.")
+        # A way through the folder's own contents would vanish on the way.
+        top = os.path.join(os.path.realpath(parent), name) if os.pardir in parent.split(os.sep) else self.path
         remaining: dict[str, OSError] = {}
 
         def note(_: object, path: str, raised: Any) -> None:
@@ -67,12 +74,19 @@ class Local(Place):
                 remaining.setdefault(path, translated(raised[1], "rmtree", path))
 
         # It walks by descriptors, so even a folder that turns into a link meanwhile is not followed.
-        shutil.rmtree(self.path, onerror=note)
+        shutil.rmtree(top, onerror=note)
         return {path: error for path, error in remaining.items() if os.path.lexists(path)}
 
     def moved_directly(self, target: Place, *, overwrite: bool) -> bool:
         if not isinstance(target, Local):
             return False
+        own = os.lstat(self.path)
+        if stat.S_ISDIR(own.st_mode):
+            if pathlib.PurePath(target.identity()).is_relative_to(self.identity()):
+                raise ArgumentError(f"io.rename: the folder {self.path!r} cannot move into itself, to {target.path!r}.")
+        elif own.st_nlink > 1 and os.path.lexists(target.path) and os.path.samestat(own, os.lstat(target.path)):
+            # The system would report success and leave both names.
+            raise ArgumentError(f"io.rename: {self.path!r} and {target.path!r} are the same file. Remove one name.")
         try:
             _rename(self.path, target.path, exclusive=not overwrite)
         except OSError as error:

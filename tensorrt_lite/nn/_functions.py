@@ -67,7 +67,7 @@ def softplus(x: TensorLike) -> Tensor:
 
 def gelu(x: TensorLike, approximate: bool = False) -> Tensor:
     """`x` times the normal distribution function at `x`, or with `approximate` its tanh form."""
-    x, dtype = widened("gelu", x)
+    (x, dtype), approximate = widened("gelu", x), as_flag("gelu", "approximate", approximate)
     curve = tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))) if approximate else erf(x * math.sqrt(0.5))
     return cast(x * (0.5 + 0.5 * curve), dtype)
 
@@ -136,6 +136,13 @@ def as_number(name: str, label: str, value: Any, low: float = -math.inf, high: f
     if not (low <= number <= high and abs(number) < math.inf):
         raise ArgumentError(f"{name}: {label} must be a finite number from {low} to {high}, got {value}.")
     return number
+
+
+def as_flag(name: str, label: str, value: bool) -> bool:
+    # PyTorch's "none" would be true.
+    if isinstance(value, str):
+        raise ArgumentTypeError(f"{name}: expected True or False as {label}, got {value!r}.")
+    return bool(value)
 
 
 def as_fraction(name: str, label: str, value: float) -> float:

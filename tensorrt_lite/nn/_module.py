@@ -1,12 +1,11 @@
 """`Module`: an object whose variables are found by name."""
 
 import copy
-import dataclasses
 import inspect
 import reprlib
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.shapes import Shape, describe
@@ -21,14 +20,14 @@ from tensorrt_lite._ops.requirements import refusing
 from tensorrt_lite._ops.variable import Variable, commit
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
-
-_PLAIN = frozenset({bool, int, float, str, type(None)})
+from tensorrt_lite.nn._functions import as_flag
+from tensorrt_lite.nn._parts import PLAIN, parts_in, rebinding
 
 
 class Module(tree.Model, Stateful):
     """A subclass sets attributes in `__init__` and defines `forward`, which calling the module calls.
 
-    Variables and modules are found in its attributes, and in lists, tuples, dicts and dataclasses there.
+    Variables and modules are found in its attributes, and in lists, tuples, dicts, dataclasses and wrappers there.
     """
 
     training: bool
@@ -50,6 +49,17 @@ class Module(tree.Model, Stateful):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise DTypeError(
+            f"Expected numbers, got a module ({type(self).__name__}). Its variables change in place, so let a loop's "
+            "body close over it. To keep gradients from it, call freeze(); for its numbers, state_dict()."
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        own = {id(self), *[id(part) for _, part, _ in self._walk()]}
+        with rebinding([vars(module) for module in self.modules().values()], own, memo):
+            return copy._reconstruct(self, memo, *self.__reduce_ex__(4))  # type: ignore[attr-defined, no-any-return]
 
     def parameters(self) -> dict[str, Variable]:
         """The variables that are trainable and not frozen. A shared one is here once, under its first name."""
@@ -78,24 +88,24 @@ class Module(tree.Model, Stateful):
         """Assign to every variable, or to none. Without `strict`, names that only one side has are passed over."""
         if not isinstance(state, Mapping):
             raise ArgumentTypeError(f"load_state_dict: expected a dict of tensors by name, got {type(state).__name__}.")
-        variables = self._variables()
+        # A file of `save` also has generators, which may be left out.
+        variables, cells = self._variables(), self._cells()
         # One of a shared variable's names is enough.
         given = {id(variable) for name, variable in variables.items() if name in state}
         missing = [name for name, variable in variables.items() if id(variable) not in given]
-        if strict and (problem := tree.key_difference(missing, [name for name in state if name not in variables])):
+        if strict and (problem := tree.key_difference(missing, [name for name in state if name not in cells])):
             raise ArgumentError(f"load_state_dict: the state {problem}. Pass strict=False to load the rest.")
         new: dict[Cell, tuple[str, Tensor]] = {}
-        for name, variable in variables.items():
+        for name, cell in cells.items():
             if name in state:
-                with Override(device=variable.device):
-                    value = _fitted(name, state[name], variable)
-                    earlier = new.get(variable._cell)
-                    new[variable._cell] = name, value if earlier is None else _agreed(*earlier, name, value)
+                with Override(device=cell.device):
+                    value = _fitted(name, state[name], cell)
+                    new[cell] = name, _agreed(*new[cell], name, value) if cell in new else value
         commit(list(new), [value for _, value in new.values()])
 
     def train(self, mode: bool = True) -> Self:
         """Put this module and all inside it in training mode, or with False in evaluation mode."""
-        return self._set_everywhere("training", bool(mode))
+        return self._set_everywhere("training", as_flag("train", "mode", mode))
 
     def eval(self) -> Self:
         return self.train(False)
@@ -135,8 +145,8 @@ class Module(tree.Model, Stateful):
             value = vars(self).get(name, declared.default)
             if name == "bias" and declared.default is True:
                 value = value is not None and value is not False
-            if (type(value) in _PLAIN or type(value) is tuple) and repr(value) != repr(declared.default):
-                settings += [] if any(_parts_in(name, value)) else [f"{name}={value!r}"]
+            if (type(value) in PLAIN or type(value) is tuple) and repr(value) != repr(declared.default):
+                settings += [] if any(parts_in(name, value)) else [f"{name}={value!r}"]
         return settings
 
     def _outline(self) -> list[tuple[str, Any]]:
@@ -147,8 +157,8 @@ class Module(tree.Model, Stateful):
     def _parts(self) -> Iterator[tuple[str, Any]]:
         """The tensors, modules and generators that this module holds itself."""
         for name, value in vars(self).items():
-            if type(value) not in _PLAIN:
-                yield from _parts_in(name, value)
+            if type(value) not in PLAIN:
+                yield from parts_in(name, value)
 
     def _walk(self, prefix: str = "", above: tuple[int, ...] = ()) -> "list[tuple[str, Any, Module]]":
         """Every part at any depth, by each of its names and with its holder. A way back up is not followed."""
@@ -172,7 +182,7 @@ class Module(tree.Model, Stateful):
 
     def _structural_attributes(self) -> list[str]:
         def matters(name: str, value: Any) -> bool:
-            return value is None or any(type(part) is not Tensor for _, part in _parts_in(name, value))
+            return value is None or any(type(part) is not Tensor for _, part in parts_in(name, value))
 
         return ["training", "_is_frozen", *[name for name, value in vars(self).items() if matters(name, value)]]
 
@@ -192,20 +202,12 @@ class Module(tree.Model, Stateful):
 
 
 def _in_words(part: Any) -> str:
+    part = next(parts_in("", part, Module), ("", part))[1]
     return describe(part) if isinstance(part, Tensor) else getattr(part, "__name__", None) or repr(part)
 
 
 def filled(shape: Shape, value: int, *, trainable: bool = True) -> Variable:
     return Variable(full(shape, value, dtype=dtypes.float32), trainable)
-
-
-def _parts_in(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Tensor | Stateful):
-        yield name, value
-    elif isinstance(value, list | tuple | dict) or dataclasses.is_dataclass(type(value)):
-        for key, item in tree.items(value):
-            if type(item) not in _PLAIN:
-                yield from _parts_in(f"{name}.{key}", item)
 
 
 def _by_name(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -222,14 +224,14 @@ def _agreed(first: str, value: Tensor, second: str, other: Tensor) -> Tensor:
     return refusing(value, differs if current_scope().interpreter.is_tracing else bool(differs), problem)  # type: ignore[no-any-return]
 
 
-def _fitted(name: str, given: TensorLike, variable: Variable) -> Tensor:
+def _fitted(name: str, given: TensorLike, cell: Cell) -> Tensor:
     try:
-        value = given.to_device(variable.device) if isinstance(given, Tensor) else asarray(given)
+        value = given.to_device(cell.device) if isinstance(given, Tensor) and cell.device else asarray(given)
     except DTypeError as error:
         raise DTypeError(f"load_state_dict: {name}: {error}") from None
-    problem = f"load_state_dict: {name} is {describe(variable)}, but the state has {describe(value)}."
-    if value.shape != variable.shape:
+    problem = f"load_state_dict: {name} is {describe(cell)}, but the state has {describe(value)}."
+    if value.shape != cell.shape:
         raise ShapeError(problem)
-    if dtypes.kind(value.dtype) != dtypes.kind(variable.dtype):
+    if dtypes.kind(value.dtype) != dtypes.kind(cell.dtype):
         raise DTypeError(f"{problem} Convert it first.")
-    return cast(value, variable.dtype)
+    return cast(value, cell.dtype)

@@ -17,7 +17,7 @@ from tensorrt_lite._ops.shaping import RESHAPE
 from tensorrt_lite._ops.transcendental import sqrt
 from tensorrt_lite._ops.variable import Variable, commit
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, ShapeError
-from tensorrt_lite.nn._functions import as_count, as_fraction, widened
+from tensorrt_lite.nn._functions import as_count, as_fraction, as_number, widened
 from tensorrt_lite.nn._module import Module, filled
 
 
@@ -47,7 +47,8 @@ def _over_last_axes(
     axes = tuple(range(-len(shapes[0]), 0))
     if name == "layer_norm":
         x = x - mean(x, axes, keepdims=True)
-    result = x * (1 / sqrt(mean(x * x, axes, keepdims=True) + (float(np.finfo(x.dtype).eps) if eps is None else eps)))
+    eps = float(np.finfo(x.dtype).eps) if eps is None else as_number(name, "eps", eps, 0)
+    result = x * (1 / sqrt(mean(x * x, axes, keepdims=True) + eps))
     if weight is not None:
         result = result * weight
     if bias is not None:
@@ -101,7 +102,7 @@ def _batch_norm(
         raise ArgumentError("batch_norm: without training=True, running_mean and running_var cannot be None.")
     else:
         centred = x - per_channel(cast(centre, x.dtype))
-    scale = 1 / sqrt(cast(variance, x.dtype) + eps)
+    scale = 1 / sqrt(cast(variance, x.dtype) + as_number("batch_norm", "eps", eps, 0))
     result = centred * per_channel(scale if weight is None else scale * weight)
     if bias is not None:
         result = result + per_channel(bias)

@@ -1,5 +1,6 @@
 """Limits on gradients. Each function takes any nest of them, and passes over those that are None."""
 
+import numbers
 from typing import Any
 
 from tensorrt_lite._base import dtypes, tree
@@ -10,7 +11,7 @@ from tensorrt_lite._ops.arithmetic import add, clip, minimum
 from tensorrt_lite._ops.creation import asarray, zeros
 from tensorrt_lite._ops.logic import cast
 from tensorrt_lite._ops.transcendental import sqrt
-from tensorrt_lite.errors import ArgumentError, DTypeError
+from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError
 from tensorrt_lite.optim._optimizer import by_parts, combined, moved, widened
 
 
@@ -24,6 +25,8 @@ def _tensors(name: str, grads: Any) -> tuple[list[Tensor], tree.Structure]:
 
 
 def _check_limit(name: str, limit: float) -> None:
+    if not isinstance(limit, numbers.Real | Tensor):
+        raise ArgumentTypeError(f"{name}: the limit must be a number, got {type(limit).__name__}.")
     if not limit > 0:
         raise ArgumentError(f"{name}: the limit must be above 0, got {limit}.")
 

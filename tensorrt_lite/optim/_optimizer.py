@@ -11,12 +11,13 @@ from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.shapes import Shape, describe
 from tensorrt_lite._core.cell import Cell, Locked
 from tensorrt_lite._core.dispatch import as_tensor, copy_value
-from tensorrt_lite._core.scope import Override
+from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.stateful import Stateful
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._ops.arithmetic import imag, real
 from tensorrt_lite._ops.creation import asarray, zeros
 from tensorrt_lite._ops.logic import cast, where
+from tensorrt_lite._ops.requirements import refusing
 from tensorrt_lite._ops.variable import Variable, commit
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
@@ -38,9 +39,15 @@ def in_range(name: str, value: Any, low: float = 0, below: float = math.inf) -> 
 
 def _checked_rate(lr: Any) -> Any:
     """As it is given, so that a traced step can set it from a tensor or from a float argument."""
-    if not isinstance(lr, Tensor) and not (isinstance(lr, float) and 0 <= lr < math.inf):
-        return in_range("lr", lr)
-    return lr
+    if isinstance(lr, Variable):
+        raise ArgumentTypeError("lr would not follow a variable. Set optimizer.lr, or pass `lambda step: variable`.")
+    if not isinstance(lr, Tensor):
+        return lr if isinstance(lr, float) and 0 <= lr < math.inf else in_range("lr", lr)
+    if lr.shape:
+        raise ShapeError(f"lr must be one number, got {describe(lr)}.")
+    is_wrong = ~((lr >= 0) & (lr < math.inf))
+    is_tracing = current_scope().interpreter.is_tracing
+    return refusing(lr, is_wrong if is_tracing else bool(is_wrong), "lr must be at least 0 and finite.")
 
 
 def moved(x: Tensor, device: Device | None) -> Tensor:
@@ -135,7 +142,13 @@ class Optimizer(Stateful):
 
     def _gradients(self, grads: Any) -> list[Tensor | None]:
         """One for each parameter."""
-        gradients = [g if g is None else as_tensor(g) for g in tree.flatten_like(self._structure, grads, "grads")]
+        try:
+            gradients = [g if g is None else as_tensor(g) for g in tree.flatten_like(self._structure, grads, "grads")]
+        except ArgumentError as error:
+            raise ArgumentError(
+                f"update: {error} Pass what grad gives for the optimizer's params, and make a new optimizer after "
+                "freezing, unfreezing or adding layers."
+            ) from None
         for path, param, g in zip(self._paths, self._params, gradients, strict=True):
             if g is not None and g.shape != param.shape:
                 raise ShapeError(f"update: {path} has shape {param.shape}, but its gradient has {g.shape}.")

@@ -250,3 +250,13 @@ def test_bad_arguments(manager, tmp_path):
         with pytest.raises(error, match="CheckpointManager"):
             call()
     assert os.listdir(tmp_path) == []
+
+
+def test_a_nest_that_does_not_fit_is_told_the_way_out(tmp_path):
+    manager, weight = rt.CheckpointManager(tmp_path), rt.Variable(1.0)
+    manager.save(1, {"losses": [rt.asarray(1.0)]})
+    with pytest.raises(rt.errors.ArgumentError, match=r"plain values, such as loss.item\(\)"):
+        manager.restore({"losses": []})
+    manager.save(2, rt.optim.SGD(weight, 0.1))
+    with pytest.raises(rt.errors.ArgumentError, match="set its lr afterwards"):
+        manager.restore(rt.optim.SGD(weight, rt.optim.linear_decay(0.1, 5)))

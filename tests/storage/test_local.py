@@ -212,3 +212,25 @@ def test_a_file_system_without_links_and_a_move_to_another(monkeypatch):
     monkeypatch.setattr(os, "replace", lambda old, new: (failing(errno.EXDEV) if old == "file" else replace)(old, new))
     io.rename("file", "moved")
     assert (os.listdir(), io.read("moved")) == (["moved"], b"early")
+
+
+def test_rmtree_needs_a_folder_by_its_own_name(tmp_path, monkeypatch):
+    (tmp_path / "run/logs").mkdir(parents=True)
+    (tmp_path / "link").symlink_to("run/logs")
+    monkeypatch.chdir(tmp_path)
+    for path in (".", "run/logs/..", "link/.."):
+        with pytest.raises(errors.ArgumentError, match="by its own name"):
+            io.rmtree(path)
+    assert io.listdir("run") == ["logs"]
+    io.rmtree("run/logs/../../run")
+    assert io.listdir(".") == ["link"]
+
+
+def test_rename_refuses_a_move_into_or_onto_itself(tmp_path):
+    io.write(tmp_path / "a", b"1")
+    os.link(tmp_path / "a", tmp_path / "b")
+    with pytest.raises(errors.ArgumentError, match="the same file"):
+        io.rename(tmp_path / "a", tmp_path / "b", overwrite=True)
+    with pytest.raises(errors.ArgumentError, match="into itself"):
+        io.rename(tmp_path, tmp_path / "inner")
+    assert io.listdir(tmp_path) == ["a", "b"]
