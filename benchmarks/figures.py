@@ -100,11 +100,12 @@ def _long_scan(wave: Workload, steps: int = 2000) -> Iterator[Figure]:
 
 
 def _long_attention(transformer: Workload, length: int = 8192) -> Iterator[Figure]:
-    workload = transformer.resized(batch=1, length=length)
+    # Narrow, so that the scores and not the other activations decide the figure.
+    workload = transformer.resized(batch=1, length=length, width=64)
     scores = 4 * workload.sizes["heads"] * length**2 / 2**20
-    grown = _mebibytes(OURS, workload, calls=2)
+    grown = _mebibytes(OURS, workload, calls=1)
     name = f"Peak memory growth: transformer on {length} tokens, over one matrix of its scores"
-    yield Figure(name, grown / scores, "x", 0.25, f"{grown:.0f} MiB against {scores:.0f} MiB")
+    yield Figure(name, grown / scores, "x", 0.1, f"{grown:.0f} MiB against {scores:.0f} MiB")
 
 
 def _beside_numpy(workload: Workload) -> Iterator[Figure]:

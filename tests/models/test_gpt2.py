@@ -98,7 +98,7 @@ def test_the_command_resumes_bit_for_bit_and_leaves_a_model(small, tmp_path, cap
     text.write_text(TEXT, encoding="utf-8")
 
     def train(out, steps):
-        gpt2.main(["train", str(text), str(tmp_path / out), f"--model={small}", f"--steps={steps}", "--length=8"])
+        gpt2.main(["train", str(text), str(tmp_path / out), f"--model={small}", f"--steps={steps}", "--length=32"])
         return capsys.readouterr().out.splitlines()
 
     whole = train("whole", 4)
