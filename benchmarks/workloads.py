@@ -72,6 +72,8 @@ _GPT2 = {"layers": 6, "width": 768, "heads": 12, "words": 50257}
 _ODD_GPT2 = {"layers": 6, "width": 781, "heads": 11, "words": 50021}
 _DECODING = _GPT2 | {"shape": (1, 16), "new": 32}, _ODD_GPT2 | {"shape": (1, 17), "new": 31}
 _TRAINING = _GPT2 | {"shape": (2, 129), "new": 0}, _ODD_GPT2 | {"shape": (3, 84), "new": 0}
+_RESNET18 = {"widths": (64, 128, 256, 512), "classes": 1000}
+_IMAGES = _RESNET18 | {"batch": 8, "image": (224, 224)}, _RESNET18 | {"batch": 7, "image": (211, 227)}
 
 # A whole model races PyTorch eager alone.
 _model = partial(Workload, reach=0.8, aim=1.0, entrants=("ours", "torch"), is_model=True)
@@ -88,6 +90,7 @@ _TABLE = [
     Workload("transformer", "transformer", *_TRANSFORMER, reach=1.0, aim=1.5),
     _model("gpt2-decode", "gpt2", *_DECODING),
     _model("gpt2-train", "gpt2", *_TRAINING, is_slow=True),
+    _model("resnet", "resnet", *_IMAGES),
 ]
 NAMES = [workload.name for workload in _TABLE]
 

@@ -8,9 +8,6 @@ from numpy.random import Generator
 from ..inputs import Array, Inputs, _normal
 from . import Case, Mode
 
-_WIDTHS = {"widths": (64, 128, 256, 512), "classes": 1000}
-SIZES = {"batch": 8, "image": (224, 224), **_WIDTHS}, {"batch": 7, "image": (211, 227), **_WIDTHS}
-
 
 def inputs(rng: Generator, batch: int, image: tuple[int, int], widths: tuple[int, ...], classes: int) -> Inputs:
     """Random images, and random weights under timm's names that keep every layer's outputs near 1."""
