@@ -201,13 +201,16 @@ newaxis = None
 
 # These are imported at first use, which keeps `import tensorrt_lite` short. None stands for a submodule.
 _LAZY = {
+    "CustomDevice": "_devices.custom",
     "Graph": "_session.graph",
+    "ParallelDevice": "_devices.parallel",
     "Program": "_tracing.program",
     "Session": "_session.session",
     "check_gradients": "_tracing.checking",
     "check_numerics": "_diagnosis.numerics",
     "cond": "_control.branch",
     "define_op": "_extension.definition",
+    "distributed": None,
     "einsum": "_ops.einsum",
     "fft": None,
     "function": "_tracing.function",
@@ -221,6 +224,7 @@ _LAZY = {
     "profile": "_diagnosis.profiling",
     "random": None,
     "recompute_grad": "_autodiff.recompute",
+    "register_device": "_devices.custom",
     "save_function": "_saving.writing",
     "scan": "_control.scan",
     "special": None,
@@ -230,12 +234,14 @@ _LAZY = {
 }
 
 if TYPE_CHECKING:
-    from tensorrt_lite import fft, linalg, nn, optim, random, special
+    from tensorrt_lite import distributed, fft, linalg, nn, optim, random, special
     from tensorrt_lite import numpy as numpy
     from tensorrt_lite._autodiff.recompute import recompute_grad
     from tensorrt_lite._control.branch import cond
     from tensorrt_lite._control.scan import scan
     from tensorrt_lite._control.while_loop import while_loop
+    from tensorrt_lite._devices.custom import CustomDevice, register_device
+    from tensorrt_lite._devices.parallel import ParallelDevice
     from tensorrt_lite._diagnosis.numerics import check_numerics
     from tensorrt_lite._diagnosis.profiling import profile, trace_range
     from tensorrt_lite._diagnosis.transfers import transfer_guard
@@ -270,6 +276,10 @@ else:
 __all__ = [
     "CancellationManager",
     "Context",
+    "CustomDevice",
+    "ParallelDevice",
+    "distributed",
+    "register_device",
     "Device",
     "ForwardAccumulator",
     "GradientTape",

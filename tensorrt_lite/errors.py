@@ -7,12 +7,14 @@ import numpy.exceptions
 import numpy.linalg
 
 __all__ = [
+    "AbortedError",
     "ArgumentError",
     "ArgumentTypeError",
     "AxisError",
     "CancelledError",
     "ConfigError",
     "DTypeError",
+    "DeadlineExceededError",
     "DeviceLostError",
     "DeviceNotFoundError",
     "Error",
@@ -190,6 +192,14 @@ class DeviceLostError(Error, RuntimeError):
 
 class CancelledError(Error, RuntimeError):
     """The op was cancelled before it ran."""
+
+
+class DeadlineExceededError(Error, TimeoutError):
+    """A collective, a barrier or a wait for a key has timed out."""
+
+
+class AbortedError(Error, RuntimeError):
+    """Work that several devices or tasks share was called off, by `abort` or by a peer's error."""
 
 
 class PlacementWarning(UserWarning):

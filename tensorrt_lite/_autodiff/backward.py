@@ -19,6 +19,7 @@ from tensorrt_lite._ops.reductions import sum_to_shape
 from tensorrt_lite._runtime.device import Device
 
 _ADD: Any = REGISTRY["add"]
+_DIVIDE: Any = REGISTRY["divide"]
 
 
 def backpropagate(
@@ -132,7 +133,7 @@ def _accumulate(totals: dict[Node, Any], node: Node, gradient: Any, here: Device
         gradient = wrap(_patched(base, gradient))
     value = gradient._value
     if value.data.shape != node.shape or value.data.dtype != node.dtype or value.device is not node.device:
-        gradient = _fit(gradient, node)
+        gradient = _fit(gradient, node, here)
     total = totals.get(node)
     if total is not None:
         gradient = (
@@ -145,11 +146,20 @@ def _patched(base: Tensor, patch: Patch) -> Value:
     return overwrite(patch.op, base, list(map(to_value, patch.operands)), patch.params, [base])
 
 
-def _fit(gradient: Tensor, node: Node) -> Tensor:
-    """Give a gradient the shape, dtype and device of what it is the gradient of."""
+def _fit(gradient: Tensor, node: Node, here: Device | None) -> Tensor:
+    """Give a gradient the shape, dtype and device of what it is the gradient of. Its op ran `here`."""
     if gradient.dtype.kind == "c" and node.dtype.kind != "c":
         gradient = real(gradient)
     if gradient.shape != node.shape:
         gradient = sum_to_shape(gradient, node.shape)
     gradient = cast(gradient, node.dtype, gradient.device)
-    return gradient if gradient.device is node.device else wrap(copy_value(gradient._value, node.device))
+    source: Any = gradient.device
+    if source is node.device:
+        return gradient
+    if here not in (None, node.device):
+        # Each component of a parallel device got a copy of the value, and one that leaves is all of theirs.
+        if source._width > 1:
+            gradient = source._total(gradient)
+        if node.device is not None and node.device._width > 1:
+            gradient = _DIVIDE(gradient, node.device._width, device=gradient.device)
+    return wrap(copy_value(gradient._value, node.device))

@@ -110,7 +110,7 @@ class Batching(Interpreter):
     def _draw(self, inputs: Sequence[Value], device: Device) -> list[Value]:
         """Each member takes the next stretch of the stream, as one draw with a longer shape would."""
         key, draw, positions = inputs
-        starts = iota((self.batch.size, *[1] * len(positions.shape)), device) * positions.data.size
+        starts = iota((self.batch.size, *[1] * len(positions.shape)), device) * (positions.data.size * device._width)
         wholes = [self.whole_of(key), self.whole_of(draw), (self.stacked(positions) + starts)._value]
         return self._by_rule(philox, inputs, wholes, {}, device)
 

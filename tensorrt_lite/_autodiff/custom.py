@@ -71,6 +71,7 @@ CUSTOM_GRADIENT = _CustomGradient(
     kernel=lambda xp, *inputs, results, **_: inputs[: len(results)],
     many_outputs=True,
     is_free=True,
+    is_opaque=True,
 )
 CUSTOM_GRADIENT.has_gradient = True
 

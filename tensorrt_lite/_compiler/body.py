@@ -9,6 +9,7 @@ from tensorrt_lite._compiler.executable import Executable
 from tensorrt_lite._compiler.graph import Graph, Node, Subgraph, Symbol
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device
+from tensorrt_lite.errors import TracingError
 
 Made = TypeVar("Made")
 MAX_DERIVED = 32
@@ -19,6 +20,9 @@ class Body(Subgraph):
     """All of it runs on `device`, wherever its ops were traced, so that a step is one call."""
 
     def __init__(self, graph: Graph, device: Device, extends: "Body | None" = None) -> None:
+        for node in graph.nodes:
+            if node.op.moves_data:
+                raise TracingError(f"{node.op.name} cannot be part of a branch or a loop, which runs on one device.")
         self.graph = _moved(graph, device)
         self.device = device
         self.extends = extends

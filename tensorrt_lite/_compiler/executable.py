@@ -15,7 +15,7 @@ from tensorrt_lite._compiler.simplify import simplify
 from tensorrt_lite._compiler.toolchain import BuildError
 from tensorrt_lite._ops.products import MATMUL
 from tensorrt_lite._runtime import timeline
-from tensorrt_lite._runtime.backend import Array
+from tensorrt_lite._runtime.backend import Array, Proxy
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._runtime.gpu.backend import CuPyBackend
 from tensorrt_lite.errors import PerformanceWarning
@@ -68,7 +68,13 @@ class Executable:
         with timeline.span("compile", "compile", device=str(device), ops=len(graph.nodes)):
             graph, backend = simplify(graph), device._backend
             self._replay = Replay(graph, device)
-            self._compiled = _for_gpu(graph, device, backend) if isinstance(backend, CuPyBackend) else _for_cpu(graph)
+            self._compiled: Compiled | None
+            if isinstance(backend, Proxy):
+                self._compiled = backend.compile(graph)
+            elif isinstance(backend, CuPyBackend):
+                self._compiled = _for_gpu(graph, device, backend)
+            else:
+                self._compiled = _for_cpu(graph)
 
     def __call__(self, inputs: Sequence[Array]) -> Sequence[Array]:
         outputs = None if self._compiled is None else self._compiled(inputs)

@@ -63,7 +63,8 @@ class Node:
     @property
     def overwrites(self) -> bool:
         """Whether it is worth trying to reuse the buffer of the first input."""
-        return isinstance(self.op, overwriting.Overwriting) and self.outputs[0].size >= overwriting.MIN_REUSED_SIZE
+        is_local = isinstance(self.op, overwriting.Overwriting) and not self.device._is_proxy
+        return is_local and self.outputs[0].size >= overwriting.MIN_REUSED_SIZE
 
     @property
     def can_fail(self) -> bool:

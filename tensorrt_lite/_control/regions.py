@@ -13,6 +13,7 @@ from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.gradient_control import STAND_IN, STOP_GRADIENT
 from tensorrt_lite._ops.views import origin_of, prepare_write, write
+from tensorrt_lite._runtime import manager
 from tensorrt_lite._runtime.device import Device, preferred
 from tensorrt_lite._tracing.tracer import Tracer, interpret
 
@@ -106,7 +107,8 @@ class Region:
             constants, effects = list(map(now, self.constants)), list(map(now, self.effects))
             with Override(device=self.device, placement="silent"):
                 results, effects = op(constants, effects)
-            after = {x: at(new, x.device)._value for x, new in zip(self.effects, effects, strict=True)}
+            home = manager.home_of_streams(self.device)
+            after = {x: at(new, x.device or (home if isinstance(x, Cell) else None))._value for x, new in zip(self.effects, effects, strict=True)}
             if cells:
                 interpreter.write(cells, [after[cell] for cell in cells], self._scope)
         for old, handle in self._handles.items():

@@ -144,7 +144,7 @@ def device(name: str | Device | None) -> DeviceScope:
 
 
 def devices() -> list[Device]:
-    """The current context's logical CPUs, then the working GPUs."""
+    """The current context's logical CPUs, then the working GPUs, then the custom and remote devices."""
     return current_scope().settings.devices()
 
 

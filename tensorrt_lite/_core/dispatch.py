@@ -15,7 +15,7 @@ from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._core.value import Value, WeakFloat
 from tensorrt_lite._runtime import manager
 from tensorrt_lite._runtime.backend import quietly
-from tensorrt_lite._runtime.device import Device
+from tensorrt_lite._runtime.device import Device, preferred
 from tensorrt_lite._runtime.gpu.backend import CuPyBackend
 from tensorrt_lite.errors import (
     DeviceNotFoundError,
@@ -37,6 +37,7 @@ COPY = Op(
     batch=BROADCASTS,
     view=lambda layout: layout,
     is_free=True,
+    is_opaque=True,
     examples=[example((2, 3))],
 )
 
@@ -93,7 +94,7 @@ def apply_values(
     if device is None:
         device = scope.device or choose_device(op, values, params, scope)
     for position, value in enumerate(values):
-        if value.device is not device and value.device is not None and op is not COPY:
+        if value.device is not device and value.device is not None and op is not COPY and not op.moves_data:
             check_policy(op, position, value, device, scope)
             if (cell := getattr(operands[position], "_cell", None)) is not None:
                 scope.interpreter.note_copy(cell, device)
@@ -130,10 +131,8 @@ def choose_device(op: Op, values: Sequence[Value], params: Params, scope: Scope)
                 return rule.device
     chosen = None
     for value in values:
-        if (device := value.device) is not None:
-            if device.kind != "cpu":
-                return device
-            chosen = chosen or device
+        if (device := value.device) is not None and device is not chosen:
+            chosen = device if chosen is None else preferred((chosen, device))
     return chosen or scope.settings.device
 
 

@@ -79,7 +79,7 @@ def run_op(op: Op, inputs: Sequence[Value], params: Params, device: Device, scop
         guard.note_op(op, inputs, params, device)
     work = op.work(operands, specs, params)
     for value in inputs:
-        if value.device is not device and (value.device is not None or device.kind != "cpu"):
+        if value.device is not device and (value.device is not None or not device._is_host):
             work = max(work, value.data.size)
     # A queued op holds the data and not the values, so that a write can tell who else needs one of those.
     given = [(value.data, value.device) for value in inputs]
@@ -154,7 +154,12 @@ def _array_of(value: Value) -> Array:
 
 def run_kernel(op: Op, arrays: Sequence[Array], params: Params, device: Device) -> Sequence[Array]:
     backend = device._backend
-    result = backend.run(lambda: op.kernel(backend.xp, *arrays, **params))
+    if not device._is_proxy:
+        result = backend.run(lambda: op.kernel(backend.xp, *arrays, **params))
+    elif op.is_opaque:
+        result = op.kernel(None, *arrays, **params)
+    else:
+        return backend.execute(op, arrays, params)  # type: ignore[attr-defined, no-any-return]
     if op.many_outputs:
         return result  # type: ignore[no-any-return]
     # NumPy answers with a scalar where the result has no axes.
@@ -164,6 +169,8 @@ def run_kernel(op: Op, arrays: Sequence[Array], params: Params, device: Device) 
 def arrive(data: Any, source: Device | None, device: Device, op: Op) -> Array:
     """The array of a finished value's data, on `device`."""
     array = data.array if type(data) is Pending else data
+    if op.moves_data:
+        return array, source
     if source is device or (source is None and op.takes_host_scalars and not array.shape):
         return array
     return transfer(array, source, device)

@@ -80,6 +80,7 @@ class Op:
       batch. Every input has one more axis in front, whose length is 1 if the whole batch shares the input.
     - `view(layout, **params)` tells the compiler that the result is the input seen through other strides.
     - `is_free` says that the kernel returns a view, so its cost does not grow with its size.
+    - `is_opaque` says that the kernel passes its inputs on unread, so it takes the data of any device.
     - `can_fail(*inputs, **params)` says whether the kernel may raise on account of the numbers that it meets.
       With `fails_at_call`, eager code waits for the op, so that the caller can catch that.
 
@@ -88,6 +89,8 @@ class Op:
 
     # Whether the kernel takes a host array with no axes on any device, which spares a GPU the upload.
     takes_host_scalars = False
+    # Whether the kernel is given each input where it lies, as a pair of its array and its device.
+    moves_data = False
 
     def __init__(
         self,
@@ -102,6 +105,7 @@ class Op:
         view: Callable[..., Any] | None = None,
         many_outputs: bool = False,
         is_free: bool = False,
+        is_opaque: bool = False,
         can_fail: Callable[..., bool] | None = None,
         fails_at_call: bool = False,
         examples: Sequence[Example] = (),
@@ -113,6 +117,7 @@ class Op:
         self.view = view
         self.many_outputs = many_outputs
         self.is_free = is_free
+        self.is_opaque = is_opaque
         self.can_fail = can_fail
         self.fails_at_call = fails_at_call
         self.examples = tuple(examples)

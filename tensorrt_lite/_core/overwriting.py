@@ -77,6 +77,7 @@ def overwrite(op: Op, target: Tensor, operands: Sequence[Value], params: Params,
     """`op` on `target` and `operands`. Each of `family`, which includes `target`, is about to get a new value."""
     scope, device = current_scope(), target.device
     is_direct = scope.interpreter.recorders is not None and scope.journal is None and scope.numerics is None
+    is_direct = is_direct and not (device is not None and device._is_proxy)
     if not is_direct or not isinstance(op, Overwriting) or target.size < MIN_REUSED_SIZE or _is_needed_later(target):
         return apply_placed(op, [target._value, *operands], params, device)[0]
     given_up = [handle._value for handle in family if handle is not target and not _is_needed_later(handle)]

@@ -27,12 +27,15 @@ def shown(value: Value) -> HostArray:
     if type(array) is np.ndarray or value.device is None:
         return array  # type: ignore[no-any-return]
     backend = value.device._backend
-    if _is_summarised(value):
+    if _is_summarised(value) and not value.device._is_proxy:
         array = backend.run(_corners, backend.xp, array, np.get_printoptions()["edgeitems"])
     return backend.download(array)
 
 
 def as_text(value: Value, **options: Any) -> str:
+    if value.device is not None and value.device._width > 1:
+        copies = value.device._backend.copies(value.wait())  # type: ignore[attr-defined]
+        return "{" + ", ".join(f"{name}: {np.array2string(x, **options)}" for name, x in copies.items()) + "}"
     return np.array2string(shown(value), threshold=0 if _is_summarised(value) else None, **options)
 
 

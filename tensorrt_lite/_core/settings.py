@@ -13,8 +13,8 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.callsite import warn
 from tensorrt_lite._base.suggest import choices
 from tensorrt_lite._core.op import op_names
-from tensorrt_lite._runtime import manager
-from tensorrt_lite._runtime.device import Device, parse_name
+from tensorrt_lite._runtime import manager, plugins
+from tensorrt_lite._runtime.device import KINDS, Device, DeviceName, parse_name
 from tensorrt_lite.errors import ArgumentTypeError, ConfigError, DeviceNotFoundError, PlacementWarning
 
 POLICIES = ("explicit", "warn", "silent", "silent_for_int32")
@@ -83,7 +83,7 @@ class Settings:
         return f"{origin}: {key}", value
 
     def devices(self) -> list[Device]:
-        return [*map(manager.cpu, range(self.logical_cpus)), *manager.gpus().values()]
+        return [*map(manager.cpu, range(self.logical_cpus)), *manager.gpus().values(), *manager.named.values()]
 
     def resolve(self, name: str | Device, enclosing: Device | None = None) -> Device:
         """Find a device by name. A partial name keeps what it can of the `enclosing` scope's device."""
@@ -91,10 +91,18 @@ class Settings:
             return name
         if isinstance(name, str) and name.strip().lower() == "auto":
             return _best_device()
-        kind, index, is_local = parse_name(name)
-        if is_local:
+        wanted = parse_name(name, plugins.has_kind)
+        kind, index, job, task = wanted
+        # A name such as "cpu:0" is whole, and means this process's device in any scope.
+        inherits = enclosing is not None and job is None and (index is None or task is not None)
+        around = parse_name(enclosing._task if enclosing is not None and inherits else "", plugins.has_kind)
+        if around.job is not None:
+            wanted = wanted._replace(job=around.job, task=around.task if task is None else task)
+        if wanted.job not in (None, "localhost") or kind not in (None, *KINDS):
+            return _named_device(wanted, enclosing) or self._fall_back(name, kind)
+        if not task:
             for near in (enclosing, self._fallback):
-                if near is not None and index is None and kind in (None, near.kind):
+                if near is not None and index is None and kind in (None, near.kind) and not near._task:
                     return near
             if kind is None:
                 return _best_device()
@@ -156,6 +164,18 @@ class Settings:
 
 class _ConfiguredDeviceError(ConfigError, DeviceNotFoundError):
     """A setting names a missing device, which is both kinds of error."""
+
+
+def _named_device(wanted: DeviceName, enclosing: Device | None) -> Device | None:
+    """The custom or remote device that fits: the enclosing scope's, or else a GPU, or else the first."""
+
+    def fits(device: Device) -> bool:
+        own = parse_name(str(device), plugins.has_kind)
+        pairs = zip(wanted, own._replace(job=own.job or "localhost", task=own.task or 0), strict=True)
+        return all(part in (None, has) for part, has in pairs)
+
+    fitting = filter(fits, list(manager.named.values()))
+    return min(fitting, key=lambda device: (device is not enclosing, device.kind != "gpu"), default=None)
 
 
 def _best_device() -> Device:

@@ -173,7 +173,7 @@ class Tensor:
         return int(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
-        if copy is False and self.device.kind != "cpu":
+        if copy is False and not self.device._is_host:
             raise ArgumentError(f"np.asarray(copy=False): a tensor on {self.device} has to be copied.")
         array = self._on_host("np.asarray()", is_deliberate=False, copy=copy is not False)
         return array if dtype is None else np.asarray(array, dtype, copy=False if copy is False else None)
@@ -196,7 +196,8 @@ class Tensor:
         value = self._value
         if isinstance(value.data, Abstract):
             return repr(self)
-        return printing.as_text(value) if self.shape else str(printing.shown(value))
+        is_scalar = not self.shape and (value.device is None or value.device._width == 1)
+        return str(printing.shown(value)) if is_scalar else printing.as_text(value)
 
     def __format__(self, spec: str) -> str:
         value = self._value

@@ -94,8 +94,8 @@ class _Events:
             length = (piece.end - piece.start) / 1000
             yield self._event("X", piece.category, piece.name, piece.start, track, dur=length, args=piece.details)
 
-    def of(self, records: Sequence[Span | OpRun | Sample], overflow: str | None) -> Iterator[Event]:
-        yield self._event("M", "__metadata", "process_name", 0, None, args={"name": "tensorrt_lite"})
+    def of(self, records: Sequence[Span | OpRun | Sample], overflow: str | None, name: str) -> Iterator[Event]:
+        yield self._event("M", "__metadata", "process_name", 0, None, args={"name": name})
         for record in records:
             if isinstance(record, OpRun):
                 yield from self._of_op(record)
@@ -112,9 +112,27 @@ class _Events:
             yield self._event("i", "profile", overflow, last, None, s="g")
 
 
-def write(file: TextIO, records: Sequence[Span | OpRun | Sample], origin: int, overflow: str | None) -> None:
-    """Times count from `origin`. `overflow` is the notice that records are missing, if any are."""
+def events(records: Sequence[Span | OpRun | Sample], origin: int, overflow: str | None, name: str) -> list[Event]:
+    """The events of the process `name`. Times count from `origin`."""
+    return list(_Events(origin).of(records, overflow, name))
+
+
+def _side_by_side(processes: Sequence[list[Event]]) -> Iterator[Event]:
+    """Processes of different hosts may have the same numbers, so each gets a range after those before it."""
+    taken = last_id = 0
+    for own in processes:
+        shift, first_id = taken and taken + 1 - own[0]["pid"], last_id
+        for event in own:
+            moved = event | {"pid": event["pid"] + shift, "tid": event["tid"] and event["tid"] + shift}
+            if "id" in event:
+                moved["id"] += first_id
+            taken, last_id = max(taken, moved["pid"], moved["tid"]), max(last_id, moved.get("id", 0))
+            yield moved
+
+
+def write(file: TextIO, processes: Sequence[list[Event]], overflow: str | None) -> None:
+    """`overflow` is the notice that records are missing, if any are."""
     file.write(f'{{"otherData": {json.dumps({"version": VERSION, "overflow": overflow})}, "traceEvents": [')
-    for number, event in enumerate(_Events(origin).of(records, overflow)):
+    for number, event in enumerate(_side_by_side(processes)):
         file.write((",\n" if number else "\n") + json.dumps(event))
     file.write("\n]}\n")

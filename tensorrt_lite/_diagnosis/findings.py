@@ -11,7 +11,7 @@ from tensorrt_lite._core.eager import run_kernel
 from tensorrt_lite._core.op import REGISTRY, Op, Params
 from tensorrt_lite._ops.creation import FULL
 from tensorrt_lite._ops.families import Elementwise, Reduction
-from tensorrt_lite._runtime.backend import Array, HostArray, quietly
+from tensorrt_lite._runtime.backend import Array, HostArray, Proxy, quietly
 from tensorrt_lite._runtime.device import Device
 
 MAX_INPUTS_SHOWN = 8
@@ -23,12 +23,18 @@ Placed = tuple[Array, Device | None]
 def is_finite(array: Array, device: Device) -> bool:
     if not dtypes.is_differentiable(array.dtype) or not array.size:
         return True
+    if isinstance(device._backend, Proxy):
+        return all(np.isfinite(copy).all() for copy in device._backend.copies(array).values())
     (finite,) = run_kernel(REGISTRY["isfinite"], [array], {}, device)
     return bool(device._backend.download(device._backend.run(finite.all)))
 
 
-def _on_host(array: Array, device: Device | None) -> HostArray:
-    return array if device is None or type(array) is np.ndarray else device._backend.download(array)
+def _on_host(array: Array, device: Device | None) -> list[HostArray]:
+    """The numbers of each component."""
+    if device is None or type(array) is np.ndarray:
+        return [array]
+    backend = device._backend
+    return list(backend.copies(array).values()) if isinstance(backend, Proxy) else [backend.download(array)]
 
 
 def _reach(op: Op, params: Params, flags: Sequence[HostArray], shape: tuple[int, ...]) -> HostArray:
@@ -88,4 +94,8 @@ def _examine(
 def finding(op: Op, params: Params, inputs: Sequence[Placed], outputs: Sequence[Placed], site: CallSite) -> str | None:
     """The message for the first element of `outputs` that `op` made non-finite, if there is one."""
     given, results = ([_on_host(*placed) for placed in group] for group in (inputs, outputs))
-    return quietly().run(_examine, op, params, given, results, site)
+    for rank in range(len(results[0])):
+        own = ([copies[rank % len(copies)] for copies in group] for group in (given, results))
+        if (message := quietly().run(_examine, op, params, *own, site)) is not None:
+            return message
+    return None

@@ -158,9 +158,14 @@ class _Stepwise:
         return outputs
 
 
+def _is_local_graph(param: Any) -> bool:
+    """A branch or a loop on a proxy runs elsewhere, and is checked as one op."""
+    return isinstance(param, Subgraph) and not param.device._is_proxy
+
+
 def _stepwise_params(op: Op, params: Params, checker: _Checker, made: dict[Any, _Stepwise]) -> Params | None:
     """The params with which `op` runs its graphs op by op, if it has any."""
-    holders = {name: x for name, x in params.items() if op is CALL or isinstance(x, Subgraph)}
+    holders = {name: x for name, x in params.items() if op is CALL or _is_local_graph(x)}
     for holder in holders.values():
         if holder not in made:
             made[holder] = _Stepwise(holder.graph, holder.device, checker, made)

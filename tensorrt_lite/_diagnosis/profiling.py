@@ -1,5 +1,6 @@
 """`profile` and `trace_range`."""
 
+import contextlib
 import functools
 import inspect
 import os
@@ -8,24 +9,15 @@ from time import perf_counter_ns
 from typing import Any, Self, TypeVar, final
 
 from tensorrt_lite._base.callsite import call_site
-from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.tracebacks import entry_point, entry_points
 from tensorrt_lite._diagnosis import chrome_trace
-from tensorrt_lite._diagnosis.recorder import OpRun, Recorder, read_gpu_times
-from tensorrt_lite._diagnosis.table import Row, format_table, rows_of
+from tensorrt_lite._diagnosis.capture import Capture, Captured
+from tensorrt_lite._diagnosis.table import Row, format_table
 from tensorrt_lite._runtime import manager, timeline
-from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, StateError
-
-# A record is an op, a span or a sample of memory.
-MAX_RECORDS = 200_000
+from tensorrt_lite._runtime.backend import Proxy
+from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DeviceLostError, StateError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_lock = new_lock()
-
-
-def _switch_to(recorder: Recorder | None) -> None:
-    timeline.current = recorder
-    manager.follow_profile()
 
 
 @entry_points
@@ -55,9 +47,8 @@ class Profile:
         return format_table(self._rows) + ("" if self._overflow is None else f"\n{self._overflow}")
 
     def __enter__(self) -> Self:
-        with _lock:
-            if timeline.current is not None:
-                raise StateError("A profile is already running, and covers every thread. Mark parts with trace_range.")
+        self._capture = Capture()
+        try:
             try:
                 self._file = open(self._path, "w", encoding="utf-8")
             except (OSError, ValueError) as error:
@@ -65,44 +56,39 @@ class Profile:
                     f"profile: cannot write to {self._path!r} ({error}). Give a file in a folder that exists."
                 ) from None
             self._rows, self._process = None, os.getpid()
-            recorder = Recorder(MAX_RECORDS)
-            for device in manager.devices_in_use():
-                recorder.sample(device)
-            _switch_to(recorder)
+            backends = [device._backend for device in list(manager.named.values())]
+            self._workers = [x.begin_profile(self._capture.start) for x in backends if isinstance(x, Proxy)]
+        except BaseException:
+            self._capture.stop()
+            raise
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if os.getpid() != self._process:
             return
-        recorder = timeline.current
         try:
             # After Ctrl-C, nobody wants to wait.
             if kind is None or issubclass(kind, Exception):
                 manager.drain()
+                if any(self._workers):
+                    with contextlib.suppress(DeviceLostError):
+                        manager.wait_for_streams()
         finally:
-            _switch_to(None)
+            self._capture.stop()
             with self._file:
-                self._finish(recorder)
+                self._finish()
         print(self)
 
-    def _finish(self, recorder: Recorder) -> None:
-        for device in manager.devices_in_use():
-            recorder.sample(device)
-        records = list(recorder.records)
-        if recorder.has_overflowed:
-            self._overflow = f"The profile is incomplete: it stopped at {recorder.limit:,} records. Profile less."
-        else:
-            self._overflow = None
-        runs = [record for record in records if isinstance(record, OpRun)]
-        try:
-            read_gpu_times(runs)
-        finally:
-            self._rows = rows_of(runs)
-            chrome_trace.write(self._file, records, recorder.start, self._overflow)
+    def _finish(self) -> None:
+        of_workers = [end() for end in self._workers if end is not None]
+        parts: list[Captured] = [self._capture.read("", self._capture.start), *filter(None, of_workers)]
+        self._overflow = "\n".join(part.overflow for part in parts if part.overflow) or None
+        self._rows = sorted((row for part in parts for row in part.rows), key=lambda row: -row.total)
+        chrome_trace.write(self._file, [part.events for part in parts], self._overflow)
 
 
 def profile(path: str | os.PathLike[str]) -> Profile:
-    """A `with` block that records what every thread and device does, as a Chrome trace that Perfetto opens.
+    """A `with` block that records what every thread, device and worker does, as a Chrome trace that Perfetto opens.
 
     Leaving it waits for queued work, writes the file, and prints the costliest ops with their source lines.
     """

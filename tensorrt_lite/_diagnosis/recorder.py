@@ -91,6 +91,8 @@ class Recorder(Timeline):
         return timed_compute
 
     def sample(self, device: Device) -> None:
+        if device._is_proxy:
+            return
         with contextlib.suppress(DeviceLostError):
             in_use = device._backend.bytes_in_use()
             self._sampled_at[device] = now = perf_counter_ns()

@@ -25,7 +25,7 @@ from tensorrt_lite._ops.logic import cast
 from tensorrt_lite._ops.shaping import batch_size, stack
 from tensorrt_lite._runtime import manager
 from tensorrt_lite._runtime.backend import Array
-from tensorrt_lite._runtime.device import Device
+from tensorrt_lite._runtime.device import KINDS, Device
 from tensorrt_lite.errors import ArgumentError, NoGradientError, PlacementError
 
 
@@ -89,7 +89,7 @@ class UserOp(Op):
         """Place it like any op, but on the kind of device that it has a kernel for."""
         scope = current_scope()
         device = scope.device or choose_device(self, values, params, scope)
-        if device.kind not in self.by_kind:
+        if device.kind in KINDS and device.kind not in self.by_kind:
             device = self._other_device()
         return list(map(wrap, apply_values(self, operands, values, params, device)))
 

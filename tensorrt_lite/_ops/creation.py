@@ -114,7 +114,7 @@ def _share(obj: TensorLike, dtype: dtypes.DType | None, target: Device | None) -
     if type(obj) is Tensor or isinstance(obj, np.ndarray) or is_cupy_array(obj):
         value = to_value(obj, share=True)
         home = value.device or target or current_scope().settings.device
-        is_in_place = target in (None, home) and (value.device is not None or home.kind == "cpu")
+        is_in_place = target in (None, home) and (value.device is not None or home._is_host)
         if is_in_place and value.dtype == obj.dtype and (dtype is None or dtype == obj.dtype):
             return obj if type(obj) is Tensor else as_array(wrap(copy_value(value, home)))
     raise ArgumentError(

@@ -12,6 +12,7 @@ STOP_GRADIENT = Op(
     batch=BROADCASTS,
     view=lambda layout: layout,
     is_free=True,
+    is_opaque=True,
     examples=[example((2, 3))],
 )
 
@@ -25,6 +26,7 @@ STAND_IN: Op = Op(
     jvp=[None, lambda t: t],
     batch=lambda *inputs: apply(STAND_IN, *spread_all(*inputs)),
     is_free=True,
+    is_opaque=True,
     examples=[example((2, 3), (2, 3))],
 )
 
@@ -38,5 +40,6 @@ BARRIER = Op(
     batch=BROADCASTS,
     view=lambda layout: layout,
     is_free=True,
+    is_opaque=True,
     examples=[example((2, 3))],
 )

@@ -27,7 +27,7 @@ def count_nonzero(x: TensorLike, /, *, axis: Axes = None, keepdims: bool = False
 
 
 def _nonzero(name: str, x: Tensor) -> tuple[Tensor, ...]:
-    if x.device is None or x.device.kind == "cpu" or not x.size:
+    if x.device is None or x.device._is_host or not x.size:
         return tuple(asarray(places, device=home_of(x)) for places in np.nonzero(numbers_of(x, name)))
     # Only the count leaves the device. The k-th hit is where the running count first exceeds k.
     running = cumulative_sum(flattened(cast(x, dtypes.bool_)))

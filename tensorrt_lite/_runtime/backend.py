@@ -2,7 +2,7 @@
 
 import contextvars
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, TypeAlias, final
 
@@ -100,6 +100,32 @@ class NumPyBackend(Backend):
 
     def is_idle(self) -> bool:
         return True
+
+
+class Proxy(Backend):
+    """A backend whose data are stand-ins with a shape and a dtype. It is handed ops, and not their kernels."""
+
+    @abstractmethod
+    def execute(self, op: Any, arrays: Sequence[Array], params: dict[str, Any]) -> Sequence[Array]:
+        """Each of `arrays` is this backend's, or a NumPy array with no axes."""
+
+    def compile(self, graph: Any) -> Callable[[Sequence[Array]], Sequence[Array]] | None:
+        """What runs a whole graph, or None to be handed its ops one by one."""
+        return None
+
+    def copies(self, array: Array) -> dict[str, HostArray]:
+        """The numbers of each component by its device's name. Most devices have one, with no name."""
+        return {"": self.download(array)}
+
+    def begin_profile(self, origin: int) -> Callable[[], Any] | None:
+        """Have the process behind this device record too. The function that is returned ends that."""
+        return None
+
+    def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        return function(*args)
+
+    def bytes_in_use(self) -> int:
+        return self.memory_stats()["bytes_in_use"]
 
 
 def special_functions(xp: ModuleType) -> Any:

@@ -1,4 +1,4 @@
-"""Checks that a GPU makes of indices while the host runs ahead.
+"""Checks that a GPU makes of indices, or a remote worker of its ops, while the host runs ahead.
 
 A kernel leaves a refused number in a flag and carries on harmlessly. Its results, and all that is computed
 from them, are in doubt until the flag has reached the host. So a bad index fails the same tensors as on the
@@ -112,11 +112,20 @@ def count_begun() -> int:
 
 def raise_begun() -> None:
     """Wait for the checks of the running kernel, and raise the first that has failed."""
-    begun, _begun.checks = _begun.checks, []
-    for check in begun:
+    for check in hand_over():
         assert check._read is not None
         if (error := check.error_among(check._read())) is not None:
             raise explain(error, *check.origin) if check.origin else error
+
+
+def hand_over() -> list[Check]:
+    """Give up this thread's checks, for the thread that it works for to `take_over`."""
+    begun, _begun.checks = _begun.checks, []
+    return begun
+
+
+def take_over(begun: Sequence[Check]) -> None:
+    _begun.checks.extend(begun)
 
 
 def discard() -> None:

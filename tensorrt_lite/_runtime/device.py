@@ -1,34 +1,40 @@
 """Devices and their names."""
 
 import re
-from collections.abc import Iterable, Sized
-from typing import Any, NamedTuple, final
+from collections.abc import Callable, Iterable, Sized
+from typing import Any, NamedTuple
 
 from tensorrt_lite._runtime import timeline
-from tensorrt_lite._runtime.backend import Array, Backend
+from tensorrt_lite._runtime.backend import Array, Backend, Proxy
 from tensorrt_lite._runtime.executor import Executor
 from tensorrt_lite.errors import ArgumentTypeError, DeviceNotFoundError
 
 
-@final
 class Device:
     """A place where ops run. Each exists once in a process, so devices compare by identity."""
 
-    __slots__ = ("_backend", "_backlog", "_executor", "index", "kind")
+    __slots__ = ("__weakref__", "_backend", "_backlog", "_executor", "_is_host", "_is_proxy", "_task", "index", "kind")
 
-    def __init__(self, kind: str, index: int, backend: Backend) -> None:
+    # How many values a tensor here holds side by side.
+    _width = 1
+
+    def __init__(self, kind: str, index: int, backend: Backend, task: str = "") -> None:
         self.kind = kind
         self.index = index
         self._backend = backend
+        self._task = task
+        self._is_proxy = isinstance(backend, Proxy)
+        self._is_host = kind == "cpu" and not self._is_proxy
         self._executor = Executor(str(self))
-        self.follow_profile()
+        self._follow_profile()
 
-    def follow_profile(self) -> None:
-        """Shortcuts pass by a device with a backlog. Under a profile it seems to have one, in every thread."""
-        self._backlog: Sized = self._executor.backlog if timeline.current is None else ("a profile",)
+    def _follow_profile(self) -> None:
+        """Shortcuts pass by a device with a backlog. A proxy seems to have one, as do all under a profile."""
+        is_plain = timeline.current is None and not self._is_proxy
+        self._backlog: Sized = self._executor.backlog if is_plain else ("no shortcuts",)
 
     def __str__(self) -> str:
-        return f"{self.kind}:{self.index}"
+        return f"{self._task}/device:{self.kind}:{self.index}" if self._task else f"{self.kind}:{self.index}"
 
     def __repr__(self) -> str:
         return f"<Device {self}>"
@@ -41,8 +47,8 @@ class Device:
 
 
 def preferred(devices: Iterable[Device]) -> Device | None:
-    """An accelerator wins over the host, and then the first."""
-    return min(devices, key=lambda device: device.kind == "cpu", default=None)
+    """A parallel device wins over the others, those over the host, and then the first."""
+    return min(devices, key=lambda device: (device._width == 1, device._is_host), default=None)
 
 
 def transfer(array: Array, source: Device | None, destination: Device) -> Array:
@@ -50,7 +56,7 @@ def transfer(array: Array, source: Device | None, destination: Device) -> Array:
     if source is destination:
         return array
     # Host data is on a CPU already, and a download has a span of its own.
-    if timeline.current is None or (destination.kind == "cpu" and (source is None or source.kind != "cpu")):
+    if timeline.current is None or (destination._is_host and (source is None or not source._is_host)):
         return _bring(array, source, destination)
     with timeline.span("copy", f"copy {source or 'host'} to {destination}", bytes=array.nbytes):
         return _bring(array, source, destination)
@@ -65,16 +71,16 @@ class DeviceName(NamedTuple):
 
     kind: str | None
     number: int | None
-    is_local: bool
+    job: str | None
+    task: int | None
 
 
-_KINDS = {"cpu": "cpu", "gpu": "gpu", "cuda": "gpu"}
-_LOCAL_TASK = {"job": "localhost", "replica": "0", "task": "0"}
-_TASK_FIELD = re.compile(r"(job):([a-z_]\w*)|(replica|task):([0-9]+)")
-_DEVICE_FIELD = re.compile(r"(?:(?:physical_)?device:)?([a-z]+)(?::([0-9]{1,9}|\*))?")
+KINDS = {"cpu": "cpu", "gpu": "gpu", "cuda": "gpu"}
+_TASK_FIELD = re.compile(r"(job):([a-z_]\w*)|(replica|task):([0-9]{1,9})")
+_DEVICE_FIELD = re.compile(r"(?:(?:physical_)?device:)?([a-z][a-z0-9_]*)(?::([0-9]{1,9}|\*))?")
 
 
-def parse_name(name: str) -> DeviceName:
+def parse_name(name: str, is_kind: Callable[[str], bool]) -> DeviceName:
     """Read `gpu`, `cuda:0`, `/CPU:1`, `/job:localhost/replica:0/task:0/device:GPU:0` and the like."""
     if not isinstance(name, str):
         raise ArgumentTypeError(f"A device is given by a name such as 'cpu:0' or 'gpu:1', got {name!r}.")
@@ -83,12 +89,15 @@ def parse_name(name: str) -> DeviceName:
     for field in filter(None, name.strip().lower().split("/")):
         if (match := _TASK_FIELD.fullmatch(field)) and (match[1] or match[3]) not in task:
             task[match[1] or match[3]] = match[2] or match[4]
-        elif (match := _DEVICE_FIELD.fullmatch(field)) and match[1] in _KINDS and kind is None:
-            kind = _KINDS[match[1]]
+        elif (match := _DEVICE_FIELD.fullmatch(field)) and kind is None and (match[1] in KINDS or is_kind(match[1])):
+            kind = KINDS.get(match[1], match[1])
             index = None if match[2] in (None, "*") else int(match[2])
         else:
             raise DeviceNotFoundError(
                 f"{name!r} is not a device name: cannot read {field!r}. "
                 "Names look like 'cpu', 'cpu:1', 'gpu:0', 'cuda:0' or '/device:GPU:0'."
             )
-    return DeviceName(kind, index, task.items() <= _LOCAL_TASK.items())
+    if int(task.get("replica", 0)):
+        # No job has a second replica, so this names no device.
+        return DeviceName(kind, index, "", None)
+    return DeviceName(kind, index, task.get("job"), int(task["task"]) if "task" in task else None)

@@ -15,7 +15,7 @@ _CPU, _CUDA, _CUDA_PINNED, _CUDA_MANAGED = 1, 2, 3, 13
 
 
 def code_of(device: Device) -> tuple[int, int]:
-    return (_CUDA, device.index) if device.kind == "gpu" else (_CPU, 0)
+    return (_CUDA, device.index) if isinstance(device._backend, CuPyBackend) else (_CPU, 0)
 
 
 def export(
@@ -30,6 +30,10 @@ def export(
     there = here if wanted is None else (int(wanted[0]), wanted[1])
     if there not in (here, (_CPU, 0)):
         raise BufferError(f"DLPack: a tensor on {device} goes to that device or to the CPU, not to {there}.")
+    if device._is_proxy:
+        if copy is False:
+            raise BufferError(f"DLPack(copy=False): a tensor on {device} can only be exported as a copy.")
+        return backend.download(array).__dlpack__(max_version=max_version)
     # PyTorch aborts on a negative stride, and before version 1 the protocol cannot say "read-only".
     is_unprotected = here[0] == _CPU and (max_version is None or max_version[0] < 1)
     must_copy = there != here or min(array.strides, default=0) < 0 or is_unprotected
@@ -54,7 +58,7 @@ def take_in(producer: Any, target: Device | None, copy: bool | None) -> tuple[Ar
     kind, index = producer.__dlpack_device__()
     if kind in (_CPU, _CUDA_PINNED):
         host = np.from_dlpack(producer)
-        if target is not None and target.kind == "cpu":
+        if target is not None and target._is_host:
             return host.copy() if copy else host, target
         # An upload is queued, so it must not read memory that its owner is free to change.
         return host.copy() if copy or target is not None else host, manager.cpu(0)

@@ -156,6 +156,7 @@ class Executor:
         self._name = name
         # Holds the running task too, so an empty backlog means that the device is free.
         self.backlog: deque[Task] = deque()
+        self._is_retired = False
         self.reset()
 
     def reset(self) -> None:
@@ -175,6 +176,11 @@ class Executor:
                     thread = _ExecutorThread(target=self._serve, name=f"executor {self._name}", daemon=True)
                     thread.start()
                     self._thread = thread
+
+    def retire(self) -> None:
+        """End the thread, since nothing more can be queued. The garbage collector may call this anywhere."""
+        self._is_retired = True
+        self._doorbell.put(None)
 
     def submit(self, task: Task, max_in_flight: int) -> None:
         """Queue `task`, first waiting for room."""
@@ -222,7 +228,7 @@ class Executor:
             # After a Ctrl-C inside `start`, nobody knows whether this thread runs, and another takes its place.
             if self._thread is not threading.current_thread():
                 return
-        while True:
+        while not self._is_retired:
             while self._run_next():
                 pass
             self._doorbell.get()

@@ -58,17 +58,21 @@ def explain(error: BaseException, name: str, site: CallSite) -> Error:
     """Word a kernel's exception as an error of ours that names the op and the user's line."""
     if getattr(error, "names_its_line", False) and isinstance(error, Error):
         return error
-    where = f"\n{site.sentence()}"
-    result: Error
-    if isinstance(error, Error):
-        result = type(error)(f"{error}{where}")
-    elif isinstance(error, MemoryError):
-        result = OutOfMemoryError(f"{name}: {error}. Free some tensors or use smaller ones.{where}")
-    else:
-        result = KernelError(f"{name}: the kernel raised {type(error).__name__}: {error}{where}")
-        # The frames of a traceback would keep the op's arrays alive.
-        result.__cause__ = error.with_traceback(None)
+    worded = as_ours(error, name)
+    result = type(worded)(f"{worded}\n{site.sentence()}")
+    result.__cause__ = worded.__cause__ if isinstance(worded, KernelError) else None
     result.__dict__["names_its_line"] = True
+    return result
+
+
+def as_ours(error: BaseException, name: str) -> Error:
+    if isinstance(error, Error):
+        return error
+    if isinstance(error, MemoryError):
+        return OutOfMemoryError(f"{name}: {error}. Free some tensors or use smaller ones.")
+    result = KernelError(f"{name}: the kernel raised {type(error).__name__}: {error}")
+    # The frames of a traceback would keep the op's arrays alive.
+    result.__cause__ = error.with_traceback(None)
     return result
 
 
@@ -91,6 +95,13 @@ def report_unseen(*_: Any) -> None:
                 f"{failure.kind.__name__}: {failure.message}",
                 file=sys.stderr,
             )
+
+
+def dismiss(kinds: tuple[type[BaseException], ...]) -> None:
+    """Take the unseen errors of these kinds as dealt with."""
+    for failure in list(_unseen):
+        if issubclass(failure.kind, kinds):
+            failure.error()
 
 
 def forget_unseen() -> None:

@@ -1,10 +1,12 @@
 """The devices of this process: finding them, and seeing their queues through exit and fork."""
 
 import atexit
+import contextlib
 import importlib
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -30,8 +32,12 @@ _lock = new_lock()
 _cpus: dict[int, Device] = {}
 _gpu_search: GpuSearch | None = None
 _warned_of_fault = False
+# The custom and remote devices that can be asked for by name, and all proxies that still exist.
+named: dict[str, Device] = {}
+_proxies: "weakref.WeakKeyDictionary[Device, None]" = weakref.WeakKeyDictionary()
 # The executors that each thread has paused for its fork.
 _paused: dict[int, list[Executor]] = {}
+_closers: list[Callable[[], None]] = []
 
 
 def cpu(index: int) -> Device:
@@ -95,13 +101,30 @@ def _search() -> GpuSearch:
 
 
 def devices_in_use() -> list[Device]:
-    return [*_cpus.values(), *(_gpu_search.devices.values() if _gpu_search else ())]
+    local = [*_cpus.values(), *(_gpu_search.devices.values() if _gpu_search else ())]
+    return local + [device for held in _proxies.keyrefs() if (device := held()) is not None]
+
+
+def adopt(device: Device) -> None:
+    """See a proxy's queue through waits, exit and fork, and end its thread when it is no longer used."""
+    _proxies[device] = None
+    weakref.finalize(device, device._executor.retire).atexit = False
+
+
+def home_of_streams(device: Device) -> Device:
+    """Where a generator keeps its state after a draw on `device`. It must outlive a worker that is lost."""
+    return cpu(0) if device._is_proxy else device
+
+
+def close_at_exit(close: Callable[[], None]) -> None:
+    """Have `close` called once the queues are empty, by this process and not by its forked children."""
+    _closers.append(close)
 
 
 def follow_profile() -> None:
     with _lock:
         for device in devices_in_use():
-            device.follow_profile()
+            device._follow_profile()
 
 
 def nvtx() -> Any:
@@ -159,6 +182,9 @@ def _at_exit() -> None:
         # A kernel that is still running would crash in the libraries that are about to be unloaded.
         drain()
         failures.report_unseen()
+        with contextlib.ExitStack() as closing:
+            for close in _closers:
+                closing.callback(close)
 
 
 def _before_fork() -> None:
@@ -176,10 +202,11 @@ def _after_fork_in_parent() -> None:
 
 def _after_fork_in_child() -> None:
     _paused.clear()
+    _closers.clear()
     failures.forget_unseen()
     timeline.current = None
     for device in devices_in_use():
-        device.follow_profile()
+        device._follow_profile()
         device._executor.reset()
 
 

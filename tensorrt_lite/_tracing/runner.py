@@ -41,6 +41,7 @@ CALL = _Call(
     infer=lambda *inputs, stage: stage.graph.outputs,
     kernel=lambda xp, *inputs, stage: stage.executable(inputs),
     many_outputs=True,
+    is_opaque=True,
 )
 
 
@@ -90,6 +91,9 @@ class _Stage:
             with Override(interpreter=scope.interpreter.parent):
                 return list(self._alone.call(values, current_scope()))
         if self.executable is None:
+            if self.graph.nodes[0].op.moves_data:
+                with Override(interpreter=EAGER):
+                    return interpret(self.graph, values)
             with self._lock:
                 self.executable = self.executable or Executable(self.graph, self.device)
         return EAGER.apply(CALL, values, {"stage": self}, self.device, scope)
@@ -132,16 +136,21 @@ def _has_only_tapes_and_batches(interpreter: Interpreter) -> bool:
 def _cut_into_stages(graph: Graph) -> list[_Stage]:
     """Group nodes by device and by how many times the data has changed devices on its way to them."""
     levels: dict[Symbol, int] = {}
-    groups: dict[tuple[int, Device], list[Node]] = {}
+    groups: dict[tuple[int, Device, Node | None], list[Node]] = {}
+    # An op that moves data between devices itself is a stage of its own.
+    moved: set[Symbol] = set()
     for node in graph.nodes:
-        level = max((levels[x] + (x.device is not node.device) for x in node.inputs if x in levels), default=0)
+        is_alone = node.op.moves_data
+        earlier = [x for x in node.inputs if x in levels]
+        level = max((levels[x] + (is_alone or x in moved or x.device is not node.device) for x in earlier), default=0)
         levels.update(dict.fromkeys(node.outputs, level))
-        groups.setdefault((level, node.device), []).append(node)
+        moved.update(node.outputs if is_alone else ())
+        groups.setdefault((level, node.device, node if is_alone else None), []).append(node)
     if len(groups) == 1 and graph.outputs:
         return [_Stage(graph, graph.nodes[0].device)]
     stages: list[_Stage] = []
     needed = set(graph.outputs)
-    for (_, device), nodes in sorted(groups.items(), key=lambda item: item[0][0], reverse=True):
+    for (_, device, _), nodes in sorted(groups.items(), key=lambda item: item[0][0], reverse=True):
         made = dict.fromkeys(output for node in nodes for output in node.outputs)
         inputs = dict.fromkeys(x for node in nodes for x in node.inputs if x not in made and x.constant is None)
         # A stage that only checks indices still needs an output to fail.

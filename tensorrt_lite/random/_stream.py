@@ -19,6 +19,7 @@ from tensorrt_lite._ops.creation import DeviceLike, asarray, iota
 from tensorrt_lite._ops.logic import cast
 from tensorrt_lite._ops.philox import philox
 from tensorrt_lite._ops.variable import commit, new_cell
+from tensorrt_lite._runtime import manager
 from tensorrt_lite.errors import ArgumentError
 
 Seed: TypeAlias = "int | Sequence[int] | np.random.SeedSequence | None"
@@ -83,9 +84,16 @@ class Stream(Stateful):
 
     def _bits(self, shape: Shape, device: DeviceLike) -> Tensor:
         positions = iota(shape, resolve_device(device))
-        with Locked([self._state]), Override(device=positions.device):
-            state = wrap(copy_value(current_scope().interpreter.read(self._state), positions.device))
+        device = positions.device
+        home = manager.home_of_streams(device)
+        with Locked([self._state]), Override(device=home):
+            state = wrap(copy_value(current_scope().interpreter.read(self._state), home))
             commit([self._state], [state + cast(iota((2,), None), dtypes.uint64)])
+        with Override(device=device):
+            state = state if home is device else wrap(copy_value(state._value, device))
+            if device._width > 1:
+                # Together the components draw what one device would for their values stacked.
+                positions = positions + device.device_ids * positions.size  # type: ignore[attr-defined]
             return philox(state[0], state[1], positions)
 
     def _levels(self, shape: Shape, device: DeviceLike) -> Tensor:

@@ -179,7 +179,7 @@ INV = Op(
 
 
 def _device_kind(a: Tensor) -> str:
-    return "cpu" if (home_of(a) or current_scope().settings.device).kind == "cpu" else "gpu"
+    return "gpu" if (home_of(a) or current_scope().settings.device).kind == "gpu" else "cpu"
 
 
 def _is_large(a: Tensor) -> bool:

@@ -1,0 +1,1 @@
+"""Devices that are built on others: custom, parallel and remote ones, and the collectives between them."""

@@ -1,0 +1,87 @@
+"""Taking a graph that was traced for a proxy to a device that can run it."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from weakref import WeakKeyDictionary
+
+from tensorrt_lite._compiler.body import Body
+from tensorrt_lite._compiler.graph import Graph, Node, Symbol, bodies_in
+from tensorrt_lite._compiler.simplify import simplify
+from tensorrt_lite._core.op import Params
+from tensorrt_lite._devices.collectives import Collective
+from tensorrt_lite._devices.meeting import MemberOp
+from tensorrt_lite._runtime import manager
+from tensorrt_lite._runtime.backend import Array, Proxy
+from tensorrt_lite._runtime.device import Device
+
+# A whole graph as one op.
+RUN = MemberOp(
+    "fused call",
+    inputs="*inputs",
+    infer=lambda *inputs, body: body.graph.outputs,
+    kernel=lambda xp, *inputs, body: body.run(inputs),
+    many_outputs=True,
+    can_fail=lambda *inputs, body: True,
+)
+
+_moved: "WeakKeyDictionary[Body, dict[Device, Body]]" = WeakKeyDictionary()
+
+
+def as_one_op(graph: Graph, backend: Proxy) -> Callable[[Sequence[Array]], Sequence[Array]]:
+    params = {"body": Body(graph, manager.cpu(0))}
+    return lambda inputs: backend.execute(RUN, inputs, params)
+
+
+def moved_params(params: Params, device: Device) -> Params:
+    """With each graph among them made ready, once, to run on `device`."""
+    if not bodies_in(params):
+        return params
+    return {key: moved_body(x, device) if isinstance(x, Body) else x for key, x in params.items()}
+
+
+def moved_body(body: Body, device: Device) -> Body:
+    known = _moved.setdefault(body, {})
+    if device not in known:
+        graph = simplify(body.graph)
+        nodes = [dataclasses.replace(node, params=moved_params(node.params, device)) for node in graph.nodes]
+        known[device] = Body(_cut_at_collectives(Graph(graph.inputs, nodes, graph.outputs), body.device), device)
+    return known[device]
+
+
+def _meets(node: Node) -> bool:
+    inner = (x for body in bodies_in(node.params) for x in body.graph.nodes)
+    return isinstance(node.op, Collective) or any(map(_meets, inner))
+
+
+def _cut_at_collectives(graph: Graph, device: Device) -> Graph:
+    """Compile what lies between collectives apart from them.
+
+    A compiler may reorder its graph, and runs it a second time to find a bad value. Components would then fall out
+    of step. Each op goes as late as it can, where it fuses with its readers.
+    """
+    meetings = [node for node in graph.nodes if _meets(node)]
+    if not meetings:
+        return graph
+    # Odd turns are the collectives', in their order.
+    turns = {node: 2 * number + 1 for number, node in enumerate(meetings)}
+    last = 2 * len(meetings)
+    first_read: dict[Symbol, int] = {}
+    last_read = dict.fromkeys(graph.outputs, last + 1)
+    groups: dict[int, list[Node]] = {}
+    for node in reversed(graph.nodes):
+        turn = turns.get(node) or min(first_read.get(x, last) for x in node.outputs) // 2 * 2
+        groups.setdefault(turn, []).append(node)
+        for x in node.inputs:
+            first_read[x], last_read[x] = min(first_read.get(x, last), turn), max(last_read.get(x, 0), turn)
+    nodes = []
+    for turn, group in sorted(groups.items()):
+        group.reverse()
+        if turn % 2:
+            nodes += group
+            continue
+        made = dict.fromkeys(x for node in group for x in node.outputs)
+        inputs = tuple(dict.fromkeys(x for node in group for x in node.inputs if x not in made and x.constant is None))
+        outputs = tuple(x for x in made if last_read.get(x, 0) > turn) or group[-1].outputs
+        piece = Body(Graph(inputs, group, outputs), device)
+        nodes.append(Node(RUN, inputs, {"body": piece}, outputs, device, group[0].site))
+    return Graph(graph.inputs, nodes, graph.outputs)

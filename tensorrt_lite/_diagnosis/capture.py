@@ -1,0 +1,57 @@
+"""One process's share of a profile."""
+
+from typing import NamedTuple, final
+
+from tensorrt_lite._base.locks import new_lock
+from tensorrt_lite._diagnosis import chrome_trace
+from tensorrt_lite._diagnosis.recorder import OpRun, Recorder, read_gpu_times
+from tensorrt_lite._diagnosis.table import Row, rows_of
+from tensorrt_lite._runtime import manager, timeline
+from tensorrt_lite.errors import StateError
+
+# A record is an op, a span or a sample of memory.
+MAX_RECORDS = 200_000
+
+_lock = new_lock()
+
+
+class Captured(NamedTuple):
+    events: list[chrome_trace.Event]
+    rows: list[Row]
+    # The notice that records are missing, if any are.
+    overflow: str | None
+
+
+@final
+class Capture:
+    """Records from its making until `stop`."""
+
+    def __init__(self) -> None:
+        with _lock:
+            if timeline.current is not None:
+                raise StateError("A profile is already running, and covers every thread. Mark parts with trace_range.")
+            self._recorder = Recorder(MAX_RECORDS)
+            self.start = self._recorder.start
+            self._switch_to(self._recorder)
+
+    def _switch_to(self, recorder: Recorder | None) -> None:
+        timeline.current = recorder
+        manager.follow_profile()
+        for device in manager.devices_in_use():
+            self._recorder.sample(device)
+
+    def stop(self) -> None:
+        self._switch_to(None)
+
+    def read(self, task: str, origin: int) -> Captured:
+        """Times count from `origin`. `task` is empty for the client."""
+        recorder, records = self._recorder, list(self._recorder.records)
+        notice = f"The profile is incomplete: {task or 'it'} stopped at {recorder.limit:,} records. Profile less."
+        overflow = notice if recorder.has_overflowed else None
+        runs = [record for record in records if isinstance(record, OpRun)]
+        read_gpu_times(runs)
+        # A remote op's row comes from its worker.
+        rows = rows_of(run for run in runs if not run.device._task)
+        if task:
+            rows = [row._replace(device=f"{task}/device:{row.device}") for row in rows]
+        return Captured(chrome_trace.events(records, origin, overflow, task or "tensorrt_lite"), rows, overflow)
