@@ -107,8 +107,9 @@ class Region:
             constants, effects = list(map(now, self.constants)), list(map(now, self.effects))
             with Override(device=self.device, placement="silent"):
                 results, effects = op(constants, effects)
-            home = manager.home_of_streams(self.device)
-            after = {x: at(new, x.device or (home if isinstance(x, Cell) else None))._value for x, new in zip(self.effects, effects, strict=True)}
+            streams = manager.home_of_streams(self.device)
+            homes = [x.device or (streams if isinstance(x, Cell) else None) for x in self.effects]
+            after = {x: at(new, home)._value for x, new, home in zip(self.effects, effects, homes, strict=True)}
             if cells:
                 interpreter.write(cells, [after[cell] for cell in cells], self._scope)
         for old, handle in self._handles.items():

@@ -3,7 +3,6 @@
 Their derivatives are those of the sum of all components' results, so each is the transpose of another.
 """
 
-
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType

@@ -24,6 +24,7 @@ from tensorrt_lite._runtime import checks, timeline
 from tensorrt_lite._runtime.backend import Array, Backend, HostArray, Proxy
 from tensorrt_lite._runtime.device import Device, transfer
 from tensorrt_lite._runtime.executor import Executor, Task
+from tensorrt_lite._runtime.gpu.streams import as_bytes
 from tensorrt_lite.errors import CancelledError, Error, PlacementError, StateError
 
 # Components that are shared by two parallel devices must see their collectives in one order.
@@ -97,7 +98,7 @@ class Components(Proxy):
 
 
 def _has_same_bits(x: HostArray, y: HostArray) -> bool:
-    return np.array_equal(*(np.ascontiguousarray(z).reshape(-1).view(np.uint8) for z in (x, y)))
+    return np.array_equal(as_bytes(x), as_bytes(y))
 
 
 @final

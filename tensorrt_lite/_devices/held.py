@@ -26,4 +26,4 @@ class Held:
 
 def specs_of(op: Op, inputs: Sequence[Shaped], params: Params) -> Sequence[Shaped]:
     specs = op.infer(*inputs, **params)
-    return specs if op.many_outputs else (specs,)  # type: ignore[no-any-return]
+    return specs if op.many_outputs else (specs,)

@@ -185,7 +185,7 @@ class ParallelDevice(Device):
 def _not_parallel(where: str, x: Tensor) -> Tensor:
     if isinstance(x.device, ParallelDevice):
         raise PlacementError(
-            f"{where}: {describe(x)} lies on {x.device} already. Pass NumPy data, or make it outside the device's block."
+            f"{where}: {describe(x)} lies on {x.device} already. Pass NumPy data, or make it outside the block."
         )
     return x
 

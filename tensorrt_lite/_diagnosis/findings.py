@@ -95,7 +95,7 @@ def finding(op: Op, params: Params, inputs: Sequence[Placed], outputs: Sequence[
     """The message for the first element of `outputs` that `op` made non-finite, if there is one."""
     given, results = ([_on_host(*placed) for placed in group] for group in (inputs, outputs))
     for rank in range(len(results[0])):
-        own = ([copies[rank % len(copies)] for copies in group] for group in (given, results))
-        if (message := quietly().run(_examine, op, params, *own, site)) is not None:
+        read, made = ([copies[rank % len(copies)] for copies in group] for group in (given, results))
+        if (message := quietly().run(_examine, op, params, read, made, site)) is not None:
             return message
     return None

@@ -21,8 +21,7 @@ def has_kind(kind: str) -> bool:
                 try:
                     entry.load()()._register(kind)
                 except Exception as error:
-                    raise LibraryError(
-                        f"The device {kind!r} needs a CustomDevice from {entry.value}(): {type(error).__name__}: {error}"
-                    ) from error
+                    problem = f"{type(error).__name__}: {error}"
+                    raise LibraryError(f"{kind}: {entry.value}() should give a CustomDevice. {problem}") from error
                 return True
         return False
