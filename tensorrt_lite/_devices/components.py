@@ -14,6 +14,7 @@ from tensorrt_lite._base.callsite import call_site
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.shapes import describe
 from tensorrt_lite._compiler.graph import Graph, bodies_in
+from tensorrt_lite._control.while_loop import WHILE
 from tensorrt_lite._core.eager import run_kernel
 from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._devices import remote
@@ -119,9 +120,6 @@ class LocalComponents(Components):
     def abort(self, error: Error) -> None:
         self._mailbox.end(self.group, error)
 
-    def _tell(self, peer: Peer, method: str, *args: Any) -> None:
-        getattr(self._mailbox, method)(*args)
-
     def _on_each(self, op: Op, inputs: list[list[Array]], params: Params) -> list[Sequence[Array]]:
         if current_member() is not None:
             raise StateError("A kernel that runs on a parallel device cannot call ops on one. Use NumPy or CuPy there.")
@@ -133,7 +131,7 @@ class LocalComponents(Components):
                 if os.getpid() != self._process:
                     self._start()
                 for seat, device, executor in zip(seats, self.devices, self._executors, strict=True):
-                    member = Member(seat, device, self._mailbox, self._tell)
+                    member = Member(seat, device, self._mailbox, functools.partial(_tell, self._mailbox))
                     work = functools.partial(_take_part, member, op, inputs[seat.rank], params, outcomes)
                     tasks.append(Task(op.name, work, (), (), nbytes=0, site=site, owner=None, group=(*outer, member)))
                     executor.submit(tasks[-1], max_in_flight=1 << 30)
@@ -149,12 +147,28 @@ class LocalComponents(Components):
         return [results for results, _ in outcomes]
 
 
+def _tell(mailbox: Mailbox, peer: Peer, method: str, *args: Any) -> None:
+    getattr(mailbox, method)(*args)
+
+
+def _may_never_end(op: Op, params: Params) -> bool:
+    def search(body: Any) -> bool:
+        return any(_may_never_end(node.op, node.params) for node in body.graph.nodes)
+
+    bodies: list[Any] = bodies_in(params)
+    return op is WHILE or any(body.derived("may never end", functools.partial(search, body)) for body in bodies)
+
+
 def _take_part(member: Member, op: Op, arrays: list[Array], params: Params, outcomes: list[Any]) -> Sequence[Array]:
     device = member.device
 
     def compute() -> Sequence[Array]:
         with timeline.span("op", op.name, device=str(device)):
-            return run_kernel(op, arrays, moved_params(params, device), device)
+            results = run_kernel(op, arrays, moved_params(params, device), device)
+        if checks.has_begun() and _may_never_end(op, params):
+            # A sibling's loop would otherwise hear of a GPU's bad index only after it had ended.
+            checks.raise_begun()
+        return results
 
     try:
         outcomes[member.seat.rank] = member.run(op.name, compute), checks.hand_over()

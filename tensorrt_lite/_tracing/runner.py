@@ -74,11 +74,14 @@ class _Stage:
         self.graph = graph
         self.device = device
         self.size = max(symbol.size for node in graph.nodes for symbol in (*node.inputs, *node.outputs))
+        self._moves_data = graph.nodes[0].op.moves_data
         self.executable: Executable | None = None
         self._lock = new_lock()
         self._pullbacks = _Variants()
 
     def __call__(self, values: Sequence[Value], scope: Scope) -> list[Value]:
+        if self._moves_data:
+            return interpret(self.graph, values)
         if scope.interpreter is EAGER or not any(map(scope.interpreter.is_differentiating, values)):
             return self._run(values, scope)
         count = len(self.graph.outputs)
@@ -91,9 +94,6 @@ class _Stage:
             with Override(interpreter=scope.interpreter.parent):
                 return list(self._alone.call(values, current_scope()))
         if self.executable is None:
-            if self.graph.nodes[0].op.moves_data:
-                with Override(interpreter=EAGER):
-                    return interpret(self.graph, values)
             with self._lock:
                 self.executable = self.executable or Executable(self.graph, self.device)
         return EAGER.apply(CALL, values, {"stage": self}, self.device, scope)

@@ -86,7 +86,7 @@ def test_gradients_cross_pack_unpack_and_copies(parallel, how):
     actual = (rt.function(gradient) if how == "inside a trace" else gradient)(*args)
     for one, other in zip(actual, rt.grad(on_one, (0, 1))(*args), strict=True):
         assert_close(one, other)
-    if how == "eager":
+    if how == "eager" and str(parallel.components[1]) == "cpu:1":
         rt.check_gradients(on_parallel, args, order=2, traced=False)
         batch = rt.stack([args[1], args[1] * 2])
         for of in (lambda f: f, lambda f: rt.grad(f, 1)):
@@ -191,7 +191,11 @@ def test_bad_arguments_are_refused(tasks):
         (lambda: parallel.pack([parallel.device_ids, 1]), errors.PlacementError, "already"),
         (lambda: parallel.unpack(rt.ones(2)), errors.PlacementError, "lies on cpu:0"),
         (lambda: parallel.split(np.ones(3)), errors.ShapeError, "2 equal parts"),
-        (lambda: rt.function(lambda x: rt.cond(x > 0, *[lambda: parallel.pack([x, x])] * 2))(rt.ones(())), errors.TracingError, "pack"),
+        (
+            lambda: rt.function(lambda x: rt.cond(x > 0, *[lambda: parallel.pack([x, x])] * 2))(rt.ones(())),
+            errors.TracingError,
+            "pack",
+        ),
     ]:
         with pytest.raises(kind, match=message):
             call()

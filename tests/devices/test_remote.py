@@ -146,7 +146,9 @@ def test_an_idle_context_is_dropped_and_its_loop_ends(tasks, monkeypatch):
     server, now = tasks.workers[0].server, time.monotonic()
     for idle, count in ((590, 1), (610, 0)):
         with monkeypatch.context() as patch:
-            patch.setattr("tensorrt_lite._devices.serving.time", type("Clock", (), {"monotonic": lambda i=idle: now + i}))
+            patch.setattr(
+                "tensorrt_lite._devices.serving.time", type("Clock", (), {"monotonic": lambda i=idle: now + i})
+            )
             server.expire()
         assert len(server.contexts()) == count
     with pytest.raises(errors.DeviceLostError, match="keep_alive_secs"):
