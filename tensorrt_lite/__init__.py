@@ -201,6 +201,7 @@ newaxis = None
 
 # These are imported at first use, which keeps `import tensorrt_lite` short. None stands for a submodule.
 _LAZY = {
+    "CheckpointManager": "_checkpoints.manager",
     "CustomDevice": "_devices.custom",
     "Graph": "_session.graph",
     "ParallelDevice": "_devices.parallel",
@@ -214,7 +215,9 @@ _LAZY = {
     "einsum": "_ops.einsum",
     "fft": None,
     "function": "_tracing.function",
+    "io": None,
     "linalg": None,
+    "load": "_checkpoints.files",
     "load_function": "_saving.reading",
     "load_library": "_extension.library",
     "nn": None,
@@ -225,6 +228,7 @@ _LAZY = {
     "random": None,
     "recompute_grad": "_autodiff.recompute",
     "register_device": "_devices.custom",
+    "save": "_checkpoints.files",
     "save_function": "_saving.writing",
     "scan": "_control.scan",
     "special": None,
@@ -234,9 +238,11 @@ _LAZY = {
 }
 
 if TYPE_CHECKING:
-    from tensorrt_lite import distributed, fft, linalg, nn, optim, random, special
+    from tensorrt_lite import distributed, fft, io, linalg, nn, optim, random, special
     from tensorrt_lite import numpy as numpy
     from tensorrt_lite._autodiff.recompute import recompute_grad
+    from tensorrt_lite._checkpoints.files import load, save
+    from tensorrt_lite._checkpoints.manager import CheckpointManager
     from tensorrt_lite._control.branch import cond
     from tensorrt_lite._control.scan import scan
     from tensorrt_lite._control.while_loop import while_loop
@@ -275,6 +281,7 @@ else:
 
 __all__ = [
     "CancellationManager",
+    "CheckpointManager",
     "Context",
     "CustomDevice",
     "Device",
@@ -375,6 +382,7 @@ __all__ = [
     "int16",
     "int32",
     "int64",
+    "io",
     "isdtype",
     "isfinite",
     "isin",
@@ -386,6 +394,7 @@ __all__ = [
     "less_equal",
     "linalg",
     "linspace",
+    "load",
     "load_function",
     "load_library",
     "log",
@@ -437,6 +446,7 @@ __all__ = [
     "result_type",
     "roll",
     "round",
+    "save",
     "save_function",
     "scan",
     "scatter_add",
