@@ -290,7 +290,7 @@ def test_a_named_cluster_outlives_its_client_and_a_frozen_coordinator_is_an_erro
         cluster.shutdown()
         say("closed")
     """
-    with another_client(script, cluster.address) as (client, step):
+    with another_client(script, cluster.address) as (_, step):
         assert step() == "DeadlineExceededError"
         is_same, *pids = step().split()
         assert is_same == "True"
