@@ -16,7 +16,7 @@ from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._saving import fields, tensor_file
 from tensorrt_lite._saving.pieces import bytes_of
-from tensorrt_lite.errors import ArgumentError, StateError
+from tensorrt_lite.errors import ArgumentError, PlacementError, StateError
 from tensorrt_lite.random import _default_generator
 
 
@@ -48,17 +48,22 @@ class Snapshot:
             values = {cell: cell.snapshot() for cell in cells}
         self._borrowed = {name for name, leaf in owners.items() if step is None and not isinstance(leaf, Cell | Tensor)}
         self._arrays = {
-            name: self._settled(values[leaf] if type(leaf) is Cell else leaf, name in self._borrowed)
-            for name, leaf in owners.items()
+            name: self._settled(name, values[leaf] if type(leaf) is Cell else leaf) for name, leaf in owners.items()
         }
         self._progress = None if step is None else document.Progress(step, wrap(values[extra[0]]).tolist())
 
-    def _settled(self, leaf: Any, share: bool) -> tuple[Array, Device | None]:
+    def _settled(self, name: str, leaf: Any) -> tuple[Array, Device | None]:
         """This waits, so that a failed update is raised by the thread that caused it."""
+        share = name in self._borrowed
         if isinstance(leaf, np.ndarray):
             return np.array(leaf, copy=None if share else True), None
         value = leaf if type(leaf) is Value else to_value(leaf, share=share)
-        return wrap(value)._leave(self._caller, is_deliberate=True)
+        array, device = wrap(value)._leave(self._caller, is_deliberate=True)
+        try:
+            # A checkpoint that is under way must not depend on a worker that may be lost.
+            return (device._backend.download(array), None) if device._is_proxy else (array, device)
+        except PlacementError as error:
+            raise PlacementError(f"{self._caller}: {name!r}: {error}") from None
 
     def write(self, path: str) -> None:
         # The checksums are in the header, and a remote file cannot be gone back over, so this takes two passes.

@@ -95,10 +95,10 @@ class StoredArray:
 
     def read(self, device: Device | None = None) -> Array:
         """An array that nothing else holds. With no device it is NumPy's."""
-        if device is None or device.kind == "cpu":
+        if device is None or device._is_host:
             self.check(host := np.empty(self._order, self.dtype))
             return host.T if self.is_fortran else host
-        if count_bytes(self) <= PIECE_BYTES:
+        if count_bytes(self) <= PIECE_BYTES or device._is_proxy:
             return transfer(self.read(), None, device)
         backend = device._backend
         array = backend.run(backend.xp.empty, self._order, self.dtype)
