@@ -135,7 +135,8 @@ class Channel:
             if self.queue:
                 self._is_asleep = False
                 self._send(self._take_batch())
-            self._is_asleep = True
+            else:
+                self._is_asleep = True
             if all(type(x) is int for x in self.queue.copy()):
                 with contextlib.suppress(Empty):
                     self._doorbell.get(timeout=_IDLE_SECONDS)
@@ -163,6 +164,8 @@ class Channel:
         except Exception as error:
             problem = f"{link.task} cannot be reached: {type(error).__name__}: {error}"
             link.fail(error if isinstance(error, DeviceLostError) else DeviceLostError(problem))
+        # First, so that whoever wakes up finds the device idle.
+        self._is_asleep = True
         for place, item in enumerate(items):
             if type(item) is Reply:
                 item.arrive(link.loss if outcomes is None else outcomes.get(place))

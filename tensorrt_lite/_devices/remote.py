@@ -27,7 +27,7 @@ from tensorrt_lite._devices.meeting import Seat, new_id
 from tensorrt_lite._devices.moving import as_one_op, moved_body
 from tensorrt_lite._extension.user_op import UserOp
 from tensorrt_lite._runtime import checks, failures, manager, timeline
-from tensorrt_lite._runtime.backend import Array, Backend, HostArray, Proxy
+from tensorrt_lite._runtime.backend import Array, Backend, HostArray, Proxy, quietly
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._runtime.executor import on_executor_thread
 from tensorrt_lite.errors import (
@@ -42,6 +42,7 @@ __all__ = ["GROUPS", "Endpoint", "Link", "abort_groups", "recover"]
 
 # An op with smaller results is taken to find the memory. If it does not, reading them says so.
 MIN_CHECKED_BYTES = 1 << 20
+_NO_PARAMS: Params = {}
 
 # The backends of the parallel devices that have remote components.
 GROUPS: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -71,6 +72,8 @@ def _doubt(reply: Reply) -> None:
 
 @final
 class _RemoteBackend(Proxy):
+    array_type = Held
+
     def take_over(self, channel: Channel, description: str, link: "Link") -> None:
         self._definitions: weakref.WeakKeyDictionary[Any, _Stored] = weakref.WeakKeyDictionary()
         self.channel, self.description, self._link = channel, description, link
@@ -119,6 +122,16 @@ class _RemoteBackend(Proxy):
             self.channel.add(instruction)
         return outputs
 
+    def shortcut(self, op: Any, operands: list[Any], dtype: Any) -> Array | None:
+        self.check_usable()
+        arrays = [x if type(x) is Held else quietly().run(np.array, x, dtype) for x in operands]
+        result = self._new(op.infer(*arrays))
+        if result.nbytes >= MIN_CHECKED_BYTES:
+            return None
+        inputs = [self._id(x) if type(x) is Held else x for x in arrays]
+        self.channel.add(("execute", (result.content.id,), op.name, inputs, _NO_PARAMS, None, None))
+        return result
+
     def compile(self, graph: Graph) -> Callable[[Sequence[Array]], Sequence[Array]]:
         return as_one_op(graph, self)
 
@@ -145,7 +158,9 @@ class _RemoteBackend(Proxy):
         return self.channel.ask("memory_stats", ()).result()  # type: ignore[no-any-return]
 
     def synchronize(self) -> None:
-        self.channel.ask("synchronize", ()).result()
+        self.check_usable()
+        if self.channel.peer.kind != "cpu" or not self.channel.is_idle():
+            self.channel.ask("synchronize", ()).result()
 
     def is_idle(self) -> bool:
         return self.channel.is_idle()

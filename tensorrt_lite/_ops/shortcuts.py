@@ -34,8 +34,8 @@ def _named(function: Callable[..., Tensor], op: Elementwise) -> Any:
     return trims(function)
 
 
-def _on_a_gpu(op: Elementwise, *operands: TensorLike) -> Tensor:
-    """The shortcut of a GPU, for floats of one dtype. Anything else takes the general path."""
+def _off_the_host(op: Elementwise, *operands: TensorLike) -> Tensor:
+    """The shortcut of a GPU or a remote device, for floats of one dtype. Anything else takes the general path."""
     scope, values, arrays = peek_scope(), [], []
     for operand in operands:
         if type(operand) is Tensor:
@@ -46,23 +46,24 @@ def _on_a_gpu(op: Elementwise, *operands: TensorLike) -> Tensor:
         else:
             return op(*operands)
     device, dtype = values[0].device, values[0].data.dtype
-    if device is None or device.kind == "cpu" or device._backlog or scope.device not in (None, device):
+    if device is None or device._is_host or device._backlog or scope.device not in (None, device):
         return op(*operands)
     backend = device._backend
     for value in values:
         data = value.data
-        if type(data) is not backend.xp.ndarray or value.device is not device or data.dtype is not dtype:
+        if type(data) is not backend.array_type or value.device is not device or data.dtype is not dtype:
             return op(*operands)
         if data.size >= scope.shortcut_below:
             return op(*operands)
-    if dtype.char not in "fd" or op.on_cupy or scope.settings.execution == "sync":
+    if dtype.char not in "fd" or scope.settings.execution == "sync":
         return op(*operands)
     try:
-        out = Value(backend.run(getattr(backend.xp, op.name), *arrays), device)
+        result = backend.shortcut(op, arrays, dtype)
     except Exception:
-        out = None
-    if out is None:
+        result = None
+    if result is None:
         return op(*operands)
+    out = Value(result, device)
     for recorder in scope.recorders:
         recorder.record(op, values, _NO_PARAMS, (out,))
     return wrap(out)
@@ -86,7 +87,7 @@ def unary(*args: Any, **kwargs: Any) -> Unary:
                 or device._backlog
                 or (scope.device is not None and scope.device is not device)
             ):
-                return _on_a_gpu(op, x)
+                return _off_the_host(op, x)
             try:
                 result = quietly().run(ufunc, array)
             except Exception:
@@ -125,7 +126,7 @@ def binary(*args: Any, **kwargs: Any) -> Binary:
                 left = x1._value
                 a, device, marks = left.data, left.device, left.marks
                 if type(a) is not ndarray or a.size >= limit:
-                    return _on_a_gpu(op, x1, x2)
+                    return _off_the_host(op, x1, x2)
                 if type(x2) is Tensor:
                     right = x2._value
                     b = right.data
@@ -140,7 +141,7 @@ def binary(*args: Any, **kwargs: Any) -> Binary:
                 right = x2._value
                 a, b, device, marks = x1, right.data, right.device, right.marks
                 if type(b) is not ndarray or b.size >= limit:
-                    return _on_a_gpu(op, x1, x2)
+                    return _off_the_host(op, x1, x2)
             else:
                 return op(x1, x2)
             if device is None or device._backlog or (scope.device is not None and scope.device is not device):

@@ -23,6 +23,12 @@ class Backend(ABC):
 
     xp: ModuleType
     description: str
+    # The type of the finished data that `shortcut` takes.
+    array_type: type | None = None
+
+    def shortcut(self, op: Any, operands: list[Any], dtype: Any) -> Array | None:
+        """A ufunc of such data and Python floats, all taken as `dtype`. None leaves it to the general path."""
+        return None
 
     @abstractmethod
     def run(self, function: Callable[..., Any], *args: Any) -> Any:

@@ -29,9 +29,8 @@ class Device:
         self._follow_profile()
 
     def _follow_profile(self) -> None:
-        """Shortcuts pass by a device with a backlog. A proxy seems to have one, as do all under a profile."""
-        is_plain = timeline.current is None and not self._is_proxy
-        self._backlog: Sized = self._executor.backlog if is_plain else ("no shortcuts",)
+        """Shortcuts pass by a device with a backlog. Under a profile it seems to have one, in every thread."""
+        self._backlog: Sized = self._executor.backlog if timeline.current is None else ("a profile",)
 
     def __str__(self) -> str:
         return f"{self._task}/device:{self.kind}:{self.index}" if self._task else f"{self.kind}:{self.index}"

@@ -26,6 +26,7 @@ class CuPyBackend(Backend):
     def __init__(self, cupy: Any, index: int) -> None:
         self.xp = ModuleType("cupy")
         vars(self.xp).update(vars(cupy), direct_matmul=self._direct_matmul, check_later=self._check_later)
+        self.array_type = cupy.ndarray
         self.name = f"gpu:{index}"
         self._device = cupy.cuda.Device(index)
         self._process = os.getpid()
@@ -93,6 +94,9 @@ class CuPyBackend(Backend):
                 raise
             finally:
                 self._is_entered = False
+
+    def shortcut(self, op: Any, operands: list[Any], dtype: Any) -> Array | None:
+        return None if op.on_cupy else self.run(getattr(self.xp, op.name), *operands)
 
     def _with_room(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
         """Kernels are pure, so one that runs out of memory can run again once there is more."""
