@@ -26,6 +26,10 @@ _PRIVATE_RAY = {
     # Ray would start an idle Python for each core.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
+    # At Ray's low priority, a busy client would starve its workers and their coordinator.
+    "RAY_worker_niceness": "0",
+    # Ray would keep a second's worth of spent messages in shared memory, which under load is hundreds of megabytes.
+    "RAY_free_objects_period_milliseconds": "0",
 }
 _NOT_INHERITED = ("RAY_ADDRESS", "RAY_REDIS_ADDRESS", CONFIG_VARIABLE, DEVICE_VARIABLE)
 # A socket's path has at most 103 bytes, and Ray's part of it is long.
