@@ -12,7 +12,7 @@ from tensorrt_lite.errors import DeviceLostError, OutOfMemoryError, StateError
 NAMESPACE = "tensorrt_lite"
 
 
-def start_actor(kind: type, name: str, *args: Any, **options: Any) -> Any:
+def start_actor(kind: type, name: str | None, *args: Any, **options: Any) -> Any:
     # Ray would otherwise keep a record of every call.
     options |= {"name": name, "namespace": NAMESPACE, "enable_task_events": False}
     actor: Any = ray.remote(**options)(kind)
@@ -27,9 +27,9 @@ def find_actor(name: str) -> Any:
 
 
 def cause_of(error: BaseException) -> str:
-    """Ray's account of a failure, without its identifiers."""
+    """Ray's account of a failure, without its identifiers and its guesses."""
     lines = (line.strip() for line in str(error).splitlines() if not line.startswith("\t"))
-    return " ".join(filter(None, lines))[-1000:].rstrip(".")
+    return " ".join(filter(None, lines)).partition(" Some common causes")[0][-1000:].rstrip(".")
 
 
 class Actor:

@@ -41,11 +41,14 @@ class _Member(NamedTuple):
     handle: Any
 
 
-def _is_running(pid: int) -> bool:
-    try:
-        return psutil.Process(pid).status() not in ("stopped", "tracing-stop", "zombie", "dead")
-    except psutil.Error:
-        return False
+class _Witness:
+    """Vouches for the workers of its machine. A kernel that holds Python's lock keeps a worker from answering."""
+
+    def is_running(self, pid: int) -> bool:
+        try:
+            return psutil.Process(pid).status() not in ("stopped", "tracing-stop", "zombie", "dead")
+        except psutil.Error:
+            return False
 
 
 class Leader:
@@ -54,6 +57,8 @@ class Leader:
         self._service = Service(_SILENCE * terms.heartbeat_timeout_secs, time.monotonic)
         self._jobs: dict[str, int] = {}
         self._members: dict[str, _Member] = {}
+        # One for each other node that has had a worker. Starting one on demand would take too long on a busy machine.
+        self._witnesses: dict[str, Any] = {}
         self._updating = asyncio.Lock()
         self._chores: set[asyncio.Task[None]] = set()
 
@@ -89,6 +94,8 @@ class Leader:
             kept = {task: m for task, m in self._members.items() if self._service.is_live(task, m.incarnation)}
             new = {task: self._start(task, _shares.actor_options(*request)) for task in tasks if task not in kept}
             places = await self._await_start(new, seconds, _shares.describe(*request))
+            if first_checks := [asyncio.ensure_future(self._is_running(*place)) for place in places]:
+                await asyncio.wait(first_checks, timeout=seconds)
             self._jobs, self._terms = jobs, self._terms._replace(gpus_per_task=gpus)
             self._members = {task: kept.get(task) or new[task] for task in tasks}
             self._publish()
@@ -144,7 +151,6 @@ class Leader:
         while service.is_live(task, incarnation):
             await asyncio.sleep(self._interval)
             if not beat.done():
-                # A kernel that holds Python's lock keeps a process from answering. Its machine can vouch for it.
                 check = check or asyncio.ensure_future(self._is_running(node, pid))
                 if check.done():
                     if check.result():
@@ -162,10 +168,12 @@ class Leader:
 
     async def _is_running(self, node: str, pid: int) -> bool:
         if node == ray.get_runtime_context().get_node_id():
-            return _is_running(pid)
-        there = NodeAffinitySchedulingStrategy(node, soft=False)
+            return _Witness().is_running(pid)
+        if node not in self._witnesses:
+            there = NodeAffinitySchedulingStrategy(node, soft=False)
+            self._witnesses[node] = start_actor(_Witness, None, num_cpus=0, max_restarts=-1, scheduling_strategy=there)
         try:
-            return bool(await ray.remote(_is_running).options(num_cpus=0, scheduling_strategy=there).remote(pid))
+            return bool(await self._witnesses[node].is_running.remote(pid))
         except ray.exceptions.RayError:
             return False
 
