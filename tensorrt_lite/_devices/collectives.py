@@ -17,7 +17,7 @@ from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.op import BROADCASTS, LINEAR
 from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike
-from tensorrt_lite._devices import exchanging
+from tensorrt_lite._devices import exchanging, nccl
 from tensorrt_lite._devices.meeting import Member, MemberOp, current_member
 from tensorrt_lite._ops import reductions
 from tensorrt_lite._ops.creation import asarray
@@ -39,10 +39,13 @@ def _member(name: str, width: int) -> Member:
 
 @final
 class Collective(MemberOp):
-    """A linear op. `on_host(member, what, x, **params)` does a component's part, and `width` counts them."""
+    """A linear op. `on_host(member, what, x, **params)` does a component's part, and `width` counts them.
 
-    def __init__(self, name: str, on_host: Callable[..., HostArray], **rest: Any) -> None:
-        self._on_host = on_host
+    Between GPUs, `on_gpus` takes its place if it can.
+    """
+
+    def __init__(self, name: str, on_host: Callable[..., HostArray], on_gpus: nccl.Call, **rest: Any) -> None:
+        self._on_host, self._on_gpus = on_host, on_gpus
         super().__init__(name, kernel=self._kernel, jvp=LINEAR, **rest)
 
     def _kernel(self, xp: ModuleType, x: Array, *, width: int, **params: Any) -> Array:
@@ -50,6 +53,9 @@ class Collective(MemberOp):
         what = f"{self.name}({', '.join([describe(x), *(f'{key}={value}' for key, value in params.items())])})"
         if type(x) is np.ndarray:
             return self._on_host(member, what, x, **params)
+        shape = self.infer(x, width=width, **params).shape
+        if (result := nccl.run(member, what, self._on_gpus, x, shape, **params)) is not None:
+            return result
         backend = member.device._backend
         return backend.upload(self._on_host(member, what, backend.download(x), **params))
 
@@ -71,6 +77,7 @@ DEVICE_ID = MemberOp(
 ALL_REDUCE: Collective = Collective(
     "all_reduce",
     exchanging.all_reduce,
+    nccl.ALL_REDUCE,
     infer=_unchanged,
     vjp=[lambda g, width: apply(ALL_REDUCE, g, width=width)],
     batch=BROADCASTS,
@@ -79,6 +86,7 @@ ALL_REDUCE: Collective = Collective(
 ALL_GATHER: Collective = Collective(
     "all_gather",
     exchanging.all_gather,
+    nccl.ALL_GATHER,
     infer=lambda x, *, width: Spec((width, *x.shape), x.dtype),
     vjp=[lambda g, width: apply(REDUCE_SCATTER, g, width=width)],
     batch=lambda x, *, width: _first_two_swapped(apply(ALL_GATHER, x, width=width)),
@@ -86,6 +94,7 @@ ALL_GATHER: Collective = Collective(
 REDUCE_SCATTER: Collective = Collective(
     "reduce_scatter",
     exchanging.reduce_scatter,
+    nccl.REDUCE_SCATTER,
     infer=lambda x, *, width: Spec(x.shape[1:], x.dtype),
     vjp=[lambda g, width: apply(ALL_GATHER, g, width=width)],
     batch=lambda x, *, width: apply(REDUCE_SCATTER, _first_two_swapped(x), width=width),
@@ -93,6 +102,7 @@ REDUCE_SCATTER: Collective = Collective(
 BROADCAST: Collective = Collective(
     "broadcast_from",
     exchanging.broadcast,
+    nccl.BROADCAST,
     infer=_unchanged,
     vjp=[lambda g, width, root: only_at(root, apply(ALL_REDUCE, g, width=width))],
     batch=BROADCASTS,

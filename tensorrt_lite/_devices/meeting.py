@@ -6,7 +6,7 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias, final
+from typing import Any, NamedTuple, TypeAlias, TypeVar, final
 
 from tensorrt_lite._core.op import Op
 from tensorrt_lite._runtime.backend import Array
@@ -23,6 +23,7 @@ _POLL_SECONDS = 0.05
 new_id = itertools.count().__next__
 # The op's id, the number of the exchange within it, the sender and the receiver.
 Key: TypeAlias = tuple[int, int, int, int]
+Kept = TypeVar("Kept")
 
 
 class MemberOp(Op):
@@ -42,6 +43,7 @@ class Mailbox:
         self._mail: dict[Key, Any] = {}
         self._failed_ops: OrderedDict[int, Error] = OrderedDict()
         self._ended: dict[int, Error] = {}
+        self._kept: dict[tuple[int, tuple[int, ...]], Any] = {}
 
     def deliver(self, key: Key, payload: Any) -> None:
         with self._changed:
@@ -62,7 +64,15 @@ class Mailbox:
         """A group or a channel is gone for good."""
         with self._changed:
             self._ended.setdefault(cause, error)
+            for key in [key for key in self._kept if cause in key[1]]:
+                self._kept.pop(key).close()
             self._changed.notify_all()
+
+    def kept(self, rank: int, causes: tuple[int, ...], make: Callable[[], Any]) -> Any:
+        with self._changed:
+            if (rank, causes) not in self._kept:
+                self._kept[rank, causes] = make()
+            return self._kept[rank, causes]
 
     def error_of(self, op: int, causes: Sequence[int] = ()) -> Error | None:
         error = self._failed_ops.get(op) or next(filter(None, map(self._ended.get, causes)), None)
@@ -113,6 +123,10 @@ class Member:
     def is_cancelled(self) -> bool:
         """As a cancellation manager's, which is how a running loop hears of a sibling's failure."""
         return self._mailbox.error_of(self.seat.op) is not None
+
+    def kept(self, make: Callable[[], Kept]) -> Kept:
+        """What this member keeps from op to op. It is closed when the group or one of its channels ends."""
+        return self._mailbox.kept(self.seat.rank, self._causes, make)  # type: ignore[no-any-return]
 
     def run(self, name: str, compute: Callable[[], Sequence[Array]]) -> Sequence[Array]:
         """Raises the op's first error, whichever component met it."""

@@ -12,7 +12,7 @@ from types import ModuleType
 
 import numpy as np
 
-from . import cuda, errors, fft, function, linalg, memory, nvrtc, pathfinder, routines, runtime, special, ufuncs
+from . import cuda, errors, fft, function, linalg, memory, nccl, nvrtc, pathfinder, routines, runtime, special, ufuncs
 from .array import Array
 from .machine import Machine
 
@@ -41,6 +41,7 @@ def modules(devices=2, *, device_count_error=None, broken=None):
         "cupy.cuda.compiler": {"CompileException": errors.CompileException},
         "cupy.cuda.driver": {"CUDADriverError": errors.CUDADriverError},
         "cupy.cuda.memory": {"OutOfMemoryError": errors.OutOfMemoryError},
+        "cupy.cuda.nccl": nccl.bind(gpu),
         "cupy.cuda.runtime": runtime.bind(gpu),
         "cupy_backends": {},
         "cupy_backends.cuda": {},
@@ -62,6 +63,7 @@ def modules(devices=2, *, device_count_error=None, broken=None):
         if parent:
             setattr(made[parent], child, made[name])
     del made["cupy.cuda.driver"]  # In CuPy it is an attribute, and cannot be imported by this name.
+    del made["cupy.cuda"].nccl  # And this has to be imported, which loads its library.
     gpu.cupy, gpu.cupyx = made["cupy"], made["cupyx"]
     return made
 

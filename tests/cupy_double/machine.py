@@ -51,6 +51,8 @@ class Machine:
     A test may set these:
       memory_limit        the bytes that each device has, or None for 80 GiB
       compute_capability  such as "90"
+      bus_ids             each device's PCI address
+      nccl                has switches of its own: see `nccl.Network`
       order, sanitize     for the emulator, read at a kernel's launch and at its loading
       broken              "nvrtc" or "cublas": the library is missing. "module", "gemm" or "graph": loading a
                           module, a direct product or a replay fails. With "-wrong", it gives wrong numbers.
@@ -64,6 +66,7 @@ class Machine:
         self.broken = broken
         self.memory_limit = None
         self.compute_capability = "90"
+        self.bus_ids = [f"0000:{device + 1:02X}:00.0" for device in range(devices)]
         self.order, self.sanitize = "forward", None
         self.faults = {}
         self.thread = _PerThread()
@@ -76,6 +79,7 @@ class Machine:
         self._queues = {}  # By the stream's pointer.
         self._fault_reasons = {}
         self._lock = threading.RLock()
+        self.changed = threading.Condition(self._lock)
         self._collecting = []
         self._reference = weakref.ref(self)
         self.reset_counters()
@@ -233,5 +237,6 @@ class Machine:
             if queue.device in self.faults:
                 return self.faults[queue.device]
             done = queue.ran >= position
-            queue.run_to(min(position, queue.ran + 1))  # A polling loop has to end.
+            if not queue.is_blocked:
+                queue.run_to(min(position, queue.ran + 1))  # A polling loop has to end.
             return 0 if done else 600

@@ -15,6 +15,8 @@ def find_nvidia_header_directory(libname):
 
 def bind(gpu):
     def load_nvidia_dynamic_lib(libname):
+        if libname == "nccl" and gpu.thread.device not in gpu.nccl.missing:
+            return SimpleNamespace(abs_path="libnccl.so.2")
         if libname != "cublas" or gpu.broken == "cublas":
             raise DynamicLibNotFoundError(f'Failure finding "lib{libname}.so.13": No such file')
         gpu.become_latest()

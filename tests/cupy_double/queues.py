@@ -19,10 +19,18 @@ class Queue:
         self.capture = None
         self._riders = {}
 
+    @property
+    def is_blocked(self):
+        """Whether the next entry waits for another thread. Such an entry has `is_blocked` and `wait`."""
+        return bool(self.work) and getattr(self.work[0], "is_blocked", False)
+
     def run_to(self, position):
         if self.ran < position:
             with np.errstate(all="ignore"):
                 while self.ran < position:
+                    if self.is_blocked:
+                        self.work[0].wait()
+                        continue
                     try:
                         self.work.popleft()()
                     finally:

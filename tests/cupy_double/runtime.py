@@ -39,6 +39,11 @@ def getDeviceProperties(gpu, device):
     }
 
 
+def deviceGetPCIBusId(gpu, device):
+    gpu.check(device)
+    return gpu.bus_ids[device]
+
+
 def deviceSynchronize(gpu):
     gpu.synchronize_device(gpu.thread.device)
 
@@ -104,6 +109,6 @@ def memsetAsync(gpu, ptr, value, size, stream):
 
 
 def bind(gpu):
-    devices = (getDeviceCount, getDevice, setDevice, getDeviceProperties, deviceSynchronize)
+    devices = (getDeviceCount, getDevice, setDevice, getDeviceProperties, deviceGetPCIBusId, deviceSynchronize)
     functions = (*devices, eventQuery, streamQuery, memcpyAsync, memcpyPeerAsync, memsetAsync)
     return {"CUDARuntimeError": CUDARuntimeError, **_KINDS, **{f.__name__: partial(f, gpu) for f in functions}}
