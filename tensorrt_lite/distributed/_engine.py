@@ -113,6 +113,8 @@ class Engine:
             if address != "auto":
                 # Ray would go on trying for minutes.
                 socket.create_connection(_split(address), timeout=seconds).close()
+            # Despite its name this counts attempts, which take 6 s each if something else listens at the address.
+            os.environ["RAY_gcs_server_port_wait_time_s"] = str(int(seconds // 6))  # noqa: SIM112
             self._has_joined = True
             ray.init(address=address, namespace="tensorrt_lite", logging_level=logging.ERROR)
         except (OSError, OverflowError, ValueError, RuntimeError) as error:
