@@ -12,7 +12,6 @@ from typing import Any
 import cloudpickle
 import ray
 
-from tensorrt_lite._devices import moving  # noqa: F401  It declares the op that runs a graph.
 from tensorrt_lite._devices.serving import Server
 from tensorrt_lite.distributed import _agent
 from tensorrt_lite.distributed._actors import Actor, reach
