@@ -111,10 +111,9 @@ class Engine:
         ray_constants.ENABLE_RAY_CLUSTER &= not address.startswith(("127.", "localhost:", "[::1]:"))
         try:
             if address != "auto":
-                # Ray would go on trying for minutes.
-                socket.create_connection(_split(address), timeout=seconds).close()
-            # Despite its name this counts attempts, which take 6 s each if something else listens at the address.
-            os.environ["RAY_gcs_server_port_wait_time_s"] = str(int(seconds // 6))  # noqa: SIM112
+                _knock(address, seconds)
+            # Despite its name this counts attempts, each of which may take 40 s.
+            os.environ["RAY_gcs_server_port_wait_time_s"] = str(int(seconds // 40))  # noqa: SIM112
             self._has_joined = True
             ray.init(address=address, namespace="tensorrt_lite", logging_level=logging.ERROR)
         except (OSError, OverflowError, ValueError, RuntimeError) as error:
@@ -130,6 +129,16 @@ class Engine:
 def _split(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
     return host.strip("[]"), int(port)
+
+
+def _knock(address: str, seconds: float) -> None:
+    """Check that a gRPC server listens. Ray would try a wrong port for minutes, deaf to Ctrl-C."""
+    with socket.create_connection(_split(address), timeout=seconds) as connection:
+        if os.environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true"):
+            connection.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
+            # The fourth byte is the frame's type, and a server starts with its settings.
+            if connection.recv(4, socket.MSG_WAITALL)[3:] != b"\x04":
+                raise ConnectionError("something else listens there")
 
 
 def _endpoints(address: str) -> set[object]:

@@ -2,6 +2,8 @@
 
 import re
 import socket
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -70,10 +72,10 @@ def test_importing_needs_no_ray_and_connecting_names_the_extra():
 
 
 def test_an_argument_beats_the_file_and_an_address_with_no_ray_fails_at_once(tmp_path):
-    with socket.socket() as one, socket.socket() as other:
-        for unheard in (one, other):
-            unheard.bind(("127.0.0.1", 0))
-        in_file, given = (f"127.0.0.1:{unheard.getsockname()[1]}" for unheard in (one, other))
+    with socket.socket() as unheard, HTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler) as web:
+        unheard.bind(("127.0.0.1", 0))
+        threading.Thread(target=web.handle_request, daemon=True).start()
+        in_file, given = (f"127.0.0.1:{end.getsockname()[1]}" for end in (unheard, web.socket))
         (path := tmp_path / "cluster.toml").write_text(f'[cluster]\naddress = "{in_file}"')
         script = f"""
             import tensorrt_lite as rt
@@ -85,6 +87,7 @@ def test_an_argument_beats_the_file_and_an_address_with_no_ray_fails_at_once(tmp
         """
         result = run_python(script, env={"TENSORRT_LITE_CONFIG": str(path)})
     assert re.findall(r"cannot join a Ray at (\S+):", result.stdout) == [in_file, given], result.stderr
+    assert f"{given}: something else listens there" in result.stdout
 
 
 def test_a_bad_argument_is_refused_before_anything_starts():
