@@ -19,7 +19,7 @@ from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.creation import asarray, full
 from tensorrt_lite._ops.gradient_control import STOP_GRADIENT
-from tensorrt_lite._runtime.device import Device
+from tensorrt_lite._runtime.device import Device, widest
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, GradientCutError
 
 # From the outputs' gradients, the saved inputs and which sources are wanted, to each source's gradient.
@@ -87,8 +87,9 @@ def attach_gradient(
     """`results`, which no tape follows, as values whose gradient `pullback` takes to `sources`."""
     specs = tuple(Spec(value.shape, value.dtype) for value in results)
     params = {"results": specs, "sources": len(sources), "strays": len(strays), "pullback": pullback}
-    home: Any = results[0].device
-    outputs = apply_placed(CUSTOM_GRADIENT, [*results, *sources, *strays, *saved], params, home)
+    home = widest(*(value.device for value in results))
+    here = [result if result.device is home else copy_value(result, home) for result in results]
+    outputs = apply_placed(CUSTOM_GRADIENT, [*here, *sources, *strays, *saved], params, home)
     pairs = zip(outputs, results, strict=True)
     return [output if result.device is home else copy_value(output, result.device) for output, result in pairs]
 

@@ -31,7 +31,9 @@ def jacobian_blocks(
     _check_complex(targets, sources, holomorphic)
     blocks = None
     with Override(placement="silent"):
-        if 2 * sum(x.size for x in sources) < sum(y.size for y in targets):
+        # Rows are summed over the components of a parallel target, and columns would be over those of a source.
+        is_plain = all(x.device._width == 1 for x in (*targets, *sources))
+        if is_plain and 2 * sum(x.size for x in sources) < sum(y.size for y in targets):
             blocks = _by_columns(pullback, targets, sources)
         if blocks is None:
             alone = [functools.partial(_for_one, pullback, place, len(targets)) for place in range(len(targets))]

@@ -74,7 +74,8 @@ class _Journal:
                 for given in step.inputs:
                     if isinstance(given, Value) and given not in values:
                         is_traced = self._bottom.is_tracing and given.device is not None
-                        values[given] = self._run(BARRIER, [given], {}, step.device)[0] if is_traced else given
+                        home: Any = given.device if step.op.moves_data else step.device
+                        values[given] = self._run(BARRIER, [given], {}, home)[0] if is_traced else given
                 outputs = self._run(step.op, [values[given] for given in step.inputs], step.params, step.device)
                 values.update(zip(step.outputs, outputs, strict=True))
                 for number in finished:

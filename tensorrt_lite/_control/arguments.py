@@ -26,7 +26,10 @@ def as_predicate(name: str, answer: Any) -> Tensor:
 
 def is_known(predicate: Tensor) -> bool:
     """Whether Python can go by it."""
-    return not current_scope().interpreter.is_tracing and not isinstance(predicate._value.data, Abstract)
+    value: Any = predicate._value
+    if current_scope().interpreter.is_tracing or isinstance(value.data, Abstract):
+        return False
+    return value.device._width == 1 or len(set(map(bool, value.device._backend.copies(value.result()).values()))) == 1
 
 
 def as_own(leaf: Any) -> Tensor:

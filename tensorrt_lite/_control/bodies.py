@@ -1,7 +1,11 @@
 """Tracing bodies, and calling them under each transform. The rules of branches and loops are made of these."""
 
+import copy
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
 
 from tensorrt_lite._autodiff.batching import Batching
 from tensorrt_lite._autodiff.forward import Forward, Tangents
@@ -10,10 +14,10 @@ from tensorrt_lite._autodiff.tape import GradientTape
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shaped, Spec
 from tensorrt_lite._compiler.body import Body
-from tensorrt_lite._compiler.graph import Graph, bodies_in
-from tensorrt_lite._core.dispatch import apply, apply_placed
+from tensorrt_lite._compiler.graph import Graph, Node, bodies_in
+from tensorrt_lite._core.dispatch import COPY, apply, apply_placed, copy_value
 from tensorrt_lite._core.eager import EAGER
-from tensorrt_lite._core.op import Op, Params
+from tensorrt_lite._core.op import BROADCASTS, Mover, Op, Params
 from tensorrt_lite._core.scope import Override, peek_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._ops.creation import full, iota
@@ -23,10 +27,18 @@ from tensorrt_lite._ops.reductions import argmax
 from tensorrt_lite._ops.shaping import RESHAPE, spread, with_rank
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._tracing.runner import draws_in
-from tensorrt_lite._tracing.tracer import Tracer, interpret
+from tensorrt_lite._tracing.tracer import Tracer, _TracedPullback, interpret
 
 Flags: TypeAlias = tuple[bool, ...]
 Item = TypeVar("Item")
+
+# A generator goes on from the component that has drawn most often, so that no draw comes twice.
+LATEST = Mover(
+    "latest",
+    infer=COPY.infer,
+    kernel=lambda xp, x: np.max(list(x[1]._backend.copies(x[0]).values()), axis=0),
+    batch=BROADCASTS,
+)
 
 
 class Control(Nested):
@@ -47,7 +59,15 @@ class Control(Nested):
 
     def __call__(self, inputs: Iterable[Tensor], **params: Any) -> list[Tensor]:
         device = bodies_in(params)[0].device
+        if device._width > 1:
+            # The rules differentiate by these, and would sum over the components once more.
+            inputs = [at(x, x.device and device) for x in inputs]
         return list(map(wrap, apply_placed(self, [x._value for x in inputs], params, device)))
+
+
+def at(x: Tensor, device: Device | None) -> Tensor:
+    """`x` where eager code would have left it."""
+    return x if device in (None, x.device) else wrap(copy_value(x._value, device))
 
 
 def _can_fail(*inputs: Shaped, **params: Any) -> bool:
@@ -102,7 +122,26 @@ def trace_body(function: Callable[[list[Tensor]], Iterable[Tensor]], likes: Iter
     with Override(interpreter=tracer, device=device, placement="silent"):
         outputs = [tracer.symbol_of(y._value) for y in function(list(map(wrap, inputs)))]
     graph = tracer.finish(outputs, device)
-    return Body(Graph([value.data for value in inputs], graph.nodes, graph.outputs), device)
+    graph = Graph([value.data for value in inputs], graph.nodes, graph.outputs)
+    return _in_parallel(graph, device) if device._width > 1 else Body(graph, device)
+
+
+def _in_parallel(graph: Graph, device: Device) -> Body:
+    """Custom gradients move along with their ops. Going back and forth would divide and sum their derivatives."""
+
+    def moved(param: Any) -> Any:
+        if isinstance(param, _TracedPullback) and param._problem is None:
+            param = copy.copy(param)
+            param._graph = _in_parallel(param._graph, device).graph
+        return _in_parallel(param.graph, device) if isinstance(param, Body) else param
+
+    def fitted(node: Node) -> Node:
+        # Until the outermost branch or loop ends, each component goes on from its own state of a generator.
+        op = COPY if node.op is LATEST else node.op
+        return replace(node, op=op, params={key: moved(param) for key, param in node.params.items()})
+
+    nodes = [node if node.device is device else fitted(node) for node in graph.nodes]
+    return Body(Graph(graph.inputs, nodes, graph.outputs), device)
 
 
 def call(body: Body, inputs: Iterable[Tensor]) -> list[Tensor]:

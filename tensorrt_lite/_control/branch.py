@@ -14,8 +14,8 @@ from tensorrt_lite._base.shapes import Shaped, Spec
 from tensorrt_lite._compiler.body import Body
 from tensorrt_lite._control import bodies
 from tensorrt_lite._control.arguments import as_predicate, is_known, matched, own_leaves
-from tensorrt_lite._control.bodies import Control, Flags, call, chosen, either, or_zeros, placed, present, split
-from tensorrt_lite._control.regions import Piece, Region, at
+from tensorrt_lite._control.bodies import Control, Flags, at, call, chosen, either, or_zeros, placed, present, split
+from tensorrt_lite._control.regions import Piece, Region
 from tensorrt_lite._control.stepping import is_true
 from tensorrt_lite._core.dispatch import is_cupy_array
 from tensorrt_lite._core.op import Like, Params
@@ -24,6 +24,7 @@ from tensorrt_lite._ops import reductions
 from tensorrt_lite._ops.arithmetic import maximum
 from tensorrt_lite._ops.creation import full
 from tensorrt_lite._runtime.backend import Array
+from tensorrt_lite._runtime.device import widest
 
 
 def _infer(predicate: Shaped, *inputs: Shaped, if_true: Body, if_false: Body, streams: tuple[int, ...]) -> list[Spec]:
@@ -167,7 +168,8 @@ def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *
         return results_of(if_true if pred else if_false)
     predicate = as_predicate("cond", pred)
     if is_known(predicate):
-        return results_of(if_true if predicate else if_false)
+        results = results_of(if_true if predicate else if_false)
+        return tree.map_leaves(lambda y: at(y, widest(y.device, predicate.device)), results)
     region = Region()
     yes = region.trace(lambda _: results_of(if_true), [])
     no = region.trace(
@@ -176,7 +178,7 @@ def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *
         ),
         [],
     )
-    region.close()
+    region.close([predicate])
     count = len(yes.results)
 
     def branch_of(piece: Piece) -> Body:
@@ -197,6 +199,5 @@ def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *
         )
         return outputs[:count], outputs[count : count + len(effects)]
 
-    return tree.unflatten(
-        yes.structure, [at(y, like.device) for y, like in zip(region.run(run), yes.results, strict=True)]
-    )
+    homes = [widest(a.device, b.device, predicate.device) for a, b in zip(yes.results, no.results, strict=True)]
+    return tree.unflatten(yes.structure, [at(y, home) for y, home in zip(region.run(run), homes, strict=True)])

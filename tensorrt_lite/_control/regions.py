@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, final
 from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.shapes import Shaped
 from tensorrt_lite._compiler.graph import Graph, Symbol
+from tensorrt_lite._control.bodies import LATEST, at
 from tensorrt_lite._core.cell import Cell, Locked
 from tensorrt_lite._core.dispatch import apply, copy_value
 from tensorrt_lite._core.scope import Override, current_scope
@@ -14,7 +15,7 @@ from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.gradient_control import STAND_IN, STOP_GRADIENT
 from tensorrt_lite._ops.views import origin_of, prepare_write, write
 from tensorrt_lite._runtime import manager
-from tensorrt_lite._runtime.device import Device, preferred
+from tensorrt_lite._runtime.device import Device, preferred, widest
 from tensorrt_lite._tracing.tracer import Tracer, interpret
 
 # A variable's cell, or a value that a function closed over.
@@ -65,14 +66,29 @@ class Region:
         self._pieces.append(Piece(graph, symbols, reads, results, list(new), structure))
         return self._pieces[-1]
 
-    def close(self) -> None:
+    def trace_step(
+        self, function: Callable[[list[Tensor]], Any], likes: Sequence[tuple[Shaped, Device]], states: int, skipped: int = 0
+    ) -> tuple[Piece, list[Device]]:
+        """Trace a loop's step, whose new state follows `skipped` results. Also gives the devices from there on.
+
+        A state that becomes parallel is so from the start.
+        """
+        while True:
+            piece = self.trace(function, likes)
+            old, new = [device for _, device in likes[:states]], [y.device for y in piece.results[skipped:]]
+            if (devices := list(map(widest, old, new))) == old:
+                return piece, [*map(widest, new, old), *new[states:]]
+            likes = [*((x, device) for (x, _), device in zip(likes, devices, strict=False)), *likes[states:]]
+            self._pieces.pop()
+
+    def close(self, operands: Sequence[Tensor]) -> None:
         pieces = self._pieces
         # What the functions write to is passed from step to step. A variable's gradient goes to a constant.
         self.effects: list[Outside] = list(dict.fromkeys(x for piece in pieces for x in piece.writes))
         reads = dict.fromkeys(x for piece in pieces for x in piece.reads.values())
         self.constants: list[Outside] = [x for x in reads if x not in self.effects or _has_gradient(x)]
         devices = [node.device for piece in pieces for node in piece.graph.nodes]
-        self.device = preferred(devices) or self._scope.settings.device
+        self.device: Device = widest(preferred(devices) or self._scope.settings.device, *(x.device for x in operands))
 
     def streams(self, start: int) -> tuple[int, ...]:
         """Where the random generators' states are, if the effects begin at `start`."""
@@ -107,9 +123,7 @@ class Region:
             constants, effects = list(map(now, self.constants)), list(map(now, self.effects))
             with Override(device=self.device, placement="silent"):
                 results, effects = op(constants, effects)
-            streams = manager.home_of_streams(self.device)
-            homes = [x.device or (streams if isinstance(x, Cell) else None) for x in self.effects]
-            after = {x: at(new, home)._value for x, new, home in zip(self.effects, effects, homes, strict=True)}
+            after = {x: self._brought_home(x, new)._value for x, new in zip(self.effects, effects, strict=True)}
             if cells:
                 interpreter.write(cells, [after[cell] for cell in cells], self._scope)
         for old, handle in self._handles.items():
@@ -117,11 +131,12 @@ class Region:
                 write(handle, after[old])
         return results
 
+    def _brought_home(self, x: Outside, new: Tensor) -> Tensor:
+        if x.device is not None or not isinstance(x, Cell):
+            return at(new, x.device)
+        home = manager.home_of_streams(self.device)
+        return apply(LATEST, new, device=home) if self.device._width > 1 else at(new, home)
+
 
 def _has_gradient(x: Outside) -> bool:
     return isinstance(x, Cell) and dtypes.is_differentiable(x.dtype)
-
-
-def at(x: Tensor, device: Device | None) -> Tensor:
-    """`x` where eager code would have left it."""
-    return x if device in (None, x.device) else wrap(copy_value(x._value, device))

@@ -16,8 +16,8 @@ from tensorrt_lite._compiler.body import Body
 from tensorrt_lite._compiler.graph import Graph
 from tensorrt_lite._control import bodies, steps
 from tensorrt_lite._control.arguments import as_own, matched, own_leaves
-from tensorrt_lite._control.bodies import Control, Flags, call, chosen, present, split, stacked
-from tensorrt_lite._control.regions import Region, at
+from tensorrt_lite._control.bodies import Control, Flags, at, call, chosen, present, split, stacked
+from tensorrt_lite._control.regions import Region
 from tensorrt_lite._control.stepping import steps as each_of
 from tensorrt_lite._control.steps import Step
 from tensorrt_lite._core.op import Like, Params
@@ -210,8 +210,8 @@ class _Call:
         region, count = Region(), len(self.state)
         slices = [Spec(x.shape[1:], x.dtype) for x in self.xs]
         likes: list[Any] = list(zip([*self.state, *slices], [x.device for x in (*self.state, *self.xs)], strict=True))
-        piece = region.trace(lambda given: self.step(*split(given, count)), likes)
-        region.close()
+        piece, homes = region.trace_step(lambda given: self.step(*split(given, count)), likes, count)
+        region.close([*self.state, *self.xs])
         constants, effects = len(region.constants), len(region.effects)
 
         def function(given: list[Tensor]) -> list[Tensor]:
@@ -230,7 +230,7 @@ class _Call:
             state, after, ys = split(outputs, count, effects)
             return [*state, *ys], after
 
-        results = [at(as_own(y), like.device) for y, like in zip(region.run(run), piece.results, strict=False)]
+        results = [at(as_own(y), home) for y, home in zip(region.run(run), homes, strict=False)]
         return results[:count], results[count:]
 
 

@@ -12,13 +12,14 @@ from tensorrt_lite._base.shapes import Shaped, Spec
 from tensorrt_lite._compiler.body import Body
 from tensorrt_lite._control import bodies, stepping, steps
 from tensorrt_lite._control.arguments import as_own, as_predicate, is_known, matched, own_leaves
-from tensorrt_lite._control.bodies import Control, Flags, chosen, or_zeros, placed, present, split
-from tensorrt_lite._control.regions import Region, at
+from tensorrt_lite._control.bodies import Control, Flags, at, chosen, or_zeros, placed, present, split
+from tensorrt_lite._control.regions import Region
 from tensorrt_lite._control.steps import Step
 from tensorrt_lite._core.op import Like, Params
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops import reductions
 from tensorrt_lite._runtime.backend import Array
+from tensorrt_lite._runtime.device import widest
 
 
 def _repeat(
@@ -195,17 +196,21 @@ def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], state: An
         new = matched(
             "while_loop", "the new state", body(tree.unflatten(structure, now)), structure, likes, "the first state"
         )
-        return [goes_on(new), *new]
+        return with_test(new)
 
-    going = goes_on(leaves)
+    def with_test(now: Sequence[Tensor]) -> list[Tensor]:
+        going = goes_on(now)
+        return [going, *(at(x, widest(x.device, going.device)) for x in now)]
+
+    going, *leaves = with_test(leaves)
     while is_known(going):
         if not going:
             return tree.unflatten(structure, leaves)
         going, *leaves = step(leaves)
 
     region, count = Region(), 1 + len(leaves)
-    piece = region.trace(step, [(x, x.device) for x in leaves])
-    region.close()
+    piece, homes = region.trace_step(step, [(x, x.device) for x in leaves], len(leaves), skipped=1)
+    region.close([going, *leaves])
 
     def function(given: list[Tensor]) -> list[Tensor]:
         constants, now, before = split(given, len(region.constants), count)
@@ -220,6 +225,4 @@ def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], state: An
         )
         return outputs[1:count], outputs[count:]
 
-    return tree.unflatten(
-        structure, [at(y, like.device) for y, like in zip(region.run(run), piece.results[1:], strict=True)]
-    )
+    return tree.unflatten(structure, [at(y, home) for y, home in zip(region.run(run), homes, strict=True)])

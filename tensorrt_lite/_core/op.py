@@ -218,3 +218,15 @@ class Op:
                 term = rule(*[known[name] if place is None else inputs[place] for name, place in reads])
                 terms.append(term if self.many_outputs else (term,))
         return terms
+
+
+class Mover(Op):
+    """An op that takes its inputs from where they lie. It stays out of the registry, and so of files."""
+
+    moves_data = True
+
+    def __init__(self, name: str, **rest: Any) -> None:
+        super().__init__(name, is_free=True, is_opaque=True, **rest)
+
+    def _register(self) -> None:
+        pass

@@ -10,7 +10,7 @@ from tensorrt_lite._base import tree
 from tensorrt_lite._base.shapes import Shaped, Spec, describe
 from tensorrt_lite._core.context import resolve_device
 from tensorrt_lite._core.dispatch import apply, as_tensor
-from tensorrt_lite._core.op import BROADCASTS, LINEAR, Like, Op
+from tensorrt_lite._core.op import BROADCASTS, LINEAR, Like, Mover
 from tensorrt_lite._core.scope import Override, close_scope, open_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._devices.collectives import ALL_REDUCE, DEVICE_ID, in_parts, only_at
@@ -26,14 +26,6 @@ from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, P
 
 Placed: TypeAlias = tuple[Array, Device | None]
 _indices = itertools.count()
-
-
-@final
-class _Mover(Op):
-    moves_data = True
-
-    def _register(self) -> None:
-        pass
 
 
 def _part(placed: Placed, parallel: "ParallelDevice", rank: int) -> Array:
@@ -64,7 +56,7 @@ def _like_first(*inputs: Shaped, **_: Any) -> Spec:
     return Spec(inputs[0].shape, inputs[0].dtype)
 
 
-PACK = _Mover(
+PACK = Mover(
     "pack",
     inputs="*inputs",
     infer=_like_first,
@@ -72,18 +64,14 @@ PACK = _Mover(
     vjp=[_pack_gradient],
     jvp=LINEAR,
     batch=_pack_batch,
-    is_free=True,
-    is_opaque=True,
 )
-UNPACK = _Mover(
+UNPACK = Mover(
     "unpack",
     infer=_like_first,
     kernel=lambda xp, x, *, parallel, rank: _part(x, parallel, rank),
     vjp=[_unpack_gradient],
     jvp=LINEAR,
     batch=BROADCASTS,
-    is_free=True,
-    is_opaque=True,
 )
 
 

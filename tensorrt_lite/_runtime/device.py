@@ -47,7 +47,12 @@ class Device:
 
 def preferred(devices: Iterable[Device]) -> Device | None:
     """A parallel device wins over the others, those over the host, and then the first."""
-    return min(devices, key=lambda device: (device._width == 1, device._is_host), default=None)
+    return min(devices, key=lambda device: (device.kind != "parallel", device._is_host), default=None)
+
+
+def widest(first: Any, *others: Device | None) -> Any:
+    """`first`, unless only one of the others is parallel. What has met a parallel tensor may differ by component."""
+    return next((device for device in (first, *others) if device is not None and device._width > 1), first)
 
 
 def transfer(array: Array, source: Device | None, destination: Device) -> Array:
