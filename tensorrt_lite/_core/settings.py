@@ -91,6 +91,8 @@ class Settings:
             return name
         if isinstance(name, str) and name.strip().lower() == "auto":
             return _best_device()
+        if isinstance(name, str) and name.startswith("parallel:"):
+            return next((x for x in manager.devices_in_use() if str(x) == name), None) or self._fall_back(name, None)
         wanted = parse_name(name, plugins.has_kind)
         kind, index, job, task = wanted
         # A name such as "cpu:0" is whole, and means this process's device in any scope.

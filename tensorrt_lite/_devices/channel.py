@@ -6,6 +6,7 @@ import copy
 import os
 import threading
 from collections import deque
+from collections.abc import Sequence
 from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 from typing import Any, Protocol, final
@@ -48,10 +49,12 @@ class Connection(Protocol):
 class Reply:
     """The outcome of an instruction: an error, or what it gave."""
 
-    __slots__ = ("_channel", "_open", "has_arrived", "instruction", "outcome")
+    __slots__ = ("_channel", "_open", "group", "has_arrived", "instruction", "outcome")
 
-    def __init__(self, channel: "Channel", instruction: tuple[Any, ...]) -> None:
+    def __init__(self, channel: "Channel", instruction: tuple[Any, ...], group: Sequence[Any]) -> None:
         self._channel = channel
+        # The cancellation managers that can stop it.
+        self.group = group
         self.instruction = instruction
         self.outcome: Any = None
         self.has_arrived = False
@@ -70,7 +73,7 @@ class Reply:
                     pass
             except KeyboardInterrupt:
                 Executor.interrupted = True
-                self._channel.interrupt()
+                Executor.interruptions += 1
                 raise
         return self.outcome
 
@@ -102,7 +105,10 @@ class Channel:
             raise DeviceLostError(f"{self.peer.name} cannot be used in a forked child. Connect from a new process.")
 
     def is_idle(self) -> bool:
-        return self.link.loss is not None or (self._is_asleep and all(type(x) is int for x in self.queue.copy()))
+        return self.link.loss is not None or (self._has_only_frees() and self._is_asleep)
+
+    def _has_only_frees(self) -> bool:
+        return all(type(x) is int for x in self.queue.copy())
 
     def add(self, instruction: tuple[Any, ...] | Reply, nbytes: int = 0) -> None:
         self.queue.append(instruction)
@@ -117,18 +123,13 @@ class Channel:
             if earlier is not None:
                 earlier.wait()
 
-    def ask(self, *instruction: Any) -> Reply:
-        self.add(reply := Reply(self, instruction))
+    def ask(self, *instruction: Any, group: Sequence[Any] = ()) -> Reply:
+        self.add(reply := Reply(self, instruction, group))
         return reply
 
     def wake(self) -> None:
         self._is_asleep = False
         self._doorbell.put(None)
-
-    def interrupt(self) -> None:
-        """Stop the loop or the collective that the device is running, since it may never end."""
-        if self.link.loss is None:
-            self.link.endpoint.call("interrupt", self.link.context, self._local_name)
 
     def _serve(self) -> None:
         while self.link.loss is None:
@@ -137,7 +138,7 @@ class Channel:
                 self._send(self._take_batch())
             else:
                 self._is_asleep = True
-            if all(type(x) is int for x in self.queue.copy()):
+            if self._has_only_frees():
                 with contextlib.suppress(Empty):
                     self._doorbell.get(timeout=_IDLE_SECONDS)
         self._refuse_all()
@@ -157,9 +158,7 @@ class Channel:
         try:
             batch = [item.instruction if type(item) is Reply else item for item in items]
             future = link.endpoint.call("run", link.context, self._local_name, batch)
-            # A frozen worker never answers.
-            while link.loss is None and not concurrent.futures.wait([future], _IDLE_SECONDS).done:
-                pass
+            self._watch(future, items)
             outcomes = future.result() if future.done() else None
         except Exception as error:
             problem = f"{link.task} cannot be reached: {type(error).__name__}: {error}"
@@ -169,6 +168,19 @@ class Channel:
         for place, item in enumerate(items):
             if type(item) is Reply:
                 item.arrive(link.loss if outcomes is None else outcomes.get(place))
+
+    def _watch(self, future: "Future[Any]", items: list[Any]) -> None:
+        """Wait for a batch, and stop its loops and collectives if they are given up, since they may never end."""
+        link, interruptions = self.link, Executor.interruptions
+        # A frozen worker never answers.
+        while link.loss is None and not concurrent.futures.wait([future], _IDLE_SECONDS).done:
+            is_leaving = Executor.interrupted and not threading.main_thread().is_alive()
+            before, interruptions = interruptions, Executor.interruptions
+            stops_now = is_leaving or before != interruptions
+            replies = [item for item in items if type(item) is Reply]
+            cancelled = {x.instruction[1][0] for x in replies if any(manager.is_cancelled for manager in x.group)}
+            if stops_now or cancelled:
+                link.endpoint.call("interrupt", link.context, self._local_name, stops_now, cancelled)
 
     def _refuse_all(self) -> None:
         with self._closing:

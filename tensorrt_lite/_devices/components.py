@@ -2,7 +2,6 @@
 
 import functools
 import os
-import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -27,9 +26,6 @@ from tensorrt_lite._runtime.device import Device, transfer
 from tensorrt_lite._runtime.executor import Executor, Task
 from tensorrt_lite._runtime.gpu.streams import as_bytes
 from tensorrt_lite.errors import CancelledError, Error, PlacementError, StateError
-
-# Components that are shared by two parallel devices must see their collectives in one order.
-_launching = new_lock()
 
 
 class Components(Proxy):
@@ -109,6 +105,8 @@ class LocalComponents(Components):
     def __init__(self, devices: Sequence[Device], timeout: float) -> None:
         super().__init__(devices, timeout)
         self._peers = tuple(Peer(str(device), device.kind) for device in devices)
+        # The components must see the collectives of all threads in one order.
+        self._launching = new_lock()
         self._start()
 
     def _start(self) -> None:
@@ -124,10 +122,10 @@ class LocalComponents(Components):
         if current_member() is not None:
             raise StateError("A kernel that runs on a parallel device cannot call ops on one. Use NumPy or CuPy there.")
         outcomes: list[Any] = [None] * len(self.devices)
-        site, outer = call_site(), getattr(threading.current_thread(), "group", ())
+        site, outer = call_site(), remote.cancellations()
         seats, tasks = self._seats(self._peers), []
         try:
-            with _launching:
+            with self._launching:
                 if os.getpid() != self._process:
                     self._start()
                 for seat, device, executor in zip(seats, self.devices, self._executors, strict=True):
@@ -194,7 +192,7 @@ class RemoteComponents(Components):
     def _on_each(self, op: Op, inputs: list[list[Array]], params: Params) -> list[Sequence[Array]]:
         if not isinstance(op, MemberOp) and not bodies_in(params):
             return [backend.execute(op, given, params) for backend, given in zip(self._backends, inputs, strict=True)]
-        with _launching:
+        with remote.launching:
             seats = self._seats(tuple(backend.channel.peer for backend in self._backends))
             try:
                 triples = zip(self._backends, inputs, seats, strict=True)

@@ -6,6 +6,7 @@ as those of a GPU are until an index has been checked.
 
 import concurrent.futures
 import copy
+import threading
 import uuid
 import weakref
 from collections.abc import Callable, Sequence
@@ -20,6 +21,7 @@ from tensorrt_lite._base.shapes import Shaped
 from tensorrt_lite._compiler.body import Body
 from tensorrt_lite._compiler.graph import Graph
 from tensorrt_lite._core.op import Op, Params
+from tensorrt_lite._core.scope import peek_scope
 from tensorrt_lite._devices import wire
 from tensorrt_lite._devices.channel import Channel, Endpoint, Reply
 from tensorrt_lite._devices.held import Held, specs_of
@@ -38,7 +40,7 @@ from tensorrt_lite.errors import (
     PerformanceWarning,
 )
 
-__all__ = ["GROUPS", "Endpoint", "Link", "abort_groups", "recover"]
+__all__ = ["Endpoint", "Link", "abort_groups", "recover"]
 
 # An op with smaller results is taken to find the memory. If it does not, reading them says so.
 MIN_CHECKED_BYTES = 1 << 20
@@ -46,6 +48,8 @@ _NO_PARAMS: Params = {}
 
 # The backends of the parallel devices that have remote components.
 GROUPS: "weakref.WeakSet[Any]" = weakref.WeakSet()
+# Devices that wait for each other, in a collective or a copy, must all see those in one order.
+launching = new_lock()
 _lock = new_lock()
 _links: list["Link"] = []
 # A name keeps its device when its task is replaced, so that variables and traced functions stay good.
@@ -64,6 +68,11 @@ class _Stored:
     def __del__(self) -> None:
         if self.channel.link.loss is None:
             self.channel.queue.append(self.id)
+
+
+def cancellations() -> tuple[object, ...]:
+    """The cancellation managers of the op that this thread is launching."""
+    return getattr(threading.current_thread(), "group", ()) if on_executor_thread() else peek_scope().cancellations
 
 
 def _doubt(reply: Reply) -> None:
@@ -117,7 +126,7 @@ class _RemoteBackend(Proxy):
         site = None if timeline.current is None or on_executor_thread() else wire.with_source(call_site())
         instruction = ("execute", [x.content.id for x in outputs], name, inputs, params, seat, site)
         if op.many_outputs or op.can_fail or seat or outputs[0].nbytes >= MIN_CHECKED_BYTES:
-            _doubt(self.channel.ask(*instruction))
+            _doubt(self.channel.ask(*instruction, group=cancellations()))
         else:
             self.channel.add(instruction)
         return outputs
@@ -150,8 +159,9 @@ class _RemoteBackend(Proxy):
             return super().fetch(array, source)
         source.check_usable()
         key, result = (new_id(), 0, 0, 0), self._new(array)
-        source.channel.add(("send", (), source._id(array), self.channel.peer, key))
-        _doubt(self.channel.ask("receive", [result.content.id], key, source.channel.peer.channel))
+        with launching:
+            source.channel.add(("send", (), source._id(array), self.channel.peer, key))
+            _doubt(self.channel.ask("receive", [result.content.id], key, source.channel.peer.channel))
         return result
 
     def memory_stats(self) -> dict[str, int]:

@@ -1,10 +1,11 @@
 """A worker's side of remote devices: the contexts of its clients, and the running of their instructions."""
 
+import contextlib
 import copy
 import functools
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Any, final
 
 import numpy as np
@@ -27,6 +28,18 @@ from tensorrt_lite.errors import CancelledError, DeviceLostError, Error
 _NO_LINE = CallSite("<another client>", 0)
 
 
+@contextlib.contextmanager
+def _stopped_by(*more: object) -> Iterator[None]:
+    """For loops and waits on this thread. It outlives the context, whose tensors it must not keep."""
+    thread: Any = threading.current_thread()
+    outer = getattr(thread, "group", ())
+    thread.group = (*outer, *more)
+    try:
+        yield
+    finally:
+        thread.group = outer
+
+
 @final
 class _Context:
     def __init__(self, keep_alive_secs: float) -> None:
@@ -44,19 +57,30 @@ class _Runner:
 
     def __init__(self, context: _Context, device: Device, tell: Callable[..., None]) -> None:
         self.stored: dict[int, Any] = {}
-        self.is_cancelled = False
         self._context, self._device, self._backend, self._tell = context, device, device._backend, tell
+        # An op goes by the id of its first result.
+        self._running: Sequence[int] = ()
+        self._interrupted: Sequence[int] = ()
+        self._cancelled: Set[int] = frozenset()
+
+    @property
+    def is_cancelled(self) -> bool:
+        return any(key in self._interrupted or key in self._cancelled for key in self._running[:1])
+
+    def interrupt(self, stops_now: bool, cancelled: Set[int]) -> None:
+        self._cancelled = cancelled
+        if stops_now:
+            self._interrupted = self._running
 
     def run(self, batch: Sequence[Any]) -> dict[int, Any]:
         """What the instructions gave or raised, by their places."""
         stored, outcomes = self.stored, {}
-        threading.current_thread().group = (self._context, self)  # type: ignore[attr-defined]
         for place, instruction in enumerate(batch):
             if type(instruction) is int:
                 stored.pop(instruction, None)
                 continue
             method, outputs, *args = instruction
-            self.is_cancelled = False
+            self._running = outputs
             try:
                 result = getattr(self, method)(*args)
             except Exception as error:
@@ -88,12 +112,9 @@ class _Runner:
     ) -> Sequence[Array]:
         if seat is None:
             return self._execute(name, inputs, params, site)
-        member, thread = Member(seat, self._device, self._context.mailbox, self._tell), threading.current_thread()
-        thread.group = (self._context, self, member)  # type: ignore[attr-defined]
-        try:
+        member = Member(seat, self._device, self._context.mailbox, self._tell)
+        with _stopped_by(member):
             return member.run(str(name), lambda: self._execute(name, inputs, params, site))
-        finally:
-            thread.group = (self._context, self)  # type: ignore[attr-defined]
 
     def _execute(self, name: str | wire.Defined, inputs: list[Any], params: Params, site: Any) -> Sequence[Array]:
         op = wire.op_named(name) if isinstance(name, str) else self._get(name.id)
@@ -208,14 +229,17 @@ class Server:
         }
 
     def run(self, key: str, device: str, batch: Sequence[Any]) -> dict[int, Any]:
+        context = self._context(key)
         try:
-            return self._context(key).runners[device].run(batch)
+            with _stopped_by(context, runner := context.runners[device]):
+                return runner.run(batch)
         except (DeviceLostError, KeyError):
             self._context(key)
             raise
 
-    def interrupt(self, key: str, device: str) -> None:
-        self._context(key).runners[device].is_cancelled = True
+    def interrupt(self, key: str, device: str, stops_now: bool, cancelled: Set[int]) -> None:
+        """Stop the op that is running, or not, and the `cancelled` ones whenever they run."""
+        self._context(key).runners[device].interrupt(stops_now, cancelled)
 
     def tell(self, key: str, method: str, *args: Any) -> None:
         if (context := self._contexts.get(key)) is not None:

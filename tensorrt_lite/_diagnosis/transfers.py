@@ -34,13 +34,17 @@ def _graphs_of(op: Op, params: Params) -> list[Graph]:
     return [params["stage"].graph] if op is CALL else [body.graph for body in bodies_in(params)]
 
 
+def _parts(device: Device) -> Sequence[Device]:
+    return getattr(device, "components", (device,))
+
+
 def _waits(op: Op, params: Params, device: Device, site: CallSite | None) -> Iterator[tuple[str, CallSite | None]]:
     """Where the host waits while `op` runs, and its graphs if it has any."""
     if op.fails_at_call:
         yield f"{op.name} waits for {device}, to learn whether it has failed", site
     elif op in (COND, WHILE, WHILE_BACK):
         yield f"{op.name} waits for {device}, to read its predicate", site
-    elif isinstance(op, UserOp) and device.kind not in op.by_kind:
+    elif isinstance(op, UserOp) and any(part.kind not in op.by_kind for part in _parts(device)):
         yield f"{op.name} has no kernel for {device}, so its data goes through the host", site
     for graph in _graphs_of(op, params):
         for node in graph.nodes:
@@ -51,6 +55,8 @@ def _copies(op: Op, inputs: Sequence[Value], params: Params, device: Device) -> 
     for position, value in enumerate(inputs):
         # A single number of the host's travels with the launch.
         if value.device is device or (value.device is None and value.data.size <= 1):
+            continue
+        if op.name == "unpack" or (op.name == "pack" and value.device is _parts(device)[position]):
             continue
         site: CallSite | None = None
         reader = op

@@ -190,7 +190,7 @@ def _at_exit() -> None:
 def _before_fork() -> None:
     # BLAS stops its threads at a fork, which hangs a product that is under way.
     if not on_executor_thread():
-        for device in list(_cpus.values()):
+        for device in [x for x in devices_in_use() if x._is_host or x._is_proxy]:
             device._executor.in_kernel.acquire()
             _paused.setdefault(threading.get_ident(), []).append(device._executor)
 

@@ -13,7 +13,7 @@ from tensorrt_lite.errors import ArgumentError
 from tensorrt_lite.random._choosing import Choosing
 from tensorrt_lite.random._continuous import Continuous
 from tensorrt_lite.random._discrete import Discrete
-from tensorrt_lite.random._stream import Seed, first_state
+from tensorrt_lite.random._stream import Seed, first_state, home_of_new_streams
 
 __all__ = ["Generator", "default_rng", "seed"]
 
@@ -28,10 +28,11 @@ class Generator(Continuous, Discrete, Choosing):
         """Independent generators. Their keys are one draw of this one."""
         if operator.index(n_children) < 0:
             raise ArgumentError(f"spawn: n_children cannot be negative, got {n_children}.")
-        keys = self._bits((operator.index(n_children),), None)
+        keys = self._bits((operator.index(n_children),), home_of_new_streams())
         children = [object.__new__(Generator) for _ in range(n_children)]
-        for child, state in zip(children, stack([keys, zeros_like(keys)], axis=1), strict=True):
-            child._state = new_cell(state, None, trainable=False)
+        with Override(device=keys.device):
+            for child, state in zip(children, stack([keys, zeros_like(keys)], axis=1), strict=True):
+                child._state = new_cell(state, None, trainable=False)
         return children
 
     def __reduce__(self) -> tuple[Any, ...]:

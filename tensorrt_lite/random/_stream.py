@@ -20,6 +20,7 @@ from tensorrt_lite._ops.logic import cast
 from tensorrt_lite._ops.philox import philox
 from tensorrt_lite._ops.variable import commit, new_cell
 from tensorrt_lite._runtime import manager
+from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import ArgumentError
 
 Seed: TypeAlias = "int | Sequence[int] | np.random.SeedSequence | None"
@@ -45,7 +46,14 @@ def first_state(seed: Seed) -> Tensor:
         raise ArgumentError(
             f"A seed is None, an integer from 0 up, a sequence of those or a SeedSequence, got {seed!r}."
         ) from None
-    return asarray(np.array([key, 0], np.uint64))
+    return asarray(np.array([key, 0], np.uint64), device=home_of_new_streams())
+
+
+def home_of_new_streams() -> Device | None:
+    """None, unless a new tensor would lie on a device that cannot keep a state."""
+    scope = current_scope()
+    device = scope.device or scope.settings.device
+    return manager.home_of_streams(device) if device._is_proxy else None
 
 
 def unit_interval(bits: Tensor, dtype: dtypes.DType) -> Tensor:
@@ -80,7 +88,7 @@ class Stream(Stateful):
     def __setstate__(self, state: tuple[int, int, int]) -> None:
         if not isinstance(state, tuple) or len(state) != 3 or state[0] != _STATE_VERSION:
             raise ArgumentError(f"Expected the state of one of our generators, of version {_STATE_VERSION}.")
-        commit([self._state], [asarray(np.array(state[1:], np.uint64))])
+        commit([self._state], [asarray(np.array(state[1:], np.uint64), device=home_of_new_streams())])
 
     def _bits(self, shape: Shape, device: DeviceLike) -> Tensor:
         positions = iota(shape, resolve_device(device))

@@ -7,6 +7,8 @@ import pytest
 import tensorrt_lite as rt
 from tensorrt_lite import errors
 from tensorrt_lite._devices.collectives import all_reduce
+from tensorrt_lite._runtime import manager
+from tests.devices.doubles import Boxing
 from tests.gates import PATIENCE
 from tests.support import assert_close, assert_equal
 
@@ -199,3 +201,41 @@ def test_bad_arguments_are_refused(tasks):
     ]:
         with pytest.raises(kind, match=message):
             call()
+
+
+def test_generators_can_be_spawned_inside_the_block(parallel):
+    with parallel:
+        drawn = rt.random.default_rng(2).spawn(1)[0].random((2,))
+    assert_equal(stacked(parallel, drawn), rt.random.default_rng(2).spawn(1)[0].random((len(parallel.components), 2)))
+
+
+def test_a_device_of_one_component_attracts_ops_and_is_found_by_its_name():
+    parallel, box = rt.ParallelDevice(["cpu:1"]), rt.register_device("box", Boxing())
+    assert (rt.ones(1, device=box) + rt.ones(1, device=str(parallel))).device is parallel
+
+
+def test_the_transfer_guard_passes_what_stays_on_its_component():
+    parallel, twice = rt.ParallelDevice(["cpu:0", "cpu:1"]), rt.define_op("twice_in_place", cpu=lambda x: x * 2)
+    with rt.transfer_guard("raise"):
+        parts = parallel.unpack(twice(parallel.device_ids))
+        parallel.pack(parts)
+        with pytest.raises(errors.TransferError, match="from cpu:1"):
+            parallel.pack(parts[::-1])
+
+
+def test_a_fork_waits_for_the_components_kernels():
+    parallel = rt.ParallelDevice(["cpu:0", "cpu:1"])
+    manager._before_fork()
+    is_paused = parallel._executor.in_kernel.locked()
+    manager._after_fork_in_parent()
+    assert is_paused
+
+
+def test_cancelling_stops_a_running_loop(parallel):
+    endless = rt.function(lambda x: rt.while_loop(lambda x: x >= 0, lambda x: x * 1, x))
+    ids, cancellation = parallel.device_ids, rt.CancellationManager()
+    rt.synchronize(endless(ids - 5))
+    threading.Timer(0.1, cancellation.cancel).start()
+    with pytest.raises(errors.CancelledError), cancellation:
+        rt.synchronize(endless(ids))
+    assert endless(ids * 0 - 1).item() == -1

@@ -1,7 +1,9 @@
 """Remote devices without Ray, whose part `tests/distributed` covers."""
 
+import sys
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from tensorrt_lite._devices import channel, remote
 from tensorrt_lite._devices.collectives import all_reduce
 from tests.devices.doubles import Tasks
 from tests.devices.test_collectives import lonely
-from tests.support import assert_close, assert_equal
+from tests.support import assert_close, assert_equal, run_python
 
 FIRST, SECOND = (f"/job:worker/task:{index}/device:cpu:0" for index in range(2))
 X = np.linspace(-1, 1, 6).reshape(2, 3)
@@ -153,3 +155,57 @@ def test_an_idle_context_is_dropped_and_its_loop_ends(tasks, monkeypatch):
         assert len(server.contexts()) == count
     with pytest.raises(errors.DeviceLostError, match="keep_alive_secs"):
         rt.synchronize(waiting)
+
+
+def test_a_closed_context_is_not_kept_by_the_thread_that_served_it(tasks):
+    server = tasks.workers[0].server
+    server.open("other", 0)
+    server.run("other", "cpu:0", [("upload", [1], X)])
+    array = weakref.ref(server._contexts["other"].runners["cpu:0"].stored[1])
+    server.close("other")
+    assert array() is None
+
+
+def test_a_copy_between_tasks_cannot_slip_into_the_launch_of_a_collective(tasks, monkeypatch):
+    parallel, x = rt.ParallelDevice([FIRST, SECOND], timeout=2), rt.asarray(X, device=FIRST)
+    ids, second, copies = parallel.device_ids, parallel.components[1]._backend, []
+    copier, execute = threading.Thread(target=lambda: copies.append(x.to_device(SECOND))), second.execute
+
+    def late(*args):
+        copier.start()
+        copier.join(0.1)
+        return execute(*args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(second, "execute", late)
+        assert all_reduce(ids).item() == 1
+    copier.join()
+    assert_equal(copies[0], X)
+
+
+def test_a_new_generator_outlives_the_task_that_it_was_made_under(tasks):
+    with rt.device(SECOND):
+        generator = rt.random.default_rng(3)
+    tasks.lose(1)
+    assert generator.random().item() == rt.random.default_rng(3).random().item()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
+def test_ctrl_c_ends_a_process_whose_worker_has_several_endless_loops():
+    result = run_python(
+        """
+        import signal
+        import tensorrt_lite as rt
+        from tests.devices.doubles import Tasks
+
+        endless = rt.function(lambda x: rt.while_loop(lambda x: x > 0, lambda x: x * 1, x))
+        x = rt.ones((), device=Tasks(1).links[0].devices[0])
+        endless(-x).item()
+        results = [endless(x) for _ in range(3)]
+        signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
+        signal.setitimer(signal.ITIMER_REAL, 0.1)
+        rt.synchronize()
+        """,
+        timeout=30,
+    )
+    assert "KeyboardInterrupt" in result.stderr
