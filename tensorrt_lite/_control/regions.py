@@ -8,7 +8,7 @@ from tensorrt_lite._base.shapes import Shaped
 from tensorrt_lite._compiler.graph import Graph, Symbol
 from tensorrt_lite._control.bodies import LATEST, at
 from tensorrt_lite._core.cell import Cell, Locked
-from tensorrt_lite._core.dispatch import apply, copy_value
+from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
@@ -67,8 +67,12 @@ class Region:
         return self._pieces[-1]
 
     def trace_step(
-        self, function: Callable[[list[Tensor]], Any], likes: Sequence[tuple[Shaped, Device]], states: int, skipped: int = 0
-    ) -> tuple[Piece, list[Device]]:
+        self,
+        function: Callable[[list[Tensor]], Any],
+        likes: Sequence[tuple[Shaped, Device]],
+        states: int,
+        skipped: int = 0,
+    ) -> tuple[Piece, list[Any]]:
         """Trace a loop's step, whose new state follows `skipped` results. Also gives the devices from there on.
 
         A state that becomes parallel is so from the start.

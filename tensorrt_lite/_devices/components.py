@@ -138,9 +138,9 @@ class LocalComponents(Components):
         except KeyboardInterrupt:
             self._mailbox.fail_op(seats[0].op, CancelledError(f"{op.name} was stopped by Ctrl-C."))
             raise
-        for outcome in outcomes:
-            if isinstance(outcome, BaseException):
-                raise outcome
+        if errors := [outcome for outcome in outcomes if isinstance(outcome, BaseException)]:
+            # They say the same, but only the component that met it has its cause.
+            raise max(errors, key=lambda error: error.__cause__ is not None)
         checks.take_over([check for _, begun in outcomes for check in begun])
         return [results for results, _ in outcomes]
 

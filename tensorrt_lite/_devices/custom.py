@@ -145,6 +145,8 @@ def register_device(name: str, device: CustomDevice) -> Device:
     with _registering:
         if full_name in manager.named:
             raise ArgumentError(f"register_device: there is a device {full_name} already. Choose another index.")
+        if any(getattr(other._backend, "_device", None) is device for other in list(manager.named.values())):
+            raise ArgumentError(f"register_device: this {type(device).__name__} has a name already. Make another.")
         backend = _CustomBackend(full_name, device)
         manager.named[full_name] = registered = Device(kind, index, backend)
     manager.adopt(registered)

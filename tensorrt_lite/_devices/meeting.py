@@ -54,7 +54,8 @@ class Mailbox:
     def fail_op(self, op: int, error: Error) -> None:
         """The first error stands, since the later ones are its consequences."""
         with self._changed:
-            self._failed_ops.setdefault(op, error)
+            # A copy has no traceback, which would keep the op's arrays alive.
+            self._failed_ops.setdefault(op, copy.copy(error))
             if len(self._failed_ops) > MAX_FAILED_OPS:
                 self._failed_ops.popitem(last=False)
             self._mail = {key: payload for key, payload in self._mail.items() if key[0] != op}
@@ -134,11 +135,12 @@ class Member:
         try:
             return compute()
         except Exception as error:
-            if not self.is_cancelled:
-                first = copy.copy(as_ours(error, name))
+            ours = as_ours(error, name)
+            if is_first := not self.is_cancelled:
+                first = copy.copy(ours)
                 first.args = (f"On {self.seat.peers[self.seat.rank].name}: {first}",)
                 self._tell_all("fail_op", self.seat.op, error if _is_shared(error) else first)
-            raise self._mailbox.error_of(self.seat.op) or error from error.__cause__
+            raise self._mailbox.error_of(self.seat.op) or error from (ours.__cause__ if is_first else None)
         finally:
             _running.member = None
 

@@ -93,7 +93,7 @@ class Tasks:
         self.links[index].fail(DeviceLostError(f"{self.links[index].task} has died."))
 
     def held(self, index):
-        self.links[index].devices[0]._backend.synchronize()
+        self.links[index].devices[0]._backend.channel.ask("mark", ()).wait()
         return sum(self.workers[index].server.contexts().values())
 
     def close(self):

@@ -133,3 +133,9 @@ def test_a_broken_package_is_named(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(errors.LibraryError, match="no_such_module:Device"):
         rt.zeros(1, device="npu")
+
+
+def test_one_instance_cannot_be_two_devices():
+    rt.register_device("box:0", box := Boxing())
+    with pytest.raises(errors.ArgumentError, match="has a name already"):
+        rt.register_device("box:1", box)

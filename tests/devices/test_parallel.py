@@ -1,5 +1,6 @@
 import gc
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -239,3 +240,23 @@ def test_cancelling_stops_a_running_loop(parallel):
     with pytest.raises(errors.CancelledError), cancellation:
         rt.synchronize(endless(ids))
     assert endless(ids * 0 - 1).item() == -1
+
+
+def test_a_components_exception_is_the_cause():
+    parallel = rt.ParallelDevice(["cpu:0", "cpu:1"])
+    fails_on_second = rt.define_op("fails_on_second", cpu=lambda x: x * (1 // (1 - int(x))))
+    with pytest.raises(errors.KernelError, match="On cpu:1") as caught:
+        rt.synchronize(fails_on_second(parallel.device_ids))
+    assert isinstance(caught.value.__cause__, ZeroDivisionError)
+
+
+def test_an_aborted_collective_keeps_no_tensor():
+    parallel = rt.ParallelDevice(["cpu:0", "cpu:1"])
+    x = parallel.device_ids * 1.0
+    array = weakref.ref(x._value.result().content[0])
+    parallel.abort()
+    with pytest.raises(errors.AbortedError):
+        rt.synchronize(all_reduce(x))
+    del x
+    gc.collect()
+    assert array() is None
