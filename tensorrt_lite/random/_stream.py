@@ -19,6 +19,8 @@ from tensorrt_lite._ops.creation import DeviceLike, asarray, iota
 from tensorrt_lite._ops.logic import cast
 from tensorrt_lite._ops.philox import philox
 from tensorrt_lite._ops.variable import commit, new_cell
+from tensorrt_lite._runtime import manager
+from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import ArgumentError
 
 Seed: TypeAlias = "int | Sequence[int] | np.random.SeedSequence | None"
@@ -44,7 +46,14 @@ def first_state(seed: Seed) -> Tensor:
         raise ArgumentError(
             f"A seed is None, an integer from 0 up, a sequence of those or a SeedSequence, got {seed!r}."
         ) from None
-    return asarray(np.array([key, 0], np.uint64))
+    return asarray(np.array([key, 0], np.uint64), device=home_of_new_streams())
+
+
+def home_of_new_streams() -> Device | None:
+    """None, unless a new tensor would lie on a device that cannot keep a state."""
+    scope = current_scope()
+    device = scope.device or scope.settings.device
+    return manager.home_of_streams(device) if device._is_proxy else None
 
 
 def unit_interval(bits: Tensor, dtype: dtypes.DType) -> Tensor:
@@ -79,13 +88,20 @@ class Stream(Stateful):
     def __setstate__(self, state: tuple[int, int, int]) -> None:
         if not isinstance(state, tuple) or len(state) != 3 or state[0] != _STATE_VERSION:
             raise ArgumentError(f"Expected the state of one of our generators, of version {_STATE_VERSION}.")
-        commit([self._state], [asarray(np.array(state[1:], np.uint64))])
+        commit([self._state], [asarray(np.array(state[1:], np.uint64), device=home_of_new_streams())])
 
     def _bits(self, shape: Shape, device: DeviceLike) -> Tensor:
         positions = iota(shape, resolve_device(device))
-        with Locked([self._state]), Override(device=positions.device):
-            state = wrap(copy_value(current_scope().interpreter.read(self._state), positions.device))
+        device = positions.device
+        home = manager.home_of_streams(device)
+        with Locked([self._state]), Override(device=home):
+            state = wrap(copy_value(current_scope().interpreter.read(self._state), home))
             commit([self._state], [state + cast(iota((2,), None), dtypes.uint64)])
+        with Override(device=device):
+            state = state if home is device else wrap(copy_value(state._value, device))
+            if device._width > 1:
+                # Together the components draw what one device would for their values stacked.
+                positions = positions + device.device_ids * positions.size  # type: ignore[attr-defined]
             return philox(state[0], state[1], positions)
 
     def _levels(self, shape: Shape, device: DeviceLike) -> Tensor:
