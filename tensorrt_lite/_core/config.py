@@ -5,13 +5,12 @@ import math
 import numbers
 import os
 import re
-import weakref
 from collections.abc import Mapping
 from typing import Any
 
 from tensorrt_lite._base.callsite import PACKAGE_FOLDER
 from tensorrt_lite._base.suggest import choices
-from tensorrt_lite._core.settings import DEFAULTS, Given, Settings, _integer
+from tensorrt_lite._core.settings import DEFAULTS, Given, Settings, checked_integer
 from tensorrt_lite.errors import ConfigError
 
 CONFIG_VARIABLE = "TENSORRT_LITE_CONFIG"
@@ -28,8 +27,6 @@ _CLUSTER_NUMBERS = {
     "start_timeout_secs": 1,
 }
 CLUSTER_KEYS = ("address", "jobs", "name", *_CLUSTER_NUMBERS)
-
-_cluster_tables: "weakref.WeakKeyDictionary[Settings, dict[str, Any]]" = weakref.WeakKeyDictionary()
 
 # TOML takes only `true` and `false`, but Python's spelling is what people type.
 _FLAG_IN_ANY_CASE = re.compile(r"(=[ \t]*)(true|false)\b", re.IGNORECASE)
@@ -48,14 +45,7 @@ def load_settings(arguments: Mapping[str, Any], path: str | os.PathLike[str] | N
             raise ConfigError(f"Context: unknown setting {key!r}. {choices(key, DEFAULTS)}")
         if value is not None:
             given[key] = Given(value, "Context")
-    settings = Settings(given)
-    _cluster_tables[settings] = cluster
-    return settings
-
-
-def cluster_table(settings: Settings) -> dict[str, Any]:
-    """The `[cluster]` table of the file that these settings were read from."""
-    return _cluster_tables.get(settings, {})
+    return Settings(given, cluster)
 
 
 def cluster_options(prefix: str, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -87,10 +77,10 @@ def _word(where: str, value: Any, pattern: str, expected: str) -> str:
 
 def _jobs(where: str, value: Any) -> dict[str, int]:
     if not isinstance(value, Mapping):
-        return {"worker": _integer(f"{where}, if not a table of counts by job,", value, 1, MAX_TASKS)}
+        return {"worker": checked_integer(f"{where}, if not a table of counts by job,", value, 1, MAX_TASKS)}
     expected = "a word of letters, digits and underscores, other than 'localhost'"
     jobs = {
-        _word(f"{where}: a job's name", job, r"(?!localhost$)[a-z_][a-z0-9_]{0,63}", expected): _integer(
+        _word(f"{where}: a job's name", job, r"(?!localhost$)[a-z_][a-z0-9_]{0,63}", expected): checked_integer(
             f"{where}.{job}", count, 0, MAX_TASKS
         )
         for job, count in value.items()

@@ -59,15 +59,17 @@ class PlacementRule:
 
 
 class Settings:
-    def __init__(self, given: Mapping[str, Given]) -> None:
+    def __init__(self, given: Mapping[str, Given], cluster: dict[str, Any]) -> None:
+        # The `[cluster]` table of the file that these were read from.
+        self.cluster = cluster
         self.given = {key: given.get(key, Given(value, "default")) for key, value in DEFAULTS.items()}
         self.placement = _choice(*self._get("placement"), POLICIES)
         self.execution = _choice(*self._get("execution"), EXECUTION_MODES)
         self.soft_placement = _flag(*self._get("soft_placement"))
         self.tf32 = _flag(*self._get("tf32"))
-        self.logical_cpus = _integer(*self._get("logical_cpus"), 1, MAX_LOGICAL_CPUS)
-        self.inline_below = _integer(*self._get("inline_below"), 0)
-        self.max_in_flight = _integer(*self._get("max_in_flight"), 1)
+        self.logical_cpus = checked_integer(*self._get("logical_cpus"), 1, MAX_LOGICAL_CPUS)
+        self.inline_below = checked_integer(*self._get("inline_below"), 0)
+        self.max_in_flight = checked_integer(*self._get("max_in_flight"), 1)
         # The public object around these settings, once there is one.
         self.context: Any = None
         self._reported: set[str] = set()
@@ -153,14 +155,14 @@ class Settings:
             raise ConfigError(f"{where} needs a device, such as 'gpu:0'.")
         ops = _names(f"{where}.op", rule.get("op"), op_names() if "op" in rule else ())
         kinds = _names(f"{where}.dtype", rule.get("dtype"), dtypes.NAMES)
-        low = _integer(f"{where}.min_size", rule.get("min_size", 0), 0)
+        low = checked_integer(f"{where}.min_size", rule.get("min_size", 0), 0)
         high = rule.get("max_size")
         return PlacementRule(
             self._device(f"{where}.device", rule["device"]),
             ops,
             None if kinds is None else frozenset(map(dtypes.as_dtype, kinds)),
             low,
-            math.inf if high is None else _integer(f"{where}.max_size", high, low),
+            math.inf if high is None else checked_integer(f"{where}.max_size", high, low),
         )
 
 
@@ -205,7 +207,7 @@ def _flag(where: str, value: Any) -> bool:
     return _choice(where, value, ("true", "false")) == "true"
 
 
-def _integer(where: str, value: Any, low: int, high: float = math.inf) -> int:
+def checked_integer(where: str, value: Any, low: int, high: float = math.inf) -> int:
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if isinstance(value, bool) or not hasattr(value, "__index__") or not low <= value <= high:

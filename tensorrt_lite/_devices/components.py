@@ -1,5 +1,6 @@
 """The backend of a parallel device: each op runs once on every component, and fails as a whole."""
 
+import contextlib
 import functools
 import os
 import weakref
@@ -26,6 +27,8 @@ from tensorrt_lite._runtime.device import Device, transfer
 from tensorrt_lite._runtime.executor import Executor, Task
 from tensorrt_lite._runtime.gpu.streams import as_bytes
 from tensorrt_lite.errors import CancelledError, Error, PlacementError, StateError
+
+_turns: "weakref.WeakKeyDictionary[Device, Any]" = weakref.WeakKeyDictionary()
 
 
 class Components(Proxy):
@@ -94,6 +97,10 @@ class Components(Proxy):
         return all(device._backend.is_idle() for device in self.devices)
 
 
+def _may_meet(op: Op, params: Params) -> bool:
+    return isinstance(op, MemberOp) or bool(bodies_in(params))
+
+
 def _has_same_bits(x: HostArray, y: HostArray) -> bool:
     return np.array_equal(as_bytes(x), as_bytes(y))
 
@@ -107,6 +114,9 @@ class LocalComponents(Components):
         self._peers = tuple(Peer(str(device), device.kind) for device in devices)
         # The components must see the collectives of all threads in one order.
         self._launching = new_lock()
+        # A kernel holds its GPU or custom device while it waits for its peers, so two groups must not take one each.
+        shared = sorted((device for device in devices if not device._is_host), key=str)
+        self._turns = [_turns.setdefault(device, new_lock()) for device in shared]
         self._start()
 
     def _start(self) -> None:
@@ -121,6 +131,12 @@ class LocalComponents(Components):
     def _on_each(self, op: Op, inputs: list[list[Array]], params: Params) -> list[Sequence[Array]]:
         if current_member() is not None:
             raise StateError("A kernel that runs on a parallel device cannot call ops on one. Use NumPy or CuPy there.")
+        with contextlib.ExitStack() as turns:
+            for turn in self._turns if _may_meet(op, params) else ():
+                turns.enter_context(turn)
+            return self._run_and_join(op, inputs, params)
+
+    def _run_and_join(self, op: Op, inputs: list[list[Array]], params: Params) -> list[Sequence[Array]]:
         outcomes: list[Any] = [None] * len(self.devices)
         site, outer = call_site(), remote.cancellations()
         seats, tasks = self._seats(self._peers), []
@@ -185,12 +201,18 @@ class RemoteComponents(Components):
         self._backends: list[Any] = [device._backend for device in devices]
         remote.GROUPS.add(self)
 
+    def __del__(self) -> None:
+        # In turn, since collectives may still be queued.
+        for rank, backend in enumerate(self._backends):
+            if backend.channel.link.loss is None:
+                backend.channel.queue.append(("leave", (), self.group, rank))
+
     def abort(self, error: Error) -> None:
         for link in {backend.channel.link for backend in self._backends}:
             link.tell("end", self.group, error)
 
     def _on_each(self, op: Op, inputs: list[list[Array]], params: Params) -> list[Sequence[Array]]:
-        if not isinstance(op, MemberOp) and not bodies_in(params):
+        if not _may_meet(op, params):
             return [backend.execute(op, given, params) for backend, given in zip(self._backends, inputs, strict=True)]
         with remote.launching:
             seats = self._seats(tuple(backend.channel.peer for backend in self._backends))

@@ -65,9 +65,14 @@ class Mailbox:
         """A group or a channel is gone for good."""
         with self._changed:
             self._ended.setdefault(cause, error)
-            for key in [key for key in self._kept if cause in key[1]]:
-                self._kept.pop(key).close()
+            self.release(cause)
             self._changed.notify_all()
+
+    def release(self, cause: int | None = None, rank: int | None = None) -> None:
+        """Close what is kept for a group or a channel, or else all. With `rank`, only that member's."""
+        with self._changed:
+            for key in [key for key in self._kept if rank in (None, key[0]) and cause in (None, *key[1])]:
+                self._kept.pop(key).close()
 
     def kept(self, rank: int, causes: tuple[int, ...], make: Callable[[], Any]) -> Any:
         with self._changed:
@@ -118,6 +123,7 @@ class Member:
         self._mailbox, self._tell = mailbox, tell
         self._causes = (seat.group, *(peer.channel for peer in seat.peers))
         self._exchanges = itertools.count()
+        self.has_met_others = False
         self._interruptions = Executor.interruptions
 
     @property
@@ -169,6 +175,7 @@ class Member:
         op, _, own, peers, _ = self.seat
         number, since = next(self._exchanges), time.monotonic()
         self.check(what, since)
+        self.has_met_others = True
         others = [rank for rank in range(len(peers)) if rank != own]
         for rank in others:
             self._tell(peers[rank], "deliver", (op, number, own, rank), (what, payloads[rank]))

@@ -13,10 +13,11 @@ from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.op import BROADCASTS, LINEAR, Like, Mover
 from tensorrt_lite._core.scope import Override, close_scope, open_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike
-from tensorrt_lite._devices.collectives import ALL_REDUCE, DEVICE_ID, in_parts, only_at
+from tensorrt_lite._devices.collectives import ALL_GATHER, ALL_REDUCE, DEVICE_ID, in_parts, only_at
 from tensorrt_lite._devices.components import Components, LocalComponents, RemoteComponents
 from tensorrt_lite._devices.held import Held
 from tensorrt_lite._devices.meeting import aborted, new_id
+from tensorrt_lite._ops import reductions
 from tensorrt_lite._ops.creation import full
 from tensorrt_lite._ops.shaping import BROADCAST, batch_size
 from tensorrt_lite._runtime import manager
@@ -79,12 +80,12 @@ UNPACK = Mover(
 class ParallelDevice(Device):
     """A device whose tensors hold one value on each of `names`, and whose ops run on all of them at once.
 
-    The components are all local or all remote. A collective that waits `timeout` seconds fails and aborts the group.
+    The components are all local or all remote. A collective that waits `timeout_secs` fails and aborts the group.
     """
 
     __slots__ = ("_components", "_width")
 
-    def __init__(self, names: Sequence[str | Device], *, timeout: float = 300.0) -> None:
+    def __init__(self, names: Sequence[str | Device], *, timeout_secs: float = 300.0) -> None:
         if isinstance(names, str) or not isinstance(names, Sequence) or None in names:
             raise ArgumentTypeError(f"ParallelDevice: expected a list such as ['gpu:0', 'gpu:1'], got {names!r}.")
         devices: list[Any] = list(map(resolve_device, names))
@@ -93,10 +94,12 @@ class ParallelDevice(Device):
             raise ArgumentError(f"ParallelDevice: expected distinct devices that are not parallel, got {listed}.")
         if len({bool(device._task) for device in devices}) > 1:
             raise ArgumentError(f"ParallelDevice: the components must be all local or all remote, got {listed}.")
-        if not isinstance(timeout, int | float) or not 0 < timeout <= math.inf:
-            raise ArgumentError(f"ParallelDevice: timeout must be a positive number of seconds, got {timeout!r}.")
+        if not isinstance(timeout_secs, int | float) or not 0 < timeout_secs <= math.inf:
+            raise ArgumentError(f"ParallelDevice: timeout_secs must be a positive number, got {timeout_secs!r}.")
         self._width = len(devices)
-        self._components: Components = (RemoteComponents if devices[0]._task else LocalComponents)(devices, timeout)
+        self._components: Components = (RemoteComponents if devices[0]._task else LocalComponents)(
+            devices, timeout_secs
+        )
         super().__init__("parallel", next(_indices), self._components)
         manager.adopt(self)
 
@@ -164,6 +167,11 @@ class ParallelDevice(Device):
 
     def _component(self, x: Tensor, rank: int) -> Tensor:
         return apply(UNPACK, x, parallel=self, rank=rank, device=self.components[rank])
+
+    def _everywhere(self, flag: Tensor) -> Tensor:
+        """Whether a bool holds on all components."""
+        with Override(device=self):
+            return reductions.all(apply(ALL_GATHER, flag, width=self._width), 0)
 
     def _total(self, x: Tensor) -> Tensor:
         """The sum of the components, on the first."""

@@ -271,4 +271,5 @@ def recover() -> None:
     manager.drain()
     failures.dismiss((DeviceLostError, AbortedError, DeadlineExceededError))
     for group in list(GROUPS):
+        group.abort(AbortedError("The cluster's membership has changed."))
         group.group = new_id()

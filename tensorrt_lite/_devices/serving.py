@@ -171,6 +171,9 @@ class _Runner:
             raise payload
         return self.upload(payload)
 
+    def leave(self, group: int, rank: int) -> None:
+        self._context.mailbox.release(group, rank)
+
     def mark(self) -> None:
         pass
 
@@ -209,6 +212,7 @@ class Server:
     def close(self, key: str) -> None:
         if (context := self._contexts.pop(key, None)) is not None:
             context.is_cancelled, context.runners = True, {}
+            context.mailbox.release()
             if context.capture is not None:
                 context.capture.stop()
 

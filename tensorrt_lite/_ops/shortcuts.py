@@ -51,7 +51,8 @@ def _off_the_host(op: Elementwise, *operands: TensorLike) -> Tensor:
     backend = device._backend
     for value in values:
         data = value.data
-        if type(data) is not backend.array_type or value.device is not device or data.dtype is not dtype:
+        is_finished: bool = type(data) is backend.array_type
+        if not is_finished or value.device is not device or data.dtype is not dtype:
             return op(*operands)
         if data.size >= scope.shortcut_below:
             return op(*operands)

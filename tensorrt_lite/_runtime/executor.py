@@ -279,6 +279,11 @@ def is_abandoned() -> bool:
     return any(manager.is_cancelled for manager in getattr(threading.current_thread(), "group", ()))
 
 
+def has_met_others() -> bool:
+    """Whether the op that this thread is running has taken part in a collective, and so cannot start again."""
+    return any(getattr(x, "has_met_others", False) for x in getattr(threading.current_thread(), "group", ()))
+
+
 def on_executor_thread() -> bool:
     return type(threading.current_thread()) is _ExecutorThread
 

@@ -29,7 +29,7 @@ from tensorrt_lite._tracing.floats import FloatLog
 from tensorrt_lite._tracing.program import Program
 from tensorrt_lite._tracing.recording import InputSource
 from tensorrt_lite._tracing.routine import Routine
-from tensorrt_lite._tracing.runner import Runner
+from tensorrt_lite._tracing.runner import Runner, draws_in
 from tensorrt_lite.errors import FormatError, PlacementError
 
 _PARTS = (
@@ -55,6 +55,11 @@ def load_function(path: str | os.PathLike[str], *, device: str | Device | None =
         document, arrays = container.read_file(path)
         reader = Reader(arrays, home)
         program = reader.program(document)
+    if home._width > 1 and reader.draws:
+        raise PlacementError(
+            f"load_function: {program.name} draws random numbers, and would draw the same on every component of "
+            f"{home}. Load it onto each component instead."
+        )
     for op in reader.graphs.user_ops:
         if "cpu" not in op.by_kind and home.kind not in op.by_kind:
             raise PlacementError(
@@ -108,6 +113,7 @@ class Reader:
             results = reader.read(
                 part["views"], part["results"], part["arrays_with_no_axes"], self._arrays, self._variable
             )
+        self.draws = draws_in(graph)
         routine = Routine(Runner(graph), sources, log, results, writes, updated, scalars)
         return Program(name, routine, convention, held, None, list(self._names.items()))
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, TypeVar, final
 
 from tensorrt_lite._base.suggest import choices
-from tensorrt_lite._core.config import CLUSTER_KEYS, cluster_options, cluster_table
+from tensorrt_lite._core.config import CLUSTER_KEYS, cluster_options
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._runtime import manager
 from tensorrt_lite._runtime.device import Device
@@ -55,7 +55,7 @@ def connect(
     """
     arguments = locals()
     given = cluster_options("connect: ", {key: arguments[key] for key in CLUSTER_KEYS})
-    given = cluster_table(current_scope().settings) | given
+    given = current_scope().settings.cluster | given
     if _agent.current is not None:
         _agent.current._check_process("connect")
         if _agent.current.task is not None:

@@ -78,6 +78,9 @@ class LossScaler(Stateful):
             present = [g for g in gradients if g is not None] or [inverse]
             is_finite = combined(lambda g: reductions.all(isfinite(g)), logical_and, present, home)
             if transform is not None:
+                if home._width > 1:
+                    # It may be a collective, which hands one replica's overflow to all.
+                    is_finite = home._everywhere(is_finite)  # type: ignore[attr-defined]
                 gradients = optimizer._gradients(transform(tree.unflatten(optimizer._structure, gradients)))
             updates = []
             for variable, new in optimizer._updates(gradients):

@@ -44,4 +44,4 @@ def names(request, no_named_devices):
 @pytest.fixture
 def parallel(names):
     # Only a failing test waits this long.
-    return rt.ParallelDevice(names, timeout=20)
+    return rt.ParallelDevice(names, timeout_secs=20)

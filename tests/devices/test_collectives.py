@@ -105,7 +105,7 @@ def lonely(parallel):
 
 
 def test_a_time_out_aborts_the_group_until_it_is_rebuilt(names):
-    parallel = rt.ParallelDevice(names, timeout=0.1)
+    parallel = rt.ParallelDevice(names, timeout_secs=0.1)
     with pytest.raises(errors.DeadlineExceededError, match=rf"waited 0\.1 s for {parallel.components[1]}"):
         rt.synchronize(lonely(parallel))
     with pytest.raises(errors.AbortedError, match="reset"):

@@ -15,7 +15,7 @@ ROWS = np.array([[0.3, 0.7], [-0.4, 1.1], [0.9, 0.2]])
 def parallel(monkeypatch):
     # Compiling would take most of the time, and has no part in this.
     monkeypatch.setattr(executable, "_for_cpu", lambda graph: None)
-    return rt.ParallelDevice(["cpu:0", "cpu:1", "cpu:2"], timeout=20)
+    return rt.ParallelDevice(["cpu:0", "cpu:1", "cpu:2"], timeout_secs=20)
 
 
 @rt.custom_gradient

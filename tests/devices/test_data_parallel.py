@@ -60,3 +60,22 @@ def test_replicas_are_saved_once_and_restored_to_any_devices(parallel, tmp_path)
         assert_equal(like.state_dict()["3.weight"], model.state_dict()["3.weight"])
     with pytest.raises(rt.errors.PlacementError, match=r"'ids'.*differ"):
         rt.save(tmp_path / "different", {"ids": parallel.device_ids})
+
+
+def test_all_replicas_skip_a_step_when_one_overflows():
+    parallel = rt.ParallelDevice(["cpu:0", "cpu:1"])
+    w = rt.Variable(np.ones(2, np.float32), device=parallel)
+    scaler = rt.optim.LossScaler(rt.optim.SGD([w], lr=0.5), init_scale=2.0)
+    for other, is_taken, expected in [(np.inf, False, 1), (1, True, 0)]:
+        gradient = parallel.pack([np.ones(2, np.float32), np.full(2, other, np.float32)])
+        assert scaler.update([gradient], transform=rt.distributed.all_reduce).item() is is_taken
+        assert w.tolist() == [expected] * 2
+
+
+def test_a_saved_function_that_draws_is_not_loaded_onto_a_parallel_device(tmp_path):
+    parallel, rng = rt.ParallelDevice(["cpu:0", "cpu:1"]), rt.random.default_rng(0)
+    for name, function in {"plain": lambda x: x + 1, "noisy": lambda x: x + rng.random()}.items():
+        rt.save_function(tmp_path / name, rt.function(function).lower(rt.ones(())))
+    assert rt.load_function(tmp_path / "plain", device=parallel)(rt.ones((), device=parallel)).item() == 2
+    with pytest.raises(rt.errors.PlacementError, match="draws"):
+        rt.load_function(tmp_path / "noisy", device=parallel)

@@ -129,7 +129,7 @@ def test_after_an_error_of_nccls_the_next_collective_connects_anew(machine, para
 
 
 def test_a_member_keeps_no_result_that_an_aborted_peer_has_spoilt(machine, tasks):
-    parallel = rt.ParallelDevice(REMOTE, timeout=PATIENCE)
+    parallel = rt.ParallelDevice(REMOTE, timeout_secs=PATIENCE)
     assert total(parallel) == 6
     machine.nccl.is_stalled, before = True, len(machine.nccl.calls)
     result = parallel.unpack(all_reduce(parallel.device_ids))[0]
@@ -141,7 +141,7 @@ def test_a_member_keeps_no_result_that_an_aborted_peer_has_spoilt(machine, tasks
 
 
 def test_a_replaced_worker_gets_new_communicators(machine, tasks):
-    parallel = rt.ParallelDevice(REMOTE, timeout=PATIENCE)
+    parallel = rt.ParallelDevice(REMOTE, timeout_secs=PATIENCE)
 
     def kill():
         tasks.lose(1)
@@ -155,7 +155,7 @@ def test_a_replaced_worker_gets_new_communicators(machine, tasks):
 
 def test_a_member_leaves_a_launch_that_blocks(machine, monkeypatch):
     monkeypatch.setattr(nccl, "ABORT_SECONDS", 0.01)
-    parallel = rt.ParallelDevice(LOCAL, timeout=PATIENCE)
+    parallel = rt.ParallelDevice(LOCAL, timeout_secs=PATIENCE)
     assert total(parallel) == 6
     with Gate() as gate:
         machine.nccl.hooks["launch"] = lambda rank: rank == 1 and (parallel.abort("Enough."), gate.block())
@@ -186,7 +186,7 @@ def test_after_a_siblings_failure_all_connect_anew_with_no_reset(machine, parall
 
 
 def test_a_fault_during_a_collective_loses_the_gpu(machine):
-    parallel = rt.ParallelDevice(LOCAL, timeout=PATIENCE)
+    parallel = rt.ParallelDevice(LOCAL, timeout_secs=PATIENCE)
     fail_midway(machine, parallel, lambda: machine.inject_fault(2), errors.DeviceLostError, "gpu:2 was lost")
     assert total(rt.ParallelDevice(LOCAL[:2])) == 3
 
@@ -218,7 +218,7 @@ def test_all_fall_back_together_with_one_warning(machine, parallel, spoil, messa
 def test_a_start_that_blocks_is_left_behind_and_a_reset_tries_again(machine, monkeypatch, fails):
     """The others are inside NCCL, waiting for a rank that is late or has failed."""
     monkeypatch.setattr(nccl, "ABORT_SECONDS", 0.01)
-    parallel = rt.ParallelDevice(LOCAL, timeout=PATIENCE)
+    parallel = rt.ParallelDevice(LOCAL, timeout_secs=PATIENCE)
     with Gate() as gate, monkeypatch.context() as patch:
         patch.setattr(nccl, "START_SECONDS", PATIENCE if fails else 0.01)
         machine.nccl.hooks["start"] = lambda rank: refuse(rank) if fails and rank == 1 else gate.block()
@@ -239,6 +239,14 @@ def test_communicators_go_with_their_group_their_device_or_their_context(machine
     del local
     eventually(lambda: gc.collect() is not None and not alive(machine))
     assert (total(far), alive(machine)) == (6, 3)
+    remote.recover()
+    eventually(lambda: not alive(machine))
+    other = rt.ParallelDevice(REMOTE)
+    assert (total(far), total(other), alive(machine)) == (6, 6, 6)
+    del other
+    eventually(lambda: gc.collect() is not None and alive(machine) == 3)
+    # A worker's idle threads may still refer to a context that was dropped.
+    _contexts = [dict(worker.server._contexts) for worker in tasks.workers.values()]
     tasks.close()
     eventually(lambda: not alive(machine))
 
@@ -312,3 +320,23 @@ def test_the_double_has_cupys_signatures_and_constants():
             # Cython puts the signature, with C types, on the first line.
             listed = re.findall(r"(\w+)(?:=\w+)?[,)]", theirs.__doc__.splitlines()[0])
             assert [x for x in listed if x != "self"] == list(inspect.signature(method).parameters)[1:]
+
+
+def test_two_groups_over_the_same_gpus_take_turns(machine):
+    groups = [rt.ParallelDevice(names, timeout_secs=PATIENCE) for names in (LOCAL, LOCAL[::-1])]
+    with ThreadPoolExecutor() as pool:
+        assert list(pool.map(lambda group: {total(group) for _ in range(15)}, groups)) == [{6}, {6}]
+
+
+def test_a_call_that_runs_out_of_memory_after_a_collective_is_not_run_again(machine):
+    parallel, failures = rt.ParallelDevice(LOCAL, timeout_secs=PATIENCE), [MemoryError("no room")]
+
+    def kernel(x):
+        if x.device.id == 1 and failures:
+            raise failures.pop()
+        return x + 0
+
+    hungry = rt.define_op("hungry", gpu=kernel)
+    with pytest.raises(errors.OutOfMemoryError, match="gpu:1"):
+        rt.function(lambda x: all_reduce(hungry(all_reduce(x))))(parallel.device_ids).item()
+    assert total(parallel) == 6

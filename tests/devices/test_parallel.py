@@ -186,7 +186,7 @@ def test_bad_arguments_are_refused(tasks):
         (lambda: rt.ParallelDevice([parallel, "cpu:2"]), errors.ArgumentError, "not parallel"),
         (lambda: rt.ParallelDevice(["cpu:0", "/job:worker/task:0"]), errors.ArgumentError, "all local or all remote"),
         (lambda: rt.ParallelDevice(["cpu:0", "cpu:9"]), errors.DeviceNotFoundError, "cpu:9"),
-        (lambda: rt.ParallelDevice(["cpu:0"], timeout=0), errors.ArgumentError, "timeout"),
+        (lambda: rt.ParallelDevice(["cpu:0"], timeout_secs=0), errors.ArgumentError, "timeout"),
         (lambda: parallel.pack([1.0]), errors.ArgumentError, "2 values"),
         (lambda: parallel.pack([{"a": 1.0}, {"a": 1}]), errors.DTypeError, r"values\[1\]\['a'\]"),
         (lambda: parallel.pack([np.ones(2), np.ones(3)]), errors.ShapeError, "one shape"),

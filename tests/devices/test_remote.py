@@ -122,7 +122,7 @@ def test_a_workers_gpu_is_its_default_device(gpu):
 
 
 def test_a_lost_task_wakes_every_waiter_and_its_replacement_takes_over(tasks):
-    parallel = rt.ParallelDevice([FIRST, SECOND], timeout=20)
+    parallel = rt.ParallelDevice([FIRST, SECOND], timeout_secs=20)
     v, kept = rt.Variable(1.0, device=parallel), rt.asarray(X, device=FIRST)
     step, old = rt.function(lambda: v.assign(all_reduce(v))), rt.ones(2, device=SECOND)
     assert step().item() == 2
@@ -143,7 +143,7 @@ def test_a_lost_task_wakes_every_waiter_and_its_replacement_takes_over(tasks):
 
 
 def test_an_idle_context_is_dropped_and_its_loop_ends(tasks, monkeypatch):
-    parallel = rt.ParallelDevice([FIRST, SECOND], timeout=20)
+    parallel = rt.ParallelDevice([FIRST, SECOND], timeout_secs=20)
     waiting = lonely(parallel)
     server, now = tasks.workers[0].server, time.monotonic()
     for idle, count in ((590, 1), (610, 0)):
@@ -167,7 +167,7 @@ def test_a_closed_context_is_not_kept_by_the_thread_that_served_it(tasks):
 
 
 def test_a_copy_between_tasks_cannot_slip_into_the_launch_of_a_collective(tasks, monkeypatch):
-    parallel, x = rt.ParallelDevice([FIRST, SECOND], timeout=2), rt.asarray(X, device=FIRST)
+    parallel, x = rt.ParallelDevice([FIRST, SECOND], timeout_secs=2), rt.asarray(X, device=FIRST)
     ids, second, copies = parallel.device_ids, parallel.components[1]._backend, []
     copier, execute = threading.Thread(target=lambda: copies.append(x.to_device(SECOND))), second.execute
 

@@ -9,7 +9,6 @@ import pytest
 
 import tensorrt_lite as rt
 from tensorrt_lite import distributed, errors
-from tensorrt_lite._core.config import cluster_table
 from tensorrt_lite.distributed import _shares
 from tests.support import ROOT, run_python
 
@@ -17,7 +16,7 @@ FIXTURE = ROOT / "tests" / "fixtures" / "config-cluster-v1.toml"
 
 
 def test_every_key_of_the_table_is_read():
-    assert cluster_table(rt.Context.from_config(FIXTURE)._settings) == {
+    assert rt.Context.from_config(FIXTURE)._settings.cluster == {
         "address": "127.0.0.1:6379",
         "name": "run-7",
         "jobs": {"worker": 4, "ps": 1},

@@ -19,7 +19,7 @@ def pair(gpu):
         pytest.skip("needs two GPUs")
     rt.set_default_context(rt.Context("cpu", logical_cpus=2))
     # A fallback to the host would warn, which fails the test.
-    return rt.ParallelDevice(["gpu:0", "gpu:1"], timeout=3 * PATIENCE)
+    return rt.ParallelDevice(["gpu:0", "gpu:1"], timeout_secs=3 * PATIENCE)
 
 
 def every_collective(x):

@@ -12,6 +12,7 @@ from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.shapes import broadcast
 from tensorrt_lite._runtime import checks, timeline
 from tensorrt_lite._runtime.backend import Array, Backend, HostArray, quietly
+from tensorrt_lite._runtime.executor import has_met_others
 from tensorrt_lite._runtime.gpu import cublas
 from tensorrt_lite._runtime.gpu.exchange import Exchange
 from tensorrt_lite._runtime.gpu.features import CUBLAS, Features, check_same, is_fatal
@@ -100,18 +101,17 @@ class CuPyBackend(Backend):
 
     def _with_room(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
         """Kernels are pure, so one that runs out of memory can run again once there is more."""
-        try:
-            return function(*args)
-        except MemoryError:
-            pass
-        checks.discard()
-        self.streams.release(wait=True)
-        self._drop_workspaces()
-        self.xp.get_default_memory_pool().free_all_blocks()
-        try:
-            return function(*args)
-        except MemoryError as error:
-            problem, is_worded = str(error), isinstance(error, Error)
+        for is_last in (False, True):
+            try:
+                return function(*args)
+            except MemoryError as error:
+                problem, is_worded = str(error), isinstance(error, Error)
+            if is_last or has_met_others():
+                break
+            checks.discard()
+            self.streams.release(wait=True)
+            self._drop_workspaces()
+            self.xp.get_default_memory_pool().free_all_blocks()
         stats = self._memory_stats()
         sizes = f"{stats['bytes_in_use']:,} of its {stats['bytes_total']:,} bytes are in use by this process"
         advice = "" if is_worded else " Free some tensors or use smaller ones; the device stays usable."
