@@ -1,9 +1,12 @@
-.PHONY: demo test test-models bench test-gpu bench-gpu
+.PHONY: demo test test-all test-models bench test-gpu bench-gpu
 
 demo:
 	@ci/demo
 
 test:
+	@ci/test --sample $(ARGS)
+
+test-all:
 	@ci/test $(ARGS)
 
 # This one downloads two pretrained models.

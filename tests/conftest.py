@@ -1,4 +1,6 @@
+import gc
 import os
+import signal
 import sys
 
 import pytest
@@ -6,14 +8,29 @@ import pytest
 import tensorrt_lite as rt
 from tensorrt_lite._runtime import failures, manager
 from tests import cupy_double
+from tests.sampling import is_in_sample
 from tests.support import MODES
 
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="use a real GPU in place of the double, or fail")
+    parser.addoption("--sample", action="store_true", help="run only a share of the costliest tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--sample"):
+        config.hook.pytest_deselected(items=[item for item in items if not is_in_sample(item.nodeid)])
+        items[:] = [item for item in items if is_in_sample(item.nodeid)]
+
+
+def pytest_collection_finish():
+    # Or each full collection would walk the tests themselves, and all of PyTorch.
+    gc.freeze()
 
 
 def pytest_sessionstart(session):
+    # A shell's background jobs ignore Ctrl-C, and so would the processes of the tests that send it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if session.config.getoption("--gpu") and not (search := manager.find_gpus()).devices:
         pytest.exit(f"These tests need a GPU, and there is none. {search.problem}", returncode=1)
 

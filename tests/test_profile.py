@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import tensorrt_lite as rt
-from tensorrt_lite._diagnosis import profiling
+from tensorrt_lite._diagnosis import capture
 from tensorrt_lite._ops.families import Elementwise
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, StateError
 from tests.gates import Gate
@@ -262,7 +262,7 @@ def test_bad_arguments_are_refused_before_the_work(path):
 
 
 def test_a_full_profile_says_so(path, monkeypatch, capsys):
-    monkeypatch.setattr(profiling, "MAX_RECORDS", 30)
+    monkeypatch.setattr(capture, "MAX_RECORDS", 30)
     x = rt.ones(2)
     with rt.profile(path):
         for _ in range(100):

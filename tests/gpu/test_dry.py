@@ -103,7 +103,10 @@ def replayed_training(log):
     expected_losses, expected_params = on_the_cpu(6, gathers=False)
     trainer = Trainer(gathers=False)
     # These were made by kernels of CuPy's.
-    for variable in [*(slot for slots in trainer.optimizer._slots for slot in slots), trainer.optimizer._steps]:
+    for variable in [
+        *(slot for slots in trainer.optimizer._slots for slot in slots.values()),
+        trainer.optimizer._steps,
+    ]:
         variable.assign(np.zeros(variable.shape, variable.dtype))
     trainer.optimizer._rate.assign(np.array(0.01))
     step = rt.function(trainer.step)

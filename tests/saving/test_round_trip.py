@@ -230,7 +230,7 @@ def unsavable():
     return [
         (untraced, [x], "custom gradient as a graph"),
         (lambda x, model: x, [x, object()], "the argument model is a object"),
-        (lambda x: print, [x], "a result is a builtin_function"),
+        (lambda x: len, [x], "a result is a builtin_function"),
         (lambda a, b: a + b, [x, x], "a tensor of its own for each"),
         (lambda xs: xs.append(1), [[x]], "changes a list"),
         (write_to_view, [x], "is a view or has views"),

@@ -1,0 +1,30 @@
+"""The share of the costliest tests that `make test` runs, to stay well within 20 minutes. `make test-all` runs all."""
+
+import re
+import zlib
+
+# A pattern of test ids, and one in how many of them is run. With 0, none is.
+SHARES = {
+    r"test_dry.py::test_every_op_has_its_shape.*\[(?!float32|bfloat16|int32)": 0,
+    r"test_dry.py::test_every_op_traces": 0,
+    # `gpu/test_kernels.py` runs each op's CUDA too.
+    r"test_registry.py::test_traced_results.*\[gpu-": 0,
+    r"test_nvrtc.py::test_(a_program|every_elementwise_op)_builds": 4,
+    r"test_planted_faults.py::test_no_kernel_has_undefined_behaviour": 4,
+    r"::test_(compositions_to_second_order|second_derivatives)\[(?!default)": 0,
+    r"test_rules.py::test_derivatives_of_both_modes.*complex": 3,
+    r"::test_every_ordered_pair_of_transforms": 3,
+    r"test_memory.py::test_random_writes": 3,
+    r"test_distributions.py::test_gradients_are_those": 3,
+    r"test_values.py::test_random_programs": 2,
+    r"test_executor.py::test_memory_stays_flat_over_many": 2,
+    r"test_benchmarks.py::test_a_model_races": 0,
+}
+_ANY = re.compile("|".join(SHARES))
+
+
+def is_in_sample(test_id):
+    if not _ANY.search(test_id):
+        return True
+    share = next(share for pattern, share in SHARES.items() if re.search(pattern, test_id))
+    return share > 0 and zlib.crc32(test_id.encode()) % share == 0
