@@ -21,13 +21,13 @@ _FLAGS = (
     *("-std=gnu11", "-D_GNU_SOURCE", "-O2", "-ftree-vectorize", "-shared", "-fPIC", "-pipe", "-w", "-pthread"),
     # Integers wrap, and floats keep NaN, infinity and signed zero. Only errno and the trap flags are given up.
     *("-fwrapv", "-fno-math-errno", "-fno-trapping-math"),
-    # Scratch memory is cast to structs, and GCC 12 then takes some reads and writes of one field for unrelated.
-    "-fno-strict-aliasing",
     # GCC would merge these into sincos, which it cannot vectorise.
     *(f"-fno-builtin-{name}" for name in ("sin", "cos", "sinf", "cosf")),
 )
 # At -O2, GCC vectorises only loops that need no scalar remainder. The rest keeps independent chains interleaved.
 _GCC_FLAGS = ("-fvect-cost-model=dynamic", "-fno-tree-ter", "-fschedule-insns", "-fsched-pressure")
+# These cast scratch memory to structs, and GCC 12 would take some reads and writes of one field for unrelated.
+_STANDALONE_FLAGS = ("-ffp-contract=fast", "-fno-strict-aliasing")
 
 _lock = new_lock()
 _addresses: dict[str, int] = {}
@@ -101,7 +101,8 @@ def load(fused: Sequence[str], standalone: Sequence[str]) -> dict[str, int]:
     """
     command = _command(find_compiler())
     status = os.stat(command[0])
-    setting = repr((command, status.st_size, status.st_mtime_ns, _processor(), platform.libc_ver(), prelude()))
+    flags = command, _STANDALONE_FLAGS
+    setting = repr((flags, status.st_size, status.st_mtime_ns, _processor(), platform.libc_ver(), prelude()))
     stamp = disk_cache.digest(setting.encode())
     keys = {source: disk_cache.digest((stamp + source).encode()) for source in (*standalone, *fused)}
     with _lock:
@@ -111,7 +112,7 @@ def load(fused: Sequence[str], standalone: Sequence[str]) -> dict[str, int]:
         alone = [{keys[source]: source} for source in dict.fromkeys(standalone) if keys[source] not in _addresses]
         shared = sorted({source for source in fused if keys[source] not in _addresses}, key=len, reverse=True)
         count = min(cores(), len(shared))
-        builds = [([*command, "-ffp-contract=fast"], batch) for batch in alone]
+        builds = [([*command, *_STANDALONE_FLAGS], batch) for batch in alone]
         builds += [([*command, "-ffp-contract=off"], {keys[s]: s for s in shared[i::count]}) for i in range(count)]
         if builds:
             with timeline.span("compile", "C compiler", kernels=len(alone) + len(shared)):
