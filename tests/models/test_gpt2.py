@@ -73,7 +73,9 @@ def test_ten_training_steps_follow_pytorch(source):
     # Both are in evaluation mode, since their dropout would differ. Seeing a batch twice shows what was learnt.
     for tokens in [*np.reshape(tokenizer.encode(TEXT).ids[:330], (5, 2, 33))] * 2:
         losses.append(gpt2.train_step(model, optimizer, rt.asarray(tokens)).item())
-        loss = theirs(torch.tensor(tokens), labels=torch.tensor(tokens)).loss
+        # Over 50,257 classes, PyTorch's float32 loss puts its gradients 3e-4 from those of float64.
+        logits = theirs(torch.tensor(tokens[:, :-1])).logits.double()
+        loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), torch.tensor(tokens[:, 1:]).flatten())
         loss.backward()
         torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
         their_optimizer.step()
