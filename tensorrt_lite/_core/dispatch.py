@@ -120,8 +120,7 @@ def choose_device(op: Op, values: Sequence[Value], params: Params, scope: Scope)
         operands = [value.data for value in values]
         if not any(operand.shape or value.device for operand, value in zip(operands, values, strict=True)):
             # An op that creates a tensor is sized by its result.
-            spec = op.infer(*operands, **params)
-            spec = spec[0] if op.many_outputs else spec
+            spec = op.specs(operands, params)[0]
             size, dtype = int(np.prod(spec.shape)), spec.dtype
         else:
             largest = max(values, key=lambda value: (value.data.size, value.device is not None))

@@ -73,8 +73,7 @@ EAGER = Eager()
 def run_op(op: Op, inputs: Sequence[Value], params: Params, device: Device, scope: "Scope") -> list[Value]:
     needs = unfinished(inputs)
     operands = [value.data for value in inputs]
-    specs = op.infer(*operands, **params)
-    specs = specs if op.many_outputs else (specs,)
+    specs = op.specs(operands, params)
     if (guard := current_guard()) is not None:
         guard.note_op(op, inputs, params, device)
     work = op.work(operands, specs, params)

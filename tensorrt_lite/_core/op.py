@@ -147,6 +147,11 @@ class Op:
         }
         return [(name, places.get(name)) for name in rule.__code__.co_varnames[: rule.__code__.co_argcount]]
 
+    def specs(self, inputs: Sequence[Shaped], params: Params) -> Sequence[Shaped]:
+        """What `infer` gives, as a sequence also if there is one output."""
+        specs = self.infer(*inputs, **params)
+        return specs if self.many_outputs else (specs,)
+
     def reads(self, params: Params) -> int | None:
         """How many leading inputs the kernel is given, if the others are there for gradients alone."""
         return None

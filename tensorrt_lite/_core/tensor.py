@@ -12,7 +12,7 @@ from tensorrt_lite._core import printing
 from tensorrt_lite._core.scope import peek_scope
 from tensorrt_lite._core.value import Abstract, Value
 from tensorrt_lite._runtime import dlpack
-from tensorrt_lite._runtime.backend import HostArray
+from tensorrt_lite._runtime.backend import HostArray, read_only
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._runtime.executor import Pending
 from tensorrt_lite._runtime.gpu.backend import CuPyBackend
@@ -95,11 +95,7 @@ class Tensor:
         array, device = self._leave(how, is_deliberate=is_deliberate)
         if type(array) is not np.ndarray:
             return device._backend.download(array)
-        if copy:
-            return array.copy()
-        view: HostArray = array.view()
-        view.flags.writeable = False
-        return view
+        return array.copy() if copy else read_only(array)
 
     def numpy(self, copy: bool = True) -> HostArray:
         """Wait for the numbers. With `copy=False`, a tensor on the CPU gives a read-only view of them."""

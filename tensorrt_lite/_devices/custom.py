@@ -13,10 +13,10 @@ from tensorrt_lite._base.shapes import Spec, describe
 from tensorrt_lite._core.eager import run_kernel
 from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._devices.collectives import Collective
-from tensorrt_lite._devices.held import Held, specs_of
+from tensorrt_lite._devices.held import Held
 from tensorrt_lite._devices.moving import RUN, moved_params
 from tensorrt_lite._runtime import manager
-from tensorrt_lite._runtime.backend import Array, HostArray, Proxy
+from tensorrt_lite._runtime.backend import Array, HostArray, Proxy, read_only
 from tensorrt_lite._runtime.device import KINDS, Device
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DeviceLostError, KernelError, UnsupportedError
 
@@ -61,19 +61,13 @@ class CustomDevice(ABC):
 
     def execute(self, op: DeviceOp, inputs: Sequence[Any]) -> Sequence[Any]:
         """A handle for each of `op.outputs`. This version goes through the CPU: call it for ops that you lack."""
-        return [self.copy_in(_read_only(result)) for result in op.run(*map(self.copy_out, inputs))]
+        return [self.copy_in(read_only(result)) for result in op.run(*map(self.copy_out, inputs))]
 
     def close(self) -> None:  # noqa: B027
         """Called once, at exit, after the last op."""
 
     def _register(self, name: str) -> Device:
         return register_device(name, self)
-
-
-def _read_only(array: HostArray) -> HostArray:
-    view = array.view()
-    view.flags.writeable = False
-    return view
 
 
 @final
@@ -86,7 +80,7 @@ class _CustomBackend(Proxy):
 
     def upload(self, host: HostArray) -> Array:
         with self._lock:
-            return Held(host, self._device.copy_in(_read_only(np.asarray(host))))
+            return Held(host, self._device.copy_in(read_only(np.asarray(host))))
 
     def download(self, array: Array) -> HostArray:
         with self._lock:
@@ -102,7 +96,7 @@ class _CustomBackend(Proxy):
             return op.kernel(None, *inputs, **params)  # type: ignore[no-any-return]
         if isinstance(op, Collective):
             return [op.kernel(None, *inputs, **params)]
-        specs = [Spec(like.shape, like.dtype) for like in specs_of(op, inputs, params)]
+        specs = [Spec(like.shape, like.dtype) for like in op.specs(inputs, params)]
         with self._lock:
             handles = self._device.execute(DeviceOp(op, params, specs), [x.content for x in inputs])
         if not isinstance(handles, list | tuple) or len(handles) != len(specs):

@@ -1,11 +1,9 @@
 """The data of a tensor on a proxy."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from tensorrt_lite._base.shapes import Shaped
-from tensorrt_lite._core.op import Op, Params
 
 
 class Held:
@@ -22,8 +20,3 @@ class Held:
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
-
-
-def specs_of(op: Op, inputs: Sequence[Shaped], params: Params) -> Sequence[Shaped]:
-    specs = op.infer(*inputs, **params)
-    return specs if op.many_outputs else (specs,)

@@ -24,7 +24,7 @@ from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._core.scope import peek_scope
 from tensorrt_lite._devices import wire
 from tensorrt_lite._devices.channel import Channel, Endpoint, Reply
-from tensorrt_lite._devices.held import Held, specs_of
+from tensorrt_lite._devices.held import Held
 from tensorrt_lite._devices.meeting import Seat, new_id
 from tensorrt_lite._devices.moving import as_one_op, moved_body
 from tensorrt_lite._extension.user_op import UserOp
@@ -118,7 +118,7 @@ class _RemoteBackend(Proxy):
 
     def execute(self, op: Op, arrays: Sequence[Array], params: Params, seat: Seat | None = None) -> Sequence[Array]:
         inputs = [self._id(x) if type(x) is Held else x for x in arrays]
-        outputs = list(map(self._new, specs_of(op, arrays, params)))
+        outputs = list(map(self._new, op.specs(arrays, params)))
         name: Any = op.name
         if op.many_outputs:
             name = self._defined(op) if isinstance(op, UserOp) else name

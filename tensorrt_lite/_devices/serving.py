@@ -15,7 +15,6 @@ from tensorrt_lite._core.eager import run_kernel
 from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._devices import wire
 from tensorrt_lite._devices.channel import Endpoint
-from tensorrt_lite._devices.held import specs_of
 from tensorrt_lite._devices.meeting import Key, Mailbox, Member, Peer, Seat
 from tensorrt_lite._diagnosis.capture import Capture, Captured
 from tensorrt_lite._runtime import checks, manager, timeline
@@ -134,7 +133,7 @@ class _Runner:
         with OnBehalf() as behalf:
             behalf.place = site
             if (profile := timeline.current) is not None:
-                compute = profile.timed(op.name, compute, (arrays, specs_of(op, arrays, params)), self._device)
+                compute = profile.timed(op.name, compute, (arrays, op.specs(arrays, params)), self._device)
         return compute()
 
     def upload(self, host: HostArray) -> list[Array]:

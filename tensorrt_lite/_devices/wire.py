@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from tensorrt_lite._base.callsite import CallSite
 from tensorrt_lite._compiler.body import Body
 from tensorrt_lite._core.op import REGISTRY, Op, op_names
+from tensorrt_lite._devices import moving  # noqa: F401  It declares the ops of components.
 from tensorrt_lite._devices.meeting import MEMBER_OPS
-from tensorrt_lite._devices.moving import RUN
 from tensorrt_lite._extension.user_op import UserOp
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import NotFoundError, UnsupportedError
@@ -23,8 +23,6 @@ class Defined(NamedTuple):
 
 
 def op_named(name: str) -> Op:
-    if name == RUN.name:
-        return RUN
     if name not in REGISTRY and name not in MEMBER_OPS and name not in op_names():
         raise NotFoundError(f"A worker has no op {name!r}. Install the client's version of tensorrt_lite there.")
     return MEMBER_OPS.get(name) or REGISTRY[name]

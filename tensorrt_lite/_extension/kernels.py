@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Spec, as_shape, describe
-from tensorrt_lite._runtime.backend import Array
+from tensorrt_lite._runtime.backend import Array, read_only
 from tensorrt_lite._runtime.ownership import is_exclusive
 from tensorrt_lite.errors import ArgumentTypeError, KernelError
 
@@ -36,11 +36,7 @@ def read_specs(name: str, answer: Any) -> tuple[tuple[Spec, ...], bool]:
 
 def _for_kernel(array: Array) -> Array:
     array = array if array.flags.c_contiguous else array.copy()
-    if type(array) is not np.ndarray:
-        return array
-    view = array.view()
-    view.flags.writeable = False
-    return view
+    return read_only(array) if type(array) is np.ndarray else array
 
 
 def run(

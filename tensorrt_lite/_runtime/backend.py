@@ -18,6 +18,12 @@ _silenced.run(np.seterr, all="ignore")
 quietly = _silenced.copy
 
 
+def read_only(array: HostArray) -> HostArray:
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
 class Backend(ABC):
     """Runs kernels on one device and moves arrays to and from it."""
 

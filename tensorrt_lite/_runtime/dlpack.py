@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tensorrt_lite._runtime import manager
-from tensorrt_lite._runtime.backend import Array
+from tensorrt_lite._runtime.backend import Array, read_only
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._runtime.gpu.backend import CuPyBackend
 from tensorrt_lite._runtime.guarding import current_guard
@@ -48,8 +48,7 @@ def export(
     elif copy or must_copy:
         host = array.copy()
     else:
-        host = array.view()
-        host.flags.writeable = False
+        host = read_only(array)
     return host.__dlpack__(max_version=max_version)
 
 

@@ -66,8 +66,7 @@ class Tracer(Interpreter):
         return self.captures[value]
 
     def _add(self, op: Op, inputs: Sequence[Symbol], params: Params, device: Device) -> tuple[Symbol, ...]:
-        specs = op.infer(*inputs, **params)
-        outputs = tuple([Symbol(spec, device, self._token) for spec in (specs if op.many_outputs else [specs])])
+        outputs = tuple([Symbol(spec, device, self._token) for spec in op.specs(inputs, params)])
         self._nodes.append(Node(op, tuple(inputs), params, outputs, device, call_site(with_callers=True)))
         return outputs
 
