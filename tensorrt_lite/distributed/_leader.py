@@ -134,11 +134,13 @@ class Leader:
 
     async def _await_verdict(self, task: str, member: _Member) -> None:
         """Wait until a task has answered or is lost, so that an update sees a death that nobody has noticed yet."""
-        if self._service.is_live(task, member.incarnation):
+        deadline = time.monotonic() + self._terms.heartbeat_timeout_secs
+        while self._service.is_live(task, member.incarnation) and time.monotonic() < deadline:
             with contextlib.suppress(ray.exceptions.RayError, TimeoutError):
-                await asyncio.wait_for(member.handle.beat.remote(), self._terms.heartbeat_timeout_secs)
+                await asyncio.wait_for(member.handle.beat.remote(), deadline - time.monotonic())
                 return
-            await asyncio.sleep(self._interval + _TICK_SECONDS)
+            # The verdict is for the heartbeats to give, and they may need two more turns.
+            await asyncio.sleep(_TICK_SECONDS)
 
     @property
     def _interval(self) -> float:
