@@ -18,7 +18,7 @@ THREADS_VARIABLE = "TENSORRT_LITE_THREADS"
 MAX_THREADS = 1024
 BUILD_SECONDS = 600
 _FLAGS = (
-    *("-std=gnu11", "-D_GNU_SOURCE", "-O2", "-ftree-vectorize", "-shared", "-fPIC", "-pipe", "-w", "-pthread"),
+    *("-std=gnu11", "-D_GNU_SOURCE", "-O2", "-ftree-vectorize", "-shared", "-fPIC", "-pipe", "-w"),
     # Integers wrap, and floats keep NaN, infinity and signed zero. Only errno and the trap flags are given up.
     *("-fwrapv", "-fno-math-errno", "-fno-trapping-math"),
     # GCC would merge these into sincos, which it cannot vectorise.
@@ -27,7 +27,11 @@ _FLAGS = (
 # At -O2, GCC vectorises only loops that need no scalar remainder. The rest keeps independent chains interleaved.
 _GCC_FLAGS = ("-fvect-cost-model=dynamic", "-fno-tree-ter", "-fschedule-insns", "-fsched-pressure")
 # These cast scratch memory to structs, and GCC 12 would take some reads and writes of one field for unrelated.
-_STANDALONE_FLAGS = ("-ffp-contract=fast", "-fno-strict-aliasing")
+_STANDALONE_FLAGS = ("-ffp-contract=fast", "-fno-strict-aliasing", "-pthread")
+# Reading the C library and the start files is a fifth of a small build. A fused kernel needs only libm.
+_BARE_LINK_FLAGS = ("-nostdlib", "-fno-use-linker-plugin")
+# Starting the compiler takes as long as compiling this many characters of kernels.
+_WORTH_A_BUILD = 4000
 
 _lock = new_lock()
 _addresses: dict[str, int] = {}
@@ -93,15 +97,22 @@ def _command(compiler: list[str]) -> list[str]:
     return [*compiler, *_FLAGS, *costs, *([] if has_target else [tuning])]
 
 
+def _fused_flags(compiler: list[str]) -> list[str]:
+    # The user's own flags, such as a sanitizer's, may need libraries.
+    is_plain = len(compiler) == 1 and platform.libc_ver()[0] == "glibc" and not _is_clang(compiler)
+    return ["-ffp-contract=off", *(_BARE_LINK_FLAGS if is_plain else ())]
+
+
 def load(fused: Sequence[str], standalone: Sequence[str]) -> dict[str, int]:
     """The address of each source's `RT_KERNEL`.
 
     Fused kernels share a few builds, and round each product as NumPy does. A standalone source is built
     alone, and may fuse a multiplication with an addition.
     """
-    command = _command(find_compiler())
+    compiler = find_compiler()
+    command, fused_flags = _command(compiler), _fused_flags(compiler)
     status = os.stat(command[0])
-    flags = command, _STANDALONE_FLAGS
+    flags = command, fused_flags, _STANDALONE_FLAGS
     setting = repr((flags, status.st_size, status.st_mtime_ns, _processor(), platform.libc_ver(), prelude()))
     stamp = disk_cache.digest(setting.encode())
     keys = {source: disk_cache.digest((stamp + source).encode()) for source in (*standalone, *fused)}
@@ -111,9 +122,9 @@ def load(fused: Sequence[str], standalone: Sequence[str]) -> dict[str, int]:
                 _open(path, [key])
         alone = [{keys[source]: source} for source in dict.fromkeys(standalone) if keys[source] not in _addresses]
         shared = sorted({source for source in fused if keys[source] not in _addresses}, key=len, reverse=True)
-        count = min(cores(), len(shared))
+        count = min(cores(), len(shared), 1 + sum(map(len, shared)) // _WORTH_A_BUILD)
         builds = [([*command, *_STANDALONE_FLAGS], batch) for batch in alone]
-        builds += [([*command, "-ffp-contract=off"], {keys[s]: s for s in shared[i::count]}) for i in range(count)]
+        builds += [([*command, *fused_flags], {keys[s]: s for s in shared[i::count]}) for i in range(count)]
         if builds:
             with timeline.span("compile", "C compiler", kernels=len(alone) + len(shared)):
                 _build_all(builds)
