@@ -207,6 +207,7 @@ _LAZY = {
     "ParallelDevice": "_devices.parallel",
     "Program": "_tracing.program",
     "Session": "_session.session",
+    "benchmark": "_diagnosis.timing",
     "check_gradients": "_tracing.checking",
     "check_numerics": "_diagnosis.numerics",
     "cond": "_control.branch",
@@ -250,6 +251,7 @@ if TYPE_CHECKING:
     from tensorrt_lite._devices.parallel import ParallelDevice
     from tensorrt_lite._diagnosis.numerics import check_numerics
     from tensorrt_lite._diagnosis.profiling import profile, trace_range
+    from tensorrt_lite._diagnosis.timing import benchmark
     from tensorrt_lite._diagnosis.transfers import transfer_guard
     from tensorrt_lite._extension.definition import define_op
     from tensorrt_lite._extension.library import load_library
@@ -312,6 +314,7 @@ __all__ = [
     "atan",
     "atan2",
     "atanh",
+    "benchmark",
     "bfloat16",
     "bitwise_and",
     "bitwise_invert",
