@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from . import checking, probes
 from .contenders import OURS, enters
+from .limits import Limit
 from .worker import DeadlineError, Worker, WorkerError
 from .workloads import Workload
 
@@ -30,6 +31,7 @@ class Race:
     labels: dict[str, str] = field(default_factory=dict)  # What to show for it, if not "cannot run".
     mismatches: list[str] = field(default_factory=list)
     checked: bool = False
+    limit: Limit | None = None
 
     @property
     def seconds(self) -> dict[str, float]:
@@ -43,6 +45,13 @@ class Race:
     def ratio(self) -> float | None:
         peer = self.fastest_peer
         return self.seconds[peer] / self.seconds[OURS] if peer and OURS in self.seconds else None
+
+    @property
+    def distance(self) -> str:
+        """Our time over the machine's limit, and what sets that limit."""
+        if self.limit is None or OURS not in self.seconds:
+            return "-"
+        return f"{self.seconds[OURS] / self.limit.seconds:.1f} ({self.limit.bound})"
 
     @property
     def failed(self) -> bool:

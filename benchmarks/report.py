@@ -14,13 +14,15 @@ from .figures import Figure
 from .race import Race
 
 
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def describe_machine(packages: list[str]) -> dict[str, str]:
-    processor, cores = platform.machine(), os.cpu_count()
+    processor = platform.machine()
     with suppress(OSError, IndexError):
         processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
-    if hasattr(os, "sched_getaffinity"):
-        cores = len(os.sched_getaffinity(0))
-    facts = {"machine": f"{processor}, {cores} cores, {platform.system()}"}
+    facts = {"machine": f"{processor}, {cores()} cores, {platform.system()}"}
     facts["python"] = platform.python_version()
     for package in "tensorrt-lite", "numpy", *packages:
         try:
@@ -34,7 +36,7 @@ def heading(setup: dict[str, str]) -> str:
     return "; ".join(f"{key}: {value}" for key, value in setup.items())
 
 
-def write_json(path: Path, setup: dict[str, str], races: list[Race], **sections: list[dict[str, Any]]) -> None:
+def write_json(path: Path, setup: dict[str, str], races: list[Race], **sections: Any) -> None:
     rows = [asdict(race) | {"seconds": race.seconds, "ratio": race.ratio} for race in races]
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps({"version": 1, "setup": setup, "races": rows, **sections}, indent=2) + "\n")
@@ -46,7 +48,7 @@ def table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
 
 
-def _time(race: Race, contender: str) -> str:
+def time_of(race: Race, contender: str) -> str:
     if contender in race.errors:
         return race.labels.get(contender, "cannot run")
     seconds = race.seconds.get(contender)
@@ -79,11 +81,11 @@ def _notes(race: Race) -> list[str]:
 
 def race_table(races: list[Race], contenders: list[str]) -> str:
     rows, notes = [], []
-    goals = ["Reach", "Aim"] if any(race.workload.reach for race in races) else []
+    goals = ["Over the limit", "Reach", "Aim"] if any(race.workload.reach for race in races) else []
     for race in races:
         workload, ratio = race.workload, "-" if race.ratio is None else f"{race.ratio:.2f}"
-        times = [_time(race, contender) for contender in contenders]
-        targets = [f"{workload.reach:.1f}", f"{workload.aim:.1f}"] if goals else []
+        times = [time_of(race, contender) for contender in contenders]
+        targets = [race.distance, f"{workload.reach:.1f}", f"{workload.aim:.1f}"] if goals else []
         rows.append([workload.name, *times, race.fastest_peer or "-", ratio, *targets, _status(race)])
         notes += [f"- {workload.name}: {note}" for note in _notes(race)]
     header = ["Workload", *contenders, "Fastest peer", "Ratio", *goals, "Status"]

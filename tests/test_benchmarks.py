@@ -8,12 +8,13 @@ import time
 import types
 from dataclasses import replace
 from functools import partial
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import checking, contenders, figures, workloads
+from benchmarks import checking, contenders, figures, limits, publish, workloads
 from benchmarks.gpu import card, run
 from benchmarks.gpu import workloads as gpu_workloads
 from benchmarks.race import Deadlines, Race, run_race
@@ -66,11 +67,29 @@ def test_the_contenders_compute_what_pytorch_does():
     assert BARE.keys() == SMALL.keys()
 
 
-def test_a_model_races_its_peer_on_equal_results():
+def compare_operation_counts():
+    import torch
+    from torch.utils.flop_counter import FlopCounterMode
+
+    for name, sizes, more in [
+        ("mlp", {"widths": (6, 5, 4, 3), "batch": 7}, 0),
+        ("resnet", {"widths": (3, 4, 5, 6), "classes": 7, "batch": 2, "image": (37, 45)}, 0),
+        # PyTorch also computes the scores above the diagonal: 10 of 25, in six products.
+        ("transformer", {"batch": 2, "length": 5, "width": 12, "heads": 3}, 6 * 2 * 2 * 10 * 12),
+    ]:
+        workload = workloads.select(name).resized(**sizes)
+        case = contenders.build("torch", workload, workload.make_inputs())
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH), FlopCounterMode(display=False) as mode:
+            case.run()
+        assert mode.get_total_flops() == limits.least_work(workload).arithmetic + more, name
+
+
+def test_a_model_races_its_peer_on_equal_results_and_pytorch_agrees_on_the_least_work():
     code = """
         from benchmarks import checking, workloads
-        from tests.test_benchmarks import results
+        from tests.test_benchmarks import compare_operation_counts, results
 
+        compare_operation_counts()
         for name in "gpt2-decode", "gpt2-train":
             workload = workloads.select(name, odd=True).resized(layers=1, width=22, words=101)
             expected = results("torch", workload)
@@ -150,6 +169,31 @@ def test_a_kernel_is_timed_beside_numpy():
     (figure,) = figures._beside_numpy(workloads.select("pointwise").resized(elements=8000))
     pair, kernel, product = (float(word) for word in figure.detail.split() if word[0].isdigit())
     assert figure.value == pytest.approx(pair / (kernel + product), rel=0.2)
+
+
+def test_a_run_writes_json_and_a_chart_and_two_runs_are_shown_together(monkeypatch, capsys, tmp_path):
+    def race(workload, names, rounds):
+        ours = 4e-3 if workload.sizes.get("elements", 0) % 2 else 1e-3
+        return Race(workload, {"ours": [ours], "torch": [2e-3]}, mismatches=["off"] * (workload.name == "wave"))
+
+    assert min(vars(limits.measure_rates(2, elements=64, side=8)).values()) > 0
+    monkeypatch.setattr(command, "ROOT", tmp_path)
+    monkeypatch.setattr(command, "run_race", race)
+    monkeypatch.setattr(command, "measure_rates", lambda cores: limits.Rates(2**25 / 5e-4, 1e12, 3e6))
+    for options in [], ["--odd", "pointwise"]:
+        monkeypatch.setattr(sys, "argv", ["benchmarks", "--no-other", *options])
+        assert command.main() == (not options)
+    assert "| 2.00  | 10.0 (calls) " in capsys.readouterr().out
+    files = sorted((tmp_path / "build").iterdir())
+    assert [file.name for file in files] == ["bench-odd.json", "bench-odd.svg", "bench.json", "bench.svg"]
+
+    text = publish.publish(files[::2], tmp_path / "both.svg")
+    rows = {row[0]: row[1:] for line in text.splitlines() if (row := [x.strip() for x in line.split("|")[1:-1]])}
+    assert rows["pointwise"][:6] == ["1.00 ms", "torch, 2.00 ms", "2.00", "2.0 (memory)", "**0.50**", "8.2 (memory)"]
+    assert rows["wave"][2] == "FAILED"
+    bars = [(x.get("class"), x.get("width")) for x in ElementTree.parse(tmp_path / "both.svg").findall("{*}rect")[1:]]
+    width = bars[0][1]
+    assert sorted(bars) == [("loss odd", width)] + [("win standard", width)] * (len(workloads.NAMES) - 1)
 
 
 # In microseconds, and otherwise 1000.

@@ -46,7 +46,7 @@ def main(
     rounds: int,
     seconds: float,
     options: dict[str, str],
-    json_path: Path | None,
+    json_path: Path,
 ) -> int:
     end = monotonic() + seconds - _CLOSING
     try:
@@ -68,7 +68,6 @@ def main(
         races.append(_race(workload, contenders, missing, rounds, _deadlines(workloads[index:], rounds, end)))
     targets = list(measure_targets(races))
     print(report.heading(setup), report.race_table(races, contenders), target_table(targets), sep="\n\n")
-    if json_path:
-        report.write_json(json_path, setup, races, targets=[asdict(t) | {"status": t.status} for t in targets])
+    report.write_json(json_path, setup, races, targets=[asdict(t) | {"status": t.status} for t in targets])
     unchecked = any(OURS in race.seconds and not race.checked for race in races)
     return int(unchecked or any(race.failed for race in races) or any(target.value is None for target in targets))
