@@ -12,9 +12,9 @@ from typing import NamedTuple
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._compiler.fusion import Kernel, Member
-from tensorrt_lite._compiler.lowering import POSITIONS, Access, Buffer, Fold, Loop
 from tensorrt_lite._compiler.nest import Nest
 from tensorrt_lite._compiler.scalars import literal, local_type, offset, stored_type, to_memory
+from tensorrt_lite._compiler.work import POSITIONS, Access, Buffer, Fold, Loop
 from tensorrt_lite._compiler.writer import KernelWriter, combine, stored_total
 
 # Elements in one run of a vector loop. A tile of each value being folded stays in the first-level cache.

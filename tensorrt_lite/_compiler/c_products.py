@@ -8,9 +8,10 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.layout import Layout
 from tensorrt_lite._base.shapes import last_two_swapped
 from tensorrt_lite._compiler.c_kernels import Launch
-from tensorrt_lite._compiler.lowering import Access, Buffer, Multiplier, Product
+from tensorrt_lite._compiler.lowering import Multiplier
 from tensorrt_lite._compiler.scalars import stored_type
 from tensorrt_lite._compiler.toolchain import read_source, thread_count
+from tensorrt_lite._compiler.work import Access, Buffer, Product
 
 # A block of the right factor is packed once, and then stays in the second-level cache.
 DEPTH = 256

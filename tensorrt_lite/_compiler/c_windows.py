@@ -8,9 +8,9 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._compiler import c_kernels, c_products
 from tensorrt_lite._compiler.c_kernels import Launch
 from tensorrt_lite._compiler.graph import Node
-from tensorrt_lite._compiler.lowering import Buffer, Handwritten
 from tensorrt_lite._compiler.scalars import stored_type
 from tensorrt_lite._compiler.toolchain import read_source, thread_count
+from tensorrt_lite._compiler.work import Buffer, Handwritten
 from tensorrt_lite._ops.convolution import CONVOLVE
 from tensorrt_lite._ops.convolution_kernels import Sweep, sweeps
 from tensorrt_lite._ops.pooling import MAX_PICK, MAX_POOL, MAX_UNPOOL

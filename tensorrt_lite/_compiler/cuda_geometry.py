@@ -10,8 +10,8 @@ from typing import final
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._compiler.fusion import MAX_REVISITED_ROW
-from tensorrt_lite._compiler.lowering import POSITIONS, Access, Buffer, Fold
 from tensorrt_lite._compiler.nest import Nest
+from tensorrt_lite._compiler.work import POSITIONS, Access, Buffer, Fold
 
 BLOCK = 256
 WARP = 32

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._compiler.cuda_geometry import BLOCK, WARP, Geometry
 from tensorrt_lite._compiler.fusion import Kernel, Member
-from tensorrt_lite._compiler.lowering import POSITIONS, Access, Buffer, Fold, Loop
 from tensorrt_lite._compiler.nest import Nest
 from tensorrt_lite._compiler.scalars import literal, local_type, offset, stored_type, to_memory
 from tensorrt_lite._compiler.toolchain import read_source
+from tensorrt_lite._compiler.work import POSITIONS, Access, Buffer, Fold, Loop
 from tensorrt_lite._compiler.writer import KernelWriter, Writer, combine, stored_total
 
 NAME = "rt_kernel"

@@ -17,9 +17,9 @@ from tensorrt_lite._compiler.cuda_geometry import BLOCK, PACK_BYTES
 from tensorrt_lite._compiler.cuda_kernels import Launch
 from tensorrt_lite._compiler.cuda_schedule import Multiplication, schedule
 from tensorrt_lite._compiler.graph import Graph, Node
-from tensorrt_lite._compiler.lowering import Access, Fallback
 from tensorrt_lite._compiler.plan import Plan
 from tensorrt_lite._compiler.replay import run_node
+from tensorrt_lite._compiler.work import Access, Fallback
 from tensorrt_lite._runtime.backend import Array, HostArray
 from tensorrt_lite._runtime.failures import explain
 from tensorrt_lite._runtime.gpu.backend import CuPyBackend

@@ -9,7 +9,8 @@ from tensorrt_lite._compiler import cuda_kernels
 from tensorrt_lite._compiler.cuda_kernels import Launch
 from tensorrt_lite._compiler.fusion import Kernel, fuse
 from tensorrt_lite._compiler.graph import Graph, Node
-from tensorrt_lite._compiler.lowering import Access, Buffer, Fallback, Loop, Lowered, Multiplier, Product, Work, lower
+from tensorrt_lite._compiler.lowering import Multiplier, lower
+from tensorrt_lite._compiler.work import Access, Buffer, Fallback, Loop, Lowered, Product, Work
 from tensorrt_lite._runtime.gpu import cublas
 
 # Copying this much takes about as long as the launches that a replay saves.

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeAlias, final
 
 from tensorrt_lite._base.layout import Axis, Layout
 from tensorrt_lite._base.shapes import Shape
-from tensorrt_lite._compiler.lowering import Access, Buffer, Fallback, Fold, Handwritten, Loop, Lowered, Product, Work
+from tensorrt_lite._compiler.work import Access, Buffer, Fallback, Fold, Handwritten, Loop, Lowered, Product, Work
 
 # Compile time grows faster than a kernel's length.
 MAX_MEMBERS = 128

@@ -10,9 +10,10 @@ from tensorrt_lite._compiler import c_kernels, c_products, c_windows, memory, to
 from tensorrt_lite._compiler.c_kernels import Launch
 from tensorrt_lite._compiler.fusion import Kernel, Step, fuse
 from tensorrt_lite._compiler.graph import Graph
-from tensorrt_lite._compiler.lowering import Access, Fallback, Handwritten, Lowered, lower
+from tensorrt_lite._compiler.lowering import lower
 from tensorrt_lite._compiler.plan import Plan
 from tensorrt_lite._compiler.replay import run_node
+from tensorrt_lite._compiler.work import Access, Fallback, Handwritten, Lowered
 from tensorrt_lite._runtime.backend import HostArray
 
 _RUNNER = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)

@@ -6,7 +6,7 @@ from typing import final
 
 from tensorrt_lite._base.layout import Axis, Layout, can_merge
 from tensorrt_lite._compiler.fusion import Kernel, Member
-from tensorrt_lite._compiler.lowering import Access, Buffer, Fold
+from tensorrt_lite._compiler.work import Access, Buffer, Fold
 
 
 @final

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Generic, Protocol, TypeVar, final
 
 from tensorrt_lite._compiler import memory
-from tensorrt_lite._compiler.lowering import Buffer, Fallback, Lowered
+from tensorrt_lite._compiler.work import Buffer, Fallback, Lowered
 
 
 class HasArguments(Protocol):

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tensorrt_lite._compiler.fusion import Member
-from tensorrt_lite._compiler.lowering import Access, Buffer, Loop
 from tensorrt_lite._compiler.nest import Nest
 from tensorrt_lite._compiler.scalars import convert, from_memory, local_type, to_memory
+from tensorrt_lite._compiler.work import Access, Buffer, Loop
 
 
 def combine(loop: Loop, total: str, operand: str) -> str:
