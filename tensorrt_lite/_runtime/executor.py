@@ -3,7 +3,7 @@
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from queue import SimpleQueue
 from typing import ClassVar
 
@@ -51,18 +51,28 @@ class Pending:
 
     def follows_seen_failure(self) -> bool:
         """Whether this is bound to fail, because it depends on an op whose error has been raised."""
-        if not already_seen:
-            return False
-        stack, visited = [self], set()
-        while stack:
-            pending = stack.pop()
-            if (task := pending.running) is not None and task not in visited:
-                visited.add(task)
-                stack.extend(task.needs)
-            # Read last: a task that finishes meanwhile sets this before it forgets its needs.
-            if any(x is not None and x.seen for x in (*[check.failure for check in pending.doubts], pending.failure)):
-                return True
-        return False
+        return bool(already_seen) and any(_seen_failures([self]))
+
+
+def _seen_failures(stack: list[Pending]) -> Iterator[Failure]:
+    visited = set()
+    while stack:
+        pending = stack.pop()
+        if (task := pending.running) is not None and task not in visited:
+            visited.add(task)
+            stack.extend(task.needs)
+        # Read last: a task that finishes meanwhile sets this before it forgets its needs.
+        yield from (x for x in (*[check.failure for check in pending.doubts], pending.failure) if x and x.seen)
+
+
+def raise_seen_elsewhere(data: Iterable[object]) -> None:
+    """Raise an error that `data` are bound to fail with, if only other threads have had it.
+
+    A variable drops such an update as dealt with, so its thread would not learn that it was lost.
+    """
+    for failure in _seen_failures([x for x in data if type(x) is Pending]):
+        if threading.current_thread() not in failure.told:
+            raise failure.error()
 
 
 class Task:

@@ -27,7 +27,7 @@ class Failure:
     `thread` is told of it. It is None for an op that a forked child inherited, which the parent reports.
     """
 
-    __slots__ = ("__weakref__", "cause", "kind", "message", "owner", "seen", "serial", "thread")
+    __slots__ = ("__weakref__", "cause", "kind", "message", "owner", "seen", "serial", "thread", "told")
 
     def __init__(
         self, error: BaseException, thread: threading.Thread | None, owner: object, serial: int | None = None
@@ -38,6 +38,7 @@ class Failure:
         self.thread = thread
         self.owner = owner
         self.seen = False
+        self.told: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self.serial = next_serial() if serial is None else serial
         if thread is not None and (len(_unseen) < MAX_UNSEEN or not _unseen_by(thread, owner)):
             _unseen[self] = None
@@ -46,6 +47,7 @@ class Failure:
     def error(self) -> BaseException:
         """Return a fresh exception to raise, which counts as having been seen."""
         already_seen.add(self)
+        self.told.add(threading.current_thread())
         self.seen = True
         _unseen.pop(self, None)
         error = self.kind(self.message)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from tensorrt_lite._base.callsite import warn
 from tensorrt_lite._base.locks import new_lock
-from tensorrt_lite._runtime import checks, failures, timeline
+from tensorrt_lite._runtime import checks, failures, forking, timeline
 from tensorrt_lite._runtime.backend import NumPyBackend
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._runtime.executor import Executor, Task, on_executor_thread
@@ -35,8 +35,6 @@ _warned_of_fault = False
 # The custom and remote devices that can be asked for by name, and all proxies that still exist.
 named: dict[str, Device] = {}
 _proxies: "weakref.WeakKeyDictionary[Device, None]" = weakref.WeakKeyDictionary()
-# The executors that each thread has paused for its fork.
-_paused: dict[int, list[Executor]] = {}
 _closers: list[Callable[[], None]] = []
 
 
@@ -170,7 +168,8 @@ def cancel(is_chosen: Callable[[Task], bool]) -> None:
                     error = CancelledError(f"Queued ops were cancelled before they ran, among them {task.name}.")
                     explained = failures.explain(error, task.name, task.site)
                     reasons[task.thread] = failures.Failure(explained, task.thread, task.owner, task.serial)
-                task.finish(failure=reasons[task.thread])
+                with forking.no_fork:
+                    task.finish(failure=reasons[task.thread])
 
 
 def _at_exit() -> None:
@@ -189,19 +188,12 @@ def _at_exit() -> None:
 
 def _before_fork() -> None:
     # BLAS stops its threads at a fork, which hangs a product that is under way.
-    if not on_executor_thread():
-        for device in [x for x in devices_in_use() if x._is_host or x._is_proxy]:
-            device._executor.in_kernel.acquire()
-            _paused.setdefault(threading.get_ident(), []).append(device._executor)
-
-
-def _after_fork_in_parent() -> None:
-    for executor in _paused.pop(threading.get_ident(), ()):
-        executor.in_kernel.release()
+    devices = [] if on_executor_thread() else devices_in_use()
+    forking.pause([device._executor.in_kernel for device in devices if device._is_host or device._is_proxy])
 
 
 def _after_fork_in_child() -> None:
-    _paused.clear()
+    forking.resume()
     _closers.clear()
     failures.forget_unseen()
     timeline.current = None
@@ -212,4 +204,4 @@ def _after_fork_in_child() -> None:
 
 atexit.register(_at_exit)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child)
+    os.register_at_fork(before=_before_fork, after_in_parent=forking.resume, after_in_child=_after_fork_in_child)
