@@ -26,7 +26,7 @@ from tensorrt_lite._numpy.sorting import searchsorted
 from tensorrt_lite._ops import logic
 from tensorrt_lite._ops.creation import fresh, linspace, zeros
 from tensorrt_lite._ops.indexing import scatter_add
-from tensorrt_lite._ops.numeric import Fault, unless
+from tensorrt_lite._ops.requirements import refusing
 from tensorrt_lite.errors import ArgumentError, DTypeError, ShapeError
 
 __all__ = ["bincount", "digitize", "histogram", "histogram2d", "histogram_bin_edges", "histogramdd"]
@@ -58,7 +58,8 @@ def digitize(x: Any, bins: Any, right: bool = False) -> Tensor:
     values, edges = tensors(x, bins)
     side, after, before = "left" if right else "right", check_rank("digitize", edges, 1, 1)[1:], edges[:-1]
     falls = (after < before).any()
-    edges = unless(falls & (after > before), Fault.UNSORTED_BINS, logic.where(falls, edges[::-1], edges))
+    is_mixed = falls & (after > before).any()
+    edges = refusing(logic.where(falls, edges[::-1], edges), is_mixed, "digitize: the edges of bins must be in order.")
     found = searchsorted(edges, values, side)
     return logic.where(falls, len(edges) - found, found)
 
@@ -69,14 +70,15 @@ def _edges(name: str, x: Tensor, bins: Any, limits: Any) -> Tensor:
         raise DTypeError(f"{name}: complex numbers have no order. Use real() or abs().")
     if np.ndim(bins := operand(bins)):
         edges = check_rank(name, beside(x, bins), 1, 1)
-        return unless(edges[1:] < edges[:-1], Fault.UNSORTED_BINS, edges)
+        return refusing(edges, (edges[1:] < edges[:-1]).any(), f"{name}: the edges of bins must be in order.")
     if (count := as_integer(name, "bins", bins)) < 1:
         raise ArgumentError(f"{name}: expected at least one bin, got {count}.")
     if limits is None and x.size:
         low, high = inexact(x.min()), inexact(x.max())
     else:
         low, high = (beside(x, end, dtypes.float64) for end in ((0, 1) if limits is None else limits))
-    low = unless(~(logic.isfinite(low) & logic.isfinite(high) & (low <= high)), Fault.RANGE, low)
+    problem = f"{name}: the range must be finite and must not decrease. Pass `range`, or drop NaN and inf."
+    low = refusing(low, ~(logic.isfinite(low) & logic.isfinite(high) & (low <= high)), problem)
     low, high = logic.where(low == high, low - 0.5, low), logic.where(low == high, high + 0.5, high)
     return linspace(low, high, count + 1, dtype=inexact_dtype(x))
 

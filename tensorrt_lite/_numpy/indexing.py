@@ -28,7 +28,7 @@ from tensorrt_lite._numpy.shaping import atleast_1d, ravel, resize
 from tensorrt_lite._ops import arithmetic, arranging, indexing, logic, sets, shaping
 from tensorrt_lite._ops.creation import fresh, zeros
 from tensorrt_lite._ops.families import promote
-from tensorrt_lite._ops.numeric import Fault, unless
+from tensorrt_lite._ops.requirements import refusing
 from tensorrt_lite.errors import ArgumentError, DTypeError, ShapeError
 
 __all__ = [
@@ -49,7 +49,8 @@ def _in_range(name: str, index: Tensor, length: int, mode: str, *, counts_from_e
     index = _integers(name, index)
     if mode != "raise":
         return index % length if mode == "wrap" else arithmetic.clip(index, 0, length - 1)
-    return index if counts_from_end else unless((index < 0) | (index >= length), Fault.POSITION, index)
+    problem = f"{name}: an index is out of range for the given shape or choices."
+    return index if counts_from_end else refusing(index, (index < 0) | (index >= length), problem)
 
 
 def take(a: Any, indices: Any, axis: int | None = None, out: Any = None, mode: str = "raise") -> Tensor:

@@ -11,7 +11,7 @@ from tensorrt_lite._numpy.arguments import beside, inexact_dtype, into, named, t
 from tensorrt_lite._ops import arithmetic, logic, reductions, shaping
 from tensorrt_lite._ops.creation import full
 from tensorrt_lite._ops.families import reduced_shape
-from tensorrt_lite._ops.numeric import Fault, unless
+from tensorrt_lite._ops.requirements import refusing
 from tensorrt_lite._ops.transcendental import sqrt
 from tensorrt_lite.errors import ArgumentError, DTypeError
 
@@ -98,7 +98,8 @@ def _position(name: str, find: Callable[..., Tensor], worst: float) -> Any:
     def position(a: Any, axis: int | None = None, out: Any = None, *, keepdims: bool = False) -> Tensor:
         x = tensor(a)
         if (mask := _counted(name, x, True)) is not None:
-            x = unless(~reductions.any(mask, axis), Fault.ALL_NAN, logic.where(mask, x, worst))
+            is_empty = ~reductions.any(mask, axis, keepdims=True)
+            x = refusing(logic.where(mask, x, worst), is_empty, f"{name} has no answer for a slice that is all NaN.")
         return into(name, out, find(x, axis, keepdims=keepdims))
 
     return named(name, position)

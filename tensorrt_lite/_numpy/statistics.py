@@ -29,7 +29,7 @@ from tensorrt_lite._ops import arithmetic, indexing, shaping, sorting
 from tensorrt_lite._ops.creation import fresh
 from tensorrt_lite._ops.families import reduced_shape
 from tensorrt_lite._ops.logic import cast, where
-from tensorrt_lite._ops.numeric import Fault, unless
+from tensorrt_lite._ops.requirements import refusing
 from tensorrt_lite._ops.transcendental import sqrt
 from tensorrt_lite._ops.views import as_array
 from tensorrt_lite.errors import ArgumentError, DTypeError, ShapeError
@@ -51,7 +51,8 @@ def average(a: Any, axis: Axes = None, weights: Any = None, returned: bool = Fal
             raise ShapeError(f"average: weights of shape {w.shape} fit neither shape {x.shape} nor its axis={axis}.")
         w = shaping.moveaxis(w.reshape(w.shape + (1,) * (x.ndim - w.ndim)), range(w.ndim), axes)
     total = w.sum(axis, dtype, keepdims=keepdims)
-    mean = (cast(x, dtype) * w).sum(axis, keepdims=keepdims) / unless(total == 0, Fault.WEIGHTS, total)
+    divisor = refusing(total, total == 0, "average: the weights must not sum to zero.")
+    mean = (cast(x, dtype) * w).sum(axis, keepdims=keepdims) / divisor
     return (mean, fresh(full(mean.shape, total))) if returned else mean
 
 
@@ -77,7 +78,8 @@ def cov(
         f, a = (beside(x, np.ones(x.shape[1]) if w is None else w, real) for w in (fweights, aweights))
         if not f.shape == a.shape == x.shape[1:]:
             raise ShapeError(f"cov: expected a weight for each of {x.shape[1]} samples, got {f.shape} and {a.shape}.")
-        w = unless((f < 0) | (a < 0) | (f % 1 != 0), Fault.WEIGHTS, f * a)
+        is_bad = (f < 0) | (a < 0) | (f % 1 != 0)
+        w = refusing(f * a, is_bad, "cov: weights must not be negative, and fweights must be whole.")
         centred = x - average(x, 1, w, keepdims=True)
         weighted, freedom = centred * w, arithmetic.clip(w.sum() - lost * (w * a).sum() / w.sum(), 0)
     return as_array(fresh(shaping.squeeze(centred @ weighted.T.conj() / freedom)))
@@ -174,7 +176,7 @@ def _quantile(name: str, whole: int) -> Callable[..., Tensor]:
             raise ArgumentError(f"{name}: q must be from 0 to {whole}, got {q}.")
         dtype = inexact_dtype(x) if is_weak(q) else np.promote_types(x.dtype, inexact_dtype(levels))
         levels = cast(levels / whole, dtypes.float64)
-        levels = unless(~((levels >= 0) & (levels <= 1)), Fault.QUANTILE, levels)
+        levels = refusing(levels, ~((levels >= 0) & (levels <= 1)), f"{name}: q must be from 0 to {whole}.")
         rows, count, shape = _ordered(name, x, axis, keepdims)
         found = _interpolate(rows, count, levels.reshape(-1), method, dtype)
         return into(name, out, shaping.moveaxis(found, -1, 0).reshape(levels.shape + shape))

@@ -1,6 +1,6 @@
 """Checking the numbers of an argument without waiting for them."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.families import Elementwise, Kind, Loop, Refusal, promote
 from tensorrt_lite._ops.logic import where
 from tensorrt_lite.errors import ArgumentError
+
+Checked = TypeVar("Checked")
 
 
 def _loop(x: Kind, verdict: Kind, **_: Any) -> Loop:
@@ -33,7 +35,7 @@ _CHECK_ARGUMENT = Elementwise(
 )
 
 
-def refusing(x: Any, is_bad: Any, message: str) -> Any:
+def refusing(x: Checked, is_bad: Any, message: str) -> Checked | Tensor:
     """`x`, unless any of `is_bad` holds. If that is a tensor, the error is the result's, as a bad index's is."""
     if isinstance(is_bad, Tensor):
         return _CHECK_ARGUMENT(x, where(is_bad, -1, 0), message=message)

@@ -221,7 +221,7 @@ def _by_name(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 def _agreed(first: str, value: Tensor, second: str, other: Tensor) -> Tensor:
     differs = reductions.any((value != other) & ~(isnan(value) & isnan(other)))
     problem = f"load_state_dict: {first} and {second} are one variable, but their values differ. Leave one out."
-    return refusing(value, differs if current_scope().interpreter.is_tracing else bool(differs), problem)  # type: ignore[no-any-return]
+    return refusing(value, differs if current_scope().interpreter.is_tracing else bool(differs), problem)
 
 
 def _fitted(name: str, given: TensorLike, cell: Cell) -> Tensor:

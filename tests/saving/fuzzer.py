@@ -215,8 +215,8 @@ class Fuzzer:
         except (rt.errors.IndexingError, rt.errors.LinAlgError, rt.errors.ArgumentError, rt.errors.CancelledError):
             return "raised"
         except rt.errors.KernelError as error:
-            # These kernels are the only ones that may object to what the rules let through.
-            if not str(error).startswith(("saved_stretch", "check_fault")):
+            # This kernel is the only one that may object to what the rules let through.
+            if not str(error).startswith("saved_stretch"):
                 raise
             return "raised"
         return "ran compiled" if self.compiles else "ran"
