@@ -7,7 +7,9 @@ import pytest
 
 import tensorrt_lite as rt
 from tensorrt_lite._extension import library, names
+from tensorrt_lite._ops import declare_all
 from tensorrt_lite.errors import ArgumentError, LibraryError
+from tests.support import assert_close
 
 HEAD = "import tensorrt_lite as rt\n"
 
@@ -29,6 +31,25 @@ def clean_tables(monkeypatch, tmp_path):
             del sys.modules[name]
 
 
+def test_an_op_may_have_the_name_of_any_primitive_as_a_later_release_may_add_its_own(tmp_path):
+    taken = [*declare_all(), "call", "pack", "unpack"]
+    ops = [rt.define_op(name, lambda x, y: x + y, vjp=lambda g, x, y: (g, g)) for name in taken]
+
+    def chain(x, y):
+        for op in ops:
+            x = op(x, y)
+        return rt.sin(x)
+
+    x, y, traced = rt.asarray([0.0, 2.0]), rt.ones(2), rt.function(chain)
+    rt.save_function(tmp_path / "chain", traced.lower(x, y))
+    for f in chain, traced, rt.load_function(tmp_path / "chain"):
+        with rt.check_numerics(), rt.transfer_guard("raise"):
+            f(x, y)
+        result, pullback = rt.vjp(f, x, y)
+        assert_close(result, np.sin(x.numpy() + len(ops)))
+        assert_close(pullback(y)[1], len(ops) * np.cos(x.numpy() + len(ops)))
+
+
 def test_a_library_runs_once_however_it_is_spelled(tmp_path, monkeypatch, capsys):
     (tmp_path / "ops.py").write_text(HEAD + "print('ran')\n" + defines("double") + defines("triple", 3))
     (tmp_path / "link.py").symlink_to(tmp_path / "ops.py")
@@ -44,7 +65,6 @@ def test_a_library_runs_once_however_it_is_spelled(tmp_path, monkeypatch, capsys
         ("raise KeyError('oops')\n", "KeyError: 'oops'"),
         (defines("first"), "twice"),
         (defines("taken"), "test_libraries has an op named 'taken'"),
-        (defines("add"), "built-in"),
         ("rt.load_library(__file__)\n", "loads itself"),
     ],
 )

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, final
 
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.tracebacks import entry_points
-from tensorrt_lite._core.op import op_names
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, NotFoundError
 
 MAX_NAMES_SHOWN = 12
@@ -74,9 +73,8 @@ class FunctionLibrary:
         definition = _definition_of(program)
         name = program.name if name is None else name
         _check_name("add", name)
-        if not name or name in op_names():
-            problem = f"{name!r} is the name of an op" if name else "the name is empty"
-            raise ArgumentError(f"functions.add: {problem}. Pass another as `name`.")
+        if not name:
+            raise ArgumentError("functions.add: the name is empty. Pass another as `name`.")
         with self._lock:
             if name not in self._programs:
                 self._programs[name], self._counts[name] = program, 0

@@ -23,7 +23,7 @@ CATALOGUES: list[Callable[[], Iterable[str]]] = []
 
 
 def op_names() -> list[str]:
-    return sorted(name for catalogue in CATALOGUES for name in catalogue())
+    return sorted({name for catalogue in CATALOGUES for name in catalogue()})
 
 
 class Standard(Enum):

@@ -56,7 +56,7 @@ def _copies(op: Op, inputs: Sequence[Value], params: Params, device: Device) -> 
         # A single number of the host's travels with the launch.
         if value.device is device or (value.device is None and value.data.size <= 1):
             continue
-        if op.name == "unpack" or (op.name == "pack" and value.device is _parts(device)[position]):
+        if op.moves_data and (op.name == "unpack" or (op.name == "pack" and value.device is _parts(device)[position])):
             continue
         site: CallSite | None = None
         reader = op
@@ -95,7 +95,7 @@ class _Guard:
         message = f"transfer_guard: {what}.\n{site.sentence()}"
         if self._level == "raise":
             error = TransferError(f"{message}\nMove it out of the block, or into a transfer_guard('allow') block.")
-            error.__dict__["names_its_line"] = True
+            error.__dict__["_names_its_line"] = True
             raise error
         line = CallSite(site.file, site.line, text=site.text)
         self._counts[line] += 1

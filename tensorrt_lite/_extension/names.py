@@ -1,4 +1,7 @@
-"""Which names users' ops have taken, and from which modules."""
+"""Which names users' ops have taken, and from which modules.
+
+They are apart from the primitives' names, which later releases add to. So no code may know a primitive by name alone.
+"""
 
 import contextlib
 import sys
@@ -8,7 +11,6 @@ from typing import Any, NamedTuple
 
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._core.op import CATALOGUES
-from tensorrt_lite._ops import declare_all
 from tensorrt_lite.errors import ArgumentError
 
 
@@ -32,8 +34,6 @@ def _check_free(name: str, module: str) -> None:
 
 
 def register(name: str, entry: Entry) -> None:
-    if name in declare_all():
-        raise ArgumentError(f"define_op: {name!r} is the name of a built-in op. Choose another name.")
     staged = _staged.get()
     if staged is not None and name in staged:
         raise ArgumentError(f"define_op: this library defines {name!r} twice.")

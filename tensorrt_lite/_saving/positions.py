@@ -25,6 +25,11 @@ def with_positions_in_range(nodes: Sequence[Node]) -> list[Node]:
     return guard.nodes
 
 
+def _primitive(node: Node) -> str:
+    """A user's op may have any name."""
+    return node.op.name if REGISTRY.get(node.op.name) is node.op else ""
+
+
 @final
 class _Guard:
     def __init__(self) -> None:
@@ -35,7 +40,7 @@ class _Guard:
         self._certain: dict[Symbol, int] = {}
 
     def add(self, node: Node) -> None:
-        name, inputs = node.op.name, node.inputs
+        name, inputs = _primitive(node), node.inputs
         if name in _FIRST_INDEX and all(index.size for index in inputs[_FIRST_INDEX[name] :]):
             first = _FIRST_INDEX[name]
             lengths: Shape = inputs[0].shape[node.params["axis"] :] if first else node.params["lengths"]
@@ -47,7 +52,7 @@ class _Guard:
 
     def _keep(self, node: Node) -> None:
         self.nodes.append(node)
-        name, inputs, output = node.op.name, node.inputs, node.outputs[-1]
+        name, inputs, output = _primitive(node), node.inputs, node.outputs[-1]
         if name == "check_index":
             self._checked[output] = node.params["length"]
         elif name == "iota":

@@ -150,7 +150,6 @@ def test_an_op_runs_where_it_has_a_kernel(gpu):
     ("call", "text"),
     [
         (lambda: rt.define_op("two words", np.sin), "identifier"),
-        (lambda: rt.define_op("matmul", np.sin), "built-in"),
         (lambda: rt.define_op("nothing"), "expected a kernel"),
         (lambda: rt.define_op("number", 3), "must be a function"),
         (lambda: rt.define_op("twofold", np.sin, vjp=np.sin, adjoint=np.sin), "Leave out"),

@@ -66,9 +66,8 @@ def test_bad_names_and_entries_are_refused(library):
             call("propogate")
         with pytest.raises(TypeError, match="a string as the name"):
             call(["propagate"])
-    for name in ("matmul", "scan", ""):
-        with pytest.raises(errors.ArgumentError, match="Pass another"):
-            library.add(lowered(rt.exp), name)
+    with pytest.raises(errors.ArgumentError, match="Pass another"):
+        library.add(lowered(rt.exp), "")
     for thing in (rt.function(rt.exp), rt.Session(lowered(rt.exp).graph), None):
         with pytest.raises(TypeError, match="expected a Program"):
             library.add(thing)
