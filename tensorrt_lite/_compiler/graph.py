@@ -36,8 +36,11 @@ class Symbol(Abstract):
         self.trace = trace
         self.constant = constant
 
+    def is_feedable(self) -> bool:
+        return isinstance(self.trace, OfUsersGraph)
+
     def misuse(self) -> TracingError:
-        if isinstance(self.trace, OfUsersGraph):
+        if self.is_feedable():
             return TracingError(
                 f"A tensor of a Graph ({describe(self)}) is used outside it. Compute with it inside `with graph:`, "
                 "and get its numbers from Session.run."

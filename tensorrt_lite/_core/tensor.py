@@ -36,11 +36,10 @@ class Tensor:
     """An array on a device. Make one with `asarray`, `zeros` and the like."""
 
     # Only `_value` is set on every tensor. The others belong to `_ops/views.py`.
-    __slots__ = ("__weakref__", "_is_array", "_is_watched", "_origin", "_value", "_views")
+    __slots__ = ("__weakref__", "_is_array", "_is_watched", "_origin", "_taken_at", "_value", "_views")
     _value: Value
 
     __array_priority__ = 1000
-    __hash__: ClassVar[None] = None  # type: ignore[assignment]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise ArgumentTypeError("Tensor is not called directly. Use asarray(data), zeros(shape) and the like.")
@@ -173,6 +172,12 @@ class Tensor:
             raise ArgumentError(f"np.asarray(copy=False): a tensor on {self.device} has to be copied.")
         array = self._on_host("np.asarray()", is_deliberate=False, copy=copy is not False)
         return array if dtype is None else np.asarray(array, dtype, copy=False if copy is False else None)
+
+    def __hash__(self) -> int:
+        data = self._value.data
+        if not (isinstance(data, Abstract) and data.is_feedable()):
+            raise TypeError("unhashable type: 'Tensor'")
+        return object.__hash__(self)
 
     def __len__(self) -> int:
         if not self.shape:

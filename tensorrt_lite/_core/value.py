@@ -92,6 +92,10 @@ class Abstract:
         """The error for asking this for its numbers, or for using it outside its interpreter."""
         raise NotImplementedError
 
+    def is_feedable(self) -> bool:
+        """Whether a session can be fed this. Its tensor then hashes by identity, to be a key of the feeds."""
+        return False
+
 
 class WeakFloat:
     """A stand-in for a Python float, which like one takes the dtype of the tensor that it meets."""

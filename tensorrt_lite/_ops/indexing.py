@@ -27,6 +27,7 @@ from tensorrt_lite._ops.views import (
     Origin,
     acts_as_scalar,
     as_array,
+    check_not_chained,
     check_writable,
     layout_of,
     modify,
@@ -120,6 +121,7 @@ def _for_writing(new: TensorLike, dtype: DType) -> Tensor:
 
 
 def setitem(x: Tensor, key: Any, new: TensorLike) -> None:
+    check_not_chained(x)
     # The write travels through a view, which only an array can have.
     prepare_write(as_array(x))
     with Override(device=x.device):

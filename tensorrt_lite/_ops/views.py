@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeAlias
 
+from tensorrt_lite._base.callsite import CallSite, mark
 from tensorrt_lite._base.layout import Layout, Window
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.shapes import Shape, Spec
@@ -77,8 +78,8 @@ def origin_of(tensor: Tensor) -> Origin | None:
 
 def as_view(parent: TensorLike, view: Tensor, op: Op, params: Params, put: Put | None) -> Tensor:
     """Tie `view`, which `op` took, to `parent`. With no `put` it is read-only."""
-    # What is taken from a variable, from host data or from a scalar is taken from a copy.
-    if type(parent) is not Tensor or parent.device is None or acts_as_scalar(parent):
+    # What is taken from host data or from a scalar is taken from a copy.
+    if not isinstance(parent, Tensor) or parent.device is None or acts_as_scalar(parent):
         return view
     layout = None
     if op.view is not None and origin_of(parent) is not None:
@@ -112,11 +113,29 @@ def up_to_date(parent: Tensor, take: Callable[[], Tensor]) -> Tensor:
 
 def tie(view: Tensor, origin: Origin) -> Tensor:
     handle: Any = view
+    if type(origin.parent) is not Tensor:  # A variable gives snapshots.
+        handle._taken_at = mark()
+        return view
     handle._origin = origin
     views, key = _views_of(origin.parent), id(view)
     # A callback in Python would swallow a Ctrl-C that landed in it.
     views[key] = weakref.ref(view, functools.partial(views.pop, key))
     return view
+
+
+def check_not_chained(tensor: Tensor) -> None:
+    """Refuse `v[0][1] = 5`, whose target begins with the very expression that took a snapshot of a variable."""
+    taken: Any = getattr(root_of(tensor), "_taken_at", None)
+    if taken is None or isinstance(here := mark(), CallSite) or here[0] is not taken[0] or here[1] == taken[1]:
+        return
+    spans = list(here[0].co_positions())
+    # An instruction has two bytes, and its span is two lines and two columns.
+    start, start_here = spans[taken[1] // 2][::2], spans[here[1] // 2][::2]
+    if start == start_here and None not in start:
+        raise ArgumentError(
+            "This write would be lost, since a part of a Variable is a snapshot. Write to the variable with one "
+            "index, as in v[0, 1] = 5, or use assign."
+        )
 
 
 def layout_of(tensor: Tensor) -> Layout:
