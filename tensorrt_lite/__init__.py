@@ -203,7 +203,7 @@ newaxis = None
 _LAZY = {
     "CheckpointManager": "_checkpoints.manager",
     "CustomDevice": "_devices.custom",
-    "Graph": "_session.graph",
+    "Graph": "_tracing.graph",
     "ParallelDevice": "_devices.parallel",
     "Program": "_tracing.program",
     "Session": "_session.session",
@@ -259,10 +259,10 @@ if TYPE_CHECKING:
     from tensorrt_lite._ops.padding import pad
     from tensorrt_lite._saving.reading import load_function
     from tensorrt_lite._saving.writing import save_function
-    from tensorrt_lite._session.graph import Graph
     from tensorrt_lite._session.session import Session
     from tensorrt_lite._tracing.checking import check_gradients
     from tensorrt_lite._tracing.function import function
+    from tensorrt_lite._tracing.graph import Graph
     from tensorrt_lite._tracing.program import Program
 
     bfloat16: _dtypes.DType
@@ -276,9 +276,6 @@ else:
         module = importlib.import_module(f"{__name__}.{_LAZY[name] or name}")
         globals()[name] = found = _tracebacks.exposed(getattr(module, name), __name__, name) if _LAZY[name] else module
         return found
-
-    def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
 
 
 __all__ = [

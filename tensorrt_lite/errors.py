@@ -53,11 +53,11 @@ class Error(Exception):
     """The base of every error of this library."""
 
     # The user's line, which an error that is raised at the call learns on its way out.
-    where = ""
+    _where = ""
 
     def __str__(self) -> str:
         # A KeyError would put its message in quotes.
-        return (Exception.__str__(self) if isinstance(self, KeyError) else super().__str__()) + self.where
+        return (Exception.__str__(self) if isinstance(self, KeyError) else super().__str__()) + self._where
 
 
 class ArgumentError(Error, ValueError):

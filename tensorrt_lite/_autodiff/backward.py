@@ -69,9 +69,9 @@ def backpropagate(
         # Rules pass tensors on and take views of them, but each result must be a tensor of its own.
         return [wrap(copy_value(results[node])) if node in results else None for node in sources]
     except Exception as error:
-        if not getattr(error, "names_its_line", False) and (site := behalf.site()).line:
+        if not getattr(error, "_names_its_line", False) and (site := behalf.site()).line:
             error.add_note(site.sentence())
-            error.__dict__["names_its_line"] = True
+            error.__dict__["_names_its_line"] = True
         raise
     finally:
         close_scope(totals, unwinding=True)

@@ -20,11 +20,11 @@ _LEFT_ALONE = ("shape", "dtype", "device", "ndim", "size", "_value", "__hash__",
 
 
 def trim(error: Exception) -> None:
-    if isinstance(error, Error) and not isinstance(error, ConfigError) and not getattr(error, "names_its_line", False):
+    if isinstance(error, Error) and not isinstance(error, ConfigError) and not getattr(error, "_names_its_line", False):
         site = call_site()
         if site.line and f"{site.file}:" not in str(error):
-            error.where = f"\n{site.sentence()}"
-        error.__dict__["names_its_line"] = True
+            error._where = f"\n{site.sentence()}"
+        error.__dict__["_names_its_line"] = True
     if os.environ.get("TENSORRT_LITE_FULL_TRACEBACK", "0") not in ("", "0"):
         return
     entries, entry = [], error.__traceback__
@@ -91,7 +91,8 @@ def exposed(thing: Any, module: str, name: str) -> Any:
 
 
 def expose(namespace: dict[str, Any]) -> None:
-    """Make entry points of what a module's `__all__` names. Call it at the module's end."""
+    """Make entry points of what a module's `__all__` names, and keep the rest out of `dir`. Call it at the end."""
+    namespace["__dir__"] = lambda: {*namespace["__all__"], *(name for name in namespace if name.startswith("__"))}
     for name in namespace["__all__"]:
         if name in namespace:
             namespace[name] = exposed(namespace[name], namespace["__name__"], name)

@@ -15,9 +15,10 @@ from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._devices.collectives import Collective
 from tensorrt_lite._devices.held import Held
 from tensorrt_lite._devices.moving import RUN, moved_params
+from tensorrt_lite._extension.user_op import UserOp
 from tensorrt_lite._runtime import manager
 from tensorrt_lite._runtime.backend import Array, HostArray, Proxy, read_only
-from tensorrt_lite._runtime.device import KINDS, Device
+from tensorrt_lite._runtime.device import KINDS, Device, new_device
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DeviceLostError, KernelError, UnsupportedError
 
 _NAME = re.compile(r"([a-z][a-z0-9_]{0,63})(?::([0-9]{1,9}))?")
@@ -29,12 +30,19 @@ _registering = new_lock()
 class DeviceOp:
     """One op, as a custom device is handed it."""
 
+    name: str
+    """The primitive's name, or "user." and the name of an op of `define_op`."""
+    params: Mapping[str, Any]
+    """Its static arguments."""
+    outputs: tuple[Spec, ...]
+    """The `shape` and `dtype` of each result."""
+
     def __init__(self, op: Op, params: Params, outputs: Sequence[Spec]) -> None:
         self._op, self._params = op, params
-        self.name: str = op.name
-        self.params: Mapping[str, Any] = MappingProxyType(params)
-        # The shape and dtype of each result.
-        self.outputs: tuple[Spec, ...] = tuple(outputs)
+        # With the prefix, a device cannot take a user's op for the primitive of that name.
+        self.name = f"user.{op.name}" if isinstance(op, UserOp) else op.name
+        self.params = MappingProxyType(params["options"].keywords if isinstance(op, UserOp) else params)
+        self.outputs = tuple(outputs)
 
     def run(self, *arrays: HostArray) -> list[HostArray]:
         """The results, computed on the CPU. They may share memory with `arrays`."""
@@ -142,7 +150,7 @@ def register_device(name: str, device: CustomDevice) -> Device:
         if any(getattr(other._backend, "_device", None) is device for other in list(manager.named.values())):
             raise ArgumentError(f"register_device: this {type(device).__name__} has a name already. Make another.")
         backend = _CustomBackend(full_name, device)
-        manager.named[full_name] = registered = Device(kind, index, backend)
+        manager.named[full_name] = registered = new_device(kind, index, backend)
     manager.adopt(registered)
     manager.close_at_exit(backend.close)
     return registered

@@ -100,7 +100,7 @@ class ParallelDevice(Device):
         self._components: Components = (RemoteComponents if devices[0]._task else LocalComponents)(
             devices, timeout_secs
         )
-        super().__init__("parallel", next(_indices), self._components)
+        self._set_up("parallel", next(_indices), self._components)
         manager.adopt(self)
 
     @property

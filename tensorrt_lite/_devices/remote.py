@@ -30,7 +30,7 @@ from tensorrt_lite._devices.moving import as_one_op, moved_body
 from tensorrt_lite._extension.user_op import UserOp
 from tensorrt_lite._runtime import checks, failures, manager, timeline
 from tensorrt_lite._runtime.backend import Array, Backend, HostArray, Proxy, quietly
-from tensorrt_lite._runtime.device import Device
+from tensorrt_lite._runtime.device import Device, new_device
 from tensorrt_lite._runtime.executor import on_executor_thread
 from tensorrt_lite.errors import (
     AbortedError,
@@ -201,7 +201,7 @@ class Link:
                 backend: Any = _devices[name]._backend if name in _devices else _RemoteBackend()
                 backend.take_over(self._channels[-1], description, self)
                 if name not in _devices:
-                    _devices[name] = Device(kind, index, backend, task)
+                    _devices[name] = new_device(kind, index, backend, task)
                     manager.adopt(_devices[name])
                 manager.named[name] = _devices[name]
                 self.devices.append(_devices[name])

@@ -67,7 +67,7 @@ class _Checker:
                 # Each is reported once. From here on its numbers count as the user's.
                 self._suspects.clear()
                 error = NumericsError(suspect.message)
-                error.__dict__["names_its_line"] = True
+                error.__dict__["_names_its_line"] = True
                 raise error
 
     def refuse_suspects(self, values: Iterable[Value]) -> None:

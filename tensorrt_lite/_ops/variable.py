@@ -29,7 +29,7 @@ class Variable(Tensor):
     """
 
     __slots__ = ("_cell",)
-    __hash__ = object.__hash__  # type: ignore[assignment]
+    __hash__ = object.__hash__
 
     def __init__(
         self, value: TensorLike, trainable: bool = True, *, dtype: Any = None, device: str | Device | None = None

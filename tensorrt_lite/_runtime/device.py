@@ -11,14 +11,25 @@ from tensorrt_lite.errors import ArgumentTypeError, DeviceNotFoundError
 
 
 class Device:
-    """A place where ops run. Each exists once in a process, so devices compare by identity."""
+    """A place where ops run, as `devices()` and a tensor's `.device` give it. `str` gives its name.
+
+    Each exists once in a process, so devices compare by identity.
+    """
 
     __slots__ = ("__weakref__", "_backend", "_backlog", "_executor", "_is_host", "_is_proxy", "_task", "index", "kind")
+
+    kind: str
+    """One of "cpu", "gpu", "parallel", or the word that a custom device was registered under."""
+    index: int
+    """Its number among the devices of its kind and task."""
 
     # How many values a tensor here holds side by side.
     _width = 1
 
-    def __init__(self, kind: str, index: int, backend: Backend, task: str = "") -> None:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise ArgumentTypeError("Device is not called directly. Pass a name such as 'gpu:0', or see devices().")
+
+    def _set_up(self, kind: str, index: int, backend: Backend, task: str = "") -> None:
         self.kind = kind
         self.index = index
         self._backend = backend
@@ -43,6 +54,12 @@ class Device:
 
     def __deepcopy__(self, memo: Any) -> "Device":
         return self
+
+
+def new_device(kind: str, index: int, backend: Backend, task: str = "") -> Device:
+    device = object.__new__(Device)
+    device._set_up(kind, index, backend, task)
+    return device
 
 
 def preferred(devices: Iterable[Device]) -> Device | None:

@@ -52,18 +52,18 @@ class Failure:
         _unseen.pop(self, None)
         error = self.kind(self.message)
         error.__cause__ = self.cause
-        error.__dict__["names_its_line"] = True
+        error.__dict__["_names_its_line"] = True
         return error
 
 
 def explain(error: BaseException, name: str, site: CallSite) -> Error:
     """Word a kernel's exception as an error of ours that names the op and the user's line."""
-    if getattr(error, "names_its_line", False) and isinstance(error, Error):
+    if getattr(error, "_names_its_line", False) and isinstance(error, Error):
         return error
     worded = as_ours(error, name)
     result = type(worded)(f"{worded}\n{site.sentence()}")
     result.__cause__ = worded.__cause__ if isinstance(worded, KernelError) else None
-    result.__dict__["names_its_line"] = True
+    result.__dict__["_names_its_line"] = True
     return result
 
 

@@ -14,7 +14,7 @@ from tensorrt_lite._base.callsite import warn
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._runtime import checks, failures, forking, timeline
 from tensorrt_lite._runtime.backend import NumPyBackend
-from tensorrt_lite._runtime.device import Device
+from tensorrt_lite._runtime.device import Device, new_device
 from tensorrt_lite._runtime.executor import Executor, Task, on_executor_thread
 from tensorrt_lite._runtime.gpu.backend import CuPyBackend
 from tensorrt_lite.errors import CancelledError, DeviceLostError, PlacementWarning
@@ -41,7 +41,7 @@ _closers: list[Callable[[], None]] = []
 def cpu(index: int) -> Device:
     with _lock:
         if index not in _cpus:
-            _cpus[index] = Device("cpu", index, NumPyBackend())
+            _cpus[index] = new_device("cpu", index, NumPyBackend())
         return _cpus[index]
 
 
@@ -94,7 +94,7 @@ def _search() -> GpuSearch:
         except Exception as error:
             problems.append(f"gpu:{index} failed a test computation ({type(error).__name__}: {error}).")
         else:
-            devices[index] = Device("gpu", index, backend)
+            devices[index] = new_device("gpu", index, backend)
     return GpuSearch(devices, " ".join(problems) or (None if count else "CUDA lists no GPU."), bool(problems))
 
 

@@ -115,7 +115,7 @@ class Reader:
             )
         self.draws = draws_in(graph)
         routine = Routine(Runner(graph), sources, log, results, writes, updated, scalars)
-        return Program(name, routine, convention, held, None, list(self._names.items()))
+        return object.__new__(Program)._set_up(name, routine, convention, held, None, list(self._names.items()))
 
     def _value(self, number: Any) -> Tensor:
         array = pick(self._arrays, number, "arrays")

@@ -14,8 +14,8 @@ from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.variable import Variable
-from tensorrt_lite._session.graph import Graph
 from tensorrt_lite._tracing.builder import Builder, Update, bottom_of
+from tensorrt_lite._tracing.graph import Graph
 from tensorrt_lite._tracing.pruning import Extract, Target, Unfed
 from tensorrt_lite._tracing.runner import Runner
 from tensorrt_lite._tracing.signature import Pattern

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, final
+from typing import Any, Self, final
 
 from tensorrt_lite._base.suggest import choices
 from tensorrt_lite._compiler.executable import kernel_sources
@@ -14,7 +14,7 @@ from tensorrt_lite._tracing.convention import Convention
 from tensorrt_lite._tracing.definitions import Definition
 from tensorrt_lite._tracing.graph import Graph, finished
 from tensorrt_lite._tracing.routine import Routine
-from tensorrt_lite.errors import ArgumentError, TracingError
+from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, TracingError
 
 TARGETS = ("c", "cuda")
 
@@ -26,7 +26,13 @@ class Program:
     # A traced function that calls this one takes these tensors as inputs.
     _python_state = ("_held",)
 
-    def __init__(
+    name: str
+    """The name of the function."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise ArgumentTypeError("Program is not called directly. Use function(f).lower(*args) or load_function.")
+
+    def _set_up(
         self,
         name: str,
         routine: Routine,
@@ -35,7 +41,7 @@ class Program:
         aliases: tuple[int, ...] | None,
         variables: Sequence[tuple[str, Variable]],
         flaw: str | None = None,
-    ) -> None:
+    ) -> Self:
         """The routine's handles are the arguments and then the `held`. A `flaw` is why it cannot run again."""
         self.name = name
         self._routine = routine
@@ -44,6 +50,7 @@ class Program:
         self._aliases = aliases or ()
         self._variables = name_variables(routine, convention, variables)
         self._flaw = flaw
+        return self
 
     def __repr__(self) -> str:
         return f"<Program {self.name}>"

@@ -75,7 +75,9 @@ class Trace:
             flaw = flaw or reached
             reached = []
         held = [*reached, *self._pinned]
-        return Program(self._name, self.routine, self._convention, held, self._aliases, self._variables, flaw)
+        return object.__new__(Program)._set_up(
+            self._name, self.routine, self._convention, held, self._aliases, self._variables, flaw
+        )
 
     def _plan_stores(self, recording: Recording) -> None:
         """Where the body changed Python state that it also reads, later results depend on that being repeated.

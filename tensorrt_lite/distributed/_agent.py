@@ -5,7 +5,7 @@ import numbers
 import os
 from collections.abc import Iterable
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, TypeVar, final
+from typing import TYPE_CHECKING, Any, Self, TypeVar, final
 
 from tensorrt_lite.distributed._service import TaskState
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DeviceLostError, StateError
@@ -26,14 +26,16 @@ current: "Coordinator | None" = None
 
 @final
 class Coordinator:
-    """A key-value store, barriers and task states, shared by a cluster's tasks and clients."""
+    """A key-value store, barriers and task states, shared by a cluster's tasks and clients. See `coordinator`."""
 
-    def __init__(
-        self, actor: "Actor", heartbeat_timeout: float, task: str | None = None, incarnation: str = ""
-    ) -> None:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise ArgumentTypeError("Coordinator is not called directly. Use distributed.coordinator().")
+
+    def _set_up(self, actor: "Actor", heartbeat_timeout: float, task: str | None = None, incarnation: str = "") -> Self:
         self._actor, self._heartbeat_timeout = actor, heartbeat_timeout
         self._task, self._incarnation = task, incarnation
         self._pid = os.getpid()
+        return self
 
     @property
     def task(self) -> str | None:

@@ -76,8 +76,8 @@ class Cluster:
 
     _undo: contextlib.ExitStack
 
-    def __init__(self) -> None:
-        raise ArgumentTypeError("A Cluster is made by distributed.connect().")
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise ArgumentTypeError("Cluster is not called directly. Use distributed.connect().")
 
     def _open(self, given: dict[str, Any], undo: contextlib.ExitStack) -> None:
         options = _DEFAULTS | given
@@ -104,7 +104,7 @@ class Cluster:
         terms, jobs = description.result()
         _check_agreement(given, terms._asdict() | ({"jobs": jobs} if jobs else {}))
 
-        self._agent = Coordinator(leader, terms.heartbeat_timeout_secs)
+        self._agent = object.__new__(Coordinator)._set_up(leader, terms.heartbeat_timeout_secs)
         self._membership = Membership(terms.name, self._agent, options["keep_alive_secs"])
         undo.callback(self._membership.close)
         self._update(None if jobs else options["jobs"])

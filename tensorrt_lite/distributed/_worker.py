@@ -25,7 +25,8 @@ THREADS = {"control": 4, "ops": 64, "functions": 32}
 class Worker:
     def __init__(self, task: str, incarnation: str, coordinator: Any, heartbeat_timeout: float) -> None:
         self._server = Server(task, functools.lru_cache(maxsize=8192)(reach))
-        _agent.install(_agent.Coordinator(Actor(_agent.LABEL, coordinator), heartbeat_timeout, task, incarnation))
+        agent = object.__new__(_agent.Coordinator)
+        _agent.install(agent._set_up(Actor(_agent.LABEL, coordinator), heartbeat_timeout, task, incarnation))
         threading.Thread(target=self._expire, name="tensorrt_lite expiry", daemon=True).start()
 
     def _expire(self) -> None:

@@ -56,6 +56,3 @@ else:
         else:
             way_out = "Neither has NumPy."
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}. {way_out}", name=name)
-
-    def __dir__() -> list[str]:
-        return __all__

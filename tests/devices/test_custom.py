@@ -21,6 +21,11 @@ def box():
     return box
 
 
+def test_a_users_op_is_told_from_the_primitive_of_its_name(box):
+    assert_equal(rt.negative(rt.define_op("negative", np.sin)(rt.asarray(X, device="box"))), -np.sin(X))
+    assert box.seen == ["user.negative", "negative"]
+
+
 def test_it_is_found_by_name_and_attracts_ops(box):
     x = rt.asarray(X, device="/device:BOX:0")
     y = rt.asarray(X) + x
