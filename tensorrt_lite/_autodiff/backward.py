@@ -1,14 +1,18 @@
 """The backward pass. It calls ordinary ops, so it is queued, recorded and traced like any other code."""
 
 from collections.abc import Sequence
+from heapq import heappop, heappush
 from operator import attrgetter
-from typing import Any
+from typing import Any, final
+
+from numpy import asarray, ndarray
 
 from tensorrt_lite._autodiff.ledger import Node
 from tensorrt_lite._base.callsite import OnBehalf
 from tensorrt_lite._core.dispatch import apply_placed, copy_value, to_value
 from tensorrt_lite._core.op import BROADCASTS, REGISTRY
 from tensorrt_lite._core.overwriting import Patch, overwrite
+from tensorrt_lite._core.recipes import work_limit
 from tensorrt_lite._core.scope import close_scope, open_scope, peek_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
@@ -16,6 +20,7 @@ from tensorrt_lite._ops.arithmetic import add, real
 from tensorrt_lite._ops.creation import full
 from tensorrt_lite._ops.logic import cast
 from tensorrt_lite._ops.reductions import sum_to_shape
+from tensorrt_lite._runtime.backend import quietly
 from tensorrt_lite._runtime.device import Device
 
 _ADD: Any = REGISTRY["add"]
@@ -26,55 +31,143 @@ def backpropagate(
     seeds: Sequence[tuple[Node, Value, Tensor]], sources: Sequence[Node | None], *, release: bool
 ) -> list[Tensor | None]:
     """Each source's gradient, given each target's node, value and upstream gradient."""
-    requested = {source for source in sources if source is not None}
-    outputs = {node: value for node, value, _ in seeds if node.reads_output}
-    order = _between([node for node, _, _ in seeds], requested, outputs)
-    needed = set(order)
-    # Values and not tensors, so that a reference count tells whether a total may be changed in place.
-    totals: dict[Node, Any] = {}
-    results: dict[Node, Value] = {}
-    device: Device | None = None
-    open_scope(totals, device=None, placement="silent")
+    sweep = _Sweep(seeds, {source for source in sources if source is not None}, release)
+    open_scope(sweep, device=None, placement="silent")
     behalf = OnBehalf(is_derivative=True)
     try:
         for node, _, seed in seeds:
-            _accumulate(totals, node, seed, None)
+            if sweep.needed is None or node in sweep.needed:
+                sweep.accumulate(node, seed, None)
         with behalf:
-            while order:
-                node = order.pop()
-                output = outputs.pop(node, None)
-                if node not in totals:
-                    continue
-                if node in requested:
-                    results[node] = totals[node]
-                if not node.parents or node.op is None:
-                    for hub in node.parents:
-                        totals.setdefault(hub, [None] * hub.position)[node.position] = totals[node]  # type: ignore[arg-type, union-attr]
-                    del totals[node]
-                    continue
-                if node.device is not device:
-                    device = node.device
-                    close_scope(totals)
-                    open_scope(totals, device=device, placement="silent")
-                behalf.place = node.place
-                likes = [parent if parent in needed else None for parent in node.parents]
-                gradients = _by_rules(node, totals.pop(node), output, likes)
-                if release:
-                    node.release()
-                for parent, gradient in zip(likes, gradients, strict=True):
-                    if parent is not None and gradient is not None:
-                        _accumulate(totals, parent, gradient, device)
-                # A gradient that is passed on must be held by its total alone.
-                gradients = gradient = None  # type: ignore[assignment]
+            sweep.run(behalf)
         # Rules pass tensors on and take views of them, but each result must be a tensor of its own.
-        return [wrap(copy_value(results[node])) if node in results else None for node in sources]
+        return [wrap(copy_value(sweep.results[node])) if node in sweep.results else None for node in sources]
     except Exception as error:
         if not getattr(error, "_names_its_line", False) and (site := behalf.site()).line:
             error.add_note(site.sentence())
             error.__dict__["_names_its_line"] = True
         raise
     finally:
-        close_scope(totals, unwinding=True)
+        close_scope(sweep, unwinding=True)
+
+
+@final
+class _Sweep:
+    def __init__(self, seeds: Sequence[tuple[Node, Value, Tensor]], requested: set[Node], release: bool) -> None:
+        targets = [node for node, _, _ in seeds]
+        # Every node stems from something watched. If all of that is asked for, no path is wasted.
+        asks_for_all = not targets or targets[0].page.roots <= {source.serial for source in requested}
+        self.needed = None if asks_for_all else set(_between(targets, requested))
+        self.results: dict[Node, Value] = {}
+        self._requested, self._releases = requested, release
+        self._outputs = {node: value for node, value, _ in seeds if node.reads_output}
+        # Values and not tensors, so that a reference count tells whether a total may be changed in place.
+        self._totals: dict[Node, Any] = {}
+        # A heap of the nodes that have a total. All uses of a node are newer, and so have their turn before it.
+        self._turns: list[tuple[int, Node]] = []
+        # What a recipe gave for a node whose total is queued or has failed.
+        self._unsummed: list[tuple[Node, Tensor]] = []
+
+    def run(self, behalf: OnBehalf) -> None:
+        totals, turns = self._totals, self._turns
+        device: Any = None
+        limit = 0
+        while turns:
+            node = turns[0][1]
+            if node.parents and node.op is not None:
+                if node.device is not device:
+                    device = node.device
+                    close_scope(self)
+                    open_scope(self, device=device, placement="silent")
+                    limit = work_limit() if device is not None and device._is_host else 0
+                if limit and node.form.is_due():
+                    _write_recipe(node, self._outputs.get(node))
+                if node.form.work < limit and not device._backlog:
+                    quietly().run(self._follow_recipes, device, limit)
+                    while self._unsummed:
+                        self.accumulate(*self._unsummed.pop(0), device)
+                    if not turns or turns[0][1] is not node:
+                        continue
+            heappop(turns)
+            if node in self._requested:
+                self.results[node] = totals[node]
+            if node.parents and node.op is not None:
+                behalf.place = node.place
+                self._follow_rules(node)
+                continue
+            for hub in filter(None, node.parents):
+                self._enlist(hub)
+                totals.setdefault(hub, [None] * hub.position)[node.position] = totals[node]
+            del totals[node]
+
+    def _follow_recipes(self, device: Device, limit: int) -> None:
+        """Take turns on bare arrays, until one needs more."""
+        totals, turns, outputs, needed = self._totals, self._turns, self._outputs, self.needed
+        requested, releases = self._requested, self._releases
+        while turns:
+            node = turns[0][1]
+            form, parents = node.form, node.parents
+            if form.work >= limit or node.device is not device or node in requested or not parents:
+                return
+            if needed is not None and not needed.issuperset(filter(None, parents)):
+                return
+            try:
+                gradients = form.run(totals[node], outputs.get(node), *node.inputs)
+            except Exception:
+                return
+            if gradients is None:
+                return
+            heappop(turns)
+            del totals[node]
+            if form.reads_output:
+                del outputs[node]
+            if node.pins:
+                outputs.update(node.pins)
+            if releases:
+                node.parents = node.inputs = node.pins = ()
+            for parent, gradient in zip(parents, gradients):  # noqa: B905
+                if gradient is None or parent is None:
+                    continue
+                if parent not in totals:
+                    heappush(turns, (parent.serial, parent))
+                    totals[parent] = gradient
+                    continue
+                total = totals[parent]
+                if type(total.data) is not ndarray:
+                    self._unsummed.append((parent, wrap(gradient)))
+                    limit = 0
+                    continue
+                totals[parent] = Value(asarray(total.data + gradient.data), device)
+
+    def _follow_rules(self, node: Node) -> None:
+        needed, device = self.needed, node.device
+        likes = node.parents if needed is None else [parent if parent in needed else None for parent in node.parents]
+        self._outputs.update([pin for pin in node.pins if needed is None or pin[0] in needed])
+        gradients = _by_rules(node, self._totals.pop(node), self._outputs.pop(node, None), likes)
+        if self._releases:
+            node.release()
+        for parent, gradient in zip(likes, gradients, strict=True):
+            if parent is not None and gradient is not None:
+                self.accumulate(parent, gradient, device)
+
+    def _enlist(self, node: Node) -> None:
+        if node not in self._totals:
+            heappush(self._turns, (node.serial, node))
+
+    def accumulate(self, node: Node, gradient: Any, here: Device | None) -> None:
+        self._enlist(node)
+        _accumulate(self._totals, node, gradient, here)
+
+
+def _write_recipe(node: Node, output: Value | None) -> None:
+    op: Any = node.op
+    device: Any = node.device
+
+    def rules(upstream: Tensor, out: Tensor | None, *inputs: Tensor | None) -> list[Tensor | None]:
+        pairs = zip(op.backward([upstream], inputs, [out], node.parents, node.params), node.parents, strict=True)
+        return [None if g is None or like is None else _fit(g, like, device) for g, like in pairs]
+
+    node.form.write(rules, [node, output, *node.inputs], device)
 
 
 def _by_rules(node: Node, upstream: Any, output: Value | None, likes: Sequence[Node | None]) -> Sequence[Any]:
@@ -95,19 +188,17 @@ def _is_followed(value: Value, node: Node) -> bool:
     return is_on_another or peek_scope().interpreter.is_differentiating(value)
 
 
-def _between(targets: Sequence[Node], sources: set[Node], outputs: dict[Node, Value]) -> list[Node]:
-    """The nodes on a path from a source to a target, oldest first. Collects the outputs that they read."""
+def _between(targets: Sequence[Node], sources: set[Node]) -> list[Node]:
+    """The nodes on a path from a source to a target, oldest first."""
     reached, stack = set(targets), list(targets)
     while stack:
         node = stack.pop()
-        if node.pins:
-            outputs.update(node.pins)
         for parent in node.parents:
             if parent is not None and parent not in reached:
                 reached.add(parent)
                 stack.append(parent)
     needed: dict[Node | None, None] = {}
-    for node in sorted(reached, key=attrgetter("serial")):
+    for node in sorted(reached, key=attrgetter("serial"), reverse=True):
         if node in sources or not needed.keys().isdisjoint(node.parents):
             needed[node] = None
     return list(needed)  # type: ignore[arg-type]
@@ -115,7 +206,7 @@ def _between(targets: Sequence[Node], sources: set[Node], outputs: dict[Node, Va
 
 def nonlinear_op(targets: Sequence[Node], sources: set[Node]) -> str | None:
     """The name of an op between the two whose slope depends on the sources, if one is plain to see."""
-    for node in _between(targets, sources, {}):
+    for node in _between(targets, sources):
         if node.op is not None and node.op.batch is BROADCASTS:
             pairs = zip(node.inputs, node.parents, strict=False)
             if node.reads_output or any(kept is not None and parent is not None for kept, parent in pairs):

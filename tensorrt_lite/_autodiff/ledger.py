@@ -7,21 +7,27 @@ soon as it can no longer reach a target.
 
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from operator import itemgetter
+from sys import _getframe
 from typing import Any, final
 
-from tensorrt_lite._base.callsite import CallSite, Mark, call_site, mark
+from tensorrt_lite._base.callsite import PACKAGE_FOLDER, CallSite, Mark, call_site, mark
 from tensorrt_lite._base.dtypes import INEXACT_KINDS, DType
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.shapes import Shape
 from tensorrt_lite._core.cell import Cell
+from tensorrt_lite._core.dispatch import MAX_SIGNATURES
 from tensorrt_lite._core.interpreter import Interpreter
 from tensorrt_lite._core.op import Op, Params
+from tensorrt_lite._core.recipes import Recipe
 from tensorrt_lite._core.scope import Scope
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._runtime.device import Device
 
-_serials = itertools.count()
+# Falling, so that a heap gives the newest node first.
+_serials = itertools.count(0, -1)
+_new = object.__new__
 _marking = new_lock()
 
 
@@ -29,10 +35,12 @@ _marking = new_lock()
 class Page:
     """Stands for a ledger on its nodes. A reset starts a new one, which disowns them all at once."""
 
-    __slots__ = ("cuts", "is_over")
+    __slots__ = ("cuts", "is_over", "roots")
 
     def __init__(self) -> None:
         self.is_over = False
+        # The serials of what has been watched.
+        self.roots: set[int] = set()
         # How values were taken off the tape, to explain a missing gradient.
         self.cuts: dict[str, CallSite] = {}
 
@@ -75,6 +83,35 @@ class Holders:
 
 
 @final
+class Form(Recipe):
+    """What the nodes of like calls share, among it the recipe of their rules."""
+
+    __slots__ = ("dtype", "is_inexact", "keep", "reads_output", "shape")
+
+    def __init__(self, op: Op, params: Params, wanted: tuple[bool, ...], first: Value, is_shared: bool) -> None:
+        super().__init__(is_wanted=is_shared)
+        self.shape, self.dtype = first.shape, first.dtype
+        self.is_inexact = not op.many_outputs and first.dtype.kind in INEXACT_KINDS
+        kept, self.reads_output = op.keeps(wanted, params)
+        # Given the inputs and a None, this gives those that the rules read, and None for the others.
+        places = [place if keep else -1 for place, keep in enumerate(kept)]
+        self.keep: Any = itemgetter(*places if len(places) > 1 else [slice(1)]) if True in kept else ()
+
+
+_forms: dict[Hashable, Form] = {}
+_FORMLESS: Any = Recipe(is_wanted=False)
+
+
+def _new_form(signature: Hashable, op: Op, params: Params, parents: Sequence[object], first: Value) -> Form:
+    form = Form(op, params, tuple([parent is not None for parent in parents]), first, signature is not None)
+    if signature is not None:
+        if len(_forms) >= MAX_SIGNATURES:
+            _forms.clear()
+        _forms[signature] = form
+    return form
+
+
+@final
 class Node:
     """A value on a tape, and the op that made it. With no op it is watched, or one of many outputs."""
 
@@ -82,6 +119,7 @@ class Node:
         "__weakref__",
         "device",
         "dtype",
+        "form",
         "inputs",
         "op",
         "page",
@@ -95,6 +133,7 @@ class Node:
         "shape",
     )
 
+    form: Form
     params: Params
     place: CallSite | Mark
     # For the node of an op with many outputs, their number; for the node of one of them, its place.
@@ -107,6 +146,7 @@ class Node:
         self.device = device
         self.serial = next(_serials)
         self.op: Op | None = None
+        self.form = _FORMLESS
         self.parents: Sequence[Node | None] = ()
         self.inputs: Sequence[Value | None] = ()
         self.reads_output = False
@@ -138,6 +178,7 @@ class Ledger:
         node = self.node_of(value)
         if node is None:
             node = Node(self.page, value.shape, value.dtype, value.device)
+            self.page.roots.add(node.serial)
             add_mark(value, node)
         return node
 
@@ -145,39 +186,55 @@ class Ledger:
         node = self.variables.get(cell)
         if node is None:
             node = self.variables[cell] = Node(self.page, cell.shape, cell.dtype, cell.device)
+            self.page.roots.add(node.serial)
         return node
 
-    def record(self, op: Op, inputs: Sequence[Value], params: Params, outputs: Sequence[Value]) -> None:
+    def record(
+        self, op: Op, inputs: Sequence[Value], params: Params, outputs: Sequence[Value], signature: Hashable = None
+    ) -> None:
         if not self.is_recording or not op.has_gradient:
             return
+        page, is_used = self.page, False
         parents: list[Node | None] = []
         pins: tuple[tuple[Node, Value], ...] = ()
         for value in inputs:
             for parent in value.marks:
-                if parent.page is self.page:
+                if parent.page is page:
                     if parent.reads_output:
                         pins += ((parent, value),)
+                    is_used = True
                     break
             else:
-                parent = None
+                parent, signature = None, signature and (signature, len(parents))
             parents.append(parent)
-        wanted = tuple([parent is not None for parent in parents])
-        if True not in wanted:
+        if not is_used:
             return
         first = outputs[0]
-        data = first.data
-        node = Node(self.page, data.shape, data.dtype, first.device)
-        node.op, node.params, node.parents, node.pins, node.place = op, params, parents, pins, mark()
-        kept, node.reads_output = op.keeps(wanted, params)
-        if True in kept:
-            node.inputs = [value if keep else None for value, keep in zip(inputs, kept, strict=True)]
-        if op.many_outputs:
-            self._record_outputs(node, inputs, outputs)
-        elif data.dtype.kind in INEXACT_KINDS:
+        form = _forms.get(signature) or _new_form(signature, op, params, parents, first)
+        # This runs at every op, so it sets each field once.
+        node = _new(Node)
+        node.page = page
+        node.form = form
+        node.shape = form.shape
+        node.dtype = form.dtype
+        node.reads_output = form.reads_output
+        node.device = first.device
+        node.serial = next(_serials)
+        node.op = op
+        node.params = params
+        node.parents = parents
+        node.pins = pins
+        frame = _getframe(2)
+        code = frame.f_code
+        node.place = mark(2) if code.co_filename.startswith(PACKAGE_FOLDER) else (code, frame.f_lasti)
+        node.inputs = kept = form.keep and form.keep((*inputs, None))
+        if form.is_inexact:
             first.marks += (node,)
+        elif op.many_outputs:
+            self._record_outputs(node, inputs, outputs)
         else:
-            self.page.note_cut(f"a conversion to {data.dtype}")
-        if pins or node.inputs or op.many_outputs:
+            page.note_cut(f"a conversion to {form.dtype}")
+        if kept or pins or op.many_outputs:
             self._holders.add(node)
 
     def _record_outputs(self, hub: Node, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:

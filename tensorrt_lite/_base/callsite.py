@@ -78,9 +78,9 @@ def _user_frame() -> tuple[FrameType, int]:
     return frame, depth
 
 
-def mark() -> CallSite | Mark:
-    """The user's line, for `site_of` to work out if it is ever needed."""
-    frame, earlier = sys._getframe(1), _on_behalf.get()
+def mark(ours: int) -> CallSite | Mark:
+    """The user's line, for `site_of` to work out if it is ever needed. The nearest `ours` frames are skipped."""
+    frame, earlier = sys._getframe(ours + 1), _on_behalf.get()
     while frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
         if earlier is not None and frame is earlier.frame:
             return earlier.place

@@ -71,6 +71,8 @@ def as_axes(name: str, axes: Axes, ndim: int) -> tuple[int, ...]:
     """Return distinct, non-negative axes in the order given. None means all."""
     if axes is None:
         return tuple(range(ndim))
+    if type(axes) is int and -ndim <= axes < ndim:
+        return (axes % ndim,)
     result = tuple(as_axis(name, axis, ndim) for axis in as_integers(name, axes))
     if len(set(result)) != len(result):
         raise ArgumentError(f"{name}: the axes {axes} repeat. Name each axis once.")

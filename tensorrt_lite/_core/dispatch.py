@@ -1,10 +1,11 @@
 """The general path of an op: turn operands into values, place the op, and send it down the chain."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.callsite import warn
@@ -17,6 +18,7 @@ from tensorrt_lite._runtime import manager
 from tensorrt_lite._runtime.backend import quietly
 from tensorrt_lite._runtime.device import Device, preferred
 from tensorrt_lite._runtime.gpu.backend import CuPyBackend
+from tensorrt_lite._runtime.guarding import current_guard
 from tensorrt_lite.errors import (
     DeviceNotFoundError,
     DTypeError,
@@ -26,6 +28,10 @@ from tensorrt_lite.errors import (
     ScalarOverflowError,
     ShapeError,
 )
+
+MAX_SIGNATURES = 4096
+# The calls whose shapes and dtypes have passed, each with its kernel and its work.
+_kernels: dict[Any, tuple[Callable[..., Any], int]] = {}
 
 # Inputs are brought to an op's device before its kernel runs, and gradients back, so nothing is left to do.
 COPY = Op(
@@ -83,7 +89,8 @@ def _adopt(array: Any, share: bool) -> Value:
 
 
 def apply(op: Op, *operands: TensorLike, device: Device | None = None, **params: Any) -> Tensor:
-    return wrap(apply_values(op, operands, [to_value(operand) for operand in operands], params, device)[0])
+    values = [x._value if type(x) is Tensor else to_value(x) for x in operands]
+    return wrap(apply_values(op, operands, values, params, device)[0])
 
 
 def apply_values(
@@ -91,6 +98,8 @@ def apply_values(
 ) -> list[Value]:
     """Place and run `op` on `values`, which were taken from `operands`."""
     scope = current_scope()
+    if scope.shortcut_below and (outputs := _at_once(op, values, params, device or scope.device, scope)):
+        return outputs
     if device is None:
         device = scope.device or choose_device(op, values, params, scope)
     for position, value in enumerate(values):
@@ -102,6 +111,46 @@ def apply_values(
     return scope.interpreter.apply(op, values, params, device, scope)
 
 
+def _at_once(op: Op, values: list[Value], params: Params, device: Device | None, scope: Scope) -> list[Value] | None:
+    """Run a small op on finished arrays of one idle CPU. None leaves the op, or its error, to the chain."""
+    if op.many_outputs or op.moves_data or current_guard() is not None:
+        return None
+    arrays: list[Any] = []
+    signature: list[Any] = [op, *params.items()]
+    for value in values:
+        data = value.data
+        if type(data) is not ndarray:
+            return None
+        if value.device is not device and value.device is not None:
+            if device is not None:
+                return None
+            device = value.device
+        arrays.append(data)
+        signature += data.shape, data.dtype
+    device = device or scope.settings.device
+    if not device._is_host or device._backlog:
+        return None
+    try:
+        kernel, work = _kernels.get(key := tuple(signature)) or _check_once(key, op, arrays, params)
+        if work >= scope.shortcut_below:
+            return None
+        result = quietly().run(kernel, *arrays)
+    except Exception:
+        return None
+    outputs = [Value(result if type(result) is ndarray else np.asarray(result), device)]
+    for recorder in scope.recorders:
+        recorder.record(op, values, params, outputs, key)
+    return outputs
+
+
+def _check_once(key: Any, op: Op, arrays: list[Any], params: Params) -> tuple[Callable[..., Any], int]:
+    work = op.work(arrays, op.specs(arrays, params), params)
+    if len(_kernels) >= MAX_SIGNATURES:
+        _kernels.clear()
+    _kernels[key] = found = op.on_host(arrays, params), work
+    return found
+
+
 def apply_placed(op: Op, values: Sequence[Value], params: Params, device: Device) -> list[Value]:
     """Run an op whose device is settled. No policy applies to inputs that lie elsewhere."""
     scope = current_scope()
@@ -110,9 +159,7 @@ def apply_placed(op: Op, values: Sequence[Value], params: Params, device: Device
 
 def copy_value(value: Value, device: Device | None = None) -> Value:
     """A value that is distinct from `value`, equal to it, and passes gradients on to it."""
-    if device is None and value.device is None:
-        return apply_values(COPY, (), [value], {})[0]
-    return apply_placed(COPY, [value], {}, device or value.device)[0]  # type: ignore[arg-type]
+    return apply_values(COPY, (), [value], {}, device or value.device)[0]
 
 
 def choose_device(op: Op, values: Sequence[Value], params: Params, scope: Scope) -> Device:

@@ -1,6 +1,6 @@
 """The chain that every op passes down: tapes and tracers, and at the bottom whatever runs it."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from tensorrt_lite._core.cell import Cell
@@ -14,7 +14,12 @@ if TYPE_CHECKING:
 
 
 class Recorder(Protocol):
-    def record(self, op: Op, inputs: Sequence[Value], params: Params, outputs: Sequence[Value]) -> None: ...
+    is_recording: bool
+
+    def record(
+        self, op: Op, inputs: Sequence[Value], params: Params, outputs: Sequence[Value], signature: Hashable = None
+    ) -> None:
+        """A `signature` stands for the op, its params and its inputs' shapes and dtypes. Only shortcuts give one."""
 
 
 class Interpreter:

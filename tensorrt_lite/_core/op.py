@@ -1,9 +1,12 @@
 """The declaration of an op, and the registry of all of them."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
 
 from tensorrt_lite._base.shapes import Shaped
 from tensorrt_lite._runtime.device import Device
@@ -152,13 +155,23 @@ class Op:
         specs = self.infer(*inputs, **params)
         return specs if self.many_outputs else (specs,)
 
+    def on_host(self, inputs: Sequence[Shaped], params: Params) -> Callable[..., Any]:
+        """The kernel as a function of NumPy arrays that are like `inputs`."""
+        return functools.partial(self.kernel, np, **params)
+
     def reads(self, params: Params) -> int | None:
         """How many leading inputs the kernel is given, if the others are there for gradients alone."""
         return None
 
     def work(self, inputs: Sequence[Any], outputs: Sequence[Any], params: Params) -> int:
         """The element count that decides between running inline and queueing."""
-        return 0 if self.is_free else max([math.prod(outputs[0].shape), *[x.size for x in inputs]])
+        if self.is_free:
+            return 0
+        most: int = math.prod(outputs[0].shape)
+        for x in inputs:
+            if x.size > most:
+                most = x.size
+        return most
 
     def differentiates(self, position: int) -> bool:
         """Whether a derivative flows from the input at `position`."""

@@ -80,8 +80,13 @@ def open_scope(opener: object, **changes: Any) -> None:
     # A context brings its own settings, so a broken default config does not stand in its way.
     outer = _scope.get() if "settings" in changes else current_scope()
     scope = Scope()
-    for name in ("settings", "device", "placement", "interpreter", "cancellations", "journal", "numerics"):
-        setattr(scope, name, changes[name] if name in changes else getattr(outer, name))
+    # A root that is not configured has no settings.
+    scope.settings = changes.get("settings") or outer.settings
+    scope.placement = changes.get("placement") or outer.placement
+    scope.device, scope.interpreter, scope.cancellations = outer.device, outer.interpreter, outer.cancellations
+    scope.journal, scope.numerics = outer.journal, outer.numerics
+    for name in changes:
+        setattr(scope, name, changes[name])
     scope.opener, scope.outer = opener, outer
     scope.derive_shortcut()
     try:

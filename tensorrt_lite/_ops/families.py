@@ -136,6 +136,15 @@ class Elementwise(Op):
         elif refused.any():
             raise error(int(x[refused].flat[0]))
 
+    def on_host(self, inputs: Sequence[Shaped], params: Params) -> Callable[..., Any]:
+        if self._compute is None and self.refuses is None:
+            return self.on_numpy  # type: ignore[no-any-return]
+        given = tuple([x.dtype for x in inputs])
+        compute, loop = self._compute, self.loop(given, params)
+        if compute is None or self.refuses or self._on_complex or loop[:-1] != given:
+            return super().on_host(inputs, params)
+        return lambda *arrays: compute(np, *arrays, **params).astype(loop[-1], copy=False)
+
     def _kernel(self, xp: ModuleType, *arrays: Array, **params: Any) -> Array:
         if self._compute is None and self.refuses is None and xp is np:
             return self.on_numpy(*arrays)

@@ -101,7 +101,7 @@ def unary(*args: Any, **kwargs: Any) -> Unary:
             out.marks = ()
             if value.marks:
                 for recorder in scope.recorders:
-                    recorder.record(op, (value,), _NO_PARAMS, (out,))
+                    recorder.record(op, (value,), _NO_PARAMS, (out,), (op, array.shape, array.dtype))
             tensor = _new(Tensor)
             tensor._value = out
             return tensor
@@ -159,12 +159,12 @@ def binary(*args: Any, **kwargs: Any) -> Binary:
             out.marks = ()
             if marks and scope.recorders and op.has_gradient:
                 # A tensor on a tape is inexact, so a Python number beside it has taken the result's dtype.
-                inputs = (
-                    left or Value(quietly().run(asarray, a, result.dtype), None),
-                    right or Value(quietly().run(asarray, b, result.dtype), None),
-                )
+                if left is None:
+                    left = Value(a := quietly().run(asarray, a, result.dtype), None)
+                elif right is None:
+                    right = Value(b := quietly().run(asarray, b, result.dtype), None)
                 for recorder in scope.recorders:
-                    recorder.record(op, inputs, _NO_PARAMS, (out,))
+                    recorder.record(op, (left, right), _NO_PARAMS, (out,), (op, a.shape, a.dtype, b.shape, b.dtype))
             tensor = _new(Tensor)
             tensor._value = out
             return tensor

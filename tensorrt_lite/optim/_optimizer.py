@@ -4,6 +4,7 @@ import functools
 import math
 import numbers
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Iterator, ValuesView
 from typing import Any, TypeAlias
 
@@ -11,9 +12,11 @@ from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.shapes import Shape, describe
 from tensorrt_lite._core.cell import Cell, Locked
 from tensorrt_lite._core.dispatch import as_tensor, copy_value
+from tensorrt_lite._core.recipes import Recipe, work_limit
 from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.stateful import Stateful
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
+from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.arithmetic import imag, real
 from tensorrt_lite._ops.creation import asarray, zeros
 from tensorrt_lite._ops.logic import cast, where
@@ -27,6 +30,7 @@ Schedule: TypeAlias = Callable[[Tensor], TensorLike]
 # Says from a parameter's name and its variable whether it is exempt from weight decay.
 Exemption: TypeAlias = Callable[[str, Variable], bool]
 Slots: TypeAlias = dict[str, Variable]
+State: TypeAlias = dict[str, Tensor]
 
 
 def in_range(name: str, value: Any, low: float = 0, below: float = math.inf) -> float:
@@ -101,6 +105,7 @@ class Optimizer(Stateful):
         # A variable, so that changing the rate does not trace a step again.
         self._rate = Variable(0.0 if callable(lr) else _checked_rate(lr), trainable=False, dtype=float, device=home)
         self._schedule = lr if callable(lr) else None
+        self._recipes: defaultdict[Any, Recipe] = defaultdict(Recipe)
         self._slots = [self._make_slots(param) for param in self._params]
         for param, slots in zip(self._params, self._slots, strict=True):
             if dtypes.is_half(param.dtype):
@@ -164,22 +169,39 @@ class Optimizer(Stateful):
             rate = asarray(self._rate if self._schedule is None else self._schedule(asarray(self._steps)))
         if rate.shape:
             raise ShapeError(f"update: the schedule must give one learning rate, got {describe(rate)}.")
-        rates: dict[tuple[Device, dtypes.DType], Tensor] = {}
+        rates: dict[tuple[Device, dtypes.DType], Value] = {}
+        limit = work_limit()
         for param, slots, decay, g in zip(self._params, self._slots, self._decays, gradients, strict=True):
             if g is None:
                 continue
-            wide = dtypes.accumulator(param.dtype)
-            with Override(device=param.device):
-                if (key := (param.device, dtypes.real_part(wide))) not in rates:
-                    rates[key] = cast(moved(rate, param.device), key[1])
-                old = cast(wrap(param._value), wide)
-                if "master" in slots:
-                    # Where the parameter has been assigned to since the last step, that wins.
-                    old = where(cast(slots["master"], param.dtype) == param, slots["master"], old)
-                new, changed = self._step(old, cast(g, wide), rates[key], decay, slots)
-                changed["master"] = new
-                updates += [(param, cast(new, param.dtype)), *[(slot, changed[name]) for name, slot in slots.items()]]
+            device, dtype = param.device, param.dtype
+            if (device, dtype) not in rates:
+                with Override(device=device):
+                    rates[device, dtype] = cast(moved(rate, device), dtypes.real_part(dtypes.accumulator(dtype)))._value
+            given = [param._value, g._value, rates[device, dtype], *[slot._value for slot in slots.values()]]
+            step = functools.partial(self._step_in_own_dtype, decay, tuple(slots))
+            new = None
+            if limit and g.device is device:
+                recipe = self._recipes[param.shape, dtype, g.dtype, decay]
+                new = recipe.attempt(step, given, device, limit)
+            if new is None:
+                with Override(device=device):
+                    new = [x._value for x in step(*map(wrap, given))]
+            updates += zip((param, *slots.values()), map(wrap, new), strict=True)
         return updates
+
+    def _step_in_own_dtype(
+        self, decay: float, names: tuple[str, ...], param: Tensor, g: Tensor, rate: Tensor, *state: Tensor
+    ) -> list[Tensor]:
+        """The new values of a parameter and of its slots, which have these names."""
+        wide, slots = dtypes.accumulator(param.dtype), dict(zip(names, state, strict=True))
+        old = cast(param, wide)
+        if "master" in slots:
+            # Where the parameter has been assigned to since the last step, that wins.
+            old = where(cast(slots["master"], param.dtype) == param, slots["master"], old)
+        new, changed = self._step(old, cast(g, wide), rate, decay, slots)
+        changed["master"] = new
+        return [cast(new, param.dtype), *[changed[name] for name in names]]
 
     def _cells(self) -> dict[str, Cell]:
         cells = {"step_count": self._steps._cell} | ({} if self._schedule else {"lr": self._rate._cell})
@@ -194,7 +216,5 @@ class Optimizer(Stateful):
         """The state that is kept for one parameter. Checkpoints hold these names."""
 
     @abstractmethod
-    def _step(
-        self, param: Tensor, g: Tensor, rate: Tensor, decay: float, slots: Slots
-    ) -> tuple[Tensor, dict[str, Tensor]]:
+    def _step(self, param: Tensor, g: Tensor, rate: Tensor, decay: float, slots: State) -> tuple[Tensor, State]:
         """The new values of the parameter and of its slots."""

@@ -8,7 +8,7 @@ from tensorrt_lite._ops.logic import cast
 from tensorrt_lite._ops.transcendental import sqrt
 from tensorrt_lite._ops.variable import Variable
 from tensorrt_lite.errors import ArgumentError
-from tensorrt_lite.optim._optimizer import Exemption, Optimizer, Schedule, Slots, by_parts, in_range, new_slot
+from tensorrt_lite.optim._optimizer import Exemption, Optimizer, Schedule, Slots, State, by_parts, in_range, new_slot
 
 
 @final
@@ -36,9 +36,7 @@ class SGD(Optimizer):
     def _make_slots(self, param: Variable) -> Slots:
         return {"velocity": new_slot(param, param.shape, param.dtype)} if self._momentum else {}
 
-    def _step(
-        self, param: Tensor, g: Tensor, rate: Tensor, decay: float, slots: Slots
-    ) -> tuple[Tensor, dict[str, Tensor]]:
+    def _step(self, param: Tensor, g: Tensor, rate: Tensor, decay: float, slots: State) -> tuple[Tensor, State]:
         if decay:
             g = g + decay * param
         if not self._momentum:
@@ -59,7 +57,7 @@ class _Adaptive(Optimizer):
         # Each parameter counts its own steps, since some steps may leave it alone.
         return moments | {"count": new_slot(param, (), dtypes.float64)}
 
-    def _descend(self, param: Tensor, g: Tensor, rate: Tensor, slots: Slots) -> tuple[Tensor, dict[str, Tensor]]:
+    def _descend(self, param: Tensor, g: Tensor, rate: Tensor, slots: State) -> tuple[Tensor, State]:
         first = self._first_decay * slots["first_moment"] + (1 - self._first_decay) * g
         second = self._second_decay * slots["second_moment"] + (1 - self._second_decay) * by_parts(lambda x: x * x, g)
         count = slots["count"] + 1
@@ -86,9 +84,7 @@ class Adam(_Adaptive):
         self._configure(betas, eps)
         super().__init__(params, lr, weight_decay, no_decay)
 
-    def _step(
-        self, param: Tensor, g: Tensor, rate: Tensor, decay: float, slots: Slots
-    ) -> tuple[Tensor, dict[str, Tensor]]:
+    def _step(self, param: Tensor, g: Tensor, rate: Tensor, decay: float, slots: State) -> tuple[Tensor, State]:
         return self._descend(param, g + decay * param if decay else g, rate, slots)
 
 
@@ -109,7 +105,5 @@ class AdamW(_Adaptive):
         self._configure(betas, eps)
         super().__init__(params, lr, weight_decay, no_decay)
 
-    def _step(
-        self, param: Tensor, g: Tensor, rate: Tensor, decay: float, slots: Slots
-    ) -> tuple[Tensor, dict[str, Tensor]]:
+    def _step(self, param: Tensor, g: Tensor, rate: Tensor, decay: float, slots: State) -> tuple[Tensor, State]:
         return self._descend(param * (1 - rate * decay) if decay else param, g, rate, slots)
