@@ -15,8 +15,16 @@ from tensorrt_lite._core.value import Abstract, Forgotten, Value
 from tensorrt_lite._runtime import checks, manager, timeline
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device, transfer
-from tensorrt_lite._runtime.executor import Pending, Task, doubts_of, first_failure, on_executor_thread
-from tensorrt_lite._runtime.failures import Failure, explain, next_serial
+from tensorrt_lite._runtime.executor import (
+    Pending,
+    Task,
+    doubts_of,
+    first_failure,
+    on_executor_thread,
+    raise_seen_elsewhere,
+)
+from tensorrt_lite._runtime.failures import Failure, already_seen, explain, next_serial
+from tensorrt_lite._runtime.forking import no_fork
 from tensorrt_lite._runtime.guarding import current_guard
 from tensorrt_lite.errors import CancelledError
 
@@ -51,7 +59,11 @@ class Eager(Interpreter):
             for cell in cells:
                 if (failure := cell.wait_for_update()) is not None:
                     raise failure.error()
-            store_together(cells, fail_together(values, scope))
+            if already_seen:
+                raise_seen_elsewhere(value.data for value in values)
+            values = fail_together(values, scope)
+            with no_fork:
+                store_together(cells, values)
 
     def is_differentiating(self, value: Value) -> bool:
         return False
