@@ -11,9 +11,11 @@ from . import batching, toolchain
 
 _NATIVE = Path(__file__).parent / "native"
 _BATCH = 48  # The shared memory of a whole batch is refilled for each block.
+# Those who build many kernels and run each once lower this.
+OPTIMISATION = "-O1"
 # No C library, as under NVRTC. That also leaves nothing but `__shared__` in .bss.
 _FLAGS = (
-    "-O1 -ffp-contract=off -fno-math-errno -fno-strict-aliasing -fno-gnu-unique -fvisibility=hidden "
+    "-ffp-contract=off -fno-math-errno -fno-strict-aliasing -fno-gnu-unique -fvisibility=hidden "
     "-fno-asynchronous-unwind-tables -nostdinc -nostdlib -w"
 )
 _CHECKS = "alignment,bounds,signed-integer-overflow,integer-divide-by-zero,shift-exponent,return"
@@ -109,11 +111,11 @@ def build(sources, sanitize=None):
         raise ValueError(f"sanitize must be None, 'undefined' or 'address', not {sanitize!r}")
     if sanitize == "address" and not toolchain.has_address_sanitizer():
         raise RuntimeError("sanitize='address' needs a process started with emulator.address_environment().")
-    keys = {source: toolchain.digest(_native_digest(), sanitize, source) for source in sources}
+    keys = {source: toolchain.digest(_native_digest(), OPTIMISATION, sanitize, source) for source in sources}
     missing = [(key, source) for source, key in keys.items() if not toolchain.path_of(key).exists()]
     for start in range(0, len(missing), _BATCH):
         batch = dict(missing[start : start + _BATCH])
-        flags = [*_FLAGS.split(), *_SANITIZERS[sanitize].split(), f"-I{_NATIVE}", _scheduler_path()]
+        flags = [OPTIMISATION, *_FLAGS.split(), *_SANITIZERS[sanitize].split(), f"-I{_NATIVE}", _scheduler_path()]
         toolchain.compile_library(batching.join(batch), flags, batch)
     return [Kernel(source, keys[source], sanitize) for source in sources]
 

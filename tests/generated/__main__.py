@@ -1,0 +1,91 @@
+"""Runs a range of seeds on every target, and prints the counts."""
+
+import argparse
+import gc
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import warnings
+from collections import Counter
+from pathlib import Path
+
+from tests import cupy_double, emulator
+from tests.generated import sanitizers, targets
+
+# Libraries are never unloaded and a sanitizer's finding is fatal, so each few batches get a process.
+BATCHES_A_PROCESS = 10
+
+
+def batches(first, count):
+    starts = [first, *range(first - first % targets.BATCH + targets.BATCH, first + count, targets.BATCH)]
+    return list(zip(starts, [*starts[1:], first + count], strict=True))
+
+
+def logged(log, sanitize):
+    entries = map(json.loads, log.read_text().splitlines() if log.exists() else [])
+    return {tuple(entry["seeds"]): entry["counts"] for entry in entries if entry["sanitize"] == sanitize}
+
+
+def record(options, seeds, counts):
+    with options.log.open("a") as file:
+        print(json.dumps({"seeds": seeds, "sanitize": options.sanitize, "counts": counts}), file=file)
+
+
+def remaining(options):
+    done = logged(options.log, options.sanitize)
+    return [seeds for seeds in batches(options.first, options.count) if seeds not in done]
+
+
+def work(options):
+    warnings.simplefilter("error")
+    gpu = cupy_double.install(devices=1).double
+    if options.sanitize:
+        sanitizers.install(gpu)
+    gc.freeze()
+    for seeds in remaining(options)[:BATCHES_A_PROCESS]:
+        counts, reports = targets.check(range(*seeds), gpu)
+        print(*(f"{report}\n" for report in reports), sep="", end="", flush=True)
+        record(options, seeds, counts)
+
+
+def supervise(options, folder):
+    options.log = options.log or Path(folder, "log")
+    environment = emulator.address_environment() if options.sanitize else dict(os.environ)
+    environment |= {"TENSORRT_LITE_CACHE": folder, "EMULATOR_CACHE": folder}
+    command = [sys.executable, "-m", __package__, *sys.argv[1:], "--log", options.log, "--worker"]
+    while remaining(options):
+        status = subprocess.run(command, env=environment).returncode
+        if status and (left := remaining(options)):
+            print(f"The process ended with status {status} among seeds {left[0][0]} to {left[0][1] - 1}.", flush=True)
+            record(options, left[0], {"crashed batches": 1})
+    done = logged(options.log, options.sanitize)
+    counts = sum((Counter(done[seeds]) for seeds in batches(options.first, options.count)), Counter())
+    print(
+        f"{counts['programs']} programs ran on NumPy and as {', '.join(targets.TARGETS)}; {counts['optimised']} "
+        f"with the library's own C flags. {counts['failed']} failed, and {counts['crashed batches']} batches crashed. "
+        f"Of their values, {counts['exact']} had to be exact, {counts['bounded']} had a bound, "
+        f"and {counts['unjudged']} could not be judged."
+    )
+    return bool(counts["failed"] or counts["crashed batches"])
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.generated", description=__doc__)
+    parser.add_argument("--first", type=int, default=0)
+    parser.add_argument("--count", type=int, default=1000)
+    parser.add_argument("--sanitize", action="store_true", help="build with AddressSanitizer and UBSan")
+    parser.add_argument("--log", type=Path, help="add each finished batch to this file, and skip those that it has")
+    parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.first < 0 or options.count < 1:
+        parser.error("--first must be at least 0, and --count at least 1")
+    if options.worker:
+        return work(options)
+    with tempfile.TemporaryDirectory() as folder:
+        return supervise(options, folder)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
