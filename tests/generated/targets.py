@@ -117,7 +117,8 @@ def failures(programs, gpu, targets=TARGETS):
     found = {}
     for run in runs:
         gpu.order = ("forward", "reverse")[run.program.seed % 2]
-        if complaint := run.complaint():
+        # On the CPU, a second call takes the shortcuts that the first has prepared.
+        if complaint := run.complaint() or (run.target != "cuda" and run.complaint()):
             found.setdefault(run.program.seed, (run.program, {}))[1][run.target] = complaint
             gpu.clear_faults()
     return list(found.values())
