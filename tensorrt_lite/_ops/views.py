@@ -114,7 +114,7 @@ def up_to_date(parent: Tensor, take: Callable[[], Tensor]) -> Tensor:
 def tie(view: Tensor, origin: Origin) -> Tensor:
     handle: Any = view
     if type(origin.parent) is not Tensor:  # A variable gives snapshots.
-        handle._taken_at = mark()
+        handle._taken_at = mark(1)
         return view
     handle._origin = origin
     views, key = _views_of(origin.parent), id(view)
@@ -126,7 +126,7 @@ def tie(view: Tensor, origin: Origin) -> Tensor:
 def check_not_chained(tensor: Tensor) -> None:
     """Refuse `v[0][1] = 5`, whose target begins with the very expression that took a snapshot of a variable."""
     taken: Any = getattr(root_of(tensor), "_taken_at", None)
-    if taken is None or isinstance(here := mark(), CallSite) or here[0] is not taken[0] or here[1] == taken[1]:
+    if taken is None or isinstance(here := mark(1), CallSite) or here[0] is not taken[0] or here[1] == taken[1]:
         return
     spans = list(here[0].co_positions())
     # An instruction has two bytes, and its span is two lines and two columns.
