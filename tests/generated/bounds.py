@@ -164,7 +164,10 @@ def _total(value, mass, spread, count, fine, dtype, adding):
     info, mass = limits(adding), mass + spread
     is_exact = (fine == 0) & (spread == 0) & (mass * _GRAIN**2 * float(info.eps) < 1)
     error = spread + np.where(is_exact, 0, count * (float(info.eps) * mass + float(info.smallest_subnormal)))
-    error = np.where(np.isfinite(value), error, 0) + unknown_where(~(mass + error < float(info.max)))
+    # Rounding does not move an infinity, but may move the other part of a complex one.
+    error = np.where(np.isfinite(value) | (dtype.kind == "c"), error, 0) + unknown_where(
+        ~(mass + error < float(info.max))
+    )
     return cast(Bounded(value, error), dtype)
 
 
