@@ -78,7 +78,7 @@ def _user_frame() -> tuple[FrameType, int]:
     return frame, depth
 
 
-def mark(ours: int) -> CallSite | Mark:
+def mark(ours: int = 0) -> CallSite | Mark:
     """The user's line, for `site_of` to work out if it is ever needed. The nearest `ours` frames are skipped."""
     frame, earlier = sys._getframe(ours + 1), _on_behalf.get()
     while frame.f_code.co_filename.startswith(PACKAGE_FOLDER):

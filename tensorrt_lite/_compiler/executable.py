@@ -75,6 +75,8 @@ class Executable:
                 self._compiled = _for_gpu(graph, device, backend)
             else:
                 self._compiled = _for_cpu(graph)
+        # This has no effects and calls no Python, so after a failure the whole can be run again.
+        self.native = self._compiled if isinstance(self._compiled, Native) and self._compiled.is_one_call else None
 
     def __call__(self, inputs: Sequence[Array]) -> Sequence[Array]:
         outputs = None if self._compiled is None else self._compiled(inputs)

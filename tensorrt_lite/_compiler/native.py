@@ -1,11 +1,14 @@
 """A graph as compiled C: each run of generated steps is one native call, on planned buffers."""
 
 import ctypes
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, final
 
 import numpy as np
 
+from tensorrt_lite._base.shapes import Shape
 from tensorrt_lite._compiler import c_kernels, c_products, c_windows, memory, toolchain
 from tensorrt_lite._compiler.c_kernels import Launch
 from tensorrt_lite._compiler.fusion import Kernel, Step, fuse
@@ -13,10 +16,12 @@ from tensorrt_lite._compiler.graph import Graph
 from tensorrt_lite._compiler.lowering import lower
 from tensorrt_lite._compiler.plan import Plan
 from tensorrt_lite._compiler.replay import run_node
-from tensorrt_lite._compiler.work import Access, Fallback, Handwritten, Lowered
+from tensorrt_lite._compiler.work import Access, Buffer, Fallback, Handwritten, Lowered
 from tensorrt_lite._runtime.backend import HostArray
 
 _RUNNER = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
+# Contiguous, aligned and writeable.
+_IS_PLAIN = operator.attrgetter("flags.carray")
 
 
 def _lower(graph: Graph) -> Lowered:
@@ -46,6 +51,12 @@ def _object_offsets() -> tuple[int, int]:
     return items, address
 
 
+def _maker(buffer: Buffer, shape: Shape) -> Callable[[], HostArray]:
+    if buffer.size * buffer.dtype.itemsize < memory.MIN_RECYCLED_BYTES:
+        return functools.partial(np.empty, shape, buffer.dtype)
+    return lambda: memory.recycled(buffer).reshape(shape)
+
+
 class _Batch(NamedTuple):
     table: HostArray
     address: int
@@ -73,6 +84,19 @@ class Native:
             (work if isinstance(work, Fallback) else self._batch(work, header, addresses), finished)
             for work, finished in self._plan.stages
         ]
+        batches = [work for work, _ in self._stages if isinstance(work, _Batch)]
+        # The table of the one native call, if that is all there is to do.
+        self._whole = batches[0].address if len(batches) == len(self._stages) == 1 else None
+        self.is_one_call = self._whole is not None
+
+        # A result is made in the shape of the first output that shows it.
+        made = {self._plan.slots[buffer]: buffer for buffer in self._plan.made}
+        shapes: dict[int, Shape] = {}
+        self._outputs: list[tuple[int, Shape | None]] = []
+        for slot, shape in self._plan.outputs:
+            self._outputs.append((slot, None if slot in made and slot not in shapes else shape))
+            shapes.setdefault(slot, shape)
+        self._makers = [_maker(buffer, shapes[slot]) for slot, buffer in made.items()]
 
     def _batch(self, launches: Sequence[Launch], header: list[int], addresses: dict[str, int]) -> _Batch:
         numbers = [len(launches), *header]
@@ -84,27 +108,29 @@ class Native:
         return _Batch(table, table.ctypes.data)
 
     def __call__(self, inputs: Sequence[HostArray]) -> list[HostArray] | None:
-        plan = self._plan
-        workspace = memory.take_workspace(plan.workspace_bytes)
-        slots: list[Any] = [workspace]
-        for array in inputs:
-            flags = array.flags
-            slots.append(array if flags.c_contiguous and flags.aligned else array.copy())
-        for buffer in plan.made:
-            is_small = buffer.size * buffer.dtype.itemsize < memory.MIN_RECYCLED_BYTES
-            slots.append(np.empty(buffer.size, buffer.dtype) if is_small else memory.recycled(buffer))
-        slots += self._tail
+        if not all(map(_IS_PLAIN, inputs)):
+            inputs = [x if x.flags.c_contiguous and x.flags.aligned else x.copy() for x in inputs]
+        workspace = memory.take_workspace(self._plan.workspace_bytes)
+        slots: Any = (workspace, *inputs, *map(operator.call, self._makers), *self._tail)
         try:
-            for work, finished in self._stages:
-                if isinstance(work, Fallback):
-                    self._fall_back(work, slots)
-                elif not self._launch(work, tuple(slots)):
+            if self._whole is not None:
+                if self._run(self._whole, id(slots)):
                     return None
-                for slot in finished:
-                    slots[slot] = None
+            elif not self._run_stages(slots := list(slots)):
+                return None
         finally:
             memory.return_workspace(workspace)
-        return [slots[slot].reshape(shape) for slot, shape in plan.outputs]
+        return [slots[slot] if shape is None else slots[slot].reshape(shape) for slot, shape in self._outputs]
+
+    def _run_stages(self, slots: list[Any]) -> bool:
+        for work, finished in self._stages:
+            if isinstance(work, Fallback):
+                self._fall_back(work, slots)
+            elif not self._launch(work, tuple(slots)):
+                return False
+            for slot in finished:
+                slots[slot] = None
+        return True
 
     def _launch(self, batch: _Batch, arrays: tuple[Any, ...]) -> bool:
         return not self._run(batch.address, id(arrays))

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
 from tensorrt_lite._base.callsite import warn
@@ -16,6 +17,8 @@ from tensorrt_lite.errors import PlacementWarning, TracingError
 COPIES_BEFORE_WARNING = 8
 
 _serials = itertools.count()
+_ACQUIRE, _RELEASE = type(new_lock()).acquire, type(new_lock()).release
+_VALUE = itertools.repeat("_value")
 
 
 class Cell:
@@ -118,6 +121,11 @@ def store_together(cells: Sequence[Cell], values: Sequence[Value]) -> None:
         raise
 
 
+def store_finished(cells: Sequence[Cell], values: Sequence[Value]) -> None:
+    """As `store_together`, for cells and values that are not pending. No Python runs, so nothing comes between."""
+    list(map(setattr, cells, _VALUE, values))
+
+
 class Locked:
     """Holds cells from a read to the write that depends on it, so that threads lose no update."""
 
@@ -125,19 +133,17 @@ class Locked:
 
     def __init__(self, cells: Iterable[Cell]) -> None:
         # One order for everybody rules out deadlock.
-        self._locks = [cell.lock for cell in sorted(cells, key=lambda cell: cell.serial)]
+        self._locks = [cell.lock for cell in sorted(cells, key=attrgetter("serial"))]
 
     def __enter__(self) -> None:
         try:
-            for lock in self._locks:
-                lock.acquire()
+            list(map(_ACQUIRE, self._locks))
         except BaseException:
             self.__exit__()
             raise
 
     def __exit__(self, *_: object) -> None:
-        for lock in self._locks:
-            try:  # noqa: SIM105
-                lock.release()
-            except RuntimeError:
-                pass  # Ctrl-C came before this one was taken.
+        try:  # noqa: SIM105
+            list(map(_RELEASE, self._locks))
+        except RuntimeError:
+            pass  # Ctrl-C came before this one was taken.

@@ -34,6 +34,8 @@ def synchronize(*tensors: Any) -> None:
         for device in _wait_for(_values(tensors)):
             device._backend.synchronize()
         return
+    if manager.is_at_rest():
+        return
     manager.drain()
     failures.raise_unseen()
     manager.wait_for_streams()

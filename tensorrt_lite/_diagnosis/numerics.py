@@ -101,7 +101,7 @@ class _Checker:
             with Override(numerics=None):
                 for value in inputs:
                     value.recalled()
-        given, call = [(_finished(value), value.device) for value in inputs], _call_at(mark(0))
+        given, call = [(_finished(value), value.device) for value in inputs], _call_at(mark())
         stepwise = _stepwise_params(op, params, self, {})
         if stepwise is None:
             self.refuse((array for array, _ in given), unless_in=call)

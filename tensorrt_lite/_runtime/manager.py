@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import importlib
+import operator
 import os
 import sys
 import threading
@@ -36,6 +37,7 @@ _warned_of_fault = False
 named: dict[str, Device] = {}
 _proxies: "weakref.WeakKeyDictionary[Device, None]" = weakref.WeakKeyDictionary()
 _closers: list[Callable[[], None]] = []
+_BACKLOG = operator.attrgetter("_executor.backlog")
 
 
 def cpu(index: int) -> Device:
@@ -146,6 +148,13 @@ def wait_for_streams() -> None:
     # A loss is raised by whatever uses that device, and must not stop the others.
     for device in filter(is_usable, devices_in_use()):
         device._backend.synchronize()
+
+
+def is_at_rest() -> bool:
+    """Whether only CPUs are in use, with nothing queued and no error to report."""
+    if _proxies or (_gpu_search and _gpu_search.devices) or any(map(_BACKLOG, _cpus.values())):
+        return False
+    return not checks._open and not failures._unseen
 
 
 def drain(owner: object = None) -> None:

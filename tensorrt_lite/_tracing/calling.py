@@ -60,7 +60,7 @@ def match_call(
         device = convention.leaves[place].device
         if device is not None and tensor.device is not device:
             check_policy(CALL, position, tensor._value, device, scope)
-    return Match(handles, numbers)
+    return handles, numbers
 
 
 def _shared_memory(name: str) -> ArgumentError:

@@ -101,13 +101,13 @@ class Function(Generic[Parameters, Result]):
                 if not isinstance(found, tuple):
                     trace, recording = self._trace(arguments, scope, found)
                     # The guards may no longer hold, since the body can change what they read.
-                    found = trace, Match(recording.handles, recording.numbers())
+                    found = trace, (recording.handles, recording.numbers())
                     # Another thread must not trace until any variables that were made have their values.
                     if recording.tracer.new_cells and not trace.writes_to_shared_memory(recording.handles, arguments):
                         return trace.run(found[1], arguments, scope)  # type: ignore[no-any-return]
                     recording.initialise_variables()
         trace, match = found
-        if not trace.writes_to_shared_memory(match.handles, arguments):
+        if not (trace.changes_inputs and trace.writes_to_shared_memory(match[0], arguments)):
             return trace.run(match, arguments, scope)  # type: ignore[no-any-return]
         self._warn_once("views", f"{self.name} runs eagerly, since it writes to one of two inputs that share memory.")
         return self._body(*map(unwrap, args), **kwargs)  # type: ignore[no-any-return]

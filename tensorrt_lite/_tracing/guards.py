@@ -65,6 +65,8 @@ class Guards:
             read, holder, key, found, _ = link
             if type(found) is _TensorLike:
                 self._tensors.append(link)
+            elif type(holder) is tuple and read in (read_keys, read_item):
+                continue  # A tuple cannot change.
             elif found is MISSING and read is read_item and type(holder) is dict:
                 self._by_identity.append((operator.contains, holder, key, False))
             elif read is read_keys and type(holder) is dict and all(type(name) is str for name in found):

@@ -167,6 +167,8 @@ class Runner:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.stages = _cut_into_stages(graph)
+        # The one stage, if it is the whole graph.
+        self.whole = self.stages[0] if len(self.stages) == 1 and self.stages[0].graph is graph else None
         self._batches, self._pushforwards = _Variants(), _Variants()
 
     def call(self, inputs: Sequence[Value], scope: Scope) -> Sequence[Value]:
@@ -178,14 +180,10 @@ class Runner:
                 # Op by op, a missing rule spoils only the tangents that need it.
                 with contextlib.suppress(NoGradientError, GradientCutError):
                     return self._call_with_tangents(inputs, interpreter)
-            if (
-                len(self.stages) != 1
-                or self.stages[0].graph is not self.graph
-                or not _has_only_tapes_and_batches(interpreter)
-            ):
+            if self.whole is None or not _has_only_tapes_and_batches(interpreter):
                 return interpret(self.graph, inputs)
-        if len(self.stages) == 1 and self.stages[0].graph is self.graph:
-            return self.stages[0](inputs, scope)
+        if self.whole is not None:
+            return self.whole(inputs, scope)
         values = dict(zip(self.graph.inputs, inputs, strict=True))
         witnesses = []
         for stage in self.stages:

@@ -57,6 +57,7 @@ class Trace:
     def __init__(self, recording: Recording) -> None:
         self.routine = _routine_of(recording)
         self.run, self.writes_to_shared_memory = self.routine.run, self.routine.writes_to_shared_memory
+        self.changes_inputs = bool(self.routine.writes or self.routine.results.changed_containers)
         self._name, self._guards, self._pinned = recording.name, recording.guards, recording.pinned
         # The key knows the fixed arguments by their ids, which stay theirs while this holds them.
         self._convention = convention_of(recording.function, recording.arguments)
@@ -123,7 +124,7 @@ class Trace:
             old, new = self.routine.floats.arguments(), arguments.floats
             return f"it needs the values of its float arguments, which were {old} and are now {new}"
         handles += self._pinned
-        return self.routine.objection_to(handles, scope) or Match(handles, numbers)
+        return self.routine.objection_to(handles, scope) or (handles, numbers)
 
 
 def _roots_written(recording: Recording) -> list[int]:
