@@ -74,7 +74,8 @@ def entry_points(kind: Any) -> Any:
                 setattr(base, name, type(member)(entry_point(member.__func__)))
             elif type(member) is property and _is_ours(member.fget):
                 parts: list[Any] = [member.fget, member.fset, member.fdel]
-                setattr(base, name, property(*[part and entry_point(part) for part in parts]))
+                read, write, delete = [part and entry_point(part) for part in parts]
+                setattr(base, name, property(read, write, delete, member.__doc__))
     return kind
 
 

@@ -18,7 +18,7 @@ _making_context = new_lock()
 
 
 def _setting(name: str) -> Any:
-    return property(lambda context: getattr(context._settings, name))
+    return property(lambda context: getattr(context._settings, name), doc="The setting that is in force.")
 
 
 @final
@@ -67,6 +67,7 @@ class Context:
 
     @property
     def rules(self) -> tuple[dict[str, Any], ...]:
+        """A copy of the placement rules, as they were given."""
         return copy.deepcopy(self._settings.rules_as_given)
 
     @property
@@ -167,6 +168,7 @@ class CancellationManager:
 
     @property
     def is_cancelled(self) -> bool:
+        """Whether `cancel` has been called."""
         return self._is_cancelled
 
     def cancel(self) -> None:

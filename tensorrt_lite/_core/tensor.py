@@ -54,6 +54,7 @@ class Tensor:
 
     @property
     def device(self) -> Device:
+        """Where the numbers lie."""
         return self._value.device  # type: ignore[return-value]
 
     @property
@@ -148,6 +149,7 @@ class Tensor:
         return chosen._element(".item()", is_deliberate=True)
 
     def tolist(self) -> Any:
+        """Wait for the numbers, and give them as nested lists."""
         return self._on_host(".tolist()", is_deliberate=True).tolist()
 
     def __bool__(self) -> bool:

@@ -105,6 +105,7 @@ class ParallelDevice(Device):
 
     @property
     def components(self) -> tuple[Device, ...]:
+        """The devices, in the order of `names`."""
         return self._components.devices
 
     @property

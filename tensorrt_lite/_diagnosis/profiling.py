@@ -34,6 +34,7 @@ class Profile:
 
     @property
     def rows(self) -> list[Row]:
+        """The rows of the table, the costliest first."""
         if self._rows is None:
             raise StateError("A profile has its table only after its block. Read it there.")
         return list(self._rows)

@@ -60,7 +60,10 @@ def in_loop(model: np.ufunc, operands: Any, dtype: Any = None, casting: Any = "s
 class ufunc:
     """An elementwise function that takes `out`, `where`, `dtype`, `casting` and `order`, as NumPy's do."""
 
-    def __init__(self, model: np.ufunc, function: Callable[..., Any]) -> None:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise ArgumentTypeError("ufunc is not called directly. For an op of your own, use define_op.")
+
+    def _set_up(self, model: np.ufunc, function: Callable[..., Any]) -> None:
         self._model, self._function, self.__module__ = model, function, "tensorrt_lite.numpy"
         self.__name__, self.nin, self.nout, self.identity = model.__name__, model.nin, model.nout, model.identity
 
@@ -218,3 +221,9 @@ class ufunc:
 
 def _doublings(count: int) -> list[int]:
     return [2**step for step in range(math.ceil(math.log2(max(count, 1))))]
+
+
+def new_ufunc(model: np.ufunc, function: Callable[..., Any]) -> ufunc:
+    made = object.__new__(ufunc)
+    made._set_up(model, function)
+    return made

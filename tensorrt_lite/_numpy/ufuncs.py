@@ -9,7 +9,7 @@ import numpy as np
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._numpy.arguments import check_rank
-from tensorrt_lite._numpy.ufunc import in_loop, ufunc
+from tensorrt_lite._numpy.ufunc import in_loop, new_ufunc, ufunc
 from tensorrt_lite._ops import arithmetic, floating, logic, numeric, products, transcendental
 from tensorrt_lite._ops.creation import fresh
 from tensorrt_lite._ops.logic import where
@@ -31,12 +31,12 @@ _LN2 = math.log(2)
 
 
 def _of(module: Any, names: str) -> list[ufunc]:
-    return [ufunc(getattr(np, name), getattr(module, name)) for name in names.split()]
+    return [new_ufunc(getattr(np, name), getattr(module, name)) for name in names.split()]
 
 
 def _composed(model: np.ufunc, formula: Callable[..., Any]) -> ufunc:
     """`formula` gets tensors in the dtypes that `model` computes in."""
-    return ufunc(model, lambda *operands: formula(*in_loop(model, operands)))
+    return new_ufunc(model, lambda *operands: formula(*in_loop(model, operands)))
 
 
 def _in_float32(formula: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -85,7 +85,7 @@ matmul, vecdot = _of(products, "matmul vecdot")
 
 deg2rad, radians = (_composed(f, _in_float32(lambda x: x * (math.pi / 180))) for f in (np.deg2rad, np.radians))
 rad2deg, degrees = (_composed(f, _in_float32(lambda x: x * (180 / math.pi))) for f in (np.rad2deg, np.degrees))
-divmod = ufunc(np.divmod, lambda x, y: (arithmetic.floor_divide(x, y), arithmetic.remainder(x, y)))
+divmod = new_ufunc(np.divmod, lambda x, y: (arithmetic.floor_divide(x, y), arithmetic.remainder(x, y)))
 exp2 = _composed(np.exp2, lambda x: 2**x)
 fabs = _composed(np.fabs, arithmetic.abs)
 float_power = _composed(np.float_power, transcendental.pow)
@@ -97,8 +97,8 @@ modf = _composed(np.modf, _modf)
 rint = _composed(np.rint, arithmetic.round)
 spacing = _composed(np.spacing, _spacing)
 # NumPy has had these two since 2.2, and `vecdot` has the same loops.
-matvec = ufunc(getattr(np, "matvec", np.vecdot), lambda *xs: _matvec(*in_loop(np.vecdot, xs)))
-vecmat = ufunc(getattr(np, "vecmat", np.vecdot), lambda *xs: _vecmat(*in_loop(np.vecdot, xs)))
+matvec = new_ufunc(getattr(np, "matvec", np.vecdot), lambda *xs: _matvec(*in_loop(np.vecdot, xs)))
+vecmat = new_ufunc(getattr(np, "vecmat", np.vecdot), lambda *xs: _vecmat(*in_loop(np.vecdot, xs)))
 
 abs, conj, mod, pow, true_divide = absolute, conjugate, remainder, power, divide
 asin, acos, atan, atan2, asinh, acosh, atanh = arcsin, arccos, arctan, arctan2, arcsinh, arccosh, arctanh

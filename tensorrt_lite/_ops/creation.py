@@ -155,6 +155,7 @@ def to_device(x: Tensor, device: str | Device, /, *, stream: Any = None) -> Tens
 
 
 def full(shape: int | Shape, fill_value: TensorLike, *, dtype: Any = None, device: DeviceLike = None) -> Tensor:
+    """A tensor of `shape` that is filled with `fill_value`, and by default has its dtype."""
     dtype = None if dtype is None else dtypes.as_dtype(dtype)
     fill = fill_value if isinstance(fill_value, Tensor) else wrap(to_value(fill_value, dtype))
     fill = fill if dtype is None else cast(fill, dtype)
@@ -162,23 +163,28 @@ def full(shape: int | Shape, fill_value: TensorLike, *, dtype: Any = None, devic
 
 
 def zeros(shape: int | Shape, *, dtype: Any = None, device: DeviceLike = None) -> Tensor:
+    """A tensor of zeros, by default float64."""
     return full(shape, 0.0, dtype=dtype, device=device)
 
 
 def ones(shape: int | Shape, *, dtype: Any = None, device: DeviceLike = None) -> Tensor:
+    """A tensor of ones, by default float64."""
     return full(shape, 1.0, dtype=dtype, device=device)
 
 
 def full_like(x: TensorLike, /, fill_value: TensorLike, *, dtype: Any = None, device: DeviceLike = None) -> Tensor:
+    """`full`, with the shape of `x`, and by default its dtype and device."""
     x = as_tensor(x)
     return full(x.shape, fill_value, dtype=x.dtype if dtype is None else dtype, device=device or home_of(x))
 
 
 def zeros_like(x: TensorLike, /, *, dtype: Any = None, device: DeviceLike = None) -> Tensor:
+    """Zeros with the shape of `x`, and by default its dtype and device."""
     return full_like(x, 0, dtype=dtype, device=device)
 
 
 def ones_like(x: TensorLike, /, *, dtype: Any = None, device: DeviceLike = None) -> Tensor:
+    """Ones with the shape of `x`, and by default its dtype and device."""
     return full_like(x, 1, dtype=dtype, device=device)
 
 
@@ -271,6 +277,7 @@ def linspace(
 def eye(
     n_rows: int, n_cols: int | None = None, /, *, k: int = 0, dtype: Any = None, device: DeviceLike = None
 ) -> Tensor:
+    """A matrix with ones on its diagonal number `k`, and zeros elsewhere."""
     rows, columns = as_shape("eye", (n_rows, n_rows if n_cols is None else n_cols))
     home = resolve_device(device)
     diagonal = iota((columns,), home) - iota((rows, 1), home) == as_integer("eye", "k", k)

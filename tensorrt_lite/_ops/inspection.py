@@ -92,6 +92,8 @@ def isdtype(dtype: Any, kind: _Kinds) -> bool:
 
 @dataclass(frozen=True)
 class FloatInfo:
+    """What `finfo` gives, with the meanings of `numpy.finfo`."""
+
     bits: int
     eps: float
     max: float
@@ -107,6 +109,8 @@ class FloatInfo:
 
 @dataclass(frozen=True)
 class IntegerInfo:
+    """What `iinfo` gives, with the meanings of `numpy.iinfo`."""
+
     bits: int
     max: int
     min: int
@@ -137,16 +141,20 @@ class NamespaceInfo:
     """Every device has the same dtypes, so a `device` argument is only checked."""
 
     def capabilities(self) -> dict[str, Any]:
+        """Which of the standard's optional features there are."""
         return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": 64}
 
     def default_device(self) -> Device:
+        """The device of a new tensor."""
         scope = current_scope()
         return scope.device or scope.settings.device
 
     def devices(self) -> tuple[Device, ...]:
+        """The same as `devices()`."""
         return tuple(devices())
 
     def default_dtypes(self, *, device: str | Device | None = None) -> dict[str, DType]:
+        """The dtypes that Python's numbers and positions get."""
         resolve_device(device)
         return {
             "real floating": dtypes.float64,

@@ -95,30 +95,36 @@ def _for_total(x: TensorLike, dtype: Any) -> tuple[Tensor, DType]:
 
 
 def sum(x: TensorLike, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
+    """The sum along `axis`, by default of all elements. Small integers are widened, as in NumPy."""
     x, dtype = _for_total(x, dtype)
     return _reduce(SUM, x, axis, keepdims, dtype)
 
 
 def prod(x: TensorLike, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
+    """The product along `axis`, by default of all elements. Small integers are widened, as in NumPy."""
     x, dtype = _for_total(x, dtype)
     return _reduce(PROD, x, axis, keepdims, dtype)
 
 
 def max(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The greatest element along `axis`, by default of all. NaN wins."""
     x = as_tensor(x)
     return _reduce(MAX, x, axis, keepdims, x.dtype)
 
 
 def min(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The least element along `axis`, by default of all. NaN wins."""
     x = as_tensor(x)
     return _reduce(MIN, x, axis, keepdims, x.dtype)
 
 
 def any(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """Whether some element along `axis` is not zero."""
     return _reduce(ANY, as_tensor(x), axis, keepdims, dtypes.bool_)
 
 
 def all(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """Whether no element along `axis` is zero."""
     return _reduce(ALL, as_tensor(x), axis, keepdims, dtypes.bool_)
 
 
@@ -140,6 +146,7 @@ def _count(name: str, x: Tensor, axis: Axes) -> int:
 
 
 def mean(x: TensorLike, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
+    """The mean along `axis`, by default of all elements. Integers give float64."""
     x, result = _inexact(x, dtype)
     count = _count("mean", x, axis)
     return cast(sum(x, axis, keepdims=keepdims) / count, result)
@@ -153,11 +160,13 @@ def _variance(name: str, x: Tensor, axis: Axes, correction: float, keepdims: boo
 
 
 def var(x: TensorLike, /, axis: Axes = None, *, correction: float = 0.0, keepdims: bool = False) -> Tensor:
+    """The variance along `axis`: the sum of squared deviations, over their count less `correction`."""
     x, result = _inexact(x)
     return cast(_variance("var", x, axis, correction, keepdims), dtypes.real_part(result))
 
 
 def std(x: TensorLike, /, axis: Axes = None, *, correction: float = 0.0, keepdims: bool = False) -> Tensor:
+    """The square root of `var`."""
     x, result = _inexact(x)
     variance = _variance("std", x, axis, correction, keepdims)
     # Equal values get a gradient of zero, where the root's would be infinite.
@@ -192,10 +201,12 @@ def _find(op: Op, x: Tensor, axis: int | None, keepdims: bool) -> Tensor:
 
 
 def argmax(x: TensorLike, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """The position of the first greatest element or NaN along `axis`, or in the flattened tensor."""
     return _find(_ARGMAX, as_tensor(x), axis, keepdims)
 
 
 def argmin(x: TensorLike, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """The position of the first least element or NaN along `axis`, or in the flattened tensor."""
     return _find(_ARGMIN, as_tensor(x), axis, keepdims)
 
 
@@ -263,12 +274,14 @@ def _accumulate(op: Op, name: str, x: TensorLike, axis: int | None, dtype: Any, 
 def cumulative_sum(
     x: TensorLike, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
 ) -> Tensor:
+    """The running sum along `axis`, which only a vector may leave out. `include_initial` puts 0 first."""
     return _accumulate(CUMSUM, "cumulative_sum", x, axis, dtype, 0 if include_initial else None)
 
 
 def cumulative_prod(
     x: TensorLike, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
 ) -> Tensor:
+    """The running product along `axis`, which only a vector may leave out. `include_initial` puts 1 first."""
     return _accumulate(CUMPROD, "cumulative_prod", x, axis, dtype, 1 if include_initial else None)
 
 

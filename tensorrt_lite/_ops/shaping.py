@@ -116,6 +116,7 @@ def _put_permuted(shape: Shape, new: Value, params: Params) -> Change:
 
 
 def permute_dims(x: TensorLike, /, axes: Sequence[int]) -> Tensor:
+    """A view whose axis `i` is the axis `axes[i]` of `x`."""
     x = as_tensor(x)
     order = as_axes("permute_dims", axes, x.ndim)
     if len(order) != x.ndim:
@@ -124,6 +125,7 @@ def permute_dims(x: TensorLike, /, axes: Sequence[int]) -> Tensor:
 
 
 def matrix_transpose(x: TensorLike, /) -> Tensor:
+    """A view with the last two axes exchanged."""
     x = as_tensor(x)
     if x.ndim < 2:
         raise ShapeError(f"matrix_transpose: expected at least two axes, got shape {x.shape}.")
@@ -131,6 +133,7 @@ def matrix_transpose(x: TensorLike, /) -> Tensor:
 
 
 def moveaxis(x: TensorLike, source: int | Sequence[int], destination: int | Sequence[int], /) -> Tensor:
+    """A view with the axes `source` moved to `destination`, and the others in their order."""
     x = as_tensor(x)
     moved, places = as_axes("moveaxis", source, x.ndim), as_axes("moveaxis", destination, x.ndim)
     if len(moved) != len(places):
@@ -140,6 +143,7 @@ def moveaxis(x: TensorLike, source: int | Sequence[int], destination: int | Sequ
 
 
 def expand_dims(x: TensorLike, /, axis: int | Sequence[int] = 0) -> Tensor:
+    """A view with a new axis of length 1 at each position that `axis` names."""
     x = as_tensor(x)
     ndim = x.ndim + len(as_integers("expand_dims", axis))
     added, lengths = as_axes("expand_dims", axis, ndim), iter(x.shape)
@@ -147,6 +151,7 @@ def expand_dims(x: TensorLike, /, axis: int | Sequence[int] = 0) -> Tensor:
 
 
 def squeeze(x: TensorLike, /, axis: Axes = None) -> Tensor:
+    """A view without the axes of length 1 that `axis` names, by default without all of them."""
     x = as_tensor(x)
     axes = as_axes("squeeze", [i for i, n in enumerate(x.shape) if n == 1] if axis is None else axis, x.ndim)
     if any(x.shape[position] != 1 for position in axes):
@@ -278,6 +283,7 @@ def window_along(shape: Shape, axis: int, start: int, count: int) -> Window:
 
 
 def flip(x: TensorLike, /, *, axis: Axes = None) -> Tensor:
+    """A view with the elements reversed along `axis`, by default along all."""
     x = as_tensor(x)
     axes = as_axes("flip", axis, x.ndim)
     return take_window(x, tuple((n - 1, n, -1) if i in axes and n else (0, n, 1) for i, n in enumerate(x.shape)))
@@ -301,6 +307,7 @@ ROLL: Op = Op(
 
 
 def roll(x: TensorLike, /, shift: int | Sequence[int], axis: Axes = None) -> Tensor:
+    """The elements moved `shift` places along `axis`, or in the flattened tensor. They wrap around."""
     x = as_tensor(x)
     if axis is None:
         return reshape(roll(reshape(x, -1), shift, 0), x.shape, copy=True)
@@ -338,6 +345,7 @@ def _as_part(x: Tensor, shape: Shape, dtype: DType) -> Tensor:
 
 
 def concat(arrays: Sequence[TensorLike], /, *, axis: int | None = 0) -> Tensor:
+    """The arrays joined along an axis that they have, or flattened and joined if `axis` is None."""
     parts = [as_tensor(part) for part in arrays]
     if axis is None:
         parts = [_as_part(part, (part.size,), part.dtype) for part in parts]
@@ -353,6 +361,7 @@ def concat(arrays: Sequence[TensorLike], /, *, axis: int | None = 0) -> Tensor:
 
 
 def stack(arrays: Sequence[TensorLike], /, *, axis: int = 0) -> Tensor:
+    """Arrays of one shape, joined along a new axis."""
     parts = [as_tensor(part) for part in arrays]
     if len(shapes := dict.fromkeys(part.shape for part in parts)) != 1:
         raise ShapeError(f"stack: expected one or more tensors of the same shape, got {list(shapes)}.")

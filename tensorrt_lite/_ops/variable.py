@@ -60,6 +60,7 @@ class Variable(Tensor):
 
     @property
     def trainable(self) -> bool:
+        """Whether tapes follow it without being asked."""
         return self._cell.trainable
 
     def _update(self, name: str, compute: Callable[[], Tensor]) -> Self:
@@ -82,9 +83,11 @@ class Variable(Tensor):
         return self._update("assign", compute)
 
     def assign_add(self, value: TensorLike) -> Self:
+        """Add `value` in place, as one step that no other thread's update can come between."""
         return self._update("assign_add", lambda: add(self, value))
 
     def assign_sub(self, value: TensorLike) -> Self:
+        """Subtract `value` in place, as `assign_add` adds it."""
         return self._update("assign_sub", lambda: subtract(self, value))
 
     def __setitem__(self, key: Any, value: TensorLike) -> None:

@@ -45,6 +45,7 @@ class Session:
 
     @property
     def graph(self) -> Graph:
+        """The graph that it runs."""
         return self._graph
 
     def __enter__(self) -> Self:

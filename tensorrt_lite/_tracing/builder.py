@@ -39,6 +39,7 @@ class Update:
 
     @property
     def name(self) -> str:
+        """The name by which it can be fetched."""
         return self._name
 
     def __repr__(self) -> str:

@@ -52,22 +52,27 @@ class Node:
 
     @property
     def name(self) -> str:
+        """It is unique in its graph."""
         return self._graph._builder.names[self._node]
 
     @property
     def op(self) -> str:
+        """The name of the primitive, or of the custom op."""
         return self._node.op.name
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
+        """The tensors that it reads."""
         return tuple(map(self._graph._info, self._node.inputs))
 
     @property
     def outputs(self) -> tuple[TensorInfo, ...]:
+        """The tensors that it makes."""
         return tuple(map(self._graph._info, self._node.outputs))
 
     @property
     def device(self) -> Device:
+        """Where it runs."""
         return self._node.device
 
     @property
@@ -162,6 +167,7 @@ class Graph:
 
     @property
     def is_finalized(self) -> bool:
+        """Whether ops can no longer be added."""
         return self._builder.is_finalized
 
     # Names
@@ -178,6 +184,7 @@ class Graph:
             return name
 
     def name_of(self, tensor: Tensor) -> str:
+        """The name of a tensor of this graph."""
         return self._builder.names[self._symbol_of("name_of", tensor)]
 
     def tensor(self, name: str) -> Tensor:

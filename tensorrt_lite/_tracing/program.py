@@ -1,6 +1,5 @@
 """`Program`: one trace of a function on its own, which can be read, called and saved."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, Self, final
 
@@ -50,6 +49,7 @@ class Program:
         self._aliases = aliases or ()
         self._variables = name_variables(routine, convention, variables)
         self._flaw = flaw
+        self._graph: Graph | None = None
         return self
 
     def __repr__(self) -> str:
@@ -74,12 +74,13 @@ class Program:
         """The variables that it uses, each under the name by which the function reached it."""
         return dict(self._variables)
 
-    @functools.cached_property
+    @property
     def graph(self) -> Graph:
         """The ops that are left after simplification. Print it to read them."""
-        return finished(
-            self._routine.runner.graph, Definition(self._routine, self._convention, self._held, self._aliases)
-        )
+        if self._graph is None:
+            definition = Definition(self._routine, self._convention, self._held, self._aliases)
+            self._graph = finished(self._routine.runner.graph, definition)
+        return self._graph
 
     def kernels(self, target: str) -> list[str]:
         """The complete source of each generated kernel, in the order in which they run.

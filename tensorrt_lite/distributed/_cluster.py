@@ -133,6 +133,7 @@ class Cluster:
 
     @property
     def coordinator(self) -> Coordinator:
+        """What `distributed.coordinator()` gives in this process."""
         return self._agent
 
     def update(self, jobs: int | Mapping[str, int] | None = None) -> None:

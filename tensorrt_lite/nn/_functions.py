@@ -37,6 +37,7 @@ def relu(x: TensorLike) -> Tensor:
 
 
 def leaky_relu(x: TensorLike, negative_slope: float = 0.01) -> Tensor:
+    """`x` above 0, and `negative_slope * x` below."""
     x, dtype = widened("leaky_relu", x)
     return cast(where(x > 0, x, x * negative_slope), dtype)
 
@@ -49,6 +50,7 @@ def elu(x: TensorLike, alpha: float = 1.0) -> Tensor:
 
 
 def sigmoid(x: TensorLike) -> Tensor:
+    """`1 / (1 + exp(-x))`."""
     x, dtype = widened("sigmoid", x)
     return cast(expit(x), dtype)
 
@@ -73,11 +75,13 @@ def gelu(x: TensorLike, approximate: bool = False) -> Tensor:
 
 
 def softmax(x: TensorLike, axis: Axes = -1) -> Tensor:
+    """`exp(x)` divided by its sum along `axis`, without overflow. `-inf` masks a class."""
     x, dtype = widened("softmax", x)
     return cast(exponentials.softmax(x, axis), dtype)
 
 
 def log_softmax(x: TensorLike, axis: Axes = -1) -> Tensor:
+    """`log(softmax(x, axis))`, without underflow."""
     x, dtype = widened("log_softmax", x)
     return cast(exponentials.log_softmax(x, axis), dtype)
 

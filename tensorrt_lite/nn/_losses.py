@@ -109,12 +109,14 @@ def _paired(name: str, x: TensorLike, target: TensorLike) -> tuple[Tensor, Tenso
 
 
 def mse_loss(x: TensorLike, target: TensorLike, *, reduction: str = "mean") -> Tensor:
+    """The squared error."""
     x, target, dtype = _paired("mse_loss", x, target)
     error = x - target
     return _reduced("mse_loss", error * error, dtype, reduction)
 
 
 def l1_loss(x: TensorLike, target: TensorLike, *, reduction: str = "mean") -> Tensor:
+    """The absolute error."""
     x, target, dtype = _paired("l1_loss", x, target)
     return _reduced("l1_loss", abs(x - target), dtype, reduction)
 

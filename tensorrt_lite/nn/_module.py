@@ -45,6 +45,7 @@ class Module(tree.Model, Stateful):
         pass
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """What calling the module computes."""
         raise ArgumentTypeError(f"{type(self).__name__} cannot be called, since it does not define forward.")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -108,6 +109,7 @@ class Module(tree.Model, Stateful):
         return self._set_everywhere("training", as_flag("train", "mode", mode))
 
     def eval(self) -> Self:
+        """The same as `train(False)`."""
         return self.train(False)
 
     def freeze(self) -> Self:
@@ -115,6 +117,7 @@ class Module(tree.Model, Stateful):
         return self._set_everywhere("_is_frozen", True)
 
     def unfreeze(self) -> Self:
+        """Undo `freeze`."""
         return self._set_everywhere("_is_frozen", False)
 
     def to_device(self, device: str | Device) -> Self:

@@ -77,6 +77,7 @@ def _draw(method: str, shape: int | Shape, a: float, b: float, rng: Generator | 
 def uniform(
     shape: int | Shape, low: float = 0.0, high: float = 1.0, *, rng: Generator | None = None, dtype: Any = _FLOAT
 ) -> Tensor:
+    """Uniform numbers from `low` up to `high`."""
     low = as_number("uniform", "low", low)
     return _draw("uniform", shape, low, as_number("uniform", "high", high, low), rng, dtype)
 
@@ -84,6 +85,7 @@ def uniform(
 def normal(
     shape: int | Shape, mean: float = 0.0, std: float = 1.0, *, rng: Generator | None = None, dtype: Any = _FLOAT
 ) -> Tensor:
+    """Normal numbers with this mean and standard deviation."""
     return _draw("normal", shape, as_number("normal", "mean", mean), as_number("normal", "std", std, 0), rng, dtype)
 
 
@@ -137,6 +139,7 @@ def xavier_uniform(shape: Shape, *, gain: float = 1.0, rng: Generator | None = N
 
 
 def xavier_normal(shape: Shape, *, gain: float = 1.0, rng: Generator | None = None, dtype: Any = _FLOAT) -> Tensor:
+    """Normal, with the standard deviation of `xavier_uniform`."""
     return normal(shape, std=_xavier_std("xavier_normal", shape, gain), rng=rng, dtype=dtype)
 
 
@@ -163,6 +166,7 @@ def kaiming_normal(
     rng: Generator | None = None,
     dtype: Any = _FLOAT,
 ) -> Tensor:
+    """Normal, with the standard deviation of `kaiming_uniform`."""
     return normal(shape, std=_kaiming_std("kaiming_normal", shape, a, mode, nonlinearity), rng=rng, dtype=dtype)
 
 

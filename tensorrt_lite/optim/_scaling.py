@@ -54,6 +54,7 @@ class LossScaler(Stateful):
 
     @property
     def loss_scale(self) -> Tensor:
+        """The factor that `scale` multiplies by now."""
         return wrap(self._scale._value)
 
     def scale(self, loss: TensorLike) -> Tensor:
