@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import tensorrt_lite as rt
+from docs import make_api
 from tests.support import ROOT, run_python
 
 PACKAGE = ROOT / "tensorrt_lite"
@@ -67,6 +68,32 @@ def test_the_public_api_is_the_snapshot():
     if os.environ.get("UPDATE_API_SNAPSHOT"):
         SNAPSHOT.write_text(api)
     assert api == SNAPSHOT.read_text(), "If this is meant, and breaks no caller, run with UPDATE_API_SNAPSHOT=1."
+
+
+def test_classes_whose_parts_are_private_cannot_be_called():
+    for kind in rt.Device, rt.Program, rt.Tensor, rt.distributed.Cluster, rt.distributed.Coordinator, rt.numpy.ufunc:
+        with pytest.raises(rt.errors.ArgumentTypeError, match=f"{kind.__name__} is not called directly"):
+            kind("cpu", 0)
+    assert [name for name in dir(rt.linalg) if name[0] != "_"] == rt.linalg.__all__
+
+
+def test_the_api_reference_is_current_and_describes_every_name():
+    pages = make_api.pages()
+    assert [line for text in pages.values() for line in text.splitlines() if make_api.MISSING in line] == []
+    written = [ROOT / "docs" / "api.md", *(ROOT / "docs" / "api").iterdir()]
+    assert {page: page.read_text() for page in written} == pages, "Run `python docs/make_api.py`."
+    shown = set(re.findall(r"(?:`await |`|tensorrt_lite\.|\w\.)(\w+)", "".join(pages.values())))
+    assert {line.partition("(")[0].rpartition(".")[2] for line in SNAPSHOT.read_text().splitlines()} <= shown
+
+
+def test_the_links_of_the_manual_lead_somewhere():
+    for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]:
+        text = re.sub(r"```.*?```|`[^`]*`", "code", page.read_text(), flags=re.DOTALL)
+        for path, section in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
+            target = page.parent / (path or page.name)
+            assert target.exists(), (page, path)
+            titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE) if section else [""]
+            assert section in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles], (page, section)
 
 
 PAGES = [
