@@ -76,6 +76,12 @@ def test_gpus_that_are_hidden_on_purpose_get_no_warning(machine, monkeypatch):
         rt.Context("gpu")
 
 
+def test_cupy_is_not_imported_where_it_could_find_no_gpu():
+    code = "import sys, tensorrt_lite as rt; print(rt.ones(1).device, 'cupy' in sys.modules)"
+    result = run_python(code, env={"TENSORRT_LITE_DEVICE": None, "CUDA_VISIBLE_DEVICES": ""})
+    assert (result.stdout, result.stderr) == ("cpu:0 False\n", "")
+
+
 def info(double, **env):
     code = f"""
         import runpy, sys

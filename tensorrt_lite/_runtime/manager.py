@@ -2,7 +2,8 @@
 
 import atexit
 import contextlib
-import importlib
+import ctypes
+import importlib.util
 import operator
 import os
 import sys
@@ -70,11 +71,28 @@ def _has_nvidia_driver() -> bool:
     return any(map(os.path.exists, ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1")))
 
 
+def _is_import_in_vain(is_hidden: bool) -> bool:
+    """Importing CuPy takes seconds, and its own builds find no GPU without a driver. A stand-in for it may."""
+    spec = None if "cupy" in sys.modules else importlib.util.find_spec("cupy")
+    if spec is None or not os.path.isdir(f"{os.path.dirname(spec.origin or '')}_backends"):
+        return False
+    # The last is AMD's driver.
+    if is_hidden or sys.platform != "linux" or _has_nvidia_driver() or os.path.exists("/dev/kfd"):
+        return is_hidden
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return True
+    return False
+
+
 def _search() -> GpuSearch:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     is_hidden = visible in ("", "-1")
     has_driver = not is_hidden and _has_nvidia_driver()
     absence = f"CUDA_VISIBLE_DEVICES={visible!r} hides every GPU." if is_hidden else "No NVIDIA driver was found."
+    if _is_import_in_vain(is_hidden):
+        return GpuSearch({}, absence, False)
     try:
         cupy = importlib.import_module("cupy")
     except Exception as error:
