@@ -2,15 +2,13 @@
 
 import math
 
-import numpy as np
-
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._compiler import c_kernels, c_products
 from tensorrt_lite._compiler.c_kernels import Launch
+from tensorrt_lite._compiler.c_products import macros, table
 from tensorrt_lite._compiler.graph import Node
-from tensorrt_lite._compiler.scalars import stored_type
 from tensorrt_lite._compiler.toolchain import read_source, thread_count
-from tensorrt_lite._compiler.work import Buffer, Handwritten
+from tensorrt_lite._compiler.work import Handwritten
 from tensorrt_lite._ops.convolution import CONVOLVE
 from tensorrt_lite._ops.convolution_kernels import Sweep, sweeps
 from tensorrt_lite._ops.pooling import MAX_PICK, MAX_POOL, MAX_UNPOOL
@@ -38,14 +36,6 @@ def has_kernel(node: Node) -> bool:
 
 def generate(work: Handwritten) -> Launch:
     return _convolution(work) if work.node.op is CONVOLVE else _pooling(work)
-
-
-def _table(numbers: list[int]) -> tuple[Buffer, int]:
-    return Buffer(len(numbers), dtypes.int64, np.array(numbers, np.int64)), 0
-
-
-def _types(result: Buffer) -> str:
-    return f"#define T {stored_type(result.dtype)}\n#define LANE i{8 * result.dtype.itemsize}\n"
 
 
 def _blocks(groups: int, filters: int, pixels: int, depth: int, itemsize: int) -> list[int]:
@@ -95,12 +85,9 @@ def _convolution(work: Handwritten) -> Launch:
         blocks, phase = _phase(work, down, across)
         chunks += blocks
         numbers += [blocks, *phase]
-    sizes = {"DEPTH": DEPTH, "MAX_FILTERS": MAX_FILTERS, "PIXEL_BYTES": PIXEL_BYTES, "SCRATCH_BYTES": SCRATCH_BYTES}
-    source = _types(result) + "".join(f"#define {name} {size}\n" for name, size in sizes.items())
-    # Only the product's tiles are wanted, so its entry point becomes a static function that nothing calls.
-    source += '#pragma push_macro("RT_KERNEL")\n#undef RT_KERNEL\n#define RT_KERNEL static product\n'
-    source += f'{read_source("product.c")}#pragma pop_macro("RT_KERNEL")\n{read_source("convolution.c")}'
-    args = [_table(numbers), (x.buffer, 0), (weight.buffer, 0), (result, 0)]
+    source = macros(result, DEPTH=DEPTH, MAX_FILTERS=MAX_FILTERS, PIXEL_BYTES=PIXEL_BYTES, SCRATCH_BYTES=SCRATCH_BYTES)
+    source += read_source("tiles.c") + read_source("convolution.c")
+    args = [table(numbers), (x.buffer, 0), (weight.buffer, 0), (result, 0)]
     return Launch(source, args, chunks, False, SCRATCH_BYTES)
 
 
@@ -112,5 +99,5 @@ def _pooling(work: Handwritten) -> Launch:
     geometry = [x.layout.shape[-2:], *(params[name] for name in ("lengths", "taps", "stride", "dilation", "padding"))]
     numbers = [planes, chunks, (MAX_POOL, MAX_PICK, MAX_UNPOOL).index(work.node.op)]
     numbers += [pair[axis] for axis in (0, 1) for pair in geometry]
-    args = [_table(numbers), (result, 0), *[(buffer, layout.offset) for buffer, layout in (x, *values)]]
-    return Launch(_types(result) + read_source("pooling.c"), args, chunks, False, 0)
+    args = [table(numbers), (result, 0), *[(buffer, layout.offset) for buffer, layout in (x, *values)]]
+    return Launch(macros(result) + read_source("pooling.c"), args, chunks, False, 0)

@@ -1,9 +1,7 @@
-/* A convolution as a matrix product: filters times patches. It follows product.c, whose tiles it uses, and packs the
+/* A convolution as a matrix product: filters times patches. It follows tiles.c, and packs the
  * patches straight from the images, a block at a time. Every operand may have any strides. */
 
 enum { MAX_PIXELS = PIXEL_BYTES / sizeof(T) + TILE_COLUMNS };
-
-typedef LANE lanes __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(T)), may_alias));
 
 /* Output `i` reads position `start + i * stride + k * dilation` with tap `k`. The last three are steps in memory. */
 struct sweep { i64 length, outputs, taps, start, stride, dilation, x, weight, out; };
@@ -34,16 +32,6 @@ struct scratch {
     i64 targets[MAX_PIXELS];
 };
 _Static_assert(sizeof(struct scratch) <= SCRATCH_BYTES, "the scratch is too small");
-
-RT_INLINE lanes shuffled(lanes from, lanes order) {
-#ifdef __clang__
-    lanes to;
-    for (int j = 0; j < WIDTH; j++) to[j] = from[order[j]];
-    return to;
-#else
-    return __builtin_shuffle(from, order);
-#endif
-}
 
 /* Lanes past `count` belong to no piece, and so are packed as zeros. */
 static void find_pixels(const struct phase *p, i64 first, i64 count, i64 padded, struct scratch *s) {
@@ -98,8 +86,14 @@ static __attribute__((noinline)) void pack_by_lane(const struct pixels *v, const
             if (v->piece[n].mask[j] & (*inside)[j]) to[j] = x[at + v->start[n] + v->piece[n].order[j]];
 }
 
+RT_INLINE lanes load_piece(const T *from, lanes order) {
+    const vector piece = *(const vector *)from;
+    return (lanes)shuffled(piece, piece, order);
+}
+
 RT_INLINE void pack_pixels(const i64 pieces, const struct phase *p, const struct pixels *restrict v,
-                           const struct taps *restrict taps, i64 depth, const T *x, i64 start, T *restrict to) {
+                           const struct taps *restrict taps, i64 depth, const T *x, i64 start, T *restrict to,
+                           i64 span) {
     typedef __typeof__(_Generic((T)0, f32: (u32)0, f64: (u64)0)) position;
     typedef position positions __attribute__((vector_size(VECTOR_BYTES)));
     const positions rows = (positions)v->row, columns = (positions)v->column;
@@ -107,16 +101,15 @@ RT_INLINE void pack_pixels(const i64 pieces, const struct phase *p, const struct
     const i64 first = -v->lowest, last = p->x_size - WIDTH - v->highest;
     const lanes order = v->piece[0].order, mask = v->piece[0].mask;
     const T *const head = x + v->start[0];
-    for (i64 k = 0; k < depth; k++, to += TILE_COLUMNS) {
+    for (i64 k = 0; k < depth; k++, to += span) {
         const lanes inside = (rows + (position)taps->row[k] < height) & (columns + (position)taps->column[k] < width);
         const i64 at = start + taps->x[k];
         if (__builtin_expect(at < first || at > last, 0)) {
             pack_by_lane(v, x, at, (lanes[]){inside}, to);
             continue;
         }
-        lanes found = shuffled(*(const lanes *)(head + at), order) & mask;
-        for (i64 n = 1; n < pieces; n++)
-            found |= shuffled(*(const lanes *)(x + at + v->start[n]), v->piece[n].order) & v->piece[n].mask;
+        lanes found = load_piece(head + at, order) & mask;
+        for (i64 n = 1; n < pieces; n++) found |= load_piece(x + at + v->start[n], v->piece[n].order) & v->piece[n].mask;
         *(lanes *)to = found & inside;
     }
 }
@@ -124,33 +117,26 @@ RT_INLINE void pack_pixels(const i64 pieces, const struct phase *p, const struct
 static void pack_patches(const struct phase *p, struct scratch *s, i64 pixels, i64 depth, const T *x, i64 start) {
     for (i64 j = 0; j < pixels; j += WIDTH) {
         const struct pixels *v = &s->pixels[j / WIDTH];
-        T *to = s->panels + j / TILE_COLUMNS * TILE_COLUMNS * depth + j % TILE_COLUMNS;
-        if (!v->pieces) for (i64 k = 0; k < depth; k++) *(lanes *)(to + k * TILE_COLUMNS) = (lanes){0};
-        else if (v->pieces == 1) pack_pixels(1, p, v, &s->taps, depth, x, start, to);
-        else if (v->pieces == 2) pack_pixels(2, p, v, &s->taps, depth, x, start, to);
-        else if (v->pieces == 3) pack_pixels(3, p, v, &s->taps, depth, x, start, to);
-        else pack_pixels(v->pieces, p, v, &s->taps, depth, x, start, to);
+        const i64 first = j - j % TILE_COLUMNS, span = panel_span(pixels - first);
+        T *to = s->panels + first * depth + j - first;
+        if (v->pieces == 1) pack_pixels(1, p, v, &s->taps, depth, x, start, to, span);
+        else if (v->pieces == 2) pack_pixels(2, p, v, &s->taps, depth, x, start, to, span);
+        else if (v->pieces == 3) pack_pixels(3, p, v, &s->taps, depth, x, start, to, span);
+        else pack_pixels(v->pieces, p, v, &s->taps, depth, x, start, to, span);
     }
 }
 
 static void multiply_filters(const struct phase *p, struct scratch *s, const T *weight, i64 filters, i64 pixels,
                              i64 depth, int are_adjacent, int is_first) {
     const i64 *taps = s->taps.weight, step = p->weight_filter;
-    /* Packing repays a wide block, and keeps rows that are whole pages apart from evicting each other. */
-    const int gains = filters > FEW_ROWS && (pixels >= 4 * TILE_COLUMNS || step * sizeof(T) % 4096 == 0);
-    const int packs = gains || !are_adjacent;
-    for (i64 i = 0; i < filters; i += TILE_ROWS, weight += TILE_ROWS * step) {
-        const i64 rows = rt_minimum(TILE_ROWS, filters - i);
-        if (gains && are_adjacent) pack(TILE_ROWS, s->strip, weight + taps[0], step, 1, rows, depth);
-        for (i64 k = 0; !are_adjacent && k < depth; k++)
-            RT_LANE_LOOP for (i64 n = 0; n < rows; n++) s->strip[k * TILE_ROWS + n] = weight[n * step + taps[k]];
-        const T *left = packs ? s->strip : weight + taps[0];
-        const i64 row_step = packs ? 1 : step, depth_step = packs ? TILE_ROWS : 1;
-        T *sums = s->sums + i * pixels;
-        if (rows > 1)
-            multiply_strip(left, row_step, depth_step, s->panels, depth, sums, pixels, rows, pixels, is_first);
-        else for (i64 j = 0; j < pixels; j += TILE_COLUMNS)
-            multiply_tile(1, left, 0, depth_step, s->panels + j * depth, depth, sums + j, 0, 1, TILE_COLUMNS, is_first);
+    struct strips strips = {weight + taps[0], step, 1, TILE_ROWS * step, filters, depth, s->sums, pixels, is_first};
+    if (are_adjacent) return multiply_strips(&strips, s->panels, pixels);
+    strips.left = s->strip, strips.row_step = DEPTH;
+    for (i64 i = 0; i < filters; i += TILE_ROWS) {
+        strips.rows = rt_minimum(TILE_ROWS, filters - i), strips.out = s->sums + i * pixels;
+        for (i64 n = 0; n < strips.rows; n++)
+            for (i64 k = 0; k < depth; k++) s->strip[n * DEPTH + k] = weight[(i + n) * step + taps[k]];
+        multiply_strips(&strips, s->panels, pixels);
     }
 }
 
@@ -178,7 +164,7 @@ int RT_KERNEL(char *const *args, i64 chunk, char *scratch) {
     const i64 first_group = chunk / across / down * p->block_groups;
     const i64 pixels = rt_minimum(p->block_pixels, p->pixels - pixel);
     const i64 filters = rt_minimum(p->block_filters, p->filters - filter);
-    const i64 padded = (pixels + TILE_COLUMNS - 1) / TILE_COLUMNS * TILE_COLUMNS;
+    const i64 padded = (pixels + WIDTH - 1) / WIDTH * WIDTH;
     const i64 slices = (p->depth + DEPTH - 1) / DEPTH, slice = slices ? (p->depth + slices - 1) / slices : 0;
     find_pixels(p, pixel, pixels, padded, s);
     if (!slices) __builtin_memset(s->sums, 0, filters * padded * sizeof(T));
