@@ -10,7 +10,13 @@ from tensorrt_lite._runtime.backend import Array
 
 
 def _relu(xp: ModuleType, x: Array) -> Array:
-    result = xp.maximum(x, False)
+    if xp is np:
+        # NumPy's vector loop needs two whole arrays, and is four times as fast.
+        result = np.empty_like(x)
+        result.fill(0)
+        np.maximum(x, result, out=result)
+    else:
+        result = xp.maximum(x, False)
     # Which of two zeros `maximum` picks depends on the dtype and the processor.
     result += False
     return result

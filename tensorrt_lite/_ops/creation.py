@@ -1,5 +1,6 @@
 """Making tensors."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -55,7 +56,7 @@ IOTA = Op(
     "iota",
     inputs="",
     infer=lambda shape: Spec(shape, dtypes.int64),
-    kernel=lambda xp, shape: xp.arange(int(np.prod(shape)), dtype=np.int64).reshape(shape),
+    kernel=lambda xp, shape: xp.arange(math.prod(shape), dtype=np.int64).reshape(shape),
     examples=[example(shape=(2, 3))],
 )
 

@@ -29,6 +29,7 @@ Kind: TypeAlias = DType | type
 Loop: TypeAlias = tuple[DType, ...]
 
 _WEAK = (int, float, complex)
+_FOLDS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
 def for_kind(scalar: Scalar | None, dtype: DType) -> str | None:
@@ -168,6 +169,12 @@ class Elementwise(Op):
         return result.astype(loop[-1], copy=False)
 
     def __call__(self, *operands: TensorLike, device: Device | None = None, **params: Any) -> Tensor:
+        for operand in operands:
+            if not isinstance(operand, Tensor):
+                return self._with_other_data(operands, device, params)
+        return wrap(apply_values(self, operands, [x._value for x in operands], params, device)[0])
+
+    def _with_other_data(self, operands: Sequence[TensorLike], device: Device | None, params: Params) -> Tensor:
         kinds: list[Kind] = []
         values: list[Any] = []
         for operand in operands:
@@ -282,6 +289,12 @@ class Reduction(Op):
         if self.needs_elements and any(x.shape[axis] == 0 for axis in axes):
             raise ShapeError(f"{self.name}: axes {axes} of shape {x.shape} are empty, so there is no answer.")
         return Spec(reduced_shape(x.shape, axes, keepdims), dtype)
+
+    def on_host(self, inputs: Sequence[Shaped], params: Params) -> Callable[..., Any]:
+        fold, dtype = _FOLDS.get(self.name), params["dtype"]
+        if fold is None or dtype != inputs[0].dtype or dtypes.is_half(dtype):
+            return super().on_host(inputs, params)
+        return functools.partial(fold.reduce, axis=params["axes"], keepdims=params["keepdims"], dtype=dtype)
 
     def _kernel(self, xp: ModuleType, x: Array, *, axes: tuple[int, ...], keepdims: bool, dtype: DType) -> Array:
         if self.name not in ("sum", "prod"):

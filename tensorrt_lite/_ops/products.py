@@ -30,6 +30,8 @@ def _infer(x: Shaped, y: Shaped, *, tf32: bool) -> Spec:
 def _kernel(xp: ModuleType, x: Array, y: Array, *, tf32: bool) -> Array:
     if xp is not np and (product := xp.direct_matmul(x, y, tf32)) is not None:
         return product
+    if x.itemsize != 2:
+        return xp.matmul(x, y)
     # NumPy has no fast product of halves, and CuPy no batched one.
     wide = dtypes.accumulator(x.dtype)
     return xp.matmul(x.astype(wide, copy=False), y.astype(wide, copy=False)).astype(x.dtype, copy=False)
@@ -78,6 +80,8 @@ def matmul(x1: TensorLike, x2: TensorLike, /) -> Tensor:
             f"matmul: cannot multiply shapes {left} and {right}. The first one's last axis must be as long "
             "as the second one's last but one (or its only one). Is a transpose missing?"
         )
+    if len(left) == len(right) == 2 and x.dtype == y.dtype:
+        return apply(MATMUL, x, y, tf32=current_scope().settings.tf32)
     if x.dtype != y.dtype:
         dtype = np.promote_types(x.dtype, y.dtype)
         x, y = cast(x, dtype), cast(y, dtype)

@@ -9,9 +9,9 @@ import numpy as np
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.shapes import Axes, Shape, Shaped, Spec, as_axes, as_axis, replace_axis
-from tensorrt_lite._core.dispatch import apply, as_tensor
+from tensorrt_lite._core.dispatch import apply, apply_values, as_tensor
 from tensorrt_lite._core.op import ALONG_AXES, LINEAR, Like, Op, example
-from tensorrt_lite._core.tensor import Tensor, TensorLike
+from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._ops.arithmetic import MAXIMUM, MINIMUM, conj, real
 from tensorrt_lite._ops.creation import full
 from tensorrt_lite._ops.families import Reduction, reduced_shape
@@ -19,6 +19,8 @@ from tensorrt_lite._ops.logic import cast, isnan, keep_where, where
 from tensorrt_lite._ops.shaping import BROADCAST, RESHAPE, SLICE, concat, flip, moveaxis, reshape, window_along
 from tensorrt_lite._ops.transcendental import sqrt
 from tensorrt_lite.errors import ArgumentError, ShapeError
+
+_TOTALS: dict[str, DType] = {"b": dtypes.int64, "i": dtypes.int64, "u": dtypes.uint64}
 
 
 def _with_kept_axes(reduced: Tensor, shape: Shape, axes: tuple[int, ...]) -> Tensor:
@@ -81,15 +83,16 @@ ALL = Reduction("all", "{x} & {y}", lambda dtype: 1, dtype=dtypes.bool_)
 
 
 def _reduce(op: Reduction, x: Tensor, axis: Axes, keepdims: bool, dtype: DType) -> Tensor:
-    axes = tuple(sorted(as_axes(op.name, axis, x.ndim)))
-    return apply(op, x, axes=axes, keepdims=bool(keepdims), dtype=dtype)
+    axes = as_axes(op.name, axis, len(x.shape))
+    params = {"axes": axes if len(axes) < 2 else tuple(sorted(axes)), "keepdims": bool(keepdims), "dtype": dtype}
+    return wrap(apply_values(op, (x,), [x._value], params)[0])
 
 
 def _for_total(x: TensorLike, dtype: Any) -> tuple[Tensor, DType]:
     """The operand of a sum or product, and the result's dtype."""
     x = as_tensor(x)
     if dtype is None:
-        return x, {"b": dtypes.int64, "i": dtypes.int64, "u": dtypes.uint64}.get(x.dtype.kind, x.dtype)
+        return x, _TOTALS.get((own := x.dtype).kind, own)
     dtype = dtypes.as_dtype(dtype)
     return (x if np.can_cast(x.dtype, dtype) else cast(x, dtype)), dtype
 
