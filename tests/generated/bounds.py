@@ -12,7 +12,7 @@ import numpy as np
 
 # The distance between the two zeros.
 SIGN = 5e-324
-_GRAIN = 64
+_GRAIN = 16
 limits = functools.cache(ml_dtypes.finfo)
 
 
@@ -156,13 +156,13 @@ def _is_fine(x):
     return (np.isfinite(scaled) & (scaled != np.rint(scaled))).astype(np.float64)
 
 
-def _total(value, mass, spread, count, fine, dtype, adding):
+def _total(value, mass, spread, count, fine, grain, dtype, adding):
     """In any order, `count` terms whose sizes add up to `mass` are summed to within count * eps / 2 of that.
 
-    If none is `fine`, and `mass` is small, no partial sum is rounded at all.
+    If none is `fine`, all are multiples of 1 / `grain`. If also `mass` is small, no partial sum is rounded at all.
     """
     info, mass = limits(adding), mass + spread
-    is_exact = (fine == 0) & (spread == 0) & (mass * _GRAIN**2 * float(info.eps) < 1)
+    is_exact = (fine == 0) & (spread == 0) & (mass * grain * float(info.eps) < 1)
     error = spread + np.where(is_exact, 0, count * (float(info.eps) * mass + float(info.smallest_subnormal)))
     # Rounding does not move an infinity, but may move the other part of a complex one.
     error = np.where(np.isfinite(value) | (dtype.kind == "c"), error, 0) + unknown_where(
@@ -178,7 +178,7 @@ def summed(f, operands, adding=None):
         return Bounded(np.asarray(f(*[x.value for x in operands])).astype(dtype), f(*[x.error for x in operands]))
     parts = lambda x: wide(x.value), _finite_size, lambda x: x.error, lambda x: np.ones(x.shape), _is_fine
     value, mass, *rest = (np.asarray(f(*map(part, operands))) for part in parts)
-    return _total(value, mass, *rest, dtype, adding or accumulator(dtype))
+    return _total(value, mass, *rest, _GRAIN, dtype, adding or accumulator(dtype))
 
 
 def multiplied(f, x, y):
@@ -190,7 +190,7 @@ def multiplied(f, x, y):
     spread = f(x.error, sizes[1] + y.error) + f(sizes[0], y.error)
     fine = f(_is_fine(x), ones[1]) + f(ones[0], _is_fine(y))
     count = f(*ones) + (2 if x.dtype.kind == "c" else 0)
-    total = _total(value, f(*sizes), spread, count, fine, x.dtype, accumulator(x.dtype))
+    total = _total(value, f(*sizes), spread, count, fine, _GRAIN**2, x.dtype, accumulator(x.dtype))
     # The sign of an infinite term may be in doubt, and that of a zero depends on what a sum starts from.
     is_doubtful = f(1.0 * (x.error > 0), ones[1]) + f(ones[0], 1.0 * (y.error > 0)) > 0
     doubt = unknown_where(~np.isfinite(value) & (is_doubtful | (x.dtype.kind == "c")))

@@ -52,14 +52,17 @@ def numbers(random, shape, dtype, is_tame):
         array = source.integers(-8, 9, shape) / 4 if kind < 0.35 else source.uniform(-2 * (kind < 0.75), 2, shape)
         if not is_tame and random.random() < 0.1:
             array = array * 10.0 ** source.uniform(-12, 12, shape)
-        sizes = [0, 0, 1, math.inf, math.nan, info.max, info.smallest_normal, info.smallest_subnormal]
+        sizes = [0, 0, 1, math.inf, math.nan, math.nan, info.max, info.smallest_normal, info.smallest_subnormal]
+        # These round to a half one way at once, and the other way through float32.
+        sizes += [1 + 2**-11 + 2**-30, 1 + 2**-8 + 2**-30]
         special = np.array([sign * float(size) for size in sizes for sign in (1, -1)])
     else:
         info = np.iinfo(dtype)
         low, high = (info.min, info.max) if random.random() < 0.25 else (max(info.min, -5), 9)
         array = source.integers(low, high, shape, dtype, endpoint=True)
         special = np.array([info.min, info.min + 1, info.max, info.max - 1, 0, max(info.min, -1), info.bits], dtype)
-    share = 0 if is_tame else random.choice([0, 0, 0.3, 2 / (1 + math.prod(shape))])
+    share = 0 if is_tame else random.choice([0, 0, 0.3, 0.3, 2 / (1 + math.prod(shape))])
+    special = source.choice(special, random.choice([1, 3, 30]))
     return np.where(source.random(shape) < share, source.choice(special, shape), array).astype(dtype)
 
 

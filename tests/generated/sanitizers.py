@@ -8,7 +8,7 @@ import dataclasses
 import os
 
 from tensorrt_lite._base.layout import Layout
-from tensorrt_lite._compiler import memory, plan, toolchain
+from tensorrt_lite._compiler import memory, plan
 from tensorrt_lite._compiler.lowering import Access
 from tests import emulator
 from tests.cupy_double.memory import MemoryPool
@@ -59,8 +59,7 @@ def install(gpu):
     """For the rest of the process. The first finding ends it, with a report on stderr."""
     # The compilers need no sanitizer.
     del os.environ["LD_PRELOAD"]
-    command, flags = toolchain._command, ["-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    toolchain._command = lambda *args: [*command(*args), *flags]
+    os.environ["CC"] = "gcc -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
     gpu.sanitize = "address"
     _unshare_workspace()
     _fence_device_memory()

@@ -38,7 +38,7 @@ FAULTS = {
     "tanh": lambda tanh, x: (y := tanh(x)) * (1 + 32 * rt.finfo(y.dtype).eps),
     "sum": lambda total, x, **kwargs: total(rt.where(rt.arange(x.size).reshape(x.shape) == 99, False, x), **kwargs),
     "where": lambda where, mask, x, y: where(mask, x, y) + False,
-    "max": lambda largest, x, **kwargs: largest(rt.where(x != x, False, x), **kwargs),
+    "clip": lambda clip, x, *bounds: clip(rt.where(x != x, False, x), *bounds),
     "roll": lambda roll, x, shift, **kwargs: roll(x, np.abs(shift).tolist(), **kwargs),
     "grad": scaled_gradients,
 }
@@ -88,5 +88,5 @@ def test_the_sanitizers_catch_a_planted_fault(target, fault, finding):
             REGISTRY["left_shift"].scalar = "(u64){{x}} << {{y}}"
         print(targets.failures([program], gpu, ["{target}"]))
     """
-    done = run_python(code, env=emulator.address_environment())
+    done = run_python(code, env=emulator.address_environment() | {"PYTHONWARNINGS": "error"})
     assert done.stdout.startswith("[]\n") and finding in done.stdout + done.stderr, done.stdout + done.stderr
