@@ -38,6 +38,14 @@ def convert(text: str, dtype: DType) -> str:
     return f"(({text}) != 0)" if dtype == dtypes.bool_ else f"(({local_type(dtype)})({text}))"
 
 
+def narrowing(source: DType, target: DType) -> str | None:
+    """The scalar expression of a cast to a half from a dtype with more digits than float32, which `convert` would
+    round twice. None for other casts."""
+    if not dtypes.is_half(target) or source.itemsize < 4 or source == dtypes.float32:
+        return None
+    return f"rt_narrow_{local_type(source) if source.itemsize == 8 else 'f64'}({{x}})"
+
+
 def expand(template: str, dtype: DType, names: Mapping[str, str]) -> str:
     """Fill in an op's scalar expression, for operands of `dtype`."""
     wrapping = "" if dtype.kind not in "iu" else "(u64)" if dtype.itemsize == 8 else "(u32)"

@@ -9,7 +9,9 @@ import os
 
 from tensorrt_lite._base.layout import Layout
 from tensorrt_lite._compiler import memory, plan
-from tensorrt_lite._compiler.lowering import Access
+from tensorrt_lite._compiler.cuda_program import CudaProgram
+from tensorrt_lite._compiler.native import Native
+from tensorrt_lite._compiler.work import Access
 from tests import emulator
 from tests.cupy_double.memory import MemoryPool
 
@@ -21,8 +23,13 @@ def _unshare_workspace():
         used = dict.fromkeys(x for step in steps for x in plan._buffers(step))
         more = [Access(x, Layout.dense((x.size,))) for x in used if x not in fixed]
         original(self, dataclasses.replace(lowered, outputs=[*lowered.outputs, *more]), steps, fixed, *args, **kwargs)
-        del self.outputs[len(lowered.outputs) :]
+        self.wanted = len(lowered.outputs)
 
+    def without_temporaries(call):
+        return lambda self, inputs: (results := call(self, inputs)) and results[: self._plan.wanted]
+
+    for runner in (Native, CudaProgram):
+        runner.__call__ = without_temporaries(runner.__call__)
     plan.Plan.__init__ = with_temporaries_as_outputs
     memory.MIN_RECYCLED_BYTES = 1 << 62
 

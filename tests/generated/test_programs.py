@@ -79,14 +79,14 @@ def test_the_sanitizers_catch_a_planted_fault(target, fault, finding):
         sanitizers.install(gpu := cupy_double.install(1).double)
         steps = "v1 = xp.sum(a0 << a0, axis=0)", "v2 = xp.sum(v1[::-1] * a0, axis=1)"
         program = Program(0, {{"a0": (np.arange(90).reshape(10, 9), "x")}}, steps, ("v2",))
-        print(targets.failures([program], gpu, ["{target}"]), flush=True)
+        print([said for _, said in targets.failures([program], gpu, ["{target}"])], flush=True)
         if "{fault}" == "short":
             # Only the temporary v1 has this size. It starts one element late.
             place = plan.Plan.place
             plan.Plan.place = lambda self, buffer, start: place(self, buffer, start + (buffer.size == 9))
         else:
             REGISTRY["left_shift"].scalar = "(u64){{x}} << {{y}}"
-        print(targets.failures([program], gpu, ["{target}"]))
+        print([said for _, said in targets.failures([program], gpu, ["{target}"])])
     """
     done = run_python(code, env=emulator.address_environment() | {"PYTHONWARNINGS": "error"})
     assert done.stdout.startswith("[]\n") and finding in done.stdout + done.stderr, done.stdout + done.stderr

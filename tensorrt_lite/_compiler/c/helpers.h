@@ -25,6 +25,14 @@ RT_INLINE bf16 rt_to_bf16(f32 x) {
     return (bf16)(x != x ? 0x7FC0u : (bits + 0x7FFFu + (bits >> 16 & 1)) >> 16);
 }
 
+/* These cut digits off, and set the last bit if any was lost. Rounding that to a half is as rounding x would be. */
+RT_INLINE f32 rt_narrow_f64(f64 x) {
+    const f32 near = (f32)x;
+    return rt_from_bits((rt_bits(near) - (fabs((f64)near) > fabs(x))) | ((f64)near != x));
+}
+RT_INLINE f32 rt_narrow_u64(u64 x) { return rt_narrow_f64((f64)(x >> 53 ? (x | ((x & 2047) + 2047)) & ~2047ull : x)); }
+RT_INLINE f32 rt_narrow_i64(i64 x) { return x < 0 ? -rt_narrow_u64(-(u64)x) : rt_narrow_u64(x); }
+
 /* The bits of the float that follows x on the way to y. No float is compared, so subnormals are never flushed. */
 #define RT_NEXT_BITS(U, name, infinity)                                                  \
     RT_INLINE U name(U x, U y) {                                                         \
