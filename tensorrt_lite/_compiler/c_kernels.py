@@ -59,6 +59,8 @@ class _Writer(KernelWriter):
         self.segments = nest.row_length // self.last * self.tiles
         cost = sum(12 if _is_long(member.loop) else 1 for member in nest.members) + len(nest.loads)
         wanted = max(1, min(nest.rows * nest.row_length * cost // CHUNK_COST, MAX_CHUNKS))
+        self.takes_turns = nest.members[0].loop.may_collide
+        wanted = 1 if self.takes_turns else wanted
         if any(loop.fold is Fold.LEADING for loop in self.folds):
             self.segment_blocks = 1 if nest.has_row_values else min(wanted, self.segments)
             self.row_blocks = max(1, min(wanted // self.segment_blocks, nest.rows // 16, MAX_COLUMN_BLOCKS))
@@ -90,10 +92,7 @@ class _Writer(KernelWriter):
         return Launch(self.text(), args, self.chunks, bool(self.partials), scratch_bytes)
 
     def declare_arguments(self) -> list[tuple[Buffer, int]]:
-        reads = [
-            (f"in{k}", x.buffer, x.layout.offset) for x, k in self.load_numbers.items() if x.buffer is not POSITIONS
-        ]
-        writes = [(f"out{self.numbers[buffer]}", buffer, 0) for buffer in self.nest.stored]
+        reads, writes = self.inputs(), list(map(self.output, self.nest.stored))
         writes += [(f"part{self.numbers[result]}", partial, 0) for result, partial in self.partials.items()]
         for position, (name, buffer, _) in enumerate(reads + writes):
             const = "const " if position < len(reads) else ""
@@ -187,7 +186,8 @@ class _Writer(KernelWriter):
                     jump = f" + (from < {length - shift} ? {shift} : {shift - length}) * (i64){stride}" if shift else ""
                     start = f"{offset('row', others[: nest.split])} + {offset('line', others[nest.split :])}{jump}"
                     self.emit(f"const i64 at{self.load_numbers[access]} = {start};")
-                self.emit("RT_VECTOR_LOOP")
+                if not self.takes_turns:
+                    self.emit("RT_VECTOR_LOOP")
                 with self.block("for (i64 j = from; j < to; j++)"):
                     if self.last >= 2 * LANES and sum(_is_long(member.loop) for member in members) > 1:
                         self.emit("RT_TWO_VECTORS")
@@ -224,7 +224,7 @@ class _Writer(KernelWriter):
         if loop.check:
             self.emit(f"failed |= {loop.check.condition.format(*operands)};")
         if loop.fold is None:
-            self.define(loop.result, loop.expression.format(*operands), position)
+            self.define(loop.result, self.value(member), self.place(member) or position)
         elif loop.fold is Fold.LEADING:
             self.emit(combine(loop, self.column(loop), operands[0]))
         else:

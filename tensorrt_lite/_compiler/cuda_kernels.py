@@ -41,7 +41,7 @@ def _complete(writer: Writer) -> str:
 
 def _declare(writer: Writer, arguments: Sequence[tuple[str, Buffer, int]]) -> list[tuple[Buffer, int]]:
     for position, (name, buffer, _) in enumerate(arguments):
-        kind = ("const " if name.startswith("in") else "") + stored_type(buffer.dtype)
+        kind = ("const " if name.startswith(("in", "table")) else "") + stored_type(buffer.dtype)
         writer.emit(f"{kind} *__restrict__ {name} = rt_global<{kind}>(args[{position}]);")
     return [(buffer, start) for _, buffer, start in arguments]
 
@@ -61,9 +61,7 @@ class _MainWriter(KernelWriter):
     def launch(self) -> Launch:
         nest, geometry = self.nest, self.geometry
         finished_later = {loop.result for loop in self.partials}
-        loads = [(access, k) for access, k in self.load_numbers.items() if access.buffer is not POSITIONS]
-        arguments = [(f"in{k}", access.buffer, access.layout.offset) for access, k in loads]
-        arguments += [(f"out{self.numbers[x]}", x, 0) for x in nest.stored if x not in finished_later]
+        arguments = self.inputs() + [self.output(x) for x in nest.stored if x not in finished_later]
         arguments += [(f"part{self.numbers[loop.result]}", partial, 0) for loop, partial in self.partials.items()]
         arguments += [(f"flag{k}", self.flags[x.loop], 0) for k, x in enumerate(nest.members) if x.loop.check]
         with self.block(_SIGNATURE):
@@ -196,7 +194,7 @@ class _MainWriter(KernelWriter):
         computed = members if geometry.keeps_row else [*earlier, *members]
         read = dict.fromkeys(access for member in computed for access in member.operands if access in nest.axes)
         loads = [access for access in read if any(axis.stride for axis in nest.axes[access][geometry.split :])]
-        stores = [x.loop.result for x in members if x.loop.fold is None and x.loop.result in nest.stored]
+        stores = [x.loop.result for x in members if not (x.loop.fold or x.loop.place) and x.loop.result in nest.stored]
         self.emit(f"const ix line = p / {nest.shape[-1]}, j = p % {nest.shape[-1]};")
         for access in loads:
             k, axes = self.load_numbers[access], nest.axes[access]
@@ -216,14 +214,15 @@ class _MainWriter(KernelWriter):
                     self.load(access, f"at{k} + {offset('(j + e)', nest.axes[access][-1:])}")
             for member in earlier:
                 result = member.loop.result
-                again = member.loop.expression.format(*self.operands(member))
                 kept = f"carry{self.numbers[result]}[turn * {pack} + e]"
-                self.define_result(result, kept if geometry.keeps_row else again)
+                self.define_result(result, kept if geometry.keeps_row else self.value(member))
             for member in members:
                 result, k = member.loop.result, self.numbers[member.loop.result]
                 self.compute(member, "")
                 if result in stores:
                     self.emit(f"made{k}.at[e] = {to_memory(f'v{k}', result.dtype)};")
+                if place := self.place(member):
+                    self.emit(f"out{k}[{place}] = {to_memory(f'v{k}', result.dtype)};")
                 if result in nest.carried and geometry.keeps_row:
                     self.emit(f"carry{k}[turn * {pack} + e] = v{k};")
         for buffer in stores:
@@ -242,7 +241,7 @@ class _MainWriter(KernelWriter):
         if loop.check:
             self.emit(f"if ({guard}({loop.check.condition.format(*operands)})) *flag{k} = {operands[-1]};")
         if loop.fold is None:
-            self.define_result(loop.result, loop.expression.format(*operands))
+            self.define_result(loop.result, self.value(member))
         else:
             self.emit(combine(loop, self.column(loop) if loop.fold is Fold.LEADING else f"total{k}", operands[0]))
 

@@ -4,13 +4,12 @@ from dataclasses import dataclass
 from typing import NamedTuple, final
 
 from tensorrt_lite._base import dtypes
-from tensorrt_lite._base.layout import Layout
 from tensorrt_lite._compiler import cuda_kernels
 from tensorrt_lite._compiler.cuda_kernels import Launch
 from tensorrt_lite._compiler.fusion import Kernel, fuse
 from tensorrt_lite._compiler.graph import Graph, Node
 from tensorrt_lite._compiler.lowering import Multiplier, lower
-from tensorrt_lite._compiler.work import Access, Buffer, Fallback, Loop, Lowered, Product, Work
+from tensorrt_lite._compiler.work import Access, Buffer, Fallback, Loop, Lowered, Product, Work, copy_of
 from tensorrt_lite._runtime.gpu import cublas
 
 # Copying this much takes about as long as the launches that a replay saves.
@@ -38,7 +37,7 @@ def _cublas_takes(node: Node) -> bool:
 
 def schedule(graph: Graph, *, uses_cublas: bool = True, replays: bool = True) -> Schedule:
     multiplier = Multiplier(lambda node: uses_cublas and _cublas_takes(node), lambda at: bool(cublas.as_matrices(at)))
-    lowered = lower(graph, multiplier)
+    lowered = lower(graph, multiplier, takes_turns=False)
     if replays:
         _stage_products(lowered)
     flags = {work: Buffer(1, dtypes.int64) for work in lowered.work if isinstance(work, Loop) and work.check}
@@ -74,15 +73,10 @@ def _stage_products(lowered: Lowered) -> None:
         for buffer, _ in work.operands:
             if buffer in to_stage and buffer not in twins:
                 twins[buffer] = Buffer(buffer.size, buffer.dtype)
-                staged.append(_copy(buffer, twins[buffer]))
+                staged.append(copy_of(buffer, twins[buffer]))
         work.operands = [Access(twins.get(buffer, buffer), layout) for buffer, layout in work.operands]
         staged.append(work)
         if (result := work.results[0]) in to_stage:
             work.results = [twins.setdefault(result, Buffer(result.size, result.dtype))]
-            staged.append(_copy(twins[result], result))
+            staged.append(copy_of(twins[result], result))
     lowered.work = staged
-
-
-def _copy(source: Buffer, target: Buffer) -> Loop:
-    layout = Layout.dense((source.size,)).squeeze()
-    return Loop("{0}", [Access(source, layout)], [source.dtype], target, layout.shape)

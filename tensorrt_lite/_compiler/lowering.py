@@ -10,7 +10,9 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.layout import Axis, Layout
 from tensorrt_lite._base.shapes import Shape
+from tensorrt_lite._compiler import parts
 from tensorrt_lite._compiler.graph import Graph, Node, Symbol
+from tensorrt_lite._compiler.in_place import write_in_place
 from tensorrt_lite._compiler.scalars import expand, is_generated
 from tensorrt_lite._compiler.work import (
     POSITIONS,
@@ -27,8 +29,14 @@ from tensorrt_lite._compiler.work import (
 from tensorrt_lite._ops.convolution import CONVOLVE
 from tensorrt_lite._ops.creation import IOTA
 from tensorrt_lite._ops.families import Elementwise, Reduction, for_kind
+from tensorrt_lite._ops.gathering import ADD_AT, GATHER, SCATTER
 from tensorrt_lite._ops.products import MATMUL
-from tensorrt_lite._ops.shaping import PERMUTE
+from tensorrt_lite._ops.shaping import ADD_TO_WINDOW, CONCAT, EMBED, PERMUTE, UPDATE, window_along
+from tensorrt_lite._ops.views import COMPACT
+
+# Each part takes a kernel.
+MAX_JOINED_PARTS = 16
+_WRITES = (UPDATE, ADD_TO_WINDOW, SCATTER, ADD_AT)
 
 
 class Multiplier(NamedTuple):
@@ -38,14 +46,25 @@ class Multiplier(NamedTuple):
     takes_layout: Callable[[Layout], bool]
 
 
-def lower(graph: Graph, multiplier: Multiplier, has_kernel: Callable[[Node], bool] = lambda node: False) -> Lowered:
-    return _Lowering(multiplier, has_kernel).run(graph)
+def lower(
+    graph: Graph,
+    multiplier: Multiplier,
+    has_kernel: Callable[[Node], bool] = lambda node: False,
+    *,
+    takes_turns: bool = True,
+) -> Lowered:
+    """`takes_turns` says whether the target can run a loop one point after another, as a scatter needs."""
+    lowered = _Lowering(multiplier, has_kernel, takes_turns).run(graph)
+    write_in_place(lowered)
+    return lowered
 
 
 class _Lowering:
-    def __init__(self, multiplier: Multiplier, has_kernel: Callable[[Node], bool]) -> None:
+    def __init__(self, multiplier: Multiplier, has_kernel: Callable[[Node], bool], takes_turns: bool) -> None:
         self.multiplier = multiplier
         self.has_kernel = has_kernel
+        self.takes_turns = takes_turns
+        self.returned: set[Buffer] = set()
         self.orders: dict[Symbol, tuple[int, ...]] = {}
         self.lowered = Lowered()
         self.accesses: dict[Symbol, Access] = {}
@@ -55,6 +74,9 @@ class _Lowering:
     def run(self, graph: Graph) -> Lowered:
         self.lowered.inputs = [self.allocate(symbol) for symbol in graph.inputs]
         self.orders = {node.inputs[0]: node.params["order"] for node in graph.nodes if node.op is PERMUTE}
+        for node in reversed(graph.nodes):
+            if node.op in _WRITES and node.outputs[0] in self.orders:
+                self.orders[node.inputs[0]] = self.orders[node.outputs[0]]
         for node in graph.nodes:
             operands = [self.access(symbol) for symbol in node.inputs]
             symbols = (*node.inputs, *node.outputs)
@@ -63,6 +85,7 @@ class _Lowering:
                 self.accesses[node.outputs[0]] = result
             else:
                 results = [self.allocate(output) for output in node.outputs]
+                self.returned.update(results)
                 self.lowered.work.append(Fallback(node, list(map(self.strided, operands)), results))
         outputs = map(self.access, graph.outputs)
         self.lowered.outputs = [output if output.is_whole else self.copy(output) for output in outputs]
@@ -98,6 +121,17 @@ class _Lowering:
             if op.view(source.layout, **node.params) is None:
                 source = self.copy(source)
             return Access(source.buffer, op.view(source.layout, **node.params))
+        if op is COMPACT:
+            return self.copy(operands[0])
+        if op is GATHER:
+            return self.add(parts.gather(node, self.strided(operands[0]), operands[1:]), Layout.dense(output.shape))
+        if op is CONCAT:
+            return self.concat(node, operands)
+        if op is EMBED:
+            zeros = Access(Buffer(1, output.dtype, np.zeros((), output.dtype)), Layout(()).broadcast(output.shape))
+            return self.write(node, zeros, operands)
+        if op in _WRITES:
+            return self.write(node, operands[0], operands[1:])
         if isinstance(op, Elementwise):
             return self.elementwise(node, op, operands)
         if isinstance(op, Reduction):
@@ -110,13 +144,50 @@ class _Lowering:
             return self.accesses[output]
         return self.handwritten(node, operands) if self.has_kernel(node) else None
 
+    def add(self, loop: Loop, layout: Layout) -> Access:
+        self.lowered.work.append(loop)
+        return Access(loop.result, layout)
+
+    def layout_for(self, symbol: Symbol) -> Layout:
+        """For work that can write in any order: the one in which `symbol` will be read."""
+        order = self.orders.get(symbol, range(len(symbol.shape)))
+        return Layout.dense(tuple(symbol.shape[axis] for axis in order)).permute(np.argsort(order).tolist())
+
+    def concat(self, node: Node, operands: list[Access]) -> Access | None:
+        if len(operands) > MAX_JOINED_PARTS:
+            return None
+        output, axis = node.outputs[0], node.params["axis"]
+        layout, table = self.layout_for(output), None
+        for part, start in zip(operands, node.params["starts"], strict=False):
+            window = window_along(output.shape, axis, start, part.layout.shape[axis])
+            joined = self.add(parts.write_to_window(output, table, layout, window, part, adds=False), layout)
+            table = joined.buffer
+        return joined
+
+    def write(self, node: Node, old: Access, operands: list[Access]) -> Access | None:
+        output, adds = node.outputs[0], node.op in (ADD_TO_WINDOW, ADD_AT)
+        has_indices = node.op in (SCATTER, ADD_AT)
+        if has_indices and (parts.may_collide(operands[1:]) and not self.takes_turns):
+            return None
+        # Halves add up in float32. Only the op's own kernel can tell whether a fallback's result may be changed.
+        if (node.op is ADD_AT and dtypes.is_half(output.dtype)) or (old.buffer in self.returned and node.overwrites):
+            return None
+        layout = self.layout_for(output)
+        if old.is_whole or (old.layout == layout and old.buffer is not POSITIONS and old.buffer.size == output.size):
+            table, layout = old
+        else:
+            source = old.layout.permute(self.orders.get(output, range(len(output.shape))))
+            table = self.map("{0}", [Access(old.buffer, source)], [output.dtype], output.dtype, source.shape).buffer
+        new, *indices = (self.copy(x) if x.buffer is table else x for x in operands)
+        if has_indices:
+            return self.add(parts.scatter(node, Access(table, layout), new, indices, adds=adds), layout)
+        return self.add(parts.write_to_window(output, table, layout, node.params["window"], new, adds=adds), layout)
+
     def handwritten(self, node: Node, operands: list[Access]) -> Access:
         output = node.outputs[0]
         wide, shape = dtypes.accumulator(output.dtype), output.shape
         if node.op is CONVOLVE:
-            # It takes any strides, and so can write in the order in which it will be read.
-            order = self.orders.get(output, range(len(shape)))
-            layout = Layout.dense(tuple(shape[axis] for axis in order)).permute(np.argsort(order).tolist())
+            layout = self.layout_for(output)
             operands = [self.strided(self.cast(x, wide)) for x in operands]
         else:
             layout = Layout.dense(shape)

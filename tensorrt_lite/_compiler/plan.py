@@ -70,7 +70,7 @@ class Plan(Generic[Launch]):
 
     def place(self, buffer: Buffer, start: int) -> tuple[int, int]:
         """The slot and the byte offset of a buffer's element."""
-        return self.slots.get(buffer, 0), self._offsets.get(buffer, 0) + start * buffer.dtype.itemsize
+        return self.slots.get(buffer.home, 0), self._offsets.get(buffer.home, 0) + start * buffer.dtype.itemsize
 
 
 def _may_overwrite(step: Fallback) -> bool:
@@ -80,5 +80,5 @@ def _may_overwrite(step: Fallback) -> bool:
 
 def _buffers(step: HasArguments | Fallback) -> list[Buffer]:
     if isinstance(step, Fallback):
-        return [*(access.buffer for access in step.operands), *step.results]
-    return [buffer for buffer, _ in step.args]
+        return [*(access.buffer.home for access in step.operands), *step.results]
+    return [buffer.home for buffer, _ in step.args]

@@ -22,6 +22,12 @@ class Buffer:
     size: int
     dtype: DType
     constant: HostArray | None = None
+    # The later buffer that is made by changing this one, and so has its memory.
+    host: "Buffer | None" = None
+
+    @property
+    def home(self) -> "Buffer":
+        return self.host or self
 
     @property
     def nbytes(self) -> int:
@@ -70,6 +76,10 @@ class Loop:
 
     `expression` has `{0}`, `{1}`, ... for the operands, each cast to its entry in `casts` first. A
     reduction's expression combines `{0}`, the total so far, with `{1}`, its one operand.
+
+    In the expression, `{table}` is the array of `table`'s elements from `start` on. With a `place`, which is an
+    expression too, the result is `table` with each value written at its place. If there is no table yet, the
+    result's other elements are left for later writes.
     """
 
     expression: str
@@ -82,6 +92,11 @@ class Loop:
     identity: float = 0
     # Whether this is a total of trailing axes, or is computed from such totals at their size.
     is_per_row: bool = False
+    table: Buffer | None = None
+    start: int = 0
+    place: str | None = None
+    # Whether two points may have one place, so that they have to take turns.
+    may_collide: bool = False
 
     @property
     def results(self) -> list[Buffer]:
@@ -120,6 +135,16 @@ class Handwritten:
 
 
 Work: TypeAlias = Loop | Product | Handwritten | Fallback
+
+
+def buffers_read(work: Work) -> list[Buffer]:
+    tables = [work.table] if isinstance(work, Loop) and work.table else []
+    return [buffer for buffer, _ in work.operands] + tables
+
+
+def copy_of(source: Buffer, target: Buffer) -> Loop:
+    layout = Layout.dense((source.size,)).squeeze()
+    return Loop("{0}", [Access(source, layout)], [source.dtype], target, layout.shape)
 
 
 @final

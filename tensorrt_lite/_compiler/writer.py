@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from tensorrt_lite._compiler.fusion import Member
 from tensorrt_lite._compiler.nest import Nest
 from tensorrt_lite._compiler.scalars import convert, from_memory, local_type, to_memory
-from tensorrt_lite._compiler.work import Access, Buffer, Loop
+from tensorrt_lite._compiler.work import POSITIONS, Access, Buffer, Loop
 
 
 def combine(loop: Loop, total: str, operand: str) -> str:
@@ -54,6 +54,25 @@ class KernelWriter(Writer):
             name = f"v{self.numbers[access.buffer]}" if is_own else f"x{self.load_numbers[access]}"
             texts.append(name if access.buffer.dtype == cast else convert(name, cast))
         return texts
+
+    def value(self, member: Member) -> str:
+        loop = member.loop
+        table = f"{'out' if loop.place else 'table'}{self.numbers[loop.result]}"
+        return loop.expression.format(*self.operands(member), table=table)
+
+    def place(self, member: Member) -> str | None:
+        return member.loop.place and member.loop.place.format(*self.operands(member))
+
+    def inputs(self) -> list[tuple[str, Buffer, int]]:
+        """The name, buffer and first element of each array that is only read."""
+        loads = [(f"in{k}", x.buffer, x.layout.offset) for x, k in self.load_numbers.items()]
+        loops = [member.loop for member in self.nest.members]
+        tables = [(f"table{k}", x.table, x.start) for k, x in enumerate(loops) if x.table and not x.place]
+        return [load for load in loads if load[1] is not POSITIONS] + tables
+
+    def output(self, result: Buffer) -> tuple[str, Buffer, int]:
+        loop = self.nest.makers[result].loop
+        return f"out{self.numbers[result]}", result, loop.start if loop.place else 0
 
     def define_load(self, access: Access, element: str) -> None:
         dtype = access.buffer.dtype

@@ -9,6 +9,7 @@ import pytest
 import tensorrt_lite as rt
 from tensorrt_lite._compiler import memory
 from tensorrt_lite._compiler.work import Buffer
+from tests.compiler.support import steps
 from tests.programs import pointwise, rows
 from tests.support import assert_close, assert_equal
 
@@ -81,6 +82,37 @@ def test_a_chain_longer_than_one_kernel():
 
     assert len(kernels(chain, rt.ones(5))) > 1
     assert_equal(rt.function(chain)(rt.ones(5)), chain(np.ones(5)))
+
+
+def test_work_on_column_totals_does_not_split_their_kernel():
+    def f(x, weight):
+        weights = rt.nn.softmax(x)
+        return weight - 0.1 * rt.sum(weights, axis=0), weights * x
+
+    assert [len(step.members) > 2 for step in steps(f, rt.ones((50, 70)), rt.ones(70))] == [True, False]
+
+
+def test_cheap_values_are_computed_again_and_costly_ones_stored():
+    def f(x, bias):
+        shifted = x + bias
+        doubled, curved = 2 * shifted, rt.tanh(shifted)
+        return ((shifted + doubled + curved) @ x - shifted) * doubled * curved
+
+    x, bias = rt.reshape(rt.arange(36.0), (6, 6)) / 36, rt.arange(6.0)
+    assert [len(step.results) for step in steps(f, x, bias)] == [2, 1, 1]
+    assert_close(rt.function(f)(x, bias), f(x, bias))
+
+
+@pytest.mark.parametrize("step", [lambda x, w: rt.roll(x, 1, axis=0) * w, rt.matmul], ids=["kernels", "products"])
+def test_the_gradient_of_what_each_step_reads_is_added_up_as_it_comes(step):
+    def loss(w, x):
+        for _ in range(24):
+            x = step(x, w)
+        return rt.sum(x * x)
+
+    w, x = map(rt.asarray, np.random.default_rng(0).uniform(0, 1 / 32, (2, 64, 64)))
+    assert max(len(step.operands) for step in steps(rt.grad(loss), w, x)) <= 10
+    assert_close(rt.function(rt.grad(loss))(w, x), rt.grad(loss)(w, x), ulps=64)
 
 
 def test_no_text_of_the_user_reaches_the_source():
