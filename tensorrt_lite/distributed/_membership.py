@@ -43,6 +43,9 @@ class Membership:
         recover()
         # A task may have died while its context was opened.
         self.learn(view)
+        if self._view is not None and self._view.reports > view.reports:
+            # A report since the update has aborted only the groups that `recover` has just replaced.
+            abort_groups(AbortedError(self._view.last_report))
         if not self._threads:
             for chore in (self._watch, self._keep_contexts):
                 self._threads.append(threading.Thread(target=chore, name="tensorrt_lite cluster", daemon=True))
