@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -65,6 +66,11 @@ def assert_all_close(actual, expected, ulps=16, floor=0, label=""):
         except AssertionError as error:
             error.add_note(f"In result {place}. {label}")
             raise
+
+
+def code_of(page):
+    """The Python blocks of a page of the manual, as one script."""
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
 
 
 def run_python(code, *, env=None, timeout=120, cwd=ROOT):

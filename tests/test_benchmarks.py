@@ -1,5 +1,6 @@
 """As much of the benchmarks as runs with no GPU: their math, their deadlines, their report and their refusal."""
 
+import contextlib
 import importlib
 import json
 import subprocess
@@ -14,7 +15,7 @@ import numpy as np
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import checking, contenders, figures, limits, publish, workloads
+from benchmarks import checking, contenders, figures, limits, probes, publish, workloads
 from benchmarks.gpu import card, run
 from benchmarks.gpu import workloads as gpu_workloads
 from benchmarks.race import Deadlines, Race, run_race
@@ -165,10 +166,21 @@ def test_a_race_keeps_its_deadlines():
     assert (race.failed, race.labels) == (True, {"ours": "deadline"})
 
 
-def test_a_kernel_is_timed_beside_numpy():
-    (figure,) = figures._beside_numpy(workloads.select("pointwise").resized(elements=8000))
-    pair, kernel, product = (float(word) for word in figure.detail.split() if word[0].isdigit())
-    assert figure.value == pytest.approx(pair / (kernel + product), rel=0.2)
+def test_a_kernel_is_timed_beside_numpy(monkeypatch):
+    calls = []
+    case = contenders.Case(lambda: calls.append("kernel"), None)
+
+    def made_up_time(case):
+        calls.clear()
+        has_product = case.run() is not None
+        return 1e-3 * len(calls) + 2e-3 * has_product + 3e-3 * len(calls) * has_product
+
+    monkeypatch.setattr(probes, "sleep", lambda seconds: None)
+    monkeypatch.setattr(probes, "steady_time", made_up_time)
+    worker = types.SimpleNamespace(ask=lambda probe: probe(case))
+    monkeypatch.setattr(figures, "Worker", lambda *args: contextlib.nullcontext(worker))
+    (figure,) = figures._beside_numpy(workloads.select("pointwise"))
+    assert (figure.value, figure.detail) == (pytest.approx(2), "6.00 ms against 1.00 + 2.00 ms")
 
 
 def test_a_run_writes_json_and_a_chart_and_two_runs_are_shown_together(monkeypatch, capsys, tmp_path):

@@ -11,7 +11,7 @@ import pytest
 
 import tensorrt_lite as rt
 from docs import make_api
-from tests.support import ROOT, run_python
+from tests.support import ROOT, code_of, run_python
 
 PACKAGE = ROOT / "tensorrt_lite"
 SNAPSHOT = Path(__file__).parent / "fixtures" / "api.txt"
@@ -96,15 +96,13 @@ def test_the_links_of_the_manual_lead_somewhere():
             assert section in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles], (page, section)
 
 
-PAGES = [
-    page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))] if "```python" in page.read_text()
-]
+# The page on clusters runs in tests/distributed, which has started one already.
+PAGES = [ROOT / "README.md", *sorted(set((ROOT / "docs").glob("*.md")) - {ROOT / "docs" / "distributed.md"})]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
 def test_the_examples_of_the_manual_run(page, tmp_path):
-    script = tmp_path / "page.py"
-    script.write_text("\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)))
+    (tmp_path / "page.py").write_text(code_of(page))
     result = run_python("import runpy; runpy.run_path('page.py', run_name='__main__')", cwd=tmp_path)
     assert (result.returncode, result.stderr) == (0, "")
 

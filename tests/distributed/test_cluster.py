@@ -16,8 +16,9 @@ import pytest
 import tensorrt_lite as rt
 from tensorrt_lite import distributed, errors
 from tensorrt_lite._compiler.toolchain import cores, thread_count
+from tensorrt_lite._devices.remote import recover
 from tests.distributed.support import HEARTBEAT_SECS, TASKS, another_client, ask_server, eventually, folder_of, host_of
-from tests.support import assert_close, assert_equal
+from tests.support import ROOT, assert_close, assert_equal, code_of
 
 FIRST, SECOND = TASKS
 
@@ -168,7 +169,9 @@ def test_ctrl_c_ends_a_wait(cluster):
     assert cluster.run(abs, -1) == [1, 1]
 
 
-def test_a_report_aborts_collectives_and_barriers_until_the_update(cluster):
+def test_a_report_aborts_collectives_and_barriers_until_the_update(cluster, monkeypatch):
+    from tensorrt_lite.distributed import _membership  # It imports Ray.
+
     both = rt.ParallelDevice(cluster.devices)
     x = both.pack([np.ones(3), np.ones(3)])
     cluster.run(lambda: distributed.coordinator().report_error("bad shard"), tasks=[SECOND])
@@ -181,10 +184,26 @@ def test_a_report_aborts_collectives_and_barriers_until_the_update(cluster):
     cluster.update()
     assert_equal(both.unpack(distributed.all_reduce(x))[0], np.full(3, 2.0))
 
+    def recover_late():
+        cluster.run(lambda: distributed.coordinator().report_error("meanwhile"), tasks=[FIRST])
+        recover()
 
-def test_an_update_keeps_the_survivors_state_and_a_reset_does_not(cluster):
-    kept = rt.arange(3, device=cluster.devices[0]) * 2
-    cluster.update({"worker": 2, "ps": 1})
+    monkeypatch.setattr(_membership, "recover", recover_late)
+    cluster.update()
+    monkeypatch.setattr(_membership, "recover", recover)
+    with pytest.raises(errors.AbortedError, match="meanwhile"):
+        both.unpack(distributed.all_reduce(x))[0].numpy()
+
+
+def test_the_manual_runs_and_its_update_keeps_the_survivors_state_which_a_reset_does_not(cluster, monkeypatch):
+    kept, called = rt.arange(3, device=cluster.devices[0]) * 2, []
+    with monkeypatch.context() as patch:
+        # Starting a Ray and a task is slow, so the page gets this cluster, and leaves it with a third task.
+        patch.setattr(distributed, "connect", lambda: cluster)
+        patch.setattr(cluster, "reset", lambda: called.append("reset"))
+        patch.setattr(cluster, "close", lambda: called.append("close"))
+        exec(code_of(ROOT / "docs" / "distributed.md"), {"__name__": "__main__"})
+    assert called == ["reset", "close"]
     assert cluster.tasks == [*TASKS, "/job:ps/task:0"]
     moved, (pid,) = kept.to_device("/job:ps/task:0/device:cpu:0") + 1, cluster.run(os.getpid, tasks=["/job:ps/task:0"])
     assert_equal(moved, np.array([1, 3, 5]))
@@ -223,12 +242,7 @@ def test_a_dead_or_frozen_task_is_named_in_every_wait_and_can_be_replaced(cluste
     eventually(lambda: not victim.is_running())
 
 
-def test_a_worker_that_holds_pythons_lock_for_long_is_not_taken_for_dead(cluster):
-    assert cluster.run(lambda: ctypes.PyDLL(None).sleep(HEARTBEAT_SECS + 1), tasks=[SECOND]) == [0]
-    assert states(cluster) == ["connected"] * 2
-
-
-def test_the_context_of_another_client_lasts_as_long_as_it_pings(cluster):
+def test_another_clients_context_lasts_as_long_as_it_pings_and_a_busy_worker_is_not_taken_for_dead(cluster):
     script = """
         try:
             distributed.connect(sys.argv[1], jobs=3)
@@ -249,8 +263,9 @@ def test_the_context_of_another_client_lasts_as_long_as_it_pings(cluster):
     with another_client(script, cluster.address) as (client, step):
         assert "is running with {'worker': 2}" in step()
         assert (step(), len(held(cluster))) == ("6.0", 2)
-        time.sleep(3)
-        assert step() == "6.0"
+        # This holds Python's lock for longer than the heartbeat timeout, and than the client's keep_alive_secs.
+        assert cluster.run(lambda: ctypes.PyDLL(None).sleep(HEARTBEAT_SECS + 1), tasks=[SECOND]) == [0]
+        assert (step(), states(cluster)) == ("6.0", ["connected"] * 2)
         client.send_signal(signal.SIGSTOP)
         eventually(lambda: held(cluster) == [0])
         client.send_signal(signal.SIGCONT)
