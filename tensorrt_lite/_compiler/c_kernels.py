@@ -1,8 +1,4 @@
-"""C for a fused kernel.
-
-Its work is cut into chunks for the thread pool: blocks of rows and, where rows need not be seen whole,
-blocks of each row's tiles. The cut depends on the shape alone, so sums repeat on any number of threads.
-"""
+"""C for a fused kernel."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,20 +7,16 @@ from typing import NamedTuple
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.dtypes import DType
+from tensorrt_lite._compiler.c_geometry import TILE, VECTOR, Geometry, long_functions
 from tensorrt_lite._compiler.fusion import Kernel, Member
 from tensorrt_lite._compiler.nest import Nest
 from tensorrt_lite._compiler.scalars import literal, local_type, offset, stored_type, to_memory
 from tensorrt_lite._compiler.work import POSITIONS, Access, Buffer, Fold, Loop
 from tensorrt_lite._compiler.writer import KernelWriter, combine, stored_total
 
-# Elements in one run of a vector loop. A tile of each value being folded stays in the first-level cache.
-TILE = 1024
-LANES = 32
-# Scalar operations that make a chunk worth handing to another thread, and the most chunks.
-CHUNK_COST = 1 << 16
-MAX_CHUNKS = 256
-# Each block of rows has its own column totals, which one thread adds up at the end.
-MAX_COLUMN_BLOCKS = 32
+_CACHE_LINE = 64
+# Unrolling a strip of more work would only take time to compile.
+_MAX_UNROLLED = 24
 
 
 class Launch(NamedTuple):
@@ -43,41 +35,36 @@ def generate(kernel: Kernel) -> Launch:
     return _Writer(Nest(kernel)).launch()
 
 
-def _is_long(loop: Loop) -> bool:
-    return "rt_" in loop.expression
-
-
 def _total_dtype(loop: Loop) -> DType:
     return dtypes.float64 if dtypes.is_float(loop.result.dtype) else loop.result.dtype
+
+
+class _Pass(NamedTuple):
+    number: int
+    members: Sequence[Member]
+    # The operands that vary along a row.
+    loads: list[Access]
 
 
 class _Writer(KernelWriter):
     def __init__(self, nest: Nest) -> None:
         super().__init__(nest)
-        self.last = nest.shape[-1]
-        self.tiles = math.ceil(self.last / TILE)
-        self.segments = nest.row_length // self.last * self.tiles
-        cost = sum(12 if _is_long(member.loop) else 1 for member in nest.members) + len(nest.loads)
-        wanted = max(1, min(nest.rows * nest.row_length * cost // CHUNK_COST, MAX_CHUNKS))
-        self.takes_turns = nest.members[0].loop.may_collide
-        wanted = 1 if self.takes_turns else wanted
-        if any(loop.fold is Fold.LEADING for loop in self.folds):
-            self.segment_blocks = 1 if nest.has_row_values else min(wanted, self.segments)
-            self.row_blocks = max(1, min(wanted // self.segment_blocks, nest.rows // 16, MAX_COLUMN_BLOCKS))
-        else:
-            self.row_blocks = min(wanted, nest.rows)
-            self.segment_blocks = 1 if nest.has_row_values else min(wanted // self.row_blocks, self.segments)
-        self.chunks = self.row_blocks * self.segment_blocks
+        self.geometry = geometry = Geometry(nest)
+        self.last = geometry.last
+        self.carriers = geometry.carriers()
         self.partials = {
-            loop.result: Buffer(self.chunks, _total_dtype(loop))
+            loop.result: Buffer(geometry.chunks, _total_dtype(loop))
             if loop.fold is Fold.ALL
-            else Buffer(self.row_blocks * nest.row_length, dtypes.accumulator(loop.result.dtype))
+            else Buffer(geometry.row_blocks * nest.row_length, dtypes.accumulator(loop.result.dtype))
             for loop in self.folds
             if loop.fold is Fold.ALL
-            or (loop.fold is Fold.LEADING and (self.row_blocks > 1 or dtypes.is_half(loop.result.dtype)))
+            or (loop.fold is Fold.LEADING and (geometry.row_blocks > 1 or dtypes.is_half(loop.result.dtype)))
         }
 
     def launch(self) -> Launch:
+        # The widest vectors slow the clock for a while, which only a long kernel makes up for.
+        if self.geometry.chunks > 1:
+            self.emit("RT_WIDE")
         with self.block("int RT_KERNEL(char *const *args, i64 chunk, char *scratch)"):
             args, scratch_bytes = self.declare_arguments(), self.declare_scratch()
             if self.partials:
@@ -85,11 +72,9 @@ class _Writer(KernelWriter):
                     self.finish()
                     self.emit("return 0;")
             self.emit("int failed = 0;")
-            self.emit("u16 pace = 0, tick = 0;")
             self.body()
-            self.emit('__asm__("" : : "r"(pace));')
             self.emit("return failed;")
-        return Launch(self.text(), args, self.chunks, bool(self.partials), scratch_bytes)
+        return Launch(self.text(), args, self.geometry.chunks, bool(self.partials), scratch_bytes)
 
     def declare_arguments(self) -> list[tuple[Buffer, int]]:
         reads, writes = self.inputs(), list(map(self.output, self.nest.stored))
@@ -100,26 +85,20 @@ class _Writer(KernelWriter):
         return [(buffer, start) for _, buffer, start in reads + writes]
 
     def declare_scratch(self) -> int:
-        arrays = [("carry", buffer, self.nest.row_length) for buffer in self.nest.carried]
-        arrays += [("tile", loop.result, TILE) for loop in self.folds if loop.fold is not Fold.LEADING]
-        used = 0
-        for name, buffer, length in arrays:
-            self.emit(
-                f"{local_type(buffer.dtype)} *restrict {name}{self.numbers[buffer]} = (void *)(scratch + {used});"
-            )
+        self.emit("u16 *restrict pace = (void *)scratch;")
+        used = _CACHE_LINE
+        for buffer in dict.fromkeys(self.carriers.values()):
+            name, nbytes = f"carry{self.numbers[buffer]}", self.nest.row_length * max(buffer.dtype.itemsize, 4)
+            self.emit(f"{local_type(buffer.dtype)} *restrict {name} = (void *)(scratch + {used});")
             # The extra line keeps arrays of a power-of-two size out of each other's cache sets.
-            used += math.ceil(length * max(buffer.dtype.itemsize, 4) / 64) * 64 + 64
+            used += (math.ceil(nbytes / _CACHE_LINE) + 1) * _CACHE_LINE
         return used
 
     def body(self) -> None:
-        nest = self.nest
-        self.emit(
-            f"const i64 row_block = chunk / {self.segment_blocks}, segment_block = chunk % {self.segment_blocks};"
-        )
-        for name, count, blocks in [
-            ("row", nest.rows, self.row_blocks),
-            ("segment", self.segments, self.segment_blocks),
-        ]:
+        nest, geometry = self.nest, self.geometry
+        row_blocks, segment_blocks = geometry.row_blocks, geometry.segment_blocks
+        self.emit(f"const i64 row_block = chunk / {segment_blocks}, segment_block = chunk % {segment_blocks};")
+        for name, count, blocks in [("row", nest.rows, row_blocks), ("segment", geometry.segments, segment_blocks)]:
             self.emit(f"const i64 first_{name} = {name}_block * {count} / {blocks};")
             self.emit(f"const i64 end_{name} = ({name}_block + 1) * {count} / {blocks};")
         for access in nest.loads:
@@ -160,22 +139,28 @@ class _Writer(KernelWriter):
     @contextmanager
     def each_segment(self) -> Iterator[None]:
         """A loop over tiles of the last axis. `line` numbers a row's other axes."""
-        if self.segments == 1:
+        tiles = self.geometry.tiles
+        if self.geometry.segments == 1:
             with self.block(""):
                 self.emit(f"const i64 line = 0, begin = 0, end = {self.last};")
                 yield
             return
         with self.block("for (i64 segment = first_segment; segment < end_segment; segment++)"):
-            self.emit(f"const i64 line = segment / {self.tiles}, begin = segment % {self.tiles} * {TILE};")
-            self.emit(f"const i64 end = rt_minimum(begin + {TILE}, {self.last});")
+            self.emit(f"const i64 line = segment / {tiles}, begin = segment % {tiles} * {TILE};")
+            self.emit(f"const i64 end = begin == {(tiles - 1) * TILE} ? {self.last} : begin + {TILE};")
             yield
 
     def one_pass(self, members: Sequence[Member], number: int) -> None:
-        nest = self.nest
+        nest, strip = self.nest, self.geometry.strip
         read = dict.fromkeys(access for member in members for access in member.operands)
         loads = [x for x in read if x in nest.axes and any(axis.stride for axis in nest.axes[x][nest.split :])]
         wraps = sorted({self.last - nest.axes[x][-1].shift for x in loads if nest.axes[x][-1].shift})
+        folds = [member.loop for member in members if member.loop.fold in (Fold.TRAILING, Fold.ALL)]
         with self.each_segment():
+            for loop in folds:
+                k, dtype = self.numbers[loop.result], loop.result.dtype
+                self.emit(f"{local_type(dtype)} lane{k}[{strip}];")
+                self.each_lane(strip, f"lane{k}[i] = {literal(loop.identity, dtype)};")
             # A rolled operand jumps back once, so the tile is run in pieces that have no jump.
             with self.block("for (i64 from = begin, to; from < end; from = to)" if wraps else ""):
                 self.emit("to = end;" if wraps else "const i64 from = begin, to = end;")
@@ -186,29 +171,68 @@ class _Writer(KernelWriter):
                     jump = f" + (from < {length - shift} ? {shift} : {shift - length}) * (i64){stride}" if shift else ""
                     start = f"{offset('row', others[: nest.split])} + {offset('line', others[nest.split :])}{jump}"
                     self.emit(f"const i64 at{self.load_numbers[access]} = {start};")
-                if not self.takes_turns:
-                    self.emit("RT_VECTOR_LOOP")
-                with self.block("for (i64 j = from; j < to; j++)"):
-                    if self.last >= 2 * LANES and sum(_is_long(member.loop) for member in members) > 1:
-                        self.emit("RT_TWO_VECTORS")
-                    for access in loads:
-                        self.declare_load(access, f"at{self.load_numbers[access]} + j * {nest.axes[access][-1].stride}")
-                    for buffer in dict.fromkeys(buffer for buffer, _ in read):
-                        if buffer in nest.carried and nest.pass_of[buffer] < number:
-                            k = self.numbers[buffer]
-                            self.emit(f"const {local_type(buffer.dtype)} v{k} = carry{k}[line * {self.last} + j];")
-                    for member in members:
-                        self.compute(member, f"row * {nest.row_length} + line * {self.last} + j")
-            for member in members:
-                if member.loop.fold in (Fold.TRAILING, Fold.ALL):
-                    self.fold_tile(member.loop)
+                self.piece(_Pass(number, members, loads), is_whole_tile=not wraps)
+            for loop in folds:
+                self.fold_lanes(loop)
+
+    def piece(self, work: _Pass, *, is_whole_tile: bool) -> None:
+        """In place of a scalar remainder, a last strip reaches back over elements that are done."""
+        strip, rest = self.geometry.strip, self.last % self.geometry.strip
+        may_overlap = self.last > VECTOR and not self.geometry.takes_turns
+        self.emit("i64 s = from;")
+        if may_overlap and not is_whole_tile and not any(member.loop.fold for member in work.members):
+            # The second strip reaches back too, to where vectors are aligned.
+            with self.block(f"while (s < to && to - from >= {VECTOR})"):
+                self.emit(f"const i64 first = rt_minimum(rt_maximum(s & -{VECTOR}, from), to - {VECTOR});")
+                self.emit("const int done = s - first;")
+                self.strip(work, "first", VECTOR, "done")
+                self.emit(f"s = first + {VECTOR};")
+        elif self.last >= strip:
+            with self.block(f"for (; s + {strip} <= to; s += {strip})"):
+                self.prefetch(work.number)
+                self.strip(work, "s", strip)
+        if not is_whole_tile:
+            self.strip(work, "s", "to - s")
+        elif rest:
+            done = -rest % VECTOR if may_overlap else 0
+            with self.block("if (s < to)"):
+                self.strip(work, f"to - {rest + done}", rest + done, done)
+
+    def strip(self, work: _Pass, first: str, count: int | str, done: int | str = 0) -> None:
+        """A loop over `count` elements. The results of the first `done` are left as they are."""
+        nest, is_paced = self.nest, count == 2 * VECTOR and long_functions(work.members) > 1
+        if not self.geometry.takes_turns:
+            self.emit("RT_VECTOR_LOOP")
+        if count == 2 * VECTOR and not is_paced and len(work.members) < _MAX_UNROLLED:
+            self.emit("RT_LANE_LOOP")
+        with self.block(f"for (int i = 0; i < {count}; i++)"):
+            self.emit(f"const i64 j = {first} + i;")
+            if is_paced:
+                self.emit("RT_TWO_VECTORS")
+            for access in work.loads:
+                self.declare_load(access, f"at{self.load_numbers[access]} + j * {nest.axes[access][-1].stride}")
+            for buffer in dict.fromkeys(buffer for member in work.members for buffer, _ in member.operands):
+                if buffer in nest.carried and nest.pass_of[buffer] < work.number:
+                    self.emit(f"const {local_type(buffer.dtype)} v{self.numbers[buffer]} = {self.carry(buffer)};")
+            for member in work.members:
+                self.compute(member, f"row * {nest.row_length} + line * {self.last} + j", done)
+
+    def prefetch(self, number: int) -> None:
+        geometry = self.geometry
+        for stream in geometry.prefetched(number):
+            name, buffer, _ = self.input(stream) if isinstance(stream, Access) else self.output(stream)
+            for lead in range(geometry.lead, geometry.lead + geometry.strip, _CACHE_LINE // buffer.dtype.itemsize):
+                position = f"row * {self.nest.row_length} + line * {self.last} + s + {lead}"
+                self.emit(f"__builtin_prefetch({name} + {position}, 0, 2);")
 
     def declare_load(self, access: Access, position: str) -> None:
-        start = access.layout.offset
+        is_position = access.buffer is POSITIONS
         self.define_load(
-            access,
-            f"{start} + {position}" if access.buffer is POSITIONS else f"in{self.load_numbers[access]}[{position}]",
+            access, f"{access.layout.offset} + {position}" if is_position else f"{self.input(access)[0]}[{position}]"
         )
+
+    def carry(self, buffer: Buffer) -> str:
+        return f"carry{self.numbers[self.carriers[buffer]]}[line * {self.last} + j]"
 
     def column(self, loop: Loop) -> str:
         k, place = self.numbers[loop.result], f"line * {self.last} + j"
@@ -218,46 +242,39 @@ class _Writer(KernelWriter):
             else f"out{k}[{place}]"
         )
 
-    def compute(self, member: Member, position: str) -> None:
-        loop = member.loop
-        operands = self.operands(member)
+    def compute(self, member: Member, position: str, done: int | str = 0) -> None:
+        loop, operands = member.loop, self.operands(member)
         if loop.check:
-            self.emit(f"failed |= {loop.check.condition.format(*operands)};")
+            self.emit(f"failed |= {f'(i >= {done}) & ' if done else ''}({loop.check.condition.format(*operands)});")
         if loop.fold is None:
-            self.define(loop.result, self.value(member), self.place(member) or position)
-        elif loop.fold is Fold.LEADING:
-            self.emit(combine(loop, self.column(loop), operands[0]))
+            self.define(loop.result, self.value(member), self.place(member) or position, done)
         else:
-            self.emit(f"tile{self.numbers[loop.result]}[j - begin] = {operands[0]};")
+            total = self.column(loop) if loop.fold is Fold.LEADING else f"lane{self.numbers[loop.result]}[i]"
+            self.assign(total, loop.expression.format(total, operands[0]), done)
 
-    def define(self, result: Buffer, value: str, position: str) -> None:
+    def assign(self, target: str, value: str, done: int | str) -> None:
+        self.emit(f"{target} = i < {done} ? {target} : ({value});" if done else f"{target} = {value};")
+
+    def define(self, result: Buffer, value: str, position: str, done: int | str = 0) -> None:
         k = self.numbers[result]
         self.define_result(result, value)
+        # Unless an operand is being overwritten, an element comes out the same the second time.
+        done = done if self.nest.reused or self.nest.makers[result].loop.place else 0
         if result in self.nest.stored:
-            self.emit(f"out{k}[{position}] = {to_memory(f'v{k}', result.dtype)};")
+            self.assign(f"out{k}[{position}]", to_memory(f"v{k}", result.dtype), done)
         if result in self.nest.carried:
-            self.emit(f"carry{k}[line * {self.last} + j] = v{k};")
+            self.assign(self.carry(result), f"v{k}", done)
 
-    def fold_tile(self, loop: Loop) -> None:
+    def each_lane(self, count: int, statement: str) -> None:
+        self.emit(f"RT_LANE_LOOP for (int i = 0; i < {count}; i++) {statement}")
+
+    def fold_lanes(self, loop: Loop) -> None:
         """Independent lanes vectorise with no leave to reorder, and keep float sums short."""
-        k, dtype = self.numbers[loop.result], loop.result.dtype
-        lanes = LANES if self.last >= 2 * LANES else 8
-
-        def each_lane(count: int, total: str, operand: str) -> None:
-            self.emit(f"RT_LANE_LOOP for (int i = 0; i < {count}; i++) {combine(loop, total, operand)}")
-
-        with self.block(""):
-            self.emit("i64 j = 0;")
-            if self.last >= 2 * lanes:
-                self.emit(f"{local_type(dtype)} lane[{lanes}];")
-                self.emit(f"for (int i = 0; i < {lanes}; i++) lane[i] = {literal(loop.identity, dtype)};")
-                with self.block(f"for (; j + {lanes} <= end - begin; j += {lanes})"):
-                    each_lane(lanes, "lane[i]", f"tile{k}[j + i]")
-                while lanes > 4:
-                    lanes //= 2
-                    each_lane(lanes, "lane[i]", f"lane[i + {lanes}]")
-                each_lane(lanes, f"total{k}", "lane[i]")
-            self.emit(f"for (; j < end - begin; j++) {combine(loop, f'total{k}', f'tile{k}[j]')}")
+        k, lanes = self.numbers[loop.result], min(self.geometry.strip, self.last)
+        while self.last >= VECTOR and lanes > 1:
+            lanes //= 2
+            self.each_lane(lanes, combine(loop, f"lane{k}[i]", f"lane{k}[i + {lanes}]"))
+        self.emit(f"for (int i = 0; i < {lanes}; i++) {combine(loop, f'total{k}', f'lane{k}[i]')}")
 
     def finish(self) -> None:
         for loop in self.folds:

@@ -3,7 +3,7 @@
 import math
 
 from tensorrt_lite._base import dtypes
-from tensorrt_lite._compiler import c_kernels, c_products
+from tensorrt_lite._compiler import c_geometry, c_products
 from tensorrt_lite._compiler.c_kernels import Launch
 from tensorrt_lite._compiler.c_products import macros, table
 from tensorrt_lite._compiler.graph import Node
@@ -95,7 +95,7 @@ def _pooling(work: Handwritten) -> Launch:
     (x, *values), (result,), params = work.operands, work.results, work.node.params
     planes = math.prod(x.layout.shape[:-2])
     cost = planes * math.prod(params["lengths"]) * math.prod(params["taps"])
-    chunks = max(1, min(cost // c_kernels.CHUNK_COST, planes, c_kernels.MAX_CHUNKS))
+    chunks = max(1, min(cost // c_geometry.CHUNK_COST, planes, c_geometry.MAX_CHUNKS))
     geometry = [x.layout.shape[-2:], *(params[name] for name in ("lengths", "taps", "stride", "dilation", "padding"))]
     numbers = [planes, chunks, (MAX_POOL, MAX_PICK, MAX_UNPOOL).index(work.node.op)]
     numbers += [pair[axis] for axis in (0, 1) for pair in geometry]

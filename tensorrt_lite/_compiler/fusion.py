@@ -58,6 +58,8 @@ class Kernel:
     members: list[Member] = field(default_factory=list)
     # The members' results that go to memory.
     results: list[Buffer] = field(default_factory=list)
+    # Operands that are not needed again, and the results that overwrite them.
+    reused: dict[Access, Buffer] = field(default_factory=dict)
 
     @property
     def operands(self) -> list[Access]:

@@ -13,7 +13,7 @@ from tensorrt_lite._base.shapes import Shape
 from tensorrt_lite._compiler import parts
 from tensorrt_lite._compiler.graph import Graph, Node, Symbol
 from tensorrt_lite._compiler.in_place import write_in_place
-from tensorrt_lite._compiler.scalars import expand, is_generated
+from tensorrt_lite._compiler.scalars import expand, is_generated, narrowing
 from tensorrt_lite._compiler.work import (
     POSITIONS,
     Access,
@@ -30,6 +30,7 @@ from tensorrt_lite._ops.convolution import CONVOLVE
 from tensorrt_lite._ops.creation import IOTA
 from tensorrt_lite._ops.families import Elementwise, Reduction, for_kind
 from tensorrt_lite._ops.gathering import ADD_AT, GATHER, SCATTER
+from tensorrt_lite._ops.logic import CAST
 from tensorrt_lite._ops.products import MATMUL
 from tensorrt_lite._ops.shaping import ADD_TO_WINDOW, CONCAT, EMBED, PERMUTE, UPDATE, window_along
 from tensorrt_lite._ops.views import COMPACT
@@ -202,7 +203,7 @@ class _Lowering:
     def elementwise(self, node: Node, op: Elementwise, operands: list[Access]) -> Access | None:
         *casts, dtype = op.loop(tuple(symbol.dtype for symbol in node.inputs), node.params)
         common = casts[-1]
-        expression = for_kind(op.scalar, common)
+        expression = (op is CAST and narrowing(common, dtype)) or for_kind(op.scalar, common)
         # NumPy compares signed with unsigned 64-bit integers exactly, which C does not.
         is_mixed = op.ufunc is not None and len(set(casts)) > 1
         if expression is None or is_mixed or not all(map(is_generated, casts)):

@@ -13,6 +13,7 @@ from tensorrt_lite._compiler import c_kernels, c_products, c_windows, memory, to
 from tensorrt_lite._compiler.c_kernels import Launch
 from tensorrt_lite._compiler.fusion import Kernel, Step, fuse
 from tensorrt_lite._compiler.graph import Graph
+from tensorrt_lite._compiler.in_place import reuse_operands
 from tensorrt_lite._compiler.lowering import lower
 from tensorrt_lite._compiler.plan import Plan
 from tensorrt_lite._compiler.replay import run_node
@@ -24,8 +25,9 @@ _RUNNER = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
 _IS_PLAIN = operator.attrgetter("flags.carray")
 
 
-def _lower(graph: Graph) -> Lowered:
-    return lower(graph, c_products.MULTIPLIER, c_windows.has_kernel)
+def _schedule(graph: Graph) -> tuple[Lowered, list[Step]]:
+    lowered = lower(graph, c_products.MULTIPLIER, c_windows.has_kernel)
+    return lowered, reuse_operands(fuse(lowered), lowered)
 
 
 def _launch(step: Step) -> Launch | Fallback:
@@ -37,7 +39,7 @@ def _launch(step: Step) -> Launch | Fallback:
 
 
 def c_sources(graph: Graph) -> list[str]:
-    launches = [x for x in map(_launch, fuse(_lower(graph))) if isinstance(x, Launch)]
+    launches = [x for x in map(_launch, _schedule(graph)[1]) if isinstance(x, Launch)]
     return [f"{toolchain.prelude()}\n#define RT_KERNEL rt_kernel\n{launch.source}" for launch in launches]
 
 
@@ -67,8 +69,8 @@ class Native:
     """Calling it gives the outputs, or None if a kernel met a bad value."""
 
     def __init__(self, graph: Graph) -> None:
-        lowered = _lower(graph)
-        launches = {step: _launch(step) for step in fuse(lowered)}
+        lowered, steps = _schedule(graph)
+        launches = {step: _launch(step) for step in steps}
         generated = {step: launch for step, launch in launches.items() if isinstance(launch, Launch)}
         scratch_bytes = max((launch.scratch_bytes for launch in generated.values()), default=0)
         self._plan = Plan(lowered, list(launches.values()), {}, scratch_bytes)

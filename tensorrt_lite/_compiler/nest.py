@@ -20,6 +20,7 @@ class Nest:
     def __init__(self, kernel: Kernel) -> None:
         self.members = kernel.members
         self.loads = kernel.operands
+        self.reused = kernel.reused
         self.makers = {member.loop.result: member for member in kernel.members}
         self.stored = [member.loop.result for member in kernel.members if member.loop.result in kernel.results]
         self.has_row_values = any(member.is_row_value for member in kernel.members)
@@ -66,9 +67,11 @@ class Nest:
         count = 1 + max(self.pass_of[member.loop.result] for member in in_passes)
         self.passes: list[list[Member]] = [[] for _ in range(count)]
         self.before: list[list[Member]] = [[] for _ in range(count + 1)]
+        self.last_read: dict[Buffer, int] = {}
         for member in self.members:
             number = self.pass_of[member.loop.result]
             (self.before if member.is_row_value and not member.loop.fold else self.passes)[number].append(member)
             for buffer, _ in member.operands:
+                self.last_read[buffer] = max(self.last_read.get(buffer, 0), number)
                 if buffer in self.makers and not self.makers[buffer].is_row_value and self.pass_of[buffer] < number:
                     self.carried[buffer] = None

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._compiler import disk_cache
 from tensorrt_lite._runtime import timeline
+from tensorrt_lite._runtime.forking import no_fork
 from tensorrt_lite.errors import ConfigError
 
 THREADS_VARIABLE = "TENSORRT_LITE_THREADS"
@@ -140,6 +141,7 @@ def _open(path: str, keys: Sequence[str]) -> None:
 def _build_all(builds: list[tuple[list[str], dict[str, str]]]) -> None:
     import subprocess
     import tempfile
+    from subprocess import DEVNULL, PIPE, STDOUT
 
     # The cache comes first, since many systems forbid running code from the temporary folder.
     home = disk_cache.folder()
@@ -154,11 +156,9 @@ def _build_all(builds: list[tuple[list[str], dict[str, str]]]) -> None:
                         f"#undef RT_KERNEL\n#define RT_KERNEL rt_{key}\n{text}" for key, text in batch.items()
                     )
                 arguments = [*command, f"{path}.c", "-o", f"{path}.so", "-lm"]
-                running.append(
-                    subprocess.Popen(
-                        arguments, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-                    )
-                )
+                # A child that was forked meanwhile would hold the pipes open.
+                with no_fork:
+                    running.append(subprocess.Popen(arguments, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT))
             for path, (command, batch), process in zip(paths, builds, running, strict=True):
                 log = process.communicate(timeout=BUILD_SECONDS)[0].decode(errors="replace")
                 if process.returncode:

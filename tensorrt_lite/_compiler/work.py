@@ -27,7 +27,7 @@ class Buffer:
 
     @property
     def home(self) -> "Buffer":
-        return self.host or self
+        return self.host.home if self.host else self
 
     @property
     def nbytes(self) -> int:

@@ -63,12 +63,17 @@ class KernelWriter(Writer):
     def place(self, member: Member) -> str | None:
         return member.loop.place and member.loop.place.format(*self.operands(member))
 
+    def input(self, access: Access) -> tuple[str, Buffer, int]:
+        """The name of an operand's array, its buffer and its first element."""
+        if result := self.nest.reused.get(access):
+            return self.output(result)
+        return f"in{self.load_numbers[access]}", access.buffer, access.layout.offset
+
     def inputs(self) -> list[tuple[str, Buffer, int]]:
-        """The name, buffer and first element of each array that is only read."""
-        loads = [(f"in{k}", x.buffer, x.layout.offset) for x, k in self.load_numbers.items()]
+        """The arrays that are only read."""
+        loads = [self.input(x) for x in self.nest.loads if x.buffer is not POSITIONS and x not in self.nest.reused]
         loops = [member.loop for member in self.nest.members]
-        tables = [(f"table{k}", x.table, x.start) for k, x in enumerate(loops) if x.table and not x.place]
-        return [load for load in loads if load[1] is not POSITIONS] + tables
+        return loads + [(f"table{k}", x.table, x.start) for k, x in enumerate(loops) if x.table and not x.place]
 
     def output(self, result: Buffer) -> tuple[str, Buffer, int]:
         loop = self.nest.makers[result].loop

@@ -142,6 +142,17 @@ def test_a_chain_of_buffers_needs_room_for_two():
     assert memory.plan_offsets([buffers[i : i + 2] for i in range(49)], 0)[1] == 2 * 4096
 
 
+def test_a_kernel_overwrites_an_operand_only_if_nothing_else_reads_it():
+    def f(x):
+        first, second = x @ x, x.T @ x
+        return (first + 1) @ (second + second.T), x + 1
+
+    x = rt.reshape(rt.arange(1600.0), (40, 40)) % 5
+    assert sum(len(getattr(step, "reused", ())) for step in steps(f, x)) == 1
+    for result, expected in zip(rt.function(f)(x), f(x), strict=True):
+        assert_equal(result, expected)
+
+
 def test_a_large_result_is_reused_only_once_every_view_of_it_is_gone():
     add, x = rt.function(lambda x, n: x + n), rt.zeros(50_001)
     view = add(x, 1.0)[5:].numpy(copy=False)

@@ -95,6 +95,20 @@ def test_every_reduction_over_every_set_of_axes(shape, dtype):
                 assert_equal(result, getattr(np, name)(array, axis=axes))
 
 
+@pytest.mark.parametrize("length", [17, 75, 1151, 2200])
+def test_a_strip_that_reaches_back_changes_and_counts_nothing_twice(length):
+    def program(xp, x):
+        previous, u = x * 2, x + 1
+        for shift in (1, -20, 1):
+            previous, u = u, xp.roll(u, shift, axis=1) - previous
+        centred = u - xp.max(u, axis=1, keepdims=True)
+        return centred, xp.sum(centred, axis=0), xp.sum(xp.roll(previous, 3, axis=1) * x)
+
+    x = np.random.default_rng(0).integers(-2, 3, (67, length)).astype(np.float32)
+    for result, expected in zip(rt.function(lambda x: program(rt, x))(x), program(np, x), strict=True):
+        assert_equal(result, expected)
+
+
 @pytest.mark.parametrize("place", [0, 31, 1024, 4999])
 def test_one_nan_decides_a_maximum(place):
     array = np.zeros((2, 5000), np.float32)

@@ -13,8 +13,13 @@
 #define RT_VECTOR_LOOP _Pragma("GCC ivdep")
 #define RT_LANE_LOOP _Pragma("GCC unroll 4")
 /* A long chain of dependent operations runs faster beside a second one. GCC takes as many elements a turn as
- * fill a vector of the loop's narrowest type, so this gives it a 16-bit sum that it cannot drop. */
-#define RT_TWO_VECTORS pace ^= tick++;
+ * fill a vector of the loop's narrowest type, so this gives it a 16-bit store that it cannot drop. */
+#define RT_TWO_VECTORS pace[i] = i;
+#endif
+#if defined(__AVX512F__) && __GNUC__ >= 8 && !defined(__clang__)
+#define RT_WIDE __attribute__((target("prefer-vector-width=512")))
+#else
+#define RT_WIDE
 #endif
 #if defined(__FMA__) || defined(__aarch64__)
 #define RT_FMA __builtin_fmaf
