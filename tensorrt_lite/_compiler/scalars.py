@@ -39,8 +39,11 @@ def convert(text: str, dtype: DType) -> str:
 
 
 def narrowing(source: DType, target: DType) -> str | None:
-    """The scalar expression of a cast to a half from a dtype with more digits than float32, which `convert` would
-    round twice. None for other casts."""
+    """The scalar expression of a cast that `convert` alone would get wrong, or else None."""
+    if dtypes.is_float(source) and target.kind in "iu":
+        # GCC 12 makes `trunc` of a cast to an integer and back, which would give -0.0 for -0.5.
+        return "trunc{f}({x}) + 0"
+    # On its way to a half, a number with more digits than float32 has would be rounded twice.
     if not dtypes.is_half(target) or source.itemsize < 4 or source == dtypes.float32:
         return None
     return f"rt_narrow_{local_type(source) if source.itemsize == 8 else 'f64'}({{x}})"
