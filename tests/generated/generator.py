@@ -1,14 +1,14 @@
 """Draws a program step by step. The oracle runs each at once, and one that it cannot judge is drawn again."""
 
 import textwrap
-from random import Random
 
 import numpy as np
 
-from tests.generated import drawing, oracle
+from tests.generated import drawing
 from tests.generated.bounds import is_float
 from tests.generated.elementwise import OPERATORS, RULES
-from tests.generated.program import CONSTANTS, NAME, Program, argument, defined_by
+from tests.generated.operands import Operands
+from tests.generated.program import NAME, Program, defined_by
 from tests.generated.tape import Unfit
 
 MAX_SIZE = 150_000
@@ -16,7 +16,9 @@ _MODULES = {"relu": "nn.", "erf": "special.", "expit": "special."}
 _UNARY = [name for name, rule in RULES.items() if rule.arity == 1] + ["exp", "tanh", "relu", "sqrt", "log", "abs"] * 2
 _BINARY = [name for name, rule in RULES.items() if rule.arity == 2] + ["add", "multiply", "subtract", "divide"] * 5
 _PLAIN = {"unary": 16, "binary": 28, "select": 5, "cast": 5, "reduce": 11, "along": 4, "product": 4}
-_PLAIN |= {"rearrange": 9, "index": 7, "write": 5, "join": 4}
+_PLAIN |= {"rearrange": 9, "index": 7, "write": 5, "join": 4, "layer": 3}
+# Some programs are one long kernel, in which the C compiler gets to rewrite many pairs of ops.
+_CHAINED = {"unary": 8, "binary": 10, "select": 2, "cast": 5}
 _NESTING = {"gradient": 14, "cond": 0.8, "while_loop": 0.5, "scan": 0.8, "vmap": 0.8}
 
 
@@ -25,25 +27,20 @@ def generate(seed):
         return _Generator(seed).program()
 
 
-class _Generator:
-    def __init__(self, seed):
-        self.seed, self.random = seed, Random(seed)
-        self.values, self.inputs, self.count = {"xp": oracle, **CONSTANTS}, {}, 0
-        # The names that a step may read, and the kinds of step that it lies within.
-        self.visible, self.within = [], []
-
+class _Generator(Operands):
     def program(self):
-        self.dtype = self.random.choice(drawing.DTYPES)
-        self.visible.append(self.input(drawing.shape(self.random), self.dtype))
-        steps = self.steps(self.random.randint(3, 8))
+        self.is_chain = self.chance(0.15)
+        shape = (self.random.choice([70, 131]),) if self.is_chain else drawing.shape(self.random)
+        self.visible.append(self.input(shape, self.dtype))
+        steps = self.steps(self.random.randint(3, 8) + 10 * self.is_chain)
         made = [name for step in steps for name in defined_by(step)]
         unread = [name for name in made if sum(name in NAME.findall(step) for step in steps) == 1]
-        outputs = dict.fromkeys([*unread[-3:], *self.random.sample(made, self.chance(0.3))])
+        outputs = dict.fromkeys([*unread[-3 - 5 * self.is_chain :], *self.random.sample(made, self.chance(0.3))])
         return Program(self.seed, self.inputs, tuple(steps), ()).giving(list(outputs))
 
     def steps(self, count):
         weights = _PLAIN | {kind: n for kind, n in _NESTING.items() if kind not in self.within and len(self.within) < 2}
-        steps = []
+        weights, steps = _CHAINED if self.is_chain else weights, []
         while len(steps) < count:
             (kind,) = self.random.choices(list(weights), list(weights.values()))
             name = self.visible[-1] if self.chance(0.7) else self.random.choice(self.visible)
@@ -67,69 +64,6 @@ class _Generator:
         # Later steps learn little from a result that is empty, mostly NaN, or one number throughout.
         is_dull = not x.size or np.isnan(x.value).mean() > 0.5 or (x.size > 3 and (x.value == x.value.flat[0]).all())
         return not is_dull or self.chance(0.3)
-
-    def chance(self, probability):
-        return self.random.random() < probability
-
-    def name(self, letter):
-        self.count += 1
-        return f"{letter}{self.count}"
-
-    def given(self, given):
-        self.inputs[name := self.name("a")] = given
-        self.values[name] = argument(oracle, given)
-        return name
-
-    def input(self, shape, dtype):
-        stored, view = drawing.view(self.random, shape)
-        is_tame = "gradient" in self.within and self.chance(0.8)
-        return self.given((drawing.numbers(self.random, stored, drawing.dtype_named(str(dtype)), is_tame), view))
-
-    def partner(self, shape, dtype, may_grow=True):
-        """A tensor that broadcasts with `shape`, or without `may_grow` to it."""
-
-        def fits(other):
-            pairs = zip(reversed(other), reversed(shape), strict=False)
-            return all(a in (b, 1) or (may_grow and b == 1) for a, b in pairs) and (
-                may_grow or len(other) <= len(shape)
-            )
-
-        if (known := [name for name in self.visible if fits(self.values[name].shape)]) and self.chance(0.5):
-            return self.random.choice(known)
-        if self.chance(0.5):
-            shape = tuple(1 if self.chance(0.3) else n for n in shape[self.random.randint(0, len(shape)) // 2 :])
-        if may_grow and self.chance(0.1) and np.prod(shape) < 1000:
-            shape = (self.random.randint(2, 5), *shape)
-        return self.input(shape, dtype if self.chance(0.7) else self.random.choice([self.dtype, *drawing.DTYPES]))
-
-    def operand(self, shape, dtype, may_grow=True):
-        if self.chance(0.7):
-            return self.partner(shape, dtype, may_grow)
-        number = self.random.choice(drawing.LITERALS)
-        # With 0.5, a power that is traced differs as documented.
-        is_argument = type(number) is float and number != 0.5 and self.chance(0.4)
-        return self.given(number) if is_argument else f"({number!r})" if repr(number)[0] == "-" else repr(number)
-
-    def axis(self, x):
-        return self.random.choice([-1, self.random.randrange(x.ndim)])
-
-    def positions(self, shape, length):
-        """Indices that repeat and count from either end. Some are computed, so that they fuse."""
-        if not length:
-            raise Unfit("there is nothing to pick")
-        if self.chance(0.25):
-            return f"{self.input(shape, self.random.choice(['int32', 'int64', 'uint32']))} % {length}"
-        array = np.random.default_rng(self.random.getrandbits(64)).integers(-length, length, shape)
-        return self.given((array.astype(self.random.choice(["int64", "int32"])), "x"))
-
-    def key(self, x, gathers):
-        parts = [drawing.subscript(self.random, n) if self.chance(0.3 if gathers else 0.7) else ":" for n in x.shape]
-        shape = tuple(self.random.choices([1, 2, 3, 5, 40], k=self.random.choice([0, 1, 1, 1, 2])))
-        for axis in self.random.sample(range(x.ndim), self.random.choice([1, 1, 2]) if gathers else 0):
-            parts[axis] = self.positions(tuple(1 if self.chance(0.2) else n for n in shape), x.shape[axis])
-        if self.chance(0.15):
-            parts.insert(self.random.randint(0, x.ndim), "None")
-        return ", ".join(parts) or "..."
 
     # Each of these gives the text of a step that reads `x`, which is called `name`.
 
@@ -188,6 +122,23 @@ class _Generator:
             raise Unfit("it has no bounds for complex numbers")
         rest = {"nn.layer_norm": ", None, None", "nn.gelu": ""}.get(op, f", axis={self.axis(x)}")
         return f"xp.{op}({name}{rest})"
+
+    def layer(self, name, x):
+        if not is_float(x.dtype) or not 0 < x.size < 3000 or not x.ndim:
+            raise Unfit("layers take floats, and these would take too long")
+        kind, length = self.random.random(), x.shape[-1]
+        if kind < 0.2:
+            return f"xp.nn.layer_norm({name}, {self.input((length,), x.dtype)}, {self.input((length,), x.dtype)})"
+        if kind < 0.4:
+            return f"xp.nn.cross_entropy({name}, {self.positions(x.shape[:-1], length)} % {length})"
+        if kind < 0.7 and x.ndim > 1:
+            keys = (*x.shape[:-2], self.random.choice([1, 5, 33, min(x.shape[-2], 70)]))
+            k, v = (self.input((*keys, dim), x.dtype) for dim in (length, self.random.choice([3, 16])))
+            return f"xp.nn.attention({name}, {k}, {v}, causal={self.chance(0.5)})"
+        shape = (1, 1, 1, *x.shape)[-4:]
+        weight = self.input((self.random.choice([1, 3, 17]), shape[1], *self.random.choices([1, 2, 3], k=2)), x.dtype)
+        options = f"stride={self.random.randint(1, 2)}, padding={self.random.randint(0, 1)}"
+        return f"xp.nn.conv2d(xp.reshape({name}, {shape}), {weight}, {options})"
 
     def product(self, name, x):
         other, is_left = self.random.choice([1, 2, 3, 5, 13, 33, 50]), self.chance(0.6)

@@ -8,119 +8,17 @@ import types
 import numpy as np
 
 from tests.generated import bounds, tape
+from tests.generated.arrays import ELEMENTWISE, RULE_ULPS, Array, asarray, astype, call, lifted, moved, plain, promoted
 from tests.generated.bounds import SIGN, Bounded, accumulator, is_float, is_inexact, unknown_where
-from tests.generated.elementwise import ON_COMPLEX, OPERATORS, RULES
 from tests.generated.tape import Node, Unfit
-
-# A gradient's rule may take this many more roundings than the slope here does.
-RULE_ULPS = 4
-_ROUNDED_ONCE = ("add", "subtract", "multiply", "negative", "positive", "maximum", "minimum", "abs", "relu")
-
-
-class Array(Bounded):
-    def __init__(self, source, *pulls):
-        vars(self).update(vars(source))
-        self.node = tape.node_of(self, pulls)
-
-    def __getitem__(self, key):
-        key = _plain(key)
-        return _moved(lambda x: x[key], self)
-
-    def __setitem__(self, key, new):
-        def written(x, new):
-            result = x.copy()
-            result[key] = new
-            return result
-
-        key = _plain(key)
-        vars(self).update(vars(_moved(written, self, astype(_lifted(new, self.dtype), self.dtype))))
-
-    def __neg__(self):
-        return call("negative", self)
-
-    def __matmul__(self, other):
-        return matmul(self, other)
-
-
-def _lifted(x, dtype):
-    return x if isinstance(x, Array) else Array(Bounded(np.array(x, dtype)))
-
-
-def _promoted(*operands):
-    dtype = np.result_type(*[x.dtype if isinstance(x, Array) else x for x in operands])
-    return [astype(_lifted(x, dtype), dtype) for x in operands]
-
-
-def _plain(x):
-    """The numbers of an index or a predicate."""
-    if isinstance(x, tuple):
-        return tuple(map(_plain, x))
-    if isinstance(x, Array) and not x.is_exact:
-        raise Unfit("an index or a predicate is in doubt")
-    return x.value if isinstance(x, Array) else x
-
-
-def asarray(x, copy=None):
-    return _moved(np.copy, x) if isinstance(x, Array) else Array(Bounded(x))
-
-
-def astype(x, dtype):
-    dtype = np.dtype(dtype)
-    if x.dtype.kind == "c" and dtype.kind not in "cb":
-        raise TypeError("that would drop the imaginary part")
-    return x if x.dtype == dtype else Array(bounds.cast(x, dtype), (x, lambda g: g))
-
-
-def call(name, *operands):
-    function, _, slopes, ulps, extra = RULES[name]
-    if any(np.iscomplexobj(getattr(x, "value", x)) for x in operands):
-        if name not in ON_COMPLEX or any(getattr(x, "node", None) for x in operands):
-            raise Unfit(f"complex {name} has no bounds here")
-        ulps = ON_COMPLEX[name]
-        extra = (lambda *parts: sum(map(_far_from_one, parts))) if ulps else extra
-    out = bounds.pointwise(function, operands, ulps, extra)
-
-    def pull(slope, g):
-        parts = [astype(Array(_lifted(x, out.dtype)), out.dtype) for x in (*operands, Array(out))]
-        names = dict(zip("xy", parts[:-1], strict=False), out=parts[-1])
-        factor = astype(_lifted(eval(slope, _FUNCTIONS, names), out.dtype), out.dtype)
-        return tape.chained(g, factor, parts, 0 if name in _ROUNDED_ONCE else RULE_ULPS)
-
-    return Array(out, *[(x, functools.partial(pull, slope)) for x, slope in zip(operands, slopes, strict=False)])
-
-
-def _far_from_one(x):
-    """Complex arithmetic has no agreed overflow, and its formulas disagree about infinities."""
-    return unknown_where(~(bounds.size(getattr(x, "value", x)) < 1e15))
-
-
-_FUNCTIONS = {name: functools.partial(call, name) for name in RULES}
-for _name, (_, _method) in OPERATORS.items():
-    setattr(Array, f"__{_method}__", lambda x, y, name=_name: call(name, x, y))
-    setattr(Array, f"__r{_method}__", lambda x, y, name=_name: call(name, y, x))
-
-
-def _moved(f, *operands):
-    """The gradient of any copying comes of following numbered elements through it."""
-
-    def pull(place, g):
-        x = operands[place]
-        numbers = [
-            np.arange(1, x.size + 1).reshape(x.shape) if i == place else 0 * np.ones(y.shape, int)
-            for i, y in enumerate(operands)
-        ]
-        sources = np.ravel(f(*numbers))
-        return bounds.summed(lambda g: np.bincount(sources, g.ravel(), x.size + 1)[1:].reshape(x.shape) + 0.0, [g])
-
-    return Array(bounds.moved(f, *operands), *[(x, functools.partial(pull, i)) for i, x in enumerate(operands)])
 
 
 def _mover(name):
-    return lambda x, *args, **kwargs: _moved(lambda x: getattr(np, name)(x, *map(_plain, args), **kwargs), x)
+    return lambda x, *args, **kwargs: moved(lambda x: getattr(np, name)(x, *map(plain, args), **kwargs), x)
 
 
 _MOVERS = "reshape permute_dims broadcast_to expand_dims flip roll tile repeat tril triu take take_along_axis"
-_FUNCTIONS |= {name: _mover(name) for name in _MOVERS.split()}
+_FUNCTIONS = ELEMENTWISE | {name: _mover(name) for name in _MOVERS.split()} | {"asarray": asarray}
 
 
 def __getattr__(name):
@@ -130,27 +28,27 @@ def __getattr__(name):
 
 
 def concat(parts, axis):
-    return _moved(lambda *parts: np.concat(parts, axis), *_promoted(*parts))
+    return moved(lambda *parts: np.concat(parts, axis), *promoted(*parts))
 
 
 def stack(parts, axis=0):
-    return _moved(lambda *parts: np.stack(parts, axis), *_promoted(*parts))
+    return moved(lambda *parts: np.stack(parts, axis), *promoted(*parts))
 
 
 def pad(x, widths, mode="constant", constant_values=None):
     if constant_values is None:
-        return _moved(lambda x: np.pad(x, widths, mode), x)
-    return _moved(lambda x, fill: np.pad(x, widths, constant_values=fill), x, _lifted(constant_values, x.dtype))
+        return moved(lambda x: np.pad(x, widths, mode), x)
+    return moved(lambda x, fill: np.pad(x, widths, constant_values=fill), x, lifted(constant_values, x.dtype))
 
 
 def where(condition, x, y):
-    chosen = _moved(lambda x, y: np.where(condition.value, x, y), *_promoted(x, y))
+    chosen = moved(lambda x, y: np.where(condition.value, x, y), *promoted(x, y))
     doubt = unknown_where(condition.is_unknown)
     return Array(Bounded(chosen.value, chosen.error + doubt), (chosen, lambda g: Bounded(g.value, g.error + doubt)))
 
 
 def clip(x, low, high):
-    x, low, high = _promoted(x, low, high)
+    x, low, high = promoted(x, low, high)
     value = call("minimum", call("maximum", Array(x), Array(low)), Array(high))
     # All of the gradient goes to an element on a bound, and none is agreed for crossed bounds.
     chosen = where(x < low, low, where(x > high, high, x))
@@ -162,7 +60,7 @@ def clip(x, low, high):
 def scatter_add(x, key, values):
     def added(x, values):
         result = x.copy()
-        np.add.at(result, _plain(key), values)
+        np.add.at(result, plain(key), values)
         return result
 
     total = bounds.summed(added, [x, values])
@@ -236,23 +134,11 @@ def _decided(f, x, axis=None, keepdims=False):
 
 
 def argsort(x, axis):
-    return Array(Bounded(np.argsort(bounds.wide(_plain(x)) if is_float(x.dtype) else _plain(x), axis, stable=True)))
+    return Array(Bounded(np.argsort(bounds.wide(plain(x)) if is_float(x.dtype) else plain(x), axis, stable=True)))
 
 
 def sort(x, axis):
     return _FUNCTIONS["take_along_axis"](x, argsort(x, axis), axis=axis)
-
-
-def matmul(x, y):
-    if x.ndim == 1 or y.ndim == 1:
-        product = matmul(x[None] if x.ndim == 1 else x, y[:, None] if y.ndim == 1 else y)
-        return product[..., 0 if x.ndim == 1 else slice(None), 0 if y.ndim == 1 else slice(None)]
-    x, y = _promoted(x, y)
-    return Array(
-        bounds.multiplied(np.matmul, x, y),
-        (x, lambda g: bounds.multiplied(lambda g, y: g @ y.mT, g, y)),
-        (y, lambda g: bounds.multiplied(lambda x, g: x.mT @ g, x, g)),
-    )
 
 
 def _composite(f):
@@ -296,7 +182,39 @@ def _log_softmax(x, axis):
 @_composite
 def _normalised(x, weight, bias):
     centred = x - mean(x, -1, keepdims=True)
-    return centred / call("sqrt", mean(centred * centred, -1, keepdims=True) + 1e-5)
+    scaled = centred / call("sqrt", mean(centred * centred, -1, keepdims=True) + 1e-5)
+    return scaled if weight is None else scaled * weight + bias
+
+
+@_composite
+def _cross_entropy(logits, labels):
+    return -mean(_FUNCTIONS["take_along_axis"](_log_softmax(logits, -1), labels[..., None], axis=-1))
+
+
+def _finite(*operands):
+    if not all((bounds.size(x.value) + x.error < 1e4).all() for x in operands):
+        raise Unfit("it is open whether a masked or padded place can spoil a result")
+
+
+@_composite
+def _attention(q, k, v, causal):
+    _finite(q, k, v)
+    # The scale may be applied before the product or after it.
+    scores = _composite(lambda q: q * q.shape[-1] ** -0.5)(q) @ moved(np.matrix_transpose, astype(k, q.dtype))
+    sees = asarray(np.tri(*scores.shape[-2:], dtype=bool) | (not causal))
+    return _softmax(where(sees, scores, -1e30), -1) @ astype(v, q.dtype)
+
+
+@_composite
+def _conv2d(x, weight, stride, padding):
+    def windows(x):
+        padded = np.pad(x, [(0, 0), (0, 0), (padding, padding), (padding, padding)])
+        views = np.lib.stride_tricks.sliding_window_view(padded, weight.shape[1:], (1, 2, 3))[:, 0, ::stride, ::stride]
+        return views.reshape(*views.shape[:3], -1)
+
+    _finite(x, weight)
+    filters = moved(lambda w: w.reshape(len(w), -1).T, astype(weight, x.dtype))
+    return moved(lambda y: np.moveaxis(y, -1, 1), moved(windows, x) @ filters)
 
 
 _FUNCTIONS |= {name: functools.partial(_decided, getattr(np, name)) for name in ("any", "all", "argmax", "argmin")}
@@ -308,6 +226,9 @@ nn = types.SimpleNamespace(
     softmax=_softmax,
     log_softmax=_log_softmax,
     layer_norm=_normalised,
+    cross_entropy=_cross_entropy,
+    attention=_attention,
+    conv2d=_conv2d,
     gelu=_composite(lambda x: x * (0.5 + 0.5 * call("erf", x * math.sqrt(0.5)))),
 )
 
@@ -321,11 +242,11 @@ def _seeded(results):
 
 
 def cond(predicate, if_true, if_false, *operands):
-    return _seeded((if_true if _plain(predicate) else if_false)(*operands))
+    return _seeded((if_true if plain(predicate) else if_false)(*operands))
 
 
 def while_loop(test, body, state):
-    while _plain(test(state)):
+    while plain(test(state)):
         state = _seeded(body(state))
     return state
 
