@@ -1,5 +1,18 @@
 # Sourced by the scripts beside it, from the root of the checkout.
 
+# install_project PYTHON EXTRAS. Bytecode is left out, since most modules are never imported.
+install_project() {
+    case "$2" in
+    test | bench)
+        # uv resolves these 150 packages in a fifth of pip's time. It does not read pip's settings, which may name a
+        # mirror or a small build of PyTorch, so pip fetches that, and does the rest if uv cannot.
+        "$1" -m pip install --quiet --no-compile uv "$(grep -o -m 1 'torch==[0-9.]*' pyproject.toml)"
+        "$1" -m uv pip install --quiet --no-cache --python "$1" --editable ".[$2]" && return
+        ;;
+    esac
+    "$1" -m pip install --quiet --no-compile --editable ".[$2]"
+}
+
 # use_environment FOLDER EXTRAS: install the project there, unless that is up to date, and put it on the PATH.
 use_environment() {
     stamp="$1/installed-$2"
@@ -9,8 +22,7 @@ use_environment() {
             { echo "Python 3.11 or later is needed. Name one with PYTHON=..." >&2; exit 1; }
         echo "Setting up $1 with [$2]" >&2
         [ -x "$1/bin/pip" ] || "$python" -m venv "$1"
-        # Most of the time would go into bytecode for modules that are never imported.
-        "$1/bin/python" -m pip install --quiet --no-compile --editable ".[$2]" >&2
+        install_project "$1/bin/python" "$2" >&2
         cp pyproject.toml "$stamp"
     fi
     PATH="$PWD/$1/bin:$PATH"

@@ -18,6 +18,8 @@ SHARES = {
     r"test_distributions.py::test_gradients_are_those": 3,
     r"test_values.py::test_random_programs": 2,
     r"test_executor.py::test_memory_stays_flat_over_many": 2,
+    r"generated/test_programs.py::test_the_sanitizers": 0,
+    r"test_shortcuts.py::test_every_op_and_its_rules.(?!float32)": 0,
     r"test_benchmarks.py::test_a_model_races": 0,
 }
 _ANY = re.compile("|".join(SHARES))
