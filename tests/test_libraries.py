@@ -32,6 +32,7 @@ def clean_tables(monkeypatch, tmp_path):
 
 
 def test_an_op_may_have_the_name_of_any_primitive_as_a_later_release_may_add_its_own(tmp_path):
+    names.DEFINED.clear()
     taken = [*declare_all(), "call", "pack", "unpack"]
     ops = [rt.define_op(name, lambda x, y: x + y, vjp=lambda g, x, y: (g, g)) for name in taken]
 
