@@ -5,7 +5,7 @@ from html import escape
 
 from .race import Race
 
-_WIDTH, _LEFT, _RIGHT, _TOP, _BAR, _GAP = 820, 130, 570, 96, 15, 11
+_WIDTH, _LEFT, _RIGHT, _TOP, _BAR, _GAP = 820, 150, 530, 96, 15, 11
 _PEERS, _LIMITS = 590, 690
 # It paints its own background, since a page's theme need not be the browser's.
 _STYLE = """
@@ -25,8 +25,7 @@ def _text(x: float, y: float, words: str, anchor: str = "start", kind: str = "pl
 def draw(rows: dict[str, dict[str, Race]], machine: str) -> str:
     """`rows` has each workload's races by their sizes, "standard" or "odd"."""
     doublings = [math.log2(race.ratio) for races in rows.values() for race in races.values() if race.ratio]
-    # The margins leave room for the numbers at the ends of the bars.
-    low, high = min([-0.7, *doublings]) - 0.45, max([0.7, *doublings]) + 0.45
+    low, high = min([-1, *doublings]), max([1, *doublings])
 
     def place(ratio: float) -> float:
         return _LEFT + (math.log2(ratio) - low) / (high - low) * (_RIGHT - _LEFT)
@@ -36,7 +35,7 @@ def draw(rows: dict[str, dict[str, Race]], machine: str) -> str:
         bars.append(_text(16, y + _BAR * len(races) / 2 + 3, name))
         for sizes, race in races.items():
             if race.failed or race.ratio is None:
-                bars.append(_text(level + 5, y + 11, "failed" if race.failed else "no peer ran"))
+                bars.append(_text(level + 5, y + 11, "failed" if race.failed else "no ratio"))
             else:
                 end, wins = place(race.ratio), race.ratio >= 1
                 box = f'x="{min(end, level):.1f}" y="{y}" width="{abs(end - level):.1f}" height="{_BAR - 2}"'
@@ -54,7 +53,7 @@ def draw(rows: dict[str, dict[str, Race]], machine: str) -> str:
         grid.append(f'<line class="{kind}" x1="{x:.1f}" x2="{x:.1f}" y1="{_TOP - 6}" y2="{y - 4}"/>')
         grid.append(_text(x, y + 11, f"{ratio:g}", "middle"))
     has_odd = any("odd" in races for races in rows.values())
-    title, height = "The fastest of PyTorch and JAX: its time over ours", y + 26
+    title, height = "The fastest peer's time over ours", y + 26
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" viewBox="0 0 {_WIDTH} {height}" role="img">',
         f"<title>{title}</title><style>{_STYLE}</style>",

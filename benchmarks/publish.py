@@ -56,8 +56,9 @@ def publish(files: list[Path], chart_path: Path) -> str:
     rows = {name: {sizes: races[name, sizes] for sizes in _SIZES if (name, sizes) in races} for name in NAMES}
     rows = {name: row for name, row in rows.items() if row}
     chart_path.write_text(chart.draw(rows, "; ".join(machines)), encoding="utf-8")
-    others = [report.figure_table(list(figures.values()))] if figures else []
-    return "\n\n".join(["\n".join(headings), _table(rows), *others])
+    notes = [f"- {name}, {sizes}: {note}" for (name, sizes), race in races.items() for note in report.notes_of(race)]
+    others = report.figure_table(list(figures.values())) if figures else ""
+    return "\n\n".join(filter(None, ["\n".join(headings), _table(rows), "\n".join(notes), others]))
 
 
 def main() -> None:

@@ -69,7 +69,7 @@ def _status(race: Race) -> str:
     return "reached" if race.ratio >= race.workload.reach else "missed"
 
 
-def _notes(race: Race) -> list[str]:
+def notes_of(race: Race) -> list[str]:
     # A busy machine, or a heap that hands its pages back after every call, can triple a round's time.
     unsteady = [
         f"{name} was unsteady, with rounds from {min(times) * 1e3:.3g} to {max(times) * 1e3:.3g} ms"
@@ -87,7 +87,7 @@ def race_table(races: list[Race], contenders: list[str]) -> str:
         times = [time_of(race, contender) for contender in contenders]
         targets = [race.distance, f"{workload.reach:.1f}", f"{workload.aim:.1f}"] if goals else []
         rows.append([workload.name, *times, race.fastest_peer or "-", ratio, *targets, _status(race)])
-        notes += [f"- {workload.name}: {note}" for note in _notes(race)]
+        notes += [f"- {workload.name}: {note}" for note in notes_of(race)]
     header = ["Workload", *contenders, "Fastest peer", "Ratio", *goals, "Status"]
     return "\n".join([table(header, rows), "", *notes]).rstrip()
 

@@ -202,7 +202,7 @@ def test_a_run_writes_json_and_a_chart_and_two_runs_are_shown_together(monkeypat
     text = publish.publish(files[::2], tmp_path / "both.svg")
     rows = {row[0]: row[1:] for line in text.splitlines() if (row := [x.strip() for x in line.split("|")[1:-1]])}
     assert rows["pointwise"][:6] == ["1.00 ms", "torch, 2.00 ms", "2.00", "2.0 (memory)", "**0.50**", "8.2 (memory)"]
-    assert rows["wave"][2] == "FAILED"
+    assert rows["wave"][2] == "FAILED" and "- wave, standard: off" in text
     bars = [(x.get("class"), x.get("width")) for x in ElementTree.parse(tmp_path / "both.svg").findall("{*}rect")[1:]]
     width = bars[0][1]
     assert sorted(bars) == [("loss odd", width)] + [("win standard", width)] * (len(workloads.NAMES) - 1)
