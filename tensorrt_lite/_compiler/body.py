@@ -1,10 +1,9 @@
 """A graph that is a param of an op: a branch, or the step of a loop."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, final
 
-from tensorrt_lite._base.locks import new_lock
+from tensorrt_lite._base.locks import cached_property, new_lock
 from tensorrt_lite._compiler.executable import Executable
 from tensorrt_lite._compiler.graph import Graph, Node, Subgraph, Symbol
 from tensorrt_lite._runtime.backend import Array
@@ -29,7 +28,7 @@ class Body(Subgraph):
         self._derived: dict[Any, Any] = {}
         self._lock = new_lock()
 
-    @functools.cached_property
+    @cached_property
     def run(self) -> Callable[[Sequence[Array]], Sequence[Array]]:
         return Executable(self.graph, self.device)
 

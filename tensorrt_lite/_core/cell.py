@@ -18,7 +18,7 @@ COPIES_BEFORE_WARNING = 8
 
 _serials = itertools.count()
 _ACQUIRE, _RELEASE = type(new_lock()).acquire, type(new_lock()).release
-_VALUE = itertools.repeat("_value")
+_VALUE, _DATA = attrgetter("_value"), itertools.repeat("data")
 
 
 class Cell:
@@ -121,9 +121,10 @@ def store_together(cells: Sequence[Cell], values: Sequence[Value]) -> None:
         raise
 
 
-def store_finished(cells: Sequence[Cell], values: Sequence[Value]) -> None:
-    """As `store_together`, for cells and values that are not pending. No Python runs, so nothing comes between."""
-    list(map(setattr, cells, _VALUE, values))
+def store_arrays(cells: Sequence[Cell], arrays: Sequence[Any]) -> None:
+    """Replace finished arrays by others on the same device. No Python runs, so no signal or thread comes between."""
+    # Nobody else holds a cell's own value, since a read gives a snapshot.
+    list(map(setattr, map(_VALUE, cells), _DATA, arrays))
 
 
 class Locked:

@@ -19,9 +19,6 @@ from tensorrt_lite._tracing.guards import show
 from tensorrt_lite._tracing.links import MISSING
 
 _BY_VALUE = (int, str, bytes, range, frozenset, enum.Enum, np.integer, np.bool_, np.dtype)
-_ONLY_TENSORS = frozenset([Tensor])
-# The structures of calls with that many leaves as positional arguments.
-_FLAT = [tree.flatten(((0,) * count, {}))[1] for count in range(9)]
 
 
 @final
@@ -42,10 +39,7 @@ class Arguments:
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], scope: Scope) -> None:
         self.nest = (args, kwargs)
-        if not kwargs and len(args) < len(_FLAT) and _ONLY_TENSORS.issuperset(map(type, args)):
-            self.leaves, self.structure = list(args), _FLAT[len(args)]
-        else:
-            self.leaves, self.structure = tree.flatten(self.nest)
+        self.leaves, self.structure = tree.flatten(self.nest)
         self.tensors: list[Tensor] = []
         self.tensor_places: list[int] = []
         self.floats: list[float] = []

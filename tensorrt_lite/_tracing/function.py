@@ -53,6 +53,8 @@ class Function(Generic[Parameters, Result]):
         self._library_guards: weakref.WeakKeyDictionary[Trace, LibraryGuard] | None = None
         self._lock = new_lock()
         self._calls = 0
+        # The trace of the last call, if one like it can take the shortcut.
+        self._latest: Any = None
         self._traced_at: deque[int] = deque(maxlen=RETRACES)
         self._previous: dict[str, tuple[Any, str]] = {}
         self._shapes: list[Shape] = []
@@ -77,6 +79,9 @@ class Function(Generic[Parameters, Result]):
     @trims
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         try:
+            if (trace := self._latest) is not None and not kwargs and (outputs := trace.repeat(args)) is not None:
+                self._calls += 1
+                return trace.routine.results.in_order(outputs)  # type: ignore[no-any-return]
             if self._signature is None:
                 return self._call(args, kwargs)
             fitted = self._signature.fit(args, kwargs)
@@ -95,7 +100,10 @@ class Function(Generic[Parameters, Result]):
         arguments = Arguments(args, kwargs, scope)
         self._calls += 1
         found = self._find(arguments, scope)
-        if not isinstance(found, tuple):
+        if isinstance(found, tuple):
+            is_direct = found[0].can_repeat(scope) and self._signature is None and self._library_guards is None
+            self._latest = found[0] if is_direct else None
+        else:
             with self._lock:
                 found = self._find(arguments, scope)
                 if not isinstance(found, tuple):

@@ -63,13 +63,16 @@ class Results:
     def __post_init__(self) -> None:
         self.needs_containers = bool(self.changed_containers) or any(kind == "container" for kind, _ in self.sources)
         is_plain = not (self.views or self.arrays_with_no_axes or self.changed_containers)
-        self._is_in_order = is_plain and all(
+        self.is_in_order = is_plain and all(
             kind == "output" and source == place for place, (kind, source) in enumerate(self.sources)
         )
 
+    def in_order(self, outputs: Sequence[Value]) -> Any:
+        return wrap(outputs[0]) if self.structure is None else tree.unflatten(self.structure, map(wrap, outputs))
+
     def build(self, outputs: Sequence[Value], handles: list[Tensor], numbers: list[Any], arguments: Given) -> Any:
-        if self._is_in_order:
-            return wrap(outputs[0]) if self.structure is None else tree.unflatten(self.structure, map(wrap, outputs))
+        if self.is_in_order:
+            return self.in_order(outputs)
         pools: dict[str, list[Any]] = {
             "output": list(map(wrap, outputs)),
             "handle": handles,

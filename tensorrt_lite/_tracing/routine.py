@@ -4,17 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, final
 
-from numpy import ndarray
-
-from tensorrt_lite._compiler.native import Native
-from tensorrt_lite._core.cell import Cell, Locked, store_finished
-from tensorrt_lite._core.eager import EAGER
+from tensorrt_lite._core.cell import Cell, Locked
 from tensorrt_lite._core.scope import Scope
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.views import acts_as_scalar, check_writable, prepare_write, root_of, write
 from tensorrt_lite._runtime.device import Device
-from tensorrt_lite._runtime.guarding import current_guard
+from tensorrt_lite._tracing.direct import DirectRun
 from tensorrt_lite._tracing.floats import FloatLog
 from tensorrt_lite._tracing.guards import Slot
 from tensorrt_lite._tracing.recording import InputSource, gather
@@ -63,10 +59,13 @@ class Routine:
         self.cells = list(dict.fromkeys([*(x for kind, x in self.sources if kind == "cell"), *self.written_cells]))
         self.first_cell_output = len(self.runner.graph.outputs) - len(self.written_cells)
         self._lock = Locked(self.cells)
-        # A variable that is only written must have no update under way either.
-        read = {id(source) for _, source in self.sources}
-        unread = [("cell", cell) for cell in self.written_cells if id(cell) not in read]
-        self._read_at_once: list[InputSource] = [*self.sources, *unread]
+        self.run_directly = DirectRun(self.runner, self.sources, self.written_cells, self._lock)
+
+    @property
+    def only_computes(self) -> bool:
+        """Whether a call has nothing to check or do but run the graph, commit variables and return new tensors."""
+        extras = self.writes, self.scalars, self.seen_values, self.identities, self.copied_cells, self.stores
+        return self.results.is_in_order and not any(extras)
 
     def objection_to(self, handles: Sequence[Tensor], scope: Scope) -> str | None:
         for place, value, is_implicit in self.seen_values:
@@ -102,7 +101,9 @@ class Routine:
             # Before any state has changed.
             check_writable(handles[place])
             prepare_write(handles[place])
-        outputs = self._run_at_once(handles, numbers, scope) or self._run_in_turn(handles, numbers, scope)
+        outputs: Sequence[Value] | None = self.run_directly(handles, numbers, scope)
+        if outputs is None:
+            outputs = self._run_in_turn(handles, numbers, scope)
         for cell, destination in self.copied_cells:
             scope.interpreter.note_copy(cell, destination)
         for place, position in self.writes:
@@ -120,38 +121,3 @@ class Routine:
                 return outputs
         # With nothing to commit, other threads need not wait for the variables.
         return self.runner.call(inputs, scope)
-
-    def _run_at_once(self, handles: list[Tensor], numbers: list[Any], scope: Scope) -> list[Value] | None:
-        """The shortcut of one small native call on finished arrays. None leaves the call, or its error, to dispatch."""
-        stage = self.runner.whole
-        if stage is None or stage.executable is None or (native := stage.executable.native) is None:
-            return None
-        device = stage.device
-        if stage.size >= scope.shortcut_below or scope.recorders or device._backlog or current_guard() is not None:
-            return None
-        with self._lock:
-            arrays = []
-            for kind, source in self._read_at_once:
-                if kind == "cell":
-                    value = source._value
-                elif kind == "handle":
-                    value = handles[source]._value
-                else:
-                    (value,) = gather([(kind, source)], handles, numbers, EAGER)
-                if value is None or type(array := value.data) is not ndarray:
-                    return None
-                arrays.append(array)
-            del arrays[len(self.sources) :]
-            if self.written_cells:
-                if outputs := _call_natively(native, arrays, device):
-                    store_finished(self.written_cells, outputs[self.first_cell_output :])
-                return outputs
-        return _call_natively(native, arrays, device)
-
-
-def _call_natively(native: Native, arrays: list[Any], device: Device) -> list[Value] | None:
-    try:
-        results = native(arrays)
-    except MemoryError:
-        return None
-    return None if results is None else [Value(result, device) for result in results]

@@ -9,7 +9,7 @@ from tensorrt_lite._autodiff.batching import Batching, draws
 from tensorrt_lite._autodiff.custom import attach_gradient
 from tensorrt_lite._autodiff.forward import Forward
 from tensorrt_lite._autodiff.ledger import Recording
-from tensorrt_lite._base.locks import new_lock
+from tensorrt_lite._base.locks import cached_property, new_lock
 from tensorrt_lite._compiler.executable import Executable
 from tensorrt_lite._compiler.graph import Graph, Node, Symbol
 from tensorrt_lite._core.eager import EAGER, fail_together
@@ -98,17 +98,17 @@ class _Stage:
                 self.executable = self.executable or Executable(self.graph, self.device)
         return EAGER.apply(CALL, values, {"stage": self}, self.device, scope)
 
-    @functools.cached_property
+    @cached_property
     def _alone(self) -> "Runner":
         return Runner(self.graph)
 
-    @functools.cached_property
+    @cached_property
     def _residuals(self) -> list[Symbol]:
         """What the backward pass is handed. It computes the rest again, which fused costs less than storing it."""
         costly = [node for node in self.graph.nodes if not isinstance(node.op, Elementwise) and node.op.view is None]
         return [x for node in costly if node.inputs and not node.op.is_free for x in node.outputs]
 
-    @functools.cached_property
+    @cached_property
     def _keeping_residuals(self) -> "_Stage":
         graph = self.graph
         return _Stage(Graph(graph.inputs, graph.nodes, [*graph.outputs, *self._residuals]), self.device)
@@ -193,7 +193,7 @@ class Runner:
         results = [values[output] for output in self.graph.outputs]
         return fail_together([*results, *witnesses], scope)[: len(results)]
 
-    @functools.cached_property
+    @cached_property
     def _draws(self) -> bool:
         return draws_in(self.graph)
 

@@ -10,6 +10,7 @@ from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.views import acts_as_scalar, origin_of, root_of
 from tensorrt_lite._tracing.arguments import Arguments
 from tensorrt_lite._tracing.convention import convention_of
+from tensorrt_lite._tracing.direct import Repeat
 from tensorrt_lite._tracing.floats import TracedFloat
 from tensorrt_lite._tracing.guards import is_replaceable, slot_of
 from tensorrt_lite._tracing.links import ATOMS, Link, is_same
@@ -66,6 +67,11 @@ class Trace:
         # Why this trace serves only the call that made it.
         self.single_use = "it makes a variable that outlives the call" if recording.tracer.new_cells else None
         self._plan_stores(recording)
+        args, kwargs = recording.arguments.nest
+        self.repeat: Repeat | None = None
+        if not kwargs and all(type(x) is Tensor for x in args) and self._aliases is None and self.routine.only_computes:
+            run = self.routine.run_directly
+            self.repeat = Repeat(recording.arguments, recording.scope, self._guards, self._pinned, run)
 
     @property
     def program(self) -> Program:
@@ -110,6 +116,9 @@ class Trace:
             return old._value not in recording.tracer.captures and old._value not in recording.tracer.exits
         # A `__getattr__` may make an array or a tensor anew at each read.
         return (type(old) is Tensor or is_replaceable(link)) and link.read(link.holder, link.key) is not new
+
+    def can_repeat(self, scope: Scope) -> bool:
+        return self.repeat is not None and self.routine.run_directly.suits(scope)
 
     def check(self, arguments: Arguments, scope: Scope) -> Match | str:
         """What to call this trace with, or why it does not hold."""
