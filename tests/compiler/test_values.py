@@ -2,10 +2,8 @@
 
 import numpy as np
 import pytest
-import scipy.special
 
 import tensorrt_lite as rt
-from tensorrt_lite._ops.transcendental import erf
 from tests.examples import call
 from tests.programs import assert_same_values, awkward_values, elementwise_calls, random_program
 from tests.support import assert_close, assert_equal, run_python
@@ -51,22 +49,6 @@ def test_mixed_signs_compare_exactly():
     less, equal = rt.function(lambda a, b: (a < b, a == b))(rt.asarray(signed), rt.asarray(unsigned))
     assert_equal(less, [True, True, False])
     assert_equal(equal, [False, False, True])
-
-
-@pytest.mark.parametrize(
-    ("ours", "exact", "ulps"),
-    [(rt.exp, np.exp, 1.5), (rt.log, np.log, 1.5), (rt.tanh, np.tanh, 3), (erf, scipy.special.erf, 1.5)],
-    ids=["exp", "log", "tanh", "erf"],
-)
-def test_inline_float32_math_over_the_whole_range(ours, exact, ulps):
-    x = np.arange(0, 2**32, 1021, dtype=np.uint64).astype(np.uint32).view(np.float32)
-    actual = rt.function(ours)(rt.asarray(x)).numpy()
-    with np.errstate(all="ignore"):
-        wanted = exact(x.astype(np.float64))
-        rounded = wanted.astype(np.float32)
-    finite = np.isfinite(rounded)
-    np.testing.assert_array_equal(actual[~finite], rounded[~finite])
-    assert (np.abs(actual[finite] - wanted[finite]) / np.spacing(np.abs(rounded[finite]))).max() <= ulps
 
 
 @pytest.mark.parametrize("seed", range(120))

@@ -23,8 +23,10 @@
 #endif
 #if defined(__FMA__) || defined(__aarch64__)
 #define RT_FMA __builtin_fmaf
+#define RT_FMA64 __builtin_fma
 #else
 #define RT_FMA(a, b, c) ((a) * (b) + (c))
+#define RT_FMA64 RT_FMA
 #endif
 
 /* glibc has vector forms of the common functions from 2.22, and of the others from 2.35. */
@@ -50,20 +52,17 @@
 
 RT_UNARY(RT_SCALAR, fabs) RT_UNARY(RT_SCALAR, sqrt) RT_UNARY(RT_SCALAR, floor) RT_UNARY(RT_SCALAR, ceil)
 RT_UNARY(RT_SCALAR, trunc) RT_UNARY(RT_SCALAR, rint) RT_BINARY(RT_SCALAR, fmod) RT_BINARY(RT_SCALAR, copysign)
-RT_UNARY(RT_COMMON, exp) RT_UNARY(RT_COMMON, log) RT_UNARY(RT_COMMON, sin) RT_UNARY(RT_COMMON, cos)
-RT_BINARY(RT_COMMON, pow)
+RT_UNARY(RT_COMMON, exp) RT_UNARY(RT_COMMON, sin) RT_UNARY(RT_COMMON, cos) RT_BINARY(RT_COMMON, pow)
 RT_UNARY(RT_OTHER, expm1) RT_UNARY(RT_OTHER, log1p) RT_UNARY(RT_OTHER, log2) RT_UNARY(RT_OTHER, log10)
 RT_UNARY(RT_OTHER, tan) RT_UNARY(RT_OTHER, asin) RT_UNARY(RT_OTHER, acos) RT_UNARY(RT_OTHER, atan)
-RT_UNARY(RT_OTHER, sinh) RT_UNARY(RT_OTHER, cosh) RT_UNARY(RT_OTHER, tanh) RT_UNARY(RT_OTHER, erf)
+RT_UNARY(RT_OTHER, sinh) RT_UNARY(RT_OTHER, cosh) RT_UNARY(RT_OTHER, cbrt) RT_UNARY(RT_OTHER, erf)
 RT_UNARY(RT_OTHER, asinh) RT_UNARY(RT_OTHER, acosh) RT_UNARY(RT_OTHER, atanh)
 RT_BINARY(RT_OTHER, atan2) RT_BINARY(RT_OTHER, hypot)
 
-#define rt_exp exp
-#define rt_log log
-#define rt_tanh tanh
 #define rt_erf erf
 
-/* The float32 functions of neural networks are inline and have no branch: a call would spill every register. */
+/* The commonest functions are inline and have no branch: a call would spill every register. Each polynomial is a
+ * fit that keeps its largest error small. docs/accuracy.md has the bounds, and `python -m tests.accuracy` checks them. */
 
 RT_INLINE u32 rt_bits(f32 x) { return (union { f32 number; u32 bits; }){x}.bits; }
 RT_INLINE f32 rt_from_bits(u32 x) { return (union { u32 bits; f32 number; }){x}.number; }
@@ -85,25 +84,21 @@ RT_INLINE f16 rt_to_f16(f32 x) {
 /* Adding 1.5 * 2^23 to a small number rounds it to a whole one, which then stands in the float's low bits. */
 #define RT_ROUNDER 12582912.0f
 
-/* exp(r), where x is n ln 2 + r. The low bits of `shifted` become n + bias. */
-RT_INLINE f32 rt_reduced_exp(f32 x, f32 bias, u32 *shifted) {
-    const f32 rounded = RT_FMA(x, 1.44269504f, RT_ROUNDER + bias), n = rounded - (RT_ROUNDER + bias);
-    const f32 r = RT_FMA(n, 2.12194440e-4f, RT_FMA(n, -0.693359375f, x));
-    const f32 p = RT_FMA(RT_FMA(RT_FMA(0.00139465067f, r, 0.00836658385f), r, 0.0416662805f), r, 0.166665435f);
-    *shifted = rt_bits(rounded);
-    return RT_FMA(RT_FMA(RT_FMA(p, r, 0.5f), r, 1), r, 1);
-}
-
 /* Being weak hides these from the compiler, which would else copy the code after a clamp for each outcome. */
-__attribute__((weak, visibility("hidden"))) const f32 rt_exp_lowest = -120, rt_exp_highest = 89, rt_tanh_highest = 10;
+#define RT_LIMIT __attribute__((weak, visibility("hidden"))) const
+RT_LIMIT f32 rt_exp_lowest = -120, rt_exp_highest = 89, rt_tanh_highest = 10, rt_erf_highest = 4;
 RT_INLINE f32 rt_at_most(f32 x, f32 bound) { return bound < x ? bound : x; }
 RT_INLINE f32 rt_at_least(f32 x, f32 bound) { return x < bound ? bound : x; }
 
 RT_INLINE f32 rt_expf(f32 x) {
-    u32 shifted;
-    const f32 fraction = rt_reduced_exp(rt_at_least(rt_at_most(x, rt_exp_highest), rt_exp_lowest), 254, &shifted);
+    /* Write x as n ln 2 + r. The low bits of `shifted` are n + 254. */
+    x = rt_at_least(rt_at_most(x, rt_exp_highest), rt_exp_lowest);
+    const f32 rounded = RT_FMA(x, 1.44269504f, RT_ROUNDER + 254), n = rounded - (RT_ROUNDER + 254);
+    const f32 r = RT_FMA(n, 2.12194440e-4f, RT_FMA(n, -0.693359375f, x));
+    const f32 p = RT_FMA(RT_FMA(RT_FMA(0.00139465067f, r, 0.00836658385f), r, 0.0416662805f), r, 0.166665435f);
+    const f32 fraction = RT_FMA(RT_FMA(RT_FMA(p, r, 0.5f), r, 1), r, 1);
     /* Scaling by half of 2^n twice reaches both the subnormals and the overflow. */
-    const u32 half = shifted >> 1 << 23;
+    const u32 shifted = rt_bits(rounded), half = shifted >> 1 << 23;
     return fraction * rt_from_bits(half) * rt_from_bits((shifted << 23) - half);
 }
 
@@ -132,13 +127,64 @@ RT_INLINE f32 rt_logf(f32 x) {
 }
 
 RT_INLINE f32 rt_erff(f32 x) {
-    const f32 size = fabsf(x), z = x * x;
+    const f32 size = rt_at_most(fabsf(x), rt_erf_highest), z = size * size;
     f32 near = RT_FMA(RT_FMA(RT_FMA(7.88912002e-05f, z, -0.000802084163f), z, 0.00518953521f), z, -0.0268544443f);
     near = RT_FMA(RT_FMA(RT_FMA(RT_FMA(near, z, 0.112836003f), z, -0.37612626f), z, 0.128379166f), size, size);
-    /* From 1 to 4 this is the logarithm of 1 - erf. */
-    f32 far = RT_FMA(RT_FMA(RT_FMA(-2.16868502e-05f, size, 0.000441336364f), size, -0.00420456193f), size, 0.0252082571f);
-    far = RT_FMA(RT_FMA(RT_FMA(RT_FMA(far, size, -0.108418576f), size, -0.633219898f), size, -1.12957847f), size, 0.000188040227f);
-    u32 shifted;
-    const f32 fraction = rt_reduced_exp(far, 127, &shifted);
-    return copysignf(size > 4 ? 1 : size < 1 ? near : RT_FMA(-fraction, rt_from_bits(shifted << 23), 1), x);
+    /* From 1 to 4, 1 - erf is 2^far. */
+    f32 far = RT_FMA(RT_FMA(RT_FMA(-0.00165974197f, size, 0.0213206038f), size, -0.127873003f), size, -0.944226503f);
+    far = RT_FMA(RT_FMA(far, size, -1.61212409f), size, -0.00385410758f);
+    const f32 rounded = far + (RT_ROUNDER + 127), r = far - (rounded - (RT_ROUNDER + 127));
+    const f32 p = RT_FMA(RT_FMA(RT_FMA(0.0013269434f, r, 0.00967129692f), r, 0.0555071123f), r, 0.240222469f);
+    const f32 fraction = RT_FMA(RT_FMA(p, r, 0.693147004f), r, 1);
+    return copysignf(size < 1 ? near : RT_FMA(-fraction, rt_from_bits(rt_bits(rounded) << 23), 1), x);
+}
+
+/* Float64 takes the same steps. */
+
+RT_INLINE u64 rt_bits64(f64 x) { return (union { f64 number; u64 bits; }){x}.bits; }
+RT_INLINE f64 rt_from_bits64(u64 x) { return (union { u64 bits; f64 number; }){x}.number; }
+#define RT_ROUNDER64 0x1.8p52
+/* Two parts of ln 2, the first so short that its product with any exponent is exact. */
+#define RT_LN2_HIGH 0x1.62e42ffp-1
+#define RT_LN2_LOW -4.2009150726810846e-11
+RT_LIMIT f64 rt_exp_lowest64 = -760, rt_exp_highest64 = 710, rt_tanh_highest64 = 20;
+
+/* exp(r) - 1, where x is n ln 2 + r. The low bits of `shifted` become n + bias. */
+RT_INLINE f64 rt_reduced_expm1(f64 x, f64 bias, u64 *shifted) {
+    const f64 rounded = RT_FMA64(x, 1.4426950408889634, RT_ROUNDER64 + bias), n = rounded - (RT_ROUNDER64 + bias);
+    const f64 r = RT_FMA64(n, -RT_LN2_LOW, RT_FMA64(n, -RT_LN2_HIGH, x)), z = r * r;
+    f64 odd = RT_FMA64(RT_FMA64(2.5100472505694996e-08, z, 2.7557268276905696e-06), z, 0.00019841269863171557);
+    f64 even = RT_FMA64(RT_FMA64(2.7620201591031547e-07, z, 2.4801521057868204e-05), z, 0.0013888888917367081);
+    odd = RT_FMA64(RT_FMA64(odd, z, 0.008333333333330039), z, 0.16666666666666669);
+    even = RT_FMA64(RT_FMA64(even, z, 0.041666666666623824), z, 0.5000000000000001);
+    *shifted = rt_bits64(rounded);
+    return RT_FMA64(RT_FMA64(odd, r, even), z, r);
+}
+
+RT_INLINE f64 rt_exp(f64 x) {
+    u64 shifted;
+    x = rt_exp_highest64 < x ? rt_exp_highest64 : x;
+    const f64 fraction = 1 + rt_reduced_expm1(x < rt_exp_lowest64 ? rt_exp_lowest64 : x, 2046, &shifted);
+    const u64 half = shifted >> 1 << 52;
+    return fraction * rt_from_bits64(half) * rt_from_bits64((shifted << 52) - half);
+}
+
+RT_INLINE f64 rt_tanh(f64 x) {
+    u64 shifted;
+    const f64 rest = rt_reduced_expm1(2 * (rt_tanh_highest64 < fabs(x) ? rt_tanh_highest64 : fabs(x)), 1023, &shifted);
+    const f64 scale = rt_from_bits64(shifted << 52), grown = RT_FMA64(scale, rest, scale - 1);
+    return copysign(grown / (grown + 2), x);
+}
+
+RT_INLINE f64 rt_log(f64 x) {
+    /* Only AVX-512 has vectors that convert 64-bit integers, so n is put in the low bits of a float. */
+    const u64 root = 0x3FE6A09E667F3BCD, bits = rt_bits64(x * (x < 0x1p-1022 ? 0x1p52 : 1)) + (rt_bits64(1) - root);
+    const f64 n = rt_from_bits64(bits >> 52 | rt_bits64(RT_ROUNDER64)) - (RT_ROUNDER64 + (x < 0x1p-1022 ? 1075 : 1023));
+    const f64 f = rt_from_bits64((bits << 12 >> 12) + root) - 1, s = f / (2 + f), z = s * s;
+    f64 p = RT_FMA64(RT_FMA64(0.14616576421644387, z, 0.15331711346672997), z, 0.18182889433757515);
+    p = RT_FMA64(RT_FMA64(p, z, 0.22222211130560726), z, 0.28571428626001427);
+    p = RT_FMA64(RT_FMA64(p, z, 0.3999999999989945), z, 0.666666666666667);
+    const f64 result = RT_FMA64(n, RT_LN2_HIGH, f + RT_FMA64(s, RT_FMA64(z, p, -f), n * RT_LN2_LOW));
+    const f64 special = x == 0 ? -RT_INFINITY : x < 0 ? __builtin_nan("") : x;
+    return (x > 0) & (x < RT_INFINITY) ? result : special;
 }
