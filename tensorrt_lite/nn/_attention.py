@@ -1,5 +1,6 @@
 """Scaled dot-product attention. Long inputs go in blocks of queries, whose scores a gradient computes again."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -26,6 +27,9 @@ from tensorrt_lite.random._stream import unit_interval
 # The most scores that are held at once, unless that leaves a block too few queries for fast products.
 MAX_SCORES = 1 << 22
 MIN_QUERIES = 64
+# Causal queries go in stages, each of which leaves out the keys that come after it. Each is compiled on its own.
+MAX_STAGES = 4
+MIN_STAGE_QUERIES, MIN_STAGE_SCORES = 128, 1 << 18
 
 
 def attention(
@@ -58,23 +62,48 @@ def attention(
     # What is dropped depends on this one draw and on a weight's place, so any block can find it again.
     seed = generator._bits((), q.device) if dropout else None
 
-    def attend(q: Tensor, mask: Tensor | None, first: Tensor | int) -> Tensor:
+    def attend(k: Tensor, v: Tensor, q: Tensor, mask: Tensor | None, first: Tensor | int) -> Tensor:
         scores = (q @ k.mT) * factor
-        device = scores.device
+        rows, columns = iota((q.shape[-2], 1), scores.device), iota((k.shape[-2],), scores.device)
         if mask is not None:
             scores = where(mask, scores, -math.inf) if mask.dtype.kind == "b" else scores + cast(mask, scores.dtype)
         if causal:
-            scores = where(iota((keys,), device) <= iota((q.shape[-2], 1), device) + first, scores, -math.inf)
+            scores = where(columns <= rows + first, scores, -math.inf)
         weights = _softmax_or_zeros(scores) if keys else scores
         if seed is not None:
-            places = (iota((*batch, 1, 1), device) * queries + first) * keys + iota(scores.shape[-2:], device)
+            places = (iota((*batch, 1, 1), scores.device) * queries + first + rows) * keys + columns
             is_kept = unit_interval(philox(seed, seed, places), dtypes.float32) >= dropout
             weights = keep_where(is_kept, weights * (1 / (1 - dropout) if dropout < 1 else 0))
         return matmul(weights, v)
 
-    size = max(MAX_SCORES // max(math.prod(batch) * keys, 1), MIN_QUERIES)
-    result = attend(q, mask, 0) if queries <= size else _in_blocks(attend, q, mask, size)
-    return cast(result, promote(q_dtype, k_dtype, v_dtype))
+    def stage(start: int, end: int) -> Tensor:
+        seen = min(end, keys) if causal else keys
+        queried, masked = _part(q, -2, start, end), mask
+        if masked is not None:
+            masked = _part(masked, -2, start, end) if _has_rows(masked) else masked
+            masked = _part(masked, -1, 0, seen) if masked.shape[-1:] == (keys,) else masked
+        over_keys = functools.partial(attend, _part(k, -2, 0, seen), _part(v, -2, 0, seen))
+        if queries <= size:
+            return over_keys(queried, masked, start)
+        return _in_blocks(over_keys, queried, masked, start, min(size, end - start))
+
+    per_query = max(math.prod(batch) * keys, 1)
+    size = max(MAX_SCORES // per_query, MIN_QUERIES)
+    unit = size if queries > size else MIN_STAGE_QUERIES
+    count = min(MAX_STAGES, queries // unit, queries * per_query // MIN_STAGE_SCORES) if causal else 1
+    starts = [0, *(queries // unit * n // count * unit for n in range(1, count))]
+    if queries > size and queries % size:
+        starts.append(queries - queries % size)
+    parts = list(map(stage, starts, [*starts[1:], queries]))
+    return cast(concat(parts, axis=-2) if parts[1:] else parts[0], promote(q_dtype, k_dtype, v_dtype))
+
+
+def _part(x: Tensor, axis: int, start: int, end: int) -> Tensor:
+    return x if end - start == x.shape[axis] else x[..., start:end, :] if axis == -2 else x[..., start:end]
+
+
+def _has_rows(mask: Tensor) -> bool:
+    return mask.shape[-2:-1] not in ((), (1,))
 
 
 def _checked_mask(mask: Tensor, shape: Shape) -> Tensor:
@@ -91,22 +120,17 @@ def _softmax_or_zeros(scores: Tensor) -> Tensor:
     return weights * (1 / where(is_blind, 1, reductions.sum(weights, -1, keepdims=True)))
 
 
-def _in_blocks(attend: Callable[..., Tensor], q: Tensor, mask: Tensor | None, size: int) -> Tensor:
+def _in_blocks(attend: Callable[..., Tensor], q: Tensor, mask: Tensor | None, first: int, size: int) -> Tensor:
     """The gradient of a traced scan computes each step again. An eager one needs `recompute_grad` for that."""
-    has_rows = mask is not None and mask.shape[-2:-1] not in ((), (1,))
+    count = q.shape[-2] // size
+
+    def blocks(x: Tensor) -> Tensor:
+        return moveaxis(reshape(x, (*x.shape[:-2], count, size, x.shape[-1])), -3, 0)
 
     @recompute_grad
     def step(_: None, block: tuple[Tensor, Tensor | None, Tensor]) -> tuple[None, Tensor]:
-        return None, attend(block[0], block[1] if has_rows else mask, block[2])
+        return None, attend(block[0], mask if masks is None else block[1], block[2])
 
-    def run(start: int, count: int, size: int) -> Tensor:
-        def blocks(x: Tensor) -> Tensor:
-            rows = x[..., start : start + count * size, :]
-            return moveaxis(reshape(rows, (*x.shape[:-2], count, size, x.shape[-1])), -3, 0)
-
-        masks = blocks(mask) if mask is not None and has_rows else None
-        ys = scan(step, None, (blocks(q), masks, start + size * iota((count,), q.device)))[1]
-        return reshape(moveaxis(ys, 0, -3), (*ys.shape[1:-2], count * size, ys.shape[-1]))
-
-    count, rest = divmod(q.shape[-2], size)
-    return concat([run(0, count, size), run(count * size, 1, rest)], axis=-2) if rest else run(0, count, size)
+    masks = blocks(mask) if mask is not None and _has_rows(mask) else None
+    ys = scan(step, None, (blocks(q), masks, first + size * iota((count,), q.device)))[1]
+    return reshape(moveaxis(ys, 0, -3), (*ys.shape[1:-2], count * size, ys.shape[-1]))

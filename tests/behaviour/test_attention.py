@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tensorrt_lite as rt
 from tensorrt_lite import nn
+from tensorrt_lite._ops.products import MATMUL
 from tensorrt_lite.nn import _attention
 from tests.support import assert_all_close, assert_equal
 
@@ -25,6 +26,8 @@ MASKS = {"none": None, "bool": VISIBLE, "float": BIAS, "keys": VISIBLE[:, :, :1]
 def use_blocks(monkeypatch, queries=3):
     monkeypatch.setattr(_attention, "MAX_SCORES", 1)
     monkeypatch.setattr(_attention, "MIN_QUERIES", queries)
+    monkeypatch.setattr(_attention, "MIN_STAGE_QUERIES", 2)
+    monkeypatch.setattr(_attention, "MIN_STAGE_SCORES", 1)
 
 
 def with_gradients(f):
@@ -72,11 +75,13 @@ def test_dropout_drops_weights_and_scales_the_rest():
     assert_equal(nn.attention(q, q, v, dropout=1.0), np.zeros((4, 50, 50)))
 
 
-@pytest.mark.parametrize("transform", [lambda f: f, pytest.param(rt.function, marks=pytest.mark.cpu_only)])
-def test_blocks_and_their_gradients_drop_the_same_weights(monkeypatch, transform):
+@pytest.mark.parametrize(
+    ("transform", "causal"), [(lambda f: f, True), pytest.param(rt.function, False, marks=pytest.mark.cpu_only)]
+)
+def test_blocks_and_their_gradients_drop_the_same_weights(monkeypatch, transform, causal):
     def run(transform):
-        rng = rt.random.default_rng(1)
-        return transform(with_gradients(lambda *xs: nn.attention(*xs, dropout=0.4, rng=rng)))(*map(rt.asarray, QKV))
+        attention = partial(nn.attention, causal=causal, dropout=0.4, rng=rt.random.default_rng(1))
+        return transform(with_gradients(attention))(*map(rt.asarray, QKV))
 
     whole = run(lambda f: f)
     use_blocks(monkeypatch)
@@ -117,6 +122,18 @@ def test_a_long_trace_is_small_and_has_no_whole_scores():
     short, long = traced(5_000), traced(50_000)
     assert len(short) == len(long)
     assert max(y.size for node in long for y in node.outputs) <= _attention.MAX_SCORES
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("length", [512, 4096])
+def test_causal_attention_leaves_out_most_masked_scores(length):
+    def multiplications(graph):
+        products = sum(node.inputs[0].size * node.outputs[0].shape[-1] for node in graph.nodes if node.op is MATMUL)
+        scans = [node for node in graph.nodes if "body" in node.params]
+        return products + sum(node.outputs[-1].shape[0] * multiplications(node.params["body"].graph) for node in scans)
+
+    program = rt.function(lambda x: nn.attention(x, x, x, True)).lower(rt.zeros((4, length, 2), dtype=rt.float32))
+    assert multiplications(program._routine.runner.graph) == 5 / 8 * (2 * 4 * length * length * 2)
 
 
 def test_no_keys_give_zeros():
