@@ -23,6 +23,8 @@ BLOCK_BYTES = 1 << 18
 ROW_UNIT, COLUMN_UNIT = 6, 64
 # Multiply-adds that make a chunk worth handing to another thread.
 CHUNK_COST = 1 << 18
+# Below this many, 512-bit vectors cost more than they gain: they lower the clock, also for the Python that follows.
+BRIEF_COST = 1 << 18
 # Fetching a block's right factor costs as much as so many more rows, and its left one as so many more columns.
 RIGHT_COST, LEFT_COST, PACKED_LEFT_COST = 32, 12, 48
 # A left factor is packed if its rows are adjacent, and its columns so far apart that they evict each other.
@@ -102,8 +104,8 @@ def generate(product: Product) -> Launch:
     packs_left = rows.stride == 1 and abs(depth.stride) * itemsize > NEAR_BYTES
     left_cost = PACKED_LEFT_COST if packs_left else LEFT_COST
     # Thin and narrow products wait for memory, and take as long as larger ones.
-    area = max(rows.length, ROW_UNIT) * (columns.length + left_cost)
-    worthwhile = max(1, batches * area * depth.length // CHUNK_COST)
+    cost = batches * max(rows.length, ROW_UNIT) * (columns.length + left_cost) * depth.length
+    worthwhile = max(1, cost // CHUNK_COST)
     cut = _best_cut(batches, rows.length, columns.length, widest, left_cost, min(worthwhile, thread_count()))
     blocks = batches * cut.down * cut.across
     # Small products go to the pool several at a time.
@@ -113,6 +115,7 @@ def generate(product: Product) -> Launch:
     plan += [*cut, slice_depth, packs_left, blocks, chunks, len(left_batch)]
     for on_left, on_right in zip(left_batch, right_batch, strict=True):
         plan += [on_left.length, on_left.stride, on_right.stride]
-    source = macros(result, DEPTH=DEPTH, MULTIPLY=form) + read_source("tiles.c") + read_source("product.c")
+    source = macros(result, DEPTH=DEPTH, MULTIPLY=form, IS_BRIEF=int(cost < BRIEF_COST))
+    source += read_source("tiles.c") + read_source("product.c")
     args = [table(plan), (left.buffer, left.layout.offset), (right.buffer, right.layout.offset), (result, 0)]
     return Launch(source, args, chunks, False, 2 * BLOCK_BYTES)

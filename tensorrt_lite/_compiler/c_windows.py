@@ -3,7 +3,7 @@
 import math
 
 from tensorrt_lite._base import dtypes
-from tensorrt_lite._compiler import c_geometry, c_products
+from tensorrt_lite._compiler import c_depthwise, c_geometry, c_products
 from tensorrt_lite._compiler.c_kernels import Launch
 from tensorrt_lite._compiler.c_products import macros, table
 from tensorrt_lite._compiler.graph import Node
@@ -80,8 +80,11 @@ def _phase(work: Handwritten, down: Sweep, across: Sweep) -> tuple[int, list[int
 def _convolution(work: Handwritten) -> Launch:
     (x, weight), (result,) = work.operands, work.results
     geometry = {name: value for name, value in work.node.params.items() if name != "tf32"}
+    phases = list(sweeps(weight.layout.shape[3:], **geometry))
+    if (launch := c_depthwise.generate(work, phases)) is not None:
+        return launch
     chunks, numbers = 0, []
-    for down, across in sweeps(weight.layout.shape[3:], **geometry):
+    for down, across in phases:
         blocks, phase = _phase(work, down, across)
         chunks += blocks
         numbers += [blocks, *phase]

@@ -106,6 +106,30 @@ def test_sizes_that_take_several_blocks_of_the_compiled_kernels():
     assert_like_pytorch(calls, traced=False, ulps=32)
 
 
+def depthwise_call(random):
+    images, groups, filters = random.integers(1, 4, 3).tolist()
+    taps, stride, dilation, padding = (tuple(random.integers(1, high, 2).tolist()) for high in (5, 4, 3, 4))
+    shapes = (images, groups, *random.choice([7, 8, 17, 33, 70, 131], 2)), (groups * filters, 1, *taps)
+    options = {"groups": groups, "stride": stride, "dilation": dilation, "padding": (padding[0] - 1, padding[1] - 1)}
+    return "conv2d", options, *[random.integers(-4, 5, shape).astype(np.float32) for shape in shapes]
+
+
+@pytest.mark.cpu_only
+def test_traced_depthwise_convolutions_are_exact_on_whole_numbers():
+    random = np.random.default_rng(0)
+    assert_like_pytorch([depthwise_call(random) for _ in range(40)], traced=True, ulps=0)
+
+
+@pytest.mark.cpu_only
+def test_an_infinity_reaches_just_the_depthwise_weights_that_meet_it():
+    x, weight = np.ones((2, 2, 9, 9), np.float32), np.ones((2, 1, 3, 3), np.float32)
+    x[0, 0, 4, -1] = np.inf
+    gradient = rt.function(rt.grad(lambda weight, x: rt.sum(nn.conv2d(x, weight, groups=2))))(weight, x)
+    expected = np.full_like(weight, 2 * 7 * 7)
+    expected[0, 0, :, -1] = np.inf
+    assert_equal(gradient, expected)
+
+
 @pytest.mark.parametrize("limit", [200, 3000])
 def test_tiles_of_any_size_give_the_same(limit, monkeypatch):
     monkeypatch.setattr(convolution_kernels, "CPU_WORKSPACE_BYTES", limit)

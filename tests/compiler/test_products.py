@@ -17,6 +17,11 @@ KERNEL = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int64, ctypes.
 LIBC = ctypes.CDLL(None)
 
 
+@pytest.fixture(autouse=True)
+def widest_vectors(monkeypatch):
+    monkeypatch.setattr(c_products, "BRIEF_COST", 0)
+
+
 def fenced(array, at_end=True):
     """A copy of `array`, which a read or write past its end (or else before its start) would crash on."""
     size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE

@@ -109,7 +109,8 @@ RT_INLINE void pack_pixels(const i64 pieces, const struct phase *p, const struct
             continue;
         }
         lanes found = load_piece(head + at, order) & mask;
-        for (i64 n = 1; n < pieces; n++) found |= load_piece(x + at + v->start[n], v->piece[n].order) & v->piece[n].mask;
+        for (i64 n = 1; n < pieces; n++)
+            found |= load_piece(x + at + v->start[n], v->piece[n].order) & v->piece[n].mask;
         *(lanes *)to = found & inside;
     }
 }

@@ -120,14 +120,6 @@ RT_INLINE void stream_rows(const struct plan *plan, const T *left, const T *righ
     }
 }
 
-RT_INLINE T total_of(vector sums) {
-    T lanes[WIDTH];
-    *(vector *)lanes = sums;
-    RT_UNROLL for (int half = WIDTH / 2; half; half /= 2)
-        for (int n = 0; n < half; n++) lanes[n] += lanes[n + half];
-    return lanes[0];
-}
-
 /* For factors that are both contiguous along the depth. Columns past the last repeat it and are dropped. */
 RT_INLINE void stream_columns(const struct plan *plan, const T *left, const T *right, T *out, i64 rows, i64 columns,
                               T *scratch) {
@@ -149,13 +141,6 @@ RT_INLINE void stream_columns(const struct plan *plan, const T *left, const T *r
                 RT_UNROLL for (int n = 0; n < STREAMS; n++) totals[n] += row[k] * lines[n][k];
             for (int n = 0; n < rt_minimum(STREAMS, columns - j); n++) out[i * plan->columns + j + n] = totals[n];
         }
-}
-
-/* Takes the last digit, in base `length`, off `number`. A division costs as much as a tiny product. */
-RT_INLINE i64 take_digit(i64 *number, i64 length) {
-    const i64 whole = *number;
-    *number = whole < length ? 0 : length == 1 ? whole : whole / length;
-    return whole - *number * length;
 }
 
 int RT_KERNEL(char *const *args, i64 chunk, char *scratch) {

@@ -3,8 +3,10 @@
 /* Else GCC would load every factor first, and then spill the sums. */
 #pragma GCC optimize("no-schedule-insns", "no-strict-aliasing")
 
-#if defined(__AVX512F__)
+#if defined(__AVX512F__) && !IS_BRIEF
 enum { VECTOR_BYTES = 64, TILE_VECTORS = 4 };
+#elif defined(__AVX512VL__)
+enum { VECTOR_BYTES = 32, TILE_VECTORS = 4 };
 #elif defined(__AVX__)
 enum { VECTOR_BYTES = 32, TILE_VECTORS = 2 };
 #elif defined(__aarch64__)
@@ -27,7 +29,7 @@ static const LANE lane_numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13
 
 /* The first `count` lanes, from 1 to WIDTH. The memory of the others is not touched, and they are loaded as zeros. */
 typedef f32 words __attribute__((vector_size(VECTOR_BYTES)));
-#if defined(__AVX512F__)
+#if defined(__AVX512F__) && !IS_BRIEF
 RT_INLINE u16 first_lanes(i64 count) { return (1u << count * (sizeof(T) / 4)) - 1; }
 RT_INLINE vector load_part(const T *from, i64 count) {
     return (vector)__builtin_ia32_loadups512_mask((const f32 *)from, (words){0}, first_lanes(count));
@@ -67,6 +69,21 @@ RT_INLINE vector shuffled(vector a, vector b, lanes order) {
 #else
     return __builtin_shuffle(a, b, order);
 #endif
+}
+
+RT_INLINE T total_of(vector sums) {
+    T parts[WIDTH];
+    *(vector *)parts = sums;
+    RT_UNROLL for (int half = WIDTH / 2; half; half /= 2)
+        for (int n = 0; n < half; n++) parts[n] += parts[n + half];
+    return parts[0];
+}
+
+/* Takes the last digit, in base `length`, off `number`. A division costs as much as a tiny product. */
+RT_INLINE i64 take_digit(i64 *number, i64 length) {
+    const i64 whole = *number;
+    *number = whole < length ? 0 : length == 1 ? whole : whole / length;
+    return whole - *number * length;
 }
 
 /* The right factor is packed as panels of TILE_COLUMNS columns. The last has as many vectors as it needs. */
@@ -110,14 +127,22 @@ RT_INLINE void multiply_tile(const int count, const int vectors, const struct st
     }
 }
 
+/* The processor follows a long row by itself, but cannot guess where the next ones start. */
+RT_INLINE void prefetch_strip(const T *left, i64 row_step) {
+    RT_UNROLL for (int i = 0; i < TILE_ROWS; i++, left += row_step)
+        __builtin_prefetch(left), __builtin_prefetch(left + LINE);
+}
+
 /* The tiles of one shape, between two rows and two columns. */
 #define TILES(name, count, vectors) \
     OUTLINED void name(const struct strips *s, const T *panels, i64 top, i64 bottom, i64 first, i64 end) { \
         const T *left = s->left + top / TILE_ROWS * s->strip_step; \
-        for (i64 i = top; i < bottom; i += TILE_ROWS, left += s->strip_step) \
+        for (i64 i = top; i < bottom; i += TILE_ROWS, left += s->strip_step) { \
+            prefetch_strip(left + s->strip_step, s->row_step); \
             for (i64 j = first; j < end; j += TILE_COLUMNS) \
                 multiply_tile(count, vectors, s, left, bottom - i, panels + j * s->depth, \
                               s->out + i * s->out_step + j, rt_minimum(WIDTH, end - j - (vectors - 1) * WIDTH)); \
+        } \
     }
 TILES(whole_tiles, TILE_ROWS, TILE_VECTORS)
 TILES(low_tiles, FEW_ROWS, TILE_VECTORS)
