@@ -4,6 +4,7 @@ Chunks go to the thread pool: blocks of rows and, where rows need not be seen wh
 tile is run in strips of a constant length. The cuts depend on the shape alone, so sums repeat on any number of threads.
 """
 
+import re
 from collections.abc import Sequence
 from typing import final
 
@@ -22,10 +23,11 @@ MAX_CHUNKS = 256
 MAX_COLUMN_BLOCKS = 32
 # A kernel of fewer elements finds them in the cache. Others ask for those that lie at least so far ahead.
 MIN_PREFETCHED, MIN_LEAD = 1 << 17, 512
+_LONG_CALL = re.compile(r"\b(?!fabs|copysign|floor|ceil|rint|trunc)\w+\(")
 
 
 def long_functions(members: Sequence[Member]) -> int:
-    return sum("rt_" in member.loop.expression for member in members)
+    return sum(bool(_LONG_CALL.search(member.loop.expression)) for member in members)
 
 
 def _cost(members: Sequence[Member]) -> int:

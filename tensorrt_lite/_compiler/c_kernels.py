@@ -6,17 +6,18 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from tensorrt_lite._base import dtypes
-from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._compiler.c_geometry import TILE, VECTOR, Geometry, long_functions
 from tensorrt_lite._compiler.fusion import Kernel, Member
 from tensorrt_lite._compiler.nest import Nest
 from tensorrt_lite._compiler.scalars import literal, local_type, offset, stored_type, to_memory
 from tensorrt_lite._compiler.work import POSITIONS, Access, Buffer, Fold, Loop
-from tensorrt_lite._compiler.writer import KernelWriter, combine, stored_total
+from tensorrt_lite._compiler.writer import KernelWriter, combine, stored_total, total_dtype
 
 _CACHE_LINE = 64
 # Unrolling a strip of more work would only take time to compile.
 _MAX_UNROLLED = 24
+# A column's total takes its terms one after another, so with more of them it needs double precision.
+_MAX_NARROW_TERMS = 256
 
 
 class Launch(NamedTuple):
@@ -35,10 +36,6 @@ def generate(kernel: Kernel) -> Launch:
     return _Writer(Nest(kernel)).launch()
 
 
-def _total_dtype(loop: Loop) -> DType:
-    return dtypes.float64 if dtypes.is_float(loop.result.dtype) else loop.result.dtype
-
-
 class _Pass(NamedTuple):
     number: int
     members: Sequence[Member]
@@ -52,14 +49,15 @@ class _Writer(KernelWriter):
         self.geometry = geometry = Geometry(nest)
         self.last = geometry.last
         self.carriers = geometry.carriers()
-        self.partials = {
-            loop.result: Buffer(geometry.chunks, _total_dtype(loop))
-            if loop.fold is Fold.ALL
-            else Buffer(geometry.row_blocks * nest.row_length, dtypes.accumulator(loop.result.dtype))
-            for loop in self.folds
-            if loop.fold is Fold.ALL
-            or (loop.fold is Fold.LEADING and (geometry.row_blocks > 1 or dtypes.is_half(loop.result.dtype)))
-        }
+        self.partials = {loop.result: partial for loop in self.folds if (partial := self.partial_totals(loop))}
+
+    def partial_totals(self, loop: Loop) -> Buffer | None:
+        """Where chunks leave their shares of a total that a last call finishes."""
+        dtype, blocks = loop.result.dtype, self.geometry.row_blocks
+        if loop.fold is not Fold.LEADING:
+            return Buffer(self.geometry.chunks, total_dtype(loop)) if loop.fold is Fold.ALL else None
+        wide = total_dtype(loop) if self.nest.rows > _MAX_NARROW_TERMS * blocks else dtypes.accumulator(dtype)
+        return Buffer(blocks * self.nest.row_length, wide) if blocks > 1 or wide != dtype else None
 
     def launch(self) -> Launch:
         # The widest vectors slow the clock for a while, which only a long kernel makes up for.
@@ -133,7 +131,7 @@ class _Writer(KernelWriter):
     def start_totals(self, fold: Fold) -> None:
         for loop in self.folds:
             if loop.fold is fold:
-                dtype = _total_dtype(loop)
+                dtype = total_dtype(loop)
                 self.emit(f"{local_type(dtype)} total{self.numbers[loop.result]} = {literal(loop.identity, dtype)};")
 
     @contextmanager
@@ -200,7 +198,8 @@ class _Writer(KernelWriter):
 
     def strip(self, work: _Pass, first: str, count: int | str, done: int | str = 0) -> None:
         """A loop over `count` elements. The results of the first `done` are left as they are."""
-        nest, is_paced = self.nest, count == 2 * VECTOR and long_functions(work.members) > 1
+        nest, singles = self.nest, [member for member in work.members if member.loop.result.dtype.itemsize <= 4]
+        is_paced = count == 2 * VECTOR and long_functions(singles) == long_functions(work.members) > 1
         if not self.geometry.takes_turns:
             self.emit("RT_VECTOR_LOOP")
         if count == 2 * VECTOR and not is_paced and len(work.members) < _MAX_UNROLLED:
@@ -280,7 +279,7 @@ class _Writer(KernelWriter):
         for loop in self.folds:
             if loop.result not in self.partials:
                 continue
-            k, dtype, width = self.numbers[loop.result], _total_dtype(loop), loop.result.size
+            k, dtype, width = self.numbers[loop.result], total_dtype(loop), loop.result.size
             with self.block(f"for (i64 begin = 0; begin < {width}; begin += 64)"):
                 each = f"for (i64 j = 0; j < rt_minimum({width} - begin, 64); j++)"
                 self.emit(f"{local_type(dtype)} total[64];")

@@ -12,7 +12,7 @@ from tensorrt_lite._compiler.nest import Nest
 from tensorrt_lite._compiler.scalars import literal, local_type, offset, stored_type, to_memory
 from tensorrt_lite._compiler.toolchain import read_source
 from tensorrt_lite._compiler.work import POSITIONS, Access, Buffer, Fold, Loop
-from tensorrt_lite._compiler.writer import KernelWriter, Writer, combine, stored_total
+from tensorrt_lite._compiler.writer import KernelWriter, Writer, combine, stored_total, total_dtype
 
 NAME = "rt_kernel"
 # The addresses come from device memory, so that a captured launch can be given new ones. Without the
@@ -276,14 +276,14 @@ def _finish(partials: Mapping[Loop, Buffer]) -> Launch:
         # One array for all results: the compiler would add up the sizes of several.
         writer.emit(f"__shared__ u64 shared[{BLOCK}];")
         for k, (loop, partial) in enumerate(partials.items()):
-            size, kind = loop.result.size, local_type(partial.dtype)
+            size, kind = loop.result.size, local_type(total_dtype(loop))
             count = partial.size // size
             width = BLOCK if count < 8 else min(1 << (size - 1).bit_length(), WARP)
             first, blocks = blocks, blocks + math.ceil(size / width)
             with writer.block(f"if (blockIdx.x < {blocks})"):
                 writer.emit(f"{kind} *const totals = ({kind} *)shared;")
                 writer.emit(f"const i64 j = (i64)(blockIdx.x - {first}) * {width} + threadIdx.x % {width};")
-                writer.emit(f"{kind} total = {literal(loop.identity, partial.dtype)};")
+                writer.emit(f"{kind} total = {literal(loop.identity, total_dtype(loop))};")
                 with writer.block(
                     f"for (i64 i = threadIdx.x / {width}; i < {count} && j < {size}; i += {BLOCK // width})"
                 ):

@@ -32,6 +32,8 @@ from tensorrt_lite._compiler.work import (
 
 # Compile time grows faster than a kernel's length.
 MAX_MEMBERS = 128
+# A total takes as long to compile as dozens of maps. With this many, a kernel takes in only those that it reads.
+MAX_FOLDS = 12
 # A row that is visited twice is kept in the cache meanwhile.
 MAX_REVISITED_ROW = 1 << 14
 # The longest chain of cheap loops that a kernel computes again.
@@ -210,6 +212,8 @@ def _fit(kernel: Step, loop: Loop, reads: list[Layout | None]) -> _Fit | None:
     # What takes turns would hold up the others.
     if kernel.members and (loop.may_collide or kernel.members[0].loop.may_collide):
         return None
+    if loop.fold and not reads and sum(bool(member.loop.fold) for member in kernel.members) >= MAX_FOLDS:
+        return None
     domain, size = kernel.domain, math.prod(loop.domain)
     is_smaller = size != math.prod(domain)
     if (loop.fold and is_smaller) or (reads and (loop.place or loop.fold in (Fold.LEADING, Fold.ALL))):
@@ -225,8 +229,8 @@ def _fit(kernel: Step, loop: Loop, reads: list[Layout | None]) -> _Fit | None:
     is_row_value = is_smaller or loop.fold is Fold.TRAILING
     if is_row_value and reads and math.prod(domain[split:]) > MAX_REVISITED_ROW:
         return None
-    operands = []
-    for buffer, layout in loop.operands:
+    operands = loop.operands if loop.domain == domain else []
+    for buffer, layout in loop.operands[len(operands) :]:
         reshaped = layout.reshape(domain[:split] if is_smaller else domain)
         if reshaped is None:
             return None

@@ -214,18 +214,18 @@ class _Lowering:
         condition = op.refuses and for_kind(op.refuses.condition, common)
         check = Check(expand(condition, common, words), node) if condition else None
         shape = node.outputs[0].shape
-        layouts = [layout.broadcast(shape) for _, layout in operands]
+        layouts = [at if at.shape == shape else at.broadcast(shape) for _, at in operands]
         # Along an axis that every operand repeats, the result is computed once and repeated too.
         varies = [any(layout.axes[i].stride for layout in layouts) for i in range(len(shape))]
-        narrowed = [
-            Access(
-                buffer, Layout(tuple(a if v else Axis(1, 0) for a, v in zip(at.axes, varies, strict=True)), at.offset)
-            )
-            for (buffer, _), at in zip(operands, layouts, strict=True)
-        ]
+        if not all(varies):
+            layouts = [
+                Layout(tuple(a if v else Axis(1, 0) for a, v in zip(at.axes, varies, strict=True)), at.offset)
+                for at in layouts
+            ]
+        narrowed = [Access(buffer, at) for (buffer, _), at in zip(operands, layouts, strict=True)]
         domain = narrowed[0].layout.shape
         result = self.map(expand(expression, common, words), narrowed, casts, dtype, domain, check)
-        return Access(result.buffer, result.layout.broadcast(shape))
+        return result if domain == shape else Access(result.buffer, result.layout.broadcast(shape))
 
     def map(
         self,

@@ -2,6 +2,7 @@
 
 import bisect
 import sys
+import weakref
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
@@ -15,7 +16,9 @@ ALIGNMENT = 64
 # The allocator gives smaller blocks back without touching the operating system, so they need no help.
 MIN_RECYCLED_BYTES = 1 << 16
 MAX_RECYCLED_BYTES = 1 << 28
-MAX_RECYCLED_OF_A_SIZE = 64
+MAX_RECYCLED_OF_A_SIZE = 256
+# While a program with large results lives, up to this much more is kept.
+MAX_EXTRA_BYTES = 1 << 31
 
 
 def aligned(nbytes: int) -> int:
@@ -100,7 +103,19 @@ class _Recycler:
         self._lock = new_lock()
         self._blocks: dict[int, list[tuple[HostArray, int]]] = defaultdict(list)
         self._bytes = 0
+        self._extras: dict[int, int] = {}
         self._unheld = _holders(_new_block(0))
+
+    def expect(self, program: object, nbytes: int) -> None:
+        """Make room for the results of two calls, since a training step's new state is made beside the old."""
+        if 2 * nbytes > MAX_RECYCLED_BYTES:
+            self._extras[id(program)] = min(2 * nbytes, MAX_EXTRA_BYTES)
+            weakref.finalize(program, self._forget, id(program))
+
+    def _forget(self, program: int) -> None:
+        # The garbage collector may call this while the lock is held.
+        del self._extras[program]
+        self._blocks, self._bytes = defaultdict(list), 0
 
     def empty(self, buffer: Buffer) -> HostArray:
         nbytes = buffer.size * buffer.dtype.itemsize
@@ -113,14 +128,16 @@ class _Recycler:
             return np.ndarray(buffer.size, buffer.dtype, *entry)
 
     def _add(self, nbytes: int) -> tuple[HostArray, int]:
-        if self._bytes + nbytes > MAX_RECYCLED_BYTES or len(self._blocks[nbytes]) >= MAX_RECYCLED_OF_A_SIZE:
+        limit = MAX_RECYCLED_BYTES + max(self._extras.copy().values(), default=0)
+        if self._bytes + nbytes > limit or len(self._blocks[nbytes]) >= MAX_RECYCLED_OF_A_SIZE:
             self._blocks.clear()
             self._bytes = 0
         entry = _new_block(nbytes)
-        if nbytes <= MAX_RECYCLED_BYTES:
+        if nbytes <= limit:
             self._blocks[nbytes].append(entry)
             self._bytes += nbytes
         return entry
 
 
-recycled = _Recycler().empty
+_recycler = _Recycler()
+recycled, expect_results = _recycler.empty, _recycler.expect

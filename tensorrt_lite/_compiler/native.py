@@ -98,6 +98,7 @@ class Native:
         for slot, shape in self._plan.outputs:
             self._outputs.append((slot, None if slot in made and slot not in shapes else shape))
             shapes.setdefault(slot, shape)
+        memory.expect_results(self, sum(buffer.nbytes for buffer in made.values()))
         self._makers = [_maker(buffer, shapes[slot]) for slot, buffer in made.items()]
 
     def _batch(self, launches: Sequence[Launch], header: list[int], addresses: dict[str, int]) -> _Batch:

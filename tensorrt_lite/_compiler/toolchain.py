@@ -27,6 +27,8 @@ _FLAGS = (
 )
 # At -O2, GCC vectorises only loops that need no scalar remainder. The rest keeps independent chains interleaved.
 _GCC_FLAGS = ("-fvect-cost-model=dynamic", "-fno-tree-ter", "-fschedule-insns", "-fsched-pressure")
+# A call that has sunk into a branch of `where` cannot be vectorised.
+_GCC_FUSED_FLAGS = ("-fno-tree-sink",)
 # These cast scratch memory to structs, and GCC 12 would take some reads and writes of one field for unrelated.
 _STANDALONE_FLAGS = ("-ffp-contract=fast", "-fno-strict-aliasing", "-pthread")
 # Reading the C library and the start files is a fifth of a small build. A fused kernel needs only libm.
@@ -99,9 +101,11 @@ def _command(compiler: list[str]) -> list[str]:
 
 
 def _fused_flags(compiler: list[str]) -> list[str]:
+    if _is_clang(compiler):
+        return ["-ffp-contract=off"]
     # The user's own flags, such as a sanitizer's, may need libraries.
-    is_plain = len(compiler) == 1 and platform.libc_ver()[0] == "glibc" and not _is_clang(compiler)
-    return ["-ffp-contract=off", *(_BARE_LINK_FLAGS if is_plain else ())]
+    is_plain = len(compiler) == 1 and platform.libc_ver()[0] == "glibc"
+    return ["-ffp-contract=off", *_GCC_FUSED_FLAGS, *(_BARE_LINK_FLAGS if is_plain else ())]
 
 
 def load(fused: Sequence[str], standalone: Sequence[str]) -> dict[str, int]:

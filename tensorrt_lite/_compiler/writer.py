@@ -3,10 +3,17 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from tensorrt_lite._base import dtypes
+from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._compiler.fusion import Member
 from tensorrt_lite._compiler.nest import Nest
 from tensorrt_lite._compiler.scalars import convert, from_memory, local_type, to_memory
 from tensorrt_lite._compiler.work import POSITIONS, Access, Buffer, Loop
+
+
+def total_dtype(loop: Loop) -> DType:
+    """The dtype in which partial totals are put together."""
+    return dtypes.float64 if dtypes.is_float(loop.result.dtype) else loop.result.dtype
 
 
 def combine(loop: Loop, total: str, operand: str) -> str:

@@ -2,6 +2,7 @@
 
 import random
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -162,6 +163,16 @@ def test_a_large_result_is_reused_only_once_every_view_of_it_is_gone():
     assert address not in [other.ctypes.data for other in others]
     del view
     assert add(x, 3.0).numpy(copy=False).ctypes.data == address
+
+
+def test_more_memory_is_kept_only_while_a_program_with_large_results_lives(monkeypatch):
+    monkeypatch.setattr(memory, "MAX_RECYCLED_BYTES", 1000)
+    recycler, program = memory._Recycler(), threading.Event()
+    recycler.expect(program, 4000)
+    block = weakref.ref(recycler.empty(Buffer(1000, rt.float32)).base)
+    assert recycler.empty(Buffer(1000, rt.float32)).base is block()
+    del program
+    assert block() is None
 
 
 def test_threads_share_a_program_and_no_buffer():

@@ -105,6 +105,11 @@ def test_a_long_float32_sum_keeps_its_digits():
     assert_close(rt.function(rt.sum)(array), np.float32(array.sum(dtype=np.float64)), ulps=1)
 
 
+def test_a_long_column_keeps_its_digits():
+    array = np.full((4, 1 << 20), 0.1, np.float32)
+    assert_close(rt.function(lambda x: x.T.sum(axis=0))(array), array.sum(axis=1), ulps=4)
+
+
 # Thin products, at the edges of their vectors, slices and blocks. The other sizes are drawn.
 THIN = [(1, 4131, 43), (3, 263, 2053), (4, 32, 32), (1, 777, 225), (67, 259, 1), (1, 4099, 1), (2, 1, 33), (45, 7, 1)]
 
