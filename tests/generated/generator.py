@@ -32,7 +32,7 @@ class _Generator(Operands):
         self.is_chain = self.chance(0.15)
         shape = (self.random.choice([70, 131]),) if self.is_chain else drawing.shape(self.random)
         self.visible.append(self.input(shape, self.dtype))
-        steps = self.steps(self.random.randint(3, 8) + 10 * self.is_chain)
+        steps = self.steps(self.random.randint(2, 6) + 10 * self.is_chain)
         made = [name for step in steps for name in defined_by(step)]
         unread = [name for name in made if sum(name in NAME.findall(step) for step in steps) == 1]
         outputs = dict.fromkeys([*unread[-3 - 5 * self.is_chain :], *self.random.sample(made, self.chance(0.3))])

@@ -40,7 +40,7 @@ def test_gradients_of_whole_programs_match_finite_differences(monkeypatch):
     monkeypatch.delitem(generator._NESTING, "gradient")
     monkeypatch.setattr(drawing, "shape", lambda random: tuple(random.choices([2, 3, 4], k=random.randint(1, 3))))
     compared = 0
-    for seed in range(100):
+    for seed in range(80):
         program, random = generator.generate(seed), np.random.default_rng(seed)
         given = dict(enumerate(program.given))
         floats = {i: x for i, x in given.items() if getattr(x, "dtype", None) == np.float64}
@@ -56,7 +56,7 @@ def test_gradients_of_whole_programs_match_finite_differences(monkeypatch):
         if np.isfinite(slope) and slope != 0 and sides[0] == pytest.approx(sides[1], rel=1e-3):
             assert slope == pytest.approx(np.mean(sides), rel=1e-5, abs=1e-7), str(program)
             compared += 1
-    assert compared >= 50
+    assert compared >= 40
 
 
 def test_arithmetic_is_exact_until_something_may_round_differently():

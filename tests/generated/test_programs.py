@@ -14,7 +14,8 @@ from tests.generated import targets
 from tests.generated.generator import generate
 from tests.support import run_python
 
-SEEDS = range(200)
+# One of these batches gets the library's own C flags.
+SEEDS = range(50, 250)
 program_of = functools.cache(generate)
 
 
