@@ -31,8 +31,10 @@ def now() -> float:
     return process_time() + sum(os.times()[2:4])
 
 
-def training(steps: int, *, is_traced: bool, inline_below: int | None) -> float:
-    """Bytes of resident memory for each step, which has new data, a new float and a random draw."""
+def training(
+    steps: int, *, is_traced: bool, inline_below: int | None, used: Callable[[], int] = lambda: _status_bytes("VmRSS")
+) -> float:
+    """What each step adds to the memory that is `used`. It has new data, a new float and a random draw."""
     rt.set_default_context(rt.Context("cpu", inline_below=inline_below))
     rng, weight = rt.random.default_rng(0), rt.Variable(np.zeros((4, 1), np.float32))
     optimizer = rt.optim.Adam([weight], lr=0.01)
@@ -49,7 +51,7 @@ def training(steps: int, *, is_traced: bool, inline_below: int | None) -> float:
         loss = run(rt.asarray(data.standard_normal((8, 4), np.float32)), 1 / (number + 2))
         if number in (steps // 10, steps - 1):
             rt.synchronize()
-            sizes.append(_status_bytes("VmRSS"))
+            sizes.append(used())
     assert loss.item() < 0.01 and optimizer.step_count.item() == steps
     return (sizes[1] - sizes[0]) / (0.9 * steps)
 
