@@ -9,7 +9,7 @@ import pytest
 import tensorrt_lite as rt
 from tensorrt_lite._autodiff import backward
 from tensorrt_lite._base import dtypes
-from tensorrt_lite._core import eager, recipes
+from tensorrt_lite._core import dispatch, eager, recipes
 from tests.examples import CASES, call, sample
 from tests.support import assert_equal
 
@@ -123,6 +123,39 @@ def test_broadcasts_and_dtypes_that_differ_only_in_one_operand_have_their_own_re
         for pair in [(x, y), (y, x)]:
             for watched in [list(pair), [pair[0]], [pair[1]]]:
                 assert_repeats_dispatch(lambda pair=pair, watched=watched: with_gradients(rt.divide, pair, watched))
+
+
+@pytest.mark.parametrize("f", [rt.sin, rt.tanh, rt.sqrt])
+def test_a_reused_temporary_leaves_the_order_of_a_later_sum_alone(f):
+    random = np.random.default_rng(0)
+    x, upstream = (rt.asarray(random.uniform(size=(48, 48)).astype(np.float32)) for _ in range(2))
+    assert_repeats_dispatch(lambda: [rt.sum(rt.vjp(f, x.T)[1](upstream)[0], axis=0)])
+
+
+def test_an_op_of_very_many_inputs_leaves_no_signature_behind():
+    x, constants = rt.ones(1), [rt.ones(1)] * 2000
+    assert_repeats_dispatch(lambda: with_gradients(lambda x: rt.concat([x, *constants]), [x]))
+    assert max(map(len, dispatch._kernels)) < 100
+
+
+def test_the_gradients_of_large_views_are_added_in_the_queue(monkeypatch):
+    with rt.Context(inline_below=8):
+        x, upstream = rt.ones(8), [rt.ones((2, 4)), rt.ones((4, 2))]
+        rt.synchronize(x, upstream)
+        slope = rt.vjp(lambda x: [rt.reshape(x, (2, 4)), rt.reshape(x, (4, 2))], x)[1]
+        queued = count_calls(monkeypatch, eager, "_submit")
+        for _ in range(CALLS):
+            assert_equal(slope(upstream)[0], np.full(8, 2.0))
+    assert [name for name, *_ in queued].count("add") == CALLS
+
+
+def test_the_backward_pass_stops_at_a_source_that_is_one_of_many_outputs():
+    x, without_derivative = rt.ones(3), rt.define_op("without_derivative", cpu=lambda x: x * 2)
+    with rt.GradientTape() as tape:
+        tape.watch(x)
+        y = without_derivative(x)
+        z = rt.sum(y * y)
+    assert_equal(tape.gradient(z, y), np.full(3, 4.0))
 
 
 def test_a_gradient_that_another_tape_follows_is_still_recorded():

@@ -36,7 +36,7 @@ def backpropagate(
     behalf = OnBehalf(is_derivative=True)
     try:
         for node, _, seed in seeds:
-            if sweep.needed is None or node in sweep.needed:
+            if sweep.needs(node):
                 sweep.accumulate(node, seed, None)
         with behalf:
             sweep.run(behalf)
@@ -57,7 +57,7 @@ class _Sweep:
         targets = [node for node, _, _ in seeds]
         # Every node stems from something watched. If all of that is asked for, no path is wasted.
         asks_for_all = not targets or targets[0].page.roots <= {source.serial for source in requested}
-        self.needed = None if asks_for_all else set(_between(targets, requested))
+        self._needed = None if asks_for_all else set(_between(targets, requested))
         self.results: dict[Node, Value] = {}
         self._requested, self._releases = requested, release
         self._outputs = {node: value for node, value, _ in seeds if node.reads_output}
@@ -67,6 +67,10 @@ class _Sweep:
         self._turns: list[tuple[int, Node]] = []
         # What a recipe gave for a node whose total is queued or has failed.
         self._unsummed: list[tuple[Node, Tensor]] = []
+
+    def needs(self, node: Node | None) -> bool:
+        """Whether a node is on a path from a source to a target."""
+        return node is not None and (self._needed is None or node in self._needed)
 
     def run(self, behalf: OnBehalf) -> None:
         totals, turns = self._totals, self._turns
@@ -95,14 +99,14 @@ class _Sweep:
                 behalf.place = node.place
                 self._follow_rules(node)
                 continue
-            for hub in filter(None, node.parents):
+            if node.parents and (hub := node.parents[0]) and self.needs(hub):
                 self._enlist(hub)
                 totals.setdefault(hub, [None] * hub.position)[node.position] = totals[node]
             del totals[node]
 
     def _follow_recipes(self, device: Device, limit: int) -> None:
         """Take turns on bare arrays, until one needs more."""
-        totals, turns, outputs, needed = self._totals, self._turns, self._outputs, self.needed
+        totals, turns, outputs, needed = self._totals, self._turns, self._outputs, self._needed
         requested, releases = self._requested, self._releases
         while turns:
             node = turns[0][1]
@@ -140,7 +144,7 @@ class _Sweep:
                 totals[parent] = Value(asarray(total.data + gradient.data), device)
 
     def _follow_rules(self, node: Node) -> None:
-        needed, device = self.needed, node.device
+        needed, device = self._needed, node.device
         likes = node.parents if needed is None else [parent if parent in needed else None for parent in node.parents]
         self._outputs.update([pin for pin in node.pins if needed is None or pin[0] in needed])
         gradients = _by_rules(node, self._totals.pop(node), self._outputs.pop(node, None), likes)

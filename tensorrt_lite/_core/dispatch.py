@@ -30,6 +30,8 @@ from tensorrt_lite.errors import (
 )
 
 MAX_SIGNATURES = 4096
+# A signature grows with its inputs, and the tape nests it once for each that is not watched.
+_MAX_SIGNED_INPUTS = 16
 # The calls whose shapes and dtypes have passed, each with its kernel and its work.
 _kernels: dict[Any, tuple[Callable[..., Any], int]] = {}
 
@@ -113,7 +115,7 @@ def apply_values(
 
 def _at_once(op: Op, values: list[Value], params: Params, device: Device | None, scope: Scope) -> list[Value] | None:
     """Run a small op on finished arrays of one idle CPU. None leaves the op, or its error, to the chain."""
-    if op.many_outputs or op.moves_data or current_guard() is not None:
+    if op.many_outputs or op.moves_data or len(values) > _MAX_SIGNED_INPUTS or current_guard() is not None:
         return None
     arrays: list[Any] = []
     signature: list[Any] = [op, *params.items()]

@@ -38,7 +38,7 @@ def work_limit() -> int:
 
 
 class Recipe:
-    """`run` takes and gives values. Call it `quietly`, and only if `work`, that of its largest op, is small enough.
+    """`run` takes and gives values. Call it `quietly`, and only if `work`, its largest op or result, is small enough.
 
     It gives None if an input is not a finished array. Then, or if it raises, run the code itself, which words the
     error and knows when to raise it.
@@ -80,8 +80,10 @@ class Recipe:
         with contextlib.suppress(Exception):
             with Override(interpreter=scribe, device=device):
                 results = code(*[slot and wrap(Value(slot, device)) for slot in arguments])
-            self.run = scribe.write_up(arguments, [x if x is None else x._value.data for x in results])
-            self.work = scribe.work
+            returned = [x if x is None else x._value.data for x in results]
+            self.run = scribe.write_up(arguments, returned)
+            # A view is free to take, but not to add to another gradient.
+            self.work = max([scribe.work, *[slot.size for slot in returned if slot is not None]])
 
 
 @final
@@ -147,8 +149,10 @@ class _Scribe(Interpreter):
         for step in self._steps:
             kernel, inputs, output = step
             spent = [x for x in inputs if type(x) is _Slot and last_use[id(x)] is step and x not in returned]
-            spare = [x for x in spent if id(x) in private and _can_hold(x, output)]
-            call = f"{name(kernel)}({', '.join(map(name, [*inputs, *spare[:1]]))})"
+            spare = [name(x) for x in spent if id(x) in private and _can_hold(x, output)]
+            # Only an operand in C order settles the order that NumPy would choose, on which later sums' bits depend.
+            into = [f"out={x} if {x}.flags.c_contiguous else None" for x in spare[:1]]
+            call = f"{name(kernel)}({', '.join([*map(name, inputs), *into])})"
             # NumPy answers with a scalar where the result has no axes.
             lines.append(f"{name(output)} = {call if output.shape else f'asarray({call})'}")
             lines += [f"del {name(x)}" for x in dict.fromkeys(spent)]
