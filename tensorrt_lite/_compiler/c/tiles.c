@@ -1,4 +1,5 @@
-/* The register tiles of a matrix product, and the packing that feeds them. Products and convolutions follow this. */
+/* Vectors, and the register tiles of a matrix product, for the products and convolutions that follow this text.
+ * A kernel that defines IS_BRIEF as 1 does without 512-bit vectors. */
 
 /* Else GCC would load every factor first, and then spill the sums. */
 #pragma GCC optimize("no-schedule-insns", "no-strict-aliasing")
