@@ -45,6 +45,8 @@ class Geometry:
         self.takes_turns = nest.members[0].loop.may_collide
         cost = nest.rows * nest.row_length * (_cost(nest.members) + len(nest.loads))
         wanted = 1 if self.takes_turns else max(1, min(cost // CHUNK_COST, MAX_CHUNKS))
+        # Kernels of like cost then cut alike, so each thread meets the rows that its cache holds.
+        wanted = 1 << wanted.bit_length() - 1
         if any(member.loop.fold is Fold.LEADING for member in nest.members):
             self.segment_blocks = 1 if nest.has_row_values else min(wanted, self.segments)
             self.row_blocks = max(1, min(wanted // self.segment_blocks, nest.rows // 16, MAX_COLUMN_BLOCKS))
