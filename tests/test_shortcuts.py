@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import types
 
 import numpy as np
 import pytest
@@ -254,3 +255,20 @@ def test_a_traced_call_takes_strided_inputs_and_gives_distinct_results():
         expected = x.numpy() + 1
         for actual, wanted in zip(both(x), [expected, expected.ravel(), expected.sum()], strict=True):
             assert_equal(actual, wanted)
+
+
+def test_a_repeated_traced_call_follows_what_is_replaced_between_calls():
+    x = rt.asarray([1.0, 2.0])
+    model = types.SimpleNamespace(scale=rt.ones(2), pair=(rt.ones(2), 2), total=rt.Variable(np.zeros(2)))
+
+    @rt.function
+    def step(x):
+        model.total.assign_add(x * model.scale + model.pair[0] * model.pair[1])
+
+    changes = [{"scale": x + 1}, {"pair": (x + 2, 2)}, {"pair": (x + 2, 3)}, {"total": rt.Variable(x)}, {"scale": x}]
+    for change in changes:
+        vars(model).update(change)
+        for _ in range(CALLS):
+            before = rt.asarray(model.total)
+            step(x)
+            assert_equal(model.total - before, x * model.scale + model.pair[0] * model.pair[1])
