@@ -9,7 +9,7 @@ import pytest
 
 import tensorrt_lite as rt
 from tensorrt_lite._autodiff import backward
-from tensorrt_lite._base import dtypes
+from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._core import dispatch, eager, recipes
 from tests.examples import CASES, call, sample
 from tests.support import assert_equal
@@ -73,6 +73,13 @@ def test_every_op_and_its_rules(dtype):
                 raise
         checked += 1
     assert checked > len(CASES) // 3
+
+
+def test_no_param_is_a_float():
+    """Signatures compare params with `==`, which takes -0.0 for 0.0."""
+    leaves = [leaf for case in CASES if not case.op.many_outputs for leaf in tree.flatten(case.params)[0]]
+    assert leaves
+    assert not [leaf for leaf in leaves if isinstance(leaf, float | complex | np.inexact)]
 
 
 def network(x, w, b, labels):
