@@ -16,6 +16,8 @@ from tests.generated import sanitizers, targets
 
 # Libraries are never unloaded and a sanitizer's finding is fatal, so each few batches get a process.
 BATCHES_A_PROCESS = 10
+# The file in which that process says what it is about to run.
+MARKER = "running"
 
 
 def batches(first, count):
@@ -23,31 +25,27 @@ def batches(first, count):
     return list(zip(starts, [*starts[1:], first + count], strict=True))
 
 
-def logged(log, sanitize):
-    entries = map(json.loads, log.read_text().splitlines() if log.exists() else [])
-    return {tuple(entry["seeds"]): entry["counts"] for entry in entries if entry["sanitize"] == sanitize}
-
-
-def record(options, seeds, counts):
-    with options.log.open("a") as file:
-        print(json.dumps({"seeds": seeds, "sanitize": options.sanitize, "counts": counts}), file=file)
-
-
-def remaining(options):
-    done = logged(options.log, options.sanitize)
-    return [seeds for seeds in batches(options.first, options.count) if seeds not in done]
+def logged(options):
+    entries = map(json.loads, options.log.read_text().splitlines() if options.log.exists() else [])
+    return {tuple(entry["seeds"]): entry["counts"] for entry in entries if entry["sanitize"] == options.sanitize}
 
 
 def work(options):
     warnings.simplefilter("error")
-    gpu = cupy_double.install(devices=1).double
+    gpu, marker = cupy_double.install(devices=1).double, Path(os.environ["EMULATOR_CACHE"], MARKER)
     if options.sanitize:
         sanitizers.install(gpu)
     gc.freeze()
-    for seeds in remaining(options)[:BATCHES_A_PROCESS]:
-        counts, reports = targets.check(range(*seeds), gpu)
+    for seeds in json.loads(options.worker):
+        marker.write_text(f"among seeds {seeds[0]} to {seeds[1] - 1}")
+        counts, reports = targets.check(
+            range(*seeds),
+            gpu,
+            lambda run: marker.write_text(f"on {run.target}, at seed {run.program.seed}\n{run.program}"),
+        )
         print(*(f"{report}\n" for report in reports), sep="", end="", flush=True)
-        record(options, seeds, counts)
+        with options.log.open("a") as file:
+            print(json.dumps({"seeds": seeds, "sanitize": options.sanitize, "counts": counts}), file=file)
 
 
 def supervise(options, folder):
@@ -55,20 +53,25 @@ def supervise(options, folder):
     environment = emulator.address_environment() if options.sanitize else dict(os.environ)
     environment |= {"TENSORRT_LITE_CACHE": folder, "EMULATOR_CACHE": folder}
     command = [sys.executable, "-m", __package__, *sys.argv[1:], "--log", options.log, "--worker"]
-    while remaining(options):
-        status = subprocess.run(command, env=environment).returncode
-        if status and (left := remaining(options)):
-            print(f"The process ended with status {status} among seeds {left[0][0]} to {left[0][1] - 1}.", flush=True)
-            record(options, left[0], {"crashed batches": 1})
-    done = logged(options.log, options.sanitize)
-    counts = sum((Counter(done[seeds]) for seeds in batches(options.first, options.count)), Counter())
+    wanted, crashed, marker = batches(options.first, options.count), [], Path(folder, MARKER)
+
+    def remaining():
+        skipped = {*logged(options), *crashed}
+        return [seeds for seeds in wanted if seeds not in skipped]
+
+    while left := remaining():
+        marker.write_text("at its start")
+        if status := subprocess.run([*command, json.dumps(left[:BATCHES_A_PROCESS])], env=environment).returncode:
+            print(f"The process ended with status {status} {marker.read_text()}", flush=True)
+            crashed.append((remaining() or left)[0])
+    counts = sum((Counter(counts) for seeds, counts in logged(options).items() if seeds in wanted), Counter())
     print(
         f"{counts['programs']} programs ran on NumPy and as {', '.join(targets.TARGETS)}; {counts['optimised']} "
-        f"with the library's own C flags. {counts['failed']} failed, and {counts['crashed batches']} batches crashed. "
+        f"with the library's own C flags. {counts['failed']} failed, and {len(crashed)} batches crashed. "
         f"Of their values, {counts['exact']} had to be exact, {counts['bounded']} had a bound, "
         f"and {counts['unjudged']} could not be judged."
     )
-    return bool(counts["failed"] or counts["crashed batches"])
+    return bool(counts["failed"] or crashed)
 
 
 def main():
@@ -77,7 +80,7 @@ def main():
     parser.add_argument("--count", type=int, default=1000)
     parser.add_argument("--sanitize", action="store_true", help="build with AddressSanitizer and UBSan")
     parser.add_argument("--log", type=Path, help="add each finished batch to this file, and skip those that it has")
-    parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--worker", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.first < 0 or options.count < 1:
         parser.error("--first must be at least 0, and --count at least 1")

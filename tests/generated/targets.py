@@ -110,12 +110,13 @@ def _build_together(runs, sanitize):
         emulator.build(cuda, sanitize)
 
 
-def failures(programs, gpu, targets=TARGETS):
+def failures(programs, gpu, targets=TARGETS, announce=id):
     """Each program that some target gets wrong, with each such target's complaint. `gpu` is the double's machine."""
     runs = [Run(program, target) for program in programs for target in targets]
     _build_together(runs, gpu.sanitize)
     found = {}
     for run in runs:
+        announce(run)
         gpu.order = ("forward", "reverse")[run.program.seed % 2]
         # On the CPU, a second call takes the shortcuts that the first has prepared.
         if complaint := run.complaint() or (run.target != "cuda" and run.complaint()):
@@ -124,8 +125,8 @@ def failures(programs, gpu, targets=TARGETS):
     return list(found.values())
 
 
-def check(seeds, gpu):
-    """The counts for a batch of seeds, and a report of each that fails."""
+def check(seeds, gpu, announce=id):
+    """The counts for a batch of seeds, and a report of each that fails. `announce` is called before each run."""
     programs, command = list(map(generate, seeds)), toolchain._command
     # Optimising takes most of the time, so only some batches get the library's own flags.
     flags = [] if seeds[0] // BATCH % 3 == 0 else ["-O0"]
@@ -133,7 +134,7 @@ def check(seeds, gpu):
         mock.patch.object(toolchain, "_command", lambda *args: [*command(*args), *flags]),
         mock.patch.object(emulator.kernel, "OPTIMISATION", "-O0"),
     ):
-        reports = [report(*failure, gpu) for failure in failures(programs, gpu)]
+        reports = [report(*failure, gpu) for failure in failures(programs, gpu, announce=announce)]
     return census(programs) + Counter(failed=len(reports), optimised=0 if flags else len(programs)), reports
 
 
