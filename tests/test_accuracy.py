@@ -41,6 +41,7 @@ def totals(x):
         "columns": x.reshape(-1, 4).sum(0),
         "mean of columns": x.reshape(-1, 256).mean(0),
         "strided": x[::3].sum(),
+        "columns of a transpose": x.reshape(4, -1).T.sum(0),
         "middle axis": x.reshape(2, -1, 4).sum(1),
     }
 

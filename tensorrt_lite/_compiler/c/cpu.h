@@ -61,8 +61,8 @@ RT_BINARY(RT_OTHER, atan2) RT_BINARY(RT_OTHER, hypot)
 
 #define rt_erf erf
 
-/* The commonest functions are inline and have no branch: a call would spill every register. Each polynomial is a
- * fit that keeps its largest error small. docs/accuracy.md has the bounds, and `python -m tests.accuracy` checks them. */
+/* The commonest functions are inline and have no branch: a call would spill every register.
+ * docs/accuracy.md has their bounds, and how to check them. */
 
 RT_INLINE u32 rt_bits(f32 x) { return (union { f32 number; u32 bits; }){x}.bits; }
 RT_INLINE f32 rt_from_bits(u32 x) { return (union { u32 bits; f32 number; }){x}.number; }
