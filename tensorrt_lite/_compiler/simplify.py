@@ -16,7 +16,7 @@ from tensorrt_lite._core.op import REGISTRY, Op, Params
 from tensorrt_lite._ops.families import Elementwise
 from tensorrt_lite._ops.gradient_control import STAND_IN, STOP_GRADIENT
 from tensorrt_lite._ops.products import MATMUL
-from tensorrt_lite._ops.shaping import PERMUTE, RESHAPE
+from tensorrt_lite._ops.shaping import ADD_TO_WINDOW, PERMUTE, RESHAPE, UPDATE
 from tensorrt_lite._runtime.backend import quietly
 
 # On one device these matter to gradients alone, which are settled by now.
@@ -71,7 +71,8 @@ class _Rewriter:
 
     def rewrite(self, node: Node, inputs: tuple[Symbol, ...]) -> Sequence[Symbol]:
         op, output = node.op, node.outputs[0]
-        if op in _PASS_THROUGH:
+        writes_nothing = op in (UPDATE, ADD_TO_WINDOW) and any(not count for _, count, _ in node.params["window"])
+        if op in _PASS_THROUGH or writes_nothing:
             passed = inputs[: len(node.outputs)]
             return [x if x.device in (None, node.device) else self.emit(node, COPY, (x,), {})[0] for x in passed]
         if op is RESHAPE:

@@ -39,6 +39,8 @@ def _fence_device_memory():
     runtime, malloc, launch, sizes = ctypes.CDLL(None), MemoryPool.malloc, emulator.Kernel.launch, {}
 
     def noting_size(self, size):
+        # A kernel that is still queued may use an earlier, larger allocation at the same place.
+        self._gpu.drain(self._gpu.thread.device)
         pointer = malloc(self, size)
         if size:
             sizes[pointer.mem._chunk] = size

@@ -7,7 +7,7 @@ from tests.generated.program import Program
 
 
 def check(gpu, arrays, *expressions):
-    """The arrays are called a0, a1 and so on."""
+    """The arrays are called a0, a1 and so on, and the results v0, v1 and so on."""
     steps = {f"v{i}": f"v{i} = {text}" for i, text in enumerate(expressions)}
     inputs = {f"a{i}": (array, "x") for i, array in enumerate(arrays)}
     found = targets.failures([Program(0, inputs, tuple(steps.values()), tuple(steps))], gpu)
@@ -32,3 +32,9 @@ def test_a_zero_that_was_an_integer_has_no_sign(cupy):
     arrays = [np.linspace(-0.9, 3, 70).astype(dtype) for dtype in ("float16", "float32", "float64")]
     pairs = [(i, whole) for i in range(3) for whole in ("int8", "uint8", "int16", "int32", "int64")]
     check(cupy.double, arrays, *(f"xp.astype(xp.astype(a{i}, '{whole}'), a{i}.dtype)" for i, whole in pairs))
+
+
+def test_a_write_to_an_empty_window(cupy):
+    copy = "xp.asarray(a0, copy=True)"
+    steps = f"{copy}; v0[1:1] = 7", f"{copy}; v1[:, 3:] += 7", "xp.scatter_add(a0, slice(0, 0), a1)"
+    check(cupy.double, [np.arange(6.0).reshape(2, 3), np.array(7.0)], *steps)
