@@ -10,6 +10,7 @@ import pytest
 
 import tensorrt_lite as rt
 from tensorrt_lite._base.layout import Layout
+from tensorrt_lite._compiler import in_place as in_place_pass
 from tensorrt_lite._core import overwriting
 from tensorrt_lite._ops import indexing
 from tests.behaviour.test_indexing import random_slice
@@ -32,6 +33,12 @@ def copies(monkeypatch):
                 return kernel(xp, x, *others, **params)
 
             monkeypatch.setattr(op, "kernel", counting)
+
+    def generated(source, target, copy_of=in_place_pass.copy_of):
+        sizes.append(source.size)
+        return copy_of(source, target)
+
+    monkeypatch.setattr(in_place_pass, "copy_of", generated)
     return sizes
 
 

@@ -111,6 +111,8 @@ class _Fusion:
             else:
                 self.ranks[work] = self.rank_of_unfused = len(self.ranks)
                 self.note_reads(work, work.operands)
+                if isinstance(work, Fallback) and work.node.overwrites:
+                    self.rank_of_write[work.operands[0].buffer] = self.ranks[work]
         for step in self.ranks:
             if isinstance(step, Kernel):
                 step.members.reverse()

@@ -168,7 +168,7 @@ class _Lowering:
     def write(self, node: Node, old: Access, operands: list[Access]) -> Access | None:
         output, adds = node.outputs[0], node.op in (ADD_TO_WINDOW, ADD_AT)
         has_indices = node.op in (SCATTER, ADD_AT)
-        if has_indices and (parts.may_collide(operands[1:]) and not self.takes_turns):
+        if has_indices and parts.may_collide(operands[1:]) and not self.takes_turns:
             return None
         # Halves add up in float32. Only the op's own kernel can tell whether a fallback's result may be changed.
         if (node.op is ADD_AT and dtypes.is_half(output.dtype)) or (old.buffer in self.returned and node.overwrites):
