@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import final
 
 from tensorrt_lite._autodiff.custom import CUSTOM_GRADIENT, with_zeros
-from tensorrt_lite._base.callsite import OnBehalf, call_site
+from tensorrt_lite._base.callsite import CallSite, OnBehalf, call_site
 from tensorrt_lite._base.dtypes import INEXACT_KINDS
 from tensorrt_lite._base.shapes import Shaped, describe
 from tensorrt_lite._compiler.graph import Graph, Node, Symbol, without_dead_nodes
@@ -32,6 +32,8 @@ class Tracer(Interpreter):
         self._token = object()
         self._nodes: list[Node] = []
         self._inputs: list[Symbol] = []
+        # The turns of a loop share their sites, which would else be most of what the garbage collector walks.
+        self._shared_sites: dict[CallSite, CallSite] = {}
         # Values from outside, which become inputs so that enclosing tapes see them.
         self.captures: dict[Value, Symbol] = {}
         self.cell_inputs: dict[Cell, Symbol] = {}
@@ -67,7 +69,8 @@ class Tracer(Interpreter):
 
     def _add(self, op: Op, inputs: Sequence[Symbol], params: Params, device: Device) -> tuple[Symbol, ...]:
         outputs = tuple([Symbol(spec, device, self._token) for spec in op.specs(inputs, params)])
-        self._nodes.append(Node(op, tuple(inputs), params, outputs, device, call_site(with_callers=True)))
+        site = call_site(with_callers=True)
+        self._nodes.append(Node(op, tuple(inputs), params, outputs, device, self._shared_sites.setdefault(site, site)))
         return outputs
 
     def apply(self, op: Op, inputs: Sequence[Value], params: Params, device: Device, scope: Scope) -> list[Value]:
