@@ -57,12 +57,13 @@ def reuse_operands(steps: list[Step], lowered: Lowered) -> list[Step]:
 
 
 def _pair(kernel: Kernel, spent: Sequence[Access]) -> None:
-    nest = Nest(kernel)
+    # With no row values there is one pass.
+    nest = Nest(kernel) if any(member.is_row_value for member in kernel.members) else None
     results = [x.loop.result for x in kernel.members if not (x.is_row_value or x.loop.fold or x.loop.place)]
     free = [result for result in results if result in kernel.results]
     for operand in spent:
         buffer = operand.buffer
-        fitting = (x for x in free if x.dtype == buffer.dtype and nest.pass_of[x] >= nest.last_read[buffer])
-        if result := next(fitting, None):
+        late_enough = (x for x in free if not nest or nest.pass_of[x] >= nest.last_read[buffer])
+        if result := next((x for x in late_enough if x.dtype == buffer.dtype), None):
             free.remove(result)
             kernel.reused[operand], buffer.host = result, result.home
