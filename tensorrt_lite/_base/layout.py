@@ -1,5 +1,6 @@
 """How the elements of a view are found in the buffer beneath it."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
@@ -28,6 +29,7 @@ class Layout(NamedTuple):
     offset: int = 0
 
     @staticmethod
+    @functools.lru_cache(maxsize=1024)
     def dense(shape: Shape) -> "Layout":
         axes, stride = [], 1
         for length in reversed(shape):
@@ -37,7 +39,7 @@ class Layout(NamedTuple):
 
     @property
     def shape(self) -> Shape:
-        return tuple(axis.length for axis in self.axes)
+        return tuple([axis.length for axis in self.axes])
 
     @property
     def is_rolled(self) -> bool:

@@ -1,5 +1,6 @@
 """The C spelling of one element's work, which every target shares."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 
@@ -12,10 +13,12 @@ def is_generated(dtype: DType) -> bool:
     return dtype.kind != "c"
 
 
+@functools.cache
 def stored_type(dtype: DType) -> str:
     return {"b": "u8", "V": "bf16"}.get(dtype.kind) or f"{dtype.kind}{8 * dtype.itemsize}"
 
 
+@functools.cache
 def local_type(dtype: DType) -> str:
     """A half is held as a float. So wide is a bool, too, or vector loops would keep packing and unpacking it."""
     return "i32" if dtype == dtypes.bool_ else stored_type(dtypes.accumulator(dtype))

@@ -127,10 +127,10 @@ def _share(g: Tensor, loses: Tensor, ties: Tensor) -> Tensor:
     return keep_where(~loses, where(ties, g * 0.5, g))
 
 
-MAXIMUM = "({x} > {y}) | ({x} != {x}) ? {x} : {y}"
-MINIMUM = "({x} < {y}) | ({x} != {x}) ? {x} : {y}"
-maximum = binary("maximum", MAXIMUM, lambda g, x, y: _share(g, x < y, x == y), lambda g, x, y: _share(g, y < x, x == y))
-minimum = binary("minimum", MINIMUM, lambda g, x, y: _share(g, x > y, x == y), lambda g, x, y: _share(g, y > x, x == y))
+_MAX = "({x} > {y}) | ({x} != {x}) ? {x} : {y}"
+_MIN = "({x} < {y}) | ({x} != {x}) ? {x} : {y}"
+maximum = binary("maximum", _MAX, lambda g, x, y: _share(g, x < y, x == y), lambda g, x, y: _share(g, y < x, x == y))
+minimum = binary("minimum", _MIN, lambda g, x, y: _share(g, x > y, x == y), lambda g, x, y: _share(g, y > x, x == y))
 
 # Not made of maximum and minimum, because an element on a bound gets the whole gradient.
 _CLIP = Elementwise(

@@ -12,7 +12,7 @@ from tensorrt_lite._base.shapes import Axes, Shape, Shaped, Spec, as_axes, as_ax
 from tensorrt_lite._core.dispatch import apply, apply_values, as_tensor
 from tensorrt_lite._core.op import ALONG_AXES, LINEAR, Like, Op, example
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
-from tensorrt_lite._ops.arithmetic import MAXIMUM, MINIMUM, conj, real
+from tensorrt_lite._ops.arithmetic import conj, real
 from tensorrt_lite._ops.creation import full
 from tensorrt_lite._ops.families import Reduction, reduced_shape
 from tensorrt_lite._ops.logic import cast, isnan, keep_where, where
@@ -74,10 +74,15 @@ def _highest(dtype: DType) -> float:
     return math.inf if dtypes.is_float(dtype) else 1 if dtype.kind == "b" else np.iinfo(dtype).max
 
 
+def _extremum(beats: str) -> str:
+    # The test for NaN stands apart, so that the rest compiles to one instruction and no branch.
+    return f"{{x}} != {{x}} ? {{x}} : {{x}} {beats} {{y}} ? {{x}} : {{y}}"
+
+
 SUM = Reduction("sum", {"fiu": "{W}{x} + {y}", "b": "{x} | {y}"}, lambda dtype: 0, _sum_gradient, LINEAR)
 PROD = Reduction("prod", "{W}{x} * {y}", lambda dtype: 1, _product_gradient, [_product_tangent])
-MAX = Reduction("max", MAXIMUM, _lowest, _extremum_gradient, [_extremum_tangent], needs_elements=True)
-MIN = Reduction("min", MINIMUM, _highest, _extremum_gradient, [_extremum_tangent], needs_elements=True)
+MAX = Reduction("max", _extremum(">"), _lowest, _extremum_gradient, [_extremum_tangent], needs_elements=True)
+MIN = Reduction("min", _extremum("<"), _highest, _extremum_gradient, [_extremum_tangent], needs_elements=True)
 ANY = Reduction("any", "{x} | {y}", lambda dtype: 0, dtype=dtypes.bool_)
 ALL = Reduction("all", "{x} & {y}", lambda dtype: 1, dtype=dtypes.bool_)
 
