@@ -103,7 +103,7 @@ def moved(f, *operands):
     def pull(place, g):
         x = operands[place]
         numbers = [
-            np.arange(1, x.size + 1).reshape(x.shape) if i == place else 0 * np.ones(y.shape, int)
+            np.arange(1, x.size + 1).reshape(x.shape) if i == place else np.zeros(y.shape, int)
             for i, y in enumerate(operands)
         ]
         sources = np.ravel(f(*numbers))

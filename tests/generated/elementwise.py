@@ -23,6 +23,7 @@ class Rule(NamedTuple):
 
 
 def _curved(out, x):
+    """Between two probes, a sine rises no further than this."""
     return x.error**2
 
 
@@ -35,14 +36,13 @@ def _exact_only(out, *operands):
 
 
 def _may_meet(out, x, y):
+    """Twice the reach, since a Python number is rounded before it is compared."""
     reach = x.error + y.error
     return unknown_where((reach > 0) & ~(np.abs(wide(x.value) - wide(y.value)) > 2 * reach))
 
 
 def _either_zero(out, *operands):
-    return SIGN * (
-        (out == 0) & (sum(1 * (size(x.value) <= x.error + 1e-4) for x in operands) > 1) & is_float(out.dtype)
-    )
+    return SIGN * ((out == 0) & (sum(1 * (size(x.value) <= x.error) for x in operands) > 1) & is_float(out.dtype))
 
 
 def _sign_of_nan(out, *operands):
