@@ -11,6 +11,8 @@ from tests.support import assert_close
 
 
 def live_blocks():
+    # The cache of attribute lookups holds a few thousand names, and takes long to fill.
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
     gc.collect()
     return sys.getallocatedblocks()
 

@@ -13,7 +13,7 @@ pytestmark = posix_only
 
 
 def test_eight_threads_lose_nothing_and_never_hang():
-    result = run_python("from tests import stress; stress.main(stress.MODES, 1, 1)", timeout=600)
+    result = run_python("from tests import stress; stress.main(['inline', 'queued', 'gpu'], 2, 1)", timeout=600)
     assert (result.returncode, result.stderr) == (0, "")
     assert "fork=" in result.stdout
 
