@@ -113,3 +113,10 @@ def test_a_bad_index_is_reported_and_reaches_no_memory(bad):
     f = rt.function(lambda x, index: rt.scatter_add(x, index, x[index]))
     with pytest.raises(IndexError, match=f"Index {bad} is out of range"):
         f(rt.ones((5, 3)), rt.asarray([0, bad])).numpy()
+
+
+@pytest.mark.parametrize("dtype", [rt.float16, rt.bfloat16])
+def test_a_half_nan_keeps_its_sign_when_it_is_moved(dtype):
+    x = np.array([0xFFC0, 0x7FC0, 0x8000], np.uint16).view(dtype)
+    moved = rt.function(lambda x, index: rt.concat([x[index], rt.pad(x, (0, 1))]))(x, np.array([1, 0]))
+    assert rt.signbit(moved).tolist() == [False, True, True, False, True, False]

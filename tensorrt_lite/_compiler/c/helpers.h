@@ -22,7 +22,8 @@ RT_INLINE f32 rt_from_bf16(bf16 x) { return rt_from_bits((u32)x << 16); }
 
 RT_INLINE bf16 rt_to_bf16(f32 x) {
     const u32 bits = rt_bits(x);
-    return (bf16)(x != x ? 0x7FC0u : (bits + 0x7FFFu + (bits >> 16 & 1)) >> 16);
+    /* A NaN keeps its sign, which signbit and copysign show. */
+    return (bf16)(x != x ? 0x7FC0u | (bits >> 16 & 0x8000u) : (bits + 0x7FFFu + (bits >> 16 & 1)) >> 16);
 }
 
 /* These cut digits off, and set the last bit if any was lost. Rounding that to a half is as rounding x would be. */
