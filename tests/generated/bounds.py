@@ -165,7 +165,7 @@ def _total(value, mass, spread, count, fine, grain, dtype, adding):
     is_exact = (fine == 0) & (spread == 0) & (mass * grain * float(info.eps) < 1)
     error = spread + np.where(is_exact, 0, count * (float(info.eps) * mass + float(info.smallest_subnormal)))
     # Rounding does not move an infinity, but may move the other part of a complex one.
-    error = np.where(np.isfinite(value) | (dtype.kind == "c"), error, 0) + unknown_where(
+    error = np.where(np.isfinite(value), error, unknown_where(dtype.kind == "c")) + unknown_where(
         ~(mass + error < float(info.max))
     )
     return cast(Bounded(value, error), dtype)
