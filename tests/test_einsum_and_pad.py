@@ -195,3 +195,12 @@ def test_the_corners_of_pad(device):
 def test_pad_refuses_bad_input(kind, shape, widths, options):
     with pytest.raises(kind, match=r"^pad: "):
         rt.pad(rt.zeros(shape), widths, **options)
+
+
+@pytest.mark.parametrize("mode", ["edge", "reflect", "symmetric", "wrap"])
+def test_the_gradient_of_a_half_that_is_repeated_is_rounded_once(mode):
+    weights = np.random.default_rng(0).normal(size=(12, 12)).astype(np.float16)
+    gradient = rt.grad(lambda x: rt.sum(rt.pad(x, 5, mode) * weights))(rt.ones((2, 2), dtype="float16"))
+    sources = np.pad(np.arange(4).reshape(2, 2), 5, mode)
+    exact = np.bincount(sources.ravel(), weights.ravel().astype(np.float64))
+    np.testing.assert_array_equal(gradient.numpy().ravel(), exact.astype(np.float16), strict=True)

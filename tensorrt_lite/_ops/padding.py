@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shape, as_axis, replace_axis
 from tensorrt_lite._core.dispatch import COPY, apply, as_tensor
 from tensorrt_lite._core.tensor import Tensor, TensorLike
@@ -163,7 +164,10 @@ def pad(
     widths, given = _counts("pad_width", pad_width, x.ndim), keywords.get(keyword or "")
     if extend is _constant and not isinstance(given, list | tuple) and (given is None or not as_tensor(given).ndim):
         return as_array(_framed(x, widths, given))
-    x = apply(COPY, x)
+    dtype = x.dtype
+    # These modes repeat elements, whose gradients are added up over several ops and should be rounded once.
+    is_repeating = mode in ("edge", "reflect", "symmetric", "wrap") and reflect_type != "odd"
+    x = cast(apply(COPY, x), dtypes.accumulator(dtype) if is_repeating else dtype)
     for axis, ((before, after), (first, last)) in enumerate(zip(widths, _options(x, keyword, given), strict=True)):
         if not before and not after:
             continue
@@ -176,4 +180,4 @@ def pad(
             for side, width, option in ((flip(x, axis=axis), before, first), (x, after, last))
         ]
         x = concat([flip(ends[0], axis=axis), x, ends[1]], axis=axis)
-    return as_array(x)
+    return as_array(cast(x, dtype))

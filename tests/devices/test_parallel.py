@@ -8,7 +8,7 @@ import pytest
 import tensorrt_lite as rt
 from tensorrt_lite import errors
 from tensorrt_lite._devices.collectives import all_reduce
-from tensorrt_lite._runtime import manager
+from tensorrt_lite._runtime import forking, manager
 from tests.devices.doubles import Boxing
 from tests.gates import PATIENCE
 from tests.support import assert_close, assert_equal
@@ -228,7 +228,7 @@ def test_a_fork_waits_for_the_components_kernels():
     parallel = rt.ParallelDevice(["cpu:0", "cpu:1"])
     manager._before_fork()
     is_paused = parallel._executor.in_kernel.locked()
-    manager._after_fork_in_parent()
+    forking.resume()
     assert is_paused
 
 

@@ -228,7 +228,11 @@ class _Generator(Operands):
     def like(self, x, names):
         """The latest of `names` that has the shape of `x`, in its dtype."""
         name = [name for name in names if self.values[name].shape == x.shape][-1]
-        return name if self.values[name].dtype == x.dtype else f"xp.astype({name}, '{x.dtype}')"
+        if self.values[name].dtype == x.dtype:
+            return name
+        # A branch that is not taken is traced all the same, and this cast would be refused.
+        drops_a_part = self.values[name].dtype.kind == "c" and x.dtype.kind != "c"
+        return f"xp.astype({f'xp.real({name})' if drops_a_part else name}, '{x.dtype}')"
 
     def gradient(self, name, x):
         primals = [name, self.partner(x.shape, x.dtype)][: self.random.randint(1, 2)]
