@@ -56,9 +56,13 @@ def forms_of(function):
     }
 
 
+class OpByOp(Replay):
+    native = None
+
+
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_finite_results_never_stop_and_others_from_finite_inputs_always_do(name, monkeypatch):
-    monkeypatch.setattr(runner, "Executable", Replay)
+    monkeypatch.setattr(runner, "Executable", OpByOp)
     passed = 0
     for label, form in forms_of(FUNCTIONS[name]).items():
         for matrix in MATRICES:
