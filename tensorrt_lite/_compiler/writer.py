@@ -91,4 +91,5 @@ class KernelWriter(Writer):
         self.emit(f"const {local_type(dtype)} x{self.load_numbers[access]} = {from_memory(element, dtype)};")
 
     def define_result(self, result: Buffer, value: str) -> None:
-        self.emit(f"const {local_type(result.dtype)} v{self.numbers[result]} = {convert(value, result.dtype)};")
+        # Not `const`: GCC 12's parser would put a zero in its place, and then take `0 - fabs(x)` for `-fabs(x)`.
+        self.emit(f"{local_type(result.dtype)} v{self.numbers[result]} = {convert(value, result.dtype)};")

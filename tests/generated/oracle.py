@@ -42,9 +42,16 @@ def pad(x, widths, mode="constant", constant_values=None):
 
 
 def where(condition, x, y):
-    chosen = moved(lambda x, y: np.where(condition.value, x, y), *promoted(x, y))
-    doubt = unknown_where(condition.is_unknown)
-    return Array(Bounded(chosen.value, chosen.error + doubt), (chosen, lambda g: Bounded(g.value, g.error + doubt)))
+    doubt, sides = unknown_where(condition.is_unknown), promoted(x, y)
+    shape = np.broadcast_shapes(condition.shape, *[side.shape for side in sides])
+
+    def doubted(side):
+        """Where the condition is unknown, so is the gradient of the side that seems not to be chosen."""
+        whole = moved(lambda side: np.broadcast_to(side, shape), side)
+        return Array(whole, (whole, lambda g: Bounded(g.value, g.error + doubt)))
+
+    chosen = moved(lambda x, y: np.where(condition.value, x, y), *map(doubted, sides))
+    return Array(Bounded(chosen.value, chosen.error + doubt), (chosen, lambda g: g))
 
 
 def clip(x, low, high):

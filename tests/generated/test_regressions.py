@@ -38,3 +38,8 @@ def test_a_write_to_an_empty_window(cupy):
     copy = "xp.asarray(a0, copy=True)"
     steps = f"{copy}; v0[1:1] = 7", f"{copy}; v1[:, 3:] += 7", "xp.scatter_add(a0, slice(0, 0), a1)"
     check(cupy.double, [np.arange(6.0).reshape(2, 3), np.array(7.0)], *steps)
+
+
+def test_a_literal_zero_less_a_zero_is_positive(cupy):
+    arrays = [np.zeros(70, np.float32), np.zeros(70, np.uint16), np.zeros(70, bool)]
+    check(cupy.double, arrays, "xp.imag(a0) - a1", "xp.imag(a0) - a2", "xp.imag(a0) - xp.abs(a0)")
