@@ -78,6 +78,11 @@ class NumPyBackend(Backend):
     xp = np
     description = f"NumPy {np.__version__}"
 
+    def __init__(self) -> None:
+        # glibc keeps free memory up to twice the largest block that it has had back. With less, each step of a small
+        # model would return its temporaries to the system, and fault them in again.
+        np.empty(4 << 20, np.uint8)
+
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         return quietly().run(function, *args)
 
