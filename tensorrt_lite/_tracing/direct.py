@@ -18,14 +18,13 @@ from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._runtime.guarding import current_guard
 from tensorrt_lite._tracing.arguments import Arguments
-from tensorrt_lite._tracing.guards import Guards
+from tensorrt_lite._tracing.guards import Guards, signature
 from tensorrt_lite._tracing.recording import InputSource
 from tensorrt_lite._tracing.runner import Runner
 
 _ONLY_ARRAYS, _ONLY_TENSORS = frozenset([np.ndarray]), frozenset([Tensor])
 # Of a tensor or a cell.
 _DATA = attrgetter("_value.data")
-_SIGNATURE = attrgetter("_value.data.shape", "_value.data.dtype", "_value.device")
 
 
 @final
@@ -88,7 +87,7 @@ class Repeat:
 
     def __init__(self, first: Arguments, scope: Scope, guards: Guards, pinned: list[Tensor], run: DirectRun) -> None:
         self._setting = scope.settings.key, scope.device, scope.placement
-        self._signature = list(map(_SIGNATURE, first.tensors))
+        self._signature = list(map(signature, first.tensors))
         self._check: Callable[[], list[Tensor] | str] = guards.check
         self._pinned, self._run = pinned, run
 
@@ -98,7 +97,7 @@ class Repeat:
             not scope.shortcut_below
             or (scope.settings.key, scope.device, scope.placement) != self._setting
             or not _ONLY_TENSORS.issuperset(map(type, args))
-            or list(map(_SIGNATURE, args)) != self._signature
+            or list(map(signature, args)) != self._signature
             or isinstance(reached := self._check(), str)
         ):
             return None

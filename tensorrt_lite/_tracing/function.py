@@ -115,7 +115,7 @@ class Function(Generic[Parameters, Result]):
                         return trace.run(found[1], arguments, scope)  # type: ignore[no-any-return]
                     recording.initialise_variables()
         trace, match = found
-        if not (trace.changes_inputs and trace.writes_to_shared_memory(match[0], arguments)):
+        if not trace.writes_to_shared_memory(match[0], arguments):
             return trace.run(match, arguments, scope)  # type: ignore[no-any-return]
         self._warn_once("views", f"{self.name} runs eagerly, since it writes to one of two inputs that share memory.")
         return self._body(*map(unwrap, args), **kwargs)  # type: ignore[no-any-return]

@@ -14,10 +14,8 @@ from tensorrt_lite._core.dispatch import is_cupy_array
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._tracing.links import MISSING, Link, is_same, read_attribute, read_contents, read_item, read_keys
 
-
-def signature(tensor: Tensor) -> tuple[Any, ...]:
-    value = tensor._value
-    return value.data.shape, value.data.dtype, value.device
+# What a trace holds of a tensor.
+signature = operator.attrgetter("_value.data.shape", "_value.data.dtype", "_value.device")
 
 
 def show(thing: Any) -> str:

@@ -58,7 +58,6 @@ class Trace:
     def __init__(self, recording: Recording) -> None:
         self.routine = _routine_of(recording)
         self.run, self.writes_to_shared_memory = self.routine.run, self.routine.writes_to_shared_memory
-        self.changes_inputs = bool(self.routine.writes or self.routine.results.changed_containers)
         self._name, self._guards, self._pinned = recording.name, recording.guards, recording.pinned
         # The key knows the fixed arguments by their ids, which stay theirs while this holds them.
         self._convention = convention_of(recording.function, recording.arguments)
