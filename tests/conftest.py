@@ -11,9 +11,10 @@ from tests import cupy_double
 from tests.sampling import is_in_sample
 from tests.support import MODES
 
+pytest_plugins = ["tests.on_card", "tests.optional"]
+
 
 def pytest_addoption(parser):
-    parser.addoption("--gpu", action="store_true", help="use a real GPU in place of the double, or fail")
     parser.addoption("--sample", action="store_true", help="run only a share of the costliest tests")
 
 

@@ -73,9 +73,14 @@ def code_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
 
 
+def search_path(*folders):
+    """A child's PYTHONPATH. The parent's stays on it, since some of its packages may be found only there."""
+    return os.pathsep.join(map(str, filter(None, [ROOT, *folders, os.environ.get("PYTHONPATH")])))
+
+
 def run_python(code, *, env=None, timeout=120, cwd=ROOT):
     """Run `code` in a new interpreter, on the CPU unless `env` says otherwise. A value of None unsets."""
-    merged = os.environ | {"PYTHONPATH": str(ROOT), "TENSORRT_LITE_DEVICE": "cpu"} | (env or {})
+    merged = os.environ | {"PYTHONPATH": search_path(), "TENSORRT_LITE_DEVICE": "cpu"} | (env or {})
     environment = {name: value for name, value in merged.items() if value is not None}
     command = [sys.executable, "-c", textwrap.dedent(code)]
     return subprocess.run(command, capture_output=True, text=True, timeout=timeout, env=environment, cwd=cwd)

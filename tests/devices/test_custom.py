@@ -9,7 +9,7 @@ import pytest
 import tensorrt_lite as rt
 from tensorrt_lite import errors
 from tests.devices.doubles import Box, Boxing
-from tests.support import ROOT, assert_close, assert_equal, run_python
+from tests.support import ROOT, assert_close, assert_equal, run_python, search_path
 
 X = np.linspace(-1, 1, 6).reshape(2, 3)
 
@@ -125,7 +125,7 @@ def test_the_example_installs_and_is_found_by_its_entry_point(tmp_path):
         with rt.Context("logging"):
             print(rt.grad(rt.function(rt.sin))(rt.asarray(0.0)))
     """
-    result = run_python(code, env={"PYTHONPATH": f"{ROOT}:{tmp_path}"})
+    result = run_python(code, env={"PYTHONPATH": search_path(tmp_path)})
     lines = result.stdout.splitlines()
     assert (result.stderr, lines[-2:]) == ("", ["1.0", "close"])
     assert "cos(float64[]) -> float64[]" in lines

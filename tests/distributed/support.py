@@ -6,7 +6,7 @@ import textwrap
 import threading
 import time
 
-from tests.support import ROOT
+from tests.support import search_path
 
 HEARTBEAT_SECS = 4
 TASKS = ["/job:worker/task:0", "/job:worker/task:1"]
@@ -52,7 +52,7 @@ def folder_of(host):
 def another_client(script, *args):
     """A process that runs `script`, which stops at each `say(...)`. `step()` lets it go on, and gives what it says."""
     command = [sys.executable, "-u", "-c", PRELUDE + textwrap.dedent(script), *args]
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "TENSORRT_LITE_DEVICE": "cpu"}
+    environment = os.environ | {"PYTHONPATH": search_path(), "TENSORRT_LITE_DEVICE": "cpu"}
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment) as client:
 
         def step():

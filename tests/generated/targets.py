@@ -23,6 +23,8 @@ TARGETS = {
     "c": ({"device": "cpu"}, True),
     "cuda": ({"device": "gpu:0"}, True),
 }
+# The double computes eager ops with NumPy, so only a card can tell anything of CuPy's own kernels.
+ON_A_CARD = {"cupy": ({"device": "gpu:0"}, False), "cuda": TARGETS["cuda"]}
 
 
 def difference(result, expected):
@@ -44,7 +46,7 @@ class Run:
     """One program on one target."""
 
     def __init__(self, program, target):
-        settings, self.is_traced = TARGETS[target]
+        settings, self.is_traced = (TARGETS | ON_A_CARD)[target]
         self.program, self.target, self.context = program, target, rt.Context(**settings)
         self.function = rt.function(program.function(rt)) if self.is_traced else program.function(rt)
         with self._as_default():
