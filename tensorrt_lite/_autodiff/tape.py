@@ -7,6 +7,7 @@ from typing import Any, Self, final
 
 from tensorrt_lite._autodiff.arguments import as_gradient, check_unconnected, tensors_in
 from tensorrt_lite._autodiff.backward import backpropagate
+from tensorrt_lite._autodiff.labels import labelled
 from tensorrt_lite._autodiff.ledger import Ledger, Node, Page, Recording
 from tensorrt_lite._autodiff.matrices import jacobian_blocks, row_jacobian
 from tensorrt_lite._base import dtypes, tree
@@ -110,7 +111,7 @@ class GradientTape:
                 gradients[position] = self._missing(
                     unconnected_gradients, source.shape, name, source, nodes[position], targets
                 )
-        return tree.unflatten(structure, gradients)
+        return tree.unflatten(labelled(structure, leaves), gradients)
 
     def jacobian(
         self, target: Any, sources: Any, unconnected_gradients: str = "raise", *, holomorphic: bool = False

@@ -6,6 +6,7 @@ from typing import Any
 
 from tensorrt_lite._autodiff.arguments import as_argument, check_callable, keep_writes_inside, private_handle
 from tensorrt_lite._autodiff.forward import ForwardAccumulator
+from tensorrt_lite._autodiff.labels import labelled
 from tensorrt_lite._autodiff.tape import GradientTape
 from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.shapes import as_integers, describe
@@ -48,7 +49,8 @@ class _Call:
         ]
         chosen = tuple(self.arguments[position] for position in positions)
         # The function may change the containers that it is given, so the sources are listed first.
-        self.sources, self.structure = tree.flatten(tree.opened(chosen if isinstance(argnums, Sequence) else chosen[0]))
+        self.sources, structure = tree.flatten(tree.opened(chosen if isinstance(argnums, Sequence) else chosen[0]))
+        self.structure = labelled(structure, self.sources)
 
 
 def _without_aux(transform: str, result: Any, has_aux: bool) -> tuple[Any, Any]:

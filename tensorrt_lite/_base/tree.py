@@ -39,6 +39,23 @@ class Model(ABC):
         """The attributes that decide what its parameters and parts are, and which mode it is in."""
 
 
+class Label(str):
+    """The name of a gradient in its dict. It knows the variables that it was taken for, by their cells' serials."""
+
+    __slots__ = ("owners",)
+    owners: tuple[int, ...]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Serials mean nothing to another process, nor to a copy of the model.
+        return str, (str(self),)
+
+
+def kinds_of(keys: Iterable[Any]) -> tuple[Any, ...]:
+    """What tells equal keys apart: 1 from 1.0 and True, and one model's label from another's."""
+    kinds = tuple(map(type, keys))
+    return tuple([key.owners if type(key) is Label else type(key) for key in keys]) if Label in kinds else kinds
+
+
 class _LeavesWithNone(list[Any]):
     pass
 
@@ -58,8 +75,7 @@ def _flatten(tree: Any, leaves: list[Any]) -> Structure:
     if tree is None and type(leaves) is list:
         return _NONE
     if kind in _MAPPINGS:
-        # With their types, since 1, 1.0 and True are equal.
-        keys = (tuple(tree), getattr(tree, "default_factory", None), tuple(map(type, tree)))
+        keys = (tuple(tree), getattr(tree, "default_factory", None), kinds_of(tree))
         return kind, keys, tuple([_flatten(child, leaves) for child in tree.values()])
     if dataclasses.is_dataclass(kind) and not isinstance(tree, Model):
         attributes = _attributes(tree)

@@ -66,7 +66,8 @@ def write_nest(caller: str, node: Any, path: Path, stored_names: dict[str, str])
         return ["values", children]
     if type(node) in (tuple, list):
         return [type(node).__name__, children]
-    return ["dict", [[_write_scalar(key), child] for key, child in zip(parts, children, strict=True)]]
+    keys = [key if type(key) is int else str(key) for key in parts]
+    return ["dict", [[_write_scalar(key), child] for key, child in zip(keys, children, strict=True)]]
 
 
 def _kind_of(leaf: Any) -> str:

@@ -81,7 +81,7 @@ def branches_of(node: Any, path: Path) -> dict[Any, Any] | None:
 
 def is_key(key: Any) -> bool:
     # Python refuses to print much longer integers.
-    return type(key) is str or (type(key) is int and key.bit_length() <= fields.MAX_TEXT)
+    return type(key) in (str, tree.Label) or (type(key) is int and key.bit_length() <= fields.MAX_TEXT)
 
 
 def check_key(caller: str, key: Any, path: Path) -> None:

@@ -27,6 +27,8 @@ def write_literal(value: Any, where: str) -> Any:
     kind = type(value)
     if kind in _PLAIN and (kind is not int or value.bit_length() <= _MAX_INTEGER_BITS):
         return value
+    if kind is tree.Label:
+        return str(value)
     if isinstance(value, tuple):
         return ["tuple", [write_literal(part, where) for part in value]]
     if kind is float:
@@ -102,6 +104,6 @@ def read_nest(thing: Any, readers: dict[str, Callable[[Any], Any]]) -> tuple[lis
         table = {read_literal(key): child for key, child in pairs}
         need(len(table) == len(pairs), "a dict has a key twice")
         parts = tuple(read(child, depth + 1, path_length + len(repr(key))) for key, child in table.items())
-        return dict, (tuple(table), None, tuple(map(type, table))), parts
+        return dict, (tuple(table), None, tree.kinds_of(table)), parts
 
     return leaves, read(thing, 1, 0)

@@ -1,0 +1,49 @@
+"""Keys that say whose gradients they hold, so that an optimizer can tell its own from a twin model's.
+
+A key outlasts what is done to gradients on their way: clipping, scaling, sums and traced calls all make new tensors.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tensorrt_lite._base import tree
+from tensorrt_lite._ops.variable import Variable
+
+
+def labelled(structure: tree.Structure, sources: Sequence[Any]) -> tree.Structure:
+    """`structure`, with a label for each name that leads to variables."""
+    if Variable not in map(type, sources):
+        return structure
+    return _labelled(structure, iter(sources), [])
+
+
+def _labelled(structure: tree.Structure, sources: Iterator[Any], met: list[int]) -> tree.Structure:
+    if structure is None:
+        if type(source := next(sources)) is Variable:
+            met.append(source._cell.serial)
+        return None
+    kind, keys, parts = structure
+    if not issubclass(kind, dict):
+        return kind, keys, tuple([_labelled(part, sources, met) for part in parts])
+    names, children = [], []
+    for name, part in zip(keys[0], parts, strict=True):
+        before = len(met)
+        children.append(_labelled(part, sources, met))
+        if type(name) in (str, tree.Label) and len(met) > before:
+            name = tree.Label(name)
+            name.owners = tuple(met[before:])
+        names.append(name)
+    return kind, (tuple(names), keys[1], tree.kinds_of(names)), tuple(children)
+
+
+def owners_in(structure: tree.Structure, grads: Any, owners: tuple[int, ...] = ()) -> list[tuple[int, ...]]:
+    """For each leaf of `structure`, which `grads` fits, the owners that the nearest label names, or none."""
+    if structure is None:
+        return [owners]
+    kind, keys, parts = structure
+    if issubclass(kind, dict):
+        given = {name: name.owners for name in grads if type(name) is tree.Label}
+        children = [(grads[name], given.get(name, owners)) for name in keys[0]]
+    else:
+        children = [(child, owners) for child in (grads or () if keys is None else [getattr(grads, x) for x in keys])]
+    return [found for part, child in zip(parts, children, strict=True) for found in owners_in(part, *child)]
