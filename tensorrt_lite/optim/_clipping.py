@@ -1,14 +1,19 @@
 """Limits on gradients. Each function takes any nest of them, and passes over those that are None."""
 
 import numbers
+import sys
 from typing import Any
 
+import numpy as np
+
 from tensorrt_lite._base import dtypes, tree
+from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.scope import Override
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops import reductions
-from tensorrt_lite._ops.arithmetic import add, clip, minimum
+from tensorrt_lite._ops.arithmetic import add, clip, maximum, minimum, square
 from tensorrt_lite._ops.creation import asarray, zeros
+from tensorrt_lite._ops.gradient_control import STOP_GRADIENT
 from tensorrt_lite._ops.logic import cast
 from tensorrt_lite._ops.transcendental import sqrt
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError
@@ -31,9 +36,26 @@ def _check_limit(name: str, limit: float) -> None:
         raise ArgumentError(f"{name}: the limit must be above 0, got {limit}.")
 
 
-def _sum_of_squares(g: Tensor) -> Tensor:
-    size = abs(g) if g.dtype.kind == "c" else widened(g)
-    return reductions.sum(size * size)
+def _sizes(g: Tensor) -> Tensor:
+    """Real numbers with the squares of `g`, in double precision, where the square of no narrower one overflows."""
+    return abs(cast(g, dtypes.complex128)) if g.dtype.kind == "c" else cast(g, dtypes.float64)
+
+
+def _norm_in_parts(tensors: list[Tensor]) -> tuple[Tensor | float, Tensor]:
+    """A unit, and the norm in that unit, in double precision. Their product may overflow."""
+    home, filled = tensors[0].device, [g for g in tensors if g.size]
+    unit = None
+    if any(dtypes.real_part(g.dtype) == dtypes.float64 for g in filled):
+        peak = combined(lambda g: reductions.max(abs(_sizes(g))), maximum, filled, home)
+        with Override(device=home):
+            unit = clip(apply(STOP_GRADIENT, peak), sys.float_info.min, sys.float_info.max)
+
+    def squares(g: Tensor) -> Tensor:
+        return reductions.sum(square(_sizes(g) if unit is None else _sizes(g) / moved(unit, g.device)))
+
+    total = combined(squares, add, tensors, home)
+    with Override(device=home):
+        return 1.0 if unit is None else unit, sqrt(total)
 
 
 def global_norm(grads: Any) -> Tensor:
@@ -41,22 +63,27 @@ def global_norm(grads: Any) -> Tensor:
     tensors = _tensors("global_norm", grads)[0]
     if not tensors:
         return zeros((), dtype=dtypes.float32)
-    with Override(device=tensors[0].device):
-        return sqrt(combined(_sum_of_squares, add, tensors, tensors[0].device))
+    unit, length = _norm_in_parts(tensors)
+    with Override(device=length.device):
+        return cast(unit * length, dtypes.real_part(np.result_type(*[dtypes.accumulator(g.dtype) for g in tensors])))
 
 
 def clip_by_global_norm(grads: Any, max_norm: float) -> Any:
     """`grads`, all multiplied by `min(1, max_norm / (global_norm(grads) + 1e-6))`."""
     _check_limit("clip_by_global_norm", max_norm)
     tensors, structure = _tensors("clip_by_global_norm", grads)
-    norm = global_norm(tensors)
-    with Override(device=norm.device):
-        factor = minimum(max_norm / (norm + 1e-6), 1)
+    if not tensors:
+        return tree.unflatten(structure, [])
+    unit, length = _norm_in_parts(tensors)
+    with Override(device=length.device):
+        # The factor itself may be too small for the dtype, so its root is applied twice.
+        root = minimum(sqrt(max_norm / (length + 1e-6 / unit)) / unit**0.5, 1)
 
     def scaled(g: Tensor) -> Tensor:
         with Override(device=g.device):
             wide = widened(g)
-            return cast(wide * cast(moved(factor, g.device), dtypes.real_part(wide.dtype)), g.dtype)
+            factor = cast(moved(root, g.device), dtypes.real_part(wide.dtype))
+            return cast(wide * factor * factor, g.dtype)
 
     return tree.unflatten(structure, map(scaled, tensors))
 

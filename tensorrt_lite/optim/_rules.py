@@ -5,6 +5,7 @@ from typing import Any, final
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.logic import cast
+from tensorrt_lite._ops.mean_squares import add_square, root_of_mean
 from tensorrt_lite._ops.transcendental import sqrt
 from tensorrt_lite._ops.variable import Variable
 from tensorrt_lite.errors import ArgumentError
@@ -59,11 +60,13 @@ class _Adaptive(Optimizer):
 
     def _descend(self, param: Tensor, g: Tensor, rate: Tensor, slots: State) -> tuple[Tensor, State]:
         first = self._first_decay * slots["first_moment"] + (1 - self._first_decay) * g
-        second = self._second_decay * slots["second_moment"] + (1 - self._second_decay) * by_parts(lambda x: x * x, g)
+        second = by_parts(
+            lambda old, x: add_square(self._second_decay * old, 1 - self._second_decay, x), slots["second_moment"], g
+        )
         count = slots["count"] + 1
         step_size = rate / cast(1 - self._first_decay**count, rate.dtype)
         correction = cast(1 / sqrt(1 - self._second_decay**count), rate.dtype)
-        direction = by_parts(lambda mean, power: mean / (sqrt(power) * correction + self._eps), first, second)
+        direction = by_parts(lambda mean, power: mean / (root_of_mean(power) * correction + self._eps), first, second)
         return param - step_size * direction, {"first_moment": first, "second_moment": second, "count": count}
 
 

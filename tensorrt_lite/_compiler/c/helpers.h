@@ -18,6 +18,20 @@
 RT_FLOOR_DIVISION(f32, f)
 RT_FLOOR_DIVISION(f64, )
 
+/* `mean_squares.py` explains these. A vector loop shrinks every mean, so terms that a large one does not feel are added
+   to keep the others from turning subnormal, which is slow. */
+#define RT_MEAN_SQUARES(T, f, shrink)                                                                  \
+    RT_INLINE T rt_add_square##f(T kept, T weight, T x) {                                              \
+        const T plain = weight * x * x + kept, small = (fabs##f(x) + (T)1e6) * (T)shrink;              \
+        const T old = kept < 0 ? -kept : (kept + (T)1e12) * (T)shrink * (T)shrink;                     \
+        const T shrunk = weight * small * small + old;                                                 \
+        const T held = shrunk < (T)(1.0 / 256) ? shrunk * (T)(1 / shrink) * (T)(1 / shrink) : -shrunk; \
+        return (kept < 0) | (plain == RT_INFINITY) ? held : plain;                                     \
+    }                                                                                                  \
+    RT_INLINE T rt_root_of_mean##f(T x) { return sqrt##f(fabs##f(x)) * (x < 0 ? (T)(1 / shrink) : 1); }
+RT_MEAN_SQUARES(f32, f, 1.3552527156068805e-20)
+RT_MEAN_SQUARES(f64, , 1.8645851828000517e-155)
+
 RT_INLINE f32 rt_from_bf16(bf16 x) { return rt_from_bits((u32)x << 16); }
 
 RT_INLINE bf16 rt_to_bf16(f32 x) {
