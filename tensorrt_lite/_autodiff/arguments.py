@@ -8,7 +8,7 @@ from tensorrt_lite._base import tree
 from tensorrt_lite._base.shapes import describe
 from tensorrt_lite._base.suggest import choices
 from tensorrt_lite._core.dispatch import copy_value
-from tensorrt_lite._core.tensor import Tensor, wrap
+from tensorrt_lite._core.tensor import Tensor, is_tensor, wrap
 from tensorrt_lite._ops.creation import asarray
 from tensorrt_lite._ops.views import acts_as_scalar, as_array
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
@@ -51,7 +51,7 @@ def check_callable(name: str, f: Any) -> None:
 
 def private_handle(leaf: Any) -> Any:
     """A tensor's double, which can be written to and watched without touching the original."""
-    if type(leaf) is not Tensor:
+    if not is_tensor(leaf):
         return leaf
     double = wrap(copy_value(leaf._value))
     return double if acts_as_scalar(leaf) else as_array(double)
@@ -67,6 +67,6 @@ def as_argument(leaf: Any) -> Tensor:
 
 def keep_writes_inside(argument: Any) -> Any:
     leaves, structure = tree.flatten(argument)
-    if not any(type(leaf) is Tensor for leaf in leaves):
+    if not any(is_tensor(leaf) for leaf in leaves):
         return argument
     return tree.unflatten(structure, map(private_handle, leaves))

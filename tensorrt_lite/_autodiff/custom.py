@@ -15,7 +15,7 @@ from tensorrt_lite._core.dispatch import apply_placed, copy_value, to_value
 from tensorrt_lite._core.interpreter import Interpreter
 from tensorrt_lite._core.op import Like, Op, Params
 from tensorrt_lite._core.scope import Override, Scope, peek_scope
-from tensorrt_lite._core.tensor import Tensor, wrap
+from tensorrt_lite._core.tensor import Tensor, is_tensor, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.creation import asarray, full
 from tensorrt_lite._ops.gradient_control import STOP_GRADIENT
@@ -164,7 +164,7 @@ def custom_gradient(f: Callable[..., Any]) -> Callable[..., Any]:
         values = [leaf._value if isinstance(leaf, Tensor) else None for leaf in leaves]
         sources = [value for value in values if value is not None]
         doubles = [
-            leaf if value is None else private_handle(leaf if type(leaf) is Tensor else wrap(value))
+            leaf if value is None else private_handle(leaf if is_tensor(leaf) else wrap(value))
             for leaf, value in zip(leaves, values, strict=True)
         ]
         observer = _Observer(peek_scope().interpreter, [leaf._value for leaf in doubles if isinstance(leaf, Tensor)])

@@ -267,7 +267,7 @@ class Recording(Interpreter):
 
     def __init__(self, ledger: Ledger, parent: Interpreter) -> None:
         super().__init__(parent)
-        self._ledger = ledger
+        self._ledger, self.tapes = ledger, (*parent.tapes, ledger)
         self.recorders = None if parent.recorders is None else (*parent.recorders, ledger)
 
     def apply(self, op: Op, inputs: Sequence[Value], params: Params, device: Device, scope: Scope) -> list[Value]:

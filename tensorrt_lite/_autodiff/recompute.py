@@ -18,7 +18,7 @@ from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.interpreter import Interpreter
 from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._core.scope import Override, current_scope
-from tensorrt_lite._core.tensor import Tensor
+from tensorrt_lite._core.tensor import is_tensor
 from tensorrt_lite._core.value import Forgotten, Value
 from tensorrt_lite._ops.gradient_control import BARRIER
 from tensorrt_lite._runtime.device import Device
@@ -129,7 +129,7 @@ def recompute_grad(f: Callable[..., Any]) -> Callable[..., Any]:
         journal = _Journal(bottom, scope.journal)
         with Override(journal=journal):
             result = f(*args, **kwargs)
-        handles = [leaf for leaf in tree.flatten((result, args, kwargs))[0] if type(leaf) is Tensor]
+        handles = [leaf for leaf in tree.flatten((result, args, kwargs))[0] if is_tensor(leaf)]
         journal.forget({value for handle in handles for value in values_beneath(handle._value)})
         return result
 

@@ -8,7 +8,7 @@ from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.shapes import Shaped, describe
 from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.scope import current_scope
-from tensorrt_lite._core.tensor import Tensor, wrap
+from tensorrt_lite._core.tensor import Tensor, is_tensor, wrap
 from tensorrt_lite._core.value import Abstract, WeakFloat
 from tensorrt_lite._ops.creation import asarray
 from tensorrt_lite._ops.families import promote
@@ -34,7 +34,7 @@ def is_known(predicate: Tensor) -> bool:
 
 def as_own(leaf: Any) -> Tensor:
     """A tensor that nobody else holds. With no axes it acts as a scalar, whatever it was made from."""
-    return wrap(as_argument(leaf if type(leaf) is Tensor else asarray(leaf))._value)
+    return wrap(as_argument(leaf if is_tensor(leaf) else asarray(leaf))._value)
 
 
 def own_leaves(nest: Any) -> tuple[list[Tensor], tree.Structure]:

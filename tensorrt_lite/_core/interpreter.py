@@ -27,11 +27,13 @@ class Interpreter:
 
     # When the chain only looks on while ops run eagerly: those who look, outermost first. Else None.
     recorders: tuple[Recorder, ...] | None = None
+    # The tapes in the chain, whatever lies between them.
+    tapes: tuple[Recorder, ...] = ()
     is_tracing = False
 
     def __init__(self, parent: "Interpreter") -> None:
         self.parent = parent
-        self.is_tracing = parent.is_tracing
+        self.is_tracing, self.tapes = parent.is_tracing, parent.tapes
 
     def apply(self, op: Op, inputs: Sequence[Value], params: Params, device: Device, scope: "Scope") -> list[Value]:
         """Run a placed op, and return values that nobody else holds."""

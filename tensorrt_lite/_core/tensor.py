@@ -1,7 +1,7 @@
 """The tensor: a handle to an immutable value, and the ways for numbers to leave it."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias, TypeGuard
 
 import numpy as np
 
@@ -322,6 +322,11 @@ class Tensor:
 
 
 tree.register_leaf(Tensor)
+
+
+def is_tensor(thing: Any) -> TypeGuard[Tensor]:
+    """A tensor, and no variable. Only a shortcut may ask for the exact type, since some views have another."""
+    return type(thing) is Tensor or (isinstance(thing, Tensor) and not hasattr(thing, "_cell"))
 
 
 def wrap(value: Value) -> Tensor:

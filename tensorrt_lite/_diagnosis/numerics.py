@@ -18,7 +18,7 @@ from tensorrt_lite._compiler.replay import Replay, run_node
 from tensorrt_lite._core.eager import run_op
 from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._core.scope import Override, Scope, close_scope, open_scope, peek_scope
-from tensorrt_lite._core.tensor import Tensor
+from tensorrt_lite._core.tensor import is_tensor
 from tensorrt_lite._core.value import Forgotten, Value
 from tensorrt_lite._diagnosis import returns
 from tensorrt_lite._diagnosis.blocks import warn_if_tracing
@@ -75,7 +75,7 @@ class _Checker:
             self.refuse(map(_finished, values))
 
     def refuse_returned(self, result: Any) -> None:
-        handles = [leaf for leaf in tree.flatten(result)[0] if type(leaf) is Tensor]
+        handles = [leaf for leaf in tree.flatten(result)[0] if is_tensor(leaf)]
         self.refuse_suspects(value for handle in handles for value in values_beneath(handle._value))
 
     def examine(self, node: Node, call: CallSite | Mark, inputs: Sequence[Placed], outputs: Sequence[Array]) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from tensorrt_lite._base import tree
 from tensorrt_lite._core.dispatch import is_cupy_array
 from tensorrt_lite._core.scope import Override
-from tensorrt_lite._core.tensor import Tensor
+from tensorrt_lite._core.tensor import Tensor, is_tensor
 from tensorrt_lite._numpy.arguments import home_of, on_host, operand, refuse
 from tensorrt_lite._ops.creation import asarray
 from tensorrt_lite._ops.views import acts_as_scalar, root_of
@@ -64,7 +64,7 @@ result_type, can_cast, common_type = map(_asking, (np.result_type, np.can_cast, 
 
 def isscalar(element: Any) -> bool:
     """True also for a tensor that NumPy would have made a scalar of, such as an element or a sum."""
-    return acts_as_scalar(element) if type(element) is Tensor else np.isscalar(element)
+    return acts_as_scalar(element) if is_tensor(element) else np.isscalar(element)
 
 
 def may_share_memory(a: Any, b: Any, /, max_work: int = 0) -> bool:

@@ -12,7 +12,7 @@ from tensorrt_lite._base.shapes import (
     replace_axis,
 )
 from tensorrt_lite._core.dispatch import apply, as_tensor
-from tensorrt_lite._core.tensor import Tensor, TensorLike
+from tensorrt_lite._core.tensor import Tensor, TensorLike, is_tensor
 from tensorrt_lite._ops.arithmetic import subtract
 from tensorrt_lite._ops.creation import FULL, home_of, iota, numbers_of
 from tensorrt_lite._ops.gathering import GATHER
@@ -40,7 +40,7 @@ def broadcast_arrays(*arrays: TensorLike) -> tuple[Tensor, ...]:
     tensors = list(map(as_tensor, arrays))
     shape = broadcast("broadcast_arrays", *[x.shape for x in tensors])
     return tuple(
-        x if x is given and type(x) is Tensor and x.shape == shape else broadcast_to(x, shape)
+        x if x is given and is_tensor(x) and x.shape == shape else broadcast_to(x, shape)
         for x, given in zip(tensors, arrays, strict=True)
     )
 

@@ -13,7 +13,7 @@ from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.shapes import describe
 from tensorrt_lite._core.dispatch import as_tensor, is_cupy_array
 from tensorrt_lite._core.scope import Scope
-from tensorrt_lite._core.tensor import Tensor
+from tensorrt_lite._core.tensor import Tensor, is_tensor
 from tensorrt_lite._tracing.floats import plain
 from tensorrt_lite._tracing.guards import show
 from tensorrt_lite._tracing.links import MISSING
@@ -46,7 +46,7 @@ class Arguments:
         self.float_places: list[int] = []
         parts: list[Any] = []
         for place, leaf in enumerate(self.leaves):
-            if type(leaf) is not Tensor:
+            if type(leaf) is not Tensor and not is_tensor(leaf):
                 leaf = plain(leaf)
                 if type(leaf) is float:
                     self.floats.append(leaf)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tensorrt_lite._core.dispatch import check_policy
 from tensorrt_lite._core.scope import current_scope
-from tensorrt_lite._core.tensor import Tensor
+from tensorrt_lite._core.tensor import Tensor, is_tensor
 from tensorrt_lite._ops.variable import Variable
 from tensorrt_lite._tracing.convention import Bound, Convention, Fixed
 from tensorrt_lite._tracing.routine import Match, Routine
@@ -31,7 +31,7 @@ def match_call(
                 "Lower the function with a tensor of its own for each."
             )
     for place, _ in routine.writes:
-        if type(given(place)) is not Tensor:
+        if not is_tensor(given(place)):
             raise ArgumentTypeError(
                 f"{name} writes to {called(place)}, which should be a tensor, got {type(given(place)).__name__}."
             )

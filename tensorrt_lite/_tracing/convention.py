@@ -11,7 +11,7 @@ from tensorrt_lite._base import tree
 from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.shapes import Shape, describe
 from tensorrt_lite._core.dispatch import as_tensor, copy_value
-from tensorrt_lite._core.tensor import Tensor, wrap
+from tensorrt_lite._core.tensor import Tensor, is_tensor, wrap
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._tracing.arguments import Arguments, Receiver
 from tensorrt_lite._tracing.floats import TracedFloat
@@ -172,7 +172,7 @@ def _in_words(expected: Any) -> str:
 
 
 def _as_handle(leaf: Any, device: Device | None) -> Tensor:
-    if type(leaf) is Tensor and leaf.device is not None:
+    if is_tensor(leaf) and leaf.device is not None:
         return leaf
     # A variable gives a snapshot.
     value = as_tensor(leaf)._value

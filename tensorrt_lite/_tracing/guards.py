@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorrt_lite._base.shapes import describe
 from tensorrt_lite._core.dispatch import is_cupy_array
-from tensorrt_lite._core.tensor import Tensor
+from tensorrt_lite._core.tensor import Tensor, is_tensor
 from tensorrt_lite._tracing.links import MISSING, Link, is_same, read_attribute, read_contents, read_item, read_keys
 
 # What a trace holds of a tensor.
@@ -54,7 +54,7 @@ class Guards:
     def __init__(self, links: Iterable[Link], roots: Sequence[Any]) -> None:
         self._roots = {id(root): root for root in roots}
         # A tensor is left out, so that an old one is not kept alive.
-        self._links = [x._replace(found=_TensorLike(x.found)) if type(x.found) is Tensor else x for x in links]
+        self._links = [x._replace(found=_TensorLike(x.found)) if is_tensor(x.found) else x for x in links]
         self._holder_ids = {id(link.holder) for link in self._links}
         self._tensors: list[Link] = []
         self._by_identity: list[tuple[Callable[[Any, Any], Any], Any, Any, Any]] = []
@@ -97,7 +97,7 @@ class Guards:
         tensors = []
         for link in self._tensors:
             tensor = link.read(link.holder, link.key)
-            if type(tensor) is not Tensor or signature(tensor) != link.found.signature:
+            if not is_tensor(tensor) or signature(tensor) != link.found.signature:
                 return self._check_each()
             tensors.append(tensor)
         return tensors
@@ -109,7 +109,7 @@ class Guards:
         for link in self._links:
             old, new = link.found, link.read(successors.get(id(link.holder), link.holder), link.key)
             if type(old) is _TensorLike:
-                holds = type(new) is Tensor and signature(new) == old.signature
+                holds = is_tensor(new) and signature(new) == old.signature
                 tensors.append(new)
             elif is_replaceable(link):
                 holds = type(new) is type(old) and successors.setdefault(id(old), new) is new

@@ -18,7 +18,7 @@ from typing import Any, TypeAlias, final
 import numpy as np
 
 from tensorrt_lite._base.tree import Model
-from tensorrt_lite._core.tensor import Tensor
+from tensorrt_lite._core.tensor import Tensor, is_tensor
 from tensorrt_lite._tracing.authorship import UserCode, is_ours
 from tensorrt_lite._tracing.bytecode import GET, Chain, Root, Step, Use, chains, stored_names
 from tensorrt_lite._tracing.introspection import (
@@ -166,7 +166,7 @@ class Reach:
         if not guards_absence and not self._may_ask_for_guesses(thing):
             return
         first, second = read_attribute(thing, name), read_attribute(thing, name)
-        if not (is_same(first, second) or type(first) is Tensor or is_array(first)):
+        if not (is_same(first, second) or is_tensor(first) or is_array(first)):
             # Each read makes a new object, so a guard would never hold. What it is made from is guarded.
             self._expose(thing, path)
             self._add_loose(rest, use)
@@ -302,7 +302,7 @@ class Reach:
     def _link_tensors(self, bound: tuple[Any, ...], path: str) -> None:
         """Bound arguments cannot be replaced, but a tensor among them can be written to."""
         for position, thing in enumerate(bound):
-            if type(thing) is Tensor:
+            if is_tensor(thing):
                 self._link(read_item, bound, position, f"{path}[{position}]")
 
     def _scan(self, function: FunctionType, arguments: tuple[Any, ...]) -> None:

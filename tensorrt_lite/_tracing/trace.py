@@ -5,7 +5,7 @@ from typing import Any, final
 
 from tensorrt_lite._compiler.graph import Symbol
 from tensorrt_lite._core.scope import Scope
-from tensorrt_lite._core.tensor import Tensor
+from tensorrt_lite._core.tensor import Tensor, is_tensor
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.views import acts_as_scalar, origin_of, root_of
 from tensorrt_lite._tracing.arguments import Arguments
@@ -110,11 +110,11 @@ class Trace:
 
     def _is_harmless(self, recording: Recording, link: Link, new: Any) -> bool:
         old = link.found
-        if type(old) is Tensor and type(new) is Tensor and recording.tracer.owns(new._value):
+        if is_tensor(old) and is_tensor(new) and recording.tracer.owns(new._value):
             # An attribute that is set before it is read only carries a value from one part of the body to another.
             return old._value not in recording.tracer.captures and old._value not in recording.tracer.exits
         # A `__getattr__` may make an array or a tensor anew at each read.
-        return (type(old) is Tensor or is_replaceable(link)) and link.read(link.holder, link.key) is not new
+        return (is_tensor(old) or is_replaceable(link)) and link.read(link.holder, link.key) is not new
 
     def can_repeat(self, scope: Scope) -> bool:
         return self.repeat is not None and self.routine.run_directly.suits(scope)
@@ -139,7 +139,7 @@ def _roots_written(recording: Recording) -> list[int]:
     """The places to write to after each call. A view has passed its write on to its root, which passes it back."""
     arguments = recording.arguments
     for place, position in enumerate(arguments.tensor_places):
-        if place in recording.written and type(arguments.leaves[position]) is not Tensor:
+        if place in recording.written and not is_tensor(arguments.leaves[position]):
             raise TracingError(
                 "A traced function writes to an argument that is a NumPy or CuPy array, and the write would "
                 "be lost. Pass a tensor, or write to a copy."
