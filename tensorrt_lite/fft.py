@@ -11,6 +11,7 @@ from tensorrt_lite._base.tracebacks import expose
 from tensorrt_lite._core.context import resolve_device
 from tensorrt_lite._core.dispatch import COPY, apply, as_tensor
 from tensorrt_lite._core.scope import Override, current_scope
+from tensorrt_lite._core.sequences import is_sequence
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._ops.arithmetic import conj
 from tensorrt_lite._ops.creation import DeviceLike, iota
@@ -169,6 +170,7 @@ def _frequencies(name: str, n: int, d: TensorLike, dtype: Any, device: DeviceLik
         raise DTypeError(f"{name}: expected a real float dtype, got {dtype}.")
     if not isinstance(d, Tensor) and np.isscalar(d) and d == 0:
         raise ArgumentError(f"{name}: the spacing d cannot be 0.")
+    d = as_tensor(d) if is_sequence(d) else d
     home = resolve_device(device) or current_scope().device or (d.device if isinstance(d, Tensor) else None)
     cycles = iota((n if name == "fftfreq" else n // 2 + 1,), home)
     with Override(device=cycles.device):

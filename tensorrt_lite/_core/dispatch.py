@@ -1,6 +1,6 @@
 """The general path of an op: turn operands into values, place the op, and send it down the chain."""
 
-import sys
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,12 +10,15 @@ from numpy import ndarray
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.callsite import warn
 from tensorrt_lite._base.shapes import Spec, describe
+from tensorrt_lite._core import sequences
 from tensorrt_lite._core.op import BROADCASTS, LINEAR, Op, Params, example
 from tensorrt_lite._core.scope import Scope, current_scope
+from tensorrt_lite._core.sequences import holds_tensors
+from tensorrt_lite._core.sequences import is_cupy_array as is_cupy_array
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._core.value import Value, WeakFloat
 from tensorrt_lite._runtime import manager
-from tensorrt_lite._runtime.backend import quietly
+from tensorrt_lite._runtime.backend import HostArray, quietly
 from tensorrt_lite._runtime.device import Device, preferred
 from tensorrt_lite._runtime.gpu.backend import CuPyBackend
 from tensorrt_lite._runtime.guarding import current_guard
@@ -30,6 +33,7 @@ from tensorrt_lite.errors import (
 )
 
 MAX_SIGNATURES = 4096
+_PLAIN = frozenset({int, float, bool, complex, np.float64, np.float32, np.int64})
 # A signature grows with its inputs, and the tape nests it once for each that is not watched.
 _MAX_SIGNED_INPUTS = 16
 # The calls whose shapes and dtypes have passed, each with its kernel and its work.
@@ -51,17 +55,23 @@ COPY = Op(
 
 
 def to_value(operand: TensorLike, dtype: dtypes.DType | None = None, *, share: bool = False) -> Value:
-    """The value of a tensor, or a private copy of other data. `dtype` applies to host data only."""
+    """The value of a tensor, of the tensors in a sequence, or a private copy of other data.
+
+    Every operand is converted here. `dtype` does not apply to one that is a tensor or a CuPy array.
+    """
     if isinstance(operand, Tensor):
         return operand._value
     if isinstance(operand, WeakFloat):
         return operand._as_value(dtypes.float64 if dtype is None else dtype)
-    if is_cupy_array(operand):
-        return _adopt(operand, share)
-    if hasattr(operand, "_mask") and isinstance(operand, np.ndarray):
-        raise DTypeError("A masked array would lose its mask. Pass array.filled(value) instead.")
+    if type(operand) not in _PLAIN and type(operand) is not ndarray:
+        if holds_tensors(operand):
+            return sequences.join(operand, dtype)._value
+        if is_cupy_array(operand):
+            return _adopt(operand, share)
+        if hasattr(operand, "_mask") and isinstance(operand, np.ndarray):
+            raise DTypeError("A masked array would lose its mask. Pass array.filled(value) instead.")
     try:
-        array = quietly().run(np.array, operand, dtype, copy=None if share else True, order="K" if share else "C")
+        array = _host_array(operand, dtype, share)
     except Error:
         raise
     except OverflowError as error:
@@ -77,8 +87,13 @@ def as_tensor(operand: TensorLike) -> Tensor:
     return operand if isinstance(operand, Tensor) else wrap(to_value(operand))
 
 
-def is_cupy_array(operand: Any) -> bool:
-    return isinstance(operand, getattr(sys.modules.get("cupy"), "ndarray", ()))
+def _host_array(operand: Any, dtype: dtypes.DType | None, share: bool) -> HostArray:
+    copy, order = (None, "K") if share else (True, "C")
+    if type(operand) in _PLAIN or (type(operand) is ndarray and not operand.dtype.hasobject):
+        return quietly().run(np.array, operand, dtype, copy=copy, order=order)  # type: ignore[arg-type]
+    # An object may hide a tensor, which can only refuse to leave if it sees the caller's scope. `quietly` has its own.
+    with np.errstate(all="ignore") if dtype is not None else contextlib.nullcontext():
+        return np.array(operand, dtype, copy=copy, order=order)  # type: ignore[no-any-return, call-overload]
 
 
 def _adopt(array: Any, share: bool) -> Value:

@@ -11,9 +11,10 @@ from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.shapes import describe
 from tensorrt_lite._core.dispatch import as_tensor, is_cupy_array
 from tensorrt_lite._core.scope import current_scope
+from tensorrt_lite._core.sequences import holds_tensors
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._core.value import WeakFloat
-from tensorrt_lite._ops.creation import asarray, fresh, holds_tensors, iota
+from tensorrt_lite._ops.creation import asarray, fresh, iota
 from tensorrt_lite._ops.families import Kind, promote
 from tensorrt_lite._ops.logic import cast
 from tensorrt_lite._ops.views import layout_of, origin_of
@@ -31,7 +32,7 @@ def tensor(x: Any) -> Tensor:
 
 def operand(x: Any) -> Any:
     """What an op takes without going through the host. Plain data stays as it is, so a number stays weak."""
-    return asarray(x) if (isinstance(x, list | tuple) and holds_tensors(x)) or is_cupy_array(x) else x
+    return asarray(x) if holds_tensors(x) or is_cupy_array(x) else x
 
 
 def is_weak(x: Any) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import as_integer, describe, replace_axis
+from tensorrt_lite._core.sequences import is_sequence
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._numpy.arguments import (
     beside,
@@ -117,8 +118,8 @@ def histogramdd(
 ) -> tuple[Tensor, list[Tensor]]:
     if getattr(sample, "ndim", None) == 2:
         sample = tensors(sample)[0].T
-    columns = in_common(*sample) if len(sample) and np.ndim(sample[0]) else tensors(sample)
-    each = [bins] * len(columns) if not isinstance(bins, list | tuple) and not np.ndim(bins) else bins
+    columns = in_common(*sample) if len(sample) and np.ndim(operand(sample[0])) else tensors(sample)
+    each = [bins] * len(columns) if not is_sequence(bins) and not np.ndim(bins) else bins
     limits = [None] * len(columns) if range is None else range
     if not len(each) == len(limits) == len(columns):
         raise ArgumentError(f"histogramdd: expected bins and a range for each of {len(columns)} dimensions.")
@@ -129,6 +130,6 @@ def histogramdd(
 def histogram2d(
     x: Any, y: Any, bins: Any = 10, range: Any = None, density: bool | None = None, weights: Any = None
 ) -> tuple[Tensor, ...]:
-    are_edges = (isinstance(bins, list | tuple) or np.ndim(bins)) and len(bins) > 2
+    are_edges = (is_sequence(bins) or np.ndim(bins)) and len(bins) > 2
     counts, edges = histogramdd([x, y], [bins, bins] if are_edges else bins, range, density, weights)
     return counts, *edges

@@ -8,6 +8,7 @@ import numpy as np
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import as_axis, replace_axis
+from tensorrt_lite._core.sequences import check_depth
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._numpy.arguments import (
     beside,
@@ -75,12 +76,13 @@ def column_stack(tup: Any) -> Tensor:
     return concatenate([x.reshape(-1, 1) if x.ndim < 2 else x for x in tensors(*tup)], 1)
 
 
-def _depth(blocks: Any) -> int:
+def _depth(blocks: Any, above: int = 0) -> int:
     if isinstance(blocks, tuple):
         raise ArgumentTypeError("block: blocks are arranged in lists, not in tuples.")
     if not isinstance(blocks, list):
         return 0
-    if len(depths := set(map(_depth, blocks))) != 1:
+    check_depth(above)
+    if len(depths := {_depth(part, above + 1) for part in blocks}) != 1:
         raise ArgumentError("block: no list may be empty, and all blocks must be nested equally deep.")
     return depths.pop() + 1
 

@@ -6,6 +6,7 @@ from typing import Any, final
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._core.dispatch import copy_value
+from tensorrt_lite._core.sequences import is_sequence
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._numpy import elementwise, indexing, shaping, sorting
 from tensorrt_lite._numpy.arguments import check_cast, laid_out, positions
@@ -45,7 +46,7 @@ def copy(x: Tensor, /, order: str = "C") -> Tensor:
 
 
 def fill(x: Tensor, /, value: Any) -> None:
-    if getattr(value, "ndim", isinstance(value, list | tuple)):
+    if getattr(value, "ndim", is_sequence(value)):
         raise ArgumentError("fill: expected one number. To fill with an array, assign to x[...].")
     x[...] = value
 

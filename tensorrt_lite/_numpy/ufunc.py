@@ -34,7 +34,6 @@ from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, I
 
 __all__ = ["ufunc"]
 
-_NESTS = (list, tuple)
 # These can be folded in any grouping, and so in a logarithmic number of steps.
 _ASSOCIATIVE = {"add", "multiply", "maximum", "minimum", "fmax", "fmin", "hypot", "logaddexp", "logaddexp2"}
 _ASSOCIATIVE |= {f"{kind}_{word}" for kind in ("logical", "bitwise") for word in ("and", "or", "xor")}
@@ -74,7 +73,7 @@ class ufunc:
         return f"<ufunc {self.__name__!r} of tensorrt_lite>"
 
     def __call__(self, /, *args: Any, **options: Any) -> Any:
-        if not options and len(args) == self.nin and type(args[0]) not in _NESTS and type(args[-1]) not in _NESTS:
+        if not options and len(args) == self.nin:
             return self._function(*args)
         if not self.nin <= len(args) <= self.nin + (0 if "out" in options else self.nout):
             raise ArgumentTypeError(f"{self.__name__}: expected {self.nin} inputs and then `out`, got {len(args)}.")

@@ -8,6 +8,7 @@ import numpy as np
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shape, Shaped, Spec, as_integer, as_shape, broadcast, check_broadcasts_to
+from tensorrt_lite._core import sequences
 from tensorrt_lite._core.context import resolve_device
 from tensorrt_lite._core.dispatch import COPY, apply, apply_values, as_tensor, copy_value, is_cupy_array, to_value
 from tensorrt_lite._core.op import LINEAR, Op, example
@@ -77,17 +78,22 @@ def numbers_of(x: Tensor, name: str) -> HostArray:
     return x._on_host(f"{name}, whose result's shape depends on data,", is_deliberate=True)
 
 
-def holds_tensors(data: Any) -> bool:
-    if not isinstance(data, list | tuple):
-        return isinstance(data, Tensor | WeakFloat) or is_cupy_array(data)
-    return not set(map(type, data)) <= {int, float, bool, complex} and any(map(holds_tensors, data))
+def _joined(items: Any, dtype: dtypes.DType | None, target: Device | None = None, depth: int = 0) -> Tensor:
+    """One tensor of a nested sequence that holds some."""
+    sequences.check_depth(depth)
+
+    def as_item(item: Any) -> Tensor:
+        if sequences.holds_tensors(item, depth + 1):
+            return _joined(item, dtype, target, depth + 1)
+        if isinstance(item, Tensor | WeakFloat) or (dtype is not None and hasattr(item, "dtype")):
+            return asarray(item, dtype=dtype, device=target)
+        # Plain numbers get no device here, so that they go where the tensors beside them lie.
+        return wrap(to_value(item, dtype))
+
+    return stack(list(map(as_item, items)))
 
 
-def _as_item(item: Any, dtype: dtypes.DType | None, target: Device | None) -> Tensor:
-    """Plain numbers get no device here, so that they go where the tensors beside them lie."""
-    if holds_tensors(item) or (dtype is not None and hasattr(item, "dtype")):
-        return asarray(item, dtype=dtype, device=target)
-    return wrap(to_value(item, dtype))
+sequences.join = _joined
 
 
 def asarray(obj: TensorLike, /, *, dtype: Any = None, device: DeviceLike = None, copy: bool | None = None) -> Tensor:
@@ -100,8 +106,8 @@ def asarray(obj: TensorLike, /, *, dtype: Any = None, device: DeviceLike = None,
     target = resolve_device(device) or current_scope().device
     if copy is False:
         return _share(obj, dtype, target)
-    if isinstance(obj, list | tuple) and holds_tensors(obj):
-        obj = stack([_as_item(item, dtype, target) for item in obj])
+    if target is not None and sequences.holds_tensors(obj):
+        obj = _joined(obj, dtype, target)
     is_placed = type(obj) is Tensor and obj.device is not None and target in (None, obj.device)
     if is_placed and not copy and (dtype is None or dtype == obj.dtype):
         return as_tensor(obj)

@@ -13,6 +13,7 @@ from tensorrt_lite._core import overwriting
 from tensorrt_lite._core.dispatch import apply, as_tensor, to_value
 from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._core.scope import Override, current_scope
+from tensorrt_lite._core.sequences import is_sequence
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._core.value import Value, WeakFloat
 from tensorrt_lite._ops.creation import FULL, asarray, iota
@@ -117,7 +118,7 @@ def _gather(x: Tensor, selection: Selection) -> Tensor:
 def _for_writing(new: TensorLike, dtype: DType) -> Tensor:
     if type(new) in (bool, int, float, complex) or isinstance(new, WeakFloat):
         return wrap(to_value(new, dtype))
-    return asarray(new, dtype=dtype) if isinstance(new, list | tuple) else cast(as_tensor(new), dtype)
+    return asarray(new, dtype=dtype) if is_sequence(new) else cast(as_tensor(new), dtype)
 
 
 def setitem(x: Tensor, key: Any, new: TensorLike) -> None:

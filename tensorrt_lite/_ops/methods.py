@@ -15,6 +15,7 @@ from tensorrt_lite._base.shapes import describe
 from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.dispatch import copy_value, is_cupy_array
 from tensorrt_lite._core.scope import peek_scope
+from tensorrt_lite._core.sequences import is_sequence
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._ops import arithmetic, creation, indexing, logic, reductions, shaping, transcendental
 from tensorrt_lite._ops.products import matmul
@@ -68,8 +69,8 @@ def _in_place(function: Any) -> Binary:
 def _equality(function: Binary) -> Callable[[Tensor, Any], Any]:
     def compare(x: Tensor, other: Any, /) -> Any:
         # Leaving other objects to Python keeps `x == None` and `x in ["a"]` working.
-        is_data = isinstance(other, Tensor | int | float | complex | np.ndarray | np.generic | list | tuple)
-        return function(x, other) if is_data or is_cupy_array(other) else NotImplemented
+        is_data = isinstance(other, Tensor | int | float | complex | np.ndarray | np.generic | range)
+        return function(x, other) if is_data or is_sequence(other) or is_cupy_array(other) else NotImplemented
 
     return compare
 

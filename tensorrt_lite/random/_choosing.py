@@ -13,7 +13,7 @@ from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.scope import Override
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._ops import reductions, sorting
-from tensorrt_lite._ops.creation import DeviceLike, asarray, holds_tensors, iota
+from tensorrt_lite._ops.creation import DeviceLike, iota
 from tensorrt_lite._ops.gathering import GATHER
 from tensorrt_lite._ops.indexing import take_along_axis
 from tensorrt_lite._ops.logic import cast
@@ -25,13 +25,9 @@ from tensorrt_lite.random._parameters import Parameter, Size, doubled, home, sha
 from tensorrt_lite.random._stream import Stream
 
 
-def _elements(x: TensorLike) -> Tensor:
-    return asarray(x) if isinstance(x, list | tuple) and holds_tensors(x) else as_tensor(x)
-
-
 def _population(name: str, given: TensorLike, axis: int) -> tuple[Tensor | None, int, int]:
     """The elements, unless an integer stands for its range; the axis; and their number."""
-    x = _elements(given)
+    x = as_tensor(given)
     if x.ndim:
         along = as_axis(name, axis, x.ndim)
         return x, along, x.shape[along]
@@ -68,7 +64,7 @@ class Choosing(Stream):
 
     def permuted(self, x: TensorLike, *, axis: int | None = None, out: Tensor | None = None) -> Tensor:
         """A copy in which each line along `axis` has an order of its own. With no axis, all elements mix."""
-        x = _elements(x)
+        x = as_tensor(x)
         if out is not None and (not isinstance(out, Tensor) or (out.shape, out.dtype) != (x.shape, x.dtype)):
             raise ArgumentError(f"permuted: out has to be a tensor of shape {x.shape} and dtype {x.dtype}.")
         shape, along = ((x.size,), 0) if axis is None else (x.shape, as_axis("permuted", axis, x.ndim))

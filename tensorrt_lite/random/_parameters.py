@@ -10,7 +10,7 @@ from tensorrt_lite._core.dispatch import to_value
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._core.value import WeakFloat
-from tensorrt_lite._ops.creation import DeviceLike, asarray, holds_tensors
+from tensorrt_lite._ops.creation import DeviceLike, asarray
 from tensorrt_lite._ops.logic import cast
 from tensorrt_lite._ops.requirements import refusing
 from tensorrt_lite._runtime.device import preferred
@@ -28,7 +28,7 @@ def parameter(name: str, given: TensorLike) -> Parameter:
         # A variable is read once, so that what is checked is what is used.
         read: Any = wrap(given._value)
     else:
-        read = asarray(given) if holds_tensors(given) else to_value(given).data
+        read = value.data if (value := to_value(given)).device is None else wrap(value)
     if read.dtype.kind == "c":
         raise DTypeError(f"{name}: expected real parameters, got {read.dtype}.")
     return read
