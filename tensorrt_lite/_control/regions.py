@@ -54,9 +54,9 @@ class Region:
                 leaves, structure = tree.flatten(function(list(map(wrap, arguments))))
                 results = [tracer.symbol_of(leaf._value) for leaf in leaves]
         finally:
-            for handle, old in tracer.touched.values():
-                if handle._value is not old:
-                    self._handles[old], new[old], handle._value = handle, tracer.symbol_of(handle._value), old
+            for handle, old, last in tracer.undo_writes():
+                if last is not old:
+                    self._handles[old], new[old] = handle, tracer.symbol_of(last)
         new |= {cell: symbol for cell, symbol in tracer.cell_writes.items() if cell not in tracer.new_cells}
         for cell, destination in tracer.copied_cells.items():
             self._scope.interpreter.note_copy(cell, destination)

@@ -94,6 +94,13 @@ class Cell:
             self._value, self._last_good = self._last_good, None
         return None
 
+    def hold_readers(self) -> None:
+        """Make other threads' reads wait for the lock, as they do for a value in doubt, until the next `store`."""
+        assert self._value is not None
+        if type(array := self._value.data) is not Pending:
+            pending = Pending(array)
+            pending.array, self._value.data = array, pending
+
     def store(self, value: Value) -> None:
         self._last_good = self._value if type(value.data) is Pending else None
         self._value = Value(value.data, value.device)

@@ -61,20 +61,20 @@ class Patch(NamedTuple):
     onto: Tensor | None = None
 
 
-def _holders(handle: Tensor) -> int:
+def _holders(handle: Any) -> int:
     return sys.getrefcount(handle._value)
 
 
 _HANDLE_ALONE = _holders(wrap(Value(None, None)))
 
 
-def _is_needed_later(handle: Tensor) -> bool:
+def _is_needed_later(handle: Any) -> bool:
     # A tape keeps an op's output from the moment that it is first used.
     return _holders(handle) > _HANDLE_ALONE or any(mark.reads_output for mark in handle._value.marks)
 
 
-def overwrite(op: Op, target: Tensor, operands: Sequence[Value], params: Params, family: Sequence[Tensor]) -> Value:
-    """`op` on `target` and `operands`. Each of `family`, which includes `target`, is about to get a new value."""
+def overwrite(op: Op, target: Tensor, operands: Sequence[Value], params: Params, family: Sequence[Any]) -> Value:
+    """`op` on `target` and `operands`. It and each handle or cell of `family` are about to get a new value."""
     scope, device = current_scope(), target.device
     is_direct = scope.interpreter.recorders is not None and scope.journal is None and scope.numerics is None
     is_direct = is_direct and not (device is not None and device._is_proxy)

@@ -168,7 +168,7 @@ def into(name: str, out: Any, result: Tensor, casting: str = "same_kind") -> Ten
 def editing(name: str, target: Any, *others: Any, writes_once: bool = False) -> Iterator[Tensor]:
     """A tensor to write to in place of `target`, which gets all of the writes or none. Flattening it gives a view."""
     check_target(name, target)
-    if writes_once and type(target) is Tensor and target.shape and layout_of(target).is_dense:
+    if writes_once and isinstance(target, Tensor) and target.shape and layout_of(target).is_dense:
         # With no draft, the time does not grow with the target.
         yield target
         return

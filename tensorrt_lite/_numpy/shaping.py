@@ -177,9 +177,8 @@ def sliding_window_view(
             raise ShapeError(f"sliding_window_view: a window of {width} does not fit axis {along} of {view.shape}.")
         places, old = positions(count, view)[:, None] + positions(width, view), layout_of(view).axes
         windows = apply(GATHER, view, places, axis=along)
-        if type(view) is Tensor:
-            layout = Layout((*old[:along], *[Axis(n, old[along].stride) for n in (count, width)], *old[along + 1 :]))
-            tie(windows, Origin(view, GATHER, {"axis": along}, None, layout, (places._value,)))
+        layout = Layout((*old[:along], *[Axis(n, old[along].stride) for n in (count, width)], *old[along + 1 :]))
+        tie(windows, Origin(view, GATHER, {"axis": along}, None, layout, (places._value,)))
         view = shaping.moveaxis(windows, along + 1, -1)
     return view
 

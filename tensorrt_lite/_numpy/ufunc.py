@@ -198,7 +198,7 @@ class ufunc:
             raise UnsupportedError(f"{name} is not supported for tensors. If no index repeats, assign to a[indices].")
         if b is None:
             raise ArgumentError(f"{name}: the second operand is missing.")
-        if self.__name__ == "add" and type(a) is Tensor:
+        if self.__name__ == "add" and isinstance(a, Tensor):
             return add_at(a, indices, operand(b))
         with editing(name, a, b) as x:
             if self.__name__ in ("add", "subtract"):

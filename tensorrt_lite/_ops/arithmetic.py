@@ -8,7 +8,7 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shape, Shaped, Spec, broadcast
 from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.op import BROADCASTS, LINEAR, Op, Params, example
-from tensorrt_lite._core.tensor import Tensor, TensorLike
+from tensorrt_lite._core.tensor import Tensor, TensorLike, is_tensor
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.creation import zeros_like
 from tensorrt_lite._ops.families import Elementwise, Kind, Loop, promote
@@ -201,12 +201,14 @@ def _part(x: TensorLike, op: Elementwise) -> Tensor:
     def put(shape: Shape, new: Value, params: Params) -> Change:
         return Change(_WITH_PART, [new], {"part": op.name})
 
-    return as_view(x, op(x), op, {}, put if type(x) is Tensor and x.dtype.kind == "c" else None)
+    return as_view(x, op(x), op, {}, put if isinstance(x, Tensor) and x.dtype.kind == "c" else None)
 
 
 def real(x: TensorLike, /) -> Tensor:
     """The real part, as a view."""
-    return x if type(x) is Tensor and x.dtype.kind != "c" else _part(x, _REAL)
+    if not isinstance(x, Tensor) or x.dtype.kind == "c":
+        return _part(x, _REAL)
+    return x if is_tensor(x) else x[...]
 
 
 def imag(x: TensorLike, /) -> Tensor:

@@ -13,7 +13,7 @@ from tensorrt_lite._core.context import resolve_device
 from tensorrt_lite._core.dispatch import COPY, apply, apply_values, as_tensor, copy_value, is_cupy_array, to_value
 from tensorrt_lite._core.op import LINEAR, Op, example
 from tensorrt_lite._core.scope import Override, current_scope
-from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
+from tensorrt_lite._core.tensor import Tensor, TensorLike, is_tensor, wrap
 from tensorrt_lite._core.value import Value, WeakFloat
 from tensorrt_lite._ops.families import on_device, promote
 from tensorrt_lite._ops.gradient_control import STAND_IN
@@ -108,7 +108,7 @@ def asarray(obj: TensorLike, /, *, dtype: Any = None, device: DeviceLike = None,
         return _share(obj, dtype, target)
     if target is not None and sequences.holds_tensors(obj):
         obj = _joined(obj, dtype, target)
-    is_placed = type(obj) is Tensor and obj.device is not None and target in (None, obj.device)
+    is_placed = is_tensor(obj) and obj.device is not None and target in (None, obj.device)
     if is_placed and not copy and (dtype is None or dtype == obj.dtype):
         return as_tensor(obj)
     # An array meets the checks in `cast`, while Python numbers go straight to their dtype.
@@ -118,12 +118,12 @@ def asarray(obj: TensorLike, /, *, dtype: Any = None, device: DeviceLike = None,
 
 
 def _share(obj: TensorLike, dtype: dtypes.DType | None, target: Device | None) -> Tensor:
-    if type(obj) is Tensor or isinstance(obj, np.ndarray) or is_cupy_array(obj):
+    if is_tensor(obj) or isinstance(obj, np.ndarray) or is_cupy_array(obj):
         value = to_value(obj, share=True)
         home = value.device or target or current_scope().settings.device
         is_in_place = target in (None, home) and (value.device is not None or home._is_host)
         if is_in_place and value.dtype == obj.dtype and (dtype is None or dtype == obj.dtype):
-            return obj if type(obj) is Tensor else as_array(wrap(copy_value(value, home)))
+            return obj if is_tensor(obj) else as_array(wrap(copy_value(value, home)))
     raise ArgumentError(
         f"asarray(copy=False): this {type(obj).__name__} cannot be shared. That needs an array which has "
         "the dtype and lies on the device already."
@@ -155,7 +155,7 @@ def to_device(x: Tensor, device: str | Device, /, *, stream: Any = None) -> Tens
     if stream is not None:
         raise ArgumentError(f"to_device: each device copies on its own streams, so leave out stream={stream!r}.")
     target = resolve_device(device)
-    if target is x.device and type(x) is Tensor:
+    if target is x.device and is_tensor(x):
         return x
     moved = wrap(copy_value(x._value, target))
     return moved if acts_as_scalar(x) else as_array(moved)

@@ -48,7 +48,7 @@ def _rearranged(x: Tensor, term: Term, wanted: Term) -> Tensor:
     grids = {a: iota(replace_axis(ones, i, x.shape[term.index(a)]), home_of(x)) for i, a in enumerate(wanted)}
     indices = [grids[label] for label in term]
     result, positions = apply(GATHER, x, *indices, axis=0), tuple(index._value for index in indices)
-    if type(x) is not Tensor or x.device is None:
+    if x.device is None:
         return result
     axes = list(zip(term, layout_of(x).axes, strict=True))
     strides = [sum(axis.stride for label, axis in axes if label == each) for each in wanted]

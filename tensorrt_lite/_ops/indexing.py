@@ -26,9 +26,9 @@ from tensorrt_lite._ops.views import (
     COMPACT,
     Change,
     Origin,
+    Store,
     acts_as_scalar,
     as_array,
-    check_not_chained,
     check_writable,
     layout_of,
     modify,
@@ -122,7 +122,6 @@ def _for_writing(new: TensorLike, dtype: DType) -> Tensor:
 
 
 def setitem(x: Tensor, key: Any, new: TensorLike) -> None:
-    check_not_chained(x)
     # The write travels through a view, which only an array can have.
     prepare_write(as_array(x))
     with Override(device=x.device):
@@ -131,8 +130,10 @@ def setitem(x: Tensor, key: Any, new: TensorLike) -> None:
         if mask is not None and is_mask(mask) and mask.shape == x.shape[: mask.ndim]:
             # No shape depends on the mask, so there is no need to wait for it.
             spread = apply(RESHAPE, mask, shape=mask.shape + (1,) * (x.ndim - mask.ndim))
+            number = apply(RESHAPE, source, shape=())
             with write_lock(x):
-                write(x, where(spread, apply(RESHAPE, source, shape=()), x)._value)
+                prepare_write(x)
+                write(x, where(spread, number, x)._value)
             return
         _put(x, key, source, SCATTER)
 
@@ -156,7 +157,8 @@ def _put(x: Tensor, key: Any, source: Tensor, op: Op) -> None:
         return
     new, window = _fitted(source, selection.shape, name), selection.window
     if root_of(new) is root_of(x):
-        here, there = place_in_root(x), place_in_root(new)
+        # A snapshot may hold other numbers than its place does by now.
+        here, there = place_in_root(x), None if isinstance(root_of(x), Store) else place_in_root(new)
         if op is SCATTER and here and there and (here := here.slice(window)) and here.squeeze() == there.squeeze():
             # This ends every `x[key] += y`, whose view has carried the write already.
             return check_writable(x)

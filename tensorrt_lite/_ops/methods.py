@@ -90,10 +90,7 @@ def _conj(x: Tensor, /) -> Tensor:
 
 def _part(take: Callable[[Tensor], Tensor]) -> property:
     def assign(x: Tensor, new: TensorLike) -> None:
-        # A part of a variable is a snapshot, so the whole is written back.
-        draft = wrap(copy_value(x._value))
-        take(as_array(draft))[...] = new
-        x[...] = draft
+        take(as_array(x))[...] = new
 
     return property(take, assign)
 

@@ -3,29 +3,33 @@
 import math
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Self, final
 
 from tensorrt_lite._base import tree
 from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.shapes import Shape, check_broadcasts_to
+from tensorrt_lite._core import overwriting
 from tensorrt_lite._core.cell import Cell, Locked
-from tensorrt_lite._core.dispatch import apply
+from tensorrt_lite._core.dispatch import apply, copy_value
 from tensorrt_lite._core.scope import Override, current_scope, peek_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._core.value import Value, WeakFloat
 from tensorrt_lite._ops.arithmetic import add, subtract
 from tensorrt_lite._ops.creation import FULL, asarray, full
 from tensorrt_lite._ops.families import promote
-from tensorrt_lite._ops.indexing import setitem
 from tensorrt_lite._ops.methods import OPERATORS, fit_result
+from tensorrt_lite._ops.views import Change, Store, changed
 from tensorrt_lite._runtime.device import Device
+from tensorrt_lite._runtime.executor import Pending
 
 
 @final
-class Variable(Tensor):
+class Variable(Store):
     """A tensor that is updated in place. Its shape, dtype and device never change.
 
-    Each use reads a snapshot. Tapes follow a trainable variable without being asked.
+    Each use reads a snapshot, and a write through a slice reaches the variable. Tapes follow a trainable variable
+    without being asked.
     """
 
     __slots__ = ("_cell",)
@@ -90,13 +94,28 @@ class Variable(Tensor):
         """Subtract `value` in place, as `assign_add` adds it."""
         return self._update("assign_sub", lambda: subtract(self, value))
 
-    def __setitem__(self, key: Any, value: TensorLike) -> None:
-        def compute() -> Tensor:
-            snapshot = wrap(self._value)
-            setitem(snapshot, key, value)
-            return snapshot
+    def _lock(self) -> AbstractContextManager[Any]:
+        return self._cell.lock
 
-        self._update("setitem", compute)
+    def _carry_out(self, change: Change) -> None:
+        cell, family = self._cell, []
+        is_reused = change.is_partial and self.size >= overwriting.MIN_REUSED_SIZE and self._cannot_fail(change)
+        if is_reused and cell.wait_for_update() is None:
+            family.append(cell)
+        draft = wrap(self._value)
+        if family:
+            cell.hold_readers()
+        new = changed(draft, change, family)
+        if family and type(new.data) is Pending:
+            # Other threads must not find the old buffer while it is being overwritten.
+            new.data.wait()
+        commit([cell], [wrap(new if new.device is self.device else copy_value(new, self.device))])
+
+    def _cannot_fail(self, change: Change) -> bool:
+        """Whether a failed update would leave the buffer alone. A GPU writes before it hears of a bad index."""
+        if peek_scope().interpreter.recorders is None or self.device._is_proxy:
+            return False
+        return all(type(x.data) is not Pending or (self.device._is_host and x.device._is_host) for x in change.operands)  # type: ignore[union-attr]
 
     def __copy__(self) -> "Variable":
         return Variable(self, self.trainable, device=self.device)

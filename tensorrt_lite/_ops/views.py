@@ -1,7 +1,8 @@
 """Writes to handles, and the views through which they travel as they do in NumPy.
 
-A view remembers its parent and how it was taken. A write becomes a new value of the root, from which every
-live view is taken again. Ops know nothing of this, so tapes and traces see ordinary pure ops.
+A view remembers its parent and how it was taken. A write becomes a new value of the root, from which the live
+views are taken again: at once if they are few, or else each at its next use. Ops know nothing of this, so tapes and
+traces see ordinary pure ops.
 """
 
 import functools
@@ -9,19 +10,24 @@ import math
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, final
 
-from tensorrt_lite._base.callsite import CallSite, mark
+from tensorrt_lite._base import tree
 from tensorrt_lite._base.layout import Layout, Window
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.shapes import Shape, Spec
 from tensorrt_lite._core import overwriting
 from tensorrt_lite._core.dispatch import apply_placed, copy_value
+from tensorrt_lite._core.interpreter import Interpreter
 from tensorrt_lite._core.op import BROADCASTS, LINEAR, REGISTRY, Op, Params, example
-from tensorrt_lite._core.scope import peek_scope
+from tensorrt_lite._core.scope import Override, peek_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._core.value import Value
+from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import ArgumentError, GradientCutError
+
+# With more live views than this, a write leaves them dormant.
+MAX_RETAKEN = 8
 
 
 class Change(NamedTuple):
@@ -52,13 +58,111 @@ COMPACT = Op(
 )
 
 
-class _Views(dict[int, "weakref.ref[Tensor]"]):
-    """A handle's live views, by their ids."""
+_References: TypeAlias = dict[int, "weakref.ref[Tensor]"]
+_VALUE_SLOT: Any = vars(Tensor)["_value"]
 
-    # Whether a part of the handle has been written to, as will probably happen again.
-    is_filled = False
-    # Another object after each write to a root, and None during one.
-    epoch: object = 0
+
+class Store(Tensor):
+    """A tensor whose numbers are kept elsewhere, and may change without its views hearing of it.
+
+    Each view that is taken straight from it is a snapshot, and the head of a family of its own.
+    """
+
+    __slots__ = ()
+
+    def _lock(self) -> AbstractContextManager[Any]:
+        raise NotImplementedError
+
+    def _carry_out(self, change: Change) -> None:
+        raise NotImplementedError
+
+
+@final
+class _Dormant(Tensor):
+    """The class of a view from a write to its next use. Tensors need no check of their own, and so stay fast.
+
+    The slot of its value holds its device meanwhile.
+    """
+
+    __slots__ = ()
+
+    @property
+    def _value(self) -> Value:  # type: ignore[override]
+        with write_lock(self):
+            if type(self) is _Dormant:
+                _views_of(_head_of(self)).wake(self)
+            return self._value
+
+
+_Dormant.__name__ = "Tensor"
+tree.register_leaf(_Dormant)
+
+
+def _enrol(references: _References, view: Tensor) -> None:
+    # A callback in Python would swallow a Ctrl-C that landed in it.
+    references[id(view)] = weakref.ref(view, functools.partial(references.pop, id(view)))
+
+
+def _alive(references: _References) -> list[Tensor]:
+    return [view for reference in list(references.values()) if (view := reference()) is not None]
+
+
+@final
+class _Views:
+    """The live views beneath one head. Among those that are awake, each comes after its parent."""
+
+    __slots__ = ("awake", "dormant", "epoch", "is_filled", "writer")
+
+    def __init__(self) -> None:
+        self.awake: _References = {}
+        self.dormant: _References = {}
+        # The chain under which the dormant ones would have been taken again.
+        self.writer: Interpreter | None = None
+        # Whether a part of the root has been written to, as will probably happen again.
+        self.is_filled = False
+        # Another object after each write to the root, and None during one.
+        self.epoch: object = 0
+
+    def expect_write(self) -> None:
+        """A trace has to hear of each view from outside that it changes, in order to put it back."""
+        if self.dormant and (interpreter := peek_scope().interpreter).is_tracing and interpreter is not self.writer:
+            self.wake_all()
+
+    def suspend(self) -> None:
+        self.expect_write()
+        views, writer = _alive(self.awake), peek_scope().interpreter
+        for view in views:
+            writer.note_write(view)
+        self.writer = writer if views or self.dormant else None
+        for view in reversed(views):
+            device = view.device
+            _enrol(self.dormant, view)
+            view.__class__ = _Dormant
+            _VALUE_SLOT.__set__(view, device)
+            del self.awake[id(view)]
+
+    def wake(self, view: Tensor) -> None:
+        origin = origin_of(view)
+        assert self.writer is not None and origin is not None
+        # A tape that saw the write must see this too, even if its block has ended.
+        paused = [tape for tape in self.writer.tapes if not tape.is_recording]
+        try:
+            for tape in paused:
+                tape.is_recording = True
+            with Override(interpreter=self.writer, journal=None, cancellations=()):
+                value = _retaken(origin, origin.parent._value, _VALUE_SLOT.__get__(view))
+        finally:
+            for tape in paused:
+                tape.is_recording = False
+        _VALUE_SLOT.__set__(view, value)
+        _enrol(self.awake, view)
+        view.__class__ = Tensor
+        del self.dormant[id(view)]
+
+    def wake_all(self) -> None:
+        for view in _alive(self.dormant):
+            view._value  # noqa: B018
+        self.writer = None
 
 
 class Origin(NamedTuple):
@@ -79,7 +183,7 @@ def origin_of(tensor: Tensor) -> Origin | None:
 def as_view(parent: TensorLike, view: Tensor, op: Op, params: Params, put: Put | None) -> Tensor:
     """Tie `view`, which `op` took, to `parent`. With no `put` it is read-only."""
     # What is taken from host data or from a scalar is taken from a copy.
-    if not isinstance(parent, Tensor) or parent.device is None or acts_as_scalar(parent):
+    if not isinstance(parent, Tensor) or parent.device is None or (type(parent) is Tensor and acts_as_scalar(parent)):
         return view
     layout = None
     if op.view is not None and origin_of(parent) is not None:
@@ -98,7 +202,8 @@ def _views_of(tensor: Tensor) -> _Views:
 
 def write_lock(tensor: Tensor) -> AbstractContextManager[Any]:
     """Hold this from reading `tensor` to writing it, if the write puts back elements that it does not change."""
-    return _LOCKS[id(root_of(tensor)) % len(_LOCKS)]
+    root = root_of(tensor)
+    return root._lock() if isinstance(root, Store) else _LOCKS[id(root) % len(_LOCKS)]
 
 
 def up_to_date(parent: Tensor, take: Callable[[], Tensor]) -> Tensor:
@@ -112,30 +217,10 @@ def up_to_date(parent: Tensor, take: Callable[[], Tensor]) -> Tensor:
 
 
 def tie(view: Tensor, origin: Origin) -> Tensor:
-    handle: Any = view
-    if type(origin.parent) is not Tensor:  # A variable gives snapshots.
-        handle._taken_at = mark(1)
-        return view
-    handle._origin = origin
-    views, key = _views_of(origin.parent), id(view)
-    # A callback in Python would swallow a Ctrl-C that landed in it.
-    views[key] = weakref.ref(view, functools.partial(views.pop, key))
+    view._origin = origin  # type: ignore[attr-defined]
+    # The head of a store's family is among its own views.
+    _enrol(_views_of(_head_of(view)).awake, view)
     return view
-
-
-def check_not_chained(tensor: Tensor) -> None:
-    """Refuse `v[0][1] = 5`, whose target begins with the very expression that took a snapshot of a variable."""
-    taken: Any = getattr(root_of(tensor), "_taken_at", None)
-    if taken is None or isinstance(here := mark(1), CallSite) or here[0] is not taken[0] or here[1] == taken[1]:
-        return
-    spans = list(here[0].co_positions())
-    # An instruction has two bytes, and its span is two lines and two columns.
-    start, start_here = spans[taken[1] // 2][::2], spans[here[1] // 2][::2]
-    if start == start_here and None not in start:
-        raise ArgumentError(
-            "This write would be lost, since a part of a Variable is a snapshot. Write to the variable with one "
-            "index, as in v[0, 1] = 5, or use assign."
-        )
 
 
 def layout_of(tensor: Tensor) -> Layout:
@@ -153,9 +238,20 @@ def root_of(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def _head_of(tensor: Tensor) -> Tensor:
+    while (origin := origin_of(tensor)) is not None and not isinstance(origin.parent, Store):
+        tensor = origin.parent
+    return tensor
+
+
+def is_snapshot(tensor: Tensor) -> bool:
+    """Whether this is a view of a store."""
+    return origin_of(_head_of(tensor)) is not None
+
+
 def as_array(tensor: Tensor) -> Tensor:
     """Make `+=` write to this tensor even if it has no axes, as with an array of NumPy's."""
-    if not tensor.shape:
+    if not tensor.shape and not isinstance(tensor, Store):
         tensor._is_array = True  # type: ignore[attr-defined]
     return tensor
 
@@ -170,35 +266,44 @@ def note_watched(tensor: Tensor) -> None:
         tensor._is_watched = True  # type: ignore[attr-defined]
 
 
-def _family(root: Tensor) -> list[Tensor]:
-    """`root` and its live views, each after its parent."""
-    members = [root]
-    for parent in members:
-        references = list(getattr(parent, "_views", {}).values())
-        members += [view for reference in references if (view := reference()) is not None]
-    return members
+def wake_views(tensor: Tensor) -> list[Tensor]:
+    """The live views that share a head with `tensor`, each after its parent, and none of them dormant."""
+    if (views := getattr(_head_of(tensor), "_views", None)) is None:
+        return []
+    with write_lock(tensor):
+        views.wake_all()
+        return _alive(views.awake)
 
 
 def prepare_write(tensor: Tensor) -> None:
     """Call this before computing a new value for `tensor` from its old one.
 
     It makes the root's value depend on its watched views, whose gradient would else be cut when they are
-    taken again.
+    taken again. It also brings a snapshot up to date, which would else undo what has been written since.
     """
-    interpreter = peek_scope().interpreter
-    if interpreter.recorders == ():
+    interpreter, head = peek_scope().interpreter, _head_of(tensor)
+    if (views := getattr(head, "_views", None)) is None:
         return
-    watched = [(view, view._value) for view in _family(root_of(tensor)) if getattr(view, "_is_watched", False)]
-    for view, value in watched:
-        if interpreter.is_differentiating(value):
-            try:
-                write(view, value)
-            except ArgumentError:
-                raise GradientCutError(
-                    "This write would cut the gradient of a watched, read-only view of the same tensor. "
-                    "Watch a .copy() of the view instead."
-                ) from None
-        view._is_watched = False  # type: ignore[attr-defined]
+    if interpreter.recorders != ():
+        for view, value in [(x, x._value) for x in _alive(views.awake) if getattr(x, "_is_watched", False)]:
+            if interpreter.is_differentiating(value):
+                _pass_to_root(view, value)
+            view._is_watched = False  # type: ignore[attr-defined]
+    if origin_of(head) is not None:
+        with write_lock(head):
+            views.suspend()
+
+
+def _pass_to_root(watched: Tensor, value: Value) -> None:
+    try:
+        if not is_snapshot(watched):
+            return write(watched, value)
+    except ArgumentError:
+        pass
+    raise GradientCutError(
+        "This write would cut the gradient of a watched view of the same tensor, which is read-only or a part of a "
+        "variable. Watch a .copy() of the view instead."
+    )
 
 
 def detached(part: Value, source: Tensor) -> Value:
@@ -234,33 +339,47 @@ def write(tensor: Tensor, value: Value) -> None:
 def modify(tensor: Tensor, change: Change) -> None:
     """Carry a change of `tensor` to its root, and from there to every live view."""
     check_writable(tensor)
-    root = root_of(tensor)
+    root, head = root_of(tensor), _head_of(tensor)
     with write_lock(root):
         views = _views_of(root)
         try:
             views.epoch = None
-            _carry(tensor, root, change)
+            _carry(tensor, root, head, change)
         finally:
             views.epoch = object()
 
 
-def _carry(tensor: Tensor, root: Tensor, change: Change) -> None:
-    family = _family(root)
+def changed(tensor: Tensor, change: Change, family: Sequence[Any]) -> Value:
+    """The value that `change` leads to. All of `family` are about to give theirs up."""
+    op, operands, params, is_partial = change
+    if op is None:
+        return operands[0]
+    if is_partial:
+        return overwriting.overwrite(op, tensor, operands, params, family)
+    return apply_placed(op, operands, params, tensor.device)[0]
+
+
+def _carry(tensor: Tensor, root: Tensor, head: Tensor, change: Change) -> None:
+    views = _views_of(head)
     if tensor is not root and (direct := _on_the_root(tensor, root, change)) is not None:
         tensor, change = root, direct
+    if head is root:
+        views.expect_write()
+    else:
+        views.suspend()
     while True:
-        op, operands, params, is_partial = change
-        if op is None:
-            (value,) = operands
-        elif is_partial:
+        if change.is_partial:
             _views_of(root).is_filled = root.size >= overwriting.MIN_REUSED_SIZE
-            value = overwriting.overwrite(op, tensor, operands, params, family)
-        else:
-            (value,) = apply_placed(op, operands, params, tensor.device)
+        if isinstance(tensor, Store):
+            views.suspend()
+            return tensor._carry_out(change)
+        # Waking it adds to the family.
+        tensor._value  # noqa: B018
+        family = [root, *_alive(views.awake)] if head is root else _alive(views.awake)
+        value = changed(tensor, change, family)
         if (origin := origin_of(tensor)) is None:
-            break
+            return _rebind(views, family, value if value.device is root.device else copy_value(value, root.device))
         tensor, change = origin.parent, origin.put(origin.parent.shape, value, origin.params)  # type: ignore[misc]
-    _rebind(family, value if value.device is root.device else copy_value(value, root.device))
 
 
 def _on_the_root(view: Tensor, root: Tensor, change: Change) -> Change | None:
@@ -283,14 +402,25 @@ def _on_the_root(view: Tensor, root: Tensor, change: Change) -> Change | None:
     return Change(update, [new], {"window": window})
 
 
-def _rebind(family: Sequence[Tensor], value: Value) -> None:
+def _retaken(origin: Origin, parent: Value, device: Device) -> Value:
+    (taken,) = apply_placed(origin.op, [parent, *origin.operands], origin.params, device)
+    # A tape may keep the view's value, and a snapshot keeps its own. Neither must hold the root's buffer.
+    is_kept = taken.marks or isinstance(origin.parent, Store)
+    return detached(taken, origin.parent) if is_kept and origin.op.name == "slice" else taken
+
+
+def _rebind(views: _Views, family: Sequence[Tensor], value: Value) -> None:
+    root, interpreter = family[0], peek_scope().interpreter
+    if views.dormant or len(family) > 1 + MAX_RETAKEN:
+        interpreter.note_write(root)
+        views.suspend()
+        root._value = value
+        return
     # Every op comes first, so that an error leaves all handles as they were.
-    values, scope = {id(family[0]): value}, peek_scope()
+    values = {id(root): value}
     for view in family[1:]:
-        parent, op, params, _, _, operands = view._origin  # type: ignore[attr-defined]
-        (taken,) = apply_placed(op, [values[id(parent)], *operands], params, view.device)
-        # A tape may keep the view's value, which then must not hold the root's buffer.
-        values[id(view)] = detached(taken, parent) if taken.marks and op.name == "slice" else taken
+        origin = view._origin  # type: ignore[attr-defined]
+        values[id(view)] = _retaken(origin, values[id(origin.parent)], view.device)
     for handle in family:
-        scope.interpreter.note_write(handle)
+        interpreter.note_write(handle)
         handle._value = values[id(handle)]

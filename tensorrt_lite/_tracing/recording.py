@@ -16,7 +16,7 @@ from tensorrt_lite._core.cell import Cell
 from tensorrt_lite._core.dispatch import to_value
 from tensorrt_lite._core.interpreter import Interpreter
 from tensorrt_lite._core.scope import Override, Scope
-from tensorrt_lite._core.tensor import Tensor, wrap
+from tensorrt_lite._core.tensor import Tensor, is_tensor, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.variable import Variable
 from tensorrt_lite._ops.views import acts_as_scalar, as_array
@@ -64,7 +64,7 @@ class Recording:
         self.guards = Guards(self.links, [function, *arguments.fixed()])
         self.tracer = Tracer(scope.interpreter)
         self.floats = FloatLog(arguments.floats, self.tracer)
-        reached = [link.found for link in self.links if type(link.found) is Tensor]
+        reached = [link.found for link in self.links if is_tensor(link.found)]
         self.handles = [*arguments.tensors, *reached]
         self.inside = self._stand_ins(reached) + reached
         self.pinned: list[Tensor] = []
@@ -115,14 +115,13 @@ class Recording:
             self._undo_writes()
 
     def _undo_writes(self) -> None:
-        for handle, old in self.tracer.touched.values():
+        for handle, old, new in self.tracer.undo_writes():
             if old not in self.owners:
                 self.owners[old] = len(self.handles)
                 for group in (self.pinned, self.handles, self.inside):
                     group.append(handle)
-            if handle._value is not old:
-                self.written[self.owners[old]] = handle._value
-                handle._value = old
+            if new is not old:
+                self.written[self.owners[old]] = new
 
     def _forget_local_variables(self) -> None:
         """A variable that was made during the trace and is gone was a local one, and needs no output."""

@@ -3,15 +3,26 @@
 import copy
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias, final
 
 from tensorrt_lite._base import tree
 from tensorrt_lite._core.dispatch import apply_placed
-from tensorrt_lite._core.tensor import Tensor, wrap
+from tensorrt_lite._core.tensor import Tensor, is_tensor, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.gathering import SCATTER
-from tensorrt_lite._ops.views import Change, Origin, acts_as_scalar, as_array, as_view, origin_of, root_of, tie
+from tensorrt_lite._ops.variable import Variable
+from tensorrt_lite._ops.views import (
+    Change,
+    Origin,
+    acts_as_scalar,
+    as_array,
+    as_view,
+    is_snapshot,
+    origin_of,
+    root_of,
+    tie,
+)
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._tracing.arguments import Arguments
 from tensorrt_lite._tracing.convention import Bound
@@ -43,6 +54,21 @@ class View(NamedTuple):
         return as_view(parent, view, op, params, self.origin.put)
 
 
+class Snapshot(NamedTuple):
+    """An output that is a part of a variable, which writes to it must reach."""
+
+    position: int
+    variable: Variable
+    steps: list[View]
+
+    def take(self, outputs: Sequence[Value]) -> Tensor:
+        part: Tensor = self.variable
+        for step in self.steps:
+            part = step.take(part, outputs)
+        part._value = outputs[self.position]
+        return part
+
+
 def containers_in(arguments: Given) -> list[Any]:
     if isinstance(arguments, Bound):
         return arguments.containers
@@ -59,10 +85,11 @@ class Results:
     views: list[View]
     arrays_with_no_axes: list[int]
     changed_containers: list[int]
+    snapshots: list[Snapshot] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.needs_containers = bool(self.changed_containers) or any(kind == "container" for kind, _ in self.sources)
-        is_plain = not (self.views or self.arrays_with_no_axes or self.changed_containers)
+        is_plain = not (self.views or self.arrays_with_no_axes or self.changed_containers or self.snapshots)
         self.is_in_order = is_plain and all(
             kind == "output" and source == place for place, (kind, source) in enumerate(self.sources)
         )
@@ -83,6 +110,8 @@ class Results:
             pools["container"] = containers_in(arguments)
         for position in self.arrays_with_no_axes:
             as_array(pools["output"][position])
+        for snapshot in self.snapshots:
+            pools["output"][snapshot.position] = snapshot.take(outputs)
         for view in self.views:
             kind, place = view.parent
             pools.setdefault("view", []).append(view.take(pools[kind][place], outputs))
@@ -103,7 +132,7 @@ def plan_results(recording: Recording, add_output: Callable[[Value], int]) -> Re
     inside, arguments = recording.inside, recording.arguments
     known: dict[int, Source] = {id(handle): ("handle", place) for place, handle in enumerate(inside)}
     for handle, place in zip(inside, arguments.tensor_places, strict=False):
-        if type(arguments.leaves[place]) is not Tensor:
+        if not is_tensor(arguments.leaves[place]):
             known[id(handle)] = ("argument", place)
     changed = {}
     for place, (container, held) in enumerate(recording.containers):
@@ -114,31 +143,41 @@ def plan_results(recording: Recording, add_output: Callable[[Value], int]) -> Re
     leaves: list[Any] = []
     structure = _flatten_new((recording.result, changed) if changed else recording.result, known, leaves)
     # How many tensors that the caller can hold have each root.
-    holders = {id(x): x for x in (*leaves, *inside) if type(x) is Tensor}
+    holders = {id(x): x for x in (*leaves, *inside) if is_tensor(x)}
     users = Counter(id(root_of(x)) for x in holders.values() if known.get(id(x), "?")[0] != "argument")
     views: list[View] = []
     arrays_with_no_axes: list[int] = []
+    snapshots: list[Snapshot] = []
+
+    def step_to(leaf: Tensor, origin: Origin, parent: Source) -> View:
+        bare = origin._replace(parent=None, operands=())  # type: ignore[arg-type]
+        return View(parent, list(map(add_output, origin.operands)), bare, leaf.device)
+
+    def steps_to(leaf: Tensor) -> list[View]:
+        origin = origin_of(leaf)
+        return [] if origin is None else [*steps_to(origin.parent), step_to(leaf, origin, ("object", None))]
 
     def source_of(leaf: Any) -> Source:
         if id(leaf) in known:
             return known[id(leaf)]
         if type(leaf) is TracedFloat and leaf._log is recording.floats:
             return "number", recording.floats.place_of(leaf)
-        if type(leaf) is not Tensor:
+        if not is_tensor(leaf):
             return "array" if is_array(leaf) else "object", leaf
-        origin, root = origin_of(leaf), id(root_of(leaf))
-        if origin is not None and users[root] > 1 and known.get(root, "?")[0] != "argument":
-            operands = list(map(add_output, origin.operands))
-            bare = origin._replace(parent=None, operands=())  # type: ignore[arg-type]
-            views.append(View(source_of(origin.parent), operands, bare, leaf.device))
+        origin, root = origin_of(leaf), root_of(leaf)
+        is_shared = users[id(root)] > 1 and known.get(id(root), "?")[0] != "argument"
+        if origin is not None and is_shared and not is_snapshot(leaf):
+            views.append(step_to(leaf, origin, source_of(origin.parent)))
             known[id(leaf)] = ("view", len(views) - 1)
         else:
             known[id(leaf)] = ("output", add_output(leaf._value))
+            if type(root) is Variable:
+                snapshots.append(Snapshot(known[id(leaf)][1], root, steps_to(leaf)))
             if not leaf.shape and not acts_as_scalar(leaf):
                 arrays_with_no_axes.append(known[id(leaf)][1])
         return known[id(leaf)]
 
-    return Results(structure, list(map(source_of, leaves)), views, arrays_with_no_axes, list(changed))
+    return Results(structure, list(map(source_of, leaves)), views, arrays_with_no_axes, list(changed), snapshots)
 
 
 def _flatten_new(nest: Any, known: dict[int, Source], leaves: list[Any]) -> tree.Structure:

@@ -90,6 +90,8 @@ class Routine:
         traced = {id(handle) for _, handle in self.identities}
         for place, _ in self.writes:
             root = root_of(handles[place])
+            if getattr(root, "_cell", None) in self.cells:
+                return True
             for other in handles:
                 if other is not handles[place] and root_of(other) is root and {id(other), id(handles[place])} - traced:
                     return True

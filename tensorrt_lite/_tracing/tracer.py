@@ -16,6 +16,7 @@ from tensorrt_lite._core.scope import Override, Scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Abstract, Value
 from tensorrt_lite._ops.gradient_control import STAND_IN, STOP_GRADIENT
+from tensorrt_lite._ops.views import is_snapshot, origin_of, wake_views
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import TracingError
 
@@ -126,7 +127,22 @@ class Tracer(Interpreter):
 
     def note_write(self, tensor: Tensor) -> None:
         if id(tensor) in self.arguments or not self.owns(tensor._value):
+            if is_snapshot(tensor):
+                raise TracingError(
+                    "Traced code writes through a slice of a variable or an array that was taken outside it. Take the "
+                    "slice inside, or pass it to the function as an argument."
+                )
             self.touched.setdefault(id(tensor), (tensor, tensor._value))
+
+    def undo_writes(self) -> list[tuple[Tensor, Value, Value]]:
+        """Give the handles from outside their old values back. Returns each with that and its last value."""
+        for handle, _ in self.touched.values():
+            if origin_of(handle) is None:
+                wake_views(handle)
+        changes = [(handle, old, handle._value) for handle, old in self.touched.values()]
+        for handle, old, _ in changes:
+            handle._value = old
+        return changes
 
     def note_copy(self, cell: Cell, destination: Device) -> None:
         self.copied_cells[cell] = destination

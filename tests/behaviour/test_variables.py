@@ -32,25 +32,13 @@ def test_a_read_is_a_snapshot():
     reads = [source, v[:], rt.asarray(v), v.T, v.copy(), v.real, copy.copy(v), copy.deepcopy(v), v.to_device(v.device)]
     v.assign(1)
     assert not any(read.any() for read in reads)
-    for read in reads:
+
+
+def test_a_write_to_a_copy_stays_there():
+    v = rt.Variable([1.0, 1.0])
+    for read in (rt.asarray(v), v.copy(), copy.copy(v), copy.deepcopy(v), v.to_device(v.device), v[[0]], v[0]):
         read += 5
     assert v.tolist() == [1, 1]
-
-
-@pytest.mark.parametrize(
-    "target", ["v[0][1] =", "v[0][1:] +=", "v.T[0] =", "v[:][0][1] =", "v.reshape(-1)[3] =", "v[rt.argmax(v[0])][0] ="]
-)
-def test_a_write_to_a_snapshot_that_nobody_keeps_is_refused(target):
-    v = rt.Variable(np.zeros((2, 2)))
-    with pytest.raises(rt.errors.ArgumentError, match="would be lost"):
-        exec(f"{target} 5", {"v": v, "rt": rt})
-    assert not v.any()
-
-
-def test_a_snapshot_that_is_kept_can_be_written_to():
-    scope = {"v": rt.Variable(np.zeros((2, 2))), "rt": rt}
-    exec("for y in v[0], v[rt.argmax(v[0])]: y += 1; y[0] = 5; y[1:] *= 2; v[1] += y; v[0].copy()[0] = 9", scope)
-    assert scope["v"].tolist() == [[0, 0], [10, 4]]
 
 
 @pytest.mark.parametrize(
