@@ -39,6 +39,7 @@ __all__ = [
     "PlacementWarning",
     "RemovalError",
     "ScalarOverflowError",
+    "SettingError",
     "ShapeError",
     "StateError",
     "StorageError",
@@ -106,6 +107,10 @@ class DeviceNotFoundError(PlacementError):
 
 class ConfigError(Error, ValueError):
     """A context's setting, or the file that holds it, is invalid."""
+
+
+class SettingError(Error, AttributeError):
+    """An object has no setting of that name."""
 
 
 class LibraryError(Error, ImportError):

@@ -361,7 +361,7 @@ def test_freezing_a_wrapped_module_traces_again():
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: model.to_device("cpu")])
 def test_the_functions_of_a_copy_use_the_copy(clone):
-    outside = {"layer": nn.Linear(3, 3)}
+    outside = {"gain": 2.0, "layer": nn.Linear(3, 3)}
     outside["itself"] = outside
 
     class Closing(nn.Module):
@@ -369,7 +369,7 @@ def test_the_functions_of_a_copy_use_the_copy(clone):
             self.layer = layer = nn.Linear(3, 3)
             self.ways = [rt.recompute_grad(self.forward), lambda x: self.layer(x), lambda x, f=layer: f(x)]
             self.inner = nn.Sequential(lambda x: layer(x))
-            self.other = lambda x: outside["layer"](x)
+            self.other = lambda x: outside["itself"]["gain"] * x
 
         def forward(self, x):
             return self.layer(x)
@@ -422,7 +422,7 @@ def test_a_function_is_saved_with_the_module_that_it_closes_over(tmp_path):
         (lambda: rt.optim.SGD(Net(), rt.asarray(-1.0)), "lr must be at least 0"),
         (lambda: rt.optim.SGD(Net(), rt.ones(2)), "lr must be one number"),
         (lambda: rt.optim.SGD(Net(), rt.Variable(0.1)), "would not follow a variable"),
-        (lambda: rt.optim.SGD(Net(), 0.1).update(Net().freeze().parameters()), "new optimizer after freezing"),
+        (lambda: rt.optim.SGD(Net(), 0.1).update(Net().freeze().parameters()), "needs the module"),
         (lambda: rt.optim.clip_by_value(X, None), "limit must be a number"),
     ],
 )

@@ -12,7 +12,7 @@ from tensorrt_lite._ops.variable import Variable
 
 def labelled(structure: tree.Structure, sources: Sequence[Any]) -> tree.Structure:
     """`structure`, with a label for each name that leads to variables."""
-    if Variable not in map(type, sources):
+    if structure is None or (structure[1] is None and not any(structure[2])) or Variable not in map(type, sources):
         return structure
     return _labelled(structure, iter(sources), [])
 
@@ -41,6 +41,8 @@ def owners_in(structure: tree.Structure, grads: Any, owners: tuple[int, ...] = (
     if structure is None:
         return [owners]
     kind, keys, parts = structure
+    if keys is None and not any(parts):
+        return [owners] * len(parts)
     if issubclass(kind, dict):
         given = {name: name.owners for name in grads if type(name) is tree.Label}
         children = [(grads[name], given.get(name, owners)) for name in keys[0]]

@@ -25,6 +25,7 @@ from tensorrt_lite.random import Generator
 VERSION = 1
 
 _VERSION_KEY, _DOCUMENT_KEY, _DIGEST_KEY = _KEYS = [f"tensorrt_lite.{key}" for key in ("version", "nest", "sha256")]
+_ATTRIBUTES_KEY = "tensorrt_lite.attributes"
 _BLANK = "0" * 64
 _ARRAYS = ("tensor", "scalar_tensor", "array", "variable", "frozen_variable", "generator")
 
@@ -41,6 +42,8 @@ class Slot(NamedTuple):
 
     kind: str
     array: StoredArray
+    # Whether it was a plain tensor or array in a module.
+    is_attribute: bool = False
 
 
 @final
@@ -124,12 +127,15 @@ def _read_nest(thing: Any, slot: Callable[[str, Any], Slot], depth: int) -> Any:
     return table
 
 
-def lay_out(nest: Any, arrays: dict[str, tuple[Any, int]], progress: Progress | None) -> tuple[bytes, list[str]]:
-    """`tensor_file.lay_out` for a written nest, and its arrays with their CRCs."""
+def lay_out(
+    nest: Any, arrays: dict[str, tuple[Any, int]], attributes: list[str], progress: Progress | None
+) -> tuple[bytes, list[str]]:
+    """`tensor_file.lay_out` for a written nest, its arrays with their CRCs, and those that modules held plain."""
     listed = {name: [array.dtype.name, crc] for name, (array, crc) in arrays.items()}
     text = json.dumps({"nest": nest, "arrays": listed, "progress": progress}, separators=(",", ":"))
     # Other tools refuse a `format` that they do not know. The names and layouts of modules are PyTorch's.
     metadata = {_DIGEST_KEY: _BLANK, _VERSION_KEY: str(VERSION), "format": "pt", _DOCUMENT_KEY: text}
+    metadata[_ATTRIBUTES_KEY] = json.dumps({"arrays": attributes})
     header, order = tensor_file.lay_out(metadata, {name: tensor_file.stored_as(x) for name, (x, _) in arrays.items()})
     return header.replace(_BLANK.encode(), hashlib.sha256(header[8:]).hexdigest().encode(), 1), order
 
@@ -137,6 +143,11 @@ def lay_out(nest: Any, arrays: dict[str, tuple[Any, int]], progress: Progress | 
 def is_ours(header: tensor_file.Header) -> bool:
     # Any one is enough, so that damage to another does not pass the file off as one with no checksums.
     return any(key in header.metadata for key in _KEYS)
+
+
+def may_lack_layers(header: tensor_file.Header) -> bool:
+    """The first release listed no attributes, and saved no layer that a function or a plain object held."""
+    return _ATTRIBUTES_KEY not in header.metadata
 
 
 def read(header: tensor_file.Header) -> tuple[Any, Progress | None]:
@@ -148,6 +159,9 @@ def read(header: tensor_file.Header) -> tuple[Any, Progress | None]:
     tensor_file.check_version(header.metadata.get(_VERSION_KEY, ""), VERSION)
     document = tensor_file.parse_json(header.metadata.get(_DOCUMENT_KEY, ""), "description")
     unused = set(header.arrays)
+    with fields.inside("its list of attributes is wrong"):
+        marked = tensor_file.parse_json(header.metadata.get(_ATTRIBUTES_KEY, "{}"), "list of attributes")
+        attributes = set(map(fields.text, items(marked.get("arrays", []))))
 
     def slot(kind: str, name: Any) -> Slot:
         if type(name) is not str or name not in header.arrays:
@@ -155,7 +169,7 @@ def read(header: tensor_file.Header) -> tuple[Any, Progress | None]:
         if kind == "generator":
             fields.need_alike("generators' states", [header.arrays[name]], [GENERATOR_STATE])
         unused.discard(name)
-        return Slot(kind, header.arrays[name])
+        return Slot(kind, header.arrays[name], name in attributes)
 
     with fields.inside("its description is wrong"):
         nest, listed, progress = fields.record(document, "nest", "arrays", "progress")

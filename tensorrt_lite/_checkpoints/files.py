@@ -32,6 +32,6 @@ def load(path: str | os.PathLike[str], like: Any = None, device: str | Device | 
     with loading("load", path), sources.opened(path) as contents:
         if like is None:
             return build(contents.nest, home)
-        restoration = Restoration("load", path, contents.nest, like, home, in_place=False)
+        restoration = Restoration("load", path, contents, like, home, in_place=False)
     restoration.apply({})
     return restoration.result

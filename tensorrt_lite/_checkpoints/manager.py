@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator
-from typing import Any, final
+from typing import Any, ClassVar, final
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from tensorrt_lite import io
 from tensorrt_lite._base.callsite import warn
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.shapes import as_integer
+from tensorrt_lite._base.tunable import Tunable
 from tensorrt_lite._checkpoints import background, sources
 from tensorrt_lite._checkpoints.nests import refuse_tracing
 from tensorrt_lite._checkpoints.restoring import Restoration
@@ -30,23 +31,30 @@ _TEMPORARY = re.compile(rf"\.{_CHECKPOINT.pattern}\.[0-9a-f]+\.tmp")
 _locks: dict[str, Any] = {}
 
 
+def _checked_keep(name: str, keep: Any) -> int:
+    if (count := as_integer("CheckpointManager", name, keep)) < 1:
+        raise ArgumentError(f"CheckpointManager: {name} must be at least 1, got {keep}.")
+    return count
+
+
 @final
-class CheckpointManager:
+class CheckpointManager(Tunable):
     """Saves in the background, keeps the `keep` newest whole checkpoints in `folder`, and resumes from the newest.
 
     A checkpoint also holds the default generator. Only one process may save to a folder at a time.
     """
 
+    keep: int
+    _checks: ClassVar = {"keep": _checked_keep}
+
     def __init__(self, folder: str | os.PathLike[str], keep: int = 3) -> None:
         self._folder = locate("CheckpointManager", as_path("CheckpointManager", folder)).identity()
-        self._keep = as_integer("CheckpointManager", "keep", keep)
-        if self._keep < 1:
-            raise ArgumentError(f"CheckpointManager: keep must be at least 1, got {keep}.")
+        self.keep = keep
         # What each checkpoint looked like when it was read through and found whole.
         self._verified: dict[int, io.Stat] = {}
 
     def __repr__(self) -> str:
-        return f"CheckpointManager({self._folder!r}, keep={self._keep})"
+        return f"CheckpointManager({self._folder!r}, keep={self.keep})"
 
     def save(self, step: int, tree: Any) -> None:
         """Take a snapshot of `tree`, and start to write it. This first waits for the previous save, as `wait` does."""
@@ -80,7 +88,7 @@ class CheckpointManager:
             for step in steps:
                 try:
                     with loading(caller, self._path(step)), self._opened(step) as contents:
-                        restoration = Restoration(caller, self._path(step), contents.nest, tree, None, in_place=True)
+                        restoration = Restoration(caller, self._path(step), contents, tree, None, in_place=True)
                 except NewerVersionError:
                     raise
                 except FormatError as error:
@@ -135,7 +143,7 @@ class CheckpointManager:
             io.remove(f"{self._folder}/{name}")
         snapshot.write(self._path(step))
         older = [other for other in self._steps() if other < step]
-        room = self._keep - 1
+        room = self.keep - 1
         while room and len(older) > room:
             room -= self._is_whole(older.pop(0))
         for other in older[room:]:

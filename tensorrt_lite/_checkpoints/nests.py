@@ -13,7 +13,7 @@ from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._core.cell import Cell
 from tensorrt_lite._core.dispatch import is_cupy_array
 from tensorrt_lite._core.scope import current_scope
-from tensorrt_lite._core.stateful import Stateful
+from tensorrt_lite._core.stateful import AttributeName, Stateful
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.variable import Variable
 from tensorrt_lite._saving import fields
@@ -42,7 +42,8 @@ def fitting(caller: str) -> Iterator[None]:
 
 
 def name_of(path: Path) -> str:
-    return ".".join(map(str, path)) if path else "value"
+    name = ".".join(map(str, path)) if path else "value"
+    return AttributeName(name) if path and type(path[-1]) is AttributeName else name
 
 
 def is_scalar(node: Any) -> bool:
@@ -58,9 +59,9 @@ def is_plain(node: Any, depth: int) -> bool:
 
 
 def parts_of(node: Any) -> dict[Any, Any] | None:
-    """The children of a container by their keys. Those of a module or its like are cells."""
+    """The children of a container by their keys. Those of a module or its like are cells, tensors and arrays."""
     if isinstance(node, Stateful):
-        return node._cells()
+        return {**node._cells(), **node._attributes()}
     if isinstance(node, dict):
         return node
     if isinstance(node, tuple) and hasattr(node, "_fields"):
@@ -81,7 +82,7 @@ def branches_of(node: Any, path: Path) -> dict[Any, Any] | None:
 
 def is_key(key: Any) -> bool:
     # Python refuses to print much longer integers.
-    return type(key) in (str, tree.Label) or (type(key) is int and key.bit_length() <= fields.MAX_TEXT)
+    return type(key) in (str, tree.Label, AttributeName) or (type(key) is int and key.bit_length() <= fields.MAX_TEXT)
 
 
 def check_key(caller: str, key: Any, path: Path) -> None:
@@ -98,6 +99,15 @@ def _walk(caller: str, node: Any, path: Path) -> Iterator[tuple[Path, Any]]:
     for key, child in list(parts.items()):
         check_key(caller, key, path)
         yield from _walk(caller, child, (*path, key))
+
+
+def holders_in(node: Any, path: Path = ()) -> Iterator[tuple[str, Stateful]]:
+    """Each module and its like, with what the names of its leaves start with."""
+    if isinstance(node, Stateful):
+        yield "".join(f"{key}." for key in path), node
+    else:
+        for key, child in (branches_of(node, path) or {}).items():
+            yield from holders_in(child, (*path, key))
 
 
 def leaves_of(caller: str, nest: Any) -> dict[str, Any]:

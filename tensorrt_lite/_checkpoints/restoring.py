@@ -7,14 +7,16 @@ from typing import Any, final
 import numpy as np
 
 from tensorrt_lite._base import dtypes, tree
+from tensorrt_lite._base.callsite import warn
 from tensorrt_lite._base.shapes import describe
 from tensorrt_lite._checkpoints import nests
 from tensorrt_lite._checkpoints.document import Parts, Slot
 from tensorrt_lite._checkpoints.nests import Path, has_numbers, leaves_of, name_of
+from tensorrt_lite._checkpoints.sources import Contents
 from tensorrt_lite._core.cell import Cell
 from tensorrt_lite._core.dispatch import is_cupy_array
 from tensorrt_lite._core.scope import current_scope
-from tensorrt_lite._core.stateful import Stateful
+from tensorrt_lite._core.stateful import AttributeName, Stateful
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops import views
@@ -32,9 +34,13 @@ def _tensor(array: StoredArray, device: Device | None) -> Tensor:
     return wrap(Value(array.read(device), device))
 
 
+def _marked(key: Any, child: Any) -> Any:
+    return AttributeName(key) if type(key) is str and type(child) is Slot and child.is_attribute else key
+
+
 def _filled(node: Any, fill: Callable[[Slot], Any], kind_of_parts: type) -> Any:
     if type(node) is dict:
-        return {key: _filled(child, fill, kind_of_parts) for key, child in node.items()}
+        return {_marked(key, child): _filled(child, fill, kind_of_parts) for key, child in node.items()}
     if type(node) in (list, tuple, Parts):
         kind = kind_of_parts if type(node) is Parts else type(node)
         return kind([_filled(child, fill, kind_of_parts) for child in node])
@@ -61,7 +67,7 @@ def build(nest: Any, device: Device | None) -> Any:
             return Variable(tensor, kind == "variable", device=tensor.device)
         return tensor if kind == "scalar_tensor" else views.as_array(tensor)
 
-    return _filled(nest, lambda slot: make(*slot), list)
+    return _filled(nest, lambda slot: make(slot.kind, slot.array), list)
 
 
 def _outline(leaf: Any) -> str:
@@ -84,9 +90,11 @@ class Restoration:
     Cells are always updated in place. With `in_place` so are tensors, arrays and containers.
     """
 
-    def __init__(self, caller: str, path: str, nest: Any, target: Any, device: Device | None, in_place: bool) -> None:
+    def __init__(
+        self, caller: str, path: str, contents: Contents, target: Any, device: Device | None, in_place: bool
+    ) -> None:
         self._context, self._device, self._in_place = f"{caller}: {path!r} does not fit the nest", device, in_place
-        self._stored = leaves_of(caller, _filled(nest, _as_arrays, tuple))
+        self._stored = leaves_of(caller, _filled(contents.nest, _as_arrays, tuple))
         with nests.fitting(caller):
             self._wanted = leaves_of(caller, target)
         self._cells: dict[Cell, Tensor] = {}
@@ -95,6 +103,13 @@ class Restoration:
         # The plain values that differ, and have so far only immutable containers around them.
         self._stuck: list[str] = []
         self._loaded: dict[str, Any] = {}
+        # What the caller is to be told has not been restored.
+        self._lacking: list[str] = []
+        self._homeless: list[str] = []
+        holders = list(nests.holders_in(target))
+        attributes = [self._take_attributes(*holder) for holder in holders]
+        if contents.may_lack_layers:
+            self._spare({cell for _, holder in holders for cell in holder._indirect_cells()})
         groups = self._match()
         # The plan comes before the numbers, so that a nest that cannot be restored is refused at once.
         if in_place:
@@ -103,10 +118,34 @@ class Restoration:
                 raise self._misfit(f"{self._stuck[0]!r} cannot be changed in place. Put it in a dict or a list")
         for names in groups:
             self._read(names)
+        for (prefix, holder), arrays in zip(holders, attributes, strict=True):
+            if arrays:
+                writes, homeless = holder._plan_attributes({name: _tensor(x, device) for name, x in arrays.items()})
+                self._writes += writes
+                self._homeless += [prefix + name for name in homeless]
         self.result = target if in_place else self._rebuilt(target, ())
 
     def _misfit(self, problem: str, kind: type[Exception] = ArgumentError) -> Exception:
         return kind(f"{self._context}: {problem}. Nothing was changed.")
+
+    def _take_attributes(self, prefix: str, holder: Stateful) -> dict[str, StoredArray]:
+        """Set aside a module's plain tensors and arrays, which either side may lack."""
+        own = holder._attributes()
+        for attribute in own:
+            del self._wanted[prefix + attribute]
+        taken: dict[str, StoredArray] = {}
+        for name in [name for name in self._stored if name.startswith(prefix) and name not in self._wanted]:
+            inner = name.removeprefix(prefix)
+            if type(name) is AttributeName or (inner in own and has_numbers(self._stored[name])):
+                taken[type(name)(inner)] = self._stored.pop(name)
+        return taken
+
+    def _spare(self, cells: set[Cell]) -> None:
+        self._lacking = [
+            name for name, x in self._wanted.items() if type(x) is Cell and x in cells and name not in self._stored
+        ]
+        for name in self._lacking:
+            del self._wanted[name]
 
     def _match(self) -> list[list[str]]:
         """The names of each object that is to get numbers, in the order of the file."""
@@ -219,6 +258,8 @@ class Restoration:
         commit(list(cells), list(cells.values()))
         for write in self._writes:
             write()
+        if problem := tree.key_difference(self._lacking, self._homeless):
+            warn(f"{self._context} wholly: the file {problem}. All else has been restored.", RuntimeWarning)
 
 
 def _as_arrays(slot: Slot) -> Any:

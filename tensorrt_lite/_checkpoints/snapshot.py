@@ -10,6 +10,7 @@ from tensorrt_lite._checkpoints import document
 from tensorrt_lite._checkpoints.nests import fitting, has_numbers, leaves_of, refuse_tracing
 from tensorrt_lite._core.cell import Cell, Locked
 from tensorrt_lite._core.dispatch import to_value
+from tensorrt_lite._core.stateful import AttributeName
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._runtime.backend import Array
@@ -41,6 +42,7 @@ class Snapshot:
                     fields.check_shape(leaf.shape)
                 owners[first_names.setdefault(id(leaf), name)] = leaf
             stored_names = {name: first_names[id(leaf)] for name, leaf in leaves.items()}
+            self._attributes = [stored_names[name] for name in leaves if type(name) is AttributeName]
             self._nest = document.write_nest(caller, nest, (), stored_names)
         extra = [] if step is None else list(_default_generator()._cells().values())
         cells = {leaf for leaf in (*owners.values(), *extra) if type(leaf) is Cell}
@@ -73,7 +75,7 @@ class Snapshot:
                 crcs[name] = zlib.crc32(piece, crcs[name])
         with fitting(self._caller):
             arrays = {name: (array, crcs[name]) for name, (array, _) in self._arrays.items()}
-            header, order = document.lay_out(self._nest, arrays, self._progress)
+            header, order = document.lay_out(self._nest, arrays, self._attributes, self._progress)
         with tensor_file.open_to_write(self._caller, path) as file:
             file.write(header)
             for name in order:

@@ -21,6 +21,7 @@ class Contents(NamedTuple):
     nest: Any
     arrays: list[StoredArray]
     progress: Progress | None = None
+    may_lack_layers: bool = False
 
 
 @contextlib.contextmanager
@@ -55,7 +56,7 @@ def read_safetensors(file: File) -> Contents:
     if not document.is_ours(header):
         return _flat(header.arrays)
     nest, progress = document.read(header)
-    return Contents(nest, list(header.arrays.values()), progress)
+    return Contents(nest, list(header.arrays.values()), progress, document.may_lack_layers(header))
 
 
 def _model_in(folder: str) -> str:

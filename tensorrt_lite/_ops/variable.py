@@ -32,7 +32,8 @@ class Variable(Store):
     without being asked.
     """
 
-    __slots__ = ("_cell",)
+    # `_set_as` is the attribute of a module that the last update came through, if it did.
+    __slots__ = ("_cell", "_set_as")
     __hash__ = object.__hash__
 
     def __init__(
@@ -41,6 +42,7 @@ class Variable(Store):
         initial = asarray(value, dtype=dtype, device=device)
         self._cell = new_cell(initial, initial.device, bool(trainable))
         self._cell.handle = weakref.ref(self)
+        self._set_as: str | None = None
 
     @property
     def _value(self) -> Value:  # type: ignore[override]
@@ -70,6 +72,7 @@ class Variable(Store):
     def _update(self, name: str, compute: Callable[[], Tensor]) -> Self:
         with Locked([self._cell]), Override(device=self.device):
             commit([self._cell], [fit_result(name, compute(), self)])
+        self._set_as = None
         return self
 
     def assign(self, value: TensorLike) -> Self:

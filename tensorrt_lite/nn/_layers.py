@@ -11,6 +11,7 @@ from tensorrt_lite.errors import ArgumentTypeError, IndexingError
 from tensorrt_lite.nn import init
 from tensorrt_lite.nn._functions import as_count, as_fraction, dropout, embedding, generator_of, linear
 from tensorrt_lite.nn._module import Module
+from tensorrt_lite.nn._parts import Held
 from tensorrt_lite.random import Generator
 
 
@@ -82,8 +83,9 @@ class Sequential(Module):
     def _outline(self) -> list[tuple[str, Any]]:
         return [(str(position), layer) for position, layer in enumerate(self._layers)]
 
-    def _parts(self) -> Iterator[tuple[str, Any]]:
-        return ((name.removeprefix("_layers."), part) for name, part in super()._parts())
+    def _held(self) -> list[Held]:
+        layers = [(str(at), ((True, "_layers"), (False, at)), layer) for at, layer in enumerate(self._layers)]
+        return [found for held in super()._held() for found in (layers if held[0] == "_layers" else [held])]
 
 
 def _checked_layer(layer: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -1,44 +1,64 @@
 """`Module`: an object whose variables are found by name."""
 
 import copy
+import functools
 import inspect
+import numbers
 import reprlib
 import textwrap
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NoReturn, Self
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, NoReturn, Self
+
+import numpy as np
 
 from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.shapes import Shape, describe
 from tensorrt_lite._core.cell import Cell
 from tensorrt_lite._core.scope import Override, current_scope
-from tensorrt_lite._core.stateful import Stateful
-from tensorrt_lite._core.tensor import Tensor, TensorLike
-from tensorrt_lite._ops import reductions
+from tensorrt_lite._core.stateful import AttributeName, Stateful
+from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
+from tensorrt_lite._core.value import Abstract
+from tensorrt_lite._ops import reductions, views
 from tensorrt_lite._ops.creation import asarray, full
 from tensorrt_lite._ops.logic import cast, isnan
 from tensorrt_lite._ops.requirements import refusing
 from tensorrt_lite._ops.variable import Variable, commit
 from tensorrt_lite._runtime.device import Device
-from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
+from tensorrt_lite._tracing.links import is_array, is_same
+from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, GradientCutError, ShapeError, StateError
+from tensorrt_lite.nn._copying import rebinding
 from tensorrt_lite.nn._functions import as_flag
-from tensorrt_lite.nn._parts import PLAIN, parts_in, rebinding
+from tensorrt_lite.nn._parts import PLAIN, Held, Part, Search, Steps, attributes_of, ends_of, is_part, put, unwrapped
+
+_BOOKKEEPING = ("_frozen", "_variable_places")
+
+
+class Skipped(NamedTuple):
+    """The names that only the module has, and those that only the state has."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
 
 
 class Module(tree.Model, Stateful):
     """A subclass sets attributes in `__init__` and defines `forward`, which calling the module calls.
 
-    Variables and modules are found in its attributes, and in lists, tuples, dicts, dataclasses and wrappers there.
+    Variables, tensors and modules are found in its attributes, and in the containers, functions and objects there.
     """
 
     training: bool
     _is_frozen: bool
+    # What it held when it was last frozen. The flag is apart, since a traced step can set a flag at each call.
+    _frozen: tuple[Variable, ...]
+    # Where in its containers variables have been seen. A write to a container cannot be seen as it happens.
+    _variable_places: set[Steps]
     # The variables that `astype` keeps in at least single precision.
     _accumulators: tuple[str, ...] = ()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # Here, so that a subclass need not call `super().__init__()`.
         module = super().__new__(cls)
-        vars(module).update(training=True, _is_frozen=False)
+        vars(module).update(training=True, _is_frozen=False, _frozen=(), _variable_places=set())
         return module
 
     def __init__(self) -> None:
@@ -51,6 +71,15 @@ class Module(tree.Model, Stateful):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        old = vars(self).get(name)
+        if type(old) is Variable and value is not None:
+            value = _in_place_of(old, value, f"{type(self).__name__}.{name}")
+        elif isinstance(value, list | tuple | dict):
+            pairs = tree.items(value)
+            self._variable_places.update([((True, name), (False, key)) for key, x in pairs if type(x) is Variable])
+        super().__setattr__(name, value)
+
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise DTypeError(
             f"Expected numbers, got a module ({type(self).__name__}). Its variables change in place, so let a loop's "
@@ -58,17 +87,27 @@ class Module(tree.Model, Stateful):
         )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        own = {id(self), *[id(part) for _, part, _ in self._walk()]}
-        with rebinding([vars(module) for module in self.modules().values()], own, memo):
+        with rebinding(self, memo):
             return copy._reconstruct(self, memo, *self.__reduce_ex__(4))  # type: ignore[attr-defined, no-any-return]
 
     def parameters(self) -> dict[str, Variable]:
         """The variables that are trainable and not frozen. A shared one is here once, under its first name."""
-        found = [part for part in self._walk() if type(part[1]) is Variable and part[1].trainable]
-        skipped = {id(variable) for _, variable, owner in found if owner._is_frozen}
+        variables, skipped = [], set()
+        for name, thing, owner, steps, _ in self._walk():
+            if type(thing) is Variable:
+                variables.append((name, thing))
+                if len(steps) > 1:
+                    owner._variable_places.add(steps)
+                if owner._is_frozen and id(thing) in map(id, owner._frozen):
+                    skipped.add(id(thing))
+            elif steps in owner._variable_places and not isinstance(thing, Stateful):
+                raise StateError(
+                    f"{name} was a variable and is now a plain {type(thing).__name__}, which would not be trained. Use "
+                    "the variable's assign, or put in a new Variable, with trainable=False if it is to stay as it is."
+                )
         parameters = []
-        for name, variable, _ in found:
-            if id(variable) not in skipped and dtypes.is_differentiable(variable.dtype):
+        for name, variable in variables:
+            if id(variable) not in skipped and variable.trainable and dtypes.is_differentiable(variable.dtype):
                 parameters.append((name, variable))
                 skipped.add(id(variable))
         return _by_name(parameters)
@@ -76,17 +115,21 @@ class Module(tree.Model, Stateful):
     def modules(self) -> "dict[str, Module]":
         """This module, whose name is empty, and all that are inside it."""
         found: dict[int, tuple[str, Module]] = {id(self): ("", self)}
-        for name, part, _ in self._walk():
-            if isinstance(part, Module):
-                found.setdefault(id(part), (name, part))
+        for name, thing, *_ in self._walk():
+            if isinstance(thing, Module):
+                found.setdefault(id(thing), (name, thing))
         return _by_name(found.values())
 
     def state_dict(self) -> dict[str, Tensor]:
-        """A snapshot of every variable. A shared one is here under each of its names."""
-        return {name: asarray(x, copy=True, device=x.device) for name, x in self._variables().items()}
+        """A snapshot of every variable, tensor and array. A shared one is here under each of its names."""
+        state = _by_name([*self._variables().items(), *self._attributes().items()])
+        return {name: asarray(x, copy=True, device=_device_of(x)) for name, x in state.items()}
 
-    def load_state_dict(self, state: Mapping[str, TensorLike], *, strict: bool = True) -> None:
-        """Assign to every variable, or to none. Without `strict`, names that only one side has are passed over."""
+    def load_state_dict(self, state: Mapping[str, TensorLike], *, strict: bool = True) -> Skipped:
+        """Assign to every variable, or to none. Without `strict`, names that only one side has are passed over.
+
+        The result lists those as `missing_keys` and `unexpected_keys`. A plain tensor or array may always be missing.
+        """
         if not isinstance(state, Mapping):
             raise ArgumentTypeError(f"load_state_dict: expected a dict of tensors by name, got {type(state).__name__}.")
         # A file of `save` also has generators, which may be left out.
@@ -94,8 +137,10 @@ class Module(tree.Model, Stateful):
         # One of a shared variable's names is enough.
         given = {id(variable) for name, variable in variables.items() if name in state}
         missing = [name for name, variable in variables.items() if id(variable) not in given]
-        if strict and (problem := tree.key_difference(missing, [name for name in state if name not in cells])):
+        writes, extra = self._plan_attributes({name: x for name, x in state.items() if name not in cells})
+        if strict and (problem := tree.key_difference(missing, [x for x in extra if type(x) is not AttributeName])):
             raise ArgumentError(f"load_state_dict: the state {problem}. Pass strict=False to load the rest.")
+        missing += [str(name) for name in self._attributes() if name not in state]
         new: dict[Cell, tuple[str, Tensor]] = {}
         for name, cell in cells.items():
             if name in state:
@@ -103,6 +148,9 @@ class Module(tree.Model, Stateful):
                     value = _fitted(name, state[name], cell)
                     new[cell] = name, _agreed(*new[cell], name, value) if cell in new else value
         commit(list(new), [value for _, value in new.values()])
+        for write in writes:
+            write()
+        return Skipped(missing, extra)
 
     def train(self, mode: bool = True) -> Self:
         """Put this module and all inside it in training mode, or with False in evaluation mode."""
@@ -113,7 +161,11 @@ class Module(tree.Model, Stateful):
         return self.train(False)
 
     def freeze(self) -> Self:
-        """Leave this module's variables out of `parameters()`, and so out of gradients and new optimizers."""
+        """Leave the variables that this module has now out of `parameters()`, and so out of training."""
+        for module in self.modules().values():
+            held = tuple(x.thing for x in module._walk() if x.owner is module and type(x.thing) is Variable)
+            if not is_same(module._frozen, held):
+                vars(module)["_frozen"] = held
         return self._set_everywhere("_is_frozen", True)
 
     def unfreeze(self) -> Self:
@@ -149,45 +201,69 @@ class Module(tree.Model, Stateful):
             if name == "bias" and declared.default is True:
                 value = value is not None and value is not False
             if (type(value) in PLAIN or type(value) is tuple) and repr(value) != repr(declared.default):
-                settings += [] if any(parts_in(name, value)) else [f"{name}={value!r}"]
+                settings += [] if any(map(is_part, ends_of(value))) else [f"{name}={value!r}"]
         return settings
 
     def _outline(self) -> list[tuple[str, Any]]:
         # A layer's settings already say what its variables are.
         shown = Module if type(self).__module__.startswith(__package__) else Module | Variable
-        return [(name, part) for name, part in self._parts() if isinstance(part, shown)]
+        return [(x.name, x.thing) for x in self._walk() if x.owner is self and isinstance(x.thing, shown)]
 
-    def _parts(self) -> Iterator[tuple[str, Any]]:
-        """The tensors, modules and generators that this module holds itself."""
-        for name, value in vars(self).items():
-            if type(value) not in PLAIN:
-                yield from parts_in(name, value)
+    def _held(self) -> list[Held]:
+        """What its own attributes hold."""
+        held = attributes_of(self).items()
+        return [(name, ((True, name),), x) for name, x in held if type(x) not in PLAIN and name not in _BOOKKEEPING]
 
-    def _walk(self, prefix: str = "", above: tuple[int, ...] = ()) -> "list[tuple[str, Any, Module]]":
-        """Every part at any depth, by each of its names and with its holder. A way back up is not followed."""
-        above, found = (*above, id(self)), []
-        for name, part in self._parts():
-            if id(part) not in above:
-                found.append((prefix + name, part, self))
-                if type(part) is not Variable and isinstance(part, Module):
-                    found += part._walk(f"{prefix}{name}.", above)
-        return found
+    def _walk(self) -> list[Part]:
+        """Every part at any depth. A way back up is not followed."""
+        return Search(self).parts
 
     def _variables(self) -> dict[str, Variable]:
-        return _by_name((name, part) for name, part, _ in self._walk() if type(part) is Variable)
+        return _by_name(part[:2] for part in self._walk() if type(part.thing) is Variable)
 
     def _cells(self) -> dict[str, Cell]:
         cells = [(name, variable._cell) for name, variable in self._variables().items()]
-        for name, part, _ in self._walk():
-            if isinstance(part, Stateful) and not isinstance(part, Module):
-                cells += [(f"{name}.{inner}", cell) for inner, cell in part._cells().items()]
+        for name, thing, *_ in self._walk():
+            if isinstance(thing, Stateful) and not isinstance(thing, Module):
+                cells += [(f"{name}.{inner}", cell) for inner, cell in thing._cells().items()]
         return _by_name(cells)
 
-    def _structural_attributes(self) -> list[str]:
-        def matters(name: str, value: Any) -> bool:
-            return value is None or any(type(part) is not Tensor for _, part in parts_in(name, value))
+    def _indirect_cells(self) -> set[Cell]:
+        cells: set[Cell] = set()
+        for part in self._walk():
+            if type(part.thing) is Variable and part.is_indirect:
+                cells.add(part.thing._cell)
+            elif isinstance(part.thing, Stateful) and not isinstance(part.thing, Module):
+                cells.update(part.thing._cells().values() if part.is_indirect else part.thing._indirect_cells())
+        return cells
 
-        return ["training", "_is_frozen", *[name for name, value in vars(self).items() if matters(name, value)]]
+    def _attributes(self) -> dict[AttributeName, Any]:
+        return _by_name((AttributeName(part.name), part.thing) for part in self._walk() if _is_saved(part.thing))
+
+    def _plan_attributes(self, state: Mapping[str, Any]) -> tuple[list[Callable[[], None]], list[str]]:
+        """An attribute is replaced and not written to, since it may be the caller's data, as a kept input is."""
+        parts, modules = {part.name: part for part in self._walk() if _is_data(part.thing)}, self.modules()
+        writes: list[Callable[[], None]] = []
+        homeless: list[str] = []
+        for name, given in state.items():
+            if name in parts:
+                _, old, owner, steps, _ = parts[name]
+                new = _like(name, given, old)
+                if type(old) is Tensor and current_scope().interpreter.is_tracing:
+                    writes.append(functools.partial(old.__setitem__, ..., new))
+                else:
+                    writes.append(functools.partial(put, owner, steps, new))
+            elif type(name) is AttributeName and (add := _adder(modules, name)):
+                writes.append(functools.partial(add, _like(name, given, None)))
+            else:
+                homeless.append(name)
+        return writes, homeless
+
+    def _structural_attributes(self) -> list[str]:
+        own = [part for part in self._walk() if part.owner is self and not _is_data(part.thing)]
+        absent = [name for name, value in vars(self).items() if value is None]
+        flags = ["training", "_is_frozen", *(["_frozen"] if self._is_frozen else [])]
+        return [*flags, *dict.fromkeys([*absent, *[part.steps[0][1] for part in own]])]
 
     def _set_everywhere(self, flag: str, value: bool) -> Self:
         for module in self.modules().values():
@@ -196,7 +272,7 @@ class Module(tree.Model, Stateful):
 
     def _converted(self, convert: Callable[[Tensor, bool], Tensor]) -> Self:
         twins: dict[int, Any] = {}
-        for name, part, owner in self._walk():
+        for name, part, owner, *_ in self._walk():
             if isinstance(part, Tensor) and id(part) not in twins:
                 new = convert(part, name.rpartition(".")[2] in owner._accumulators)
                 new = asarray(new, copy=True, device=new.device)
@@ -205,7 +281,7 @@ class Module(tree.Model, Stateful):
 
 
 def _in_words(part: Any) -> str:
-    part = next(parts_in("", part, Module), ("", part))[1]
+    part = inner if isinstance(inner := unwrapped(part), Module) else part
     return describe(part) if isinstance(part, Tensor) else getattr(part, "__name__", None) or repr(part)
 
 
@@ -213,8 +289,76 @@ def filled(shape: Shape, value: int, *, trainable: bool = True) -> Variable:
     return Variable(full(shape, value, dtype=dtypes.float32), trainable)
 
 
-def _by_name(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    named: dict[str, Any] = {}
+def _in_place_of(old: Variable, value: Any, where: str) -> Any:
+    """What an attribute that holds a variable is set to. Numbers go into the variable, which is still trained."""
+    if value is old and old._set_as == where:
+        raise StateError(
+            f"{where} is put back, but the numbers that were set in its place went into this very variable. To swap "
+            "weights for a while, keep state_dict() and give it to load_state_dict."
+        )
+    if isinstance(value, list | tuple) and value and not any(type(x) is not Tensor for x in ends_of(value)):
+        value = asarray(value)
+    if not (_is_data(value) or isinstance(value, numbers.Number | np.generic)):
+        return value
+    if type(value) is Tensor and current_scope().interpreter.is_differentiating(value._value):
+        raise GradientCutError(
+            f"{where} is a variable, and is set to a tensor that is being differentiated. To update the variable, "
+            "do so outside the derivative. To compute with the tensor in its place, del the attribute first."
+        )
+    if getattr(value, "shape", ()) not in (old.shape, ()):
+        old = Variable(full(value.shape, 0, dtype=old.dtype, device=old.device), old.trainable, device=old.device)
+    old.assign(value)._set_as = where
+    return old
+
+
+def _is_data(thing: Any) -> bool:
+    return type(thing) is Tensor or is_array(thing)
+
+
+def _has_numbers(tensor: Tensor) -> bool:
+    """One that a finished traced call has left behind has none."""
+    return not isinstance(tensor._value.data, Abstract) or current_scope().interpreter.is_tracing
+
+
+def _is_saved(thing: Any) -> bool:
+    if type(thing) is Tensor:
+        return _has_numbers(thing)
+    return is_array(thing) and thing.dtype.name in dtypes.NAMES and not hasattr(thing, "_mask")
+
+
+def _device_of(thing: Any) -> Device | None:
+    return thing.device if isinstance(thing, Tensor) else None
+
+
+def _like(name: str, given: TensorLike, old: Any) -> Any:
+    """`given` as the kind of thing that `old` is. What was saved as an attribute may have another shape."""
+    if old is None or not _is_saved(old):
+        return asarray(given, copy=True)
+    home = asarray(old)
+    with Override(device=home.device):
+        if type(name) is AttributeName:
+            new = given.to_device(home.device) if isinstance(given, Tensor) else asarray(given)
+            new = cast(new, home.dtype) if dtypes.kind(new.dtype) == dtypes.kind(home.dtype) else new
+        else:
+            new = _fitted(name, given, home)
+        new = asarray(new, copy=True)
+    if type(old) is Tensor:
+        return wrap(new._value) if views.acts_as_scalar(old) and not new.shape else new
+    return new.numpy() if isinstance(old, np.ndarray) else new.cupy()
+
+
+def _adder(modules: "dict[str, Module]", name: str) -> Callable[[Any], None] | None:
+    """How to add an attribute that a module has yet to get, or an item to a list that it has yet to fill."""
+    path, _, key = name.rpartition(".")
+    if path in modules and key.isidentifier() and getattr(modules[path], key, None) is None:
+        return functools.partial(object.__setattr__, modules[path], key)
+    path, _, attribute = path.rpartition(".")
+    held = vars(modules[path]).get(attribute) if path in modules else None
+    return held.append if type(held) is list and key.isdecimal() and all(map(_is_data, held)) else None
+
+
+def _by_name(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    named: dict[Any, Any] = {}
     for name, thing in pairs:
         if named.setdefault(name, thing) is not thing:
             raise ArgumentError(f"Two parts of a module have the name {name!r}. Rename one of the keys that spell it.")
@@ -227,7 +371,7 @@ def _agreed(first: str, value: Tensor, second: str, other: Tensor) -> Tensor:
     return refusing(value, differs if current_scope().interpreter.is_tracing else bool(differs), problem)
 
 
-def _fitted(name: str, given: TensorLike, cell: Cell) -> Tensor:
+def _fitted(name: str, given: TensorLike, cell: Cell | Tensor) -> Tensor:
     try:
         value = given.to_device(cell.device) if isinstance(given, Tensor) and cell.device else asarray(given)
     except DTypeError as error:

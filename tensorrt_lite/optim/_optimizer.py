@@ -3,15 +3,20 @@
 import functools
 import math
 import numbers
+import operator
+import weakref
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, ValuesView
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
+from tensorrt_lite._autodiff.labels import owners_in
 from tensorrt_lite._base import dtypes, tree
-from tensorrt_lite._base.shapes import Shape, describe
+from tensorrt_lite._base.shapes import Spec, describe
+from tensorrt_lite._base.tunable import Tunable
 from tensorrt_lite._core.cell import Cell, Locked
 from tensorrt_lite._core.dispatch import as_tensor, copy_value
+from tensorrt_lite._core.eager import EAGER
 from tensorrt_lite._core.recipes import Recipe, work_limit
 from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.stateful import Stateful
@@ -31,6 +36,7 @@ Schedule: TypeAlias = Callable[[Tensor], TensorLike]
 Exemption: TypeAlias = Callable[[str, Variable], bool]
 Slots: TypeAlias = dict[str, Variable]
 State: TypeAlias = dict[str, Tensor]
+Keys: TypeAlias = tuple[str, ...]
 
 
 def in_range(name: str, value: Any, low: float = 0, below: float = math.inf) -> float:
@@ -82,45 +88,94 @@ def combined(
         return functools.reduce(join, parts)
 
 
-def new_slot(param: Variable, shape: Shape, dtype: dtypes.DType) -> Variable:
-    return Variable(zeros(shape, dtype=dtypes.accumulator(dtype), device=param.device), False, device=param.device)
+def _checked_exemption(name: str, exemption: Any) -> Any:
+    if exemption is not None and not callable(exemption):
+        raise ArgumentTypeError(f"{name} is a function of a name and a variable, got {type(exemption).__name__}.")
+    return exemption
 
 
-class Optimizer(Stateful):
+class Optimizer(Tunable, Stateful):
+    """It follows the nest that it is given: its parameters are those that the nest has at each step."""
+
+    weight_decay: float
+    no_decay: Exemption | None
+    _checks: ClassVar = {"weight_decay": in_range, "no_decay": _checked_exemption}
     # What a traced step depends on besides variables, for its guards to follow.
-    _python_state = ("_schedule",)
+    _python_state: ClassVar[tuple[str, ...]]
+
+    def __init_subclass__(cls) -> None:
+        cls._python_state = ("_schedule", "_nest", *cls._checks)
 
     def __init__(self, params: Any, lr: float | Schedule, weight_decay: float, no_decay: Exemption | None) -> None:
-        params = list(params) if isinstance(params, Iterator | ValuesView) else params
-        self._params, self._structure = tree.flatten(tree.opened(params))
-        self._paths = tree.leaf_paths(self._structure, "params")
-        self._keys = [tuple(map(str, keys)) for keys in tree.leaf_keys(self._structure)]
-        self._check_params()
-        if no_decay is not None and not callable(no_decay):
-            raise ArgumentTypeError(f"no_decay is a function of a name and a variable, got {type(no_decay).__name__}.")
-        decay, named = in_range("weight_decay", weight_decay), zip(self._keys, self._params, strict=True)
-        self._decays = [0.0 if no_decay and no_decay(".".join(keys), param) else decay for keys, param in named]
+        self._nest = list(params) if isinstance(params, Iterator | ValuesView) else params
+        self.weight_decay, self.no_decay = weight_decay, no_decay
+        # A variable keeps its slots for as long as it lives, also while it is frozen.
+        self._known: weakref.WeakKeyDictionary[Cell, tuple[Keys, Slots]] = weakref.WeakKeyDictionary()
+        self._params: list[Variable] = []
+        self._structure: tree.Structure = None
+        self._settings: list[Any] = []
+        self._take_up(*tree.flatten(tree.opened(self._nest)))
+        self._check_not_empty()
         home = self._params[0].device
         self._steps = Variable(0, trainable=False, device=home)
         # A variable, so that changing the rate does not trace a step again.
         self._rate = Variable(0.0 if callable(lr) else _checked_rate(lr), trainable=False, dtype=float, device=home)
         self._schedule = lr if callable(lr) else None
-        self._recipes: defaultdict[Any, Recipe] = defaultdict(Recipe)
-        self._slots = [self._make_slots(param) for param in self._params]
-        for param, slots in zip(self._params, self._slots, strict=True):
-            if dtypes.is_half(param.dtype):
-                slots["master"] = Variable(param, False, dtype=dtypes.float32, device=param.device)
 
-    def _check_params(self) -> None:
-        if not self._params:
-            raise ArgumentError(f"{type(self).__name__}: there are no variables to optimize.")
-        for path, param in zip(self._paths, self._params, strict=True):
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_known": [(cell.handle(), known) for cell, known in self._known.items()]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        known = {variable._cell: known for variable, known in state["_known"] if variable is not None}
+        vars(self).update(state, _known=weakref.WeakKeyDictionary(known))
+
+    def _current_settings(self) -> list[Any]:
+        return list(map(vars(self).get, self._checks))
+
+    def _follow(self) -> None:
+        """Catch up with changes to the nest and to the settings."""
+        params, structure = tree.flatten(self._nest)
+        if any(type(leaf) is not Variable for leaf in params):
+            params, structure = tree.flatten(tree.opened(self._nest))
+        is_same = structure == self._structure and all(map(operator.is_, params, self._params))
+        if not is_same or self._current_settings() != self._settings:
+            # New slots are there for good, whatever becomes of a trace that is under way.
+            with Override(interpreter=EAGER):
+                self._take_up(params, structure)
+
+    def _take_up(self, params: list[Any], structure: tree.Structure) -> None:
+        paths, keys = tree.leaf_paths(structure, "params"), [tuple(map(str, x)) for x in tree.leaf_keys(structure)]
+        for path, param in zip(paths, params, strict=True):
             if not isinstance(param, Variable):
                 raise ArgumentTypeError(f"{path} is a {type(param).__name__}. Wrap it in Variable to optimize it.")
             if not dtypes.is_differentiable(param.dtype):
                 raise DTypeError(f"{path} is {describe(param)}. Only floats and complex numbers can be optimized.")
-        if len(set(map(id, self._params))) != len(self._params):
+        if len(set(map(id, params))) != len(params):
             raise ArgumentError(f"{type(self).__name__}: a variable is listed twice. List a shared one once.")
+        named, exempt = list(zip(keys, params, strict=True)), self.no_decay
+        self._decays = [0.0 if exempt and exempt(".".join(keys), x) else self.weight_decay for keys, x in named]
+        self._slots = [self._slots_of(*pair) for pair in named]
+        self._recipes: defaultdict[Any, Recipe] = defaultdict(Recipe)
+        self._is_flat = structure is not None and structure[0] is dict and not any(structure[2])
+        self._paths, self._params, self._structure, self._settings = paths, params, structure, self._current_settings()
+
+    def _slots_of(self, keys: Keys, param: Variable) -> Slots:
+        slots, device = self._known.get(param._cell, ((), {}))[1], param.device
+        for name, (shape, dtype) in self._slot_specs(param).items():
+            if name not in slots:
+                slots[name] = Variable(
+                    zeros(shape, dtype=dtypes.accumulator(dtype), device=device), False, device=device
+                )
+        if dtypes.is_half(param.dtype) and "master" not in slots:
+            # A master that differs from its parameter gives way to it, so zeros do for one that has no numbers yet.
+            first = zeros(param.shape, device=device) if param._cell.is_empty else param
+            slots["master"] = Variable(first, False, dtype=dtypes.float32, device=device)
+        self._known[param._cell] = keys, slots
+        return slots
+
+    def _check_not_empty(self) -> None:
+        if not self._params:
+            raise ArgumentError(f"{type(self).__name__}: there are no variables to optimize.")
 
     @property
     def lr(self) -> float | Schedule:
@@ -139,7 +194,7 @@ class Optimizer(Stateful):
         return wrap(self._steps._value)
 
     def update(self, grads: Any) -> None:
-        """Take a step. `grads` is nested as `params` is; a variable whose gradient is None is left alone."""
+        """Take a step. `grads` is nested as `params` is now; a variable whose gradient is None is left alone."""
         gradients = self._gradients(grads)
         with Locked(self._written()):
             updates = self._updates(gradients)
@@ -147,17 +202,40 @@ class Optimizer(Stateful):
 
     def _gradients(self, grads: Any) -> list[Tensor | None]:
         """One for each parameter."""
-        try:
-            gradients = [g if g is None else as_tensor(g) for g in tree.flatten_like(self._structure, grads, "grads")]
-        except ArgumentError as error:
-            raise ArgumentError(
-                f"update: {error} Pass what grad gives for the optimizer's params, and make a new optimizer after "
-                "freezing, unfreezing or adding layers."
-            ) from None
+        # Labels that name just these parameters spare a walk through the modules.
+        owners = [getattr(name, "owners", None) for name in grads] if type(grads) is dict and self._is_flat else None
+        if (
+            owners
+            and owners == [(x._cell.serial,) for x in self._params]
+            and self._current_settings() == self._settings
+        ):
+            leaves = list(grads.values())
+        else:
+            leaves = self._matched(grads)
+        gradients = [g if g is None else as_tensor(g) for g in leaves]
         for path, param, g in zip(self._paths, self._params, gradients, strict=True):
             if g is not None and g.shape != param.shape:
                 raise ShapeError(f"update: {path} has shape {param.shape}, but its gradient has {g.shape}.")
         return gradients
+
+    def _matched(self, grads: Any) -> list[Any]:
+        self._follow()
+        self._check_not_empty()
+        try:
+            leaves = tree.flatten_like(self._structure, grads, "grads")
+        except ArgumentError as error:
+            raise ArgumentError(
+                f"update: {error} Pass what grad gives for the optimizer's params. To follow layers that are frozen, "
+                "added or replaced, an optimizer needs the module, and not its parameters()."
+            ) from None
+        for path, param, owners in zip(self._paths, self._params, owners_in(self._structure, grads), strict=True):
+            if owners and param._cell.serial not in owners:
+                raise ArgumentError(
+                    f"update: the gradient for {path} was taken for another variable: of a copy, of another model, or "
+                    "one that has been replaced. Make the optimizer from the module that you differentiate. To apply "
+                    "another's gradients on purpose, pass {str(name): g for name, g in grads.items()}."
+                )
+        return leaves
 
     def _written(self) -> list[Cell]:
         return [x._cell for x in (self._steps, *self._params, *[x for slots in self._slots for x in slots.values()])]
@@ -200,19 +278,32 @@ class Optimizer(Stateful):
             # Where the parameter has been assigned to since the last step, that wins.
             old = where(cast(slots["master"], param.dtype) == param, slots["master"], old)
         new, changed = self._step(old, cast(g, wide), rate, decay, slots)
-        changed["master"] = new
+        changed = slots | changed | {"master": new}
         return [cast(new, param.dtype), *[changed[name] for name in names]]
 
+    def _modules(self) -> list[Any]:
+        return [leaf for leaf in tree.flatten(self._nest)[0] if isinstance(leaf, tree.Model)]
+
     def _cells(self) -> dict[str, Cell]:
+        self._follow()
         cells = {"step_count": self._steps._cell} | ({} if self._schedule else {"lr": self._rate._cell})
-        for keys, slots in zip(self._keys, self._slots, strict=True):
+        for keys, slots in [self._known[param._cell] for param in self._params]:
             for kind, slot in slots.items():
                 if cells.setdefault(".".join((kind, *keys)), slot._cell) is not slot._cell:
                     raise ArgumentError(f"Two of an optimizer's parameters are named {'.'.join(keys)!r}. Rename one.")
+        # One that has been frozen may be unfrozen.
+        for variable in [x for module in self._modules() for x in module._variables().values()]:
+            keys, slots = self._known.get(variable._cell, ((), {}))
+            for kind, slot in slots.items():
+                cells.setdefault(".".join((kind, *keys)), slot._cell)
         return cells
 
+    def _indirect_cells(self) -> set[Cell]:
+        cells = [cell for module in self._modules() for cell in module._indirect_cells() if cell in self._known]
+        return {slot._cell for cell in cells for slot in self._known[cell][1].values()}
+
     @abstractmethod
-    def _make_slots(self, param: Variable) -> Slots:
+    def _slot_specs(self, param: Variable) -> dict[str, Spec]:
         """The state that is kept for one parameter. Checkpoints hold these names."""
 
     @abstractmethod

@@ -1,15 +1,25 @@
 """The update rules, which are PyTorch's."""
 
-from typing import Any, final
+import functools
+from typing import Any, ClassVar, final
 
 from tensorrt_lite._base import dtypes
+from tensorrt_lite._base.shapes import Spec
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.logic import cast
 from tensorrt_lite._ops.mean_squares import add_square, root_of_mean
 from tensorrt_lite._ops.transcendental import sqrt
 from tensorrt_lite._ops.variable import Variable
 from tensorrt_lite.errors import ArgumentError
-from tensorrt_lite.optim._optimizer import Exemption, Optimizer, Schedule, Slots, State, by_parts, in_range, new_slot
+from tensorrt_lite.optim._optimizer import Exemption, Optimizer, Schedule, State, by_parts, in_range
+
+_checked_decay = functools.partial(in_range, low=0, below=1)
+
+
+def _checked_betas(name: str, betas: Any) -> tuple[float, ...]:
+    if not isinstance(betas, tuple | list) or len(betas) != 2:
+        raise ArgumentError(f"{name} must be a pair of numbers, got {betas!r}.")
+    return tuple(_checked_decay(name, beta) for beta in betas)
 
 
 @final
@@ -18,6 +28,8 @@ class SGD(Optimizer):
 
     `weight_decay` times the parameter is added to `g`, unless `no_decay(name, variable)` is true.
     """
+
+    _checks: ClassVar = Optimizer._checks | {"momentum": _checked_decay, "nesterov": lambda _, flag: bool(flag)}
 
     def __init__(
         self,
@@ -29,44 +41,41 @@ class SGD(Optimizer):
         weight_decay: float = 0.0,
         no_decay: Exemption | None = None,
     ) -> None:
-        self._momentum, self._nesterov = in_range("momentum", momentum, 0, 1), bool(nesterov)
-        if nesterov and not self._momentum:
+        self.momentum, self.nesterov = momentum, nesterov
+        if nesterov and not self.momentum:
             raise ArgumentError("SGD: nesterov needs a momentum above 0.")
         super().__init__(params, lr, weight_decay, no_decay)
 
-    def _make_slots(self, param: Variable) -> Slots:
-        return {"velocity": new_slot(param, param.shape, param.dtype)} if self._momentum else {}
+    def _slot_specs(self, param: Variable) -> dict[str, Spec]:
+        return {"velocity": Spec(param.shape, param.dtype)} if self.momentum else {}
 
     def _step(self, param: Tensor, g: Tensor, rate: Tensor, decay: float, slots: State) -> tuple[Tensor, State]:
         if decay:
             g = g + decay * param
-        if not self._momentum:
+        if not self.momentum:
             return param - rate * g, {}
-        velocity = self._momentum * slots["velocity"] + g
-        return param - rate * (g + self._momentum * velocity if self._nesterov else velocity), {"velocity": velocity}
+        velocity = self.momentum * slots["velocity"] + g
+        return param - rate * (g + self.momentum * velocity if self.nesterov else velocity), {"velocity": velocity}
 
 
 class _Adaptive(Optimizer):
-    def _configure(self, betas: tuple[float, float], eps: float) -> None:
-        if not isinstance(betas, tuple | list) or len(betas) != 2:
-            raise ArgumentError(f"betas must be a pair of numbers, got {betas!r}.")
-        self._first_decay, self._second_decay = (in_range("betas", beta, 0, 1) for beta in betas)
-        self._eps = in_range("eps", eps)
+    betas: tuple[float, float]
+    eps: float
+    _checks: ClassVar = Optimizer._checks | {"betas": _checked_betas, "eps": in_range}
 
-    def _make_slots(self, param: Variable) -> Slots:
-        moments = {name: new_slot(param, param.shape, param.dtype) for name in ("first_moment", "second_moment")}
+    def _slot_specs(self, param: Variable) -> dict[str, Spec]:
+        moments = dict.fromkeys(("first_moment", "second_moment"), Spec(param.shape, param.dtype))
         # Each parameter counts its own steps, since some steps may leave it alone.
-        return moments | {"count": new_slot(param, (), dtypes.float64)}
+        return moments | {"count": Spec((), dtypes.float64)}
 
     def _descend(self, param: Tensor, g: Tensor, rate: Tensor, slots: State) -> tuple[Tensor, State]:
-        first = self._first_decay * slots["first_moment"] + (1 - self._first_decay) * g
-        second = by_parts(
-            lambda old, x: add_square(self._second_decay * old, 1 - self._second_decay, x), slots["second_moment"], g
-        )
+        first_decay, second_decay = self.betas
+        first = first_decay * slots["first_moment"] + (1 - first_decay) * g
+        second = by_parts(lambda old, x: add_square(second_decay * old, 1 - second_decay, x), slots["second_moment"], g)
         count = slots["count"] + 1
-        step_size = rate / cast(1 - self._first_decay**count, rate.dtype)
-        correction = cast(1 / sqrt(1 - self._second_decay**count), rate.dtype)
-        direction = by_parts(lambda mean, power: mean / (root_of_mean(power) * correction + self._eps), first, second)
+        step_size = rate / cast(1 - first_decay**count, rate.dtype)
+        correction = cast(1 / sqrt(1 - second_decay**count), rate.dtype)
+        direction = by_parts(lambda mean, power: mean / (root_of_mean(power) * correction + self.eps), first, second)
         return param - step_size * direction, {"first_moment": first, "second_moment": second, "count": count}
 
 
@@ -84,7 +93,7 @@ class Adam(_Adaptive):
         weight_decay: float = 0.0,
         no_decay: Exemption | None = None,
     ) -> None:
-        self._configure(betas, eps)
+        self.betas, self.eps = betas, eps
         super().__init__(params, lr, weight_decay, no_decay)
 
     def _step(self, param: Tensor, g: Tensor, rate: Tensor, decay: float, slots: State) -> tuple[Tensor, State]:
@@ -105,7 +114,7 @@ class AdamW(_Adaptive):
         weight_decay: float = 1e-2,
         no_decay: Exemption | None = None,
     ) -> None:
-        self._configure(betas, eps)
+        self.betas, self.eps = betas, eps
         super().__init__(params, lr, weight_decay, no_decay)
 
     def _step(self, param: Tensor, g: Tensor, rate: Tensor, decay: float, slots: State) -> tuple[Tensor, State]:

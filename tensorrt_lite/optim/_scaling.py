@@ -1,11 +1,13 @@
 """Dynamic loss scaling, which keeps small float16 gradients from rounding to zero."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, final
+from typing import Any, ClassVar, final
 
 import numpy as np
 
 from tensorrt_lite._base import dtypes, tree
+from tensorrt_lite._base.tunable import Tunable
 from tensorrt_lite._core.cell import Cell, Locked
 from tensorrt_lite._core.scope import Override
 from tensorrt_lite._core.stateful import Stateful
@@ -21,15 +23,26 @@ from tensorrt_lite.optim._optimizer import Optimizer, combined, in_range, moved,
 _SMALLEST, _LARGEST = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
 
 
+def _checked_backoff(name: str, factor: Any) -> float:
+    if not (number := in_range(name, factor, 0, 1)):
+        raise ArgumentError(f"LossScaler: {name} must be above 0.")
+    return number
+
+
 @final
-class LossScaler(Stateful):
+class LossScaler(Tunable, Stateful):
     """Steps `optimizer` with the gradients of `scale(loss)`, and skips a step whose gradients are not finite.
 
     The scale is multiplied by `backoff_factor` at each skipped step, and by `growth_factor` after
     `growth_interval` good ones in a row. Nothing waits for the device.
     """
 
-    _python_state = ("_optimizer",)
+    _checks: ClassVar = {
+        "growth_factor": functools.partial(in_range, low=1),
+        "backoff_factor": _checked_backoff,
+        "growth_interval": functools.partial(as_count, "LossScaler"),
+    }
+    _python_state = ("_optimizer", *_checks)
 
     def __init__(
         self,
@@ -43,11 +56,7 @@ class LossScaler(Stateful):
         if not isinstance(optimizer, Optimizer):
             raise ArgumentTypeError(f"LossScaler: expected an optimizer, got {type(optimizer).__name__}.")
         self._optimizer = optimizer
-        self._growth = in_range("growth_factor", growth_factor, 1)
-        self._backoff = in_range("backoff_factor", backoff_factor, 0, 1)
-        if not self._backoff:
-            raise ArgumentError("LossScaler: backoff_factor must be above 0.")
-        self._interval = as_count("LossScaler", "growth_interval", growth_interval)
+        self.growth_factor, self.backoff_factor, self.growth_interval = growth_factor, backoff_factor, growth_interval
         first, home = in_range("init_scale", init_scale, _SMALLEST, _LARGEST), optimizer._steps.device
         self._scale = Variable(first, trainable=False, dtype=dtypes.float32, device=home)
         self._good_steps = Variable(0, trainable=False, device=home)
@@ -94,8 +103,9 @@ class LossScaler(Stateful):
 
     def _adjusted(self, is_finite: Tensor) -> list[tuple[Variable, Tensor]]:
         streak = keep_where(is_finite, self._good_steps + 1)
-        grows = streak >= self._interval
-        new = self._scale * cast(where(is_finite, where(grows, self._growth, 1.0), self._backoff), dtypes.float32)
+        grows = streak >= self.growth_interval
+        factor = where(is_finite, where(grows, self.growth_factor, 1.0), self.backoff_factor)
+        new = self._scale * cast(factor, dtypes.float32)
         # From zero or infinity there would be no way back.
         new = where((new >= _SMALLEST) & (new <= _LARGEST), new, self._scale)
         return [(self._scale, new), (self._good_steps, where(grows, 0, streak))]
@@ -103,3 +113,6 @@ class LossScaler(Stateful):
     def _cells(self) -> dict[str, Cell]:
         own = {"loss_scale": self._scale._cell, "good_steps": self._good_steps._cell}
         return own | {f"optimizer.{name}": cell for name, cell in self._optimizer._cells().items()}
+
+    def _indirect_cells(self) -> set[Cell]:
+        return self._optimizer._indirect_cells()

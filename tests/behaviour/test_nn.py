@@ -68,16 +68,42 @@ EAGER_CASES = {
     "ignored-sum": labelled("cross_entropy", np.uint8([1, 4, 0]), ignore_index=-100, reduction="sum"),
     "nll": labelled("nll_loss", [1, -1, 0], ignore_index=-1),
 }
+SHARES = np.random.default_rng(1).dirichlet(np.ones(3), (2, 3, 4))
+BLANKED = SHARES * (np.arange(4) > 0)[:, None]
+
+
+def soft(shares, axis, **options):
+    """`shares` has its classes last, and they are given on `axis`."""
+    return (
+        lambda x: nn.cross_entropy(x, np.moveaxis(shares, -1, axis), **options).astype(x.dtype),
+        lambda x: F.cross_entropy(x.movedim(axis, 1), torch.tensor(shares).movedim(-1, 1), **options),
+        [np.moveaxis(shares, -1, axis).shape],
+    )
+
+
+CASES["soft-images"] = soft(SHARES, 1, label_smoothing=0.1)
+CASES["axis"] = (
+    lambda x: nn.cross_entropy(x, LABELS, axis=1),
+    lambda x: F.cross_entropy(x, torch.tensor(LABELS)),
+    [(2, 5, 3)],
+)
+SOFT_CASES = {
+    "soft-sequences": soft(SHARES, -1),
+    "soft-each": soft(SHARES, -1, reduction="none"),
+    "soft-blank": soft(BLANKED, 1, reduction="sum"),
+    "soft-one-pixel": soft(np.eye(3)[:, None, None], 1),
+}
 CASES["smoothed"] = labelled("cross_entropy", [1, -100, 0], ignore_index=-100, label_smoothing=0.2)
 
 
 @pytest.mark.parametrize(
     ("name", "dtype", "is_traced"),
     [(name, dtype, False) for name in CASES | EAGER_CASES for dtype in ("float64", "float16")]
+    + [(name, "float64", False) for name in SOFT_CASES]
     + [(name, "float32", True) for name in CASES],
 )
 def test_values_and_gradients(name, dtype, is_traced):
-    ours, theirs, shapes = (CASES | EAGER_CASES)[name]
+    ours, theirs, shapes = (CASES | EAGER_CASES | SOFT_CASES)[name]
     random = np.random.default_rng(0)
     arrays = [(2 * random.standard_normal(shape)).astype(dtype) for shape in shapes]
     inputs = [torch.tensor(array, dtype=torch.float64, requires_grad=True) for array in arrays]
@@ -110,6 +136,17 @@ def test_the_other_cases_in_one_trace():
 def test_second_derivatives(name):
     ours, _, (shape,) = CASES[name]
     rt.check_gradients(ours, [np.random.default_rng(0).standard_normal(shape)], order=2)
+
+
+def test_soft_labels_that_do_not_show_their_axis_need_to_be_told():
+    images = np.moveaxis(SHARES, -1, 1)
+    for labels, reduction in [(images / 2, "mean"), (images, "none")]:
+        with pytest.raises(rt.errors.ArgumentError, match="axis="):
+            nn.cross_entropy(images, labels, reduction=reduction).numpy()
+        expected = F.cross_entropy(torch.tensor(images), torch.tensor(labels), reduction=reduction)
+        assert_close(nn.cross_entropy(images, labels, axis=1, reduction=reduction), expected.numpy())
+    masked, labels = np.array([[[0, -np.inf]] * 3]), np.array([[[1.0, 0]] * 3])
+    assert_equal(rt.grad(nn.cross_entropy)(masked, labels), np.zeros((1, 3, 2)))
 
 
 def test_extreme_logits():
