@@ -499,11 +499,11 @@ __all__ = [
 ]
 
 
-def _declare_control_flow() -> list[str]:
-    for name in ("cond", "scan", "while_loop"):
-        importlib.import_module(f"{__name__}.{_LAZY[name]}")
+def _declare_higher_ops() -> list[str]:
+    for module in (_LAZY["cond"], _LAZY["scan"], _LAZY["while_loop"], "_attention.fused"):
+        importlib.import_module(f"{__name__}.{module}")
     return []
 
 
-_CATALOGUES.insert(0, _declare_control_flow)
+_CATALOGUES.insert(0, _declare_higher_ops)
 _tracebacks.expose(globals())

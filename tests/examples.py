@@ -6,11 +6,10 @@ import numpy as np
 
 import tensorrt_lite as rt
 from tensorrt_lite._core.dispatch import apply_values
-from tensorrt_lite._core.op import REGISTRY, Op
+from tensorrt_lite._core.op import REGISTRY, Op, op_names
 from tensorrt_lite._core.tensor import wrap
-from tensorrt_lite._ops import declare_all
 
-declare_all()
+op_names()  # It declares the ops that wait for their first use.
 # These have tests of their own.
 HOLD_PROGRAMS = {"call", "custom_gradient", "cond", "scan", "while_loop", "while_loop_gradient"}
 

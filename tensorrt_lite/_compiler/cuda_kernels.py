@@ -25,6 +25,7 @@ class Launch(NamedTuple):
     # Each argument is a buffer and an offset in elements.
     args: list[tuple[Buffer, int]]
     blocks: int
+    threads: int = BLOCK
 
 
 def generate(kernel: Kernel, flags: Mapping[Loop, Buffer]) -> list[Launch]:
@@ -33,8 +34,7 @@ def generate(kernel: Kernel, flags: Mapping[Loop, Buffer]) -> list[Launch]:
     return [writer.launch(), *([_finish(writer.partials)] if writer.partials else [])]
 
 
-def _complete(writer: Writer) -> str:
-    body = writer.text()
+def with_prelude(body: str) -> str:
     halves = ["#include <cuda_fp16.h>\n"] if "_f16(" in body else []
     return "\n".join([*halves, *map(read_source, ("types.h", "cuda.h", "helpers.h")), body])
 
@@ -72,7 +72,7 @@ class _MainWriter(KernelWriter):
             self.emit(f"const ix tile = group % {geometry.tiles}, row_group = group / {geometry.tiles};")
             self.emit(f"const bool is_live = row_group < {geometry.row_groups};")
             self.body()
-        return Launch(_complete(self), args, geometry.blocks)
+        return Launch(with_prelude(self.text()), args, geometry.blocks)
 
     def body(self) -> None:
         nest, geometry = self.nest, self.geometry
@@ -295,4 +295,4 @@ def _finish(partials: Mapping[Loop, Buffer]) -> Launch:
                     writer.emit(f"if (threadIdx.x < reach) {combine(loop, 'total', 'totals[threadIdx.x + reach]')}")
                 writer.emit(f"if (threadIdx.x < {width} && j < {size}) out{k}[j] = {stored_total('total', loop)};")
                 writer.emit("return;")
-    return Launch(_complete(writer), args, blocks)
+    return Launch(with_prelude(writer.text()), args, blocks)

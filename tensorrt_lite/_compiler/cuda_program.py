@@ -13,7 +13,7 @@ from typing import Any, final
 import numpy as np
 
 from tensorrt_lite._compiler import nvrtc
-from tensorrt_lite._compiler.cuda_geometry import BLOCK, PACK_BYTES
+from tensorrt_lite._compiler.cuda_geometry import PACK_BYTES
 from tensorrt_lite._compiler.cuda_kernels import Launch
 from tensorrt_lite._compiler.cuda_schedule import Multiplication, schedule
 from tensorrt_lite._compiler.graph import Graph, Node
@@ -123,7 +123,7 @@ class CudaProgram:
         for launch, first in run.launches:
             if isinstance(launch, Launch):
                 table = np.uint64(workspace + run.start + _WORD * first)
-                self._kernels[launch.source]((launch.blocks,), (BLOCK,), (table,))
+                self._kernels[launch.source]((launch.blocks,), (launch.threads,), (table,))
             else:
                 assert self._backend.cublas is not None
                 self._backend.cublas.multiply(launch.gemm, *addresses[first : first + 3].tolist())
@@ -159,7 +159,7 @@ class CudaProgram:
                 graph = stream.end_capture()
         except (RuntimeError, MemoryError) as error:
             # Another thread's device-wide wait spoils a capture, so one failure proves nothing.
-            self._spoiled_captures += 1
+            self._spoiled_captures += not self._backend.features.is_blameless(error)
             if self._spoiled_captures == MAX_SPOILED_CAPTURES:
                 self._replays = False
                 self._backend.features.turn_off(GRAPHS, error)

@@ -6,10 +6,11 @@ from typing import NamedTuple, final
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._compiler import cuda_kernels
 from tensorrt_lite._compiler.cuda_kernels import Launch
+from tensorrt_lite._compiler.cuda_op import CudaOp
 from tensorrt_lite._compiler.fusion import Kernel, fuse
 from tensorrt_lite._compiler.graph import Graph, Node
 from tensorrt_lite._compiler.lowering import Multiplier, lower
-from tensorrt_lite._compiler.work import Access, Buffer, Fallback, Loop, Lowered, Product, Work, copy_of
+from tensorrt_lite._compiler.work import Access, Buffer, Fallback, Handwritten, Loop, Lowered, Product, Work, copy_of
 from tensorrt_lite._runtime.gpu import cublas
 
 # Copying this much takes about as long as the launches that a replay saves.
@@ -37,7 +38,7 @@ def _cublas_takes(node: Node) -> bool:
 
 def schedule(graph: Graph, *, uses_cublas: bool = True, replays: bool = True) -> Schedule:
     multiplier = Multiplier(lambda node: uses_cublas and _cublas_takes(node), lambda at: bool(cublas.as_matrices(at)))
-    lowered = lower(graph, multiplier, takes_turns=False)
+    lowered = lower(graph, multiplier, lambda node: isinstance(node.op, CudaOp), takes_turns=False)
     if replays:
         _stage_products(lowered)
     flags = {work: Buffer(1, dtypes.int64) for work in lowered.work if isinstance(work, Loop) and work.check}
@@ -48,9 +49,12 @@ def schedule(graph: Graph, *, uses_cublas: bool = True, replays: bool = True) ->
         elif isinstance(step, Product):
             (left, right), (result,) = step.operands, step.results
             args = [(left.buffer, left.layout.offset), (right.buffer, right.layout.offset), (result, 0)]
-            steps.append(Multiplication(cublas.Gemm.of(left.layout, right.layout, result.dtype, step.tf32), args))
+            gemm = cublas.Gemm.of(left.layout, right.layout, result.dtype, result.dtype, step.tf32)
+            steps.append(Multiplication(gemm, args))
+        elif isinstance(step, Handwritten):
+            assert isinstance(step.node.op, CudaOp)
+            steps += step.node.op.launches(step.operands, step.results, **step.node.params)
         else:
-            assert isinstance(step, Fallback)
             steps.append(step)
     return Schedule(lowered, steps, flags)
 

@@ -186,6 +186,11 @@ class _Lowering:
 
     def handwritten(self, node: Node, operands: list[Access]) -> Access:
         output = node.outputs[0]
+        if node.op.many_outputs:
+            results = list(map(self.allocate, node.outputs))
+            layout = self.accesses[output].layout
+            self.lowered.work.append(Handwritten(node, list(map(self.strided, operands)), results, layout))
+            return self.accesses[output]
         wide, shape = dtypes.accumulator(output.dtype), output.shape
         if node.op is CONVOLVE:
             layout = self.layout_for(output)

@@ -1,5 +1,6 @@
 """Turning CUDA sources into loaded kernels. CuPy's RawKernel is of no use here: it flushes subnormals to zero."""
 
+import functools
 import importlib
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from tensorrt_lite._runtime import timeline
 from tensorrt_lite._runtime.gpu.backend import CuPyBackend
 
 # Each product is rounded before it is added, as in eager code.
-_OPTIONS = ("--std=c++17", "--fmad=false", "-w")
+_OPTIONS = ("--std=c++17", "--fmad=false", "-default-device", "-w")
 
 
 def _nvrtc() -> Any:
@@ -41,11 +42,21 @@ def compile_source(source: str, architecture: str, extra: Sequence[str] = ()) ->
 
 def load(sources: Sequence[str], backend: CuPyBackend) -> dict[str, Any]:
     """Each source's kernel, to be called as `kernel(grid, block, args)` on the backend's device."""
+    keys = {source: _key(source, backend.architecture, _nvrtc()) for source in sources}
+    missing = {key: source for source, key in keys.items() if key not in backend.kernels}
+    if missing:
+        _load_missing(missing, backend)
+    return {source: backend.kernels[key] for source, key in keys.items()}
+
+
+@functools.lru_cache(256)
+def _key(source: str, architecture: str, nvrtc: Any) -> str:
+    return disk_cache.digest((repr((nvrtc.getVersion(), architecture, _OPTIONS)) + source).encode())
+
+
+def _load_missing(missing: dict[str, str], backend: CuPyBackend) -> None:
     from concurrent.futures import ThreadPoolExecutor
 
-    setting = repr((_nvrtc().getVersion(), backend.architecture, _OPTIONS))
-    keys = {source: disk_cache.digest((setting + source).encode()) for source in sources}
-    missing = {key: source for source, key in keys.items() if key not in backend.kernels}
     binaries = disk_cache.read(missing)
 
     def build(key: str) -> None:
@@ -62,4 +73,3 @@ def load(sources: Sequence[str], backend: CuPyBackend) -> dict[str, Any]:
         list(pool.map(build, [key for key in missing if key not in binaries]))
     for key, binary in binaries.items():
         backend.kernels[key] = backend.run(open_binary, binary)
-    return {source: backend.kernels[key] for source, key in keys.items()}

@@ -126,7 +126,7 @@ class Fallback:
 @final
 @dataclass(slots=True, eq=False)
 class Handwritten:
-    """An op for which the target has a kernel of its own, in float32 or float64. It writes through `layout`."""
+    """An op for which the target has a kernel of its own. It writes its first result through `layout`."""
 
     node: Node
     operands: list[Access]

@@ -1,6 +1,7 @@
 """The general path of an op: turn operands into values, place the op, and send it down the chain."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -38,6 +39,7 @@ _PLAIN = frozenset({int, float, bool, complex, np.float64, np.float32, np.int64}
 _MAX_SIGNED_INPUTS = 16
 # The calls whose shapes and dtypes have passed, each with its kernel and its work.
 _kernels: dict[Any, tuple[Callable[..., Any], int]] = {}
+_launches: dict[Any, Callable[..., Any]] = {}
 
 # Inputs are brought to an op's device before its kernel runs, and gradients back, so nothing is left to do.
 COPY = Op(
@@ -137,7 +139,7 @@ def _at_once(op: Op, values: list[Value], params: Params, device: Device | None,
     for value in values:
         data = value.data
         if type(data) is not ndarray:
-            return None
+            return _launched(op, values, params, device or value.device, scope)
         if value.device is not device and value.device is not None:
             if device is not None:
                 return None
@@ -158,6 +160,42 @@ def _at_once(op: Op, values: list[Value], params: Params, device: Device | None,
     for recorder in scope.recorders:
         recorder.record(op, values, params, outputs, key)
     return outputs
+
+
+def _launched(op: Op, values: list[Value], params: Params, device: Device | None, scope: Scope) -> list[Value] | None:
+    """The same on an idle GPU, for an op of any size that leaves no check behind."""
+    if device is None or not (backend := device._backend).is_asynchronous or device._backlog:
+        return None
+    arrays: list[Any] = []
+    signature: list[Any] = [op, *params.items()]
+    for value in values:
+        data = value.data
+        if value.device is not device or type(data) is not backend.array_type:
+            is_number = value.device is None and type(data) is ndarray and not data.shape
+            if not (is_number and op.takes_host_scalars):
+                return None
+        arrays.append(data)
+        signature += data.shape, data.dtype
+    try:
+        kernel = _launches.get(key := tuple(signature)) or _check_launch(key, op, arrays, params)
+        if kernel is None or scope.settings.execution == "sync":
+            return None
+        outputs = [Value(backend.run(kernel, backend.xp, *arrays), device)]
+    except Exception:
+        return None
+    for recorder in scope.recorders:
+        recorder.record(op, values, params, outputs)
+    return outputs
+
+
+def _check_launch(key: Any, op: Op, arrays: list[Any], params: Params) -> Callable[..., Any] | None:
+    op.specs(arrays, params)
+    if op.can_fail is not None and op.can_fail(*arrays, **params):
+        return None
+    if len(_launches) >= MAX_SIGNATURES:
+        _launches.clear()
+    _launches[key] = kernel = functools.partial(op.kernel, **params)
+    return kernel
 
 
 def _check_once(key: Any, op: Op, arrays: list[Any], params: Params) -> tuple[Callable[..., Any], int]:

@@ -105,7 +105,7 @@ def execute(
     op: Op,
     compute: Callable[[], Sequence[Array]],
     needs: Sequence[Pending],
-    traffic: tuple[Sequence[Shaped], Sequence[Shaped]],
+    traffic: tuple[Sequence[Any], Sequence[Shaped]],
     work: int,
     device: Device,
     scope: "Scope",
@@ -117,6 +117,11 @@ def execute(
     device._backend.check_usable()
     if (profile := timeline.current) is not None:
         compute = profile.timed(op.name, compute, traffic, device)
+    if (backend := device._backend).is_asynchronous:
+        # A launch takes as long whatever its size. Only bringing data over is work for this thread.
+        work = max(
+            [x.size for x in operands if type(x) is not backend.array_type and type(x) is not Pending], default=0
+        )
     is_free = not device._executor.backlog and not (needs and any(pending.running for pending in needs))
     if (work < settings.inline_below and is_free) or on_executor_thread():
         outputs = _run_here(op, compute, needs, specs, settings)

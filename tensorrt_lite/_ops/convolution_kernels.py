@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shape
-from tensorrt_lite._ops.products import MATMUL
+from tensorrt_lite._ops.products import multiply
 from tensorrt_lite._runtime.backend import Array
 
 # The most that a tile needs. A small one stays in a CPU's cache, while a large one keeps a GPU busy.
@@ -77,10 +77,15 @@ def _tiles(whole: Sequence[int], down: Sweep, across: Sweep, limit: int) -> Iter
     return itertools.product(*cuts)
 
 
+def _factor_dtype(xp: ModuleType, x: Array) -> dtypes.DType:
+    """Tensor cores take halves as they are."""
+    return dtypes.accumulator(x.dtype) if xp is np else x.dtype
+
+
 def _patches(xp: ModuleType, x: Array, down: Sweep, across: Sweep) -> Array:
     """For each group, a matrix with a row for each channel and tap, and a column for each image and output."""
     images, groups, channels, *lengths = x.shape
-    region = xp.zeros((groups, channels, images, down.reach, across.reach), dtypes.accumulator(x.dtype))
+    region = xp.zeros((groups, channels, images, down.reach, across.reach), _factor_dtype(xp, x))
     pairs = list(zip((down, across), lengths, strict=True))
     read = [range(max(sweep.start, 0), min(sweep.start + sweep.reach, length)) for sweep, length in pairs]
     if all(read):
@@ -110,9 +115,9 @@ def _sweep(xp: ModuleType, x: Array, weight: Array, out: Array, down: Sweep, acr
     ):
         total: Array = None
         for *_, channels, high, broad in terms:
-            left = weight[groups, filters, channels, high, broad].astype(wide, "C", copy=False)
+            left = weight[groups, filters, channels, high, broad].astype(_factor_dtype(xp, x), "C", copy=False)
             right = _patches(xp, x[images, groups, channels], down.part(rows, high), across.part(columns, broad))
-            term = MATMUL.kernel(xp, left.reshape(*left.shape[:2], -1), right, tf32=tf32)
+            term = multiply(xp, left.reshape(*left.shape[:2], -1), right, wide, tf32)
             total = term if total is None else xp.add(total, term, out=total)
             del left, right, term
         target = out[images, groups, filters, rows, columns].transpose(1, 2, 0, 3, 4)

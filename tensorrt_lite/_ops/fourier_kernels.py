@@ -1,7 +1,6 @@
 """The kernels of the Fourier transforms: SciPy's on the CPU, and cuFFT through plans of our own on a GPU."""
 
 import importlib
-import weakref
 from types import ModuleType
 from typing import Any
 
@@ -15,17 +14,14 @@ _PLANS_KEPT = 16
 _MOST_AXES_OF_A_PLAN = 3
 _VALUE_TYPES = {"fftn": "C2C", "ifftn": "C2C", "rfftn": "R2C", "irfftn": "C2R"}
 
-# For each GPU's `xp`, the least recently used first. The GPU's lock guards them.
-_plans: weakref.WeakKeyDictionary[ModuleType, dict[Any, Any]] = weakref.WeakKeyDictionary()
-
 
 def _plan(xp: ModuleType, x: Array, lengths: Shape, axes: tuple[int, ...], value_type: str) -> Any:
     """A plan that only this GPU's stream uses.
 
-    CuPy's cache is per thread and blind to streams. A small op runs on its caller's thread, where it would share
+    CuPy's cache is per thread and blind to streams. An op runs on its caller's thread, where it would share
     a plan, and so a work area, with the caller's own transforms on another stream.
     """
-    plans, key = _plans.setdefault(xp, {}), (x.shape, x.dtype, lengths, value_type)
+    plans, key = xp.backend.plans, (x.shape, x.dtype, lengths, value_type)
     plan = plans.pop(key, None)
     if plan is None:
         # `get_fft_plan` adds nothing to that cache, but would take from it.

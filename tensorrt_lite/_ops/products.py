@@ -27,14 +27,15 @@ def _infer(x: Shaped, y: Shaped, *, tf32: bool) -> Spec:
     return Spec((*batch, x.shape[-2], y.shape[-1]), x.dtype)
 
 
-def _kernel(xp: ModuleType, x: Array, y: Array, *, tf32: bool) -> Array:
-    if xp is not np and (product := xp.direct_matmul(x, y, tf32)) is not None:
+def multiply(xp: ModuleType, x: Array, y: Array, dtype: dtypes.DType, tf32: bool) -> Array:
+    """`dtype` is that of both arrays, or the one in which that accumulates."""
+    if xp is not np and (product := xp.direct_matmul(x, y, tf32, dtype)) is not None:
         return product
     if x.itemsize != 2:
         return xp.matmul(x, y)
     # NumPy has no fast product of halves, and CuPy no batched one.
     wide = dtypes.accumulator(x.dtype)
-    return xp.matmul(x.astype(wide, copy=False), y.astype(wide, copy=False)).astype(x.dtype, copy=False)
+    return xp.matmul(x.astype(wide, copy=False), y.astype(wide, copy=False)).astype(dtype, copy=False)
 
 
 def _adjoint(x: Tensor) -> Tensor:
@@ -57,7 +58,7 @@ MATMUL: Op = Op(
     "matmul",
     inputs="x y",
     infer=_infer,
-    kernel=_kernel,
+    kernel=lambda xp, x, y, tf32: multiply(xp, x, y, x.dtype, tf32),
     vjp=[
         lambda g, y, tf32: apply(MATMUL, g, _adjoint(y), tf32=tf32),
         lambda g, x, tf32: apply(MATMUL, _adjoint(x), g, tf32=tf32),

@@ -48,13 +48,13 @@ def _off_the_host(op: Elementwise, *operands: TensorLike) -> Tensor:
     device, dtype = values[0].device, values[0].data.dtype
     if device is None or device._is_host or device._backlog or scope.device not in (None, device):
         return op(*operands)
-    backend = device._backend
+    backend, limit = device._backend, scope.shortcut_below
     for value in values:
         data = value.data
         is_finished: bool = type(data) is backend.array_type
         if not is_finished or value.device is not device or data.dtype is not dtype:
             return op(*operands)
-        if data.size >= scope.shortcut_below:
+        if (0 if backend.is_asynchronous else data.size) >= limit:
             return op(*operands)
     if dtype.char not in "fd" or scope.settings.execution == "sync":
         return op(*operands)

@@ -31,6 +31,8 @@ class Backend(ABC):
     description: str
     # The type of the finished data that `shortcut` takes.
     array_type: type | None = None
+    # Whether a kernel returns once it is launched, so that its size is no reason to hand it to another thread.
+    is_asynchronous = False
 
     def shortcut(self, op: Any, operands: list[Any], dtype: Any) -> Array | None:
         """A ufunc of such data and Python floats, all taken as `dtype`. None leaves it to the general path."""

@@ -11,7 +11,7 @@ from tensorrt_lite._compiler.body import Body
 from tensorrt_lite._compiler.graph import Symbol
 from tensorrt_lite._core.op import REGISTRY, Op, Params, op_names
 from tensorrt_lite._ops.families import Elementwise
-from tensorrt_lite._saving import control_rules, linalg_rules, window_rules  # noqa: F401
+from tensorrt_lite._saving import attention_rules, control_rules, linalg_rules, window_rules  # noqa: F401
 from tensorrt_lite._saving.fields import MAX_RANK, check_shape, inside, need, unexpected
 from tensorrt_lite._saving.rules import RULES, Rule, as_inferred, param_names
 from tensorrt_lite._tracing.tracer import _TracedPullback
@@ -51,7 +51,11 @@ _KINDS: list[tuple[str, str, Test]] = [
     ("shape lengths", "a shape", _tuple_of(_is_count, MAX_RANK)),
     ("starts streams", "integers from 0 up", _tuple_of(_is_count)),
     ("window", "three integers for each axis", _tuple_of(lambda x: _FOR_EACH_AXIS(x) and len(x) == 3, MAX_RANK)),
-    ("keepdims stable inverse reverse tf32 of_adjoint zero_repeats full complete", "true or false", _of_type(bool)),
+    (
+        "keepdims stable inverse reverse tf32 of_adjoint zero_repeats full complete causal",
+        "true or false",
+        _of_type(bool),
+    ),
     ("wanted", "flags", _tuple_of(_of_type(bool))),
     ("dtype", "a dtype", _of_type(np.dtype)),
     ("message", "a string", _of_type(str)),

@@ -22,12 +22,15 @@ from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, S
 from tensorrt_lite.random import Generator, _default_generator
 
 
-def widened(name: str, x: TensorLike) -> tuple[Tensor, dtypes.DType]:
-    """`x` in the dtype to compute in, and the dtype of the result."""
-    x = as_tensor(x)
+def float_dtype(name: str, x: Tensor) -> dtypes.DType:
     if x.dtype.kind == "c":
         raise DTypeError(f"{name}: expected real numbers, got {x.dtype}.")
-    dtype = x.dtype if dtypes.is_float(x.dtype) else dtypes.float64
+    return x.dtype if dtypes.is_float(x.dtype) else dtypes.float64
+
+
+def widened(name: str, x: TensorLike) -> tuple[Tensor, dtypes.DType]:
+    """`x` in the dtype to compute in, and the dtype of the result."""
+    dtype = float_dtype(name, x := as_tensor(x))
     return cast(x, dtypes.accumulator(dtype)), dtype
 
 

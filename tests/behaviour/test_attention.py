@@ -10,8 +10,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tensorrt_lite as rt
 from tensorrt_lite import nn
+from tensorrt_lite._attention import blocks
 from tensorrt_lite._ops.products import MATMUL
-from tensorrt_lite.nn import _attention
 from tests.support import assert_all_close, assert_equal
 
 RANDOM = np.random.default_rng(0)
@@ -24,10 +24,10 @@ MASKS = {"none": None, "bool": VISIBLE, "float": BIAS, "keys": VISIBLE[:, :, :1]
 
 
 def use_blocks(monkeypatch, queries=3):
-    monkeypatch.setattr(_attention, "MAX_SCORES", 1)
-    monkeypatch.setattr(_attention, "MIN_QUERIES", queries)
-    monkeypatch.setattr(_attention, "MIN_STAGE_QUERIES", 2)
-    monkeypatch.setattr(_attention, "MIN_STAGE_SCORES", 1)
+    monkeypatch.setattr(blocks, "MAX_SCORES", 1)
+    monkeypatch.setattr(blocks, "MIN_QUERIES", queries)
+    monkeypatch.setattr(blocks, "MIN_STAGE_QUERIES", 2)
+    monkeypatch.setattr(blocks, "MIN_STAGE_SCORES", 1)
 
 
 def with_gradients(f):
@@ -121,7 +121,7 @@ def test_a_long_trace_is_small_and_has_no_whole_scores():
 
     short, long = traced(5_000), traced(50_000)
     assert len(short) == len(long)
-    assert max(y.size for node in long for y in node.outputs) <= _attention.MAX_SCORES
+    assert max(y.size for node in long for y in node.outputs) <= blocks.MAX_SCORES
 
 
 @pytest.mark.cpu_only

@@ -47,6 +47,10 @@ class Device:
         return self._gpu.compute_capability
 
     @property
+    def cusolver_handle(self):
+        return 1
+
+    @property
     def mem_info(self):
         gpu = self._gpu
         gpu.check(self.id)

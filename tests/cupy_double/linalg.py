@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-import warnings
 from functools import partial
 
 import numpy as np
@@ -71,24 +70,44 @@ def _hermitian(function):
     return strict
 
 
-def _lu_factor(gpu, a, overwrite_a=False, check_finite=True):
+def _at(gpu, address, shape, dtype):
+    """The block that holds a column-major array, and a view of that."""
+    chunk, size = gpu.heap.find(address), np.dtype(dtype).itemsize
+    return chunk, chunk.view(address, shape, np.dtype(dtype), (size, size * shape[0])[: len(shape)])
+
+
+def _getrf(gpu, dtype, handle, m, n, a, lda, work, ipiv, info):
     import scipy.linalg
 
-    if a.ndim != 2:
-        raise np.linalg.LinAlgError("Array must be two-dimensional")
-    lu, pivots = _routine(gpu, lambda x: scipy.linalg.get_lapack_funcs("getrf", [x])(x)[:2], a)
-    if not np.diagonal(lu.get()).all():
-        warnings.warn("Singular matrix.", RuntimeWarning, stacklevel=2)
-    return lu, pivots
+    assert m == n == lda and gpu.heap.find(work) and gpu.heap.find(info)
+    chunks, (matrix, pivots) = zip(_at(gpu, a, (n, n), dtype), _at(gpu, ipiv, (n,), np.int32), strict=True)
+
+    def run():
+        lu, rows, _ = scipy.linalg.get_lapack_funcs("getrf", [matrix])(matrix)
+        matrix[...], pivots[...] = lu, rows + 1
+
+    with gpu:
+        gpu.enqueue(gpu.current_queue(), run, list(chunks))
 
 
-def _lu_solve(gpu, lu_and_piv, b, trans=0, overwrite_b=False, check_finite=True):
+def _getrs(gpu, dtype, handle, trans, n, count, a, lda, ipiv, b, ldb, info):
     import scipy.linalg
 
-    lu, pivots = lu_and_piv
-    if lu.ndim != 2 or pivots.dtype != np.int32:
-        raise ValueError("cuSOLVER takes one matrix, with pivots of 32 bits")
-    return _routine(gpu, lambda x, p, y: scipy.linalg.lu_solve((x, p), y, trans, check_finite=False), lu, pivots, b)
+    assert n == lda == ldb and gpu.heap.find(info)
+    arrays = _at(gpu, a, (n, n), dtype), _at(gpu, ipiv, (n,), np.int32), _at(gpu, b, (n, count), dtype)
+    chunks, (lu, pivots, sides) = zip(*arrays, strict=True)
+
+    def run():
+        sides[...] = scipy.linalg.lu_solve((lu, pivots - 1), sides, trans, check_finite=False)
+
+    with gpu:
+        gpu.enqueue(gpu.current_queue(), run, list(chunks))
+
+
+def _cusolver(gpu):
+    routines = {"getrf": _getrf, "getrs": _getrs, "getrf_bufferSize": lambda gpu, dtype, handle, m, n, a, lda: m}
+    kinds = {"s": np.float32, "d": np.float64, "c": np.complex64, "z": np.complex128}
+    return {prefix + name: partial(f, gpu, dtype) for prefix, dtype in kinds.items() for name, f in routines.items()}
 
 
 def _svd(gpu, a, full_matrices=True, compute_uv=True):
@@ -115,5 +134,5 @@ def modules(gpu):
             "svd": partial(_svd, gpu),
         },
         "cupyx": {"errstate": _errstate},
-        "cupyx.scipy.linalg": {"lu_factor": partial(_lu_factor, gpu), "lu_solve": partial(_lu_solve, gpu)},
+        "cupy_backends.cuda.libs.cusolver": _cusolver(gpu),
     }

@@ -6,6 +6,7 @@ import re
 import pytest
 
 import tensorrt_lite as rt
+from tensorrt_lite._attention.fused import fused
 from tensorrt_lite._compiler import nvrtc
 from tensorrt_lite._compiler.toolchain import BuildError
 from tests.gpu.programs import DTYPES, KERNELS, OPS, Program, every_elementwise_op
@@ -63,6 +64,24 @@ def test_the_workloads_move_128_bits_at_a_time_and_keep_rows_in_registers(worklo
     for access in ("ld", "st"):
         assert re.search(rf"{access}\.global(\.nc)?\.(v4\.[fub]32|v2\.[fub]64)", ptx), access
     assert ".local" not in ptx
+
+
+def attention_sources(dtype, width):
+    x = rt.zeros((2, 64, width), dtype=dtype)
+    gradient = rt.grad(lambda q, k, v, scale: fused(q, k, v, scale, causal=True).sum(), (0, 1, 2))
+    sources = rt.function(gradient).lower(x, x + 1, x + 2, rt.ones((), dtype=rt.float32)).kernels("cuda")
+    return [source for source in sources if "#define PART" in source]
+
+
+@pytest.mark.parametrize(("dtype", "width"), [("float16", 64), ("bfloat16", 96), ("float32", 32)])
+def test_attention_builds_without_spills_and_multiplies_halves_on_tensor_cores(dtype, width):
+    sources = attention_sources(dtype, width)
+    assert len(sources) == 3 and [spilled_bytes(source, "sm_90") for source in sources] == [0, 0, 0]
+    assert ("mma.sync" in ptx_of(sources[0])) == (dtype != "float32")
+
+
+def test_attention_builds_for_a_card_from_before_ampere():
+    assert spilled_bytes(attention_sources("float16", 32)[0], "sm_75") == 0
 
 
 def test_a_spill_would_be_noticed():

@@ -21,6 +21,8 @@ from tensorrt_lite._ops.linalg.matrices import adjoint, apply_many, constant, ex
 from tensorrt_lite._ops.logic import cast
 from tensorrt_lite._ops.shaping import RESHAPE, moveaxis
 from tensorrt_lite._runtime.backend import Array
+from tensorrt_lite._runtime.gpu import cusolver
+from tensorrt_lite.errors import LinAlgError
 
 _SINGULAR = "Singular matrix. For a least-squares answer use pinv or lstsq."
 # Above this many rows, a system's factors are kept for its derivatives. Factors are made and used one matrix at a
@@ -28,31 +30,21 @@ _SINGULAR = "Singular matrix. For a least-squares answer use pinv or lstsq."
 _MAX_REFACTORISED = {"cpu": 64, "gpu": 256}
 
 
-def _scipy_linalg(xp: ModuleType) -> Any:
-    import importlib
+def _factor_on_host(a: Array) -> tuple[Array, Array]:
+    import scipy.linalg
 
-    return importlib.import_module("scipy.linalg" if xp is np else "cupyx.scipy.linalg")
-
-
-def _factor_one(xp: ModuleType, a: Array) -> Sequence[Array]:
-    library = _scipy_linalg(xp)
-    if xp is np:
+    # LAPACK reads columns, and would copy any other layout for each system.
+    lu, pivots = np.empty(a.shape, a.dtype).swapaxes(-2, -1), np.empty(a.shape[:-1], np.int32)
+    for member in np.ndindex(a.shape[:-2]):
         # SciPy's `lu_factor` would warn of a singular matrix.
-        return library.get_lapack_funcs("getrf", [a])(a)[:2]  # type: ignore[no-any-return]
-    try:
-        return library.lu_factor(a, check_finite=False)  # type: ignore[no-any-return]
-    except RuntimeWarning:
-        raise np.linalg.LinAlgError from None
+        lu[member], pivots[member] = scipy.linalg.get_lapack_funcs("getrf", [a])(a[member])[:2]
+    return lu, pivots
 
 
 def _factor(xp: ModuleType, a: Array) -> tuple[Array, Array]:
-    # LAPACK reads columns, and would copy any other layout for each system.
-    lu, pivots = xp.empty(a.shape, a.dtype).swapaxes(-2, -1), xp.empty(a.shape[:-1], np.int32)
-    with checked(xp, "solve", _SINGULAR):
-        for member in np.ndindex(a.shape[:-2]):
-            lu[member], pivots[member] = _factor_one(xp, a[member])
-        if (xp.diagonal(lu, 0, -2, -1) == 0).any():
-            raise np.linalg.LinAlgError
+    lu, pivots = _factor_on_host(a) if xp is np else cusolver.lu_factor(xp, a)
+    if (xp.diagonal(lu, 0, -2, -1) == 0).any():
+        raise LinAlgError(f"solve: {_SINGULAR}")
     return lu, pivots
 
 
@@ -68,11 +60,17 @@ _LU_FACTOR = Op(
 
 
 def _solution(xp: ModuleType, a: Array, b: Array, factors: Sequence[Array], of_adjoint: bool) -> Array:
-    if factors or not b.size:
-        x = xp.empty(b.shape, b.dtype)
-        for member in np.ndindex(b.shape[:-2]) if b.size else ():
+    if not b.size:
+        return xp.empty(b.shape, b.dtype)
+    if factors and xp is not np:
+        return cusolver.lu_solve(xp, factors[0], factors[1], b, of_adjoint)
+    if factors:
+        import scipy.linalg
+
+        x = np.empty(b.shape, b.dtype)
+        for member in np.ndindex(b.shape[:-2]):
             own = tuple(factor[member] for factor in factors)
-            x[member] = _scipy_linalg(xp).lu_solve(own, b[member], trans=2 * of_adjoint, check_finite=False)
+            x[member] = scipy.linalg.lu_solve(own, b[member], trans=2 * of_adjoint, check_finite=False)
         return x
     a = adjoint_array(a) if of_adjoint else a
     if math.prod(a.shape[:-2]) == 1:

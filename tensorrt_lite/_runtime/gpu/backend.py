@@ -7,29 +7,32 @@ from typing import Any, final
 
 import numpy as np
 
-from tensorrt_lite._base.layout import Axis, Layout
+from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.locks import new_lock
-from tensorrt_lite._base.shapes import broadcast
 from tensorrt_lite._runtime import checks, timeline
 from tensorrt_lite._runtime.backend import Array, Backend, HostArray, quietly
 from tensorrt_lite._runtime.executor import has_met_others
 from tensorrt_lite._runtime.gpu import cublas
 from tensorrt_lite._runtime.gpu.exchange import Exchange
-from tensorrt_lite._runtime.gpu.features import CUBLAS, Features, check_same, is_fatal
-from tensorrt_lite._runtime.gpu.streams import PIECE_BYTES, Arrival, Streams, Using, as_bytes
-from tensorrt_lite.errors import DeviceLostError, Error, OutOfMemoryError
+from tensorrt_lite._runtime.gpu.features import CUBLAS, Features, check_same
+from tensorrt_lite._runtime.gpu.statuses import is_fatal, is_out_of_memory
+from tensorrt_lite._runtime.gpu.streams import PIECE_BYTES, Arrival, Streams, as_bytes
+from tensorrt_lite.errors import DeviceLostError, OutOfMemoryError
 
 
 @final
 class CuPyBackend(Backend):
-    """`xp` is CuPy, plus `direct_matmul` and `check_later` for the kernels that need them."""
+    """`xp` is CuPy, plus `backend`, `direct_matmul` and `check_later` for the kernels that need them."""
+
+    is_asynchronous = True
 
     def __init__(self, cupy: Any, index: int) -> None:
         self.xp = ModuleType("cupy")
-        vars(self.xp).update(vars(cupy), direct_matmul=self._direct_matmul, check_later=self._check_later)
+        vars(self.xp).update(vars(cupy), backend=self, direct_matmul=self._direct_matmul, check_later=self._check_later)
         self.array_type = cupy.ndarray
         self.name = f"gpu:{index}"
         self._device = cupy.cuda.Device(index)
+        self._index = index
         self._process = os.getpid()
         self._lost: str | None = None
         # Callers and the executor share the stream, and no one may slip a launch into another's capture.
@@ -40,12 +43,14 @@ class CuPyBackend(Backend):
         self.architecture = f"sm_{self._device.compute_capability}"
         with self._device:
             self.streams = Streams(cupy)
-        self._on_stream = Using(cupy, self.streams.compute)
+        self._current_device, self._current_stream = cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream
         self._exchange = Exchange(cupy, self.streams)
-        self.features = Features(self.name)
+        self.features = Features(self.name, self._bytes_free)
         self.cublas: cublas.Cublas | None = None
         # The generated kernels that are loaded, by their keys in the disk cache.
         self.kernels: dict[str, Any] = {}
+        # cuFFT's plans, the least recently used first.
+        self.plans: dict[Any, Any] = {}
         self._private_pool = cupy.cuda.MemoryPool()
         # With their sizes: one for traced calls, one for the loops inside those, and so on.
         self._workspaces: dict[int, tuple[Any, int]] = {}
@@ -77,45 +82,64 @@ class CuPyBackend(Backend):
             self.check_usable()
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
-        self.check_usable()
+        # Every eager op comes through here, so the usual way makes as few calls as it can.
+        if self._lost is not None or os.getpid() != self._process:
+            self.check_usable()
         with self._lock:
             if self._is_entered:
                 return function(*args)
+            # CuPy's current device and stream are per thread, and ops run on their caller's.
+            if self._current_device() != self._index:
+                with self._device:
+                    return self.run(function, *args)
+            streams, before = self.streams, self._current_stream(self._index)
             try:
                 self._is_entered = True
-                # CuPy's current device and stream are per thread, and small ops run on their caller's.
-                with self._device, self._on_stream:
-                    if self.streams.held or self._exchange.returned:
-                        self._exchange.collect()
-                        self.streams.release()
-                    return quietly().run(self._with_room, function, args)
+                streams.compute.use()
+                if streams.held or self._exchange.returned:
+                    self._exchange.collect()
+                    streams.release()
+                try:
+                    return quietly().run(function, *args)
+                except Exception as error:
+                    shortage = self._shortage(error)
+                return quietly().run(self._with_more_room, function, args, shortage)
             except BaseException as error:
                 checks.discard()
                 self._notice_fault(error)
                 raise
             finally:
                 self._is_entered = False
+                before.use()
 
     def shortcut(self, op: Any, operands: list[Any], dtype: Any) -> Array | None:
         return None if op.on_cupy else self.run(getattr(self.xp, op.name), *operands)
 
-    def _with_room(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
-        """Kernels are pure, so one that runs out of memory can run again once there is more."""
-        for is_last in (False, True):
-            try:
-                return function(*args)
-            except MemoryError as error:
-                problem, is_worded = str(error), isinstance(error, Error)
-            if is_last or has_met_others():
-                break
+    def _bytes_free(self) -> int:
+        return int(self._device.mem_info[0])
+
+    def _shortage(self, error: Exception) -> str:
+        """The words of an error that is about memory. Any other is raised again."""
+        if not is_out_of_memory(error, self._bytes_free):
+            raise error
+        is_worded = isinstance(error, OutOfMemoryError)
+        return str(error) if is_worded else f"{error} Free some tensors or use smaller ones; the device stays usable."
+
+    def _with_more_room(self, function: Callable[..., Any], args: Sequence[Any], shortage: str) -> Any:
+        """Kernels are pure, so one that has run out of memory can run again once there is more."""
+        if not has_met_others():
             checks.discard()
             self.streams.release(wait=True)
             self._drop_workspaces()
+            self.plans.clear()
             self.xp.get_default_memory_pool().free_all_blocks()
+            try:
+                return function(*args)
+            except Exception as error:
+                shortage = self._shortage(error)
         stats = self._memory_stats()
         sizes = f"{stats['bytes_in_use']:,} of its {stats['bytes_total']:,} bytes are in use by this process"
-        advice = "" if is_worded else " Free some tensors or use smaller ones; the device stays usable."
-        raise OutOfMemoryError(f"{self.name} is out of memory: {sizes}. {problem}{advice}")
+        raise OutOfMemoryError(f"{self.name} is out of memory: {sizes}. {shortage}")
 
     def workspace(self, nbytes: int) -> Any:
         """The memory for a traced call's temporaries. Calls take turns on the stream, so all share it.
@@ -252,27 +276,22 @@ class CuPyBackend(Backend):
         for batch, dtype in (((2,), np.float32), ((), np.float16), ((), np.float64)):
             count = 15 * 2 ** len(batch)
             left, right = numbers[:count].reshape(*batch, 5, 3).astype(dtype), numbers[:20].reshape(5, 4).astype(dtype)
-            product = self._multiply(self.upload(left).swapaxes(-1, -2), self.upload(right), tf32=False)
+            product = self._multiply(self.upload(left).swapaxes(-1, -2), self.upload(right), False, left.dtype)
             expected = self.plain_result(lambda xp, x, y: xp.matmul(x.swapaxes(-1, -2), y), left, right)
             check_same(self.download(product), expected)
 
-    def _direct_matmul(self, x: Array, y: Array, tf32: bool) -> Array | None:
-        if cublas.takes(x.dtype, x.shape, y.shape) and self.features.works(CUBLAS, self._check_cublas):
-            return self._multiply(x, y, tf32)
-        return None
+    def _direct_matmul(self, x: Array, y: Array, tf32: bool, dtype: DType) -> Array | None:
+        """None if cuBLAS cannot be called for these. `dtype` is that of the factors, or of their accumulator."""
+        takes = x.dtype.char in cublas.DATA_TYPES and self.features.works(CUBLAS, self._check_cublas)
+        return self._multiply(x, y, tf32, dtype) if takes else None
 
-    def _multiply(self, x: Array, y: Array, tf32: bool) -> Array:
+    def _multiply(self, x: Array, y: Array, tf32: bool, dtype: DType) -> Array:
         assert self.cublas is not None
-        batch = broadcast("matmul", x.shape[:-2], y.shape[:-2])
-        (x, left), (y, right) = self._as_factor(x, batch), self._as_factor(y, batch)
-        result = self.xp.empty((*batch, x.shape[-2], y.shape[-1]), x.dtype)
-        self.cublas.multiply(cublas.Gemm.of(left, right, x.dtype, tf32), x.data.ptr, y.data.ptr, result.data.ptr)
+        if (plan := cublas.plan((x.shape, x.strides), (y.shape, y.strides), x.dtype, dtype, tf32)) is None:
+            return None
+        gemm, shape, (left, right) = plan
+        x = x if left is None else self.xp.broadcast_to(x, left).copy()
+        y = y if right is None else self.xp.broadcast_to(y, right).copy()
+        result = self.xp.empty(shape, dtype)
+        self.cublas.multiply(gemm, x.data.ptr, y.data.ptr, result.data.ptr)
         return result
-
-    def _as_factor(self, array: Array, batch: tuple[int, ...]) -> tuple[Array, Layout]:
-        shape, size = batch + array.shape[-2:], array.dtype.itemsize
-        axes = [Axis(n, stride // size if n > 1 else 0) for n, stride in zip(array.shape, array.strides, strict=True)]
-        layout = Layout(tuple(axes)).broadcast(shape)
-        if cublas.as_matrices(layout) is None or any(stride % size for stride in array.strides):
-            return self.xp.broadcast_to(array, shape).copy(), Layout.dense(shape)
-        return array, layout

@@ -5,12 +5,14 @@ its TF32 switch once for the whole process.
 """
 
 import ctypes
+import functools
 import importlib
 import math
 from typing import Any, NamedTuple, final
 
 from tensorrt_lite._base.dtypes import DType
-from tensorrt_lite._base.layout import Layout
+from tensorrt_lite._base.layout import Axis, Layout
+from tensorrt_lite._base.shapes import Shape, broadcast
 from tensorrt_lite.errors import KernelError
 
 # What NVIDIA recommends for Hopper. Having one keeps cuBLAS from allocating during a capture.
@@ -18,11 +20,10 @@ WORKSPACE_BYTES = 32 << 20
 MAX_LENGTH = (1 << 31) - 1
 
 # By NumPy's character for the dtype.
-_DATA_TYPES = {"f": 0, "d": 1, "e": 2, "E": 14}
+DATA_TYPES = {"f": 0, "d": 1, "e": 2, "E": 14}
 _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_TF32 = 68, 70, 77
 _DEFAULT_ALGORITHM = -1
 _NO_REDUCED_PRECISION_REDUCTION = 16
-_ALLOCATION_FAILED = 3
 
 _INT, _LONG, _ADDRESS = ctypes.c_int, ctypes.c_longlong, ctypes.c_void_p
 _HEAD, _MATRIX = [_ADDRESS, *[_INT] * 5, _ADDRESS], [_ADDRESS, _INT, _INT]
@@ -35,6 +36,14 @@ _PROTOTYPES: dict[str, list[Any]] = {
     "cublasGemmStridedBatchedEx": [*_HEAD, *[*_MATRIX, _LONG] * 2, _ADDRESS, *_MATRIX, _LONG, _INT, _INT, _INT],
 }
 _ONE_AND_ZERO: dict[bool, Any] = {False: (ctypes.c_float * 2)(1, 0), True: (ctypes.c_double * 2)(1, 0)}
+
+
+class CUBLASError(KernelError):
+    """It has the name and the `status` of CuPy's, so that both are read alike."""
+
+    def __init__(self, call: str, status: int | None = None) -> None:
+        super().__init__(call if status is None else f"{call} failed with cuBLAS status {status}")
+        self.status = status
 
 
 class Matrices(NamedTuple):
@@ -59,7 +68,7 @@ def as_matrices(layout: Layout) -> Matrices | None:
 
 def takes(dtype: DType, left: tuple[int, ...], right: tuple[int, ...]) -> bool:
     lengths = (*left[-2:], right[-1], math.prod(left[:-2]) * math.prod(right[:-2]))
-    return dtype.char in _DATA_TYPES and min(lengths) > 0 and max(lengths) <= MAX_LENGTH
+    return dtype.char in DATA_TYPES and min(lengths) > 0 and max(lengths) <= MAX_LENGTH
 
 
 class Gemm(NamedTuple):
@@ -72,18 +81,43 @@ class Gemm(NamedTuple):
     left: Matrices
     right: Matrices
     data_type: int
+    result_type: int
     compute_type: int
 
     @staticmethod
-    def of(left: Layout, right: Layout, dtype: DType, tf32: bool) -> "Gemm":
+    def of(left: Layout, right: Layout, dtype: DType, result: DType, tf32: bool) -> "Gemm":
         """The layouts have the same batch axes, and `as_matrices` takes both."""
         *batch, rows, depth = left.shape
         factors = as_matrices(left), as_matrices(right)
         assert factors[0] is not None and factors[1] is not None
         compute = _COMPUTE_64F if dtype.char == "d" else _COMPUTE_TF32 if tf32 and dtype.char == "f" else _COMPUTE_32F
-        return Gemm(
-            rows, right.shape[-1], depth, math.prod(batch), factors[0], factors[1], _DATA_TYPES[dtype.char], compute
-        )
+        types = DATA_TYPES[dtype.char], DATA_TYPES[result.char], compute
+        return Gemm(rows, right.shape[-1], depth, math.prod(batch), factors[0], factors[1], *types)
+
+
+class Plan(NamedTuple):
+    """How to multiply two arrays. A factor that cuBLAS cannot read is first copied into the shape in `copies`."""
+
+    gemm: Gemm
+    shape: Shape
+    copies: tuple[Shape | None, Shape | None]
+
+
+@functools.lru_cache(4096)
+def plan(left: tuple[Shape, Shape], right: tuple[Shape, Shape], dtype: DType, result: DType, tf32: bool) -> Plan | None:
+    """Each factor is given by its shape and its strides in bytes."""
+    if not takes(dtype, left[0], right[0]):
+        return None
+    batch, size = broadcast("matmul", left[0][:-2], right[0][:-2]), dtype.itemsize
+    layouts, copies = [], []
+    for shape, strides in (left, right):
+        axes = [Axis(n, stride // size if n > 1 else 0) for n, stride in zip(shape, strides, strict=True)]
+        layout = Layout(tuple(axes)).broadcast(batch + shape[-2:])
+        is_readable = as_matrices(layout) is not None and not any(stride % size for stride in strides)
+        layouts.append(layout if is_readable else Layout.dense(layout.shape))
+        copies.append(None if is_readable else layout.shape)
+    gemm = Gemm.of(layouts[0], layouts[1], dtype, result, tf32)
+    return Plan(gemm, (*batch, gemm.rows, gemm.columns), (copies[0], copies[1]))
 
 
 @final
@@ -104,17 +138,16 @@ class Cublas:
 
     def _call(self, name: str, *args: Any) -> None:
         if status := self._functions[name](*args):
-            kind = MemoryError if status == _ALLOCATION_FAILED else KernelError
-            raise kind(f"{name} failed with cuBLAS status {status}")
+            raise CUBLASError(name, status)
 
     def multiply(self, gemm: Gemm, left: int, right: int, result: int) -> None:
-        rows, columns, depth, batches, a, b, kind, compute = gemm
+        rows, columns, depth, batches, a, b, kind, result_kind, compute = gemm
         numbers = _ONE_AND_ZERO[compute == _COMPUTE_64F]
         one = ctypes.addressof(numbers)
         zero = one + ctypes.sizeof(numbers) // 2
         # cuBLAS reads columns where we store rows, so it is asked for the transposed product.
         head = (self._handle, b.is_transposed, a.is_transposed, columns, rows, depth, one)
-        first, second, out = (right, kind, b.line_stride), (left, kind, a.line_stride), (result, kind, columns)
+        first, second, out = (right, kind, b.line_stride), (left, kind, a.line_stride), (result, result_kind, columns)
         if batches == 1:
             self._call("cublasGemmEx", *head, *first, *second, zero, *out, compute, _DEFAULT_ALGORITHM)
         else:

@@ -7,7 +7,8 @@ import numpy as np
 
 from tensorrt_lite._base.callsite import warn
 from tensorrt_lite._runtime.backend import HostArray
-from tensorrt_lite.errors import DeviceLostError, PerformanceWarning
+from tensorrt_lite._runtime.gpu.statuses import is_fatal, is_out_of_memory
+from tensorrt_lite.errors import PerformanceWarning
 
 CUBLAS, KERNELS, GRAPHS = "direct cuBLAS", "fused kernels", "graph replay"
 _WITHOUT = {
@@ -15,17 +16,12 @@ _WITHOUT = {
     KERNELS: "Traced functions run op by op on CuPy",
     GRAPHS: "Traced functions launch their kernels one by one",
 }
-# After one of these CUDA statuses, every later call in the process fails too.
-_FATAL_STATUSES = frozenset({214, 700, 702, 710, 714, 715, 716, 717, 718, 719})
-
-
-def is_fatal(error: BaseException) -> bool:
-    return isinstance(error, DeviceLostError) or getattr(error, "status", None) in _FATAL_STATUSES
 
 
 @final
 class Features:
-    def __init__(self, device_name: str) -> None:
+    def __init__(self, device_name: str, bytes_free: Callable[[], int]) -> None:
+        self._bytes_free = bytes_free
         self._device_name = device_name
         # For each feature that has been tried: None if it works, or else the cause.
         self.problems: dict[str, str | None] = {}
@@ -35,12 +31,16 @@ class Features:
             try:
                 self_check()
             except Exception as error:
-                if is_fatal(error) or isinstance(error, MemoryError):
-                    raise  # These say nothing of the feature, and the fallback would meet them too.
+                if self.is_blameless(error):
+                    raise
                 self.turn_off(feature, error)
             else:
                 self.problems.setdefault(feature, None)
         return self.problems[feature] is None
+
+    def is_blameless(self, error: Exception) -> bool:
+        """Whether the error says nothing of a feature, since its fallback would meet it too."""
+        return is_fatal(error) or is_out_of_memory(error, self._bytes_free)
 
     def turn_off(self, feature: str, error: Exception) -> None:
         if self.problems.get(feature) is None:

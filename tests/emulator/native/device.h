@@ -27,6 +27,7 @@ inline long long __double_as_longlong(double x) { return emu_bits<long long>(x);
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
 
 #define __syncthreads() emu_barrier(__COUNTER__, __LINE__)
+#define __syncwarp() (void)__shfl_xor_sync(~0u, 0, 0)
 #define __shfl_xor_sync(...) emu_shuffle(__COUNTER__, __LINE__, __VA_ARGS__)
 // Overloads, not a template, so that narrow types are promoted as in CUDA.
 #define EMU_SHUFFLE(T, Bits) \
@@ -56,6 +57,8 @@ EMU_BINARY(fmax) EMU_BINARY(fmin)
 extern "C" double fma(double, double, double);
 extern "C" float fmaf(float, float, float);
 #pragma GCC visibility pop
+
+#include "tensor_cores.h"
 
 template <class T> inline T emu_argument(const char *bytes) {
     T value;

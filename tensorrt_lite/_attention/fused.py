@@ -1,0 +1,137 @@
+"""Attention and its gradient as one primitive each. Their other derivatives are those of `in_blocks`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, final
+
+import numpy as np
+
+from tensorrt_lite._attention import arrays, cuda
+from tensorrt_lite._attention.blocks import in_blocks
+from tensorrt_lite._attention.operands import Dropout
+from tensorrt_lite._autodiff.forward import zeros_for
+from tensorrt_lite._autodiff.transforms import jvp, vjp
+from tensorrt_lite._base import dtypes
+from tensorrt_lite._base.shapes import Shape, Shaped, Spec, broadcast
+from tensorrt_lite._compiler.cuda_op import CudaOp
+from tensorrt_lite._core.dispatch import apply_values
+from tensorrt_lite._core.op import BROADCASTS, Params, example
+from tensorrt_lite._core.tensor import Tensor, wrap
+from tensorrt_lite._ops.shaping import broadcast_to
+from tensorrt_lite.errors import DTypeError
+
+
+def has_kernels_for(q: Shaped, k: Shaped, v: Shaped) -> bool:
+    """Whether a head's rows fit a warp's registers, and its lengths 32 bits."""
+    widest = max(q.shape[-1], v.shape[-1]) * q.dtype.itemsize
+    return widest <= cuda.MAX_ROW_BYTES and max(q.shape[-2], k.shape[-2]) <= cuda.MAX_LENGTH
+
+
+def _batch_of(inputs: Sequence[Shaped]) -> Shape:
+    return broadcast("attention", *[x.shape[:-2] for x in inputs])
+
+
+def _infer(q: Shaped, k: Shaped, v: Shaped, scale: Shaped, *others: Shaped, causal: bool) -> list[Spec]:
+    if not dtypes.is_float(q.dtype) or not q.dtype == k.dtype == v.dtype or scale.dtype != dtypes.accumulator(q.dtype):
+        raise DTypeError(f"attention: expected floats of one dtype, got {q.dtype}, {k.dtype} and {v.dtype}.")
+    rows = (*_batch_of((q, k, v, scale, *others)), q.shape[-2])
+    return [Spec((*rows, v.shape[-1]), q.dtype), Spec((*rows, 2), scale.dtype)]
+
+
+def _infer_gradient(out: Shaped, normalisers: Shaped, g: Shaped, *inputs: Shaped, causal: bool) -> list[Spec]:
+    if g.dtype != _infer(*inputs, causal=causal)[0].dtype:
+        raise DTypeError(f"attention: a gradient of {g.dtype} does not suit a result of {out.dtype}.")
+    return [Spec((*_batch_of((out, normalisers, g, *inputs)), *x.shape[-2:]), x.dtype) for x in inputs[:3]]
+
+
+def _composed(*inputs: Tensor, causal: bool) -> list[Tensor]:
+    return [broadcast_to(in_blocks(*inputs, causal=causal), _infer(*inputs, causal=causal)[0].shape)]
+
+
+def _composed_gradient(out: Tensor, normalisers: Tensor, g: Tensor, *inputs: Tensor, causal: bool) -> list[Tensor]:
+    specs = _infer_gradient(out, normalisers, g, *inputs, causal=causal)
+    spread = [broadcast_to(x, spec.shape) for x, spec in zip(inputs, specs, strict=False)]
+    result, pullback = vjp(lambda *qkv: in_blocks(*qkv, *inputs[3:], causal=causal), *spread)
+    return list(pullback(broadcast_to(g, result.shape)))
+
+
+class _Fused(CudaOp):
+    """`composed(*inputs, causal)` gives the leading results with other ops."""
+
+    def __init__(self, name: str, on_arrays: Any, composed: Callable[..., list[Tensor]], **rest: Any) -> None:
+        self._composed = composed
+        super().__init__(
+            name,
+            kernel=lambda xp, *inputs, causal: on_arrays(xp, _batch_of(inputs), inputs, causal),
+            batch=BROADCASTS,
+            **rest,
+        )
+        # `forward` does the work of these.
+        self.jvp = self.vjp
+
+    def __call__(self, *inputs: Tensor, causal: bool) -> list[Tensor]:
+        return list(map(wrap, apply_values(self, inputs, [x._value for x in inputs], {"causal": causal})))
+
+    def _of_some(self, inputs: Sequence[Any], given: Sequence[Any], params: Params) -> tuple[Any, dict[int, Any]]:
+        """`composed` as a function of the inputs that have something `given`, and those by their places."""
+
+        def function(some: dict[int, Tensor]) -> list[Tensor]:
+            return self._composed(*[some.get(place, x) for place, x in enumerate(inputs)], **params)
+
+        return function, {place: inputs[place] for place, x in enumerate(given) if x is not None}
+
+    def backward(self, upstream: Any, inputs: Any, outputs: Any, likes: Any, params: Params) -> list[Tensor | None]:
+        results, pullback = vjp(*self._of_some(inputs, likes, params))
+        (found,) = pullback([zeros_for(y) if g is None else g for g, y in zip(upstream, results, strict=False)])
+        return [found.get(place) for place in range(len(inputs))]
+
+    def forward(self, tangents: Any, inputs: Any, outputs: Any, params: Params) -> list[Sequence[Any]]:
+        function, some = self._of_some(inputs, tangents, params)
+        found = jvp(function, (some,), ({place: tangents[place] for place in some},))[1]
+        return [[*found, *[None] * (len(outputs) - len(found))]]
+
+
+@final
+class _Attention(_Fused):
+    def backward(self, upstream: Any, inputs: Any, outputs: Any, likes: Any, params: Params) -> list[Tensor | None]:
+        if upstream[0] is None:
+            return [None] * len(inputs)
+        # A learned mask's gradient is as large as the scores, so no kernel could spare their memory.
+        if any(like is not None for like in likes[3:]):
+            return super().backward(upstream, inputs, outputs, likes, params)
+        found = ATTENTION_GRADIENT(*outputs, upstream[0], *inputs, **params)
+        return [None if like is None else found[place] for place, like in enumerate(likes)]
+
+
+_SCALE = np.array(0.7)
+_DROPOUT = Dropout(np.array(5, np.uint64), np.zeros((1, 1), np.int64), np.array(0.3, np.float32), np.array(1.5))
+_GIVEN = (*np.sin(np.arange(18.0)).reshape(3, 3, 2), _SCALE)
+
+# The second result has each query's largest score and the inverse of its total. Only the gradient reads it.
+ATTENTION = _Attention(
+    "attention",
+    arrays.attend,
+    _composed,
+    inputs="q k v scale *others",
+    infer=_infer,
+    launches=cuda.forward,
+    vjp=[lambda q, k, v, scale, others, out: None] * 5,
+    examples=[
+        example((2, 3, 2), (4, 2), (4, 3), _SCALE, causal=True, observe=lambda out, _: out),
+        example((3, 2), (2, 2), (2, 2), _SCALE, (3, 2), *_DROPOUT, causal=False, observe=lambda out, _: out),
+    ],
+)
+# Its first two inputs are the results of attention on its last ones, which stand for them in derivatives.
+ATTENTION_GRADIENT = _Fused(
+    "attention_gradient",
+    arrays.pull_back,
+    _composed_gradient,
+    inputs="result normalisers upstream q k v scale *others",
+    infer=_infer_gradient,
+    launches=cuda.backward,
+    vjp=[None, None, *[lambda result, normalisers, upstream, q, k, v, scale, others: None] * 6],
+    examples=[example(*arrays.attend(np, (), _GIVEN, True), (3, 2), *_GIVEN, causal=True)],
+)
+
+
+def fused(*inputs: Tensor, causal: bool) -> Tensor:
+    return ATTENTION(*inputs, causal=causal)[0]

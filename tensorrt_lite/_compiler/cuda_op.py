@@ -1,0 +1,88 @@
+"""Ops whose CUDA is written by hand. Traced, their launches join the program's; eager, they are launched here."""
+
+import functools
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from tensorrt_lite._base.layout import Axis, Layout
+from tensorrt_lite._compiler import nvrtc
+from tensorrt_lite._compiler.cuda_geometry import PACK_BYTES
+from tensorrt_lite._compiler.cuda_kernels import Launch
+from tensorrt_lite._compiler.work import Access, Buffer
+from tensorrt_lite._core.op import Op
+from tensorrt_lite._ops.families import on_device
+from tensorrt_lite._runtime.backend import Array
+from tensorrt_lite._runtime.gpu.features import KERNELS
+from tensorrt_lite._runtime.gpu.streams import as_bytes
+
+
+class CudaOp(Op):
+    """`launches(operands, results, **params)` does the work on accesses that are not empty, into dense buffers.
+
+    `kernel` serves everywhere else.
+    """
+
+    takes_host_scalars = True
+
+    def __init__(
+        self, name: str, *, launches: Callable[..., list[Launch]], kernel: Callable[..., Any], **rest: Any
+    ) -> None:
+        self.launches = launches
+        self._plain_kernel = kernel
+        super().__init__(name, kernel=self._kernel, many_outputs=True, **rest)
+
+    def _kernel(self, xp: ModuleType, *arrays: Array, **params: Any) -> Any:
+        if xp is np or xp.backend.features.problems.get(KERNELS) or not all(x.size for x in arrays):
+            return self._plain_kernel(xp, *[on_device(xp, x) for x in arrays], **params)
+        results = [xp.empty(spec.shape, spec.dtype) for spec in self.specs(arrays, params)]
+        signature = tuple([_signature(x) for x in arrays]), tuple([(x.size, x.dtype) for x in results])
+        buffers, launches = _planned(self, *signature, *params.items())
+        _launch(xp.backend, launches, dict(zip(buffers, [*arrays, *results], strict=True)))
+        return results
+
+
+def _signature(x: Array) -> tuple[Any, ...]:
+    return x.shape, x.strides, x.dtype, 0 if type(x) is np.ndarray else x.data.ptr % PACK_BYTES
+
+
+@functools.lru_cache(256)
+def _planned(op: CudaOp, inputs: Any, outputs: Any, *params: Any) -> tuple[list[Buffer], list[Launch]]:
+    operands = []
+    for shape, strides, dtype, misalignment in inputs:
+        axes = [Axis(n, stride // dtype.itemsize if n > 1 else 0) for n, stride in zip(shape, strides, strict=True)]
+        # A buffer starts aligned, so that the offset tells whether the array does.
+        operands.append(Access(Buffer(0, dtype), Layout(tuple(axes), misalignment // dtype.itemsize)))
+    results = [Buffer(*output) for output in outputs]
+    return [*(x.buffer for x in operands), *results], op.launches(operands, results, **dict(params))
+
+
+def _launch(backend: Any, launches: Sequence[Launch], arrays: dict[Buffer, Array]) -> None:
+    """One upload holds the table of addresses, and then the constants and host numbers that it points to."""
+    xp, args = backend.xp, [arg for launch in launches for arg in launch.args]
+    kernels = nvrtc.load([launch.source for launch in launches], backend)
+    pieces, places, used = [], {}, _aligned(8 * len(args))
+    for buffer in dict.fromkeys(buffer for buffer, _ in args):
+        if buffer not in arrays:
+            arrays[buffer] = xp.empty(buffer.size, buffer.dtype) if buffer.constant is None else buffer.constant
+        if type(array := arrays[buffer]) is np.ndarray:
+            pieces.append((used, as_bytes(array)))
+            places[buffer], used = used, used + _aligned(array.nbytes)
+    header, table = np.zeros(used, np.uint8), xp.empty(used, np.uint8)
+    for start, piece in pieces:
+        header[start : start + piece.size] = piece
+    address = table.data.ptr
+    header[: 8 * len(args)].view(np.int64)[:] = [
+        (address + places[x] if x in places else arrays[x].data.ptr // PACK_BYTES * PACK_BYTES) + at * x.dtype.itemsize
+        for x, at in args
+    ]
+    backend.streams.send(address, header)
+    for launch in launches:
+        kernels[launch.source]((launch.blocks,), (launch.threads,), (np.uint64(address),))
+        address += 8 * len(launch.args)
+
+
+def _aligned(nbytes: int) -> int:
+    return -(-nbytes // PACK_BYTES) * PACK_BYTES
