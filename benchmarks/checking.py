@@ -1,12 +1,12 @@
 """Checks that two contenders computed the same thing."""
 
+import ml_dtypes
 import numpy as np
 
 from .contenders import Case
 from .inputs import Array
 from .workloads import Workload
 
-_EPS = float(np.finfo(np.float32).eps)
 # Relative to an array's largest value, since sums cancel. Rounding errors add up like a random walk, so
 # the longest sums (2048 terms) and chains (300 ops) drift by sqrt(n) * eps = 5e-6. This is four times that.
 _TOLERANCE = 2e-5
@@ -29,9 +29,10 @@ def check(workload: Workload, actual: list[Array], expected: list[Array]) -> Non
         raise MismatchError(f"got {layouts[0]}, expected {layouts[1]}")
     # A parameter is judged by how far it moved: its own size would hide a wrong gradient.
     training = workload.program == "sgd_step"
+    eps = float(ml_dtypes.finfo(workload.dtype).eps)
     origins = [0, *workload.make_inputs()["params"]] if training else [0] * len(expected)
     for index, (got, want, origin) in enumerate(zip(actual, expected, origins, strict=True)):
-        allowed = _TOLERANCE * np.abs(want - origin).max() + workload.checked_calls * _EPS * np.abs(want).max()
+        allowed = _TOLERANCE * np.abs(want - origin).max() + workload.checked_calls * eps * np.abs(want).max()
         allowed *= want.dtype.kind == "f"
         error = np.abs(got - want).max()
         if not (np.isfinite(error) and error <= allowed):

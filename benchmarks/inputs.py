@@ -48,8 +48,26 @@ def multiply_add(rng: Generator, elements: int) -> Inputs:
     return {name: _normal(rng, elements) for name in "xyz"}
 
 
-def product(rng: Generator, shape: tuple[int, ...]) -> Inputs:
-    return {"x": _normal(rng, *shape), "y": _normal(rng, *shape)}
+def product(rng: Generator, shape: tuple[int, ...], dtype: str = "float32") -> Inputs:
+    return {"x": _normal(rng, *shape), "y": _normal(rng, *shape), "dtype": dtype}
+
+
+def mixed_ops(rng: Generator, width: int, steps: int) -> Inputs:
+    # An orthogonal matrix neither shrinks rounding errors nor swells them.
+    return {"x": _normal(rng, width, width), "y": np.linalg.qr(_normal(rng, width, width))[0], "steps": steps}
+
+
+def attention(rng: Generator, shape: tuple[int, ...], dtype: str) -> Inputs:
+    return {name: _normal(rng, *shape) for name in ("q", "k", "v", "mix")} | {"dtype": dtype}
+
+
+def convolution(rng: Generator, shape: tuple[int, ...], dtype: str) -> Inputs:
+    weight = _normal(rng, shape[1], shape[1], 3, 3, scale=(9 * shape[1]) ** -0.5)
+    return {"x": _normal(rng, *shape), "weight": weight, "mix": _normal(rng, *shape), "dtype": dtype}
+
+
+def stencil(rng: Generator, shape: tuple[int, int], steps: int) -> Inputs:
+    return {"field": _normal(rng, *shape), "steps": steps}
 
 
 def rows(rng: Generator, count: int, width: int) -> Inputs:

@@ -1,5 +1,6 @@
 """Checks the contenders against each other on one workload, then times them in turn."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -8,7 +9,8 @@ from time import monotonic
 from typing import NamedTuple
 
 from . import checking, probes
-from .contenders import OURS, enters
+from .contenders import OURS, Case, enters
+from .inputs import Array
 from .limits import Limit
 from .worker import DeadlineError, Worker, WorkerError
 from .workloads import Workload
@@ -63,14 +65,16 @@ class Race:
             self.labels[name] = "deadline"
 
 
+def _results(race: Race) -> Callable[[Case], list[Array]]:
+    return partial(checking.results, calls=race.workload.checked_calls)
+
+
 def _check(race: Race, workers: dict[str, Worker], deadlines: Deadlines | None) -> None:
-    probe, results = partial(checking.results, calls=race.workload.checked_calls), {}
-    # This part is not timed, so contenders that are short of time may all do it at once.
-    for worker in workers.values() if deadlines else ():
-        worker.begin(probe)
+    """With deadlines, the workers have begun already."""
+    results = {}
     for name, worker in workers.items():
         try:
-            results[name] = worker.finish(deadlines.prepare) if deadlines else worker.ask(probe)
+            results[name] = worker.finish(deadlines.prepare) if deadlines else worker.ask(_results(race))
         except WorkerError as error:
             race.retire(name, error)
     names = sorted(results, key=lambda name: name != OURS)
@@ -82,19 +86,41 @@ def _check(race: Race, workers: dict[str, Worker], deadlines: Deadlines | None) 
             race.mismatches.append(f"{names[0]} differs from {other}: {error}")
 
 
-def run_race(workload: Workload, contenders: list[str], rounds: int, deadlines: Deadlines | None = None) -> Race:
-    race, rounds = Race(workload), max(rounds // 2, 1) if workload.is_slow else rounds
+def _time(race: Race, workers: dict[str, Worker], rounds: int, deadlines: Deadlines | None) -> None:
+    names = list(workers)
+    for _ in range(0 if race.mismatches else max(rounds // 2, 1) if race.workload.is_slow else rounds):
+        for name in [name for name in names if name not in race.errors]:
+            try:
+                seconds = workers[name].ask(probes.steady_time, deadlines.turn() if deadlines else None)
+                race.rounds.setdefault(name, []).append(seconds)
+            except WorkerError as error:
+                race.retire(name, error)
+        names = names[1:] + names[:1]  # Nobody always goes first.
+
+
+def run_races(
+    workloads: list[Workload], contenders: list[str], rounds: int, deadlines: Deadlines | None = None
+) -> list[Race]:
+    """All are checked before any is timed, and then only one process runs at a time."""
     # New processes for each workload keep one row's heap and caches from affecting the next.
     with ExitStack() as stack:
-        names = [name for name in contenders if enters(name, workload)]
-        workers = {name: stack.enter_context(Worker(name, workload)) for name in names}
-        _check(race, workers, deadlines)
-        for _ in range(0 if race.mismatches else rounds):
-            for name in [name for name in names if name not in race.errors]:
-                try:
-                    seconds = workers[name].ask(probes.steady_time, deadlines.turn() if deadlines else None)
-                    race.rounds.setdefault(name, []).append(seconds)
-                except WorkerError as error:
-                    race.retire(name, error)
-            names = names[1:] + names[:1]  # Nobody always goes first.
-    return race
+        fields = [
+            (Race(w), {name: stack.enter_context(Worker(name, w)) for name in contenders if enters(name, w)})
+            for w in workloads
+        ]
+        # Compiling is not timed, so contenders that are short of time may all do it at once.
+        for race, workers in fields if deadlines else ():
+            for worker in workers.values():
+                worker.begin(_results(race))
+        for race, workers in fields:
+            _check(race, workers, deadlines)
+        for race, workers in fields:
+            _time(race, workers, rounds, deadlines)
+        for _, workers in fields:
+            for worker in workers.values():
+                worker.dismiss()
+    return [race for race, _ in fields]
+
+
+def run_race(workload: Workload, contenders: list[str], rounds: int, deadlines: Deadlines | None = None) -> Race:
+    return run_races([workload], contenders, rounds, deadlines)[0]

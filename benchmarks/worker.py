@@ -80,9 +80,13 @@ class Worker:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def dismiss(self) -> None:
+        """Let the process start to end."""
         self._pipe.close()
         self._signal(signal.SIGCONT)
+
+    def __exit__(self, *exception: object) -> None:
+        self.dismiss()
         # A clean exit lets the contender finish writing its caches.
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(0 if exception[0] is KeyboardInterrupt else self._exit_seconds)

@@ -27,6 +27,11 @@ class Workload:
     is_slow: bool = False  # Whether a call takes seconds, so that it is timed in only half of the rounds.
 
     @property
+    def dtype(self) -> str:
+        """What the contenders cast their float32 inputs to, and their results back from."""
+        return self.sizes.get("dtype", "float32")
+
+    @property
     def checked_calls(self) -> int:
         """How many calls come before the comparison, of which the last must take the path that is timed."""
         # The second shows that state carries over. A CUDA graph is warmed up, recorded, and then replayed.
@@ -49,6 +54,10 @@ _INPUTS = {
     "copy": inputs.pointwise,
     "multiply_add": inputs.multiply_add,
     "product": inputs.product,
+    "mixed_ops": inputs.mixed_ops,
+    "attention": inputs.attention,
+    "convolution": inputs.convolution,
+    "stencil": inputs.stencil,
     "rows": inputs.rows,
     "wave": inputs.wave,
     "scanned_wave": lambda rng, checkpoint, **sizes: inputs.wave(rng, **sizes) | {"checkpoint": checkpoint},

@@ -29,7 +29,9 @@ SMALL = {
     "copy": {"elements": 33},
     "multiply_add": {"elements": 33},
     "pointwise": {"elements": 33},
-    "product": {"shape": (2, 5, 5)},
+    "mixed_ops": {"width": 5, "steps": 3},
+    "stencil": {"shape": (5, 7), "steps": 4},
+    "product": {"shape": (2, 5, 5), "dtype": "float32"},
     "rows": {"count": 5, "width": 7},
     "sgd_step": {"widths": (6, 5, 4, 3), "batch": 7},
     "wave": {"shape": (5, 7), "steps": 4},
@@ -60,6 +62,9 @@ def compare_with_pytorch():
                 checking.check(workload, results(contender, workload), expected)
         with pytest.raises(checking.MismatchError):
             checking.check(workload, [*expected[:-1], expected[-1] * 1.001], expected)
+    for name, shape in ("attention", (2, 2, 5, 4)), ("convolution", (2, 3, 5, 4)), ("bfloat16-product", (5, 5)):
+        workload = replace(ON_GPU[name].resized(shape=shape), gpu=False)
+        checking.check(workload, results("ours", workload), results("torch", workload))
 
 
 def test_the_contenders_compute_what_pytorch_does():
@@ -134,7 +139,7 @@ def facts_of_the_card(log):
 
 def test_the_card_is_named():
     facts = dry_cupy.run(f"{__name__}:facts_of_the_card")
-    assert (facts["gpu"], facts["cuda driver"]) == ("Dry GPU, sm_90, 80 GiB, 50 MiB of L2", "13.0")
+    assert list(facts.values())[:3] == ["Dry GPU, sm_90, 50 MiB of L2", "80 GiB", "13.0"]
 
 
 def test_with_no_gpu_it_fails_and_says_why(monkeypatch, tmp_path):
@@ -212,6 +217,8 @@ def test_a_run_writes_json_and_a_chart_and_two_runs_are_shown_together(monkeypat
 TIMES = {
     ("small-ops", "ours"): 3600,
     ("small-ops", "cupy"): 3000,
+    ("mixed-ops", "ours"): 1800,
+    ("stencil", "ours"): 250,
     ("copy", "cupy"): 400,
     ("large-multiply-add", "ours"): 500,
     ("large-pointwise", "ours"): 440,
@@ -232,18 +239,25 @@ def made_up(monkeypatch, capsys, tmp_path):
         def ask(library):
             if library == absent:
                 raise card.UnusableError("not built for CUDA")
-            return {"gpu": "Made-up card"}
+            return {"gpu": "Made-up card", "gpu memory": "80 GiB"}
 
-        def race(workload, names, rounds, deadlines):
+        def race(workload, names, rounds):
+            names = [name for name in names if contenders.enters(name, workload)]
             times = {name: [1e-6 * TIMES.get((workload.name, name), 1000)] for name in names}
             race = Race(workload, times, checked=len(names) > 1, mismatches=["off"] * (workload.name == wrong))
-            clock[0] += (deadlines.prepare if stuck in names else 8) + rounds * 0.35 * len(names)
+            clock[0] += rounds * 0.35 * len(names)
             if stuck in names:
                 race.retire(stuck, DeadlineError("stopped"))
             return race
 
+        def races(group, names, rounds, deadlines):
+            found = [race(workload, names, rounds) for workload in group]
+            clock[0] += deadlines.prepare if any(stuck in race.errors for race in found) else 8
+            return found
+
+        monkeypatch.setattr(run.report, "cores", lambda: 6)
         monkeypatch.setattr(card, "ask", ask)
-        monkeypatch.setattr(run, "run_race", race)
+        monkeypatch.setattr(run, "run_races", races)
         monkeypatch.setattr(run, "monotonic", lambda: clock[0])
         monkeypatch.setattr(sys, "argv", ["benchmarks", "--gpu", "--json", str(tmp_path / "out.json")])
         status, text = command.main(), capsys.readouterr().out
@@ -261,7 +275,14 @@ def test_the_report_gives_each_target_its_figure(made_up):
     assert "gpu: Made-up card" in report.text
     assert report.rows["small-ops"] == ["3.60 ms", "3.00 ms", "1.00 ms", "-", "torch", "0.28", "checked"]
     expected = {
-        "An eager op, above bare CuPy's time": ["2.0 µs", "at most 3 µs", "reached"],
+        "An eager op, above bare CuPy's time: small-ops": ["2.0 µs", "at most 3 µs", "reached"],
+        "An eager op, above bare CuPy's time: large-ops": ["0.0 µs", "at most 3 µs", "reached"],
+        "An eager op, above bare CuPy's time: mixed-ops": ["4.0 µs", "at most 3 µs", "missed"],
+        "Time above PyTorch's: float16-product": ["0.0 %", "at most 3 %", "reached"],
+        "Time above PyTorch's: bfloat16-product": ["0.0 %", "at most 3 %", "reached"],
+        "Time above PyTorch's: batched-bfloat16-product": ["0.0 %", "at most 3 %", "reached"],
+        "Time above bare CuPy's: stencil": ["-75.0 %", "at most 0 %", "reached"],
+        "Time above bare CuPy's: wave": ["0.0 %", "at most 0 %", "reached"],
         "Bandwidth, of a device-to-device copy's: large-multiply-add": ["80.0 %", "at least 85 %", "missed"],
         "Bandwidth, of a device-to-device copy's: large-pointwise": ["90.9 %", "at least 85 %", "reached"],
         "Bandwidth, of a device-to-device copy's: large-rows": ["50.0 %", "at least 85 %", "missed"],

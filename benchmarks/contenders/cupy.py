@@ -3,9 +3,10 @@
 from typing import Any
 
 import cupy as cp
+import ml_dtypes  # noqa: F401 (it gives NumPy the name "bfloat16")
 
 from ..inputs import Array
-from . import Case, Function, Mode
+from . import Case, Function, Mode, sources
 
 
 def _case(f: Function, *args: Array) -> Case:
@@ -16,7 +17,7 @@ def _case(f: Function, *args: Array) -> Case:
         stream.synchronize()
         return results
 
-    return Case(run, lambda results: [cp.asnumpy(result) for result in results])
+    return Case(run, lambda results: [cp.asnumpy(x.astype("float32") if x.itemsize == 2 else x) for x in results])
 
 
 def copy(mode: Mode, x: Array) -> Case:
@@ -31,8 +32,16 @@ def multiply_add(mode: Mode, x: Array, y: Array, z: Array) -> Case:
     return _case(lambda x, y, z: [x * y + z], x, y, z)
 
 
-def product(mode: Mode, x: Array, y: Array) -> Case:
-    return _case(lambda x, y: [x @ y], x, y)
+def product(mode: Mode, x: Array, y: Array, dtype: str) -> Case:
+    return _case(lambda x, y: [x @ y], x.astype(dtype), y.astype(dtype))
+
+
+def mixed_ops(mode: Mode, x: Array, y: Array, steps: int) -> Case:
+    return _case(lambda x, y: [sources.mixed_ops(x, y, steps)], x, y)
+
+
+def stencil(mode: Mode, field: Array, steps: int) -> Case:
+    return _case(lambda field: [sources.stencil(field, steps)], field)
 
 
 def chain(mode: Mode, x: Array, y: Array, steps: int) -> Case:

@@ -6,7 +6,7 @@ from typing import Any
 import tensorrt_lite as rt
 
 from ..inputs import Array
-from . import Case, Function, Mode
+from . import Case, Function, Mode, sources
 
 # A time taken without the compiler, or with retracing, would not be the one that the table claims.
 warnings.simplefilter("error", rt.errors.PerformanceWarning)
@@ -17,7 +17,7 @@ def _read(results: Any) -> list[Array]:
         results = [results[name] for name in sorted(results)]
     if isinstance(results, tuple | list):
         return [array for result in results for array in _read(result)]
-    return [results.numpy()]
+    return [(results.astype(rt.float32) if results.dtype.itemsize == 2 else results).numpy()]
 
 
 def _case(mode: Mode, f: Function, *args: Any) -> Case:
@@ -112,8 +112,32 @@ def multiply_add(mode: Mode, x: Array, y: Array, z: Array) -> Case:
     return _case(mode, lambda x, y, z: x * y + z, *map(rt.asarray, (x, y, z)))
 
 
-def product(mode: Mode, x: Array, y: Array) -> Case:
-    return _case(mode, rt.matmul, rt.asarray(x), rt.asarray(y))
+def _load(dtype: str, *arrays: Array) -> list[rt.Tensor]:
+    return [rt.asarray(array).astype(dtype) for array in arrays]
+
+
+def product(mode: Mode, x: Array, y: Array, dtype: str) -> Case:
+    return _case(mode, rt.matmul, *_load(dtype, x, y))
+
+
+def mixed_ops(mode: Mode, x: Array, y: Array, steps: int) -> Case:
+    return _case(mode, sources.mixed_ops, rt.asarray(x), rt.asarray(y), steps)
+
+
+def stencil(mode: Mode, field: Array, steps: int) -> Case:
+    return _case(mode, sources.stencil, rt.asarray(field), steps)
+
+
+def _pulled_back(mode: Mode, f: Function, mix: rt.Tensor, *inputs: rt.Tensor) -> Case:
+    return _case(mode, lambda mix, *inputs: rt.vjp(f, *inputs)[1](mix), mix, *inputs)
+
+
+def attention(mode: Mode, q: Array, k: Array, v: Array, mix: Array, dtype: str) -> Case:
+    return _pulled_back(mode, lambda q, k, v: rt.nn.attention(q, k, v, causal=True), *_load(dtype, mix, q, k, v))
+
+
+def convolution(mode: Mode, x: Array, weight: Array, mix: Array, dtype: str) -> Case:
+    return _pulled_back(mode, lambda x, weight: rt.nn.conv2d(x, weight, padding=1), *_load(dtype, mix, x, weight))
 
 
 def transformer(mode: Mode, params: dict[str, list[Array]], x: Array, heads: int) -> Case:

@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..inputs import Array
-from . import Case, Function, Mode
+from . import Case, Function, Mode, sources
 
 
 def _read(results: Any) -> list[Array]:
-    return [result.detach().cpu().numpy().copy() for result in results]
+    return [(x.float() if x.element_size() == 2 else x).detach().cpu().numpy().copy() for x in results]
 
 
 def _load(mode: Mode, array: Array) -> Tensor:
@@ -48,14 +48,14 @@ def _case(mode: Mode, work: Function, read: Function = _read) -> Case:
     return Case(run, read)
 
 
-def _gradient(mode: Mode, loss: Function, sources: list[Tensor], *constants: Tensor) -> Case:
-    """Differentiate `loss(*sources, *constants)` for the sources."""
+def _gradient(mode: Mode, loss: Function, leaves: list[Tensor], *constants: Tensor) -> Case:
+    """Differentiate `loss(*leaves, *constants)` for the leaves."""
     if mode.traced:
         # One graph for both passes lets the compiler fuse across them and drop the unused loss.
-        gradient = _compile(mode, torch.func.grad(loss, tuple(range(len(sources)))))
-        return _case(mode, partial(gradient, *sources, *constants))
-    sources = [source.requires_grad_() for source in sources]
-    return _case(mode, lambda: torch.autograd.grad(loss(*sources, *constants), sources))
+        gradient = _compile(mode, torch.func.grad(loss, tuple(range(len(leaves)))))
+        return _case(mode, partial(gradient, *leaves, *constants))
+    leaves = [source.requires_grad_() for source in leaves]
+    return _case(mode, lambda: torch.autograd.grad(loss(*leaves, *constants), leaves))
 
 
 def _chain(x: Tensor, y: Tensor, steps: int) -> Tensor:
@@ -65,8 +65,7 @@ def _chain(x: Tensor, y: Tensor, steps: int) -> Tensor:
 
 
 def chain(mode: Mode, x: Array, y: Array, steps: int) -> Case:
-    run = partial(_compile(mode, _chain), _load(mode, x), _load(mode, y), steps)
-    return _case(mode, run, lambda x: _read([x]))
+    return _one_result(mode, _chain, _load(mode, x), _load(mode, y), steps)
 
 
 def chain_gradient(mode: Mode, x: Array, y: Array, steps: int) -> Case:
@@ -124,13 +123,42 @@ def wave(mode: Mode, field: Array, velocity: Array, steps: int) -> Case:
 
 
 def multiply_add(mode: Mode, x: Array, y: Array, z: Array) -> Case:
-    run = partial(_compile(mode, torch.addcmul), *(_load(mode, a) for a in (z, x, y)))
-    return _case(mode, run, lambda result: _read([result]))
+    return _one_result(mode, torch.addcmul, *(_load(mode, a) for a in (z, x, y)))
 
 
-def product(mode: Mode, x: Array, y: Array) -> Case:
-    run = partial(_compile(mode, torch.matmul), _load(mode, x), _load(mode, y))
-    return _case(mode, run, lambda result: _read([result]))
+def _cast(mode: Mode, dtype: str, *arrays: Array) -> list[Tensor]:
+    return [_load(mode, array).to(getattr(torch, dtype)) for array in arrays]
+
+
+def _one_result(mode: Mode, f: Function, *args: Any) -> Case:
+    return _case(mode, partial(_compile(mode, f), *args), lambda result: _read([result]))
+
+
+def product(mode: Mode, x: Array, y: Array, dtype: str) -> Case:
+    return _one_result(mode, torch.matmul, *_cast(mode, dtype, x, y))
+
+
+def mixed_ops(mode: Mode, x: Array, y: Array, steps: int) -> Case:
+    return _one_result(mode, sources.mixed_ops, _load(mode, x), _load(mode, y), steps)
+
+
+def stencil(mode: Mode, field: Array, steps: int) -> Case:
+    return _one_result(mode, sources.stencil, _load(mode, field), steps)
+
+
+def _pulled_back(mode: Mode, f: Function, mix: Tensor, *inputs: Tensor) -> Case:
+    leaves = [x.requires_grad_() for x in inputs]
+    return _case(mode, lambda: torch.autograd.grad(f(*leaves), leaves, mix))
+
+
+def attention(mode: Mode, q: Array, k: Array, v: Array, mix: Array, dtype: str) -> Case:
+    return _pulled_back(
+        mode, partial(F.scaled_dot_product_attention, is_causal=True), *_cast(mode, dtype, mix, q, k, v)
+    )
+
+
+def convolution(mode: Mode, x: Array, weight: Array, mix: Array, dtype: str) -> Case:
+    return _pulled_back(mode, partial(F.conv2d, padding=1), *_cast(mode, dtype, mix, x, weight))
 
 
 def transformer(mode: Mode, params: dict[str, list[Array]], x: Array, heads: int) -> Case:

@@ -16,7 +16,8 @@ import cupy
 card = cupy.cuda.runtime.getDeviceProperties(0)
 memory, cache = card["totalGlobalMem"] / 2**30, card["l2CacheSize"] / 2**20
 facts = {
-    "gpu": f"{card['name'].decode()}, sm_{card['major']}{card['minor']}, {memory:.0f} GiB, {cache:.0f} MiB of L2",
+    "gpu": f"{card['name'].decode()}, sm_{card['major']}{card['minor']}, {cache:.0f} MiB of L2",
+    "gpu memory": f"{memory:.0f} GiB",
     "cuda driver": "{}.{}".format(*divmod(cupy.cuda.runtime.driverGetVersion() // 10, 100)),
     "cupy": cupy.__version__,
 }

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from .. import report
-from ..contenders import OURS
+from ..contenders import OURS, sources
 from ..race import Race
 from .workloads import ARRAYS_MOVED, COPY
 
-_OPS_PER_STEP = 3  # Of the chain: a product, a sum and a tanh.
+# The chain has a product, a sum and a tanh.
+_OPS_PER_STEP = {"chain": 3, "mixed_ops": sources.OPS_IN_A_MIXED_STEP}
 
 
 @dataclass
@@ -60,7 +61,7 @@ def _over(race: Race, peer: str) -> tuple[float, str]:
 
 
 def _per_op(race: Race) -> tuple[float, str]:
-    ops = _OPS_PER_STEP * race.workload.sizes["steps"]
+    ops = _OPS_PER_STEP[race.workload.program] * race.workload.sizes["steps"]
     ours, bare = (1e6 * _seconds(race, contender) / ops for contender in (OURS, "cupy"))
     return ours - bare, f"{ours:.2f} µs against {bare:.2f}"
 
@@ -69,8 +70,8 @@ def measure_targets(races: list[Race]) -> Iterator[Target]:
     by_name = {race.workload.name: race for race in races}
     for name, race in by_name.items():
         try:
-            if name == "small-ops":
-                target = Target("An eager op, above bare CuPy's time", "µs", most=3)
+            if race.workload.program in _OPS_PER_STEP:
+                target = Target(f"An eager op, above bare CuPy's time: {name}", "µs", most=3)
                 target.value, target.detail = _per_op(race)
             elif name in ARRAYS_MOVED and name != COPY:
                 target = Target(f"Bandwidth, of a device-to-device copy's: {name}", "%", least=85)
@@ -78,6 +79,9 @@ def measure_targets(races: list[Race]) -> Iterator[Target]:
             elif race.workload.program == "product":
                 target = Target(f"Time above PyTorch's: {name}", "%", most=3)
                 target.value, target.detail = _over(race, "torch")
+            elif race.workload.program in ("stencil", "wave"):
+                target = Target(f"Time above bare CuPy's: {name}", "%", most=0)
+                target.value, target.detail = _over(race, "cupy")
             elif race.workload.graphs:
                 target = Target(f"Time above reduce-overhead's: {name}", "%", most=0)
                 target.value, target.detail = _over(race, "torch.compile")
