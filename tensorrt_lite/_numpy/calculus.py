@@ -123,12 +123,12 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period
     knot = arithmetic.maximum(sorting.search(knots, at, "right") - 1, 0)
     result = values[knot]
     if len(knots) > 1:
-        widths, offset = diff(knots), keep_where(~(is_left | is_right), at - knots[knot])
-        part = arithmetic.minimum(knot, len(knots) - 2)
-        slope = (diff(values) / where(widths == 0, 1, widths))[part]
-        line = slope * offset + result
+        # What is not finite stays out of the line, or it would spoil the derivatives of the other points.
+        is_known, part = logic.isfinite(values), arithmetic.minimum(knot, len(knots) - 2)
+        widths, offset = diff(knots), keep_where(~(is_left | is_right) & (at == at), at - knots[knot])
+        line = (diff(keep_where(is_known, values)) / where(widths == 0, 1, widths))[part] * offset + result
         # Beside an infinity or a NaN the line is lost. A knot keeps its value, and elsewhere the two ends decide.
         ends = where(offset == 0, result, result + values[part + 1])
-        result = where(logic.isnan(line) & (at == at), ends, line)
+        result = where(at == at, where(logic.isnan(line) | ~(is_known[1:] & is_known[:-1])[part], ends, line), math.nan)
     result = where(is_left, values[0] if left is None else beside(at, left, values.dtype), result)
     return where(is_right, values[-1] if right is None else beside(at, right, values.dtype), result)

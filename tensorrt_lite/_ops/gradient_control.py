@@ -1,8 +1,12 @@
 """Ops that pass values through and redirect their gradients."""
 
+from collections.abc import Callable
+
 from tensorrt_lite._base.shapes import Spec
 from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.op import BROADCASTS, LINEAR, Op, example
+from tensorrt_lite._core.scope import current_scope
+from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.shaping import spread_all
 
 STOP_GRADIENT = Op(
@@ -43,3 +47,16 @@ BARRIER = Op(
     is_opaque=True,
     examples=[example((2, 3))],
 )
+
+
+def may_be_differentiated(*tensors: Tensor) -> bool:
+    """Now, or later as part of a traced graph."""
+    interpreter = current_scope().interpreter
+    return interpreter.is_tracing or any(interpreter.is_differentiating(x._value) for x in tensors)
+
+
+def with_derivatives_of(smooth: Callable[[], Tensor], compute: Callable[..., Tensor], *operands: Tensor) -> Tensor:
+    """The numbers of `compute(*operands)`, with the derivatives of `smooth()`, another formula for the same."""
+    if not may_be_differentiated(*operands):
+        return compute(*operands)
+    return apply(STAND_IN, compute(*[apply(STOP_GRADIENT, x) for x in operands]), smooth())

@@ -16,7 +16,8 @@ from tensorrt_lite._ops.arithmetic import conj, real
 from tensorrt_lite._ops.creation import full
 from tensorrt_lite._ops.families import Reduction, reduced_shape
 from tensorrt_lite._ops.logic import cast, isnan, keep_where, where
-from tensorrt_lite._ops.shaping import BROADCAST, RESHAPE, SLICE, concat, flip, moveaxis, reshape, window_along
+from tensorrt_lite._ops.running import CUMPROD, CUMSUM, prod_slopes
+from tensorrt_lite._ops.shaping import BROADCAST, RESHAPE, concat, moveaxis, reshape
 from tensorrt_lite._ops.transcendental import sqrt
 from tensorrt_lite.errors import ArgumentError, ShapeError
 
@@ -49,21 +50,20 @@ def _extremum_tangent(t: Tensor, x: Tensor, out: Tensor, axes: tuple[int, ...]) 
 
 
 def _product_gradient(g: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    return _with_kept_axes(g, x.shape, axes) * conj(_product_of_others(x, axes))
+    return _times_others(_with_kept_axes(g, x.shape, axes), conj(cast(x, g.dtype)), axes)
 
 
 def _product_tangent(t: Tensor, x: Tensor, axes: tuple[int, ...], keepdims: bool, dtype: DType) -> Tensor:
-    return sum(t * _product_of_others(cast(x, dtype), axes), axes, keepdims=keepdims)
+    return sum(_times_others(cast(t, dtype), cast(x, dtype), axes), axes, keepdims=keepdims)
 
 
-def _product_of_others(x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    # The product of the others is had from both sides, since dividing by an element fails at zero.
+def _times_others(weights: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
     last = tuple(range(x.ndim - len(axes), x.ndim))
-    moved = moveaxis(x, axes, last)
-    rows = reshape(moved, (*moved.shape[: x.ndim - len(axes)], math.prod(x.shape[axis] for axis in axes)))
-    along = rows.ndim - 1
-    others = _product_before(rows, along) * flip(_product_before(flip(rows, axis=-1), along), axis=-1)
-    return moveaxis(reshape(others, moved.shape), last, axes)
+    moved = [moveaxis(part, axes, last) for part in (weights, x)]
+    rows = [
+        reshape(part, (*part.shape[: x.ndim - len(axes)], math.prod(part.shape[i] for i in last))) for part in moved
+    ]
+    return moveaxis(reshape(prod_slopes(rows[0], rows[1], rows[1].ndim - 1), moved[1].shape), last, axes)
 
 
 def _lowest(dtype: DType) -> float:
@@ -216,55 +216,6 @@ def argmax(x: TensorLike, /, axis: int | None = None, *, keepdims: bool = False)
 def argmin(x: TensorLike, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """The position of the first least element or NaN along `axis`, or in the flattened tensor."""
     return _find(_ARGMIN, as_tensor(x), axis, keepdims)
-
-
-def _shifted(x: Tensor, axis: int, by: int, fill: int) -> Tensor:
-    """`x` moved `by` places along `axis`, with `fill` in the places that this leaves."""
-    gap = builtins.min(abs(by), x.shape[axis])
-    kept = apply(SLICE, x, window=window_along(x.shape, axis, 0 if by > 0 else gap, x.shape[axis] - gap))
-    filler = full(replace_axis(x.shape, axis, gap), fill, dtype=x.dtype, device=x.device)
-    return concat([filler, kept] if by > 0 else [kept, filler], axis=axis)
-
-
-def _product_before(x: Tensor, axis: int) -> Tensor:
-    return apply(CUMPROD, _shifted(x, axis, 1, fill=1), axis=axis)
-
-
-def _recurrence(total: Tensor, factor: Tensor, axis: int, direction: int) -> Tensor:
-    """Solve y[i] = total[i] + factor[i] * y[i - direction] by doubling, which never divides by an element."""
-    reach = 1
-    while reach < total.shape[axis]:
-        total = total + factor * _shifted(total, axis, direction * reach, fill=0)
-        factor = factor * _shifted(factor, axis, direction * reach, fill=0)
-        reach *= 2
-    return total
-
-
-def _running_product_gradient(g: Tensor, x: Tensor, out: Tensor, axis: int) -> Tensor:
-    return _recurrence(g, conj(_shifted(x, axis, -1, fill=0)), axis, -1) * conj(_shifted(out, axis, 1, fill=1))
-
-
-def _running_product_tangent(t: Tensor, x: Tensor, out: Tensor, axis: int) -> Tensor:
-    return _recurrence(t * _shifted(out, axis, 1, fill=1), x, axis, 1)
-
-
-def _running(name: str, vjp: Any, jvp: Any) -> Op:
-    def kernel(xp: Any, x: Any, *, axis: int) -> Any:
-        return getattr(xp, name)(x, axis=axis, dtype=dtypes.accumulator(x.dtype)).astype(x.dtype, copy=False)
-
-    return Op(
-        name,
-        infer=lambda x, axis: Spec(x.shape, x.dtype),
-        kernel=kernel,
-        vjp=[vjp],
-        jvp=jvp,
-        batch=ALONG_AXES,
-        examples=[example((2, 5), axis=1), example((0, 2), axis=0)],
-    )
-
-
-CUMSUM: Op = _running("cumsum", lambda g, axis: flip(apply(CUMSUM, flip(g, axis=axis), axis=axis), axis=axis), LINEAR)
-CUMPROD = _running("cumprod", _running_product_gradient, [_running_product_tangent])
 
 
 def _accumulate(op: Op, name: str, x: TensorLike, axis: int | None, dtype: Any, initial: int | None) -> Tensor:

@@ -7,6 +7,7 @@ import numpy as np
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._core.tensor import Tensor, TensorLike
+from tensorrt_lite._core.value import WeakFloat
 from tensorrt_lite._ops.arithmetic import square
 from tensorrt_lite._ops.families import Elementwise, Kind, Loop, Refusal, loop_of
 from tensorrt_lite._ops.logic import cast, keep_where, where
@@ -105,10 +106,13 @@ _pow = binary(
 
 def pow(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """Elementwise power, with the values and dtypes of NumPy's `**`."""
-    if (type(x2) is int or type(x2) is float) and isinstance(x1, Tensor) and dtypes.is_differentiable(x1.dtype):
-        if x2 == 2:
+    # A float that a trace keeps variable must take the way that it would take eagerly.
+    if (type(x2) is int or type(x2) is float or isinstance(x2, WeakFloat)) and isinstance(x1, Tensor | np.ndarray):
+        is_inexact, is_variable = dtypes.is_differentiable(x1.dtype), isinstance(x2, WeakFloat)
+        # Each comparison of such a float is a guard, and a real square needs none, being its power.
+        if is_inexact and (not is_variable or x1.dtype.kind == "c") and x2 == 2:
             return square(x1)
-        if x2 == 0.5:
+        if is_inexact and x2 == 0.5:
             return sqrt(x1)
     return _pow(x1, x2)
 
@@ -132,9 +136,19 @@ expit: Elementwise = Elementwise(
     compute=lambda xp, x: 1 / (1 + xp.exp(-x.astype(dtypes.accumulator(x.dtype), copy=False))),
     loop=_real_float_loop,
 )
+# A difference in which equal infinities cancel, so that each takes half of a gradient.
+_LEAD = Elementwise(
+    "lead",
+    "{x} == {y} ? 0 : {x} - {y}",
+    lambda g: g,
+    lambda g: -g,
+    inputs="x y",
+    compute=lambda xp, x, y: xp.where(x == y, False, x - y),
+    loop=loop_of(np.logaddexp),
+)
 logaddexp = binary(
     "logaddexp",
     "{x} == {y} ? {x} + ({T})0.6931471805599453 : rt_maximum({x}, {y}) + log1p{f}(rt_exp{f}(-fabs{f}({x} - {y})))",
-    lambda g, x, y: g * expit(x - y),
-    lambda g, x, y: g * expit(y - x),
+    lambda g, x, y: g * expit(_LEAD(x, y)),
+    lambda g, x, y: g * expit(_LEAD(y, x)),
 )

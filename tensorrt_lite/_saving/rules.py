@@ -154,6 +154,13 @@ def _along_an_axis(x: Symbol, *, axis: int) -> None:
     _need_axes(x, [axis])
 
 
+@rule("prod_slopes", "cumprod_gradient", "cumprod_tangent")
+def _product_derivative(weights: Symbol, x: Symbol, *, axis: int) -> None:
+    _need_axes(x, [axis])
+    need_one_dtype(weights, x)
+    need(dtypes.is_differentiable(x.dtype) and len(weights.shape) == len(x.shape), "expected floats of one rank")
+
+
 @rule("argsort")
 def _argsort(x: Symbol, *, axis: int, stable: bool) -> None:
     _need_axes(x, [axis])

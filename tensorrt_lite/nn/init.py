@@ -23,7 +23,7 @@ from tensorrt_lite._ops.shaping import concat, reshape
 from tensorrt_lite.errors import ArgumentError, ShapeError
 from tensorrt_lite.nn._functions import as_number, generator_of
 from tensorrt_lite.random import Generator
-from tensorrt_lite.random._continuous import Continuous
+from tensorrt_lite.random._continuous import Continuous, rounded_into
 from tensorrt_lite.random._parameters import float_dtype
 
 __all__ = [
@@ -78,8 +78,10 @@ def uniform(
     shape: int | Shape, low: float = 0.0, high: float = 1.0, *, rng: Generator | None = None, dtype: Any = _FLOAT
 ) -> Tensor:
     """Uniform numbers from `low` up to `high`."""
-    low = as_number("uniform", "low", low)
-    return _draw("uniform", shape, low, as_number("uniform", "high", high, low), rng, dtype)
+    low, dtype = as_number("uniform", "low", low), float_dtype("uniform", dtype)
+    high = as_number("uniform", "high", high, low)
+    wide = _draw("uniform", shape, low, high, rng, dtypes.accumulator(dtype))
+    return wide if wide.dtype == dtype else rounded_into(wide, low, high, dtype)
 
 
 def normal(

@@ -7,11 +7,14 @@ from typing import Any
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import as_shape
 from tensorrt_lite._core.context import resolve_device
+from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.scope import Override
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._ops import exponentials
-from tensorrt_lite._ops.arithmetic import minimum, sign
+from tensorrt_lite._ops.arithmetic import clip, maximum, minimum, sign
 from tensorrt_lite._ops.creation import DeviceLike
+from tensorrt_lite._ops.floating import nextafter
+from tensorrt_lite._ops.gradient_control import STOP_GRADIENT, with_derivatives_of
 from tensorrt_lite._ops.logic import cast, where
 from tensorrt_lite._ops.transcendental import cos, exp, expit, log, log1p, sqrt, tan
 from tensorrt_lite.errors import ShapeError
@@ -59,10 +62,13 @@ class Continuous(Stream):
         dtype: Any = None,
         device: DeviceLike = None,
     ) -> Tensor:
-        low, high = parameter("uniform", low), parameter("uniform", high)
-        unit = self.random(shape_for("uniform", size, low, high), dtype, device=home(device, low, high))
+        """Uniform numbers from `low` up to, but without, `high`."""
+        low, high, dtype = parameter("uniform", low), parameter("uniform", high), float_dtype("uniform", dtype)
+        shape, device = shape_for("uniform", size, low, high), home(device, low, high)
+        unit = self.random(shape, dtypes.accumulator(dtype), device=device)
         with Override(device=unit.device):
-            return cast(unit * (high - low) + low, unit.dtype)
+            # In halves, since the width may overflow.
+            return rounded_into((unit * (high / 2 - low / 2) + low / 2) * 2, low, high, dtype)
 
     def normal(
         self,
@@ -265,6 +271,16 @@ class Continuous(Stream):
         noise = self.standard_normal(shape, device=factor.device)
         with Override(device=noise.device):
             return cast(noise @ factor.mT + mean, dtype)
+
+
+def rounded_into(x: Tensor, low: Parameter, high: Parameter, dtype: dtypes.DType) -> Tensor:
+    """`x` in `dtype`, where rounding has taken it neither out beyond `low` nor as far as `high`."""
+    start, stop = doubled(low), doubled(high)
+    first, end = cast(start, dtype), cast(stop, dtype)
+    last = nextafter(end, first)
+    first = where(where(start < stop, first < start, first > start), nextafter(first, end), first)
+    bounds = [apply(STOP_GRADIENT, bound(first, last)) for bound in (minimum, maximum)]
+    return with_derivatives_of(lambda: cast(x, dtype), lambda x: clip(cast(x, dtype), *bounds), x)
 
 
 def _with_last(name: str, size: Size, vector: Parameter) -> tuple[int, ...]:

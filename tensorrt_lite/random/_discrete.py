@@ -59,6 +59,9 @@ class Discrete(Stream):
             raise DTypeError(f"integers: expected an integer dtype, got {dtype}.")
         first, stop = map(_bound, (0, low) if high is None else (low, high))
         shape, device = shape_for("integers", size, first, stop), home(device, first, stop)
+        if 0 in shape:
+            # As in NumPy, any range will do for no numbers.
+            first, stop = 0, 1
         lowest, highest = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         is_bad = (stop < first if endpoint else stop <= first) | (first < lowest) | (stop > highest + (not endpoint))
         if type(first) is int and type(stop) is int:

@@ -254,3 +254,21 @@ def test_the_drop_in_draws_from_the_default_generator():
     assert_close(dropin.normal(size=2), first)
     dropin.seed(17)
     assert_equal(_default_generator().poisson(3, 5), dropin.RandomState(17).poisson(3, 5))
+
+
+@eager_and_traced
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "float64"])
+def test_uniform_numbers_stay_in_their_half_open_range(run, dtype):
+    rng, step, top = default_rng(0), rt.finfo(dtype).eps, rt.finfo(dtype).max
+    low, high = np.array([[1, 1 + 0.4 * step, -1 - 4 * step, 1 + 4 * step, -top], [1 + 4 * step] * 2 + [-1, 1, top]])
+    drawn = run(lambda: rng.uniform(low, high, (500, 5), dtype=dtype))().numpy().astype(float)
+    assert drawn.min(0)[:4].tolist() == [1, 1 + step * (dtype != "float64"), -1 - 4 * step, 1 + step]
+    assert drawn.max(0)[:4].tolist() == [1 + 3 * step, 1 + 3 * step, -1 - step, 1 + 4 * step]
+    assert stats.kstest(drawn[:, 4] / top, "uniform", (-1, 2)).pvalue > UNLIKELY
+    assert rng.uniform(2, 2, dtype=dtype) == 2
+    assert rt.nn.init.uniform(500, 1, 1 + 2 * step, dtype=dtype).max() == 1 + step
+
+
+def test_no_integers_need_no_range():
+    for low, high in [(0, None), (5, 2), (rt.zeros(0, dtype="int8"), 1000)]:
+        assert_equal(default_rng(0).integers(low, high, (3, 0), "int8"), np.zeros((3, 0), "int8"))

@@ -14,7 +14,7 @@ _NAMES = """
     bitwise_and bitwise_or bitwise_xor bitwise_not invert left_shift right_shift
     sin cos tan arcsin arccos arctan arctan2 asin acos atan atan2 hypot deg2rad rad2deg
     sinh cosh tanh arcsinh arccosh arctanh asinh acosh atanh
-    exp exp2 expm1 log log2 log10 log1p logaddexp logaddexp2
+    exp exp2 expm1 log log2 log10 log1p logaddexp logaddexp2 ldexp
 """
 # The dtypes for which CuPy has an atomic operation.
 _AT_DTYPES = {"add": "efdiIlLqQ", "maximum": "fdiIlLqQ", "minimum": "fdiIlLqQ", "subtract": "iI"}
