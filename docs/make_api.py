@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 import tensorrt_lite as rt
+from tensorrt_lite import cupy
 
 DOCS = Path(__file__).parent
 MISSING = "NO DESCRIPTION"
@@ -186,6 +187,10 @@ def pages() -> dict[Path, str]:
         text = [f"# `{module.__name__}`", about, *_Page(shown).sections(module)]
         parts.setdefault(DOCS / "api" / f"{name}.md", []).extend(text)
         index += [] if inner else [f"| [`{name}`](api/{name}.md) | {about.splitlines()[0]} |"]
+    own = [_Page(shown)._function(name, getattr(cupy, name), None) for name in cupy._transfers.__all__]
+    about = inspect.cleandoc(cupy.__doc__ or MISSING)
+    parts[DOCS / "api" / "cupy.md"] = [f"# `{cupy.__name__}`", about, "## Functions", "\n".join(own)]
+    index.append(f"| [`cupy`](api/cupy.md) | {about.splitlines()[0]} |")
     parts[DOCS / "api.md"][2] = "\n".join(index)
     return {path: "\n\n".join([_HEAD, *text]) + "\n" for path, text in parts.items()}
 

@@ -212,6 +212,7 @@ _LAZY = {
     "check_numerics": "_diagnosis.numerics",
     "cond": "_control.branch",
     "define_op": "_extension.definition",
+    "cupy": None,
     "distributed": None,
     "einsum": "_ops.einsum",
     "fft": None,
@@ -239,6 +240,7 @@ _LAZY = {
 }
 
 if TYPE_CHECKING:
+    from tensorrt_lite import cupy as cupy
     from tensorrt_lite import distributed, fft, io, linalg, nn, optim, random, special
     from tensorrt_lite import numpy as numpy
     from tensorrt_lite._autodiff.recompute import recompute_grad

@@ -11,6 +11,7 @@ import pytest
 
 import tensorrt_lite as rt
 from docs import make_api
+from tensorrt_lite import cupy
 from tests.support import ROOT, code_of, run_python
 
 PACKAGE = ROOT / "tensorrt_lite"
@@ -18,7 +19,7 @@ SNAPSHOT = Path(__file__).parent / "fixtures" / "api.txt"
 # Each layer may import those before it.
 LAYERS = ["errors", "_base", "io", "_runtime", "_core", "_ops", "_autodiff", "_compiler", "_tracing"]
 LAYERS += ["_control", "_attention", "_extension", "_session", "_saving", "_diagnosis", "_devices"]
-LAYERS += ["linalg", "fft", "special", "random", "nn", "optim", "_checkpoints", "_numpy", "numpy"]
+LAYERS += ["linalg", "fft", "special", "random", "nn", "optim", "_checkpoints", "_numpy", "numpy", "cupy"]
 LAYERS += ["distributed", "__init__", "__main__"]
 
 
@@ -64,7 +65,8 @@ def describe(name, thing):
 
 
 def test_the_public_api_is_the_snapshot():
-    api = "\n".join(describe("rt", rt) + describe("rt.numpy", rt.numpy)) + "\n"
+    for_cupy = [line for name in cupy._transfers.__all__ for line in describe(f"rt.cupy.{name}", getattr(cupy, name))]
+    api = "\n".join(describe("rt", rt) + describe("rt.numpy", rt.numpy) + for_cupy) + "\n"
     if os.environ.get("UPDATE_API_SNAPSHOT"):
         SNAPSHOT.write_text(api)
     assert api == SNAPSHOT.read_text(), "If this is meant, and breaks no caller, run with UPDATE_API_SNAPSHOT=1."

@@ -35,8 +35,8 @@ _Method: TypeAlias = Callable[..., "Tensor"]
 class Tensor:
     """An array on a device. Make one with `asarray`, `zeros` and the like."""
 
-    # Only `_value` is set on every tensor. The others belong to `_ops/views.py`.
-    __slots__ = ("__weakref__", "_is_array", "_is_watched", "_origin", "_value", "_views")
+    # Only `_value` is set on every tensor. The others belong to `_ops/views.py` and `_ops/borrowing.py`.
+    __slots__ = ("__weakref__", "_is_array", "_is_watched", "_loan", "_origin", "_value", "_views")
     _value: Value
 
     __array_priority__ = 1000

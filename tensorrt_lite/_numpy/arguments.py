@@ -10,14 +10,15 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.shapes import describe
 from tensorrt_lite._core.dispatch import as_tensor, is_cupy_array
-from tensorrt_lite._core.scope import current_scope
+from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.sequences import holds_tensors
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._core.value import WeakFloat
+from tensorrt_lite._ops.borrowing import viewed
 from tensorrt_lite._ops.creation import asarray, fresh, iota
 from tensorrt_lite._ops.families import Kind, promote
 from tensorrt_lite._ops.logic import cast
-from tensorrt_lite._ops.views import layout_of, origin_of
+from tensorrt_lite._ops.views import layout_of, memory_of, origin_of
 from tensorrt_lite._runtime.backend import HostArray
 from tensorrt_lite._runtime.device import Device, preferred
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError, UnsupportedError
@@ -54,6 +55,12 @@ def tensors(*xs: Any) -> list[Tensor]:
     operands = [operand(x) for x in xs]
     home = home_of(*operands)
     return [x if isinstance(x, Tensor) else asarray(x, device=home) for x in operands]
+
+
+def all_viewed(*xs: Any) -> list[Tensor]:
+    """`tensors`, for a function that gives views."""
+    with Override(device=home_of(*xs)):
+        return list(map(viewed, xs))
 
 
 def beside(x: Tensor, other: Any, dtype: DType | None = None) -> Tensor:
@@ -147,7 +154,7 @@ def check_target(name: str, target: Any) -> None:
 def into(name: str, out: Any, result: Tensor, casting: str = "same_kind") -> Tensor:
     """Write `result` to `out` and return that. With no `out`, return a tensor that is no view."""
     if out is None:
-        return result if origin_of(result) is None else fresh(result)
+        return result if origin_of(result) is None and memory_of(result) is None else fresh(result)
     check_target(name, out)
     if out.shape != result.shape:
         raise ShapeError(f"{name}: a result of shape {result.shape} cannot be written to {describe(out)}.")

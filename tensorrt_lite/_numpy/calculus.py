@@ -21,6 +21,7 @@ from tensorrt_lite._numpy.arguments import (
 )
 from tensorrt_lite._numpy.shaping import ravel
 from tensorrt_lite._ops import arithmetic, arranging, logic, shaping, sorting
+from tensorrt_lite._ops.borrowing import viewed
 from tensorrt_lite._ops.creation import fresh
 from tensorrt_lite._ops.families import promote
 from tensorrt_lite._ops.logic import cast, keep_where, where
@@ -30,8 +31,9 @@ __all__ = ["diff", "ediff1d", "gradient", "interp", "trapezoid", "unwrap"]
 
 
 def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Tensor:
-    x = tensor(a)
-    return x if n == 0 else arranging.diff(x, axis=axis, n=n, prepend=operand(prepend), append=operand(append))
+    if n == 0:
+        return viewed(a)
+    return arranging.diff(tensor(a), axis=axis, n=n, prepend=operand(prepend), append=operand(append))
 
 
 def ediff1d(ary: Any, to_end: Any = None, to_begin: Any = None) -> Tensor:

@@ -8,11 +8,14 @@ import numpy as np
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import as_shape, replace_axis
+from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._numpy.arguments import (
+    all_viewed,
     check_rank,
     home_of,
     in_common,
+    is_array,
     laid_out,
     named,
     on_host,
@@ -20,10 +23,11 @@ from tensorrt_lite._numpy.arguments import (
     operand,
     refuse,
     tensor,
-    tensors,
 )
 from tensorrt_lite._ops import arithmetic, arranging, creation, logic, sets, shaping, transcendental
-from tensorrt_lite._ops.creation import fresh, from_dlpack
+from tensorrt_lite._ops.borrowing import viewed
+from tensorrt_lite._ops.creation import fresh
+from tensorrt_lite._ops.variable import Variable
 from tensorrt_lite._ops.views import layout_of
 from tensorrt_lite.errors import ArgumentError
 
@@ -57,6 +61,10 @@ def array(
 def asarray(
     a: Any, dtype: Any = None, order: Any = None, *, device: Any = None, copy: bool | None = None, like: Any = None
 ) -> Tensor:
+    if not copy and device is None:
+        with Override(device=_place(None, like) or current_scope().device):
+            # A variable gives a view too, through which writes reach it.
+            a = a[...] if isinstance(a, Variable) else a if copy is False and not is_array(a) else viewed(a, dtype)
     x = creation.asarray(a, dtype=dtype, device=_place(device, like), copy=copy)
     if order in ("C", "c", "F", "f") and not layout_of(x if order in "Cc" else x.T).is_dense:
         if copy is False:
@@ -76,12 +84,19 @@ def asfortranarray(a: Any, dtype: Any = None, *, like: Any = None) -> Tensor:
     return array(a, dtype, copy=None, order="F", ndmin=1, like=like)
 
 
+def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Tensor:
+    if is_array(x) and device is None and not copy:
+        with Override(device=None if isinstance(x, Tensor) else creation.from_dlpack(x).device):
+            return asarray(x)
+    return creation.from_dlpack(x, device=device, copy=copy)
+
+
 def copy(a: Any, order: str = "K", subok: bool = False) -> Tensor:
     return array(a, order=order)
 
 
 def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Tensor:
-    return logic.astype(tensor(x), dtype, copy=copy, device=device)
+    return logic.astype(tensor(x) if copy else viewed(x), dtype, copy=copy, device=device)
 
 
 def full(
@@ -192,7 +207,7 @@ def geomspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True, dtype
 
 
 def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> tuple[Tensor, ...]:
-    vectors = tensors(*xi)
+    vectors = all_viewed(*xi)
     if copy and not sparse:
         return arranging.meshgrid(*vectors, indexing=indexing)
     one_of("meshgrid", "indexing", indexing, "xy", "ij")
@@ -202,7 +217,7 @@ def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = 
 
 
 def ix_(*args: Any) -> tuple[Tensor, ...]:
-    vectors = [check_rank("ix_", x, 1, 1) for x in tensors(*args)]
+    vectors = [check_rank("ix_", x, 1, 1) for x in all_viewed(*args)]
     chosen = [sets.nonzero(x)[0] if x.dtype.kind == "b" else x if x.size else x.astype(int) for x in vectors]
     return meshgrid(*chosen, copy=False, sparse=True, indexing="ij")
 
@@ -231,8 +246,8 @@ class _Grid:
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, slice):
-            return asarray(np.ogrid[plain_slice(self._name, key)])
-        lines = tuple(map(asarray, np.ogrid[tuple(plain_slice(self._name, part) for part in key)]))
+            return creation.asarray(np.ogrid[plain_slice(self._name, key)])
+        lines = tuple(map(creation.asarray, np.ogrid[tuple(plain_slice(self._name, part) for part in key)]))
         return lines if self._name == "ogrid" else shaping.stack(arranging.broadcast_arrays(*lines))
 
 

@@ -23,6 +23,7 @@ from tensorrt_lite._numpy.arguments import (
 )
 from tensorrt_lite._numpy.reductions import as_mask
 from tensorrt_lite._ops import arithmetic, inspection, logic, sets, transcendental
+from tensorrt_lite._ops.borrowing import viewed
 from tensorrt_lite._ops.creation import fresh, full, zeros_like
 from tensorrt_lite._ops.views import as_array
 from tensorrt_lite.errors import ArgumentError, ShapeError
@@ -35,11 +36,11 @@ __all__ = [
 
 
 def real(val: Any) -> Tensor:
-    return arithmetic.real(tensor(val))
+    return arithmetic.real(viewed(val))
 
 
 def imag(val: Any) -> Tensor:
-    return arithmetic.imag(tensor(val))
+    return arithmetic.imag(viewed(val))
 
 
 def angle(z: Any, deg: bool = False) -> Tensor:
@@ -120,7 +121,7 @@ def iscomplex(x: Any) -> Tensor:
 
 
 def real_if_close(a: Any, tol: float = 100) -> Tensor:
-    x = tensor(a)
+    x = viewed(a)
     if x.dtype.kind != "c":
         return x
     return x.real if (abs(x.imag) < (tol * inspection.finfo(x).eps if tol > 1 else tol)).all() else x

@@ -1,9 +1,7 @@
 """Where the drop-in meets the host: questions about arrays, files, printing, and tables made from sizes alone."""
 
 import functools
-import sys
 from collections.abc import Callable, Iterator, Mapping
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -12,34 +10,18 @@ from tensorrt_lite._base import tree
 from tensorrt_lite._core.dispatch import is_cupy_array
 from tensorrt_lite._core.scope import Override
 from tensorrt_lite._core.tensor import Tensor, is_tensor
-from tensorrt_lite._numpy.arguments import home_of, on_host, operand, refuse
+from tensorrt_lite._numpy.arguments import home_of, is_array, on_host, operand, refuse
+from tensorrt_lite._ops.borrowing import viewed
 from tensorrt_lite._ops.creation import asarray
-from tensorrt_lite._ops.views import acts_as_scalar, root_of
+from tensorrt_lite._ops.views import acts_as_scalar, share_memory
 
 __all__ = [
-    "array2string", "array_repr", "array_str", "asnumpy", "bartlett", "blackman", "can_cast", "common_type",
+    "array2string", "array_repr", "array_str", "bartlett", "blackman", "can_cast", "common_type",
     "diag_indices", "diag_indices_from", "errstate", "frombuffer", "fromfile", "fromiter", "genfromtxt",
-    "get_array_module", "hamming", "hanning", "iscomplexobj", "isrealobj", "isscalar", "kaiser", "load", "loadtxt",
+    "hamming", "hanning", "iscomplexobj", "isrealobj", "isscalar", "kaiser", "load", "loadtxt",
     "may_share_memory", "ndim", "result_type", "save", "savetxt", "savez", "savez_compressed", "seterr", "shape",
     "size", "tril_indices", "tril_indices_from", "triu_indices", "triu_indices_from",
 ]  # fmt: skip
-
-
-def asnumpy(a: Any, stream: Any = None, order: Any = "C", out: Any = None, *, blocking: bool = True) -> Any:
-    """CuPy's name for a NumPy copy. Like `.numpy()`, it leaves the tape on purpose. It always waits."""
-    refuse("asnumpy", stream=stream is not None)
-    array = np.asarray(a.numpy() if isinstance(a := operand(a), Tensor) else a, order=order)
-    if out is None:
-        return array
-    np.copyto(out, array, "no")
-    return out
-
-
-def get_array_module(*args: Any) -> ModuleType:
-    """This module if an argument is a tensor, or else CuPy if one is its array, or else NumPy."""
-    if any(isinstance(x, Tensor) for x in args):
-        return sys.modules["tensorrt_lite.numpy"]
-    return sys.modules["cupy"] if any(map(is_cupy_array, args)) else np
 
 
 def _blank(x: Any) -> Any:
@@ -68,10 +50,8 @@ def isscalar(element: Any) -> bool:
 
 
 def may_share_memory(a: Any, b: Any, /, max_work: int = 0) -> bool:
-    """Whether the two are views of one tensor, so that a write to one may show in the other."""
-    if isinstance(a, Tensor) or isinstance(b, Tensor):
-        return isinstance(a, Tensor) and isinstance(b, Tensor) and root_of(a) is root_of(b)
-    return np.may_share_memory(a, b)
+    """Whether the two are views of one tensor or array, so that a write to one may show in the other."""
+    return share_memory(a, b) if is_array(a) and is_array(b) else False
 
 
 def showing(function: Any) -> Callable[..., Any]:
@@ -94,7 +74,10 @@ def _uploaded(made: Any) -> Any:
         return _Archive(made)
     if isinstance(made, tuple | list):
         return type(made)(map(_uploaded, made))
-    return asarray(made) if isinstance(made, np.ndarray) and made.dtype.kind in "biufc" else made
+    if not isinstance(made, np.ndarray) or made.dtype.kind not in "biufc":
+        return made
+    # `frombuffer` gives a view of its argument.
+    return viewed(made) if isinstance(made.base, memoryview) and made.flags.writeable else asarray(made)
 
 
 class _Archive(Mapping[str, Any]):

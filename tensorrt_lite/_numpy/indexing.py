@@ -26,6 +26,7 @@ from tensorrt_lite._numpy.arguments import (
 from tensorrt_lite._numpy.reductions import mask_for
 from tensorrt_lite._numpy.shaping import atleast_1d, ravel, resize
 from tensorrt_lite._ops import arithmetic, arranging, indexing, logic, sets, shaping
+from tensorrt_lite._ops.borrowing import viewed
 from tensorrt_lite._ops.creation import fresh, zeros
 from tensorrt_lite._ops.families import promote
 from tensorrt_lite._ops.requirements import refusing
@@ -155,12 +156,12 @@ def fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:
 def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     from tensorrt_lite import linalg
 
-    x = check_rank("diagonal", tensor(a), 2)
+    x = check_rank("diagonal", viewed(a), 2)
     return linalg.diagonal(shaping.moveaxis(x, as_axes("diagonal", (axis1, axis2), x.ndim), (-2, -1)), offset=offset)
 
 
 def diag(v: Any, k: int = 0) -> Tensor:
-    x = check_rank("diag", tensor(v), 1, 2)
+    x = check_rank("diag", viewed(v), 1, 2)
     if x.ndim == 2:
         return diagonal(x, k)
     result, line = zeros((len(x) + abs(k),) * 2, dtype=x.dtype, device=x.device), positions(len(x), x)

@@ -25,6 +25,7 @@ from tensorrt_lite._numpy.arguments import (
 from tensorrt_lite._numpy.creation import array, full, plain_slice
 from tensorrt_lite._numpy.shaping import atleast_1d, atleast_2d, atleast_3d, ravel
 from tensorrt_lite._ops import arranging, indexing, logic, shaping
+from tensorrt_lite._ops.borrowing import viewed
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, IndexingError
 
 __all__ = [
@@ -120,7 +121,7 @@ c_ = _Joiner("c_", lambda parts: concatenate([x.reshape(-1, 1) if x.ndim < 2 els
 
 
 def unstack(x: Any, /, *, axis: int = 0) -> tuple[Tensor, ...]:
-    return arranging.unstack(tensor(x), axis=axis)
+    return arranging.unstack(viewed(x), axis=axis)
 
 
 def _split(name: str, x: Tensor, cuts: Any, axis: int) -> list[Tensor]:
@@ -137,24 +138,24 @@ def _split(name: str, x: Tensor, cuts: Any, axis: int) -> list[Tensor]:
 
 
 def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
-    return _split("array_split", tensor(ary), indices_or_sections, axis)
+    return _split("array_split", viewed(ary), indices_or_sections, axis)
 
 
 def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
-    return _split("split", tensor(ary), indices_or_sections, axis)
+    return _split("split", viewed(ary), indices_or_sections, axis)
 
 
 def hsplit(ary: Any, indices_or_sections: Any) -> list[Tensor]:
-    x = check_rank("hsplit", tensor(ary), 1)
+    x = check_rank("hsplit", viewed(ary), 1)
     return _split("hsplit", x, indices_or_sections, min(x.ndim - 1, 1))
 
 
 def vsplit(ary: Any, indices_or_sections: Any) -> list[Tensor]:
-    return _split("vsplit", check_rank("vsplit", tensor(ary), 2), indices_or_sections, 0)
+    return _split("vsplit", check_rank("vsplit", viewed(ary), 2), indices_or_sections, 0)
 
 
 def dsplit(ary: Any, indices_or_sections: Any) -> list[Tensor]:
-    return _split("dsplit", check_rank("dsplit", tensor(ary), 3), indices_or_sections, 2)
+    return _split("dsplit", check_rank("dsplit", viewed(ary), 3), indices_or_sections, 2)
 
 
 def append(arr: Any, values: Any, axis: int | None = None) -> Tensor:
@@ -189,7 +190,7 @@ def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Tensor:
 
 
 def trim_zeros(filt: Any, trim: str = "fb", axis: Any = None) -> Tensor:
-    x = tensor(filt)
+    x = viewed(filt)
     if not trim or set(trim.lower()) - {"f", "b"}:
         raise ArgumentError(f"trim_zeros: `trim` must be 'f', 'b' or 'fb', got {trim!r}.")
     key, found = [slice(None)] * x.ndim, (x != 0).nonzero()

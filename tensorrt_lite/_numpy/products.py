@@ -5,7 +5,7 @@ from typing import Any
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import pad_left
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._numpy.arguments import check_cast, check_rank, into, laid_out, one_of, refuse, tensors
+from tensorrt_lite._numpy.arguments import all_viewed, check_cast, check_rank, into, laid_out, one_of, refuse, tensors
 from tensorrt_lite._numpy.indexing import diagonal
 from tensorrt_lite._numpy.shaping import atleast_1d, ravel
 from tensorrt_lite._ops import inspection, logic, padding, products, shaping
@@ -52,7 +52,7 @@ def einsum(*operands: Any, out: Any = None, optimize: Any = False, **kwargs: Any
     refuse("einsum", **dict.fromkeys(kwargs, True))
     given = list(operands)
     places = slice(1, None) if not given or isinstance(given[0], str) else slice(0, len(given) // 2 * 2, 2)
-    given[places] = tensors(*given[places])
+    given[places] = (all_viewed if len(given[places]) == 1 else tensors)(*given[places])
     if dtype is not None:
         for x in given[places]:
             check_cast("einsum", x.dtype, dtypes.as_dtype(dtype), casting)

@@ -10,8 +10,19 @@ from tensorrt_lite._base.layout import Axis, Layout
 from tensorrt_lite._base.shapes import Axes, as_axes, as_axis, as_integer, as_integers, as_shape
 from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._numpy.arguments import check_rank, is_fortran, named, operand, positions, refuse, tensor, tensors
+from tensorrt_lite._numpy.arguments import (
+    all_viewed,
+    check_rank,
+    is_array,
+    is_fortran,
+    named,
+    operand,
+    positions,
+    refuse,
+    tensor,
+)
 from tensorrt_lite._ops import arranging, padding, shaping
+from tensorrt_lite._ops.borrowing import viewed
 from tensorrt_lite._ops.creation import fresh, zeros
 from tensorrt_lite._ops.gathering import GATHER
 from tensorrt_lite._ops.views import Origin, as_array, layout_of, tie
@@ -31,21 +42,21 @@ def _reads_by_columns(name: str, x: Tensor, order: str | None) -> bool:
 
 
 def reshape(a: Any, /, shape: Any, order: str | None = "C", *, copy: bool | None = None) -> Tensor:
-    x = tensor(a)
+    x = viewed(a)
     if order != "C" and _reads_by_columns("reshape", x, order):
         return shaping.reshape(x.T, as_integers("reshape", shape)[::-1], copy=copy).T
     return shaping.reshape(x, shape, copy=copy)
 
 
 def ravel(a: Any, order: str | None = "C") -> Tensor:
-    x = tensor(a)
+    x = viewed(a)
     x = x.T if order != "C" and _reads_by_columns("ravel", x, order) else x
     # Unlike `reshape`, NumPy's `ravel` copies whatever has gaps.
     return shaping.reshape(x, -1, copy=None if layout_of(x).is_dense else True)
 
 
 def transpose(a: Any, axes: Any = None) -> Tensor:
-    x = tensor(a)
+    x = viewed(a)
     return shaping.permute_dims(x, range(x.ndim - 1, -1, -1) if axes is None else axes)
 
 
@@ -53,37 +64,37 @@ permute_dims = transpose
 
 
 def matrix_transpose(x: Any, /) -> Tensor:
-    return shaping.matrix_transpose(tensor(x))
+    return shaping.matrix_transpose(viewed(x))
 
 
 def moveaxis(a: Any, source: Any, destination: Any) -> Tensor:
-    return shaping.moveaxis(tensor(a), source, destination)
+    return shaping.moveaxis(viewed(a), source, destination)
 
 
 def swapaxes(a: Any, axis1: int, axis2: int) -> Tensor:
-    x = tensor(a)
+    x = viewed(a)
     first, second = as_axis("swapaxes", axis1, x.ndim), as_axis("swapaxes", axis2, x.ndim)
     return shaping.permute_dims(x, [{first: second, second: first}.get(axis, axis) for axis in range(x.ndim)])
 
 
 def rollaxis(a: Any, axis: int, start: int = 0) -> Tensor:
-    x = tensor(a)
+    x = viewed(a)
     moved = as_axis("rollaxis", axis, x.ndim)
     before = start if start == x.ndim else as_axis("rollaxis", start, x.ndim)
     return shaping.moveaxis(x, moved, before - (moved < before))
 
 
 def squeeze(a: Any, axis: Axes = None) -> Tensor:
-    return shaping.squeeze(tensor(a), axis)
+    return shaping.squeeze(viewed(a), axis)
 
 
 def expand_dims(a: Any, axis: Any) -> Tensor:
-    return shaping.expand_dims(tensor(a), axis)
+    return shaping.expand_dims(viewed(a), axis)
 
 
 def _at_least(name: str, *added: tuple[int, ...]) -> Callable[..., Any]:
     def at_least(*arys: Any) -> Any:
-        results = [shaping.expand_dims(x, added[x.ndim]) if x.ndim < len(added) else x for x in tensors(*arys)]
+        results = [shaping.expand_dims(x, added[x.ndim]) if x.ndim < len(added) else x for x in all_viewed(*arys)]
         return results[0] if len(results) == 1 else tuple(results)
 
     return named(name, at_least)
@@ -95,32 +106,32 @@ atleast_3d = _at_least("atleast_3d", (0, 1, 2), (0, 2), (2,))
 
 
 def broadcast_to(array: Any, shape: Any, subok: bool = False) -> Tensor:
-    return shaping.broadcast_to(tensor(array), shape)
+    return shaping.broadcast_to(viewed(array), shape)
 
 
 def broadcast_arrays(*args: Any, subok: bool = False) -> tuple[Any, ...]:
     """Text and other objects stay NumPy's. Matplotlib broadcasts such options along with its numbers."""
-    given = [x if isinstance(x := operand(arg), Tensor) else np.asarray(x) for arg in args]
+    given = [arg if is_array(arg) else x if is_array(x := operand(arg)) else np.asarray(x) for arg in args]
     shape = arranging.broadcast_shapes(*[x.shape for x in given])
-    numbers = iter(tensors(*[x for x in given if x.dtype.kind not in "OSU"]))
+    numbers = iter(all_viewed(*[x for x in given if x.dtype.kind not in "OSU"]))
     parts = [np.broadcast_to(x, shape) if x.dtype.kind in "OSU" else next(numbers) for x in given]
     return tuple(x if x.shape == shape else shaping.broadcast_to(x, shape) for x in parts)
 
 
 def flip(m: Any, axis: Axes = None) -> Tensor:
-    return shaping.flip(tensor(m), axis=axis)
+    return shaping.flip(viewed(m), axis=axis)
 
 
 def fliplr(m: Any) -> Tensor:
-    return flip(check_rank("fliplr", tensor(m), 2), 1)
+    return flip(check_rank("fliplr", viewed(m), 2), 1)
 
 
 def flipud(m: Any) -> Tensor:
-    return flip(check_rank("flipud", tensor(m), 1), 0)
+    return flip(check_rank("flipud", viewed(m), 1), 0)
 
 
 def rot90(m: Any, k: int = 1, axes: Any = (0, 1)) -> Tensor:
-    x, turns = tensor(m), as_integer("rot90", "k", k) % 4
+    x, turns = viewed(m), as_integer("rot90", "k", k) % 4
     if len(plane := as_axes("rot90", axes, x.ndim)) != 2:
         raise ArgumentError(f"rot90: expected two axes, got {axes}.")
     flipped = flip(x, [(), plane[1:], plane, plane[:1]][turns])
@@ -168,7 +179,7 @@ def sliding_window_view(
 ) -> Tensor:
     """A read-only view, as NumPy's is. Eager code stores every window, though."""
     refuse("sliding_window_view", writeable=writeable)
-    view, widths = tensor(x), as_shape("sliding_window_view", window_shape)
+    view, widths = viewed(x), as_shape("sliding_window_view", window_shape)
     axes = range(view.ndim) if axis is None else as_integers("sliding_window_view", axis)
     if len(axes) != len(widths):
         raise ArgumentError(f"sliding_window_view: expected a width for each of {len(axes)} axes, got {widths}.")
@@ -178,16 +189,16 @@ def sliding_window_view(
         places, old = positions(count, view)[:, None] + positions(width, view), layout_of(view).axes
         windows = apply(GATHER, view, places, axis=along)
         layout = Layout((*old[:along], *[Axis(n, old[along].stride) for n in (count, width)], *old[along + 1 :]))
-        tie(windows, Origin(view, GATHER, {"axis": along}, None, layout, (places._value,)))
+        windows = tie(windows, Origin(view, GATHER, {"axis": along}, None, layout, (places._value,)))
         view = shaping.moveaxis(windows, along + 1, -1)
     return view
 
 
 def apply_along_axis(func1d: Callable[..., Any], axis: int, arr: Any, *args: Any, **kwargs: Any) -> Tensor:
-    x = tensor(arr)
+    x = viewed(arr)
     along = as_axis("apply_along_axis", axis, x.ndim)
     moved = shaping.moveaxis(x, along, -1)
     lines = moved.reshape(math.prod(moved.shape[:-1]), moved.shape[-1])
-    results = shaping.stack(tensors(x, *[operand(func1d(line, *args, **kwargs)) for line in lines])[1:])
+    results = shaping.stack(all_viewed(x, *[operand(func1d(line, *args, **kwargs)) for line in lines])[1:])
     results, added = results.reshape(moved.shape[:-1] + results.shape[1:]), results.ndim - 1
     return as_array(fresh(shaping.moveaxis(results, range(-added, 0), range(along, along + added))))

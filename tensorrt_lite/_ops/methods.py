@@ -144,7 +144,7 @@ _DEFERRED = {
     "__array_function__": "_numpy.protocols.array_function",
     "__reduce__": "_ops.pickling.reduce",
     "__round__": "_numpy.methods.rounded",
-    "get": "_numpy.host.asnumpy",
+    "get": "cupy.asnumpy",
 }
 _ATTRIBUTES: dict[str, Any] = {
     **{f"__{name}__": function for name, function in OPERATORS.items()},

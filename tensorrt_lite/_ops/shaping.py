@@ -29,12 +29,14 @@ from tensorrt_lite._core.overwriting import Overwriting, Patch
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.logic import cast
-from tensorrt_lite._ops.views import COMPACT, Change, Put, as_view, detached, origin_of, up_to_date
+from tensorrt_lite._ops.views import COMPACT, Change, Origin, Put, Store, as_view, detached, share_memory, up_to_date
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite.errors import ArgumentError, ShapeError
 
 
 def _take_view(x: Tensor, op: Op, put: Put | None, **params: Any) -> Tensor:
+    if isinstance(x, Store) and (live := x._view(Origin(x, op, params, put, None))) is not None:
+        return live
     return up_to_date(x, lambda: as_view(x, apply(op, x, **params), op, params, put))
 
 
@@ -89,7 +91,7 @@ def reshape(x: TensorLike, /, shape: int | Shape, *, copy: bool | None = None) -
     if copy:
         return apply(RESHAPE, x, shape=lengths)
     result = _take_view(x, RESHAPE, _put_reshaped, shape=lengths)
-    if copy is False and origin_of(result) is None and (origin_of(x) is not None or x.device is None):
+    if copy is False and x.size and (x.shape or x.device is None) and not share_memory(result, x):
         raise ArgumentError(f"reshape(copy=False): this input cannot take shape {lengths} without a copy.")
     return result
 

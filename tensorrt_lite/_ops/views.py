@@ -23,7 +23,9 @@ from tensorrt_lite._core.op import BROADCASTS, LINEAR, REGISTRY, Op, Params, exa
 from tensorrt_lite._core.scope import Override, peek_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._core.value import Value
+from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device
+from tensorrt_lite._runtime.ownership import overlap
 from tensorrt_lite.errors import ArgumentError, GradientCutError
 
 # With more live views than this, a write leaves them dormant.
@@ -75,6 +77,21 @@ class Store(Tensor):
 
     def _carry_out(self, change: Change) -> None:
         raise NotImplementedError
+
+    def _expect_write(self) -> None:
+        pass
+
+    def _view(self, origin: "Origin") -> Tensor | None:
+        """A view that is no snapshot, if there can be one."""
+        return None
+
+    def _memory(self) -> Array:
+        """The caller's array that holds the numbers, if one does."""
+        return None
+
+    def _layout(self) -> Layout | None:
+        """That of such an array, which may have gaps."""
+        return None
 
 
 @final
@@ -186,7 +203,7 @@ def as_view(parent: TensorLike, view: Tensor, op: Op, params: Params, put: Put |
     if not isinstance(parent, Tensor) or parent.device is None or (type(parent) is Tensor and acts_as_scalar(parent)):
         return view
     layout = None
-    if op.view is not None and origin_of(parent) is not None:
+    if op.view is not None and (type(parent) is not Tensor or origin_of(parent) is not None):
         layout = op.view(layout_of(parent), **params)
         if layout is None:
             return view
@@ -217,6 +234,8 @@ def up_to_date(parent: Tensor, take: Callable[[], Tensor]) -> Tensor:
 
 
 def tie(view: Tensor, origin: Origin) -> Tensor:
+    if isinstance(origin.parent, Store) and (live := origin.parent._view(origin)) is not None:
+        return live
     view._origin = origin  # type: ignore[attr-defined]
     # The head of a store's family is among its own views.
     _enrol(_views_of(_head_of(view)).awake, view)
@@ -224,6 +243,8 @@ def tie(view: Tensor, origin: Origin) -> Tensor:
 
 
 def layout_of(tensor: Tensor) -> Layout:
+    if isinstance(tensor, Store) and (own := tensor._layout()) is not None:
+        return own
     origin = origin_of(tensor)
     if origin is not None and origin.layout is not None:
         return origin.layout
@@ -236,6 +257,20 @@ def root_of(tensor: Tensor) -> Tensor:
     while (origin := origin_of(tensor)) is not None:
         tensor = origin.parent
     return tensor
+
+
+def memory_of(tensor: Tensor) -> Array:
+    """The caller's array that writes to `tensor` reach, or None."""
+    root = root_of(tensor)
+    return root._memory() if isinstance(root, Store) else None
+
+
+def share_memory(x: Any, y: Any) -> bool:
+    """Whether a write to one tensor or array may show in another."""
+    if isinstance(x, Tensor) and isinstance(y, Tensor) and root_of(x) is root_of(y):
+        return True
+    first, second = (memory_of(z) if isinstance(z, Tensor) else z for z in (x, y))
+    return first is not None and second is not None and overlap(first, second)
 
 
 def _head_of(tensor: Tensor) -> Tensor:
@@ -281,6 +316,8 @@ def prepare_write(tensor: Tensor) -> None:
     It makes the root's value depend on its watched views, whose gradient would else be cut when they are
     taken again. It also brings a snapshot up to date, which would else undo what has been written since.
     """
+    if type(tensor) is not Tensor and isinstance(tensor, Store):
+        tensor._expect_write()
     interpreter, head = peek_scope().interpreter, _head_of(tensor)
     if (views := getattr(head, "_views", None)) is None:
         return
@@ -328,7 +365,7 @@ def place_in_root(tensor: Tensor) -> Layout | None:
         if origin.op.view is None:
             return None
         view = origin.parent
-    return layout_of(tensor)
+    return None if memory_of(view) is not None else layout_of(tensor)
 
 
 def write(tensor: Tensor, value: Value) -> None:

@@ -34,6 +34,13 @@ def _owner(thing: Any) -> Any:
     return thing
 
 
+def overlap(x: Array, y: Array) -> bool:
+    """Whether two arrays of either library may share memory."""
+    if isinstance(x, np.ndarray) and isinstance(y, np.ndarray):
+        return bool(np.may_share_memory(x, y))
+    return _owner(x) is _owner(y)
+
+
 def _is_plain(array: Array) -> bool:
     """Whether each element has a place of its own, in memory that was allocated for arrays."""
     owner, flags = _owner(array), array.flags

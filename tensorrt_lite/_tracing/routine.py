@@ -8,11 +8,20 @@ from tensorrt_lite._core.cell import Cell, Locked
 from tensorrt_lite._core.scope import Scope
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._core.value import Value
-from tensorrt_lite._ops.views import acts_as_scalar, check_writable, prepare_write, root_of, write
+from tensorrt_lite._ops.views import (
+    acts_as_scalar,
+    check_writable,
+    memory_of,
+    prepare_write,
+    root_of,
+    share_memory,
+    write,
+)
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._tracing.direct import DirectRun
 from tensorrt_lite._tracing.floats import FloatLog
 from tensorrt_lite._tracing.guards import Slot
+from tensorrt_lite._tracing.links import is_array
 from tensorrt_lite._tracing.recording import InputSource, gather
 from tensorrt_lite._tracing.results import Given, Results, containers_in
 from tensorrt_lite._tracing.runner import Runner
@@ -89,11 +98,12 @@ class Routine:
             return False
         traced = {id(handle) for _, handle in self.identities}
         for place, _ in self.writes:
-            root = root_of(handles[place])
-            if getattr(root, "_cell", None) in self.cells:
+            written = handles[place]
+            if getattr(root_of(written), "_cell", None) in self.cells:
                 return True
-            for other in handles:
-                if other is not handles[place] and root_of(other) is root and {id(other), id(handles[place])} - traced:
+            arrays = [x for x in arguments.leaves if is_array(x)] if memory_of(written) is not None else []
+            for other in (*handles, *arrays):
+                if other is not written and share_memory(other, written) and {id(other), id(written)} - traced:
                     return True
         return False
 

@@ -129,7 +129,7 @@ class Tracer(Interpreter):
         if id(tensor) in self.arguments or not self.owns(tensor._value):
             if is_snapshot(tensor):
                 raise TracingError(
-                    "Traced code writes through a slice of a variable or an array that was taken outside it. Take the "
+                    "Traced code writes through a slice of a variable that was taken outside it. Take the "
                     "slice inside, or pass it to the function as an argument."
                 )
             self.touched.setdefault(id(tensor), (tensor, tensor._value))

@@ -50,9 +50,9 @@ else:
             globals()[name] = module = _importlib.import_module(_SUBMODULES[name])
             return module
         if name in _numpy.__all__:
-            way_out = f"Use numpy.{name} itself, on asnumpy(x), which leaves the device and the tape."
-        elif name == "cuda":
-            way_out = "Use tensorrt_lite.device to choose a GPU, and tensorrt_lite.synchronize to wait for it."
+            way_out = f"Use numpy.{name} itself, on x.numpy(), which leaves the device and the tape."
+        elif name in ("asnumpy", "cuda", "get_array_module"):
+            way_out = "It is CuPy's. Port CuPy code with `import tensorrt_lite.cupy as cp`."
         else:
             way_out = "Neither has NumPy."
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}. {way_out}", name=name)

@@ -15,8 +15,10 @@ from tensorrt_lite._base.shapes import Axes, as_axes, as_integer, describe
 from tensorrt_lite._base.tracebacks import expose
 from tensorrt_lite._core.dispatch import as_tensor
 from tensorrt_lite._core.tensor import Tensor, TensorLike
+from tensorrt_lite._numpy.shaping import matrix_transpose
 from tensorrt_lite._ops import reductions
 from tensorrt_lite._ops.arithmetic import imag, real
+from tensorrt_lite._ops.borrowing import viewed
 from tensorrt_lite._ops.creation import fresh
 from tensorrt_lite._ops.inspection import in_dtype
 from tensorrt_lite._ops.linalg import matrices, norms, pseudoinverse, solving
@@ -25,10 +27,8 @@ from tensorrt_lite._ops.logic import cast, isfinite, isnan, keep_where, where
 from tensorrt_lite._ops.shaping import moveaxis
 from tensorrt_lite.linalg import (
     cross,
-    diagonal,
     matmul,
     matrix_norm,
-    matrix_transpose,
     outer,
     svdvals,
     tensordot,
@@ -108,6 +108,11 @@ def _are_real(name: str, a: Tensor, values: Tensor) -> bool:
             f"{name}: NumPy's result is real or complex as the eigenvalues turn out, which under function or vmap "
             f"cannot be known. Use tensorrt_lite.linalg.{name}, whose result is always complex."
         ) from None
+
+
+def diagonal(x: TensorLike, /, *, offset: int = 0) -> Tensor:
+    """A read-only view of each matrix's diagonal, `offset` places above the main one."""
+    return standard.diagonal(viewed(x), offset=offset)
 
 
 def eig(a: TensorLike) -> standard.EigResult:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import tensorrt_lite as rt
+import tensorrt_lite.cupy as tcp
 import tensorrt_lite.numpy as tnp
 from tensorrt_lite import errors
 from tensorrt_lite._numpy import products
@@ -66,7 +67,7 @@ def test_an_option_that_is_not_supported_is_named(text, option):
         call.run(tnp, as_tensors(call))
 
 
-@pytest.mark.parametrize(("name", "hint"), [("roots", "asnumpy"), ("cuda", "synchronize"), ("sinn", "NumPy")])
+@pytest.mark.parametrize(("name", "hint"), [("roots", "x.numpy"), ("asnumpy", "tensorrt_lite.cupy"), ("sinn", "NumPy")])
 def test_a_missing_name_says_what_to_do(name, hint):
     with pytest.raises(AttributeError, match=f"'{name}'.*{hint}"):
         getattr(tnp, name)
@@ -200,15 +201,15 @@ def beside_cupy(cupy):
         assert write(array, rt.ones((2, 2))) is array
         with pytest.raises(errors.GradientCutError):
             rt.grad(lambda x: (write(array, x), x.sum())[1])(rt.ones((2, 2)))  # noqa: B023
-    assert [tnp.get_array_module(*xs) for xs in ([array, rt.ones(1)], [1, array], [np.ones(1)])] == [tnp, cupy, np]
-    assert type(tnp.asnumpy(array)) is type(tnp.asnumpy(rt.ones(2))) is type(rt.ones(2).get()) is np.ndarray
+    assert [tcp.get_array_module(*xs) for xs in ([array, rt.ones(1)], [1, array], [np.ones(1)])] == [tcp, cupy, np]
+    assert type(tcp.asnumpy(array)) is type(tcp.asnumpy(rt.ones(2))) is type(rt.ones(2).get()) is np.ndarray
     assert str(rt.asarray(np.zeros((50, 50)))).count("...") == 7
     return array
 
 
 def test_cupys_arrays_go_on_either_side(gpu):
     array = beside_cupy(gpu)
-    assert tnp.asnumpy(array).tolist() == [[3, 3], [3, 3]]
+    assert tcp.asnumpy(array).tolist() == [[3, 3], [3, 3]]
     assert_close(rt.grad(lambda x: (array * x).sum())(rt.ones(2)), np.full(2, 6.0))
     assert_close(tnp.cov(array - rt.eye(2)), np.cov(3 - np.eye(2)))
 

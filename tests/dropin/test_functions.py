@@ -17,7 +17,7 @@ OURS = {name: thing for name in tnp.__all__ if (thing := getattr(tnp, name)) is 
 UFUNCS = [name for name, thing in OURS.items() if isinstance(thing, tnp.ufunc)]
 ELEMENTWISE = sorted({OURS[name].__name__ for name in UFUNCS if getattr(np, name).signature is None})
 # They have tests of their own, in `test_edges.py`.
-ELSEWHERE = "asnumpy get_array_module errstate seterr save savez savez_compressed savetxt load fromfile ndarray ufunc"
+ELSEWHERE = "errstate seterr save savez savez_compressed savetxt load fromfile ndarray ufunc"
 
 
 def leaves(result):
