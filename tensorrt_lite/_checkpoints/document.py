@@ -12,7 +12,7 @@ import numpy as np
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Spec
 from tensorrt_lite._checkpoints.nests import Path, check_key, is_key, is_plain, is_scalar, name_of, parts_of
-from tensorrt_lite._core.tensor import Tensor
+from tensorrt_lite._core.tensor import is_tensor
 from tensorrt_lite._ops.variable import Variable
 from tensorrt_lite._ops.views import acts_as_scalar
 from tensorrt_lite._saving import fields, tensor_file
@@ -76,7 +76,7 @@ def write_nest(caller: str, node: Any, path: Path, stored_names: dict[str, str])
 def _kind_of(leaf: Any) -> str:
     if type(leaf) is Variable:
         return "variable" if leaf.trainable else "frozen_variable"
-    if type(leaf) is Tensor and acts_as_scalar(leaf):
+    if is_tensor(leaf) and acts_as_scalar(leaf):
         return "scalar_tensor"
     return "array" if isinstance(leaf, np.ndarray) else "tensor"
 

@@ -17,7 +17,7 @@ from tensorrt_lite._core.cell import Cell
 from tensorrt_lite._core.dispatch import is_cupy_array
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.stateful import AttributeName, Stateful
-from tensorrt_lite._core.tensor import Tensor, wrap
+from tensorrt_lite._core.tensor import Tensor, is_tensor, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops import views
 from tensorrt_lite._ops.variable import Variable, commit
@@ -185,7 +185,7 @@ class Restoration:
             if type(leaf := self._wanted[name]) is Cell:
                 continue
             is_writable = getattr(getattr(leaf, "flags", None), "writeable", True)
-            if type(leaf) is Tensor:
+            if is_tensor(leaf):
                 try:
                     views.check_writable(leaf)
                 except ArgumentError:
@@ -240,7 +240,7 @@ class Restoration:
             new = new if views.acts_as_scalar(leaf) else views.as_array(new)
         if not self._in_place:
             self._loaded |= dict.fromkeys(names, new)
-        elif type(leaf) is Tensor:
+        elif is_tensor(leaf):
             self._writes.append(functools.partial(views.write, leaf, new._value))
         else:
             self._writes.append(functools.partial(leaf.__setitem__, ..., new))

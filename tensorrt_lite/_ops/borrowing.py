@@ -176,7 +176,7 @@ class Borrowed(Store):
     def _memory(self) -> Array:
         return self._loan.array
 
-    def __getitem__(self, key: Any) -> Tensor:  # type: ignore[override]
+    def __getitem__(self, key: Any) -> Tensor:
         # The array is indexed itself, so that a part costs no more than its size.
         if self._can_lend() and isinstance(array := self._loan.array, np.ndarray):
             with contextlib.suppress(IndexError, TypeError, ValueError):  # The general path words these.
@@ -222,7 +222,7 @@ tree.register_leaf(Borrowed)
 
 def _unit(array: Array) -> int:
     """The bytes that strides are counted in. Those of a record's field need not be whole elements."""
-    return 1 if any(stride % array.itemsize for stride in array.strides) else array.itemsize  # type: ignore[no-any-return]
+    return 1 if any(stride % array.itemsize for stride in array.strides) else array.itemsize
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from tensorrt_lite._base.shapes import Shape, describe
 from tensorrt_lite._core.cell import Cell
 from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.stateful import AttributeName, Stateful
-from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
+from tensorrt_lite._core.tensor import Tensor, TensorLike, is_tensor, wrap
 from tensorrt_lite._core.value import Abstract
 from tensorrt_lite._ops import reductions, views
 from tensorrt_lite._ops.creation import asarray, full
@@ -249,7 +249,7 @@ class Module(tree.Model, Stateful):
             if name in parts:
                 _, old, owner, steps, _ = parts[name]
                 new = _like(name, given, old)
-                if type(old) is Tensor and current_scope().interpreter.is_tracing:
+                if is_tensor(old) and current_scope().interpreter.is_tracing:
                     writes.append(functools.partial(old.__setitem__, ..., new))
                 else:
                     writes.append(functools.partial(put, owner, steps, new))
@@ -296,11 +296,11 @@ def _in_place_of(old: Variable, value: Any, where: str) -> Any:
             f"{where} is put back, but the numbers that were set in its place went into this very variable. To swap "
             "weights for a while, keep state_dict() and give it to load_state_dict."
         )
-    if isinstance(value, list | tuple) and value and not any(type(x) is not Tensor for x in ends_of(value)):
+    if isinstance(value, list | tuple) and value and all(map(is_tensor, ends_of(value))):
         value = asarray(value)
     if not (_is_data(value) or isinstance(value, numbers.Number | np.generic)):
         return value
-    if type(value) is Tensor and current_scope().interpreter.is_differentiating(value._value):
+    if is_tensor(value) and current_scope().interpreter.is_differentiating(value._value):
         raise GradientCutError(
             f"{where} is a variable, and is set to a tensor that is being differentiated. To update the variable, "
             "do so outside the derivative. To compute with the tensor in its place, del the attribute first."
@@ -312,7 +312,7 @@ def _in_place_of(old: Variable, value: Any, where: str) -> Any:
 
 
 def _is_data(thing: Any) -> bool:
-    return type(thing) is Tensor or is_array(thing)
+    return is_tensor(thing) or is_array(thing)
 
 
 def _has_numbers(tensor: Tensor) -> bool:
@@ -321,7 +321,7 @@ def _has_numbers(tensor: Tensor) -> bool:
 
 
 def _is_saved(thing: Any) -> bool:
-    if type(thing) is Tensor:
+    if is_tensor(thing):
         return _has_numbers(thing)
     return is_array(thing) and thing.dtype.name in dtypes.NAMES and not hasattr(thing, "_mask")
 
@@ -342,7 +342,7 @@ def _like(name: str, given: TensorLike, old: Any) -> Any:
         else:
             new = _fitted(name, given, home)
         new = asarray(new, copy=True)
-    if type(old) is Tensor:
+    if is_tensor(old):
         return wrap(new._value) if views.acts_as_scalar(old) and not new.shape else new
     return new.numpy() if isinstance(old, np.ndarray) else new.cupy()
 
