@@ -25,7 +25,6 @@ SETTINGS = {
     "AWS_DEFAULT_REGION": "us-east-1",
     "NO_GCE_CHECK": "true",
     "GCSFS_NO_TELEMETRY": "1",
-    "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
     "no_proxy": "127.0.0.1",
 }
 THE_DEVELOPERS = ("AWS_", "FSSPEC_", "GCS_", "GCSFS_", "GOOGLE_", "STORAGE_EMULATOR_", "TQDM_")

@@ -3,6 +3,7 @@
 import json
 from io import BytesIO
 
+import fsspec
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -58,3 +59,8 @@ def test_a_saved_function(folder):
     weight = rt.Variable([1.0, 2.0])
     rt.save_function(f"{folder}/f", rt.function(lambda x: x * weight).lower(rt.ones(2)))
     assert rt.load_function(f"{folder}/f").variables["weight"].tolist() == [1, 2]
+
+
+def test_gcs_is_tested_with_the_class_that_users_get(stores):
+    # It asks for a bucket's layout by gRPC, but not of an endpoint with plain HTTP, such as the emulator's.
+    assert type(fsspec.filesystem("gs")).__name__ == "ExtendedGcsFileSystem"
