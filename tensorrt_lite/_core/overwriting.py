@@ -96,7 +96,8 @@ def overwrite(op: Op, target: Tensor, operands: Sequence[Value], params: Params,
         return (op.on_holdings(holdings, others, params, device, [*map(id, holdings), *map(id, needs[:waits])]),)
 
     waits = int(bool(needs) and needs[0] is inputs[0].data)
-    outputs = execute(op, compute, needs, (operands, [spec]), op.touches(*inputs, **params), device, scope)
+    traffic = [data for data, _ in given], [spec]
+    outputs = execute(op, compute, needs, traffic, op.touches(*inputs, **params), device, scope)
     for recorder in scope.recorders:
         recorder.record(op, inputs, params, outputs)
     return outputs[0]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tensorrt_lite as rt
-from tests.support import assert_equal
+from tests.support import assert_all_close, assert_equal
 
 BOTH_WAYS = pytest.mark.parametrize("way", [lambda f: f, rt.function], ids=["eager", "traced"])
 
@@ -61,3 +61,42 @@ def test_a_batch_of_transposed_halves_is_one_call_and_no_copy(cupy, gpu):
     calls = len(cupy.double.gemms)
     rt.synchronize(x.mT @ y.mT)
     assert (len(cupy.double.gemms) - calls, cupy.double.launches[0], cupy.double.allocations[0]) == (1, 1, 1)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_convolution_hands_cublas_halves_and_takes_float32_back(cupy, gpu, dtype):
+    x = rt.ones((1, 512, 3, 3), dtype=dtype)
+    assert rt.nn.conv2d(x, x).item() == 512 * 9
+    call = cupy.double.gemms[-1]
+    assert (call.a_type, call.b_type, call.c_type) == {"float16": (2, 2, 0), "bfloat16": (14, 14, 0)}[dtype]
+
+
+def test_a_stack_of_large_systems_waits_once_and_its_gradient_never(cupy, gpu):
+    def waits():
+        return cupy.double.syncs[0] + cupy.double.event_waits[0]
+
+    a, b = rt.stack([rt.eye(257) * n for n in (1, 2, 4)]), rt.ones((3, 257, 1))
+    rt.synchronize(b.mT @ b)
+    cupy.double.reset_counters()
+    x, pull = rt.vjp(rt.linalg.solve, a, b)
+    by_b = pull(b)[1]
+    assert waits() == 1
+    assert x[:, 0, 0].tolist() == by_b[:, 0, 0].tolist() == [1, 0.5, 0.25]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+def test_large_systems_with_exchanged_rows_and_their_gradients(gpu, dtype):
+    a, b, g = np.random.default_rng(0).standard_normal((3, 2, 260, 260, 2)) @ [1, 1j]
+    a, b, g = ((x if dtype[0] == "c" else x.real).astype(dtype) for x in (a + 60 * np.eye(260)[::-1], b[..., :3], g))
+    x, pull = rt.vjp(rt.linalg.solve, rt.asarray(a), rt.asarray(b))
+    expected = np.linalg.solve(a, b), np.linalg.solve(a.conj().mT, g[..., :3])
+    assert_all_close([x, pull(rt.asarray(g[..., :3]))[1]], expected, ulps=64)
+
+
+def test_a_large_op_is_launched_by_its_caller(cupy, gpu, monkeypatch):
+    x = rt.ones((600, 600))
+    rt.synchronize(x @ x)
+    monkeypatch.setattr(type(x.device._executor), "submit", lambda *args: pytest.fail("it was queued"))
+    y = rt.function(rt.exp)((x @ x * 0).sum(0) + x)
+    y[1:] = 2
+    assert y[:2, 0].tolist() == pytest.approx([np.e, 2])
