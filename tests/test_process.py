@@ -2,10 +2,12 @@
 
 import os
 import signal
+import sys
 import textwrap
 
 import pytest
 
+from tensorrt_lite._runtime import room
 from tests.support import run_python
 
 PRELUDE = """
@@ -64,7 +66,79 @@ def test_exit_prints_the_errors_that_nobody_saw():
         except IndexError:
             pass
     """)
-    assert (status, errors.count("Index 7"), errors.count("Index 8")) == (0, 1, 0)
+    assert (status, errors.count("Index 7"), errors.count("Index 8")) == (1, 1, 0)
+
+
+LOSSES = {
+    "update": "rt.Variable(x).assign_add(rt.take(x, rt.asarray([7])))",
+    "file": "rt.io.open('lost', 'w').write('text')",
+    "checkpoint": "os.makedirs('run/checkpoint-00000001.safetensors'); rt.CheckpointManager('run').save(1, x)",
+}
+
+
+@posix_only
+@pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
+def test_a_process_that_lost_work_fails_after_an_orderly_exit(loss, tmp_path):
+    code = f"""
+        import multiprocessing
+        def lose(folder):
+            os.mkdir(folder), os.chdir(folder)
+            {loss}
+        child = multiprocessing.get_context("fork").Process(target=lose, args=["child"])
+        child.start(), child.join()
+        (log := open("log", "w")).write(f"{{child.exitcode}}")
+        lose("parent")
+    """
+    done = run_python("import atexit; atexit.register(print, 'last')" + PRELUDE + textwrap.dedent(code), cwd=tmp_path)
+    assert (done.returncode, done.stdout, (tmp_path / "log").read_text()) == (1, "last\n", "1"), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"), [("", 1), ("del file; rt.io.write('out', 'again')", 0), ("atexit.register(file.close)", 0)]
+)
+def test_a_file_that_is_open_at_the_end_is_a_loss(ending, status, tmp_path):
+    done = run_python(f"import atexit, tensorrt_lite as rt; file = rt.io.open('out', 'w'); {ending}", cwd=tmp_path)
+    assert (done.returncode, os.listdir(tmp_path)) == (status, [] if status else ["out"]), done.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a cap on memory")
+def test_what_cannot_fit_is_refused_before_it_is_begun():
+    code = """
+        import resource
+        cap = os.sysconf("SC_PAGESIZE") * int(open("/proc/self/statm").read().split()[0]) + (1 << 30)
+        resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+        row = rt.ones(20_000)
+        layers = [lambda: rt.nn.Linear(10**5, 10**5), lambda: rt.nn.Embedding(10**6, 200)]
+        for make in [*layers, lambda: row[:, None] * row]:
+            try:
+                rt.synchronize(make())
+            except rt.errors.OutOfMemoryError as error:
+                print("GiB are free" in str(error))
+        print(rt.memory_stats()["bytes_in_use"] < 1 << 28, rt.memory_stats()["bytes_free"] < 1 << 30)
+    """
+    assert run(code) == (0, ["True"] * 5, "")
+
+
+def test_a_containers_limit_counts_and_its_cached_files_do_not(tmp_path, monkeypatch):
+    monkeypatch.setattr(room, "_GROUPS", tmp_path)
+    for name, text in {"max": "9000\n", "current": "8000\n", "stat": "active_file 200\ninactive_file 30\n"}.items():
+        (tmp_path / f"memory.{name}").write_text(text)
+    assert room.free_bytes() == 1230
+    (tmp_path / "memory.max").write_text("max\n")
+    assert room.free_bytes() > 9000
+
+
+def test_a_new_thread_is_in_none_of_its_parents_blocks():
+    code = """
+        variable = rt.Variable(2.0)
+        def work():
+            print(rt.ones(1).device, float(variable * 3))
+        with rt.Context("cpu", logical_cpus=2), rt.device("cpu:1"), rt.GradientTape(), rt.transfer_guard("raise"):
+            (thread := threading.Thread(target=work)).start(), thread.join()
+    """
+    # From Python 3.14 this gives what free-threaded builds do unasked.
+    done = run_python(PRELUDE + textwrap.dedent(code), env={"PYTHON_THREAD_INHERIT_CONTEXT": "1"})
+    assert (done.stdout, done.stderr) == ("cpu:0 6.0\n", "")
 
 
 @posix_only

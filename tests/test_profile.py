@@ -293,7 +293,7 @@ def test_a_loaded_function_is_reported_by_its_saved_lines_and_not_by_the_files_i
     script.write_text("def f(x): return rt.sum(rt.log(rt.linalg.inv(x)))\n")
     exec(compile(script.read_text(), str(script), "exec"), namespace)
     x = rt.asarray([[2.0, -1], [-1, 2]])
-    rt.save_function(saved, rt.function(namespace["f"]).lower(x))
+    rt.save_function(saved, rt.function(namespace["f"]).lower(x), with_source=True)
     script.write_text("something else\n")
     linecache.clearcache()
     loaded = rt.load_function(saved)

@@ -8,6 +8,8 @@ import threading
 import traceback
 from collections.abc import Callable
 
+from tensorrt_lite._base import exiting
+
 _writes: dict[str, "concurrent.futures.Future[None]"] = {}
 _is_exiting = False
 
@@ -16,7 +18,12 @@ def start(folder: str, write: Callable[[], None], note: str) -> None:
     """`note` is added to a failure."""
     finish(folder)
     if _is_exiting:
-        write()
+        try:
+            write()
+        except Exception:
+            # Python only prints what an exit handler raises.
+            exiting.note_loss(folder)
+            raise
         return
     future = _writes[folder] = concurrent.futures.Future()
 
@@ -49,19 +56,25 @@ def finish(folder: str) -> None:
                 raise failure
 
 
-def _at_exit() -> None:
-    global _is_exiting
-    _is_exiting = True
+def _finish_all() -> None:
     for folder in list(_writes):
         try:
             finish(folder)
         except Exception as error:
+            exiting.note_loss(folder)
             problem = "".join(traceback.format_exception_only(error))
             print(f"tensorrt_lite: a save failed, and nothing waited for it.\n{problem}", end="", file=sys.stderr)
 
 
+def _at_exit() -> None:
+    global _is_exiting
+    _is_exiting = True
+    _finish_all()
+
+
+exiting.before_child_ends(_finish_all)
 try:
-    # `atexit` would be too late for those threads, and does not run in a child of multiprocessing.
+    # `atexit` would be too late for those threads.
     threading._register_atexit(_at_exit)  # type: ignore[attr-defined]
 except RuntimeError:
     _is_exiting = True

@@ -10,6 +10,7 @@ import numpy as np
 
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._compiler.work import Buffer
+from tensorrt_lite._runtime import room
 from tensorrt_lite._runtime.backend import HostArray
 
 ALIGNMENT = 64
@@ -64,6 +65,7 @@ def _free(gaps: list[tuple[int, int]], low: int, high: int) -> None:
 
 def _new_block(nbytes: int) -> tuple[HostArray, int]:
     """An array, and the offset in it of an aligned run of `nbytes`."""
+    room.weigh(nbytes)
     block = np.empty(nbytes + ALIGNMENT, np.uint8)
     return block, -block.ctypes.data % ALIGNMENT
 

@@ -1,10 +1,11 @@
 """Where settings come from: arguments, the environment, a TOML file or a shipped profile."""
 
-import codecs
+import io
 import math
 import numbers
 import os
 import re
+import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
@@ -121,6 +122,8 @@ def _locate(name: str) -> str:
 
 
 def _read_text(path: str) -> str:
+    import json
+
     try:
         with open(path, "rb") as file:
             raw = file.read(MAX_FILE_BYTES + 1)
@@ -128,17 +131,15 @@ def _read_text(path: str) -> str:
         raise ConfigError(f"{path}: cannot read the config file: {error.strerror}.") from None
     if len(raw) > MAX_FILE_BYTES:
         raise ConfigError(f"{path}: a config file may hold at most {MAX_FILE_BYTES} bytes.")
-    encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     # Every valid key and value is ASCII, so a byte of a legacy encoding can only sit in a comment.
-    text = raw.decode(encoding, errors="replace").replace("\r\n", "\n").replace("\r", "\n")
-    # Text that is pasted from a web page has these, and no editor shows them.
-    return text.replace("\N{NO-BREAK SPACE}", " ")
+    return io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw), errors="replace").read()
 
 
 def _read(path: str) -> dict[str, Given]:
     import tomllib
 
-    text = _FLAG_IN_ANY_CASE.sub(lambda match: match[0].lower(), _read_text(path))
+    # Text that is pasted from a web page has no-break spaces, whose normal form is a space.
+    text = _FLAG_IN_ANY_CASE.sub(lambda match: match[0].lower(), unicodedata.normalize("NFKC", _read_text(path)))
     try:
         table = tomllib.loads(text)
     except (ValueError, RecursionError) as error:

@@ -8,7 +8,7 @@ from typing import Any, Self, final
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._core.config import load_settings
 from tensorrt_lite._core.library import FunctionLibrary
-from tensorrt_lite._core.scope import close_scope, configure_root, current_scope, open_scope, peek_scope
+from tensorrt_lite._core.scope import ScopeBlock, configure_root, current_scope, open_scope, peek_scope
 from tensorrt_lite._core.settings import DEFAULTS, Settings
 from tensorrt_lite._runtime import failures, manager
 from tensorrt_lite._runtime.device import Device
@@ -22,7 +22,7 @@ def _setting(name: str) -> Any:
 
 
 @final
-class Context:
+class Context(ScopeBlock):
     """Settings for placing and running ops. They cannot be changed; make another context instead.
 
     An argument that is left out comes from `TENSORRT_LITE_DEVICE`, then from the file or profile that
@@ -83,8 +83,8 @@ class Context:
         open_scope(self, settings=self._settings, placement=self._settings.placement)
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        close_scope(self, unwinding=kind is not None)
+    def _leave(self, kind: type[BaseException] | None) -> None:
+        super()._leave(kind)
         if kind is None or issubclass(kind, Exception):
             manager.drain(self._settings)
         if kind is None:
@@ -123,7 +123,7 @@ def resolve_device(name: str | Device | None) -> Device | None:
 
 
 @final
-class DeviceScope:
+class DeviceScope(ScopeBlock):
     def __init__(self, name: str | Device | None) -> None:
         self._name = name
 
@@ -134,9 +134,6 @@ class DeviceScope:
         chosen = resolve_device(self._name)
         open_scope(self, device=chosen)
         return chosen
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        close_scope(self, unwinding=kind is not None)
 
 
 def device(name: str | Device | None) -> DeviceScope:
@@ -160,7 +157,7 @@ def memory_stats(device: str | Device | None = None) -> dict[str, int]:
 
 
 @final
-class CancellationManager:
+class CancellationManager(ScopeBlock):
     """A `with` block whose queued ops can be called off, from any thread."""
 
     def __init__(self) -> None:
@@ -179,6 +176,3 @@ class CancellationManager:
     def __enter__(self) -> Self:
         open_scope(self, cancellations=(*peek_scope().cancellations, self))
         return self
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        close_scope(self, unwinding=kind is not None)

@@ -12,7 +12,7 @@ from tensorrt_lite._core.cell import Cell, Locked, store_together
 from tensorrt_lite._core.interpreter import Interpreter
 from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._core.value import Abstract, Forgotten, Value
-from tensorrt_lite._runtime import checks, manager, timeline
+from tensorrt_lite._runtime import checks, manager, room, timeline
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device, transfer
 from tensorrt_lite._runtime.executor import (
@@ -31,6 +31,8 @@ from tensorrt_lite.errors import CancelledError
 if TYPE_CHECKING:
     from tensorrt_lite._core.scope import Scope
     from tensorrt_lite._core.tensor import Tensor
+
+_WEIGHED_FROM_SIZE = room.WEIGHED_FROM_BYTES // np.dtype(complex).itemsize
 
 
 @final
@@ -96,6 +98,9 @@ def run_op(op: Op, inputs: Sequence[Value], params: Params, device: Device, scop
     given = [(value.data, value.device) for value in inputs]
 
     def compute() -> Sequence[Array]:
+        # A compiled call may write in place, and weighs what it does take.
+        if work >= _WEIGHED_FROM_SIZE and device._is_host and not op.is_opaque:
+            room.weigh(sum(map(count_bytes, specs)))
         return run_kernel(op, [arrive(data, source, device, op) for data, source in given], params, device)
 
     return execute(op, compute, needs, (operands, specs), work, device, scope)

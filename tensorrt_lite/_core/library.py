@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, final
 
+from tensorrt_lite._base.blocks import block_variable
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.tracebacks import entry_points
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, NotFoundError
@@ -20,7 +21,7 @@ class Lookup(NamedTuple):
 
 
 # A function that is being traced collects these, since its graph depends on them.
-lookups: ContextVar[list[Lookup] | None] = ContextVar("tensorrt_lite.lookups", default=None)
+lookups: ContextVar[list[Lookup] | None] = block_variable("lookups", None)
 
 
 def among(name: str, names: Sequence[str]) -> str:

@@ -1,8 +1,8 @@
 """What the `with` blocks around the running code have chosen. It is private to a thread or task."""
 
-from contextvars import ContextVar
 from typing import Any, final
 
+from tensorrt_lite._base.blocks import Block, block_variable
 from tensorrt_lite._core.config import load_settings
 from tensorrt_lite._core.eager import EAGER
 from tensorrt_lite._core.interpreter import Interpreter
@@ -58,7 +58,7 @@ _ROOT.cancellations = _ROOT.recorders = ()
 _ROOT.shortcut_below = 0
 _root_is_configured = False
 
-_scope = ContextVar("tensorrt_lite.scope", default=_ROOT)
+_scope = block_variable("scope", _ROOT)
 # For callers that do not need `settings`, which the root gets at first use.
 peek_scope = _scope.get
 
@@ -112,8 +112,34 @@ def close_scope(opener: object, *, unwinding: bool = False) -> None:
     _scope.set(scope.outer)
 
 
+class ScopeBlock(Block):
+    """A `with` block whose `__enter__` opens a scope for it."""
+
+    __slots__ = ()
+
+    _before = staticmethod(peek_scope)
+
+    def _leave(self, kind: type[BaseException] | None) -> None:
+        close_scope(self, unwinding=kind is not None)
+        self._closed()
+
+    def _undo(self, before: Scope, _: object) -> None:
+        scope = _scope.get()
+        while scope.outer is not None and scope is not before:
+            if scope.opener is self and scope.outer is before:
+                _scope.set(before)
+            scope = scope.outer
+        while scope.outer is not None and scope.opener is not self:
+            scope = scope.outer
+        if scope.opener is not self:
+            self._closed()
+
+    def _closed(self) -> None:
+        """What else there is to do once the block is not open. It may be called again."""
+
+
 @final
-class Override:
+class Override(ScopeBlock):
     """A `with` block that changes fields of the scope."""
 
     __slots__ = ("_changes", "_outer")
@@ -123,12 +149,7 @@ class Override:
 
     def __enter__(self) -> None:
         self._outer = _scope.get()
-        try:
-            open_scope(self, **self._changes)
-        except KeyboardInterrupt:
-            _scope.set(self._outer)
-            raise
+        open_scope(self, **self._changes)
 
-    def __exit__(self, *_: object) -> None:
-        # No Python call comes first: a Ctrl-C that landed in one would leave the block open for good.
+    def _leave(self, kind: type[BaseException] | None) -> None:
         _scope.set(self._outer)

@@ -11,7 +11,7 @@ from tensorrt_lite._base.shapes import Shaped, Spec, describe
 from tensorrt_lite._core.context import resolve_device
 from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.op import BROADCASTS, LINEAR, Like, Mover
-from tensorrt_lite._core.scope import Override, close_scope, open_scope
+from tensorrt_lite._core.scope import Override, ScopeBlock, open_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._devices.collectives import ALL_GATHER, ALL_REDUCE, DEVICE_ID, in_parts, only_at
 from tensorrt_lite._devices.components import Components, LocalComponents, RemoteComponents
@@ -77,7 +77,7 @@ UNPACK = Mover(
 
 
 @final
-class ParallelDevice(Device):
+class ParallelDevice(Device, ScopeBlock):
     """A device whose tensors hold one value on each of `names`, and whose ops run on all of them at once.
 
     The components are all local or all remote. A collective that waits `timeout_secs` fails and aborts the group.
@@ -119,9 +119,6 @@ class ParallelDevice(Device):
     def __enter__(self) -> Self:
         open_scope(self, device=self)
         return self
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        close_scope(self, unwinding=kind is not None)
 
     def pack(self, values: Sequence[Any]) -> Any:
         """A parallel tensor of one value for each component, or a nest of them from like nests."""

@@ -257,7 +257,9 @@ class Server:
     def begin_profile(self, key: str) -> int:
         """This process's clock."""
         context = self._context(key)
-        context.capture = Capture()
+        capture = Capture()
+        capture.begin()
+        context.capture = capture
         return time.perf_counter_ns()
 
     def end_profile(self, key: str, origin: int) -> Captured:

@@ -24,9 +24,14 @@ class Captured(NamedTuple):
 
 @final
 class Capture:
-    """Records from its making until `stop`."""
+    """Records from `begin` until `stop`."""
 
-    def __init__(self) -> None:
+    _recorder: Recorder
+
+    def is_running(self) -> bool:
+        return timeline.current is getattr(self, "_recorder", self)
+
+    def begin(self) -> None:
         with _lock:
             if timeline.current is not None:
                 raise StateError("A profile is already running, and covers every thread. Mark parts with trace_range.")
@@ -41,7 +46,8 @@ class Capture:
             self._recorder.sample(device)
 
     def stop(self) -> None:
-        self._switch_to(None)
+        if self.is_running():
+            self._switch_to(None)
 
     def read(self, task: str, origin: int) -> Captured:
         """Times count from `origin`. `task` is empty for the client."""

@@ -17,7 +17,7 @@ from tensorrt_lite._compiler.graph import Graph, Node, Subgraph
 from tensorrt_lite._compiler.replay import Replay, run_node
 from tensorrt_lite._core.eager import run_op
 from tensorrt_lite._core.op import Op, Params
-from tensorrt_lite._core.scope import Override, Scope, close_scope, open_scope, peek_scope
+from tensorrt_lite._core.scope import Override, Scope, ScopeBlock, open_scope, peek_scope
 from tensorrt_lite._core.tensor import is_tensor
 from tensorrt_lite._core.value import Forgotten, Value
 from tensorrt_lite._diagnosis import returns
@@ -173,7 +173,7 @@ def _stepwise_params(op: Op, params: Params, checker: _Checker, made: dict[Any, 
 
 
 @final
-class NumericsCheck:
+class NumericsCheck(ScopeBlock):
     def __repr__(self) -> str:
         return "check_numerics()"
 
@@ -181,9 +181,9 @@ class NumericsCheck:
         warn_if_tracing("check_numerics")
         open_scope(self, numerics=peek_scope().numerics or _Checker())
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def _leave(self, kind: type[BaseException] | None) -> None:
         checker = peek_scope().numerics
-        close_scope(self, unwinding=kind is not None)
+        super()._leave(kind)
         if checker is not None and peek_scope().numerics is None:
             returns.cancel(checker.refuse_returned)
 

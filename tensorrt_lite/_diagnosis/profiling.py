@@ -6,8 +6,9 @@ import inspect
 import os
 from collections.abc import Callable
 from time import perf_counter_ns
-from typing import Any, Self, TypeVar, final
+from typing import Any, Self, TextIO, TypeVar, final
 
+from tensorrt_lite._base.blocks import Block
 from tensorrt_lite._base.callsite import call_site
 from tensorrt_lite._base.tracebacks import entry_point, entry_points
 from tensorrt_lite._diagnosis import chrome_trace
@@ -22,7 +23,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 @entry_points
 @final
-class Profile:
+class Profile(Block):
     """After its block, `str` gives the table that was printed, and `rows` all of its rows, the costliest first."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -31,6 +32,9 @@ class Profile:
         self._path = os.fspath(path)
         self._rows: list[Row] | None = None
         self._overflow: str | None = None
+        self._capture, self._process = Capture(), os.getpid()
+        self._file: TextIO | None = None
+        self._workers: list[Callable[[], Any] | None] = []
 
     @property
     def rows(self) -> list[Row]:
@@ -48,7 +52,7 @@ class Profile:
         return format_table(self._rows) + ("" if self._overflow is None else f"\n{self._overflow}")
 
     def __enter__(self) -> Self:
-        self._capture = Capture()
+        self._capture.begin()
         try:
             try:
                 self._file = open(self._path, "w", encoding="utf-8")
@@ -64,8 +68,17 @@ class Profile:
             raise
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if os.getpid() != self._process:
+    def _before(self) -> bool:
+        return self._capture.is_running()
+
+    def _undo(self, was_running: bool, _: object) -> None:
+        if not was_running:
+            self._capture.stop()
+            if self._file is not None and not self._file.closed:
+                self._leave(KeyboardInterrupt)
+
+    def _leave(self, kind: type[BaseException] | None) -> None:
+        if os.getpid() != self._process or self._file is None:
             return
         try:
             # After Ctrl-C, nobody wants to wait.
@@ -77,15 +90,15 @@ class Profile:
         finally:
             self._capture.stop()
             with self._file:
-                self._finish()
+                self._finish(self._file)
         print(self)
 
-    def _finish(self) -> None:
+    def _finish(self, file: TextIO) -> None:
         of_workers = [end() for end in self._workers if end is not None]
         parts: list[Captured] = [self._capture.read("", self._capture.start), *filter(None, of_workers)]
         self._overflow = "\n".join(part.overflow for part in parts if part.overflow) or None
         self._rows = sorted((row for part in parts for row in part.rows), key=lambda row: -row.total)
-        chrome_trace.write(self._file, [part.events for part in parts], self._overflow)
+        chrome_trace.write(file, [part.events for part in parts], self._overflow)
 
 
 def profile(path: str | os.PathLike[str]) -> Profile:
@@ -97,7 +110,7 @@ def profile(path: str | os.PathLike[str]) -> Profile:
 
 
 @final
-class TraceRange:
+class TraceRange(Block):
     __slots__ = ("_name", "_open")
 
     def __init__(self, name: str) -> None:
@@ -114,7 +127,14 @@ class TraceRange:
             nvtx.RangePush(self._name.encode(errors="replace").decode())
         self._open.append((perf_counter_ns(), nvtx))
 
-    def __exit__(self, *_: object) -> None:
+    def _before(self) -> int:
+        return len(self._open)
+
+    def _undo(self, depth: int, _: object) -> None:
+        if len(self._open) > depth:
+            self._leave(KeyboardInterrupt)
+
+    def _leave(self, kind: type[BaseException] | None) -> None:
         start, nvtx = self._open.pop()
         if nvtx is not None:
             nvtx.RangePop()

@@ -3,9 +3,9 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextvars import Token
-from typing import Any, final
+from typing import final
 
+from tensorrt_lite._base.blocks import Block
 from tensorrt_lite._base.callsite import CallSite, call_site
 from tensorrt_lite._base.shapes import count_bytes, describe
 from tensorrt_lite._base.suggest import choices
@@ -110,12 +110,12 @@ class _Guard:
 
 @entry_points
 @final
-class TransferGuard:
+class TransferGuard(Block):
     def __init__(self, level: str) -> None:
         if not isinstance(level, str) or level not in LEVELS:
             raise ArgumentError(f"transfer_guard: there is no level {level!r}. {choices(str(level), LEVELS)}")
         self._level = level
-        self._open: tuple[_Guard | None, Token[Any]] | None = None
+        self._open: tuple[_Guard | None, _Guard | None] | None = None
 
     def __repr__(self) -> str:
         return f"transfer_guard({self._level!r})"
@@ -125,14 +125,23 @@ class TransferGuard:
             raise StateError(f"This {self!r} is already open. Call transfer_guard again for each block.")
         warn_if_tracing("transfer_guard")
         guard = None if self._level == "allow" else _Guard(self._level)
-        self._open = guard, GUARD.set(guard)
+        self._open = guard, GUARD.get()
+        GUARD.set(guard)
 
-    def __exit__(self, *_: object) -> None:
+    def _leave(self, kind: type[BaseException] | None) -> None:
         assert self._open is not None
-        (guard, token), self._open = self._open, None
-        GUARD.reset(token)
+        guard, outer = self._open
+        GUARD.set(outer)
+        self._open = None
         if guard is not None:
             guard.log_repeats()
+
+    def _before(self) -> bool:
+        return self._open is not None
+
+    def _undo(self, was_open: bool, _: object) -> None:
+        if self._open is not None and not was_open:
+            self._leave(KeyboardInterrupt)
 
 
 def transfer_guard(level: str) -> TransferGuard:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+from tensorrt_lite._base.blocks import block_variable
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._core.op import CATALOGUES
 from tensorrt_lite.errors import ArgumentError
@@ -24,7 +25,7 @@ CATALOGUES.append(lambda: list(DEFINED))
 
 _lock = new_lock()
 # The ops of the library that is being loaded.
-_staged: ContextVar[dict[str, Entry] | None] = ContextVar("tensorrt_lite.staged", default=None)
+_staged: ContextVar[dict[str, Entry] | None] = block_variable("staged", None)
 
 
 def _check_free(name: str, module: str) -> None:

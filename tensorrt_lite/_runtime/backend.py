@@ -8,6 +8,8 @@ from typing import Any, TypeAlias, final
 
 import numpy as np
 
+from tensorrt_lite._runtime import room
+
 # A NumPy or a CuPy array.
 Array: TypeAlias = Any
 HostArray: TypeAlias = np.ndarray[Any, Any]
@@ -58,6 +60,13 @@ class Backend(ABC):
     def memory_stats(self) -> dict[str, int]:
         """The figures of `tensorrt_lite.memory_stats`."""
 
+    def weigh(self, needed: int) -> None:
+        """Raise `MemoryError` now if that many more bytes cannot fit."""
+        if needed >= room.WEIGHED_FROM_BYTES:
+            stats = self.memory_stats()
+            if needed > (free := stats["bytes_free"] + stats["bytes_reserved"] - stats["bytes_in_use"]):
+                raise room.shortage(needed, free)
+
     @abstractmethod
     def bytes_in_use(self) -> int:
         """That figure alone, quickly enough to ask between ops."""
@@ -102,9 +111,12 @@ class NumPyBackend(Backend):
         return {
             "bytes_in_use": resident,
             "bytes_reserved": resident,
-            "bytes_free": machine.available,
+            "bytes_free": room.free_bytes(),
             "bytes_total": machine.total,
         }
+
+    def weigh(self, needed: int) -> None:
+        room.weigh(needed)
 
     def bytes_in_use(self) -> int:
         import psutil
@@ -142,6 +154,9 @@ class Proxy(Backend):
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
+
+    def weigh(self, needed: int) -> None:
+        """Left to whatever runs its ops."""
 
     def bytes_in_use(self) -> int:
         return self.memory_stats()["bytes_in_use"]

@@ -1,12 +1,14 @@
 """One thread and one bounded first-in, first-out queue for each device."""
 
+import contextvars
 import math
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from queue import SimpleQueue
-from typing import ClassVar
+from typing import Any, ClassVar
 
+from tensorrt_lite._base.blocks import THREADS_INHERIT
 from tensorrt_lite._base.callsite import CallSite
 from tensorrt_lite._base.shapes import Shaped
 from tensorrt_lite._runtime import checks, timeline
@@ -183,7 +185,9 @@ class Executor:
         if self._thread is None:
             with self._admission:
                 if self._thread is None:
-                    thread = _ExecutorThread(target=self._serve, name=f"executor {self._name}", daemon=True)
+                    # A context that it inherited would keep an open tape alive for good.
+                    own: dict[str, Any] = {"context": contextvars.Context()} if THREADS_INHERIT else {}
+                    thread = _ExecutorThread(target=self._serve, name=f"executor {self._name}", daemon=True, **own)
                     thread.start()
                     self._thread = thread
 

@@ -7,6 +7,7 @@ import weakref
 from operator import attrgetter
 from typing import Any
 
+from tensorrt_lite._base import exiting
 from tensorrt_lite._base.callsite import CallSite
 from tensorrt_lite.errors import CancelledError, Error, KernelError, OutOfMemoryError
 
@@ -97,6 +98,12 @@ def report_unseen(*_: Any) -> None:
                 f"{failure.kind.__name__}: {failure.message}",
                 file=sys.stderr,
             )
+
+
+def report_at_exit() -> None:
+    if not all(issubclass(failure.kind, CancelledError) for failure in list(_unseen)):
+        exiting.note_loss("an op")
+    report_unseen()
 
 
 def dismiss(kinds: tuple[type[BaseException], ...]) -> None:

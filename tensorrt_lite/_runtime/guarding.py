@@ -6,5 +6,7 @@ It is no part of the scope, since reading a value lies below that, and since the
 from contextvars import ContextVar
 from typing import Any
 
-GUARD: ContextVar[Any] = ContextVar("tensorrt_lite.transfer_guard", default=None)
+from tensorrt_lite._base.blocks import block_variable
+
+GUARD: ContextVar[Any] = block_variable("transfer_guard", None)
 current_guard = GUARD.get

@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from tensorrt_lite._base import exiting
 from tensorrt_lite._base.callsite import warn
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._runtime import checks, failures, forking, timeline
@@ -207,10 +208,16 @@ def _at_exit() -> None:
         cancel(lambda task: True)
         # A kernel that is still running would crash in the libraries that are about to be unloaded.
         drain()
-        failures.report_unseen()
+        failures.report_at_exit()
         with contextlib.ExitStack() as closing:
             for close in _closers:
                 closing.callback(close)
+
+
+def _at_end_of_child() -> None:
+    if not Executor.interrupted:
+        drain()
+    failures.report_at_exit()
 
 
 def _before_fork() -> None:
@@ -230,5 +237,6 @@ def _after_fork_in_child() -> None:
 
 
 atexit.register(_at_exit)
+exiting.before_child_ends(_at_end_of_child)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_before_fork, after_in_parent=forking.resume, after_in_child=_after_fork_in_child)

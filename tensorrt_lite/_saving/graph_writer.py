@@ -1,6 +1,7 @@
 """Graphs as JSON, with the tables that they share: arrays, files, frames and stacks."""
 
 from collections.abc import Hashable
+from pathlib import PureWindowsPath
 from typing import Any, final
 
 import numpy as np
@@ -30,7 +31,8 @@ def _plain(param: Any) -> Any:
 
 @final
 class GraphWriter:
-    def __init__(self) -> None:
+    def __init__(self, with_source: bool) -> None:
+        self._with_source = with_source
         self.arrays: list[HostArray] = []
         self._constants: dict[Any, int] = {}
         self._graphs: list[Any] = []
@@ -115,11 +117,13 @@ class GraphWriter:
                 written[name] = write_literal(_plain(param), f"the param {name}")
         return written
 
+    def _frame(self, site: CallSite) -> int:
+        # A site of a loaded function may be from any system, and a path of Windows has either separator.
+        file, source = (site.file, site.source()) if self._with_source else (PureWindowsPath(site.file).name, "")
+        frame = _number(self._files, file[-MAX_TEXT:]), site.line or 0, site.function[:MAX_TEXT], source[:MAX_TEXT]
+        return _number(self._frames, frame)
+
     def _stack(self, site: CallSite) -> int:
         if site not in self._sites:
-            frames = [
-                (_number(self._files, x.file[-MAX_TEXT:]), x.line or 0, x.function[:MAX_TEXT], x.source()[:MAX_TEXT])
-                for x in (site, *site.callers)
-            ]
-            self._sites[site] = _number(self._stacks, tuple(_number(self._frames, frame) for frame in frames))
+            self._sites[site] = _number(self._stacks, tuple(map(self._frame, (site, *site.callers))))
         return self._sites[site]

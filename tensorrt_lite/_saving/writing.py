@@ -26,8 +26,11 @@ from tensorrt_lite._tracing.results import View
 from tensorrt_lite.errors import ArgumentTypeError, FormatError
 
 
-def save_function(path: str | os.PathLike[str], program: Program) -> None:
-    """Write `program` to one file, with its variables as they are now. A failure leaves an earlier file whole."""
+def save_function(path: str | os.PathLike[str], program: Program, *, with_source: bool = False) -> None:
+    """Write `program` to one file, with its variables as they are now. A failure leaves an earlier file whole.
+
+    Errors name each op's line by its file's name and its number. `with_source` adds the file's path and the text.
+    """
     path = as_path("save_function", path)
     if not isinstance(program, Program):
         raise ArgumentTypeError(
@@ -36,7 +39,7 @@ def save_function(path: str | os.PathLike[str], program: Program) -> None:
     program._check_can_run()
     try:
         with Override(interpreter=EAGER):
-            writer = _Writer(program)
+            writer = _Writer(program, with_source)
             document = writer.document()
             # What would not load is better refused now, while the source is at hand.
             Reader(writer.graphs.arrays, manager.cpu(0)).program(document)
@@ -47,11 +50,11 @@ def save_function(path: str | os.PathLike[str], program: Program) -> None:
 
 @final
 class _Writer:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, with_source: bool) -> None:
         self._program = program
         self._routine, self._convention = program._routine, program._convention
         self._arguments = len(self._convention.tensor_places)
-        self.graphs = GraphWriter()
+        self.graphs = GraphWriter(with_source)
         # The tensors that the function holds, by their ids. Those that it reaches and does not use are left out.
         self._tensors: dict[int, tuple[int, Tensor]] = {}
         self._names = {variable._cell: name for name, variable in program.variables.items()}

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import NamedTuple, final
 
+from tensorrt_lite._base.blocks import block_variable
 from tensorrt_lite._base.callsite import CallSite, call_site
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.shapes import Shaped, describe
@@ -46,7 +47,7 @@ class Update:
         return f"<update {self._name!r}>"
 
 
-open_update: ContextVar[Update | None] = ContextVar("tensorrt_lite.update", default=None)
+open_update: ContextVar[Update | None] = block_variable("update", None)
 
 
 class Placeholder(NamedTuple):

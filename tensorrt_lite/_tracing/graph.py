@@ -12,7 +12,7 @@ from tensorrt_lite._compiler import graph as internal
 from tensorrt_lite._compiler.graph import Subgraph, Symbol
 from tensorrt_lite._compiler.simplify import simplify
 from tensorrt_lite._core.library import among
-from tensorrt_lite._core.scope import close_scope, current_scope, open_scope
+from tensorrt_lite._core.scope import ScopeBlock, current_scope, open_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.variable import Variable
@@ -90,7 +90,7 @@ class Node:
 
 @final
 @entry_points
-class Graph:
+class Graph(ScopeBlock):
     """Ops that are called inside `with graph:` are recorded and not run. A `Session` runs them.
 
     The graph of a `Program` is one too, and is finalized.
@@ -117,9 +117,6 @@ class Graph:
         else:
             open_scope(self, interpreter=self._builder, journal=None)
         return self
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        close_scope(self, unwinding=kind is not None)
 
     def as_default(self) -> Self:
         """`with graph.as_default():` is TensorFlow's spelling of `with graph:`."""

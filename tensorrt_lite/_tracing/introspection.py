@@ -13,7 +13,9 @@ from tensorrt_lite._tracing.links import MISSING, TABLES, is_array, read_attribu
 ADDS_WITHOUT_READING = frozenset({"append", "appendleft", "extend", "add", "insert", "update", "clear"})
 _ARRAY_METADATA = frozenset({"shape", "dtype", "ndim", "size"})
 _CONSTRUCTORS = frozenset({"__init__", "__post_init__", "__new__"})
-_NEVER_FOLLOWED = frozenset({"__del__", "__repr__", "__str__", "__getstate__", "__setstate__"})
+# From Python 3.14, a class's annotations are worked out by a function that closes over the class's whole namespace.
+_ANNOTATORS = frozenset({"__annotate__", "__annotate_func__"})
+_NEVER_FOLLOWED = frozenset({"__del__", "__repr__", "__str__", "__getstate__", "__setstate__"}) | _ANNOTATORS
 CALLABLES = (FunctionType, MethodType, BuiltinMethodType, MethodWrapperType, functools.partial)
 
 

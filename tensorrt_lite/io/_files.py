@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from tensorrt_lite._base import exiting
 from tensorrt_lite._base.callsite import warn
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, StateError
@@ -89,6 +90,7 @@ class Writer(io.BufferedIOBase):
     def __init__(self, place: Place, draft: Draft) -> None:
         self.name = place.path
         self._place, self._process = place, os.getpid()
+        self._identity = place.identity()
         self._draft: Draft | None = draft
         self._gathered, self._count = bytearray(), 0
         self._lock = new_lock()
@@ -121,6 +123,7 @@ class Writer(io.BufferedIOBase):
                 with self._sending() as draft:
                     draft.commit()
                 self._draft = None
+                exiting.made_good(self._identity)
             finally:
                 super().close()
 
@@ -156,6 +159,9 @@ class Writer(io.BufferedIOBase):
 
     def __del__(self) -> None:
         if not self.closed:
+            # A write that failed has raised its error.
+            if self._draft is not None and self._process == os.getpid():
+                exiting.note_loss(self._identity)
             self.abandon()
             if self._process == os.getpid():
                 warn(f"{self.name!r} was not written, because its file was never closed.", RuntimeWarning)

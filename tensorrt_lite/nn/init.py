@@ -20,6 +20,7 @@ from tensorrt_lite._ops.creation import DeviceLike, asarray, iota
 from tensorrt_lite._ops.logic import cast, where
 from tensorrt_lite._ops.philox import philox
 from tensorrt_lite._ops.shaping import concat, reshape
+from tensorrt_lite._runtime.failures import as_ours
 from tensorrt_lite.errors import ArgumentError, ShapeError
 from tensorrt_lite.nn._functions import as_number, generator_of
 from tensorrt_lite.random import Generator
@@ -67,7 +68,13 @@ def _draw(method: str, shape: int | Shape, a: float, b: float, rng: Generator | 
     wide, size = dtypes.accumulator(dtype), math.prod(shape)
     if size < _BLOCK:
         return cast(getattr(generator, method)(a, b, shape, dtype=wide), dtype)
-    keys, scope = generator._bits((-(-size // _BLOCK),), None), current_scope()
+    scope = current_scope()
+    try:
+        # Each block alone would fit. They and the whole are there together.
+        (scope.device or scope.settings.device)._backend.weigh(2 * size * wide.itemsize)
+    except MemoryError as error:
+        raise as_ours(error, f"{method} of shape {shape}") from None
+    keys = generator._bits((-(-size // _BLOCK),), None)
     kernel = _block_kernel(method, wide, (scope.settings.key, scope.device, scope.placement))
     blocks = [kernel(key, a, b) for key in keys]
     blocks[-1] = blocks[-1][: size - _BLOCK * (len(blocks) - 1)]

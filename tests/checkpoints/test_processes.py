@@ -74,7 +74,7 @@ def test_a_killed_and_resumed_run_ends_like_one_that_was_not(tmp_path):
 
 def test_a_full_disk_leaves_the_earlier_checkpoint_and_is_reported_at_exit(tmp_path):
     done = run_python(FULL_DISK, cwd=tmp_path)
-    assert done.stdout.split() == ["27", "27"], done.stderr
+    assert done.stdout.split() == ["27", "27"] and done.returncode == 1, done.stderr
     assert all(text in done.stderr for text in ("nothing waited for it", "File too large", "while saving step 3"))
     assert os.listdir(tmp_path) == ["checkpoint-00000001.safetensors"]
     assert rt.CheckpointManager(tmp_path).restore({"x": (x := rt.zeros(1 << 16))}) == 1 and x.min() == 1

@@ -111,11 +111,13 @@ def test_a_new_process_runs_and_differentiates_it_and_names_the_line_without_the
     """)
     assert done.stdout == "pick [4.0, 9.0] [4.0, 0.0, 18.0]\n[8.0, 0.0, 6.0]\n"
     assert "Index 3 is out of range" in done.stderr and "private" not in done.stderr
-    assert f"{source}:4: return rt.nn.relu(x * weight)[at] ** 2  # planted" in done.stderr
+    assert "called at model.py:4\n" in done.stderr
+    assert not any(text.encode() in path.read_bytes() for text in ("planted", "relu(", tmp_path.name))
 
 
 def test_files_that_it_names_are_never_read(path, monkeypatch):
-    loaded = rt.load_function(save(path, lambda x, at: x[at], drawn(2), np.array([0])))
+    rt.save_function(path, rt.function(lambda x, at: x[at]).lower(drawn(2), np.array([0])), with_source=True)
+    loaded = rt.load_function(path)
     asked = []
     monkeypatch.setattr(linecache, "getlines", lambda file, *_: asked.append(file) or [])
     site = loaded._routine.runner.graph.nodes[0].site
@@ -124,6 +126,7 @@ def test_files_that_it_names_are_never_read(path, monkeypatch):
         loaded(drawn(2), np.array([2])).numpy()
     rt.save_function(path, loaded)
     assert "gather" in str(loaded.graph) and not asked
+    assert b"x[at]" not in path.read_bytes() and b"site-packages" not in path.read_bytes()
 
 
 def test_its_variables_are_its_own(path):

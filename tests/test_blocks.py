@@ -1,0 +1,68 @@
+"""No `with` block stays open after a Ctrl-C, wherever that lands."""
+
+import contextlib
+import itertools
+import sys
+
+import pytest
+
+import tensorrt_lite as rt
+from tensorrt_lite._core.scope import Override, peek_scope
+from tensorrt_lite._runtime import timeline
+from tensorrt_lite._runtime.guarding import current_guard
+
+BLOCKS = {
+    "device": lambda: rt.device("cpu:1"),
+    "context": lambda: rt.Context("cpu"),
+    "cancellation": rt.CancellationManager,
+    "parallel": lambda: rt.ParallelDevice(["cpu:0", "cpu:1"]),
+    "graph": rt.Graph,
+    "numerics": rt.check_numerics,
+    "guard": lambda: rt.transfer_guard("raise"),
+    "profile": lambda: rt.profile("trace.json"),
+    "override": lambda: Override(placement="explicit"),
+}
+
+
+@contextlib.contextmanager
+def interrupted(at):
+    """Python looks for signals as a function starts, and as one of C's returns."""
+    chances = itertools.count()
+
+    def hook(frame, event, _):
+        if event in ("call", "c_return") and "tensorrt_lite" in frame.f_globals["__name__"] and next(chances) == at:
+            raise KeyboardInterrupt
+
+    sys.setprofile(hook)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+
+
+# An interrupt as `open` returns drops the file.
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.parametrize("make", BLOCKS.values(), ids=BLOCKS)
+def test_a_block_is_closed_and_can_be_used_again(make, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with rt.Context("cpu", logical_cpus=2):
+        block, before = make(), peek_scope()
+        for at in range(60):
+            try:
+                with interrupted(at), block:
+                    pass
+            except KeyboardInterrupt:
+                assert (peek_scope(), current_guard(), timeline.current) == (before, None, None), at
+            else:
+                break
+        assert at > 2
+
+
+def test_a_block_that_is_entered_and_left_by_hand_stays_open_until_then():
+    with rt.Context("cpu", logical_cpus=2), contextlib.ExitStack() as stack:
+        (block := rt.device("cpu:1")).__enter__()
+        assert callable(block.__exit__) and str(rt.ones(1).device) == "cpu:1"
+        block.__exit__(None, None, None)
+        assert str(rt.ones(1).device) == "cpu:0"
+        stack.enter_context(block)
+        assert str(rt.ones(1).device) == "cpu:1"
