@@ -15,13 +15,14 @@ from tensorrt_lite._core.dispatch import COPY
 from tensorrt_lite._core.op import REGISTRY, Op, Params
 from tensorrt_lite._ops.families import Elementwise
 from tensorrt_lite._ops.gradient_control import STAND_IN, STOP_GRADIENT
+from tensorrt_lite._ops.kinks import TimesSlope, stirred
 from tensorrt_lite._ops.products import MATMUL
 from tensorrt_lite._ops.shaping import ADD_TO_WINDOW, PERMUTE, RESHAPE, UPDATE
 from tensorrt_lite._runtime.backend import quietly
 
 # On one device these matter to gradients alone, which are settled by now.
-_PASS_THROUGH = (COPY, STOP_GRADIENT, STAND_IN, CUSTOM_GRADIENT)
-_MULTIPLY, _POWER = REGISTRY["multiply"], REGISTRY["power"]
+_PASS_THROUGH = (COPY, STOP_GRADIENT, STAND_IN, stirred, CUSTOM_GRADIENT)
+_ADD, _MULTIPLY, _POWER = REGISTRY["add"], REGISTRY["multiply"], REGISTRY["power"]
 
 
 def simplify(graph: Graph) -> Graph:
@@ -53,7 +54,8 @@ class _Rewriter:
         self.nodes: list[Node] = []
         self.known: dict[Any, tuple[Symbol, ...]] = {}
         self.makers: dict[Symbol, Node] = {}
-        self.ones: set[Symbol] = set()
+        # The one number that a broadcast constant holds.
+        self.fillings: dict[Symbol, Any] = {}
         self.replaced: dict[Symbol, Symbol] = {}
 
     def run(self, graph: Graph) -> Graph:
@@ -84,10 +86,12 @@ class _Rewriter:
         if is_scalar_work and not node.can_fail and all(x.constant is not None for x in inputs):
             folded = quietly().run(op.kernel, np, *[x.constant for x in inputs], **node.params)
             return [Symbol(output, None, constant=np.array(folded))]
-        if op is _MULTIPLY and output.dtype.kind != "c":
-            # Most backward passes start by multiplying with ones, which changes no real number.
+        if isinstance(op, TimesSlope) and _MULTIPLY.infer(*inputs[:2]).shape == output.shape:
+            op, inputs = _MULTIPLY, inputs[:2]
+        if op is _ADD or op is _MULTIPLY:
             for x, other in (inputs, inputs[::-1]):
-                if self.is_one(other) and (x.shape, x.dtype, x.device) == (output.shape, output.dtype, node.device):
+                is_alike = (x.shape, x.dtype, x.device) == (output.shape, output.dtype, node.device)
+                if is_alike and _is_neutral(op, self.filling(other), output.dtype):
                     return [x]
         if (
             op is _POWER
@@ -108,12 +112,20 @@ class _Rewriter:
             )
             self.nodes.append(Node(op, inputs, params, outputs, node.device, node.site, node.has_run))
             self.makers[outputs[0]] = self.nodes[-1]
-            if op.view is not None and self.is_one(inputs[0]):
-                self.ones.add(outputs[0])
+            if op.view is not None and (number := self.filling(inputs[0])) is not None:
+                self.fillings[outputs[0]] = number
         return self.known[key]
 
-    def is_one(self, symbol: Symbol) -> bool:
-        return symbol in self.ones or (symbol.constant is not None and symbol.size == 1 and symbol.constant.item() == 1)
+    def filling(self, symbol: Symbol) -> Any:
+        return symbol.constant.item() if symbol.constant is not None and symbol.size == 1 else self.fillings.get(symbol)
+
+
+def _is_neutral(op: Op, number: Any, dtype: dtypes.DType) -> bool:
+    if op is _MULTIPLY:
+        # Most backward passes start by multiplying with ones, which changes no real number.
+        return bool(number == 1 and dtype.kind != "c")
+    # Only a negative zero leaves the sign of every zero alone.
+    return bool(number == 0 and np.signbit(number.real) and (dtype.kind != "c" or np.signbit(number.imag)))
 
 
 def _small_power(base: Symbol, exponent: Symbol, output: Symbol) -> int | None:

@@ -30,9 +30,11 @@ class Interpreter:
     # The tapes in the chain, whatever lies between them.
     tapes: tuple[Recorder, ...] = ()
     is_tracing = False
+    # The number of links above the bottom.
+    depth = 0
 
     def __init__(self, parent: "Interpreter") -> None:
-        self.parent = parent
+        self.parent, self.depth = parent, parent.depth + 1
         self.is_tracing, self.tapes = parent.is_tracing, parent.tapes
 
     def apply(self, op: Op, inputs: Sequence[Value], params: Params, device: Device, scope: "Scope") -> list[Value]:

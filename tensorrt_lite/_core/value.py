@@ -22,7 +22,9 @@ class Value:
     No two handles share a `Value`, because tapes and tracers tell their inputs apart by it.
     """
 
-    __slots__ = ("__weakref__", "data", "device", "marks")
+    __slots__ = ("__weakref__", "data", "device", "marks", "root")
+    # Seldom set. See `_ops/roots.py`.
+    root: Any
 
     def __init__(self, data: Any, device: Device | None, marks: tuple[Any, ...] = ()) -> None:
         self.data = data

@@ -12,7 +12,6 @@ from tensorrt_lite._ops import arithmetic, logic, reductions, shaping
 from tensorrt_lite._ops.creation import full
 from tensorrt_lite._ops.families import reduced_shape
 from tensorrt_lite._ops.requirements import refusing
-from tensorrt_lite._ops.transcendental import sqrt
 from tensorrt_lite.errors import ArgumentError, DTypeError
 
 __all__ = [
@@ -197,13 +196,14 @@ def _spread(name: str) -> Any:
         mask = mask_for(name, x, True) if mask is None else mask
         x, dtype = _widened(x, dtype)
         centred = logic.keep_where(mask, x - (_mean_of(x, mask, axis, True) if mean is None else beside(x, mean)))
-        squares = reductions.sum((centred * centred.conj()).real, axis, keepdims=keepdims)
-        freedom = reductions.sum(mask, axis, dtype=squares.dtype, keepdims=keepdims) - lost
-        result = squares / logic.where(freedom > 0, freedom, math.nan if name.startswith("nan") else 0)
+        freedom = reductions.sum(mask, axis, dtype=dtypes.real_part(centred.dtype), keepdims=keepdims) - lost
+        freedom, dtype = (
+            logic.where(freedom > 0, freedom, math.nan if name.startswith("nan") else 0),
+            dtypes.real_part(dtype),
+        )
         if name.endswith("std"):
-            # Equal values get a gradient of zero, where the root's would be infinite.
-            result = logic.keep_where(result != 0, sqrt(logic.where(result != 0, result, 1)))
-        return into(name, out, logic.cast(result, dtypes.real_part(dtype)))
+            return into(name, out, reductions.length(centred, as_axes(name, axis, x.ndim), keepdims, dtype, freedom))
+        return into(name, out, logic.cast(reductions.sum_of_squares(centred, axis, keepdims) / freedom, dtype))
 
     return named(name, spread)
 

@@ -10,9 +10,11 @@ from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.op import BROADCASTS, LINEAR, Op, Params, example
 from tensorrt_lite._core.tensor import Tensor, TensorLike, is_tensor
 from tensorrt_lite._core.value import Value
+from tensorrt_lite._ops import roots
 from tensorrt_lite._ops.creation import zeros_like
 from tensorrt_lite._ops.families import Elementwise, Kind, Loop, promote
-from tensorrt_lite._ops.logic import keep_where, where
+from tensorrt_lite._ops.kinks import gradient_along, tangent_along
+from tensorrt_lite._ops.logic import cast, keep_where, where
 from tensorrt_lite._ops.shortcuts import Unary, binary, unary
 from tensorrt_lite._ops.views import Change, as_view
 from tensorrt_lite._runtime.backend import Array
@@ -27,12 +29,19 @@ def _flat(g: Tensor) -> Tensor:
 
 add = binary("add", "{W}{x} + {y}", lambda g: g, lambda g: g, holomorphic=False)
 subtract = binary("subtract", "{W}{x} - {y}", lambda g: g, lambda g: -g, holomorphic=False)
-multiply = binary("multiply", "{W}{x} * {y}", lambda g, y: g * y, lambda g, x: g * x)
-divide = binary("divide", "{x} / {y}", lambda g, y: g / y, lambda g, y, out: -(g / y) * out, domain=_POSITIVE)
-negative = unary("negative", "-{W}{x}", lambda g: -g, holomorphic=False)
+multiply = binary("multiply", "{W}{x} * {y}", lambda g, y: g * y, lambda g, x: g * x, then=roots.after_multiply)
+divide = binary(
+    "divide",
+    "{x} / {y}",
+    lambda g, y: g / y,
+    lambda g, y, out: -(g / y) * out,
+    then=roots.after_divide,
+    domain=_POSITIVE,
+)
+negative = unary("negative", "-{W}{x}", lambda g: -g, then=roots.after_negative, holomorphic=False)
 positive = unary("positive", "{x}", lambda g: g, holomorphic=False)
-square = unary("square", "{W}{x} * {x}", lambda g, x: g * (2 * x))
-reciprocal = unary("reciprocal", {"f": "1 / {x}"}, lambda g, out: -g * (out * out), domain=_POSITIVE)
+square = unary("square", "{W}{x} * {x}", lambda g, x: g * (2 * x), then=roots.after_power)
+reciprocal = unary("reciprocal", {"f": "1 / {x}"}, lambda g, out: -(g * out) * out, domain=_POSITIVE)
 
 
 def _exact_remainder(xp: ModuleType, x: Array, y: Array) -> Array:
@@ -118,7 +127,9 @@ sign = unary("sign", {"fiu": _SIGN + "{x} == 0 ? 0 : {x}", "V": _SIGN + "{x}"}, 
 abs = unary(
     "absolute",
     {"f": "fabs{f}({x})", "i": "{x} < 0 ? ({T})-{W}{x} : {x}", "ub": "{x}"},
-    lambda g, x: g * sign(x),
+    lambda g, x: gradient_along(g, sign(x), x, x),
+    jvp=[lambda t, x: tangent_along(conj(t) if t.dtype.kind == "c" else t, sign(x), x, x)],
+    then=roots.after_length,
     holomorphic=False,
 )
 
@@ -195,6 +206,11 @@ _WITH_PART: Op = Op(
     batch=BROADCASTS,
     examples=[example(np.array([1 + 2j, -3j]), np.array([0.5, 4]), part=part) for part in ("real", "imag")],
 )
+
+
+def from_parts(real: Tensor, imag: Tensor) -> Tensor:
+    """`real + 1j * imag`, but an infinity or a NaN in one part leaves the other alone."""
+    return apply(_WITH_PART, cast(real, promote(real.dtype, imag.dtype, dtypes.complex64)), imag, part="imag")
 
 
 def _part(x: TensorLike, op: Elementwise) -> Tensor:

@@ -13,6 +13,7 @@ from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.shapes import Shaped, Spec, broadcast
 from tensorrt_lite._core.dispatch import apply_values, to_value
 from tensorrt_lite._core.op import ALONG_AXES, BROADCASTS, REGISTRY, Example, Like, Op, Params, Rule, Standard, example
+from tensorrt_lite._core.scope import peek_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._core.value import WeakFloat
 from tensorrt_lite._runtime.backend import Array
@@ -55,11 +56,12 @@ class Elementwise(Op):
 
     By default it is the NumPy ufunc of the same name. Otherwise `compute(xp, *arrays)` is its kernel, and
     `loop(*kinds)` gives the dtype that each operand is cast to and then the result's. `partials` are rules
-    that multiply `g` by each partial derivative, and serve both modes. With `holomorphic` off they are given
-    complex gradients as they are, and must be their own adjoints unless the result is real.
+    that multiply `g` by each partial derivative, and serve both modes unless there is a `jvp`. With `holomorphic` off
+    they are given complex gradients as they are, and must be their own adjoints unless the result is real.
     `on_cupy(xp, *arrays)` stands in for a ufunc of CuPy's that has other values than NumPy's. Where the
     array API standard has other values still, so do `on_numpy(*operands)`, which also takes Python numbers, and
     for complex operands on either library `on_complex(xp, x)`.
+    `then(result, *operands)` has the last word on a call wherever second derivatives may be taken.
     `domain` bounds the inputs of the tests.
     """
 
@@ -70,6 +72,8 @@ class Elementwise(Op):
         name: str,
         scalar: Scalar | None,
         *partials: Rule | None,
+        jvp: Sequence[Rule] = (),
+        then: Callable[..., Tensor] | None = None,
         inputs: str | None = None,
         compute: Callable[..., Array] | None = None,
         loop: Callable[..., Loop] | None = None,
@@ -87,6 +91,7 @@ class Elementwise(Op):
         self.on_numpy: Any = on_numpy or (_unless_complex(self.ufunc, on_complex) if on_complex else self.ufunc)
         self._on_complex = on_complex
         self.refuses = refuses
+        self.then = then
         self.holomorphic = holomorphic
         self.domain = domain
         self._compute = compute
@@ -100,6 +105,7 @@ class Elementwise(Op):
             kernel=self._kernel,
             inputs=inputs,
             vjp=partials,
+            jvp=jvp,
             batch=BROADCASTS,
             can_fail=self._can_fail if refuses else None,
             examples=examples or [example(*shapes)],
@@ -171,8 +177,13 @@ class Elementwise(Op):
     def __call__(self, *operands: TensorLike, device: Device | None = None, **params: Any) -> Tensor:
         for operand in operands:
             if not isinstance(operand, Tensor):
-                return self._with_other_data(operands, device, params)
-        return wrap(apply_values(self, operands, [x._value for x in operands], params, device)[0])
+                result = self._with_other_data(operands, device, params)
+                break
+        else:
+            result = wrap(apply_values(self, operands, [x._value for x in operands], params, device)[0])
+        if self.then is None or not ((chain := peek_scope().interpreter).depth or chain.is_tracing):
+            return result
+        return self.then(result, *operands)
 
     def _with_other_data(self, operands: Sequence[TensorLike], device: Device | None, params: Params) -> Tensor:
         kinds: list[Kind] = []
@@ -218,6 +229,8 @@ class Elementwise(Op):
     def forward(
         self, tangents: Sequence[Any], inputs: Sequence[Any], outputs: Sequence[Any], params: Params
     ) -> list[Sequence[Any]]:
+        if (own := super().forward(tangents, inputs, outputs, params)) is not None:
+            return own
         cast: Any = REGISTRY["astype"]
         conjugate: Any = REGISTRY["conjugate"]
         terms: list[Sequence[Any]] = []

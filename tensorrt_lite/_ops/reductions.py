@@ -15,7 +15,10 @@ from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._ops.arithmetic import conj, real
 from tensorrt_lite._ops.creation import full
 from tensorrt_lite._ops.families import Reduction, reduced_shape
+from tensorrt_lite._ops.gradient_control import STOP_GRADIENT, with_derivatives_of
+from tensorrt_lite._ops.kinks import gradient_along, tangent_along
 from tensorrt_lite._ops.logic import cast, isnan, keep_where, where
+from tensorrt_lite._ops.roots import as_root, square_at_zero
 from tensorrt_lite._ops.running import CUMPROD, CUMSUM, prod_slopes
 from tensorrt_lite._ops.shaping import BROADCAST, RESHAPE, concat, moveaxis, reshape
 from tensorrt_lite._ops.transcendental import sqrt
@@ -160,26 +163,80 @@ def mean(x: TensorLike, /, axis: Axes = None, *, dtype: Any = None, keepdims: bo
     return cast(sum(x, axis, keepdims=keepdims) / count, result)
 
 
-def _variance(name: str, x: Tensor, axis: Axes, correction: float, keepdims: bool) -> Tensor:
+def sum_of_squares(x: Tensor, axes: Axes, keepdims: bool = True) -> Tensor:
+    return sum(real(x * conj(x)) if x.dtype.kind == "c" else x * x, axes, keepdims=keepdims)
+
+
+def _direction(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """`x` over its length, or 0 at zero, even where squares overflow or underflow; and its largest size."""
+    peak = (max if x.size else sum)(abs(apply(STOP_GRADIENT, x)), axes, keepdims=True)
+    scaled = keep_where(peak != 0, x) / where(peak != 0, peak, 1)
+    return scaled / sqrt(where(peak != 0, sum_of_squares(scaled, axes), 1)), peak
+
+
+def _length_gradient(g: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    direction, peak = _direction(x, axes)
+    return gradient_along(g, direction, x, peak)
+
+
+def _length_tangent(t: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    direction, peak = _direction(x, axes)
+    return sum(tangent_along(conj(t) if t.dtype.kind == "c" else t, direction, x, peak), axes, keepdims=True)
+
+
+_LENGTH = Op(
+    "length",
+    infer=lambda x, axes: Spec(reduced_shape(x.shape, axes, keepdims=True), dtypes.real_part(x.dtype)),
+    kernel=lambda xp, x, axes: xp.sqrt(xp.square(xp.abs(x)).sum(axis=axes, keepdims=True)),
+    vjp=[_length_gradient],
+    jvp=[_length_tangent],
+    batch=ALONG_AXES,
+    examples=[example((2, 3), axes=(1,)), example((2, 0), axes=(0, 1))],
+)
+
+
+def length(
+    x: Tensor, axes: tuple[int, ...], keepdims: bool, dtype: DType, count: Tensor | float | None = None
+) -> Tensor:
+    """The root of the sum of squares of `x`, over `count` if that is given, as `dtype`."""
+    axes, shape = tuple(sorted(axes)), reduced_shape(x.shape, axes, keepdims)
+
+    def shaped(kept: Tensor) -> Tensor:
+        return kept if kept.shape == shape else apply(RESHAPE, kept, shape=shape)
+
+    def share(squares: Tensor) -> Tensor:
+        return squares if count is None else squares / count
+
+    def smooth() -> Tensor:
+        whole = shaped(apply(_LENGTH, x, axes=axes))
+        return whole if count is None else whole / count**0.5
+
+    def at_zero(x: Tensor) -> tuple[Tensor, Tensor]:
+        is_zero = all(x == 0, axes, keepdims=True)
+        return shaped(is_zero), share(sum(square_at_zero(is_zero, x), axes, keepdims=keepdims))
+
+    result = with_derivatives_of(smooth, lambda x: sqrt(share(sum_of_squares(x, axes, keepdims))), x)
+    return as_root(cast(result, dtype), (axes, keepdims), at_zero, x)
+
+
+def _centred(name: str, x: Tensor, axis: Axes, correction: float) -> tuple[Tensor, float]:
+    """The deviations from the mean, and their degrees of freedom."""
     freedom = builtins.max(_count(name, x, axis) - correction, 0)
-    centred = x - mean(x, axis, keepdims=True)
-    squares = real(centred * conj(centred)) if x.dtype.kind == "c" else centred * centred
-    return sum(squares, axis, keepdims=keepdims) / freedom
+    return x - mean(x, axis, keepdims=True), freedom
 
 
 def var(x: TensorLike, /, axis: Axes = None, *, correction: float = 0.0, keepdims: bool = False) -> Tensor:
     """The variance along `axis`: the sum of squared deviations, over their count less `correction`."""
     x, result = _inexact(x)
-    return cast(_variance("var", x, axis, correction, keepdims), dtypes.real_part(result))
+    centred, freedom = _centred("var", x, axis, correction)
+    return cast(sum_of_squares(centred, axis, keepdims) / freedom, dtypes.real_part(result))
 
 
 def std(x: TensorLike, /, axis: Axes = None, *, correction: float = 0.0, keepdims: bool = False) -> Tensor:
     """The square root of `var`."""
     x, result = _inexact(x)
-    variance = _variance("std", x, axis, correction, keepdims)
-    # Equal values get a gradient of zero, where the root's would be infinite.
-    varies = variance != 0
-    return cast(keep_where(varies, sqrt(where(varies, variance, 1))), dtypes.real_part(result))
+    centred, freedom = _centred("std", x, axis, correction)
+    return length(centred, as_axes("std", axis, x.ndim), keepdims, dtypes.real_part(result), freedom)
 
 
 def _position_of(name: str) -> Op:

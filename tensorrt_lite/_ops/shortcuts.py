@@ -34,7 +34,7 @@ def _named(function: Callable[..., Tensor], op: Elementwise) -> Any:
     return trims(function)
 
 
-def _off_the_host(op: Elementwise, *operands: TensorLike) -> Tensor:
+def _off_the_host(op: Elementwise, general: Callable[..., Tensor], *operands: TensorLike) -> Tensor:
     """The shortcut of a GPU or a remote device, for floats of one dtype. Anything else takes the general path."""
     scope, values, arrays = peek_scope(), [], []
     for operand in operands:
@@ -44,26 +44,26 @@ def _off_the_host(op: Elementwise, *operands: TensorLike) -> Tensor:
         elif type(operand) is float and not scope.recorders:
             arrays.append(operand)
         else:
-            return op(*operands)
+            return general(*operands)
     device, dtype = values[0].device, values[0].data.dtype
     if device is None or device._is_host or device._backlog or scope.device not in (None, device):
-        return op(*operands)
+        return general(*operands)
     backend, limit = device._backend, scope.shortcut_below
     for value in values:
         data = value.data
         is_finished: bool = type(data) is backend.array_type
         if not is_finished or value.device is not device or data.dtype is not dtype:
-            return op(*operands)
+            return general(*operands)
         if (0 if backend.is_asynchronous else data.size) >= limit:
-            return op(*operands)
-    if dtype.char not in "fd" or scope.settings.execution == "sync":
-        return op(*operands)
+            return general(*operands)
+    if dtype.char not in "fd" or scope.settings.execution == "sync" or (op.then and len(scope.recorders) > 1):
+        return general(*operands)
     try:
         result = backend.shortcut(op, arrays, dtype)
     except Exception:
         result = None
     if result is None:
-        return op(*operands)
+        return general(*operands)
     out = Value(result, device)
     for recorder in scope.recorders:
         recorder.record(op, values, _NO_PARAMS, (out,))
@@ -73,7 +73,7 @@ def _off_the_host(op: Elementwise, *operands: TensorLike) -> Tensor:
 def unary(*args: Any, **kwargs: Any) -> Unary:
     """Declare an `Elementwise` ufunc of one input, and return its entry point."""
     op = Elementwise(*args, **kwargs)
-    ufunc = op.on_numpy
+    ufunc, has_more = op.on_numpy, op.then is not None
 
     def call(x: TensorLike, /) -> Tensor:
         try:
@@ -88,7 +88,7 @@ def unary(*args: Any, **kwargs: Any) -> Unary:
                 or device._backlog
                 or (scope.device is not None and scope.device is not device)
             ):
-                return _off_the_host(op, x)
+                return _off_the_host(op, op, x)
             try:
                 result = quietly().run(ufunc, array)
             except Exception:
@@ -100,6 +100,8 @@ def unary(*args: Any, **kwargs: Any) -> Unary:
             out.device = device
             out.marks = ()
             if value.marks:
+                if has_more and len(scope.recorders) > 1:
+                    return op(x)
                 for recorder in scope.recorders:
                     recorder.record(op, (value,), _NO_PARAMS, (out,), (op, array.shape, array.dtype))
             tensor = _new(Tensor)
@@ -115,7 +117,12 @@ def unary(*args: Any, **kwargs: Any) -> Unary:
 def binary(*args: Any, **kwargs: Any) -> Binary:
     """Declare an `Elementwise` ufunc of two inputs, and return its entry point."""
     op = Elementwise(*args, **kwargs)
-    ufunc = op.on_numpy
+    return binary_entry(op, op)
+
+
+def binary_entry(op: Elementwise, general: Callable[..., Tensor]) -> Binary:
+    """An entry point that leaves to `general` whatever is no shortcut."""
+    ufunc, has_more = op.on_numpy, op.then is not None
 
     def call(x1: TensorLike, x2: TensorLike, /) -> Tensor:
         try:
@@ -127,37 +134,39 @@ def binary(*args: Any, **kwargs: Any) -> Binary:
                 left = x1._value
                 a, device, marks = left.data, left.device, left.marks
                 if type(a) is not ndarray or a.size >= limit:
-                    return _off_the_host(op, x1, x2)
+                    return _off_the_host(op, general, x1, x2)
                 if type(x2) is Tensor:
                     right = x2._value
                     b = right.data
                     if type(b) is not ndarray or b.size >= limit or right.device is not device:
-                        return op(x1, x2)
+                        return general(x1, x2)
                     marks = marks or right.marks
                 elif type(x2) is float or type(x2) is int:
                     b = x2
                 else:
-                    return op(x1, x2)
+                    return general(x1, x2)
             elif type(x2) is Tensor and (type(x1) is float or type(x1) is int):
                 right = x2._value
                 a, b, device, marks = x1, right.data, right.device, right.marks
                 if type(b) is not ndarray or b.size >= limit:
-                    return _off_the_host(op, x1, x2)
+                    return _off_the_host(op, general, x1, x2)
             else:
-                return op(x1, x2)
+                return general(x1, x2)
             if device is None or device._backlog or (scope.device is not None and scope.device is not device):
-                return op(x1, x2)
+                return general(x1, x2)
             try:
                 result = quietly().run(ufunc, a, b)
             except Exception:
                 result = None
             if result is None:
-                return op(x1, x2)
+                return general(x1, x2)
             out = _new(Value)
             out.data = result if type(result) is ndarray else asarray(result)
             out.device = device
             out.marks = ()
             if marks and scope.recorders and op.has_gradient:
+                if has_more and len(scope.recorders) > 1:
+                    return general(x1, x2)
                 # A tensor on a tape is inexact, so a Python number beside it has taken the result's dtype.
                 if left is None:
                     left = Value(a := quietly().run(asarray, a, result.dtype), None)

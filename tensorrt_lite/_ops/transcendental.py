@@ -8,8 +8,10 @@ import numpy as np
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._core.value import WeakFloat
+from tensorrt_lite._ops import roots
 from tensorrt_lite._ops.arithmetic import square
 from tensorrt_lite._ops.families import Elementwise, Kind, Loop, Refusal, loop_of
+from tensorrt_lite._ops.kinks import gradient_along, tangent_along
 from tensorrt_lite._ops.logic import cast, keep_where, where
 from tensorrt_lite._ops.shortcuts import Unary, binary, unary
 from tensorrt_lite._runtime.backend import Array, special_functions
@@ -59,7 +61,14 @@ def _over(numerator: Tensor, length: Tensor) -> Tensor:
     return keep_where(length != 0, numerator / where(length != 0, length, 1))
 
 
-hypot = binary("hypot", "hypot{f}({x}, {y})", lambda g, x, out: g * _over(x, out), lambda g, y, out: g * _over(y, out))
+hypot = binary(
+    "hypot",
+    "hypot{f}({x}, {y})",
+    lambda g, x, out: gradient_along(g, _over(x, out), x, out),
+    lambda g, y, out: gradient_along(g, _over(y, out), y, out),
+    jvp=[lambda t, like, out: tangent_along(t, _over(like, out), like, out)] * 2,
+    then=roots.after_length,
+)
 atan2 = binary(
     "arctan2",
     "atan2{f}({x}, {y})",
@@ -98,6 +107,7 @@ _pow = binary(
     {"f": "pow{f}({x}, {y})", "iu": "rt_integer_power({x}, {y})"},
     _power_by_base,
     _power_by_exponent,
+    then=roots.after_power,
     on_numpy=_power_on_numpy,
     refuses=Refusal({"i": "{y} < 0"}, lambda y: y < 0, _negative_power),
     domain=_POSITIVE,

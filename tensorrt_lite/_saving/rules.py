@@ -161,6 +161,12 @@ def _product_derivative(weights: Symbol, x: Symbol, *, axis: int) -> None:
     need(dtypes.is_differentiable(x.dtype) and len(weights.shape) == len(x.shape), "expected floats of one rank")
 
 
+@rule("length")
+def _length(x: Symbol, *, axes: Axes) -> None:
+    _need_axes(x, axes)
+    need(dtypes.is_differentiable(x.dtype), f"{describe(x)} has no length")
+
+
 @rule("argsort")
 def _argsort(x: Symbol, *, axis: int, stable: bool) -> None:
     _need_axes(x, [axis])

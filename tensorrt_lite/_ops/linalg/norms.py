@@ -15,7 +15,7 @@ from tensorrt_lite._ops.inspection import in_dtype
 from tensorrt_lite._ops.linalg.matrices import to_factorise
 from tensorrt_lite._ops.linalg.singular import svdvals
 from tensorrt_lite._ops.logic import cast, keep_where, where
-from tensorrt_lite._ops.reductions import max, min, sum
+from tensorrt_lite._ops.reductions import length, max, min, sum
 from tensorrt_lite._ops.shaping import RESHAPE, moveaxis
 from tensorrt_lite.errors import ArgumentError
 
@@ -54,8 +54,6 @@ def of_vectors(name: str, x: Tensor, axes: tuple[int, ...], given: Any) -> Tenso
 
 
 def of_matrices(name: str, x: Tensor, axes: tuple[int, ...], order: Any) -> Tensor:
-    if order in ("fro", "f"):
-        return of_vectors(name, x, axes, 2)
     if order in (1, -1, math.inf, -math.inf):
         summed, compared = axes if order in (1, -1) else axes[::-1]
         return _extreme(sum(abs(x), summed, keepdims=True), (compared,), order)
@@ -71,5 +69,8 @@ def of_matrices(name: str, x: Tensor, axes: tuple[int, ...], order: Any) -> Tens
 
 def norm(name: str, of: Norm, x: Tensor, axes: tuple[int, ...], order: Any, keepdims: bool) -> Tensor:
     dtype = x.dtype if dtypes.is_differentiable(x.dtype) else dtypes.float64
-    result = cast(of(name, in_dtype(x, dtypes.accumulator(dtype)), axes, order), dtypes.real_part(dtype))
+    x = in_dtype(x, dtypes.accumulator(dtype))
+    if (isinstance(order, numbers.Real) and order == 2) if of is of_vectors else order in ("fro", "f"):
+        return length(x, axes, keepdims, dtypes.real_part(dtype))
+    result = cast(of(name, x, axes, order), dtypes.real_part(dtype))
     return apply(RESHAPE, result, shape=reduced_shape(x.shape, axes, keepdims))
