@@ -54,7 +54,7 @@ def round(a: Any, decimals: int = 0, out: Any = None) -> Tensor:
     if decimals == 0 or (decimals > 0 and not dtypes.is_differentiable(x.dtype)):
         return into("round", out, arithmetic.round(x))
     if x.dtype.kind == "c":
-        return into("round", out, round(x.real, decimals) + 1j * round(x.imag, decimals))
+        return into("round", out, arithmetic.from_parts(round(x.real, decimals), round(x.imag, decimals)))
     scale = 10.0 ** abs(decimals)
     result = arithmetic.round(x * scale) / scale if decimals > 0 else arithmetic.round(x / scale) * scale
     return into("round", out, logic.cast(result, x.dtype))
@@ -95,7 +95,7 @@ def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, ne
     result = tensor(x)
     if result.dtype.kind == "c":
         parts = [nan_to_num(part, True, nan, posinf, neginf) for part in (result.real, result.imag)]
-        result = parts[0] + 1j * parts[1]
+        result = arithmetic.from_parts(*parts)
     elif dtypes.is_float(result.dtype):
         source, top = result, inspection.finfo(result).max
         highest, lowest = top if posinf is None else posinf, -top if neginf is None else neginf

@@ -91,7 +91,7 @@ def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -
         return c / c
     deviations = sqrt(diagonal(c).real)
     c = c / deviations[:, None] / deviations
-    return c.real.clip(-1, 1) + 1j * c.imag.clip(-1, 1) if c.dtype.kind == "c" else c.clip(-1, 1)
+    return arithmetic.from_parts(c.real.clip(-1, 1), c.imag.clip(-1, 1)) if c.dtype.kind == "c" else c.clip(-1, 1)
 
 
 def _ordered(name: str, a: Any, axis: Axes, keepdims: bool) -> tuple[Tensor, Tensor, tuple[int, ...]]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Axes, as_axes, as_axis, check_broadcasts_to
+from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._numpy import reductions
 from tensorrt_lite._numpy.arguments import (
@@ -27,8 +28,10 @@ from tensorrt_lite._numpy.arguments import (
     tensor,
     tensors,
 )
-from tensorrt_lite._ops import logic, shaping
+from tensorrt_lite._numpy.foreign import as_result, is_left_to_numpy
+from tensorrt_lite._ops import arithmetic, logic, shaping
 from tensorrt_lite._ops.creation import asarray, fresh, full, iota
+from tensorrt_lite._ops.gradient_control import STOP_GRADIENT, with_derivatives_of
 from tensorrt_lite._ops.indexing import add_at
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, IndexingError, UnsupportedError
 
@@ -39,6 +42,7 @@ _ASSOCIATIVE = {"add", "multiply", "maximum", "minimum", "fmax", "fmin", "hypot"
 _ASSOCIATIVE |= {f"{kind}_{word}" for kind in ("logical", "bitwise") for word in ("and", "or", "xor")}
 _TOTALS: dict[str, Callable[..., Tensor]] = {"add": reductions.sum, "multiply": reductions.prod}
 _EXTREMA: dict[str, Callable[..., Tensor]] = {"maximum": reductions.max, "minimum": reductions.min}
+_EXTREMA |= {"fmax": reductions.nanmax, "fmin": reductions.nanmin}
 _RUNNING: dict[str, Callable[..., Tensor]] = {"add": reductions.cumsum, "multiply": reductions.cumprod}
 
 
@@ -73,6 +77,8 @@ class ufunc:
         return f"<ufunc {self.__name__!r} of tensorrt_lite>"
 
     def __call__(self, /, *args: Any, **options: Any) -> Any:
+        if args and type(args[0]) is not Tensor and is_left_to_numpy(self.__name__, (*args, *options.values())):
+            return as_result(getattr(np, self.__name__)(*args, **options))
         if not options and len(args) == self.nin:
             return self._function(*args)
         if not self.nin <= len(args) <= self.nin + (0 if "out" in options else self.nout):
@@ -168,9 +174,12 @@ class ufunc:
         if self.__name__ in _RUNNING:
             return _RUNNING[self.__name__](x, along, dtype, out)
         rows = fresh(shaping.moveaxis(self._for_folding(x, dtype), along, 0))
-        if self.__name__ in _ASSOCIATIVE:
-            for reach in _doublings(len(rows)):
-                rows = shaping.concat([rows[:reach], self._function(rows[:-reach], rows[reach:])])
+        if self.__name__ in _EXTREMA and dtypes.is_float(rows.dtype):
+            source, best = rows, _scan(self._function, apply(STOP_GRADIENT, rows))
+            mean = functools.partial(_mean_of_winners, lambda x: _scan(arithmetic.add, x, best), source, best)
+            rows = with_derivatives_of(mean, lambda _: best, source)
+        elif self.__name__ in _ASSOCIATIVE:
+            rows = _scan(self._function, rows)
         else:
             for row in range(1, len(rows)):
                 rows[row] = self._function(rows[row - 1], rows[row])
@@ -208,18 +217,45 @@ class ufunc:
             values = shaping.broadcast_to(beside(x, b, x.dtype if is_weak(b) else None), places.shape).reshape(-1)
             order = places.reshape(-1).argsort()
             places, values = places.reshape(-1)[order], values[order]
-            # The last of the values for each place ends up as the fold of them all, and the last write wins.
-            for reach in _doublings(len(places)):
-                folded = self._function(values[:-reach], values[reach:])
-                is_same = places[:-reach] == places[reach:]
-                values = shaping.concat([values[:reach], logic.where(is_same, folded, values[reach:])])
             flat = x.reshape(-1)
-            flat[places] = self._function(flat[places], values)
+            flat[places] = self._folded_at(places, flat[places], values)
         return None
 
+    def _folded_at(self, places: Tensor, old: Tensor, values: Tensor) -> Tensor:
+        """The last value for each of the sorted `places` becomes the fold of them all, and the last write wins."""
 
-def _doublings(count: int) -> list[int]:
-    return [2**step for step in range(math.ceil(math.log2(max(count, 1))))]
+        def fold(old: Tensor, values: Tensor) -> Tensor:
+            return self._function(old, _scan(self._function, values, places))  # type: ignore[no-any-return]
+
+        def mean() -> Tensor:
+            both = shaping.stack([old, values], axis=1)
+            best = apply(STOP_GRADIENT, fold(old, values))[places.searchsorted(places, "right") - 1, None]
+            return _mean_of_winners(lambda x: x[:, 0] + _scan(arithmetic.add, x[:, 1], places), both, best)
+
+        if self.__name__ in _EXTREMA and dtypes.is_float(old.dtype) and dtypes.is_float(values.dtype):
+            return with_derivatives_of(mean, fold, old, values)
+        return fold(old, values)
+
+
+def _equals(x: Tensor, y: Tensor) -> Tensor:
+    return (x == y) | ((x != x) & (y != y)) if dtypes.is_float(x.dtype) else x == y
+
+
+def _scan(function: Callable[..., Tensor], rows: Tensor, keys: Tensor | None = None) -> Tensor:
+    """The running fold down `rows`, by doubling. It starts afresh at each change of `keys`, which never come back."""
+    for reach in (2**step for step in range(math.ceil(math.log2(max(len(rows), 1))))):
+        folded = function(rows[:-reach], rows[reach:])
+        if keys is not None:
+            folded = logic.where(_equals(keys[:-reach], keys[reach:]), folded, rows[reach:])
+        rows = shaping.concat([rows[:reach], folded])
+    return rows
+
+
+def _mean_of_winners(total: Callable[[Tensor], Tensor], x: Tensor, best: Tensor) -> Tensor:
+    """An extremum as the mean of the elements that equal it, which so share its derivative equally."""
+    wins, wide = _equals(x, best), dtypes.accumulator(x.dtype)
+    count = arithmetic.maximum(total(logic.cast(wins, wide)), 1)
+    return logic.cast(total(logic.keep_where(wins, logic.cast(x, wide))) / count, x.dtype)
 
 
 def new_ufunc(model: np.ufunc, function: Callable[..., Any]) -> ufunc:

@@ -6,7 +6,7 @@ NumPy's methods and protocols are the drop-in's functions. They are imported at 
 
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, final
 
 import numpy as np
@@ -14,19 +14,34 @@ import numpy as np
 from tensorrt_lite._base.shapes import describe
 from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.dispatch import copy_value, is_cupy_array
+from tensorrt_lite._core.op import REGISTRY
 from tensorrt_lite._core.scope import peek_scope
 from tensorrt_lite._core.sequences import is_sequence
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._ops import arithmetic, creation, indexing, logic, reductions, shaping, transcendental
+from tensorrt_lite._ops.gradient_control import may_be_differentiated
 from tensorrt_lite._ops.products import matmul
-from tensorrt_lite._ops.shortcuts import Binary
+from tensorrt_lite._ops.shortcuts import Binary, binary_entry
 from tensorrt_lite._ops.views import acts_as_scalar, as_array, prepare_write, write
 from tensorrt_lite.errors import DTypeError, ShapeError
+
+_MULTIPLY: Any = REGISTRY["multiply"]
+
+
+def _multiply_or_repeat(x1: Any, x2: Any) -> Any:
+    """As in NumPy, an integer scalar leaves a sequence to repeat itself."""
+    for count, other in ((x1, x2), (x2, x1)):
+        if type(count) is Tensor and not isinstance(other, Tensor | float | int | np.ndarray):
+            is_repeatable = isinstance(other, Sequence) and hasattr(other, "__mul__")
+            if is_repeatable and count.dtype.kind in "iu" and acts_as_scalar(count):
+                return NotImplemented
+    return _MULTIPLY(x1, x2)
+
 
 OPERATORS: dict[str, Binary] = {
     "add": arithmetic.add,
     "sub": arithmetic.subtract,
-    "mul": arithmetic.multiply,
+    "mul": binary_entry(_MULTIPLY, _multiply_or_repeat),
     "truediv": arithmetic.divide,
     "floordiv": arithmetic.floor_divide,
     "mod": arithmetic.remainder,
@@ -54,9 +69,12 @@ def _reflected(function: Binary) -> Binary:
 
 
 def _in_place(function: Any) -> Binary:
-    def update(x: Tensor, other: TensorLike, /) -> Tensor:
+    def update(x: Tensor, other: Any, /) -> Any:
         prepare_write(x)
-        result: Tensor = function(x, other)
+        result: Any = function(x, other)
+        if result is NotImplemented:
+            # Python asks a sequence to repeat itself only if it is the target.
+            return other * x
         if acts_as_scalar(x):
             peek_scope().interpreter.note_write(x)
             return result
@@ -152,6 +170,8 @@ _ATTRIBUTES: dict[str, Any] = {
     **{f"__i{name}__": _in_place(function) for name, function in OPERATORS.items()},
     **{name: _Deferred(name, path) for name, path in _DEFERRED.items()},
     "__array_ufunc__": _UfuncHook(),
+    # The operators of pandas yield to a higher number. They would else ask a tensor for numbers that it cannot give.
+    "__pandas_priority__": property(lambda x: 5000 if may_be_differentiated(x) else -1),
     "__divmod__": lambda x, other: (x // other, x % other),
     "__rdivmod__": lambda x, other: (arithmetic.floor_divide(other, x), arithmetic.remainder(other, x)),
     "__eq__": _equality(logic.equal),

@@ -8,6 +8,7 @@ import numpy as _numpy
 
 from tensorrt_lite._base import tracebacks as _tracebacks
 from tensorrt_lite._core.tensor import Tensor as _Tensor
+from tensorrt_lite._numpy import foreign as _foreign
 from tensorrt_lite._numpy.calculus import *
 from tensorrt_lite._numpy.constants import *
 from tensorrt_lite._numpy.creation import *
@@ -43,6 +44,7 @@ if _typing.TYPE_CHECKING:
     from tensorrt_lite.numpy import testing as testing
 else:
     __all__ = sorted({*[name for name in globals() if not name.startswith("_")], *_SUBMODULES})
+    _foreign.defer_in(globals(), "calculus elementwise indexing joining products reductions shaping sorting statistics")
     _tracebacks.expose(globals())
 
     def __getattr__(name: str) -> object:

@@ -22,7 +22,7 @@ from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.stateful import Stateful
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._core.value import Value
-from tensorrt_lite._ops.arithmetic import imag, real
+from tensorrt_lite._ops.arithmetic import from_parts, imag, real
 from tensorrt_lite._ops.creation import asarray, zeros
 from tensorrt_lite._ops.logic import cast, where
 from tensorrt_lite._ops.requirements import refusing
@@ -69,7 +69,7 @@ def by_parts(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     """Treat a complex number as two real ones."""
     if tensors[0].dtype.kind != "c":
         return function(*tensors)
-    return function(*map(real, tensors)) + 1j * function(*map(imag, tensors))
+    return from_parts(function(*map(real, tensors)), function(*map(imag, tensors)))
 
 
 def widened(x: Tensor) -> Tensor:

@@ -223,3 +223,47 @@ def beside_dry_cupy(log):
 
 def test_real_cupy_treats_tensors_as_its_double_does():
     dry_cupy.run(f"{__name__}:beside_dry_cupy")
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, rt.function], ids=["eager", "traced"])
+@pytest.mark.parametrize(("name", "sign"), [("maximum", 1), ("minimum", -1), ("fmax", 1), ("fmin", -1)])
+def test_ties_share_equally_however_an_extremum_is_folded(wrap, name, sign):
+    fold, w = getattr(tnp, name), np.random.default_rng(0).standard_normal(5)
+    x, places = sign * np.array([2.0, 2, 1, 2, 5]), np.array([1, 0, 1, 1, 2])
+
+    def scattered(x):
+        target = x[:3] * 1
+        fold.at(target, places, x)
+        return target
+
+    def with_derivatives(x):
+        forms = [scattered, fold.accumulate, lambda x: fold.reduce(x[:4])[None]]
+        return [(f(x), rt.vjp(f, x)[1](w[: len(f(x))])[0], rt.jvp(f, [x], [w])[1]) for f in forms]
+
+    # For each result, the elements that tie for it.
+    winners = [[[0, 1], [1, 0, 3], [4]], [[0], [0, 1], [0, 1], [0, 1, 3], [4]], [[0, 1, 3]]]
+    for (value, pulled, pushed), groups in zip(wrap(with_derivatives)(rt.asarray(x)), winners, strict=True):
+        slopes = np.array([np.bincount(group, minlength=5) / len(group) for group in groups])
+        assert_equal(value, x[[group[0] for group in groups]])
+        assert_close(pulled, w[: len(slopes)] @ slopes)
+        assert_close(pushed, slopes @ w)
+
+
+def test_an_integer_scalar_repeats_a_sequence():
+    def script(np):
+        count, row, other = np.arange(4)[3], [0.5], np.arange(4).max()
+        alias = row
+        row *= count
+        other *= [1]
+        return [[0.0] * count, count * (1, 2), "ab" * count, count * "ab", alias, other]
+
+    assert repr(script(tnp)) == repr(script(np))
+    assert_equal([0.5] * tnp.array(3), [1.5])
+    assert_equal(tnp.multiply([0.5], tnp.arange(4)[3]), [1.5])
+
+
+def test_each_part_of_a_complex_number_is_treated_alone():
+    z = np.array([complex(1.26, np.inf), complex(np.nan, -7.77), complex(-0.01, 2), complex(-np.inf, np.nan)])
+    for call in (lambda np: np.round(z, 1), lambda np: np.round(z, -1), lambda np: np.nan_to_num(z, posinf=np.inf)):
+        assert_equal(call(tnp).real, call(np).real)
+        assert_equal(call(tnp).imag, call(np).imag)
