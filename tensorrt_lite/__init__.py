@@ -8,7 +8,6 @@ from math import e, inf, nan, pi
 from typing import TYPE_CHECKING
 
 from tensorrt_lite import errors
-from tensorrt_lite._autodiff.custom import custom_gradient
 from tensorrt_lite._autodiff.forward import ForwardAccumulator
 from tensorrt_lite._autodiff.tape import GradientTape
 from tensorrt_lite._autodiff.transforms import (
@@ -21,6 +20,7 @@ from tensorrt_lite._autodiff.transforms import (
     value_and_grad,
     vjp,
 )
+from tensorrt_lite._autodiff.user_gradients import custom_gradient
 from tensorrt_lite._autodiff.vmap import vmap
 from tensorrt_lite._base import dtypes as _dtypes
 from tensorrt_lite._base import tracebacks as _tracebacks

@@ -8,8 +8,8 @@ import numpy as np
 from tensorrt_lite._attention import arrays, cuda
 from tensorrt_lite._attention.blocks import in_blocks
 from tensorrt_lite._attention.operands import Dropout
-from tensorrt_lite._autodiff.forward import zeros_for
 from tensorrt_lite._autodiff.transforms import jvp, vjp
+from tensorrt_lite._autodiff.transposing import zeros_for
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shape, Shaped, Spec, broadcast
 from tensorrt_lite._compiler.cuda_op import CudaOp

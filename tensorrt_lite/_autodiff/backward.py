@@ -10,7 +10,7 @@ from numpy import asarray, ndarray
 from tensorrt_lite._autodiff.ledger import Node
 from tensorrt_lite._base.callsite import OnBehalf
 from tensorrt_lite._core.dispatch import apply_placed, copy_value, to_value
-from tensorrt_lite._core.op import BROADCASTS, REGISTRY
+from tensorrt_lite._core.op import REGISTRY
 from tensorrt_lite._core.overwriting import Patch, overwrite
 from tensorrt_lite._core.recipes import work_limit
 from tensorrt_lite._core.scope import close_scope, open_scope, peek_scope
@@ -192,8 +192,8 @@ def _is_followed(value: Value, node: Node) -> bool:
     return is_on_another or peek_scope().interpreter.is_differentiating(value)
 
 
-def _between(targets: Sequence[Node], sources: set[Node]) -> list[Node]:
-    """The nodes on a path from a source to a target, oldest first."""
+def ancestors(targets: Sequence[Node]) -> set[Node]:
+    """The targets, and all that they stem from."""
     reached, stack = set(targets), list(targets)
     while stack:
         node = stack.pop()
@@ -201,21 +201,16 @@ def _between(targets: Sequence[Node], sources: set[Node]) -> list[Node]:
             if parent is not None and parent not in reached:
                 reached.add(parent)
                 stack.append(parent)
+    return reached
+
+
+def _between(targets: Sequence[Node], sources: set[Node]) -> list[Node]:
+    """The nodes on a path from a source to a target, oldest first."""
     needed: dict[Node | None, None] = {}
-    for node in sorted(reached, key=attrgetter("serial"), reverse=True):
+    for node in sorted(ancestors(targets), key=attrgetter("serial"), reverse=True):
         if node in sources or not needed.keys().isdisjoint(node.parents):
             needed[node] = None
     return list(needed)  # type: ignore[arg-type]
-
-
-def nonlinear_op(targets: Sequence[Node], sources: set[Node]) -> str | None:
-    """The name of an op between the two whose slope depends on the sources, if one is plain to see."""
-    for node in _between(targets, sources):
-        if node.op is not None and node.op.batch is BROADCASTS:
-            pairs = zip(node.inputs, node.parents, strict=False)
-            if node.reads_output or any(kept is not None and parent is not None for kept, parent in pairs):
-                return node.op.name
-    return None
 
 
 def _accumulate(totals: dict[Node, Any], node: Node, gradient: Any, here: Device | None) -> None:

@@ -1,26 +1,17 @@
-"""Functions that bring their own gradient."""
+"""The op that gives values a gradient other than that of the ops which made them."""
 
-import functools
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, final
 
-from tensorrt_lite._autodiff.arguments import as_gradient, private_handle
-from tensorrt_lite._base import tree
-from tensorrt_lite._base.dtypes import INEXACT_KINDS
+from tensorrt_lite._autodiff.arguments import private_handle
 from tensorrt_lite._base.shapes import Shaped, Spec, describe
-from tensorrt_lite._base.tracebacks import entry_point
-from tensorrt_lite._core.cell import Cell
-from tensorrt_lite._core.dispatch import apply_placed, copy_value, to_value
-from tensorrt_lite._core.interpreter import Interpreter
+from tensorrt_lite._core.dispatch import apply_placed, copy_value
 from tensorrt_lite._core.op import Like, Op, Params
-from tensorrt_lite._core.scope import Override, Scope, peek_scope
-from tensorrt_lite._core.tensor import Tensor, is_tensor, wrap
+from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._core.value import Value
-from tensorrt_lite._ops.creation import asarray, full
-from tensorrt_lite._ops.gradient_control import STOP_GRADIENT
-from tensorrt_lite._runtime.device import Device, widest
-from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, GradientCutError
+from tensorrt_lite._ops.creation import full
+from tensorrt_lite._runtime.device import widest
+from tensorrt_lite.errors import GradientCutError
 
 # From the outputs' gradients, the saved inputs and which sources are wanted, to each source's gradient.
 Pullback: TypeAlias = Callable[[Sequence[Tensor | None], Sequence[Tensor], tuple[bool, ...]], Sequence[Tensor | None]]
@@ -97,120 +88,3 @@ def attach_gradient(
 def with_zeros(upstream: Sequence[Tensor | None], specs: Sequence[Shaped]) -> list[Tensor]:
     pairs = zip(upstream, specs, strict=True)
     return [full(spec.shape, 0, dtype=spec.dtype) if g is None else private_handle(g) for g, spec in pairs]
-
-
-@final
-class _Observer(Interpreter):
-    """Notes what a body takes from outside, which its gradient function could silently leave out."""
-
-    def __init__(self, parent: Interpreter, arguments: Sequence[Value]) -> None:
-        super().__init__(parent)
-        self.inside = set(arguments)
-        self.strays: dict[Value, None] = {}
-        self.reads: dict[Value, Cell] = {}
-        self.cells: dict[Cell, Value] = {}
-
-    def note_use(self, value: Value) -> None:
-        if value in self.reads:
-            self.cells.setdefault(self.reads[value], value)
-        elif value not in self.inside and value.device is not None and value.dtype.kind in INEXACT_KINDS:
-            self.strays[value] = None
-
-    def apply(self, op: Op, inputs: Sequence[Value], params: Params, device: Device, scope: Scope) -> list[Value]:
-        outputs = self.parent.apply(op, inputs, params, device, scope)
-        if op.has_gradient:
-            for value in inputs:
-                self.note_use(value)
-        self.inside.update(outputs)
-        return outputs
-
-    def read(self, cell: Cell) -> Value:
-        value = self.parent.read(cell)
-        if cell.dtype.kind in INEXACT_KINDS:
-            self.reads[value] = cell
-        return value
-
-    def is_differentiating(self, value: Value) -> bool:
-        # The body may leave for NumPy with its arguments, since its gradient is given.
-        return value not in self.inside and self.parent.is_differentiating(value)
-
-
-def _variables_parameter(grad_fn: Callable[..., Any]) -> tuple[bool, bool]:
-    """Whether `grad_fn` takes `variables=`, and whether it cannot do without."""
-    parameters = inspect.signature(grad_fn).parameters
-    if "variables" in parameters:
-        return True, parameters["variables"].default is inspect.Parameter.empty
-    return any(p.kind is p.VAR_KEYWORD for p in parameters.values()), False
-
-
-def _checked(name: str, given: Sequence[Any], likes: Sequence[Shaped | None]) -> list[Tensor | None]:
-    pairs = zip(given, likes, strict=True)
-    return [None if g is None else as_gradient(name, g, like) for g, like in pairs if like is not None]
-
-
-def custom_gradient(f: Callable[..., Any]) -> Callable[..., Any]:
-    """Decorate a function that returns `(result, grad_fn)`, so that it returns `result` with that gradient.
-
-    `grad_fn` gets the gradient of each tensor in `result`, and returns one (or None) for each tensor
-    in the positional arguments, in order. If it takes `variables=`, it gets the trainable
-    variables that `f` read, and returns `(argument_gradients, variable_gradients)`.
-    """
-    name = f"The gradient function of {getattr(f, '__name__', 'a function')}"
-
-    @functools.wraps(f, updated=())
-    @entry_point
-    def with_gradient(*args: Any, **kwargs: Any) -> Any:
-        leaves, structure = tree.flatten(args, none_is_leaf=True)
-        values = [leaf._value if isinstance(leaf, Tensor) else None for leaf in leaves]
-        sources = [value for value in values if value is not None]
-        doubles = [
-            leaf if value is None else private_handle(leaf if is_tensor(leaf) else wrap(value))
-            for leaf, value in zip(leaves, values, strict=True)
-        ]
-        observer = _Observer(peek_scope().interpreter, [leaf._value for leaf in doubles if isinstance(leaf, Tensor)])
-        with Override(interpreter=observer):
-            returned = f(*tree.unflatten(structure, doubles), **kwargs)
-            if not isinstance(returned, tuple) or len(returned) != 2 or not callable(returned[1]):
-                raise ArgumentTypeError(f"custom_gradient: expected (result, grad_fn), got {returned!r}.")
-            leaves, result_structure = tree.flatten(returned[0])
-            results = [to_value(leaf if isinstance(leaf, Tensor) and leaf.device else asarray(leaf)) for leaf in leaves]
-        for value in results:
-            observer.note_use(value)
-        grad_fn = returned[1]
-        takes_variables, needs_variables = _variables_parameter(grad_fn)
-        # Every read counts, also one behind `stop_gradient`: giving that a gradient is what `grad_fn` is for.
-        reads = {cell: value for value, cell in observer.reads.items() if takes_variables and cell.trainable}
-        reads = {cell: value for cell, value in reads.items() if cell.handle() is not None}
-        variables = [cell.handle() for cell in reads]
-        sources += reads.values()
-        strays = [*observer.strays, *[value for cell, value in observer.cells.items() if cell not in reads]]
-        likes = [value and Spec(value.shape, value.dtype) for value in values]
-        specs = [Spec(value.shape, value.dtype) for value in results]
-
-        def pullback(given: Sequence[Tensor | None], *_: Any) -> list[Tensor | None]:
-            upstream = with_zeros(given, specs)
-            if not variables and not needs_variables:
-                return _for_arguments(name, grad_fn(*upstream), structure, likes)
-            answer = grad_fn(*upstream, variables=list(variables))
-            if not isinstance(answer, tuple | list) or len(answer) != 2 or len(answer[1]) != len(variables):
-                raise ArgumentError(f"{name} must return (argument gradients, {len(variables)} variable gradients).")
-            return _for_arguments(name, answer[0], structure, likes) + _checked(name, answer[1], variables)
-
-        if not results:
-            return returned[0]
-        detached = [apply_placed(STOP_GRADIENT, [value], {}, value.device)[0] for value in results]  # type: ignore[arg-type]
-        outputs = attach_gradient(detached, pullback, sources, strays=strays)
-        return tree.unflatten(result_structure, map(wrap, outputs))
-
-    return with_gradient
-
-
-def _for_arguments(
-    name: str, answer: Any, structure: tree.Structure, likes: Sequence[Spec | None]
-) -> list[Tensor | None]:
-    """Match a gradient function's answer with the leaves of the arguments, or with the tensors among them."""
-    given = tree.leaves_in_order_of(structure, answer)
-    tensors = [like for like in likes if like is not None]
-    if len(given) not in (len(likes), len(tensors)):
-        raise ArgumentError(f"{name} must return a gradient for each of {len(tensors)} tensors, got {len(given)}.")
-    return _checked(name, given, likes if len(given) == len(likes) else tensors)

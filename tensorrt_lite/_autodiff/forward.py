@@ -1,14 +1,16 @@
 """Forward mode: each value's tangent is computed beside it, and hangs from it as a mark."""
 
 import contextlib
+import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Self, final
 
 from tensorrt_lite._autodiff.arguments import as_gradient, check_unconnected, tensors_in
-from tensorrt_lite._autodiff.backward import backpropagate, nonlinear_op
-from tensorrt_lite._autodiff.ledger import Holders, Ledger, Page, Recording, add_mark
+from tensorrt_lite._autodiff.ledger import Holders, Page, add_mark
+from tensorrt_lite._autodiff.linearity import has_our_rules
 from tensorrt_lite._autodiff.nested import Nested
+from tensorrt_lite._autodiff.transposing import transpose, zeros_for
 from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.shapes import describe
 from tensorrt_lite._core.cell import Cell
@@ -21,7 +23,6 @@ from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.arithmetic import add, real
 from tensorrt_lite._ops.creation import full
 from tensorrt_lite._ops.logic import cast
-from tensorrt_lite._ops.reductions import sum_to_shape
 from tensorrt_lite._ops.shaping import BROADCAST
 from tensorrt_lite._ops.variable import Variable
 from tensorrt_lite._ops.views import note_watched
@@ -153,11 +154,8 @@ def _terms(op: Op, tangents: list[Any], inputs: list[Any], outputs: list[Any], p
     if terms is not None:
         return terms
     likes = [None if t is None else x for t, x in zip(tangents, inputs, strict=True)]
-    return [transpose(op.name, lambda g: op.backward(g, inputs, outputs, likes, params), outputs, tangents)]
-
-
-def zeros_for(like: Any) -> Tensor:
-    return full(like.shape, 0, dtype=like.dtype, device=peek_scope().device or getattr(like, "device", None))
+    pullback = functools.partial(op.backward, inputs=inputs, outputs=outputs, likes=likes, params=params)
+    return [transpose(op.name, pullback, outputs, tangents, is_ours=has_our_rules(op, params))]
 
 
 def _total(parts: Sequence[Tensor], output: Value) -> Value:
@@ -168,36 +166,6 @@ def _total(parts: Sequence[Tensor], output: Value) -> Value:
     if total.shape != output.shape:
         total = apply(BROADCAST, total, shape=output.shape)
     return total._value if total.device is output.device else copy_value(total._value, output.device)
-
-
-def transpose(
-    name: str, linear: Callable[[list[Any]], Sequence[Any]], likes: Sequence[Any], given: Sequence[Tensor | None]
-) -> list[Tensor | None]:
-    """The adjoint of a function that is linear in tensors like `likes`, applied to `given`."""
-    ledger = Ledger(watches_variables=False)
-    probes = [zeros_for(like) if like is not None and dtypes.is_differentiable(like.dtype) else None for like in likes]
-    nodes = [None if probe is None else ledger.watch(probe._value) for probe in probes]
-    try:
-        ledger.is_recording = True
-        with Override(interpreter=Recording(ledger, peek_scope().interpreter)):
-            pairs = [(y, g) for y, g in zip(linear(probes), given, strict=True) if y is not None and g is not None]
-            # A rule may leave the sum over a broadcast to the engine.
-            values = [((y if y.shape == g.shape else sum_to_shape(y, g.shape))._value, g) for y, g in pairs]
-        ledger.is_recording = False
-        for how, site in ledger.page.cuts.items():
-            raise GradientCutError(
-                f"The other mode of {name} is derived from the rule that it has, but that rule is cut by {how} "
-                f"at {site}. Write it with tensor ops."
-            )
-        seeds = [(node, value, g) for value, g in values if (node := ledger.node_of(value)) is not None]
-        if culprit := nonlinear_op([seed[0] for seed in seeds], set(filter(None, nodes))):
-            raise GradientCutError(
-                f"The other mode of {name} is derived from the rule that it has, but that rule is not linear in the "
-                f"gradient or tangent, to which it applies {culprit}. Use the mode that the rule is for."
-            )
-        return backpropagate(seeds, nodes, release=True)
-    finally:
-        ledger.release()
 
 
 @final

@@ -282,6 +282,10 @@ class Recording(Interpreter):
             value.marks += (ledger.watch_variable(cell),)
         return value
 
+    @property
+    def is_recording(self) -> bool:
+        return self._ledger.is_recording
+
     def _follows(self, value: Value) -> bool:
         return self._ledger.is_recording and self._ledger.node_of(value) is not None
 

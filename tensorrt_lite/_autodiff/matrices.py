@@ -5,7 +5,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from tensorrt_lite._autodiff.forward import transpose
+from tensorrt_lite._autodiff.backward import ancestors
+from tensorrt_lite._autodiff.ledger import Node
+from tensorrt_lite._autodiff.linearity import has_our_rules
+from tensorrt_lite._autodiff.transposing import may_go_by_rows, transpose
 from tensorrt_lite._autodiff.vmap import vmap
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shape, describe
@@ -25,16 +28,17 @@ Blocks: TypeAlias = list[list[Tensor | None]]
 
 
 def jacobian_blocks(
-    pullback: Pullback, targets: Sequence[Tensor], sources: Sequence[Tensor], holomorphic: bool
+    pullback: Pullback, targets: Sequence[Tensor], sources: Sequence[Tensor], holomorphic: bool, ends: Sequence[Node]
 ) -> Blocks:
-    """For each target, its Jacobian by each source."""
+    """For each target, its Jacobian by each source. `ends` are the targets' nodes."""
     _check_complex(targets, sources, holomorphic)
     blocks = None
     with Override(placement="silent"):
         # Rows are summed over the components of a parallel target, and columns would be over those of a source.
         is_plain = all(x.device._width == 1 for x in (*targets, *sources))
         if is_plain and 2 * sum(x.size for x in sources) < sum(y.size for y in targets):
-            blocks = _by_columns(pullback, targets, sources)
+            is_ours = all(node.op is None or has_our_rules(node.op, node.params) for node in ancestors(ends))
+            blocks = _by_columns(pullback, targets, sources, is_ours)
         if blocks is None:
             alone = [functools.partial(_for_one, pullback, place, len(targets)) for place in range(len(targets))]
             blocks = [_by_rows(each, y, y.shape, sources) for each, y in zip(alone, targets, strict=True)]
@@ -101,9 +105,12 @@ def _by_rows(pullback: Callable[[Tensor], Any], target: Tensor, shape: Shape, so
     return [part if part is None or part.dtype.kind == "c" else part + 1j * other for part, other in pairs]
 
 
-def _by_columns(pullback: Pullback, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> Blocks | None:
+def _by_columns(
+    pullback: Pullback, targets: Sequence[Tensor], sources: Sequence[Tensor], is_ours: bool
+) -> Blocks | None:
     """A pass for each input element. None if some rule on the way cannot be transposed."""
-    push = functools.partial(transpose, "a gradient", pullback, targets)
+    push = functools.partial(transpose, "a gradient", pullback, targets, is_ours=is_ours)
+    token = may_go_by_rows.set(False)
     try:
         columns = [
             _for_each(functools.partial(_for_one, push, place, len(sources)), _basis(x, x.shape))
@@ -111,6 +118,8 @@ def _by_columns(pullback: Pullback, targets: Sequence[Tensor], sources: Sequence
         ]
     except (GradientCutError, NoGradientError):
         return None
+    finally:
+        may_go_by_rows.reset(token)
     return [
         [None if blocks[row] is None else moveaxis(blocks[row], 0, -1) for blocks in columns]
         for row in range(len(targets))

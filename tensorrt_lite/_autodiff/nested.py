@@ -1,10 +1,15 @@
 """What the transforms ask of an op that holds graphs."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._core.tensor import Tensor
+
+# What a value is to a function's arguments: zero, linear in them, independent of them, or anything else.
+# A value that may have either of two roles has their bitwise or.
+Role: TypeAlias = int
+ZERO, STRAIGHT, CONSTANT, CURVED = range(4)
 
 
 class Batch(NamedTuple):
@@ -19,6 +24,13 @@ class Nested(Op):
 
     def draws(self, params: Params) -> bool:
         """Whether it draws random numbers."""
+        raise NotImplementedError
+
+    def graphs(self, params: Params) -> list[Any]:
+        raise NotImplementedError
+
+    def roles(self, roles: Sequence[Role], params: Params) -> list[Role]:
+        """The roles of the outputs, given those of the inputs."""
         raise NotImplementedError
 
     def with_tangents(

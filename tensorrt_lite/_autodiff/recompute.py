@@ -121,9 +121,7 @@ def recompute_grad(f: Callable[..., Any]) -> Callable[..., Any]:
     @entry_point
     def forgetting(*args: Any, **kwargs: Any) -> Any:
         scope = current_scope()
-        bottom = scope.interpreter
-        while hasattr(bottom, "parent"):
-            bottom = bottom.parent
+        bottom = scope.interpreter.bottom
         if bottom is scope.interpreter:
             return f(*args, **kwargs)
         journal = _Journal(bottom, scope.journal)

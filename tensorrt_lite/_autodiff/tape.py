@@ -126,7 +126,8 @@ class GradientTape:
         leaves, structure = tensors_in("sources", sources)
         names, nodes = tree.leaf_paths(structure, "sources"), [self._node_of(source) for source in leaves]
         with self._taken_once(targets, nodes) as pullback:
-            blocks = jacobian_blocks(pullback, targets, leaves, holomorphic)
+            ends = [node for node, _ in self._ends(targets) if node is not None]
+            blocks = jacobian_blocks(pullback, targets, leaves, holomorphic, ends)
         rows = [
             [
                 self._missing(unconnected_gradients, y.shape + source.shape, name, source, node, [y])

@@ -54,8 +54,11 @@ class Control(Nested):
     def keeps(self, wanted: Flags, params: Params) -> tuple[Flags, bool]:
         return (True,) * len(wanted), False
 
+    def graphs(self, params: Params) -> list[Graph]:
+        return [body.graph for body in bodies_in(params)]
+
     def draws(self, params: Params) -> bool:
-        return any(draws_in(body.graph) for body in bodies_in(params))
+        return any(map(draws_in, self.graphs(params)))
 
     def __call__(self, inputs: Iterable[Tensor], **params: Any) -> list[Tensor]:
         device = bodies_in(params)[0].device

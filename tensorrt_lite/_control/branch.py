@@ -8,7 +8,8 @@ from typing import Any, final
 import numpy as np
 
 from tensorrt_lite._autodiff.arguments import check_callable, private_handle
-from tensorrt_lite._autodiff.nested import Batch
+from tensorrt_lite._autodiff.linearity import moves, roles_in
+from tensorrt_lite._autodiff.nested import CURVED, Batch, Role
 from tensorrt_lite._base import tree
 from tensorrt_lite._base.shapes import Shaped, Spec
 from tensorrt_lite._compiler.body import Body
@@ -52,6 +53,10 @@ def _in_either(find: Callable[[Body], Flags], params: Params) -> Flags:
 class _Cond(Control):
     """The first input chooses the branch that gets the others. The outputs at `streams` are generators' states."""
 
+    def roles(self, roles: Sequence[Role], params: Params) -> list[Role]:
+        pairs = zip(*[roles_in(params[name].graph, roles[1:]) for name in ("if_true", "if_false")], strict=True)
+        return [CURVED if moves(roles[0]) else one | other for one, other in pairs]
+
     def backward(
         self,
         upstream: Sequence[Any],
@@ -62,7 +67,7 @@ class _Cond(Control):
     ) -> Sequence[Any]:
         seeded, operands = present(upstream), inputs[1:]
         movers = _in_either(lambda branch: bodies.movers_of(branch, seeded), params)
-        wanted = tuple(moves and like is not None for moves, like in zip(movers, likes[1:], strict=True))
+        wanted = tuple(is_mover and like is not None for is_mover, like in zip(movers, likes[1:], strict=True))
         if not any(wanted):
             return [None] * len(inputs)
 

@@ -8,7 +8,8 @@ from types import ModuleType
 from typing import Any, final
 
 from tensorrt_lite._autodiff.arguments import check_callable
-from tensorrt_lite._autodiff.nested import Batch
+from tensorrt_lite._autodiff.linearity import roles_in_loop
+from tensorrt_lite._autodiff.nested import Batch, Role
 from tensorrt_lite._autodiff.recompute import recompute_grad
 from tensorrt_lite._base import tree
 from tensorrt_lite._base.shapes import Shaped, Spec, as_shape
@@ -69,6 +70,9 @@ class _Scan(Control):
 
     def _with(self, step: Step, inputs: Sequence[Tensor], params: Params) -> list[Tensor]:
         return self(inputs, **params | step._asdict())
+
+    def roles(self, roles: Sequence[Role], params: Params) -> list[Role]:
+        return roles_in_loop(params["body"].graph, *_step_of(params).parts(roles))
 
     def backward(
         self,

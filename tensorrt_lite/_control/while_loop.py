@@ -6,7 +6,8 @@ from types import ModuleType
 from typing import Any, final
 
 from tensorrt_lite._autodiff.arguments import check_callable
-from tensorrt_lite._autodiff.nested import Batch
+from tensorrt_lite._autodiff.linearity import moves, roles_in_loop
+from tensorrt_lite._autodiff.nested import CONSTANT, CURVED, Batch, Role
 from tensorrt_lite._base import tree
 from tensorrt_lite._base.shapes import Shaped, Spec
 from tensorrt_lite._compiler.body import Body
@@ -61,6 +62,10 @@ class _While(Control):
 
     The parts at `streams` are generators' states.
     """
+
+    def roles(self, roles: Sequence[Role], params: Params) -> list[Role]:
+        state = roles_in_loop(params["body"].graph, *_step_of(params).parts(roles))
+        return [CURVED] * len(state) if moves(state[0]) else state
 
     def backward(
         self,
@@ -125,6 +130,12 @@ class _WhileBack(Control):
 
     Its own rules go round by the loop, whose gradient it is.
     """
+
+    def roles(self, roles: Sequence[Role], params: Params) -> list[Role]:
+        constants, state, gradients = _step_of(params).parts(roles)
+        if any(map(moves, [*constants, *state])):
+            return [CURVED] * len(gradients)
+        return roles_in_loop(params["back"].graph, constants, gradients, [CONSTANT] * len(state))
 
     def _parts(self, params: Params) -> tuple[Step, Callable[[list[Tensor]], list[Tensor]], Flags, Flags]:
         step, loop = _step_of(params), {name: params[name] for name in ("body", "constants", "streams")}

@@ -37,6 +37,11 @@ class Interpreter:
         self.parent, self.depth = parent, parent.depth + 1
         self.is_tracing, self.tapes = parent.is_tracing, parent.tapes
 
+    @property
+    def bottom(self) -> "Interpreter":
+        """What runs or traces the ops in the end."""
+        return self.parent.bottom if hasattr(self, "parent") else self
+
     def apply(self, op: Op, inputs: Sequence[Value], params: Params, device: Device, scope: "Scope") -> list[Value]:
         """Run a placed op, and return values that nobody else holds."""
         return self.parent.apply(op, inputs, params, device, scope)

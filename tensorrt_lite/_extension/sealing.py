@@ -24,10 +24,12 @@ class _Sealed(Interpreter):
         self._name = name
 
     def apply(self, op: Op, inputs: Sequence[Value], params: Params, device: Device, scope: Scope) -> list[Value]:
-        inputs = [
-            x if x.device is None or isinstance(x.recalled(), Abstract) else Value(wrap(x).numpy(), None)
-            for x in inputs
-        ]
+        # No number is lost to a derivative here, so those who look out for that are not told.
+        with Override(interpreter=self.bottom):
+            inputs = [
+                x if x.device is None or isinstance(x.recalled(), Abstract) else Value(wrap(x).numpy(), None)
+                for x in inputs
+            ]
         return self.parent.apply(op, inputs, params, device, scope)
 
     def read(self, cell: Cell) -> Value:

@@ -9,7 +9,8 @@ from typing import Any, final
 import numpy as np
 
 from tensorrt_lite._autodiff.arguments import as_gradient, private_handle
-from tensorrt_lite._autodiff.forward import transpose, zeros_for
+from tensorrt_lite._autodiff.rules import call_rule
+from tensorrt_lite._autodiff.transposing import transpose, zeros_for
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shaped, Spec
 from tensorrt_lite._core.dispatch import apply_values, choose_device, to_value
@@ -156,16 +157,19 @@ class UserOp(Op):
         params: Params,
     ) -> Sequence[Any]:
         if self._users_vjp is not None:
-            given = _one_or_all(_with_zeros(upstream, params["specs"]), params["is_single"])
-            return self._checked(
-                "vjp", self._by_rule(self._users_vjp, given, inputs, outputs, params), likes, "gradient"
-            )
+            return call_rule(self.name, lambda g: self._by_vjp(g, inputs, outputs, likes, params), upstream)
         if self._users_jvp is not None:
-            return transpose(self.name, lambda t: self._by_jvp(t, inputs, outputs, params), likes, upstream)
+            return transpose(self.name, lambda t: self.forward(t, inputs, outputs, params)[0], likes, upstream)  # type: ignore[index]
         self._refuse(likes)
         assert self.adjoint is not None and likes[0] is not None
         specs = (Spec(likes[0].shape, likes[0].dtype),)
         return [*self.adjoint._on([upstream[0], *inputs[1:]], params | {"specs": specs}), *[None] * len(inputs[1:])]
+
+    def _by_vjp(
+        self, upstream: Sequence[Any], inputs: Sequence[Any], outputs: Sequence[Any], likes: Any, params: Params
+    ) -> list[Any]:
+        given = _one_or_all(_with_zeros(upstream, params["specs"]), params["is_single"])
+        return self._checked("vjp", self._by_rule(self._users_vjp, given, inputs, outputs, params), likes, "gradient")
 
     def _by_jvp(
         self, tangents: Sequence[Any], inputs: Sequence[Any], outputs: Sequence[Any], params: Params
@@ -178,7 +182,7 @@ class UserOp(Op):
         self, tangents: Sequence[Any], inputs: Sequence[Any], outputs: Sequence[Any], params: Params
     ) -> list[Sequence[Any]] | None:
         if self._users_jvp is not None:
-            return [self._by_jvp(tangents, inputs, outputs, params)]
+            return [call_rule(self.name, lambda t: self._by_jvp(t, inputs, outputs, params), tangents)]
         if self._users_vjp is not None:
             return None
         self._refuse(tangents)

@@ -9,6 +9,7 @@ import numpy as np
 from tensorrt_lite._autodiff.arguments import as_argument, check_callable
 from tensorrt_lite._autodiff.models import by_parameters
 from tensorrt_lite._autodiff.transforms import jvp, vjp
+from tensorrt_lite._autodiff.transposing import may_go_by_rows
 from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.suggest import choices
 from tensorrt_lite._core.dispatch import copy_value
@@ -144,10 +145,14 @@ class _Check:
         return both
 
     def has_forward_mode(self) -> bool:
+        # Tangents that are put together from the gradient's rows would take long, and check nothing new.
+        token = may_go_by_rows.set(False)
         try:
             jvp(self.function, self.inputs, self.tangents)
         except GradientCutError:
             return False
+        finally:
+            may_go_by_rows.reset(token)
         return True
 
     def _fail(self, complaints: Sequence[tuple[float, str]], what: str) -> None:

@@ -9,6 +9,8 @@ from tensorrt_lite._autodiff.batching import Batching, draws
 from tensorrt_lite._autodiff.custom import attach_gradient
 from tensorrt_lite._autodiff.forward import Forward
 from tensorrt_lite._autodiff.ledger import Recording
+from tensorrt_lite._autodiff.linearity import Linearity, roles_in
+from tensorrt_lite._autodiff.nested import CURVED, Role
 from tensorrt_lite._base.locks import cached_property, new_lock
 from tensorrt_lite._compiler.executable import Executable
 from tensorrt_lite._compiler.graph import Graph, Node, Symbol
@@ -170,12 +172,15 @@ class Runner:
         # The one stage, if it is the whole graph.
         self.whole = self.stages[0] if len(self.stages) == 1 and self.stages[0].graph is graph else None
         self._batches, self._pushforwards = _Variants(), _Variants()
+        self._roles: dict[tuple[Role, ...], list[Role]] = {}
 
     def call(self, inputs: Sequence[Value], scope: Scope) -> Sequence[Value]:
         interpreter = scope.interpreter
         if interpreter.recorders is None:
             if isinstance(interpreter, Batching) and not interpreter.is_tracing:
                 return self._call_for_batch(inputs, interpreter)
+            if isinstance(interpreter, Linearity):
+                return self._call_for_roles(inputs, interpreter)
             if isinstance(interpreter, Forward) and not interpreter.is_tracing:
                 # Op by op, a missing rule spoils only the tangents that need it.
                 with contextlib.suppress(NoGradientError, GradientCutError):
@@ -206,6 +211,18 @@ class Runner:
             offered = [whole or value for whole, value in zip(wholes, inputs, strict=True)]
             outputs, flags = self._batches.call(functools.partial(batch_of, self.graph), key, offered)
         return [inside.member_of(output) if has else output for output, has in zip(outputs, flags, strict=True)]
+
+    def _call_for_roles(self, inputs: Sequence[Value], seen: Linearity) -> Sequence[Value]:
+        key = tuple(map(seen.role_of, inputs))
+        if (roles := self._roles.get(key)) is None:
+            roles = self._roles[key] = roles_in(self.graph, key)
+        if CURVED in roles:
+            # Op by op, it learns why.
+            return interpret(self.graph, inputs)
+        with Override(interpreter=seen.parent):
+            outputs = self.call(inputs, current_scope())
+        seen.note(outputs, roles)
+        return outputs
 
     def _call_with_tangents(self, inputs: Sequence[Value], forward: Forward) -> Sequence[Value]:
         given = list(map(forward.tangents.of, inputs))

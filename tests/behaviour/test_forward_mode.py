@@ -129,9 +129,8 @@ def sine_in_numpy(x):
     return np.sin(numbers), lambda g: g.numpy() * np.cos(numbers)
 
 
-def test_a_rule_in_numpy_has_no_forward_mode_and_says_so():
-    with pytest.raises(errors.GradientCutError, match=r"\.numpy\(\)"):
-        rt.jvp(lambda x: sine_in_numpy(x) + x, (1.0,), (1.0,))
+def test_a_rule_in_numpy_has_a_forward_mode():
+    assert rt.jvp(lambda x: sine_in_numpy(x) + x, (1.0,), (2.0,))[1].item() == pytest.approx(2 * np.cos(1) + 2)
     assert rt.jvp(lambda x: rt.stop_gradient(sine_in_numpy(x)) * x, (1.0,), (1.0,))[1] == np.sin(1)
 
 

@@ -1,0 +1,219 @@
+"""The derivative in one mode from a rule for the other, which is the transpose of the linear map that the rule is."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any, TypeAlias
+
+import ml_dtypes
+
+from tensorrt_lite._autodiff.backward import backpropagate
+from tensorrt_lite._autodiff.ledger import Ledger, Node, Recording
+from tensorrt_lite._autodiff.linearity import Linearity
+from tensorrt_lite._autodiff.vmap import vmap
+from tensorrt_lite._base import dtypes
+from tensorrt_lite._base.callsite import warn
+from tensorrt_lite._core.scope import Override, peek_scope
+from tensorrt_lite._core.tensor import Tensor
+from tensorrt_lite._core.value import Value
+from tensorrt_lite._ops import reductions
+from tensorrt_lite._ops.arithmetic import conj, real
+from tensorrt_lite._ops.creation import full, iota
+from tensorrt_lite._ops.logic import cast
+from tensorrt_lite._ops.reductions import sum_to_shape
+from tensorrt_lite._ops.requirements import refusing
+from tensorrt_lite._ops.shaping import reshape, stack
+from tensorrt_lite._ops.transcendental import sin
+from tensorrt_lite._runtime.device import Device
+from tensorrt_lite.errors import GradientCutError, PerformanceWarning, PlacementError, TracingError
+
+# A tensor for each place of a function's arguments or results, where None stands for zeros.
+Vector: TypeAlias = Sequence[Tensor | None]
+Map: TypeAlias = Callable[[list[Any]], Sequence[Any]]
+
+# Off where the caller has a better way than calling a rule once for each element.
+may_go_by_rows = ContextVar("tensorrt_lite.may_go_by_rows", default=True)
+_MANY_ROWS = 10_000
+# An iterative solve is only as linear as it is accurate.
+_LINEAR_WITHIN = 1e-2
+
+
+def _home(like: Any) -> Device | None:
+    return peek_scope().device or getattr(like, "device", None)
+
+
+def zeros_for(like: Any) -> Tensor:
+    return full(like.shape, 0, dtype=like.dtype, device=_home(like))
+
+
+def _for_each(make: Callable[[int, Any], Tensor], likes: Sequence[Any]) -> list[Tensor | None]:
+    return [
+        make(place, like) if like is not None and dtypes.is_differentiable(like.dtype) else None
+        for place, like in enumerate(likes)
+    ]
+
+
+def noise_for(likes: Sequence[Any], seed: int, scale: Any = 1.0) -> list[Tensor | None]:
+    """Numbers with no pattern that a rule could treat specially. No generator is advanced, and nothing is uploaded."""
+
+    def noise(place: int, like: Any) -> Tensor:
+        with Override(device=_home(like)):
+            phase = sin(iota(like.shape, None) * 12.9898 + (78.233 * seed + 37.719 * place + 1)) * 43758.5453
+            numbers = sin(phase) + 1j * sin(1.7 * phase) if like.dtype.kind == "c" else sin(phase)
+            return cast(numbers * scale, like.dtype)
+
+    return _for_each(noise, likes)
+
+
+def plus(one: Vector, other: Vector, factor: float = 1) -> list[Tensor | None]:
+    pairs = zip(one, other, strict=True)
+    return [a if b is None else factor * b if a is None else a + factor * b for a, b in pairs]
+
+
+def largest(vector: Vector) -> Tensor:
+    sizes = [cast(reductions.max(abs(x)), dtypes.float64) for x in vector if x is not None and x.size]
+    return reductions.max(stack([*sizes, full((), 0.0)]))
+
+
+def differs(one: Vector, other: Vector, tolerance: float, beside: Vector | None = None) -> Tensor:
+    """Whether some tensor of `one` is not that of `other`, each going by its own size, or that of `beside`."""
+    verdict = full((), False)
+    for gap, *rest in zip(plus(one, other, -1), one, other, beside or one, strict=True):
+        verdict = verdict | (largest([gap]) > tolerance * largest(rest))
+    return verdict
+
+
+def precision(likes: Sequence[Any]) -> float:
+    inexact = [x.dtype for x in likes if x is not None and dtypes.is_differentiable(x.dtype)]
+    return max((float(ml_dtypes.finfo(dtype).eps) for dtype in inexact), default=0.0)  # type: ignore[no-untyped-call]
+
+
+def known(verdict: Tensor) -> bool | None:
+    """None in a trace or a batch, and where the components of a parallel device disagree."""
+    try:
+        return bool(verdict)
+    except (TracingError, PlacementError):
+        return None
+
+
+def is_not_linear(function: Map, likes: Sequence[Any], seen: Linearity, size: Any = 1.0) -> Tensor:
+    """Try `function` on numbers of about `size`, and on far larger ones if that can keep no loop from ending."""
+    has_room = seen.exit is None and not seen.has_doubts and precision(likes) < 1e-6
+    verdict = full((), False)
+    for scale in (4.0, 2.0**30)[: 1 + has_room]:
+        one, other = noise_for(likes, 1, size * scale), noise_for(likes, 2, size * scale)
+        first, second = function(one), function(other)
+        # Neither a multiple of the points nor their sum, so that signs and sizes both have a say.
+        mixed = function(plus(one, other, -1.75))
+        tolerance = max(_LINEAR_WITHIN, 16 * precision(likes))
+        verdict = verdict | differs(mixed, plus(first, second, -1.75), tolerance, first)
+    return verdict
+
+
+def dot(one: Vector, other: Vector) -> Tensor:
+    """The real inner product, under which a gradient rule is the transpose of the derivative."""
+    pairs = [(a, b) for a, b in zip(one, other, strict=True) if a is not None and b is not None]
+    return sum((real(reductions.sum(conj(a) * b)) for a, b in pairs), full((), 0, dtype=dtypes.float32))
+
+
+def seeds_on(ledger: Ledger, values: Sequence[Value | None], weights: Vector) -> list[tuple[Node, Value, Tensor]]:
+    pairs = [(value, g) for value, g in zip(values, weights, strict=True) if value and g is not None]
+    return [(node, value, g) for value, g in pairs if (node := ledger.node_of(value)) is not None]
+
+
+def transpose(name: str, linear: Map, likes: Sequence[Any], given: Vector, *, is_ours: bool = False) -> list[Any]:
+    """The adjoint of a function that should be linear in tensors like `likes`, applied to `given`.
+
+    Its slope is that adjoint if its ops are all linear, as they are if it `is_ours`. Any other function is tried
+    on numbers. If it passes, its slope is checked, or the adjoint is put together from its values on a basis.
+    """
+
+    def function(arguments: list[Any]) -> list[Tensor | None]:
+        # A rule may leave the sum over a broadcast to the engine.
+        pairs = zip(linear(arguments), given, strict=True)
+        return [
+            None if y is None or g is None else y if y.shape == g.shape else sum_to_shape(y, g.shape) for y, g in pairs
+        ]
+
+    ledger = Ledger(watches_variables=False)
+    probes = _for_each(lambda _, like: zeros_for(like), likes) if is_ours else noise_for(likes, 0)
+    nodes = [None if probe is None else ledger.watch(probe._value) for probe in probes]
+    recording = Recording(ledger, peek_scope().interpreter)
+    seen = Linearity(recording, [probe._value for probe in probes if probe is not None], lets_them_leave=True)
+    try:
+        ledger.is_recording = True
+        with Override(interpreter=recording if is_ours else seen):
+            values = [None if y is None else y._value for y in function(probes)]
+        ledger.is_recording = False
+
+        def slope(weights: Vector, *, release: bool = True) -> list[Tensor | None]:
+            return backpropagate(seeds_on(ledger, values, weights), nodes, release=release)
+
+        if is_ours or seen.finds_linear(list(filter(None, values))):
+            return slope(given)
+        seen.close()
+        return _by_trial(name, function, likes, given, seen, slope)
+    finally:
+        seen.close()
+        ledger.release()
+
+
+def _by_trial(
+    name: str, function: Map, likes: Sequence[Any], given: Vector, seen: Linearity, slope: Callable[..., Any]
+) -> list[Any]:
+    problem = f"The other mode of {name} is derived from the rule that it has, but that rule"
+    culprit = f", to which it applies {seen.culprit}" if seen.culprit else ""
+    not_linear = f"{problem} is not linear in the gradient or tangent{culprit}. Use the mode that the rule is for."
+    # The slope of an iteration is not that of its limit, and there is none through NumPy.
+    needs_rows = seen.exit is not None or seen.has_loops
+    if needs_rows and not may_go_by_rows.get():
+        raise GradientCutError(f"{problem} iterates, or leaves by {seen.exit}.")
+    is_bad = is_not_linear(function, likes, seen)
+    verdict = known(is_bad)
+    if verdict or (verdict is None and seen.culprit and not seen.has_doubts):
+        raise GradientCutError(not_linear)
+    if not needs_rows:
+        point, weights = noise_for(likes, 3), noise_for(given, 4)
+        images, pulled = function(point), slope(weights, release=False)
+        gap = abs(dot(images, weights) - dot(point, pulled))
+        is_off = ~(gap <= precision(likes) ** 0.6 * (dot(images, images) ** 0.5 + dot(pulled, pulled) ** 0.5))
+        needs_rows = bool(known(is_off))
+        if needs_rows and not may_go_by_rows.get():
+            raise GradientCutError(f"{problem} has another slope than its values say.")
+        is_bad = is_bad if needs_rows else is_bad | is_off
+    try:
+        results = None if needs_rows else slope(given)
+    except TracingError:
+        # The rule calls a function whose own rule takes no batch.
+        if not may_go_by_rows.get():
+            raise
+        results = None
+    results = results or _by_rows(name, function, likes, given, verdict is None)
+    return [y if y is None or verdict is not None else refusing(y, is_bad, not_linear) for y in results]
+
+
+def _by_rows(name: str, function: Map, likes: Sequence[Any], given: Vector, is_traced: bool) -> list[Tensor | None]:
+    zeros = _for_each(lambda _, like: zeros_for(like), likes)
+    if (count := sum(x.size for x in zeros if x is not None)) >= _MANY_ROWS:
+        warn(
+            f"The rule of {name} iterates or computes in NumPy, so its other mode calls it for each of {count} "
+            "elements. The mode that the rule is for calls it once.",
+            PerformanceWarning,
+        )
+
+    def adjoint(place: int, like: Any) -> Tensor:
+        positions = iota(like.shape, _home(like))
+
+        def row(position: Any) -> Tensor:
+            def along(unit: Tensor) -> Tensor:
+                return dot(function([*zeros[:place], unit, *zeros[place + 1 :]]), given)
+
+            unit = cast(positions == position, like.dtype)
+            return along(unit) + 1j * along(unit * 1j) if like.dtype.kind == "c" else along(unit)
+
+        if not (size := math.prod(like.shape)):
+            return zeros_for(like)
+        rows = vmap(row, randomness="same")(reshape(positions, -1)) if is_traced else stack(list(map(row, range(size))))
+        return cast(reshape(rows, like.shape), like.dtype)
+
+    return _for_each(adjoint, likes)
