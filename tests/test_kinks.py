@@ -1,5 +1,7 @@
 """Second derivatives at the zero of a length, where the chain rule alone would lose a term."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -105,6 +107,9 @@ def test_a_length_that_is_squared_still_has_a_gradient_of_its_own():
 @pytest.mark.parametrize(("size", "dtype"), [(1e20, "float32"), (1e-30, "float32"), (1e200, "f8"), (1e-200, "f8")])
 def test_the_slope_of_a_length_does_not_depend_on_its_scale(size, dtype):
     x = rt.asarray(U * size, dtype=dtype)
-    for f, direction in [(norm, U / np.linalg.norm(U)), (rt.std, CENTRING @ U / U.std() / 3)]:
+    cases = [
+        (functools.partial(norm, ord=p), np.sign(U) * abs(U / np.linalg.norm(U, p)) ** (p - 1)) for p in (2, 3, -1)
+    ]
+    for f, direction in [*cases, (rt.std, CENTRING @ U / U.std() / 3)]:
         assert_close(rt.grad(f)(x), direction.astype(dtype))
         assert forward(f, V.astype(dtype))(x).item() == pytest.approx(direction @ V, rel=1e-5)

@@ -201,8 +201,11 @@ def test_multi_dot_takes_the_cheap_order_and_fills_out():
 
 def test_what_depends_on_the_numbers_under_function():
     a = rt.asarray([[2.0, 1], [0, 1], [1, 1]])
-    with pytest.raises(rt.errors.TracingError, match="always complex"):
-        rt.function(ours.eigvals)(a[:2])
+    if (expected := np.linalg.eigvals(a[:2].numpy())).dtype.kind == "c":
+        assert_close(rt.function(ours.eigvals)(a[:2]), expected)
+    else:
+        with pytest.raises(rt.errors.TracingError, match="always complex"):
+            rt.function(ours.eigvals)(a[:2])
     for traced, eager in zip(rt.function(ours.lstsq)(a, a[:, 0] ** 2), ours.lstsq(a, a[:, 0] ** 2), strict=True):
         assert_close(traced, eager)
     assert_close(rt.function(ours.norm)(a[0], 3.0), ours.norm(a[0], 3.0))

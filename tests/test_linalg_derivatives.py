@@ -222,13 +222,66 @@ def test_what_the_chain_rule_cannot_give_is_not_finite_in_any_mode(f, a):
     ("f", "a"),
     [
         (lambda x: linalg.eigh(x).eigenvectors[:, 0], hermitian([1, 1, 2])),
-        (lambda x: linalg.eigh(x).eigenvectors, hermitian([1, 2, 3], "complex128")),
-        (lambda x: linalg.svd(x).Vh, normal((2, 2), "complex128")),
+        (lambda x: linalg.eigh(x).eigenvectors, np.diag([1, 2, 3 + 0j])),
+        (lambda x: linalg.eig(x).eigenvectors[:, 0], np.eye(2)),
+        (lambda x: linalg.svd(x).Vh[0], np.eye(2)),
         (lambda x: linalg.svd(x).U, normal((4, 2))),
     ],
 )
-def test_a_loss_that_depends_on_an_arbitrary_basis_has_no_gradient(f, a):
+def test_what_depends_on_an_arbitrary_basis_has_no_derivative(f, a):
     assert is_nan(rt.grad(weighted(f))(a))
+
+
+@pytest.mark.parametrize(
+    ("f", "shape"),
+    [
+        (lambda x: linalg.eigh(x).eigenvectors, (2, 4, 4)),
+        (lambda x: drop_in.eigh(x, "U").eigenvectors, (2, 2)),
+        *[(lambda x: linalg.svd(x, full_matrices=False).U, shape) for shape in [(3, 3), (9, 2), (3, 4), (2, 9)]],
+        (lambda x: linalg.svd(x).Vh, (4, 3)),
+    ],
+)
+def test_the_phase_of_a_complex_vector_has_the_derivatives_of_the_one_that_is_computed(f, shape):
+    # The square hides LAPACK's choice of a sign, which jumps about.
+    assert_smooth(lambda x: f(x) ** 2, normal(shape, "complex128"))
+
+
+def through_svd(function):
+    def f(x):
+        u, s, vh = linalg.svd(x, full_matrices=False)
+        return u * function(s) @ vh
+
+    return f
+
+
+def through_eig(x):
+    values, vectors = linalg.eig(x)
+    return rt.real(vectors * rt.log(values) @ linalg.inv(vectors))
+
+
+@pytest.mark.parametrize(
+    ("f", "a"),
+    [
+        (of_matrix(rt.log), np.diag([1.0, 1, 2])),
+        (of_matrix(rt.expm1), np.zeros((3, 3), "float32")),
+        (through_svd(rt.log), np.eye(3)),
+        (through_svd(rt.tanh), np.zeros((3, 3))),
+        (through_eig, np.eye(3)),
+    ],
+)
+def test_a_matrix_function_that_is_zero_at_a_repeated_value_does_not_lose_terms_unseen(f, a):
+    for weights in (np.eye(3, k=-1), np.ones((3, 3))):
+        assert is_nan(rt.grad(lambda x, weights=weights: rt.sum(f(x) * weights))(a))
+
+
+def test_repeated_values_of_a_diagonal_matrix_do_no_harm_unless_they_are_used():
+    def leading(x):
+        values, vectors = linalg.eigh(x)
+        return vectors[:, 2:] * rt.log(values[2:]) @ vectors[:, 2:].mT
+
+    assert_smooth(leading, np.diag([0.0, 0, 1, 3]), order=1)
+    whole = rt.function(of_matrix(rt.log))
+    assert is_nan(rt.grad(lambda x: whole(x)[0, 1])(np.eye(2)))
 
 
 def test_the_hessian_at_a_minimum_is_not_a_plausible_part_of_itself():

@@ -23,10 +23,18 @@ __all__ = [
 def _sorter(name: str, arrange: Callable[..., Tensor]) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
     """Every kind of sort is the stable one, and a partition is a whole sort, which meets its promise."""
 
-    def whole(a: Any, axis: int | None = -1, kind: Any = None, order: Any = None, *, stable: Any = None) -> Tensor:
+    def whole(
+        a: Any,
+        axis: int | None = -1,
+        kind: Any = None,
+        order: Any = None,
+        *,
+        stable: Any = None,
+        descending: Any = None,
+    ) -> Tensor:
         refuse(f"{name}sort", order=order is not None)
         one_of(f"{name}sort", "kind", kind, None, "quicksort", "mergesort", "heapsort", "stable")
-        return arrange(ravel(a) if axis is None else tensor(a), axis=axis or 0)
+        return arrange(ravel(a) if axis is None else tensor(a), axis=axis or 0, descending=bool(descending))
 
     def part(a: Any, kth: Any, axis: int | None = -1, kind: str = "introselect", order: Any = None) -> Tensor:
         one_of(f"{name}partition", "kind", kind, "introselect")

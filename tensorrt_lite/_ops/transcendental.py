@@ -13,7 +13,7 @@ from tensorrt_lite._ops.arithmetic import square
 from tensorrt_lite._ops.families import Elementwise, Kind, Loop, Refusal, loop_of
 from tensorrt_lite._ops.kinks import gradient_along, tangent_along
 from tensorrt_lite._ops.logic import cast, keep_where, where
-from tensorrt_lite._ops.shortcuts import Unary, binary, unary
+from tensorrt_lite._ops.shortcuts import Binary, Unary, binary, unary
 from tensorrt_lite._runtime.backend import Array, special_functions
 from tensorrt_lite.errors import ArgumentError
 
@@ -61,7 +61,13 @@ def _over(numerator: Tensor, length: Tensor) -> Tensor:
     return keep_where(length != 0, numerator / where(length != 0, length, 1))
 
 
-hypot = binary(
+def _over_squares(x: Tensor, y: Tensor) -> Tensor:
+    """`x / (x * x + y * y)`, which is zero at the origin and at infinity."""
+    length = hypot(x, y)
+    return _over(_over(keep_where(length != math.inf, x), length), length)
+
+
+hypot: Binary = binary(
     "hypot",
     "hypot{f}({x}, {y})",
     lambda g, x, out: gradient_along(g, _over(x, out), x, out),
@@ -72,8 +78,8 @@ hypot = binary(
 atan2 = binary(
     "arctan2",
     "atan2{f}({x}, {y})",
-    lambda g, x, y: g * _over(_over(y, length := hypot(x, y)), length),
-    lambda g, x, y: -g * _over(_over(x, length := hypot(x, y)), length),
+    lambda g, x, y: g * _over_squares(y, x),
+    lambda g, x, y: -g * _over_squares(x, y),
     domain=_POSITIVE,
 )
 
@@ -90,7 +96,7 @@ def _power_by_base(g: Tensor, x: Tensor, y: Tensor, out: Tensor) -> Tensor:
 
 def _power_by_exponent(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
     x = cast(x, out.dtype)
-    return g * (out * log(where((x == 0) & ((out == 0) | (out == 1)), 1, x)))
+    return g * (out * log(where((out == 0) | ((x == 0) & (out == 1)), 1, x)))
 
 
 def _power_on_numpy(x: Array, y: Array) -> Array:

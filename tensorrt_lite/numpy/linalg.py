@@ -100,9 +100,13 @@ def solve(a: TensorLike, b: TensorLike) -> Tensor:
     return standard.solve(a, b)
 
 
+# From NumPy 2.5 on, eigenvalues are always complex.
+_MAY_BE_REAL = np.lib.NumpyVersion(np.__version__) < "2.5.0.dev0"
+
+
 def _are_real(name: str, a: Tensor, values: Tensor) -> bool:
     try:
-        return a.dtype.kind != "c" and not reductions.any(imag(values) != 0)
+        return _MAY_BE_REAL and a.dtype.kind != "c" and not reductions.any(imag(values) != 0)
     except errors.TracingError:
         raise errors.TracingError(
             f"{name}: NumPy's result is real or complex as the eigenvalues turn out, which under function or vmap "
@@ -116,13 +120,13 @@ def diagonal(x: TensorLike, /, *, offset: int = 0) -> Tensor:
 
 
 def eig(a: TensorLike) -> standard.EigResult:
-    """Eigenvalues and eigenvectors. They are real if the matrix and all its eigenvalues are."""
+    """Eigenvalues and eigenvectors. Before NumPy 2.5, they are real if the matrix and all its eigenvalues are."""
     result = standard.eig(a := as_tensor(a))
     return standard.EigResult(*[fresh(real(x)) for x in result]) if _are_real("eig", a, result[0]) else result
 
 
 def eigvals(a: TensorLike) -> Tensor:
-    """The eigenvalues, in a real dtype if they and the matrix are all real."""
+    """The eigenvalues. Before NumPy 2.5, they have a real dtype if they and the matrix are all real."""
     values = standard.eigvals(a := as_tensor(a))
     return fresh(real(values)) if _are_real("eigvals", a, values) else values
 

@@ -92,3 +92,8 @@ def test_an_exponent_that_is_an_argument_gives_the_eager_power(dtype):
         assert_equal(traced(x, exponent), rt.pow(x, exponent))
     with np.errstate(invalid="ignore"):
         assert_equal(traced(x, 0.5), x**0.5)
+
+
+def test_slopes_that_vanish_at_infinity():
+    assert rt.grad(rt.atan2, (0, 1))(2.0, -math.inf) == rt.grad(rt.pow, (0, 1))(math.inf, -2.0) == (0, 0)
+    assert rt.grad(lambda x: rt.log(rt.reciprocal(x)))(1e-200).item() == pytest.approx(-1e200)

@@ -152,8 +152,8 @@ searchsorted(up, a); searchsorted(w, 0.1, "right", argsort(w)); isin(i, k); isin
 dot(a, v); dot(q, a, b); dot(t, t.transpose(0, 2, 1)); dot(s, f); dot(u, t); dot(y, y); vdot(z, a); vdot(k, k)
 inner(t, a); inner(v, 2); outer(a, y); outer(u, v, a); tensordot(t, a); tensordot(t, q, (1, 0)); einsum("ij,j", a, v)
 einsum("ii->i", q); einsum(a, [0, 1], b, [2, 1], [0, 2], out=q, optimize=True); einsum("i,i", j, j, dtype=int64)
-kron(q, a); kron(v, t); kron(s, u); cross(u, q); cross(a, b, axis=0); cross(t, u, axisa=1, axisc=0); cross(u[:2], v[:2])
-cross(u[:2], q); trace(a); trace(t, 1, 1, 2); trace(m); convolve(w, u); convolve(v, w, "same"); convolve(w, y, "same")
+kron(q, a); kron(v, t); kron(s, u); cross(u, q); cross(a, b, axis=0); cross(t, u, axisa=1, axisc=0)
+trace(a); trace(t, 1, 1, 2); trace(m); convolve(w, u); convolve(v, w, "same"); convolve(w, y, "same")
 convolve(u, w, "valid"); convolve(j, j); convolve(m[0], m[1]); ~convolve(odd, u); convolve(s, v); correlate(w, y)
 correlate(y, w, "same"); correlate(w, v, "same"); correlate(u, w, "same"); correlate(u, y, "full")
 correlate(v, p, "same")
@@ -216,4 +216,6 @@ def parse(table):
     return [Call(source := text.lstrip("!~@"), text.removesuffix(source)) for text in texts]
 
 
-CALLS = parse(_TABLE)
+_BEFORE_2_5 = "cross(u[:2], v[:2]); cross(u[:2], q)"
+_FROM_2_5 = "sort(a, 0, descending=True); argsort(i, stable=True, descending=True); a.sort(descending=True)"
+CALLS = parse(_TABLE) + parse(_BEFORE_2_5 if np.lib.NumpyVersion(np.__version__) < "2.5.0.dev0" else _FROM_2_5)

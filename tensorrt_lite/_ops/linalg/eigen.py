@@ -14,6 +14,7 @@ from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.arithmetic import abs, conj, imag, real, sign
 from tensorrt_lite._ops.gradient_control import STAND_IN
 from tensorrt_lite._ops.indexing import take_along_axis
+from tensorrt_lite._ops.linalg.bases import handed_out
 from tensorrt_lite._ops.linalg.lapack import (
     MAY_FAIL,
     NO_CONVERGENCE,
@@ -135,7 +136,7 @@ def will_need_vectors(a: Tensor) -> bool:
 
 
 def eigh(a: Tensor) -> tuple[Tensor, Tensor]:
-    values, vectors = spectrum(*_parts(apply(_EIGH, a)))
+    values, vectors = handed_out(*_parts(apply(_EIGH, a)))
     return real(values), vectors
 
 
@@ -199,7 +200,7 @@ def _normalised(v: Tensor) -> Tensor:
 
 def eig(a: Tensor) -> list[Tensor]:
     m, v = _parts(apply(_EIG, a))
-    return spectrum(m, _normalised(v))
+    return handed_out(m, _normalised(v), is_anchored=False)
 
 
 def eigvals(a: Tensor) -> Tensor:

@@ -11,8 +11,9 @@ from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._core.value import WeakFloat
 from tensorrt_lite._ops.arithmetic import abs, conj, real
 from tensorrt_lite._ops.families import reduced_shape
+from tensorrt_lite._ops.gradient_control import with_derivatives_of
 from tensorrt_lite._ops.inspection import in_dtype
-from tensorrt_lite._ops.linalg.matrices import to_factorise
+from tensorrt_lite._ops.linalg.matrices import constant, to_factorise
 from tensorrt_lite._ops.linalg.singular import svdvals
 from tensorrt_lite._ops.logic import cast, keep_where, where
 from tensorrt_lite._ops.reductions import length, max, min, sum
@@ -47,10 +48,20 @@ def of_vectors(name: str, x: Tensor, axes: tuple[int, ...], given: Any) -> Tenso
         return _extreme(abs(x), axes, order)
     if order in (0, 1):
         return sum(abs(x) if order else where(x != 0, 1, abs(x)), axes, keepdims=True)
-    total = sum(_powers(x, order), axes, keepdims=True)
-    if order < 0:
-        return total ** (1 / order)
-    return keep_where(total != 0, where(total != 0, total, 1) ** (1 / order))
+
+    def plain(x: Tensor) -> Tensor:
+        total = sum(_powers(x, order), axes, keepdims=True)
+        if order < 0:
+            return total ** (1 / order)
+        return keep_where(total != 0, where(total != 0, total, 1) ** (1 / order))
+
+    def scaled() -> Tensor:
+        """The powers may overflow or underflow, as NumPy's do, but the slopes do not depend on the scale."""
+        unit = _extreme(abs(constant(x)), axes, order)
+        unit = where((unit > 0) & (unit < math.inf), unit, 1)
+        return plain(x / unit) * unit
+
+    return with_derivatives_of(scaled, plain, x) if x.size else plain(x)
 
 
 def of_matrices(name: str, x: Tensor, axes: tuple[int, ...], order: Any) -> Tensor:

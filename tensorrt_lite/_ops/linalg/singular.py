@@ -10,7 +10,7 @@ from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.op import BROADCASTS, Like, Op, example
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.arithmetic import real
-from tensorrt_lite._ops.creation import home_of, iota
+from tensorrt_lite._ops.linalg.bases import handed_out, scattered
 from tensorrt_lite._ops.linalg.eigen import will_need_vectors
 from tensorrt_lite._ops.linalg.lapack import MAY_FAIL, adjoint_array, as_diagonal, singular_values, well_separated
 from tensorrt_lite._ops.linalg.matrices import (
@@ -40,10 +40,9 @@ from tensorrt_lite._ops.linalg.ties import (
     unknown_slope,
     zero_values,
 )
-from tensorrt_lite._ops.logic import cast, keep_where, where
+from tensorrt_lite._ops.logic import keep_where, where
 from tensorrt_lite._ops.reductions import any
 from tensorrt_lite._ops.shaping import concat
-from tensorrt_lite._ops.transcendental import sin
 from tensorrt_lite._runtime.backend import Array
 
 
@@ -113,7 +112,7 @@ def _svd_tangent(t: Tensor, out: Tensor, full: bool) -> Tensor:
 
 def _turning_of_rest(rest: Tensor, by_rest: Tensor) -> Tensor:
     """How the loss changes as the further vectors turn among themselves. One probe keeps this from being cubic."""
-    probe = cast(sin(iota((rest.shape[-1], 1), home_of(rest)) + 1), rest.dtype)
+    probe = scattered((rest.shape[-1], 1), rest)
     return adjoint(rest) @ (by_rest @ probe) - adjoint(by_rest) @ (rest @ probe)
 
 
@@ -191,7 +190,9 @@ def values_of(m: Tensor, a: Shaped) -> Tensor:
 
 def svd(a: Tensor, full: bool) -> tuple[Tensor, Tensor, Tensor]:
     u, m, v = factors(a, full)
-    values, u, v = spectrum(m, u, v, zero_repeats=_zero_repeats(a))
+    order = slice(None, None, -1 if _is_wide(a) else 1)
+    values, *vectors = handed_out(m, *[u, v][order], zero_repeats=_zero_repeats(a))
+    u, v = vectors[order]
     return u, real(values), adjoint(v)
 
 

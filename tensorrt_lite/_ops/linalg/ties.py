@@ -35,8 +35,9 @@ from tensorrt_lite._ops.linalg.matrices import (
     lapack_dtype,
     nan_where,
     on_diagonal,
+    transposed,
 )
-from tensorrt_lite._ops.logic import greater, keep_where
+from tensorrt_lite._ops.logic import greater, keep_where, where
 from tensorrt_lite._ops.reductions import any, max, sum
 from tensorrt_lite._ops.shaping import spread_all
 from tensorrt_lite._runtime.backend import Array
@@ -130,6 +131,17 @@ def _unsettled(m: Tensor, zero_repeats: bool) -> Tensor:
     return others | (on_diagonal(m) & zero_values(m)) if zero_repeats else others
 
 
+def exact_ties(m: Tensor, zero_repeats: bool) -> Tensor:
+    """Those of `_unsettled` that not even rounding tells apart, as in a diagonal matrix."""
+    values = diagonal_of(constant(m))[..., None, :]
+    return where(on_diagonal(m), zero_repeats & (values == 0), values == transposed(values))
+
+
+def trifle(x: Tensor) -> float:
+    """Far below the rounding of a unit vector, but with room for products."""
+    return 2.0 ** (-300 if dtypes.real_part(x.dtype) == dtypes.float64 else -50)
+
+
 def spectrum_tangent(t: Tensor, m: Tensor, zero_repeats: bool = False) -> Tensor:
     # Second derivatives depend on how the loss treats two values as they part, which no rule is told.
     return diagonal_of(t) + sum(conjugated(unknown_slope(_unsettled(m, zero_repeats), m)) * t, -1)
@@ -148,7 +160,7 @@ def _spectrum_tangent(t: Tensor, m: Tensor, vectors: Sequence[Tensor], zero_repe
     return [change, *[None] * len(vectors)]
 
 
-def _spectrum_gradient(g: Sequence[Tensor | None], m: Tensor, zero_repeats: bool) -> Tensor:
+def _spectrum_gradient(g: Sequence[Tensor | None], m: Tensor, vectors: Sequence[Tensor], zero_repeats: bool) -> Tensor:
     by_values, by_vectors = g[0], [each for each in g[1:] if each is not None]
     if by_values is None:
         return zeros_like(m)
@@ -160,6 +172,9 @@ def _spectrum_gradient(g: Sequence[Tensor | None], m: Tensor, zero_repeats: bool
     mixes = _is_significant(row - keep_where(distinct, by_values[..., None]), largest(row))
     for each in by_vectors:
         mixes = mixes | (distinct & any(each[..., : m.shape[-1]] != 0, -2, keepdims=True))
+    # Where f is zero the vectors get no gradient, and those along the axes give every value the same one.
+    is_plain = any(abs(constant(vectors[-1][..., : m.shape[-1]])) <= trifle(m), -2, keepdims=True)
+    mixes = mixes | (exact_ties(m, zero_repeats) & is_plain & (row != 0))
     # The added term tells the same to a forward mode that is derived from this rule.
     return nan_where(unsettled & mixes, gradient + unknown_slope(unsettled, row))
 
