@@ -10,6 +10,7 @@ from tensorrt_lite._base.shapes import Axes, Shape, as_axes, as_axis, as_integer
 from tensorrt_lite._base.tracebacks import expose
 from tensorrt_lite._core.context import resolve_device
 from tensorrt_lite._core.dispatch import COPY, apply, as_tensor
+from tensorrt_lite._core.order import like
 from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.sequences import is_sequence
 from tensorrt_lite._core.tensor import Tensor, TensorLike
@@ -89,8 +90,8 @@ def _fitted(name: str, x: Tensor, lengths: dict[int, int | None]) -> Tensor:
 
 def _complex(name: str, x: Tensor, lengths: dict[int, int | None], norm: str, *, inverse: bool) -> Tensor:
     if not lengths:
-        return apply(COPY, x)
-    return apply(FFT, _fitted(name, x, lengths), axes=tuple(sorted(lengths)), inverse=inverse, norm=norm)
+        return like(apply(COPY, x), x)
+    return like(apply(FFT, _fitted(name, x, lengths), axes=tuple(sorted(lengths)), inverse=inverse, norm=norm), x)
 
 
 def _halved_axis(name: str, x: Tensor, lengths: dict[int, int | None]) -> int:
@@ -103,14 +104,14 @@ def _from_real(name: str, x: Tensor, lengths: dict[int, int | None], norm: str) 
     if x.dtype.kind == "c":
         raise DTypeError(f"{name}: expected real numbers, got {x.dtype}. Take real(x), or use fft or fftn.")
     _halved_axis(name, x, lengths)
-    return apply(RFFT, _fitted(name, x, lengths), axes=tuple(lengths), norm=norm)
+    return like(apply(RFFT, _fitted(name, x, lengths), axes=tuple(lengths), norm=norm), x)
 
 
 def _to_real(name: str, x: Tensor, lengths: dict[int, int | None], norm: str) -> Tensor:
     last = _halved_axis(name, x, lengths)
     length = lengths[last] or _length(name, 2 * (x.shape[last] - 1))
     half = _fitted(name, x, lengths | {last: length // 2 + 1})
-    return apply(IRFFT, half, axes=tuple(lengths), length=length, norm=norm)
+    return like(apply(IRFFT, half, axes=tuple(lengths), length=length, norm=norm), x)
 
 
 def fft(x: TensorLike, /, *, n: int | None = None, axis: int = -1, norm: str | None = "backward") -> Tensor:

@@ -211,7 +211,7 @@ def test_a_layout_is_found_as_a_window_or_not_at_all():
             view = view[tuple(random_slice(random, n) for n in view.shape)].transpose(random.permutation(view.ndim))
         if view.size:
             axes = tuple(rt._base.layout.Axis(n, step // 8) for n, step in zip(view.shape, view.strides, strict=True))
-            if (answer := Layout(axes, int(view.flat[0])).as_window(shape)) is not None:
+            if (answer := Layout(axes, int(view.flat[0])).as_window(Layout.dense(shape))) is not None:
                 window = base[np.ix_(*[start + step * np.arange(count) for start, count, step in answer[0]])]
                 np.testing.assert_array_equal(window.squeeze(), view.squeeze().transpose(answer[1]))
                 found += 1

@@ -7,9 +7,8 @@ import numpy as np
 from tensorrt_lite._base import tree
 from tensorrt_lite._base.shapes import describe
 from tensorrt_lite._base.suggest import choices
-from tensorrt_lite._core.dispatch import copy_value
 from tensorrt_lite._core.tensor import Tensor, is_tensor, wrap
-from tensorrt_lite._ops.creation import asarray
+from tensorrt_lite._ops.creation import asarray, fresh
 from tensorrt_lite._ops.views import acts_as_scalar, as_array
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
 
@@ -53,7 +52,7 @@ def private_handle(leaf: Any) -> Any:
     """A tensor's double, which can be written to and watched without touching the original."""
     if not is_tensor(leaf):
         return leaf
-    double = wrap(copy_value(leaf._value))
+    double = fresh(leaf)
     return double if acts_as_scalar(leaf) else as_array(double)
 
 

@@ -11,6 +11,7 @@ from tensorrt_lite._base import tree
 from tensorrt_lite._base.shapes import as_axis
 from tensorrt_lite._base.suggest import choices
 from tensorrt_lite._base.tracebacks import entry_point
+from tensorrt_lite._core import order
 from tensorrt_lite._core.dispatch import copy_value
 from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
@@ -70,10 +71,7 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0, randomness:
         inside = Batching(Batch(next(iter(mapped.values())).shape[0], randomness), current_scope().interpreter)
         arguments = tree.unflatten(
             structure,
-            [
-                wrap(inside.member_of(mapped[i]._value)) if i in mapped else private_handle(x)
-                for i, x in enumerate(leaves)
-            ],
+            [_member(inside, mapped[i]) if i in mapped else private_handle(x) for i, x in enumerate(leaves)],
         )
         with Override(interpreter=inside):
             results, structure = tree.flatten(f(*arguments[:-1], **arguments[-1]) if kwargs else f(*arguments))
@@ -86,6 +84,12 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0, randomness:
         )
 
     return batched
+
+
+def _member(inside: Batching, whole: Tensor) -> Tensor:
+    member = wrap(inside.member_of(whole._value))
+    member._strides = whole._strides and order.packed(member.shape, order.outermost_first(whole._strides[1:]))
+    return member
 
 
 def _gathered(inside: Batching, result: Tensor, axis: Any, path: str) -> Tensor:

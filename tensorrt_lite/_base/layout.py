@@ -9,6 +9,8 @@ from tensorrt_lite._base.shapes import Shape
 
 # For each axis: the first position, the number of positions, and the step.
 Window: TypeAlias = tuple[tuple[int, int, int], ...]
+# The elements from each position to the next, along each axis. None stands for C's order.
+Strides: TypeAlias = tuple[int, ...] | None
 
 
 class Axis(NamedTuple):
@@ -36,6 +38,22 @@ class Layout(NamedTuple):
             axes.append(_UNIT if length == 1 else Axis(length, stride))
             stride *= length
         return Layout(tuple(reversed(axes)))
+
+    @staticmethod
+    @functools.lru_cache(maxsize=1024)
+    def of(shape: Shape, strides: Strides) -> "Layout":
+        if strides is None:
+            return Layout.dense(shape)
+        return Layout(tuple(_UNIT if n == 1 else Axis(n, step) for n, step in zip(shape, strides, strict=True)))
+
+    @property
+    def strides(self) -> Strides:
+        return None if self.is_dense else tuple([axis.stride for axis in self.axes])
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether some order of the axes is dense."""
+        return Layout(tuple(sorted(self.axes, key=lambda axis: -axis.stride))).is_dense
 
     @property
     def shape(self) -> Shape:
@@ -104,10 +122,10 @@ class Layout(NamedTuple):
                 runs.append(Axis(run.length // length, run.stride * length))
         return Layout(tuple(reversed(axes)), self.offset)
 
-    def as_window(self, shape: Shape) -> tuple[Window, tuple[int, ...]] | None:
-        """These elements as a window on a dense buffer of `shape`, and the order that the longer axes take in it."""
+    def as_window(self, whole: "Layout") -> tuple[Window, tuple[int, ...]] | None:
+        """These elements as a window on a packed `whole`, and the order that the longer axes take in it."""
         axes, window, order = self.squeeze().axes, [], []
-        for length, stride, _ in Layout.dense(shape).axes:
+        for length, stride, _ in whole.axes:
             start = self.offset // stride % length if stride else 0
             along = [i for i, axis in enumerate(axes) if stride <= abs(axis.stride) < stride * length]
             count, reach, _ = axes[along[0]] if along else (1, stride, 0)

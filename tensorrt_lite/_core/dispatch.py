@@ -13,6 +13,7 @@ from tensorrt_lite._base.callsite import warn
 from tensorrt_lite._base.shapes import Spec, describe
 from tensorrt_lite._core import sequences
 from tensorrt_lite._core.op import BROADCASTS, LINEAR, Op, Params, example
+from tensorrt_lite._core.order import strides_of
 from tensorrt_lite._core.scope import Scope, current_scope
 from tensorrt_lite._core.sequences import holds_tensors
 from tensorrt_lite._core.sequences import is_cupy_array as is_cupy_array
@@ -86,7 +87,11 @@ def to_value(operand: TensorLike, dtype: dtypes.DType | None = None, *, share: b
 
 def as_tensor(operand: TensorLike) -> Tensor:
     """A handle for use inside a function of ours. Host data stays without a device until an op runs."""
-    return operand if isinstance(operand, Tensor) else wrap(to_value(operand))
+    if isinstance(operand, Tensor):
+        return operand
+    tensor = wrap(to_value(operand))
+    tensor._strides = strides_of(operand)
+    return tensor
 
 
 def _host_array(operand: Any, dtype: dtypes.DType | None, share: bool) -> HostArray:

@@ -7,6 +7,7 @@ import numpy as np
 
 from tensorrt_lite._base import tree
 from tensorrt_lite._base.dtypes import DType
+from tensorrt_lite._base.layout import Strides
 from tensorrt_lite._base.shapes import Shape, describe
 from tensorrt_lite._core import printing
 from tensorrt_lite._core.scope import peek_scope
@@ -35,9 +36,11 @@ _Method: TypeAlias = Callable[..., "Tensor"]
 class Tensor:
     """An array on a device. Make one with `asarray`, `zeros` and the like."""
 
-    # Only `_value` is set on every tensor. The others belong to `_ops/views.py` and `_ops/borrowing.py`.
-    __slots__ = ("__weakref__", "_is_array", "_is_watched", "_loan", "_origin", "_value", "_views")
+    # Only `_value` and `_strides` are always set. The others belong to `_ops/views.py` and `_ops/borrowing.py`.
+    __slots__ = ("__weakref__", "_is_array", "_is_watched", "_loan", "_origin", "_strides", "_value", "_views")
     _value: Value
+    # See `_core/order.py`.
+    _strides: Strides
 
     __array_priority__ = 1000
 
@@ -332,4 +335,5 @@ def is_tensor(thing: Any) -> TypeGuard[Tensor]:
 def wrap(value: Value) -> Tensor:
     tensor = object.__new__(Tensor)
     tensor._value = value
+    tensor._strides = None
     return tensor

@@ -10,6 +10,7 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.shapes import describe
 from tensorrt_lite._core.dispatch import as_tensor, is_cupy_array
+from tensorrt_lite._core.order import fortran_if
 from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.sequences import holds_tensors
 from tensorrt_lite._core.tensor import Tensor
@@ -18,7 +19,7 @@ from tensorrt_lite._ops.borrowing import viewed
 from tensorrt_lite._ops.creation import asarray, fresh, iota
 from tensorrt_lite._ops.families import Kind, promote
 from tensorrt_lite._ops.logic import cast
-from tensorrt_lite._ops.views import layout_of, memory_of, origin_of
+from tensorrt_lite._ops.views import is_fortran, layout_of, memory_of, origin_of
 from tensorrt_lite._runtime.backend import HostArray
 from tensorrt_lite._runtime.device import Device, preferred
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError, UnsupportedError
@@ -124,15 +125,26 @@ def check_rank(name: str, x: Tensor, lowest: int, highest: int = 64) -> Tensor:
     return x
 
 
-def is_fortran(name: str, order: str | None) -> bool:
+def order_of(name: str, order: str | None, x: Any = None) -> str:
+    """The letter "C", "F" or "K". "A" stands for "F" if `x` is dense in that order alone."""
     letter = order.upper() if isinstance(order, str) else order
     one_of(name, "order", letter, "C", "F", "A", "K", None)
-    return letter == "F"
+    if letter != "A":
+        return letter or "K"
+    if isinstance(x, Tensor):
+        return "F" if is_fortran(x) else "C"
+    return "F" if is_array(x) and x.flags.f_contiguous and not x.flags.c_contiguous else "C"
 
 
-def laid_out(name: str, x: Tensor, order: str | None) -> Tensor:
-    """A new tensor in Fortran's order is the transpose of one in C's, so that the same reshapes of it are views."""
-    return fresh(x.T).T if is_fortran(name, order) and x.ndim > 1 else x
+def is_in_order(x: Tensor, letter: str) -> bool:
+    layout = layout_of(x)
+    return letter == "K" or (layout if letter == "C" else layout.permute(range(x.ndim)[::-1])).is_dense
+
+
+def laid_out(name: str, x: Tensor, order: str | None, original: Any = None) -> Tensor:
+    """`x`, or a copy if it is not in the order that is asked for. That may be the order of its `original`."""
+    letter = order_of(name, order, x if original is None else original)
+    return x if is_in_order(x, letter) else fortran_if(fresh(x), letter == "F")
 
 
 def check_cast(name: str, source: DType, target: DType, casting: Any) -> None:
@@ -179,6 +191,6 @@ def editing(name: str, target: Any, *others: Any, writes_once: bool = False) -> 
         # With no draft, the time does not grow with the target.
         yield target
         return
-    draft = fresh(tensors(target, *others)[0])
+    draft = laid_out(name, fresh(tensors(target, *others)[0]), "C")
     yield draft
     into(name, target, draft)

@@ -7,6 +7,7 @@ import numpy as np
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Axes, as_axes, as_axis
+from tensorrt_lite._core import order
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._numpy.arguments import (
     beside,
@@ -79,7 +80,8 @@ def gradient(f: Any, *varargs: Any, axis: Axes = None, edge_order: int = 1) -> A
         if shape not in ((), (length,)):
             raise ShapeError(f"gradient: expected a step or {length} coordinates for axis {along}, got shape {shape}.")
         parts = (_uneven_slopes if shape else _even_slopes)(shaping.moveaxis(x, along, -1), spacing, edge_order)
-        results.append(cast(shaping.concat([shaping.moveaxis(part, -1, along) for part in parts], axis=along), x.dtype))
+        slopes = shaping.concat([shaping.moveaxis(part, -1, along) for part in parts], axis=along)
+        results.append(order.like(cast(slopes, x.dtype), x))
     return results[0] if len(results) == 1 else tuple(results)
 
 
@@ -96,14 +98,14 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Tensor:
 
 
 def unwrap(p: Any, discont: Any = None, axis: int = -1, *, period: Any = 2 * math.pi) -> Tensor:
-    x = shaping.moveaxis(tensor(p), axis, -1)
+    x = shaping.moveaxis(phases := tensor(p), axis, -1)
     jumps, dtype = diff(x), promote(x.dtype, kind_of(period))
     half = period // 2 if dtype.kind in "iu" else period / 2
     wrapped = (jumps + half) % period - half
     wrapped = where((wrapped == -half) & (jumps > 0) & (2 * half == period), half, wrapped)
     turns = keep_where(~(abs(jumps) < (period / 2 if discont is None else discont)), wrapped - jumps)
     result = shaping.concat([x[..., :1], x[..., 1:] + turns.cumsum(-1, dtype)], axis=-1)
-    return fresh(shaping.moveaxis(result, -1, axis))
+    return order.like(fresh(shaping.moveaxis(result, -1, axis)), phases)
 
 
 def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None) -> Tensor:

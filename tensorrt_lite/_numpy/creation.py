@@ -8,6 +8,7 @@ import numpy as np
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import as_shape, replace_axis
+from tensorrt_lite._core.order import like as ordered_like
 from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._numpy.arguments import (
@@ -16,11 +17,13 @@ from tensorrt_lite._numpy.arguments import (
     home_of,
     in_common,
     is_array,
+    is_in_order,
     laid_out,
     named,
     on_host,
     one_of,
     operand,
+    order_of,
     refuse,
     tensor,
 )
@@ -28,7 +31,6 @@ from tensorrt_lite._ops import arithmetic, arranging, creation, logic, sets, sha
 from tensorrt_lite._ops.borrowing import viewed
 from tensorrt_lite._ops.creation import fresh
 from tensorrt_lite._ops.variable import Variable
-from tensorrt_lite._ops.views import layout_of
 from tensorrt_lite.errors import ArgumentError
 
 __all__ = [
@@ -66,11 +68,11 @@ def asarray(
             # A variable gives a view too, through which writes reach it.
             a = a[...] if isinstance(a, Variable) else a if copy is False and not is_array(a) else viewed(a, dtype)
     x = creation.asarray(a, dtype=dtype, device=_place(device, like), copy=copy)
-    if order in ("C", "c", "F", "f") and not layout_of(x if order in "Cc" else x.T).is_dense:
-        if copy is False:
-            raise ArgumentError(f"asarray(copy=False): this tensor is not in order {order!r}, so it has to be copied.")
-        return laid_out("asarray", fresh(x), order)
-    return x if x is a else laid_out("asarray", x, order)
+    if order is None or (x is a and order in ("A", "a")):
+        return x
+    if copy is False and not is_in_order(x, order_of("asarray", order, x)):
+        raise ArgumentError(f"asarray(copy=False): this tensor is not in order {order!r}, so it has to be copied.")
+    return laid_out("asarray", x, order, a)
 
 
 asanyarray = asarray
@@ -117,7 +119,9 @@ def full_like(
 ) -> Tensor:
     x = a if isinstance(a, np.ndarray) else tensor(a)
     shape, dtype = x.shape if shape is None else shape, x.dtype if dtype is None else dtype
-    return full(shape, fill_value, dtype, order, device=device or home_of(x))
+    letter = order_of("full_like", order, x)
+    filled = full(shape, fill_value, dtype, letter, device=device or home_of(x))
+    return ordered_like(filled, x) if letter == "K" else filled
 
 
 def _filled(name: str, value: float) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:

@@ -16,6 +16,7 @@ from tensorrt_lite._numpy.arguments import (
     into,
     is_array,
     is_weak,
+    laid_out,
     operand,
     refuse,
     tensor,
@@ -141,7 +142,7 @@ def select(condlist: Any, choicelist: Any, default: Any = 0) -> Tensor:
     result = operand(default)
     for condition, choice in reversed(list(zip(tensors(*condlist), choicelist, strict=True))):
         result = logic.where(as_mask("select", condition), operand(choice), result)
-    return as_array(result)
+    return as_array(laid_out("select", result, "C"))
 
 
 def piecewise(x: Any, condlist: Any, funclist: Any, *args: Any, **kw: Any) -> Tensor:

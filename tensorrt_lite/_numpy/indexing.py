@@ -6,6 +6,7 @@ from typing import Any
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import as_axes, as_axis, as_shape, describe, replace_axis
+from tensorrt_lite._core.order import fortran_if
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._numpy.arguments import (
     beside,
@@ -14,11 +15,11 @@ from tensorrt_lite._numpy.arguments import (
     editing,
     in_common,
     into,
-    is_fortran,
     is_weak,
     kind_of,
     one_of,
     operand,
+    order_of,
     positions,
     tensor,
     tensors,
@@ -91,7 +92,7 @@ def flatnonzero(a: Any) -> Tensor:
 
 def argwhere(a: Any) -> Tensor:
     x = tensor(a)
-    return fresh(shaping.stack(nonzero(atleast_1d(x)), axis=1)[:, : x.ndim])
+    return fortran_if(fresh(shaping.stack(nonzero(atleast_1d(x)), axis=1)[:, : x.ndim]), is_fortran=True)
 
 
 def put(a: Any, ind: Any, v: Any, mode: str = "raise") -> None:
@@ -174,7 +175,7 @@ def diagflat(v: Any, k: int = 0) -> Tensor:
 
 
 def unravel_index(indices: Any, shape: Any, order: str = "C") -> tuple[Tensor, ...]:
-    lengths, step = as_shape("unravel_index", shape), 1 if is_fortran("unravel_index", order) else -1
+    lengths, step = as_shape("unravel_index", shape), 1 if order_of("unravel_index", order) == "F" else -1
     rest, places = _in_range("unravel_index", tensor(indices), math.prod(lengths), "raise"), []
     for length in lengths[::step]:
         places.append(rest % length)
@@ -188,5 +189,5 @@ def ravel_multi_index(multi_index: Any, dims: Any, mode: Any = "raise", order: s
     if not len(places) == len(modes) == len(lengths):
         raise ArgumentError(f"{name}: expected an index and a mode for each of {len(lengths)} axes.")
     digits = [(_in_range(name, x, n, how), n) for x, n, how in zip(places, lengths, modes, strict=True)]
-    digits = digits[::-1] if is_fortran(name, order) else digits
+    digits = digits[::-1] if order_of(name, order) == "F" else digits
     return functools.reduce(lambda flat, digit: flat * digit[1] + digit[0], digits[1:], fresh(digits[0][0]))

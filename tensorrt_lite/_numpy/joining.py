@@ -8,6 +8,7 @@ import numpy as np
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import as_axis, replace_axis
+from tensorrt_lite._core.order import fortran_if
 from tensorrt_lite._core.sequences import check_depth
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._numpy.arguments import (
@@ -16,6 +17,7 @@ from tensorrt_lite._numpy.arguments import (
     check_rank,
     in_common,
     into,
+    laid_out,
     on_host,
     operand,
     refuse,
@@ -26,6 +28,7 @@ from tensorrt_lite._numpy.creation import array, full, plain_slice
 from tensorrt_lite._numpy.shaping import atleast_1d, atleast_2d, atleast_3d, ravel
 from tensorrt_lite._ops import arranging, indexing, logic, shaping
 from tensorrt_lite._ops.borrowing import viewed
+from tensorrt_lite._ops.views import is_fortran
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, IndexingError
 
 __all__ = [
@@ -99,7 +102,7 @@ def block(arrays: Any) -> Tensor:
 
     depth, parts = _depth(arrays), tensors(*leaves(arrays))
     ndim = max(depth, *[part.ndim for part in parts])
-    return join(arrays, depth)
+    return join(arrays, depth) if depth else laid_out("block", join(arrays, depth), "C")
 
 
 @final
@@ -173,7 +176,10 @@ def _edit_positions(name: str, edit: Any, length: int, obj: Any, *values: Any) -
 def delete(arr: Any, obj: Any, axis: int | None = None) -> Tensor:
     x = ravel(arr) if axis is None else tensor(arr)
     along = as_axis("delete", axis or 0, x.ndim)
-    return indexing.take(x, _edit_positions("delete", np.delete, x.shape[along], obj), axis=along)
+    kept = _edit_positions("delete", np.delete, x.shape[along], obj)
+    if isinstance(obj, slice) or np.size(obj) == 1:
+        return fortran_if(indexing.take(x, kept, axis=along), is_fortran(x))
+    return x[(*[slice(None)] * along, kept)]
 
 
 def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Tensor:
@@ -186,7 +192,7 @@ def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Tensor:
         count = new.shape[along]
     order = _edit_positions("insert", np.insert, length, obj, np.arange(length, length + count))
     joined = shaping.concat([x, full(replace_axis(x.shape, along, count), new)], axis=along)
-    return indexing.take(joined, order, axis=along)
+    return fortran_if(indexing.take(joined, order, axis=along), is_fortran(x))
 
 
 def trim_zeros(filt: Any, trim: str = "fb", axis: Any = None) -> Tensor:

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from typing import Any, final
 
 from tensorrt_lite._base import dtypes
-from tensorrt_lite._core.dispatch import copy_value
 from tensorrt_lite._core.sequences import is_sequence
-from tensorrt_lite._core.tensor import Tensor, wrap
+from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._numpy import elementwise, indexing, shaping, sorting
 from tensorrt_lite._numpy.arguments import check_cast, laid_out, positions
 from tensorrt_lite._ops import logic
@@ -29,7 +28,7 @@ def astype(
 ) -> Tensor:
     if casting != "unsafe":
         check_cast("astype", x.dtype, dtypes.as_dtype(dtype), casting)
-    return laid_out("astype", logic.astype(x, dtype, copy=copy, device=device), order)
+    return laid_out("astype", logic.astype(x, dtype, copy=copy, device=device), order, x)
 
 
 def clip(x: Tensor, /, min: Any = None, max: Any = None, out: Any = None, **kwargs: Any) -> Tensor:
@@ -41,8 +40,8 @@ def compress(x: Tensor, /, condition: Any, axis: int | None = None, out: Any = N
 
 
 def copy(x: Tensor, /, order: str = "C") -> Tensor:
-    result = wrap(copy_value(x._value))
-    return laid_out("copy", result if acts_as_scalar(x) else as_array(result), order)
+    result = fresh(x)
+    return laid_out("copy", result if acts_as_scalar(x) else as_array(result), order, x)
 
 
 def fill(x: Tensor, /, value: Any) -> None:
@@ -73,7 +72,7 @@ def sort(x: Tensor, /, axis: int = -1, kind: Any = None, order: Any = None, *, s
 
 
 def tobytes(x: Tensor, /, order: str = "C") -> bytes:
-    return shaping.ravel(x, order)._on_host(".tobytes()", is_deliberate=True).tobytes()
+    return shaping.ravel(x, "C" if order in ("K", "k") else order)._on_host(".tobytes()", is_deliberate=True).tobytes()
 
 
 def tofile(x: Tensor, fid: Any, /, sep: str = "", format: str = "%s") -> None:

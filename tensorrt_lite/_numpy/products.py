@@ -77,7 +77,7 @@ def cross(a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axi
         return as_array(x[..., 0] * y[..., 1] - x[..., 1] * y[..., 0])
     x, y = (padding.pad(z, [*[(0, 0)] * (z.ndim - 1), (0, 1)]) if z.shape[-1] == 2 else z for z in (x, y))
     parts = [x[..., i] * y[..., j] - x[..., j] * y[..., i] for i, j in [(1, 2), (2, 0), (0, 1)]]
-    return shaping.stack(parts, axis=axisc)
+    return fresh(shaping.moveaxis(laid_out("cross", shaping.stack(parts, axis=-1), "C"), -1, axisc))
 
 
 def trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None, out: Any = None) -> Tensor:

@@ -9,14 +9,16 @@ import numpy as np
 from tensorrt_lite._base.layout import Axis, Layout
 from tensorrt_lite._base.shapes import Axes, as_axes, as_axis, as_integer, as_integers, as_shape
 from tensorrt_lite._core.dispatch import apply
+from tensorrt_lite._core.order import iterated_axes
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._numpy.arguments import (
     all_viewed,
     check_rank,
     is_array,
-    is_fortran,
     named,
+    one_of,
     operand,
+    order_of,
     positions,
     refuse,
     tensor,
@@ -35,22 +37,18 @@ __all__ = [
 ]  # fmt: skip
 
 
-def _reads_by_columns(name: str, x: Tensor, order: str | None) -> bool:
-    # These two ask how memory is laid out, and a tensor's answer may not be NumPy's.
-    refuse(name, order=order in ("A", "a", "K", "k") and x.ndim > 1)
-    return is_fortran(name, order)
-
-
 def reshape(a: Any, /, shape: Any, order: str | None = "C", *, copy: bool | None = None) -> Tensor:
     x = viewed(a)
-    if order != "C" and _reads_by_columns("reshape", x, order):
+    one_of("reshape", "order", order, None, *"CFAcfa")
+    if order != "C" and order_of("reshape", order, x) == "F":
         return shaping.reshape(x.T, as_integers("reshape", shape)[::-1], copy=copy).T
     return shaping.reshape(x, shape, copy=copy)
 
 
 def ravel(a: Any, order: str | None = "C") -> Tensor:
-    x = viewed(a)
-    x = x.T if order != "C" and _reads_by_columns("ravel", x, order) else x
+    x, letter = viewed(a), order or "C"
+    if letter != "C" and (letter := order_of("ravel", order, x)) != "C":
+        x = x.T if letter == "F" else shaping.permute_dims(x, iterated_axes(x))
     # Unlike `reshape`, NumPy's `ravel` copies whatever has gaps.
     return shaping.reshape(x, -1, copy=None if layout_of(x).is_dense else True)
 

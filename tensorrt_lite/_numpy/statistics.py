@@ -16,6 +16,7 @@ from tensorrt_lite._numpy.arguments import (
     inexact_dtype,
     into,
     is_weak,
+    laid_out,
     named,
     refuse,
     tensor,
@@ -179,7 +180,8 @@ def _quantile(name: str, whole: int) -> Callable[..., Tensor]:
         levels = refusing(levels, ~((levels >= 0) & (levels <= 1)), f"{name}: q must be from 0 to {whole}.")
         rows, count, shape = _ordered(name, x, axis, keepdims)
         found = _interpolate(rows, count, levels.reshape(-1), method, dtype)
-        return into(name, out, shaping.moveaxis(found, -1, 0).reshape(levels.shape + shape))
+        result = shaping.moveaxis(found, -1, 0).reshape(levels.shape + shape)
+        return into(name, out, laid_out(name, result, "K" if name.startswith("nan") else "C"))
 
     return named(name, quantile)
 

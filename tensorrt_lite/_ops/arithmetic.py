@@ -6,6 +6,7 @@ import numpy as np
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shape, Shaped, Spec, broadcast
+from tensorrt_lite._core import order
 from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.op import BROADCASTS, LINEAR, Op, Params, example
 from tensorrt_lite._core.tensor import Tensor, TensorLike, is_tensor
@@ -210,7 +211,8 @@ _WITH_PART: Op = Op(
 
 def from_parts(real: Tensor, imag: Tensor) -> Tensor:
     """`real + 1j * imag`, but an infinity or a NaN in one part leaves the other alone."""
-    return apply(_WITH_PART, cast(real, promote(real.dtype, imag.dtype, dtypes.complex64)), imag, part="imag")
+    joined = apply(_WITH_PART, cast(real, promote(real.dtype, imag.dtype, dtypes.complex64)), imag, part="imag")
+    return order.elementwise(joined, real, imag)
 
 
 def _part(x: TensorLike, op: Elementwise) -> Tensor:

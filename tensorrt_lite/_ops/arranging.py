@@ -11,6 +11,7 @@ from tensorrt_lite._base.shapes import (
     pad_left,
     replace_axis,
 )
+from tensorrt_lite._core import order
 from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.tensor import Tensor, TensorLike, is_tensor
 from tensorrt_lite._ops.arithmetic import subtract
@@ -23,7 +24,7 @@ from tensorrt_lite.errors import ArgumentError, DTypeError, ShapeError
 
 def part_along(x: Tensor, axis: int, start: int, count: int) -> Tensor:
     """`count` slices from `start` on, in a tensor that is not tied to `x`."""
-    return apply(SLICE, x, window=window_along(x.shape, axis, start, count))
+    return order.elementwise(apply(SLICE, x, window=window_along(x.shape, axis, start, count)), x)
 
 
 def flattened(x: Tensor) -> Tensor:
@@ -93,7 +94,8 @@ def tile(x: TensorLike, repetitions: int | Shape, /) -> Tensor:
     x, counts = as_tensor(x), as_shape("tile", repetitions)
     axes = list(zip(pad_left(counts, x.ndim), pad_left(x.shape, len(counts)), strict=True))
     pairs = [pair for count, length in axes for pair in ((1, count), (length, length))]
-    return _stretched(x, pairs, tuple(count * length for count, length in axes))
+    tiled = _stretched(x, pairs, tuple(count * length for count, length in axes))
+    return order.like(tiled, x) if tiled.shape == x.shape else tiled
 
 
 def repeat(x: TensorLike, repeats: TensorLike, /, *, axis: int | None = None) -> Tensor:

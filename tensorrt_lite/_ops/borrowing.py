@@ -18,7 +18,7 @@ import numpy as np
 
 from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.dtypes import DType
-from tensorrt_lite._base.layout import Axis, Layout
+from tensorrt_lite._base.layout import Layout
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.shapes import Shape
 from tensorrt_lite._core.dispatch import apply_placed, copy_value, to_value
@@ -187,11 +187,6 @@ class Borrowed(Store):
                 return taken if isinstance(part, np.ndarray) else wrap(taken._value)
         return getitem(self, key)
 
-    def _layout(self) -> Layout:
-        array = self._loan.array
-        steps = [0 if n == 1 else stride // _unit(array) for n, stride in zip(array.shape, array.strides, strict=True)]
-        return Layout(tuple(map(Axis, array.shape, steps)))
-
     def _lock(self) -> AbstractContextManager[Any]:
         return _writing
 
@@ -255,7 +250,8 @@ def _on_the_host(index: Any) -> Any:
 
 def _on(loan: _Loan) -> Tensor:
     tensor: Any = object.__new__(Borrowed)
-    tensor._loan, tensor._is_array = loan, True
+    tensor._loan, tensor._is_array, array = loan, True, loan.array
+    tensor._strides = Layout.of(array.shape, tuple(stride // _unit(array) for stride in array.strides)).strides
     return tensor  # type: ignore[no-any-return]
 
 

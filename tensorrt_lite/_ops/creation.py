@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shape, Shaped, Spec, as_integer, as_shape, broadcast, check_broadcasts_to
-from tensorrt_lite._core import sequences
+from tensorrt_lite._core import order, sequences
 from tensorrt_lite._core.context import resolve_device
 from tensorrt_lite._core.dispatch import COPY, apply, apply_values, as_tensor, copy_value, is_cupy_array, to_value
 from tensorrt_lite._core.op import LINEAR, Op, example
@@ -113,7 +113,7 @@ def asarray(obj: TensorLike, /, *, dtype: Any = None, device: DeviceLike = None,
         return as_tensor(obj)
     # An array meets the checks in `cast`, while Python numbers go straight to their dtype.
     value = to_value(obj, None if hasattr(obj, "dtype") else dtype)
-    result = wrap(apply_values(COPY, (), [value], {}, target or value.device)[0])
+    result = order.like(wrap(apply_values(COPY, (), [value], {}, target or value.device)[0]), obj)
     return as_array(result if dtype is None else cast(result, dtype, result.device))
 
 
@@ -123,7 +123,7 @@ def _share(obj: TensorLike, dtype: dtypes.DType | None, target: Device | None) -
         home = value.device or target or current_scope().settings.device
         is_in_place = target in (None, home) and (value.device is not None or home._is_host)
         if is_in_place and value.dtype == obj.dtype and (dtype is None or dtype == obj.dtype):
-            return obj if is_tensor(obj) else as_array(wrap(copy_value(value, home)))
+            return obj if is_tensor(obj) else as_array(order.like(wrap(copy_value(value, home)), obj))
     raise ArgumentError(
         f"asarray(copy=False): this {type(obj).__name__} cannot be shared. That needs an array which has "
         "the dtype and lies on the device already."
@@ -142,12 +142,12 @@ def from_dlpack(x: Any, /, *, device: DeviceLike = None, copy: bool | None = Non
     dtypes.as_dtype(value.dtype)
     if copy is False and target not in (None, value.device):
         raise BufferError(f"from_dlpack(copy=False): the array lies on {value.device}, not on {target}.")
-    return as_array(wrap(copy_value(value, target)))
+    return as_array(order.like(wrap(copy_value(value, target)), x if isinstance(x, Tensor) else value.data))
 
 
 def fresh(x: Tensor) -> Tensor:
     """A new handle that is no view. It costs no copy, since values never change."""
-    return wrap(copy_value(x._value))
+    return order.like(wrap(copy_value(x._value)), x)
 
 
 def to_device(x: Tensor, device: str | Device, /, *, stream: Any = None) -> Tensor:
@@ -157,7 +157,7 @@ def to_device(x: Tensor, device: str | Device, /, *, stream: Any = None) -> Tens
     target = resolve_device(device)
     if target is x.device and is_tensor(x):
         return x
-    moved = wrap(copy_value(x._value, target))
+    moved = order.like(wrap(copy_value(x._value, target)), x)
     return moved if acts_as_scalar(x) else as_array(moved)
 
 
@@ -182,7 +182,8 @@ def ones(shape: int | Shape, *, dtype: Any = None, device: DeviceLike = None) ->
 def full_like(x: TensorLike, /, fill_value: TensorLike, *, dtype: Any = None, device: DeviceLike = None) -> Tensor:
     """`full`, with the shape of `x`, and by default its dtype and device."""
     x = as_tensor(x)
-    return full(x.shape, fill_value, dtype=x.dtype if dtype is None else dtype, device=device or home_of(x))
+    filled = full(x.shape, fill_value, dtype=x.dtype if dtype is None else dtype, device=device or home_of(x))
+    return order.like(filled, x)
 
 
 def zeros_like(x: TensorLike, /, *, dtype: Any = None, device: DeviceLike = None) -> Tensor:

@@ -3,10 +3,13 @@
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.layout import Axis, Layout
 from tensorrt_lite._base.shapes import Shape, replace_axis
 from tensorrt_lite._core.dispatch import apply, as_tensor
+from tensorrt_lite._core.order import ordered
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.creation import home_of, iota
 from tensorrt_lite._ops.gathering import GATHER, SCATTER
@@ -17,6 +20,8 @@ from tensorrt_lite._ops.reductions import sum as add_up
 from tensorrt_lite._ops.shaping import RESHAPE, permute_dims
 from tensorrt_lite._ops.subscripts import Term, contraction_order, from_sublists, parse
 from tensorrt_lite._ops.views import Change, Origin, layout_of, tie
+
+_MAX_IMITATED = 16
 
 
 class _Factor(NamedTuple):
@@ -105,4 +110,10 @@ def einsum(subscripts: Any, /, *operands: Any) -> Tensor:
         factors.append(result)
     total = factors[0].summed_to(output).merged(*[[label] for label in output])
     # The last op also makes sure of a new handle, where there was nothing else to do.
-    return cast(apply(RESHAPE, total, shape=total.shape), dtype)
+    made = cast(apply(RESHAPE, total, shape=total.shape), dtype)
+    # NumPy's own loops over every label at once.
+    return ordered(made, _by_numpy, tensors, text) if len(lengths) + len(tensors) <= _MAX_IMITATED else made
+
+
+def _by_numpy(*operands_and_text: Any) -> Any:
+    return np.einsum(operands_and_text[-1], *operands_and_text[:-1])

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
@@ -11,6 +12,7 @@ import numpy as np
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.shapes import Shaped, Spec, broadcast
+from tensorrt_lite._core import order
 from tensorrt_lite._core.dispatch import apply_values, to_value
 from tensorrt_lite._core.op import ALONG_AXES, BROADCASTS, REGISTRY, Example, Like, Op, Params, Rule, Standard, example
 from tensorrt_lite._core.scope import peek_scope
@@ -29,6 +31,8 @@ Scalar: TypeAlias = str | Mapping[str, str]
 Kind: TypeAlias = DType | type
 Loop: TypeAlias = tuple[DType, ...]
 
+# NumPy's sum in pairs adds so many terms one after another.
+_MAX_UNPAIRED = 8
 _WEAK = (int, float, complex)
 _FOLDS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 
@@ -181,9 +185,9 @@ class Elementwise(Op):
                 break
         else:
             result = wrap(apply_values(self, operands, [x._value for x in operands], params, device)[0])
-        if self.then is None or not ((chain := peek_scope().interpreter).depth or chain.is_tracing):
-            return result
-        return self.then(result, *operands)
+        if self.then is not None and ((chain := peek_scope().interpreter).depth or chain.is_tracing):
+            result = self.then(result, *operands)
+        return order.elementwise(result, *operands)
 
     def _with_other_data(self, operands: Sequence[TensorLike], device: Device | None, params: Params) -> Tensor:
         kinds: list[Kind] = []
@@ -307,13 +311,40 @@ class Reduction(Op):
         fold, dtype = _FOLDS.get(self.name), params["dtype"]
         if fold is None or dtype != inputs[0].dtype or dtypes.is_half(dtype):
             return super().on_host(inputs, params)
-        return functools.partial(fold.reduce, axis=params["axes"], keepdims=params["keepdims"], dtype=dtype)
+        axes, keepdims = params["axes"], params["keepdims"]
+        reduce = functools.partial(fold.reduce, axis=axes, keepdims=keepdims, dtype=dtype)
+        count = self._paired_axes(inputs[0], axes, dtype)
+        return (lambda x: reduce(_in_runs(x, axes, count))) if count else reduce
+
+    def _paired_axes(self, x: Shaped, axes: tuple[int, ...], dtype: DType) -> int:
+        """How many last axes NumPy adds up in pairs, if `x` is in C's order. It is 0 where that makes no difference."""
+        last = list(itertools.takewhile(lambda axis: axis in axes or x.shape[axis] == 1, range(len(x.shape))[::-1]))
+        is_long = math.prod(x.shape[axis] for axis in last) > _MAX_UNPAIRED
+        is_rounded = self.name == "sum" and dtypes.is_differentiable(dtype) and dtype == x.dtype
+        return len(last) if is_rounded and is_long and len(x.shape) > 1 else 0
 
     def _kernel(self, xp: ModuleType, x: Array, *, axes: tuple[int, ...], keepdims: bool, dtype: DType) -> Array:
         if self.name not in ("sum", "prod"):
             return getattr(x, self.name)(axis=axes, keepdims=keepdims)
+        if xp is np and (count := self._paired_axes(x, axes, dtype)):
+            x = _in_runs(x, axes, count)
         wide = dtypes.accumulator(dtype)
         return getattr(x, self.name)(axis=axes, keepdims=keepdims, dtype=wide).astype(dtype, copy=False)
+
+
+def _in_runs(x: Array, axes: tuple[int, ...], count: int) -> Array:
+    """`x`, or terms with the same sum if its buffer would keep NumPy from adding the last `count` axes in pairs."""
+    if x.flags.c_contiguous or (count == x.ndim and x.flags.f_contiguous):
+        return x
+    steps = [abs(stride) for length, stride in zip(x.shape, x.strides, strict=True) if length != 1]
+    inner = sum(length != 1 for length in x.shape[-count:])
+    is_innermost = max(steps[-inner:]) <= min(steps[:-inner], default=math.inf)
+    # A broadcast would be written out.
+    if is_innermost or 0 in steps:
+        return x
+    # The other axes go one term after another in any case, and leave less to copy.
+    others = tuple(axis for axis in axes if axis < x.ndim - count)
+    return np.ascontiguousarray(x.sum(others, keepdims=True) if others and not dtypes.is_half(x.dtype) else x)
 
 
 def reduced_shape(shape: tuple[int, ...], axes: Sequence[int], keepdims: bool) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.layout import Layout
 from tensorrt_lite._base.shapes import Shape, as_axis, broadcast, check_broadcasts_to, describe, replace_axis
-from tensorrt_lite._core import overwriting
+from tensorrt_lite._core import order, overwriting
 from tensorrt_lite._core.dispatch import apply, as_tensor, to_value
 from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._core.scope import Override, current_scope
@@ -67,7 +67,15 @@ def getitem(x: Tensor, key: Any) -> Tensor:
     scalars = sum(isinstance(part, Tensor) and not is_mask(part) and acts_as_scalar(part) for part in parts)
     if scalars == len(selection.indices) and not selection.is_element:
         return _view_at(*_basic_view(x, selection), selection.indices)
-    return _gather(x, selection)
+    result = _gather(x, selection)
+    if result.ndim < 2 or not (selection.destination or x._strides or any(i._strides for i in selection.indices)):
+        return result
+    view, axis = _basic_view(x, selection)
+    return order.ordered(result, _picked, [view, *selection.indices], axis)
+
+
+def _picked(array: Any, *indices_and_axis: Any) -> Any:
+    return array[(slice(None),) * indices_and_axis[-1] + indices_and_axis[:-1]]
 
 
 def _view_at(x: Tensor, axis: int, indices: list[Tensor]) -> Tensor:
@@ -202,7 +210,7 @@ def take_along_axis(x: TensorLike, indices: TensorLike, /, *, axis: int = -1) ->
     broadcast("take_along_axis", replace_axis(x.shape, along, 1), chosen.shape)
     chosen = checked(chosen, x, along)
     grids = [iota(replace_axis((1,) * x.ndim, i, n), chosen.device) for i, n in enumerate(x.shape)]
-    return apply(GATHER, x, *grids[:along], chosen, *grids[along + 1 :], axis=0)
+    return order.elementwise(apply(GATHER, x, *grids[:along], chosen, *grids[along + 1 :], axis=0), chosen)
 
 
 def _integers(name: str, indices: TensorLike) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensorrt_lite._base import dtypes
+from tensorrt_lite._core import order
 from tensorrt_lite._core.context import resolve_device
 from tensorrt_lite._core.dispatch import COPY, apply_values, as_tensor, copy_value
 from tensorrt_lite._core.op import example
@@ -127,4 +128,5 @@ def astype(x: TensorLike, dtype: Any, /, *, copy: bool = True, device: str | Dev
     result = cast(source, dtypes.as_dtype(dtype), target)
     if (copy and result is x) or result.device is None:
         result = wrap(apply_values(COPY, (result,), [result._value], {}, target)[0])
+    result = result if result is x else order.like(result, x)
     return result if isinstance(x, Tensor) and acts_as_scalar(x) else as_array(result)

@@ -13,11 +13,11 @@ import numpy as np
 
 from tensorrt_lite._base.shapes import describe
 from tensorrt_lite._base.tracebacks import entry_point
-from tensorrt_lite._core.dispatch import copy_value, is_cupy_array
+from tensorrt_lite._core.dispatch import is_cupy_array
 from tensorrt_lite._core.op import REGISTRY
 from tensorrt_lite._core.scope import peek_scope
 from tensorrt_lite._core.sequences import is_sequence
-from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
+from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._ops import arithmetic, creation, indexing, logic, reductions, shaping, transcendental
 from tensorrt_lite._ops.gradient_control import may_be_differentiated
 from tensorrt_lite._ops.products import matmul
@@ -98,7 +98,7 @@ def _contains(x: Tensor, element: TensorLike) -> bool:
 
 
 def _copy(x: Tensor) -> Tensor:
-    result = wrap(copy_value(x._value))
+    result = creation.fresh(x)
     return result if acts_as_scalar(x) else as_array(result)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shape, as_axis, replace_axis
 from tensorrt_lite._core.dispatch import COPY, apply, as_tensor
+from tensorrt_lite._core.order import fortran_if
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._ops import arithmetic, reductions
 from tensorrt_lite._ops.arranging import part_along
@@ -16,7 +17,7 @@ from tensorrt_lite._ops.creation import FULL, asarray, home_of, linspace, number
 from tensorrt_lite._ops.logic import cast, isnan, where
 from tensorrt_lite._ops.shaping import BROADCAST, EMBED, UPDATE, concat, flip, moveaxis, squeeze
 from tensorrt_lite._ops.sorting import sort
-from tensorrt_lite._ops.views import as_array
+from tensorrt_lite._ops.views import as_array, is_fortran
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, ShapeError
 
 # Each of these functions gives what follows `x` along `axis`, in a shape that broadcasts to `width` slices.
@@ -163,8 +164,8 @@ def pad(
         raise ArgumentError(f"pad: the mode {mode!r} takes no {stray[0]}.")
     widths, given = _counts("pad_width", pad_width, x.ndim), keywords.get(keyword or "")
     if extend is _constant and not isinstance(given, list | tuple) and (given is None or not as_tensor(given).ndim):
-        return as_array(_framed(x, widths, given))
-    dtype = x.dtype
+        return as_array(fortran_if(_framed(x, widths, given), is_fortran(x)))
+    dtype, was_fortran = x.dtype, is_fortran(x)
     # These modes repeat elements, whose gradients are added up over several ops and should be rounded once.
     is_repeating = mode in ("edge", "reflect", "symmetric", "wrap") and reflect_type != "odd"
     x = cast(apply(COPY, x), dtypes.accumulator(dtype) if is_repeating else dtype)
@@ -180,4 +181,4 @@ def pad(
             for side, width, option in ((flip(x, axis=axis), before, first), (x, after, last))
         ]
         x = concat([flip(ends[0], axis=axis), x, ends[1]], axis=axis)
-    return as_array(cast(x, dtype))
+    return as_array(fortran_if(cast(x, dtype), was_fortran))

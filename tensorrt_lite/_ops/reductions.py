@@ -9,8 +9,10 @@ import numpy as np
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.shapes import Axes, Shape, Shaped, Spec, as_axes, as_axis, replace_axis
+from tensorrt_lite._core import order
 from tensorrt_lite._core.dispatch import apply, apply_values, as_tensor
 from tensorrt_lite._core.op import ALONG_AXES, LINEAR, Like, Op, example
+from tensorrt_lite._core.scope import peek_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._ops.arithmetic import conj, real
 from tensorrt_lite._ops.creation import full
@@ -20,7 +22,7 @@ from tensorrt_lite._ops.kinks import gradient_along, tangent_along
 from tensorrt_lite._ops.logic import cast, isnan, keep_where, where
 from tensorrt_lite._ops.roots import as_root, square_at_zero
 from tensorrt_lite._ops.running import CUMPROD, CUMSUM, prod_slopes
-from tensorrt_lite._ops.shaping import BROADCAST, RESHAPE, concat, moveaxis, reshape
+from tensorrt_lite._ops.shaping import BROADCAST, PERMUTE, RESHAPE, concat, moveaxis, reshape
 from tensorrt_lite._ops.transcendental import sqrt
 from tensorrt_lite.errors import ArgumentError, ShapeError
 
@@ -93,7 +95,24 @@ ALL = Reduction("all", "{x} & {y}", lambda dtype: 1, dtype=dtypes.bool_)
 def _reduce(op: Reduction, x: Tensor, axis: Axes, keepdims: bool, dtype: DType) -> Tensor:
     axes = as_axes(op.name, axis, len(x.shape))
     params = {"axes": axes if len(axes) < 2 else tuple(sorted(axes)), "keepdims": bool(keepdims), "dtype": dtype}
-    return wrap(apply_values(op, (x,), [x._value], params)[0])
+    if x._strides is None:
+        return wrap(apply_values(op, (x,), [x._value], params)[0])
+    if op is SUM and _is_regrouped(x, loops := order.iterated_axes(x), axes):
+        total = _reduce(op, apply(PERMUTE, x, order=tuple(loops)), tuple(map(loops.index, axes)), keepdims, dtype)
+        left = [axis for axis in loops if keepdims or axis not in axes]
+        result = total if left == sorted(left) else apply(PERMUTE, total, order=tuple(map(left.index, sorted(left))))
+    else:
+        result = wrap(apply_values(op, (x,), [x._value], params)[0])
+    return order.ordered(result, np.sum, [x], axes, None, None, bool(keepdims))
+
+
+def _is_regrouped(x: Tensor, loops: list[int], axes: tuple[int, ...]) -> bool:
+    """Whether to sum with the axes in memory order. Kernels, like NumPy, add the last axis most accurately."""
+    if loops == sorted(loops):
+        return False
+    last = builtins.max(axis for axis, length in enumerate(x.shape) if length != 1)
+    # A transpose stands in the way of fusion, so a trace has one only where it gains accuracy.
+    return not peek_scope().interpreter.is_tracing or (loops[-1] in axes and last not in axes)
 
 
 def _for_total(x: TensorLike, dtype: Any) -> tuple[Tensor, DType]:
@@ -284,7 +303,7 @@ def _accumulate(op: Op, name: str, x: TensorLike, axis: int | None, dtype: Any, 
     if initial is not None:
         first = full(replace_axis(x.shape, along, 1), initial, dtype=dtype, device=x.device)
         x = concat([first, x], axis=along)
-    return apply(op, x, axis=along)
+    return order.like(apply(op, x, axis=along), x)
 
 
 def cumulative_sum(

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensorrt_lite._base.dtypes import DType
-from tensorrt_lite._base.layout import Window
+from tensorrt_lite._base.layout import Layout, Window
 from tensorrt_lite._base.shapes import (
     Axes,
     Shape,
@@ -25,6 +25,7 @@ from tensorrt_lite._base.shapes import (
 )
 from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.op import ALONG_AXES, LINEAR, Like, Op, Params, example
+from tensorrt_lite._core.order import like, ordered, strides_in
 from tensorrt_lite._core.overwriting import Overwriting, Patch
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._core.value import Value
@@ -320,7 +321,7 @@ def roll(x: TensorLike, /, shift: int | Sequence[int], axis: Axes = None) -> Ten
     pairs = itertools.product(amounts, axes) if len(amounts) != len(axes) else zip(amounts, axes, strict=True)
     for amount, position in pairs:
         shifts[as_axis("roll", position, x.ndim)] += amount
-    return apply(ROLL, x, shifts=tuple(by % max(n, 1) for by, n in zip(shifts, x.shape, strict=True)))
+    return like(apply(ROLL, x, shifts=tuple(by % max(n, 1) for by, n in zip(shifts, x.shape, strict=True))), x)
 
 
 def _part_gradient(g: Tensor, like: Like, position: int, axis: int, starts: tuple[int, ...]) -> Tensor:
@@ -342,8 +343,16 @@ CONCAT = Op(
 def _as_part(x: Tensor, shape: Shape, dtype: DType) -> Tensor:
     """An input of `concat`. Host data stays on the host, so that it has no say in where the op runs."""
     if x.device is None and type(data := x._value.data) is np.ndarray:
-        return wrap(Value(data.reshape(shape).astype(dtype, copy=False), None))
-    return cast(x if x.shape == shape else apply(RESHAPE, x, shape=shape), dtype)
+        part = wrap(Value(data.reshape(shape).astype(dtype, copy=False), None))
+    else:
+        part = cast(x if x.shape == shape else apply(RESHAPE, x, shape=shape), dtype)
+    if x._strides and part is not x and (layout := Layout.of(x.shape, x._strides).reshape(shape)):
+        part._strides = strides_in(layout)
+    return part
+
+
+def _joined(*parts_and_axis: Any) -> Array:
+    return np.concatenate(parts_and_axis[:-1], parts_and_axis[-1])
 
 
 def concat(arrays: Sequence[TensorLike], /, *, axis: int | None = 0) -> Tensor:
@@ -359,7 +368,12 @@ def concat(arrays: Sequence[TensorLike], /, *, axis: int | None = 0) -> Tensor:
         raise ShapeError(f"concat: shapes may differ on axis {along} only, got {shapes}.")
     dtype = np.result_type(*{part.dtype for part in parts})
     starts = (0, *itertools.accumulate(part.shape[along] for part in parts))
-    return apply(CONCAT, *[_as_part(part, part.shape, dtype) for part in parts], axis=along, starts=starts)
+    joined = apply(CONCAT, *[_as_part(part, part.shape, dtype) for part in parts], axis=along, starts=starts)
+    if not any(part._strides for part in parts):
+        return joined
+    # Two of each kind tell as much as all.
+    kinds = {(part.shape[along] > 1, part._strides): part for part in parts if part.size}
+    return ordered(joined, _joined, [*kinds.values()] * 2, along)
 
 
 def stack(arrays: Sequence[TensorLike], /, *, axis: int = 0) -> Tensor:

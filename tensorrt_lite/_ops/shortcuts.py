@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from numpy import asarray, ndarray
 
 from tensorrt_lite._base.tracebacks import trim, trims
+from tensorrt_lite._core import order
 from tensorrt_lite._core.scope import peek_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._core.value import Value
@@ -67,7 +68,7 @@ def _off_the_host(op: Elementwise, general: Callable[..., Tensor], *operands: Te
     out = Value(result, device)
     for recorder in scope.recorders:
         recorder.record(op, values, _NO_PARAMS, (out,))
-    return wrap(out)
+    return order.elementwise(wrap(out), *operands)
 
 
 def unary(*args: Any, **kwargs: Any) -> Unary:
@@ -106,7 +107,8 @@ def unary(*args: Any, **kwargs: Any) -> Unary:
                     recorder.record(op, (value,), _NO_PARAMS, (out,), (op, array.shape, array.dtype))
             tensor = _new(Tensor)
             tensor._value = out
-            return tensor
+            tensor._strides = None
+            return tensor if x._strides is None else order.elementwise(tensor, x)
         except Exception as error:
             trim(error)
             raise
@@ -133,6 +135,7 @@ def binary_entry(op: Elementwise, general: Callable[..., Tensor]) -> Binary:
             if type(x1) is Tensor:
                 left = x1._value
                 a, device, marks = left.data, left.device, left.marks
+                strides = x1._strides
                 if type(a) is not ndarray or a.size >= limit:
                     return _off_the_host(op, general, x1, x2)
                 if type(x2) is Tensor:
@@ -141,6 +144,7 @@ def binary_entry(op: Elementwise, general: Callable[..., Tensor]) -> Binary:
                     if type(b) is not ndarray or b.size >= limit or right.device is not device:
                         return general(x1, x2)
                     marks = marks or right.marks
+                    strides = strides or x2._strides
                 elif type(x2) is float or type(x2) is int:
                     b = x2
                 else:
@@ -148,6 +152,7 @@ def binary_entry(op: Elementwise, general: Callable[..., Tensor]) -> Binary:
             elif type(x2) is Tensor and (type(x1) is float or type(x1) is int):
                 right = x2._value
                 a, b, device, marks = x1, right.data, right.device, right.marks
+                strides = x2._strides
                 if type(b) is not ndarray or b.size >= limit:
                     return _off_the_host(op, general, x1, x2)
             else:
@@ -176,7 +181,8 @@ def binary_entry(op: Elementwise, general: Callable[..., Tensor]) -> Binary:
                     recorder.record(op, (left, right), _NO_PARAMS, (out,), (op, a.shape, a.dtype, b.shape, b.dtype))
             tensor = _new(Tensor)
             tensor._value = out
-            return tensor
+            tensor._strides = None
+            return tensor if strides is None else order.elementwise(tensor, x1, x2)
         except Exception as error:
             trim(error)
             raise

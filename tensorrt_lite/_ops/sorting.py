@@ -9,6 +9,7 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shaped, Spec, as_axis, broadcast
 from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.op import ALONG_AXES, BROADCASTS, Op, example
+from tensorrt_lite._core.order import like
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._ops.indexing import take, take_along_axis
 from tensorrt_lite._ops.inspection import in_dtype, promoted
@@ -86,7 +87,8 @@ def sort(x: TensorLike, /, *, axis: int = -1, descending: bool = False, stable: 
     """`x` sorted along `axis`. NaN comes last in both directions, and ties keep their order even unasked."""
     x = as_tensor(x)
     along = as_axis("sort", axis, x.ndim)
-    return _mirrored(apply(SORT, _mirrored(x), axis=along)) if descending else apply(SORT, x, axis=along)
+    result = _mirrored(apply(SORT, _mirrored(x), axis=along)) if descending else apply(SORT, x, axis=along)
+    return like(result, x)
 
 
 def _infer_search(table: Shaped, x: Shaped, *, side: str) -> Spec:

@@ -9,7 +9,7 @@ from typing import Any, Self, final
 from tensorrt_lite._base import tree
 from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.shapes import Shape, check_broadcasts_to
-from tensorrt_lite._core import overwriting
+from tensorrt_lite._core import order, overwriting
 from tensorrt_lite._core.cell import Cell, Locked
 from tensorrt_lite._core.dispatch import apply, copy_value
 from tensorrt_lite._core.scope import Override, current_scope, peek_scope
@@ -42,6 +42,7 @@ class Variable(Store):
         initial = asarray(value, dtype=dtype, device=device)
         self._cell = new_cell(initial, initial.device, bool(trainable))
         self._cell.handle = weakref.ref(self)
+        order.like(self, initial)
         self._set_as: str | None = None
 
     @property

@@ -20,6 +20,7 @@ from tensorrt_lite._core import overwriting
 from tensorrt_lite._core.dispatch import apply_placed, copy_value
 from tensorrt_lite._core.interpreter import Interpreter
 from tensorrt_lite._core.op import BROADCASTS, LINEAR, REGISTRY, Op, Params, example
+from tensorrt_lite._core.order import strides_in
 from tensorrt_lite._core.scope import Override, peek_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._core.value import Value
@@ -30,6 +31,8 @@ from tensorrt_lite.errors import ArgumentError, GradientCutError
 
 # With more live views than this, a write leaves them dormant.
 MAX_RETAKEN = 8
+# What other ops take from a tensor in C's order is in that order too, so its layout can wait until it is asked for.
+_REORDERING = ("permute_dims", "broadcast_to", "diagonal")
 
 
 class Change(NamedTuple):
@@ -87,10 +90,6 @@ class Store(Tensor):
 
     def _memory(self) -> Array:
         """The caller's array that holds the numbers, if one does."""
-        return None
-
-    def _layout(self) -> Layout | None:
-        """That of such an array, which may have gaps."""
         return None
 
 
@@ -199,14 +198,17 @@ def origin_of(tensor: Tensor) -> Origin | None:
 
 def as_view(parent: TensorLike, view: Tensor, op: Op, params: Params, put: Put | None) -> Tensor:
     """Tie `view`, which `op` took, to `parent`. With no `put` it is read-only."""
-    # What is taken from host data or from a scalar is taken from a copy.
-    if not isinstance(parent, Tensor) or parent.device is None or (type(parent) is Tensor and acts_as_scalar(parent)):
+    if not isinstance(parent, Tensor) or (type(parent) is Tensor and acts_as_scalar(parent)):
         return view
     layout = None
-    if op.view is not None and (type(parent) is not Tensor or origin_of(parent) is not None):
+    if op.view is not None and (parent._strides or op.name in _REORDERING or origin_of(parent) is not None):
         layout = op.view(layout_of(parent), **params)
         if layout is None:
             return view
+    # What is taken from host data, as from a scalar, is taken from a copy.
+    if parent.device is None:
+        view._strides = layout and strides_in(layout)
+        return view
     return tie(view, Origin(parent, op, params, put, layout))
 
 
@@ -237,20 +239,25 @@ def tie(view: Tensor, origin: Origin) -> Tensor:
     if isinstance(origin.parent, Store) and (live := origin.parent._view(origin)) is not None:
         return live
     view._origin = origin  # type: ignore[attr-defined]
+    if origin.layout is not None:
+        view._strides = strides_in(origin.layout)
     # The head of a store's family is among its own views.
     _enrol(_views_of(_head_of(view)).awake, view)
     return view
 
 
 def layout_of(tensor: Tensor) -> Layout:
-    if isinstance(tensor, Store) and (own := tensor._layout()) is not None:
-        return own
     origin = origin_of(tensor)
     if origin is not None and origin.layout is not None:
         return origin.layout
     if origin is None or origin.op.view is None:
-        return Layout.dense(tensor.shape)
+        return Layout.of(tensor.shape, tensor._strides)
     return origin.op.view(Layout.dense(origin.parent.shape), **origin.params)  # type: ignore[no-any-return]
+
+
+def is_fortran(tensor: Tensor) -> bool:
+    """Whether it is dense in Fortran's order and not in C's, so that NumPy's `order="A"` keeps that."""
+    return tensor._strides is not None and layout_of(tensor).permute(range(tensor.ndim)[::-1]).is_dense
 
 
 def root_of(tensor: Tensor) -> Tensor:
@@ -359,13 +366,13 @@ def check_writable(tensor: Tensor) -> None:
 
 
 def place_in_root(tensor: Tensor) -> Layout | None:
-    """Where the elements lie in a dense root, if strides can tell."""
+    """Where the elements lie in a packed root, if strides can tell."""
     view = tensor
     while (origin := origin_of(view)) is not None:
         if origin.op.view is None:
             return None
         view = origin.parent
-    return None if memory_of(view) is not None else layout_of(tensor)
+    return layout_of(tensor) if view._strides is None or layout_of(view).is_packed else None
 
 
 def write(tensor: Tensor, value: Value) -> None:
@@ -426,7 +433,11 @@ def _on_the_root(view: Tensor, root: Tensor, change: Change) -> Change | None:
         return None
     window: Window | None = change.params.get("window")
     layout = layout if window is None else layout.slice(window)
-    if layout is None or not 0 < math.prod(layout.shape) < root.size or (found := layout.as_window(root.shape)) is None:
+    if (
+        layout is None
+        or not 0 < math.prod(layout.shape) < root.size
+        or (found := layout.as_window(layout_of(root))) is None
+    ):
         return None
     (new,), (window, order) = change.operands, found
     steps: list[tuple[str, Params]] = []

@@ -60,7 +60,7 @@ class Arguments:
             value = leaf._value
             self.tensors.append(leaf)
             self.tensor_places.append(place)
-            parts.append((value.data.shape, value.data.dtype, value.device))
+            parts.append((value.data.shape, value.data.dtype, value.device, leaf._strides))
         self.key = (self.structure, tuple(parts), scope.settings.key, scope.device, scope.placement)
 
     def fixed(self) -> list[Any]:

@@ -15,7 +15,7 @@ from tensorrt_lite._core.tensor import Tensor, is_tensor
 from tensorrt_lite._tracing.links import MISSING, Link, is_same, read_attribute, read_contents, read_item, read_keys
 
 # What a trace holds of a tensor.
-signature = operator.attrgetter("_value.data.shape", "_value.data.dtype", "_value.device")
+signature = operator.attrgetter("_value.data.shape", "_value.data.dtype", "_value.device", "_strides")
 
 
 def show(thing: Any) -> str:

@@ -19,7 +19,7 @@ from tensorrt_lite._core.scope import Override, Scope
 from tensorrt_lite._core.tensor import Tensor, is_tensor, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.variable import Variable
-from tensorrt_lite._ops.views import acts_as_scalar, as_array
+from tensorrt_lite._ops.views import acts_as_scalar, as_array, layout_of
 from tensorrt_lite._tracing.arguments import Arguments, unwrap
 from tensorrt_lite._tracing.floats import FloatLog
 from tensorrt_lite._tracing.guards import Guards
@@ -94,6 +94,7 @@ class Recording:
         for handle in self.arguments.tensors:
             if id(handle) not in doubles:
                 double = wrap(self.tracer.placeholder(handle, handle.device))
+                double._strides = layout_of(handle).strides
                 doubles[id(handle)] = double if acts_as_scalar(handle) else as_array(double)
                 self.tracer.arguments.add(id(double))
         return [doubles[id(handle)] for handle in self.arguments.tensors]

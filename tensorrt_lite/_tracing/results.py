@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias, final
 
 from tensorrt_lite._base import tree
+from tensorrt_lite._base.layout import Strides
+from tensorrt_lite._core import order
 from tensorrt_lite._core.dispatch import apply_placed
 from tensorrt_lite._core.tensor import Tensor, is_tensor, wrap
 from tensorrt_lite._core.value import Value
@@ -86,6 +88,8 @@ class Results:
     arrays_with_no_axes: list[int]
     changed_containers: list[int]
     snapshots: list[Snapshot] = field(default_factory=list)
+    # Of the outputs that are not in C's order.
+    strides: dict[int, Strides] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.needs_containers = bool(self.changed_containers) or any(kind == "container" for kind, _ in self.sources)
@@ -95,13 +99,21 @@ class Results:
         )
 
     def in_order(self, outputs: Sequence[Value]) -> Any:
+        if self.strides:
+            return tree.unflatten(self.structure, self._tensors(outputs))
         return wrap(outputs[0]) if self.structure is None else tree.unflatten(self.structure, map(wrap, outputs))
+
+    def _tensors(self, outputs: Sequence[Value]) -> list[Tensor]:
+        tensors = list(map(wrap, outputs))
+        for position, strides in self.strides.items():
+            tensors[position]._strides = strides
+        return tensors
 
     def build(self, outputs: Sequence[Value], handles: list[Tensor], numbers: list[Any], arguments: Given) -> Any:
         if self.is_in_order:
             return self.in_order(outputs)
         pools: dict[str, list[Any]] = {
-            "output": list(map(wrap, outputs)),
+            "output": self._tensors(outputs),
             "handle": handles,
             "argument": arguments.leaves,
             "number": numbers,
@@ -148,6 +160,7 @@ def plan_results(recording: Recording, add_output: Callable[[Value], int]) -> Re
     views: list[View] = []
     arrays_with_no_axes: list[int] = []
     snapshots: list[Snapshot] = []
+    strides: dict[int, Strides] = {}
 
     def step_to(leaf: Tensor, origin: Origin, parent: Source) -> View:
         bare = origin._replace(parent=None, operands=())  # type: ignore[arg-type]
@@ -171,13 +184,17 @@ def plan_results(recording: Recording, add_output: Callable[[Value], int]) -> Re
             known[id(leaf)] = ("view", len(views) - 1)
         else:
             known[id(leaf)] = ("output", add_output(leaf._value))
+            if leaf._strides:
+                strides[known[id(leaf)][1]] = order.elementwise(wrap(leaf._value), leaf)._strides
             if type(root) is Variable:
                 snapshots.append(Snapshot(known[id(leaf)][1], root, steps_to(leaf)))
             if not leaf.shape and not acts_as_scalar(leaf):
                 arrays_with_no_axes.append(known[id(leaf)][1])
         return known[id(leaf)]
 
-    return Results(structure, list(map(source_of, leaves)), views, arrays_with_no_axes, list(changed), snapshots)
+    return Results(
+        structure, list(map(source_of, leaves)), views, arrays_with_no_axes, list(changed), snapshots, strides
+    )
 
 
 def _flatten_new(nest: Any, known: dict[int, Source], leaves: list[Any]) -> tree.Structure:

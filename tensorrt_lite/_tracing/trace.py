@@ -3,11 +3,12 @@
 from collections import Counter
 from typing import Any, final
 
+from tensorrt_lite._base.layout import Strides
 from tensorrt_lite._compiler.graph import Symbol
 from tensorrt_lite._core.scope import Scope
 from tensorrt_lite._core.tensor import Tensor, is_tensor
 from tensorrt_lite._core.value import Value
-from tensorrt_lite._ops.views import acts_as_scalar, origin_of, root_of
+from tensorrt_lite._ops.views import acts_as_scalar, layout_of, origin_of, root_of
 from tensorrt_lite._tracing.arguments import Arguments
 from tensorrt_lite._tracing.convention import convention_of
 from tensorrt_lite._tracing.direct import Repeat
@@ -66,9 +67,14 @@ class Trace:
         # Why this trace serves only the call that made it.
         self.single_use = "it makes a variable that outlives the call" if recording.tracer.new_cells else None
         self._plan_stores(recording)
+        # Gaps decide whether a reshape is a view. With none, and nothing written or shared, the trace suits any.
+        layouts = _layouts(recording.handles)
+        has_gaps = any(x._strides != strides for x, strides in zip(recording.handles, layouts, strict=True))
+        self._layouts = layouts if has_gaps or self.routine.writes or self.routine.results.views else None
         args, kwargs = recording.arguments.nest
         self.repeat: Repeat | None = None
-        if not kwargs and all(type(x) is Tensor for x in args) and self._aliases is None and self.routine.only_computes:
+        is_simple = self.routine.only_computes and not has_gaps
+        if not kwargs and all(type(x) is Tensor for x in args) and self._aliases is None and is_simple:
             run = self.routine.run_directly
             self.repeat = Repeat(recording.arguments, recording.scope, self._guards, self._pinned, run)
 
@@ -132,7 +138,13 @@ class Trace:
             old, new = self.routine.floats.arguments(), arguments.floats
             return f"it needs the values of its float arguments, which were {old} and are now {new}"
         handles += self._pinned
+        if self._layouts is not None and _layouts(handles) != self._layouts:
+            return "a tensor is a view with other strides"
         return self.routine.objection_to(handles, scope) or (handles, numbers)
+
+
+def _layouts(handles: list[Tensor]) -> list[Strides]:
+    return [x._strides if origin_of(x) is None else layout_of(x).strides for x in handles]
 
 
 def _roots_written(recording: Recording) -> list[int]:

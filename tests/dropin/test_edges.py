@@ -47,7 +47,6 @@ def test_what_numpy_refuses_is_refused_in_our_words(call):
 @pytest.mark.parametrize(
     ("text", "option"),
     [
-        ("ravel(a, 'K')", "order"),
         ("sort(a, order='field')", "order"),
         ("histogram(a, 'auto')", "bins"),
         ("quantile(v, 0.5, weights=p, method='inverted_cdf')", "weights"),
