@@ -58,6 +58,8 @@ HOLDERS = {
     "object": Box,
     "slots": SlottedBox,
     "wrapped closure": lambda layer: rt.recompute_grad(lambda x: layer(x)),
+    "traced closure": lambda layer: rt.function(lambda x: layer(x)),
+    "closure in a partial": lambda layer: functools.partial(lambda fs, x: fs[0](x), (lambda x: layer(x),)),
     "deque": lambda layer: through(collections.deque([layer]), 0),
     "mapping": lambda layer: through(collections.UserDict(a=layer), "a"),
     "array": lambda layer: through(np.array([Box(layer)]), 0),

@@ -86,11 +86,11 @@ def test_a_process_that_lost_work_fails_after_an_orderly_exit(loss, tmp_path):
             {loss}
         child = multiprocessing.get_context("fork").Process(target=lose, args=["child"])
         child.start(), child.join()
-        (log := open("log", "w")).write(f"{{child.exitcode}}")
+        print(child.exitcode)
         lose("parent")
     """
     done = run_python("import atexit; atexit.register(print, 'last')" + PRELUDE + textwrap.dedent(code), cwd=tmp_path)
-    assert (done.returncode, done.stdout, (tmp_path / "log").read_text()) == (1, "last\n", "1"), done.stderr
+    assert (done.returncode, done.stdout) == (1, "1\nlast\n"), done.stderr
 
 
 @pytest.mark.parametrize(

@@ -3,28 +3,36 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Iterator
+import operator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from types import CellType, FunctionType
 from typing import Any
 
-from tensorrt_lite.nn._parts import Search, captured_by, ends_of
+import numpy as np
+
+from tensorrt_lite._core.tensor import Tensor
+from tensorrt_lite.nn._parts import Search, attributes_of, captured_by, ends_of
 
 
 @contextlib.contextmanager
 def rebinding(module: Any, memo: dict[int, Any]) -> Iterator[None]:
     """`deepcopy` shares functions, so one that closes over a layer would go on using the original's variables.
 
-    Within this block it gives a twin for each function in `module` that leads to it or to a part of it.
+    What is copied within this block gets a twin for each function in `module` that leads to it or to a part of it.
     """
     search = Search(module)
     own = {id(module), *[id(part.thing) for part in search.parts]}
+    # The modules inside it share these.
+    twins: dict[int, FunctionType] = memo.setdefault(id(rebinding), {})
+    earlier = {id(memo), *memo}
     blanks: list[tuple[Any, str, Any]] = []
 
     def leads_back(thing: Any, above: tuple[Any, ...]) -> bool:
         found = False
         for end in ends_of(thing):
             if type(end) is FunctionType:
-                found |= id(end) in memo or (end not in above and gets_twin(end, (*above, end)))
+                found |= id(end) in twins or (end not in above and gets_twin(end, (*above, end)))
             else:
                 found |= id(end) in own
         return found
@@ -40,7 +48,7 @@ def rebinding(module: Any, memo: dict[int, Any]) -> Iterator[None]:
         if not captured and not changed:
             return False
         cells = tuple(CellType() if at in captured else cell for at, cell in enumerate(function.__closure__ or ()))
-        twin = memo[id(function)] = FunctionType(function.__code__, function.__globals__, closure=cells)
+        twin = twins[id(function)] = FunctionType(function.__code__, function.__globals__, closure=cells)
         for name in (*functools.WRAPPER_ASSIGNMENTS, *fields):
             setattr(twin, name, getattr(function, name))
         blanks.extend((cells[position], "cell_contents", held) for position, held in captured.items())
@@ -50,4 +58,32 @@ def rebinding(module: Any, memo: dict[int, Any]) -> Iterator[None]:
     leads_back([thing for thing in search.met.values() if type(thing) is FunctionType], ())
     yield
     for holder, name, held in blanks:
-        setattr(holder, name, copy.deepcopy(held, memo))
+        setattr(holder, name, _swapped(copy.deepcopy(held, memo), twins))
+    for made in [made for key, made in memo.items() if twins and key not in earlier]:
+        _swap_inside(made, twins)
+
+
+def _swapped(thing: Any, twins: dict[int, FunctionType]) -> Any:
+    if not isinstance(thing, tuple):
+        return twins.get(id(thing), thing)
+    items = [_swapped(item, twins) for item in thing]
+    return thing if all(map(operator.is_, items, thing)) else getattr(thing, "_make", type(thing))(items)
+
+
+def _swap_inside(made: Any, twins: dict[int, FunctionType]) -> None:
+    """`deepcopy` cannot be left to do this: from Python 3.14 it does not look for functions in its memo."""
+    held: Iterable[tuple[Any, Any]] = ()
+    if isinstance(made, dict):
+        held = made.items()
+    elif isinstance(made, list | deque):
+        held = enumerate(made)
+    elif isinstance(made, np.ndarray) and made.dtype == object:
+        held = np.ndenumerate(made)
+    elif isinstance(made, functools.partial):
+        made.__setstate__(_swapped((made.func, made.args, made.keywords, vars(made)), twins))  # type: ignore[attr-defined]
+    for key, old in list(held):
+        if (new := _swapped(old, twins)) is not old:
+            made[key] = new
+    for name, old in [] if isinstance(made, Tensor) else list(attributes_of(made).items()):
+        if (new := _swapped(old, twins)) is not old:
+            object.__setattr__(made, name, new)
