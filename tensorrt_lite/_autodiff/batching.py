@@ -178,4 +178,5 @@ def _batched(pullback: Pullback, batch: Batch, sources: Sequence[bool], saved: S
         pairs = zip(gradients, sources, strict=True)
         return [g if g is None or is_mapped else sum_to_shape(g, g.shape[1:]) for g, is_mapped in pairs]
 
+    pull_back.refusal = getattr(pullback, "refusal", None)  # type: ignore[attr-defined]
     return pull_back

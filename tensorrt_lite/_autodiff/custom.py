@@ -4,14 +4,17 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, final
 
 from tensorrt_lite._autodiff.arguments import private_handle
+from tensorrt_lite._base.dtypes import INEXACT_KINDS
 from tensorrt_lite._base.shapes import Shaped, Spec, describe
 from tensorrt_lite._core.dispatch import apply_placed, copy_value
 from tensorrt_lite._core.op import Like, Op, Params
+from tensorrt_lite._core.scope import peek_scope
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.creation import full
+from tensorrt_lite._ops.gradient_control import STOP_GRADIENT
 from tensorrt_lite._runtime.device import widest
-from tensorrt_lite.errors import GradientCutError
+from tensorrt_lite.errors import GradientCutError, NoGradientError
 
 # From the outputs' gradients, the saved inputs and which sources are wanted, to each source's gradient.
 Pullback: TypeAlias = Callable[[Sequence[Tensor | None], Sequence[Tensor], tuple[bool, ...]], Sequence[Tensor | None]]
@@ -88,3 +91,18 @@ def attach_gradient(
 def with_zeros(upstream: Sequence[Tensor | None], specs: Sequence[Shaped]) -> list[Tensor]:
     pairs = zip(upstream, specs, strict=True)
     return [full(spec.shape, 0, dtype=spec.dtype) if g is None else private_handle(g) for g, spec in pairs]
+
+
+def refusing_gradient(value: Value, message: str) -> Value:
+    """`value`, which must not be differentiated. A graph remembers that, since it may be so later."""
+    interpreter = peek_scope().interpreter
+    if interpreter.is_differentiating(value):
+        raise NoGradientError(message)
+    if not interpreter.is_tracing or value.device is None or value.dtype.kind not in INEXACT_KINDS:
+        return value
+
+    def pullback(*_: Any) -> list[None]:
+        return [None]
+
+    pullback.refusal = message  # type: ignore[attr-defined]
+    return attach_gradient(apply_placed(STOP_GRADIENT, [value], {}, value.device), pullback, [value])[0]

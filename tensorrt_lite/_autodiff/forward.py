@@ -7,14 +7,16 @@ from collections.abc import Sequence
 from typing import Any, Self, final
 
 from tensorrt_lite._autodiff.arguments import as_gradient, check_unconnected, tensors_in
+from tensorrt_lite._autodiff.assignments import Assignments
 from tensorrt_lite._autodiff.ledger import Holders, Page, add_mark
 from tensorrt_lite._autodiff.linearity import has_our_rules
 from tensorrt_lite._autodiff.nested import Nested
 from tensorrt_lite._autodiff.transposing import transpose, zeros_for
+from tensorrt_lite._autodiff.watching import views_beneath
 from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.shapes import describe
 from tensorrt_lite._core.cell import Cell
-from tensorrt_lite._core.dispatch import apply, copy_value
+from tensorrt_lite._core.dispatch import apply, apply_placed, copy_value
 from tensorrt_lite._core.interpreter import Interpreter
 from tensorrt_lite._core.op import LINEAR, Op, Params
 from tensorrt_lite._core.scope import Override, Scope, close_scope, open_scope, peek_scope
@@ -34,11 +36,13 @@ from tensorrt_lite.errors import ArgumentError, DTypeError, Error, GradientCutEr
 class _Tangent:
     """With no value, `problem` says why there is none. That matters only if somebody asks for this tangent."""
 
-    __slots__ = ("__weakref__", "page", "problem", "value")
+    __slots__ = ("__weakref__", "page", "problem", "value", "variables")
     reads_output = False
 
-    def __init__(self, page: Page, value: Value | None, problem: Error | None) -> None:
+    def __init__(self, page: Page, value: Value | None, problem: Error | None, variables: int) -> None:
         self.page = page
+        # A bit for each variable among the primals that it stems from.
+        self.variables = variables
         self.value = value
         self.problem = problem
 
@@ -52,7 +56,9 @@ class Tangents:
 
     def __init__(self) -> None:
         self.page = Page()
-        self.variables: dict[Cell, Value] = {}
+        self.variables: dict[Cell, _Tangent] = {}
+        # The tangents of the values that variables hold.
+        self.assigned: Assignments[_Tangent] = Assignments()
         self.owner: weakref.ref[object] | None = None
         self._marks = Holders()
 
@@ -68,15 +74,27 @@ class Tangents:
             raise type(mark.problem)(*mark.problem.args)
         return None if mark is None else mark.value
 
-    def attach(self, value: Value, tangent: Value | None, problem: Error | None = None) -> None:
-        mark = _Tangent(self.page, tangent, problem)
-        add_mark(value, mark)
-        self._marks.add(mark)
+    def attach(
+        self, value: Value, tangent: Value | None, problem: Error | None = None, inputs: Sequence[Value] = ()
+    ) -> None:
+        """`value` was computed from `inputs`."""
+        variables = 0
+        for mark in filter(None, map(self.mark_on, inputs)) if self.variables else ():
+            variables |= mark.variables
+        add_mark(value, self.new_mark(tangent, problem, variables))
+
+    def new_mark(self, tangent: Value | None, problem: Error | None, variables: int) -> _Tangent:
+        self._marks.add(mark := _Tangent(self.page, tangent, problem, variables))
+        return mark
+
+    def of_variable(self, cell: Cell, chain: Interpreter) -> _Tangent | None:
+        return (self.assigned and self.assigned.find(cell, chain)) or self.variables.get(cell.base)
 
     def release(self) -> None:
         self.page.is_over, self.owner = True, None
         self._marks.release()
         self.variables.clear()
+        self.assigned.clear()
 
 
 @final
@@ -114,7 +132,7 @@ class Forward(Interpreter):
             for position, output in enumerate(outputs):
                 parts = [term[position] for term in terms if term[position] is not None]
                 if (parts or problem) and dtypes.is_differentiable(output.dtype):
-                    self.tangents.attach(output, _total(parts, output) if parts else None, problem)
+                    self.tangents.attach(output, _total(parts, output) if parts else None, problem, inputs)
         return outputs
 
     def _jointly(self, op: Nested, inputs: Sequence[Value], params: Params, device: Device) -> list[Value] | None:
@@ -125,14 +143,25 @@ class Forward(Interpreter):
             return None
         for output, tangent in zip(*both, strict=True):
             if tangent is not None:
-                self.tangents.attach(output._value, tangent._value)
+                self.tangents.attach(output._value, tangent._value, inputs=inputs)
         return [output._value for output in both[0]]
 
     def read(self, cell: Cell) -> Value:
         value = self.parent.read(cell)
-        if (tangent := self.tangents.variables.get(cell)) is not None:
-            self.tangents.attach(value, tangent)
+        if (mark := self.tangents.of_variable(cell, self)) is not None:
+            add_mark(value, mark)
         return value
+
+    def write(self, cells: Sequence[Cell], values: Sequence[Value], scope: Scope) -> None:
+        self.parent.write(cells, values, scope)
+        for cell, value in zip(cells, values, strict=True):
+            mark, own = self.tangents.mark_on(value), self.tangents.variables.get(cell)
+            if mark and mark.value and own and own.value and not mark.variables & own.variables:
+                # As on a tape, a variable moves with what was assigned to it, and by its own tangent exactly once.
+                with Override(interpreter=self.parent, device=value.device, placement="silent"):
+                    total = add(wrap(mark.value), wrap(own.value))._value
+                mark = self.tangents.new_mark(total, None, mark.variables | own.variables)
+            self.tangents.assigned.leave(cell, mark, self)
 
     def is_differentiating(self, value: Value) -> bool:
         return self.tangents.mark_on(value) is not None or self.parent.is_differentiating(value)
@@ -189,10 +218,25 @@ class ForwardAccumulator:
             tangent = as_gradient(f"tangents{path}", direction, primal, "tangent")
             value = copy_value(cast(tangent, primal.dtype, tangent.device)._value, primal.device)
             if isinstance(primal, Variable):
-                self._tangents.variables[primal._cell] = value
+                bit = 1 << len(self._tangents.variables)
+                self._tangents.variables[primal._cell] = self._tangents.new_mark(value, None, bit)
             else:
                 self._tangents.attach(primal._value, value)
                 note_watched(primal)
+        for primal, value in [(x, self._tangents.of(x._value)) for x in leaves if not isinstance(x, Variable)]:  # type: ignore[assignment]
+            self._follow_views(primal, value)
+
+    def _follow_views(self, primal: Tensor, own: Value) -> None:
+        """The views that a primal has already are the same elements, and move with it."""
+        tangents = {id(primal): own}
+        for view, origin in views_beneath(primal):
+            parts = [tangents[id(origin.parent)], *origin.operands]
+            (tangents[id(view)],) = apply_placed(origin.op, parts, origin.params, view.device)
+            tangent, value = tangents[id(view)], view._value
+            if (mark := self._tangents.mark_on(value)) is None:
+                self._tangents.attach(value, tangent)
+            elif mark.value is not None:
+                mark.value = add(wrap(mark.value), wrap(tangent))._value
 
     def __repr__(self) -> str:
         return "ForwardAccumulator()"
@@ -218,8 +262,12 @@ class ForwardAccumulator:
         leaves, structure = tensors_in("targets", targets)
         results: list[Tensor | None] = []
         for path, target in zip(tree.leaf_paths(structure, "targets"), leaves, strict=True):
-            is_variable = isinstance(target, Variable)
-            tangent = self._tangents.variables.get(target._cell) if is_variable else self._tangents.of(target._value)  # type: ignore[attr-defined]
+            value = target._value
+            if isinstance(target, Variable) and (
+                mark := self._tangents.of_variable(target._cell, peek_scope().interpreter)
+            ):
+                add_mark(value, mark)
+            tangent = self._tangents.of(value)
             if tangent is not None:
                 # With its marks, so that outer transforms know it even after their blocks.
                 results.append(wrap(Value(tangent.data, tangent.device, tangent.marks)))

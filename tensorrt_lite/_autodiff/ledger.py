@@ -12,6 +12,7 @@ from operator import itemgetter
 from sys import _getframe
 from typing import Any, final
 
+from tensorrt_lite._autodiff.assignments import Assignments
 from tensorrt_lite._base.callsite import PACKAGE_FOLDER, CallSite, Mark, call_site, mark
 from tensorrt_lite._base.dtypes import INEXACT_KINDS, DType
 from tensorrt_lite._base.locks import new_lock
@@ -19,7 +20,7 @@ from tensorrt_lite._base.shapes import Shape
 from tensorrt_lite._core.cell import Cell
 from tensorrt_lite._core.dispatch import MAX_SIGNATURES
 from tensorrt_lite._core.interpreter import Interpreter
-from tensorrt_lite._core.op import Op, Params
+from tensorrt_lite._core.op import REGISTRY, Op, Params
 from tensorrt_lite._core.recipes import Recipe
 from tensorrt_lite._core.scope import Scope
 from tensorrt_lite._core.value import Value
@@ -131,6 +132,7 @@ class Node:
         "reads_output",
         "serial",
         "shape",
+        "variable",
     )
 
     form: Form
@@ -138,6 +140,8 @@ class Node:
     place: CallSite | Mark
     # For the node of an op with many outputs, their number; for the node of one of them, its place.
     position: int
+    # A variable that it is known to stem from, once it has been assigned to that.
+    variable: "Node"
 
     def __init__(self, page: Page, shape: Shape, dtype: DType, device: Device | None) -> None:
         self.page = page
@@ -158,6 +162,18 @@ class Node:
         self.params = {}
 
 
+def _stems_from(node: Node, source: Node) -> bool:
+    seen, queue = {node}, [node]
+    for each in queue:
+        # The one before, in a series of updates, is near and knows already.
+        if each is source or getattr(each, "variable", None) is source:
+            node.variable = source
+            return True
+        queue += (parents := {parent for parent in each.parents if parent is not None} - seen)
+        seen |= parents
+    return False
+
+
 @final
 class Ledger:
     def __init__(self, *, watches_variables: bool) -> None:
@@ -165,6 +181,9 @@ class Ledger:
         self.page = Page()
         self.watches_variables = watches_variables
         self.variables: dict[Cell, Node] = {}
+        # The recorded values that variables hold. After a gradient, an update of a followed one is a training step.
+        self.assigned: Assignments[Value] = Assignments()
+        self.has_given_gradient = False
         self._holders = Holders()
         self._tape: weakref.ref[object] | None = None
 
@@ -237,6 +256,20 @@ class Ledger:
         if kept or pins or op.many_outputs:
             self._holders.add(node)
 
+    def link(self, op: Op, inputs: Sequence[Value], params: Params, output: Value) -> None:
+        """Take `output`, which exists, for what `op` makes of `inputs`, in place of what it was taken for."""
+        double, was_recording, self.is_recording = Value(output.data, output.device), self.is_recording, True
+        try:
+            self.record(op, inputs, params, [double])
+        finally:
+            self.is_recording = was_recording
+        with _marking:
+            output.marks = (*[other for other in output.marks if other.page is not self.page], *double.marks)
+
+    def link_to_both(self, one: Value, other: Node, output: Value) -> None:
+        """Give the gradient of `output` in full to each of the two."""
+        self.link(REGISTRY["add"], [one, Value(output.data, output.device, (other,))], {}, output)
+
     def _record_outputs(self, hub: Node, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
         hub.position = len(outputs)
         if hub.reads_output:
@@ -259,6 +292,8 @@ class Ledger:
         self._holders.release()
         self._tape = None
         self.variables.clear()
+        self.assigned.clear()
+        self.has_given_gradient = False
 
 
 @final
@@ -277,10 +312,28 @@ class Recording(Interpreter):
 
     def read(self, cell: Cell) -> Value:
         value, ledger = self.parent.read(cell), self._ledger
-        is_followed = cell in ledger.variables or (ledger.watches_variables and cell.trainable)
-        if ledger.is_recording and is_followed and cell.dtype.kind in INEXACT_KINDS:
-            value.marks += (ledger.watch_variable(cell),)
+        if not ledger.is_recording or cell.dtype.kind not in INEXACT_KINDS:
+            return value
+        base = cell.base
+        is_followed = base in ledger.variables or (ledger.watches_variables and base.trainable)
+        own = ledger.watch_variable(base) if is_followed else None
+        if ledger.assigned and (assigned := ledger.assigned.find(cell, self)) is not None:
+            # A gradient goes to what was assigned. If that does not lead on to the variable, it goes there as well.
+            node: Any = ledger.node_of(assigned)
+            if own is None or _stems_from(node, own):
+                value.marks += (node,)
+            else:
+                ledger.link_to_both(assigned, own, value)
+        elif own is not None:
+            value.marks += (own,)
         return value
+
+    def write(self, cells: Sequence[Cell], values: Sequence[Value], scope: Scope) -> None:
+        self.parent.write(cells, values, scope)
+        ledger = self._ledger
+        for cell, value in zip(cells, values, strict=True):
+            flows = self._follows(value) and not (ledger.has_given_gradient and cell in ledger.variables)
+            ledger.assigned.leave(cell, value if flows else None, self)
 
     @property
     def is_recording(self) -> bool:

@@ -8,17 +8,20 @@ from typing import Any, TypeAlias
 from tensorrt_lite._autodiff.backward import ancestors
 from tensorrt_lite._autodiff.ledger import Node
 from tensorrt_lite._autodiff.linearity import has_our_rules
-from tensorrt_lite._autodiff.transposing import may_go_by_rows, transpose
+from tensorrt_lite._autodiff.transposing import known, may_go_by_rows, noise_for, transpose
 from tensorrt_lite._autodiff.vmap import vmap
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shape, describe
 from tensorrt_lite._core.dispatch import copy_value
 from tensorrt_lite._core.scope import Override
 from tensorrt_lite._core.tensor import Tensor, wrap
+from tensorrt_lite._ops import reductions
 from tensorrt_lite._ops.arithmetic import conj
-from tensorrt_lite._ops.creation import eye
+from tensorrt_lite._ops.creation import eye, full, iota
 from tensorrt_lite._ops.families import promote
-from tensorrt_lite._ops.logic import cast
+from tensorrt_lite._ops.inspection import finfo
+from tensorrt_lite._ops.logic import cast, keep_where
+from tensorrt_lite._ops.requirements import refusing
 from tensorrt_lite._ops.shaping import broadcast_to, moveaxis, reshape, stack
 from tensorrt_lite.errors import DTypeError, GradientCutError, NoGradientError, TracingError
 
@@ -49,13 +52,55 @@ def jacobian_blocks(
 
 
 def row_jacobian(pullback: Pullback, target: Tensor, source: Tensor, holomorphic: bool) -> Tensor | None:
-    """The Jacobian of each row of `target` by the same row of `source`, if the rows are independent."""
+    """The Jacobian of each row of `target` by the same row of `source`."""
     _check_complex([target], [source], holomorphic)
     with Override(placement="silent"):
-        (block,) = _by_rows(lambda g: pullback([broadcast_to(g, target.shape)]), target, target.shape[1:], [source])
-        return _finished(
-            None if block is None else moveaxis(block, 0, 1), target, source, target.shape + source.shape[1:]
-        )
+        is_coupled = _are_coupled(pullback, target)
+        if verdict := known(is_coupled):
+            alone = [functools.partial(_for_one_row, pullback, target, row) for row in range(len(target))]
+            block = stack([_by_rows(each, target, target.shape[1:], [source])[0] for each in alone])
+        else:
+            (block,) = _by_rows(lambda g: pullback([broadcast_to(g, target.shape)]), target, target.shape[1:], [source])
+            block = None if block is None else moveaxis(block, 0, 1)
+        if verdict is None and block is not None:
+            problem = (
+                "batch_jacobian: a row of the target depends on other rows of the source. In a trace, use jacobian."
+            )
+            block = refusing(block, is_coupled, problem)
+        return _finished(block, target, source, target.shape + source.shape[1:])
+
+
+def _rows_of(like: Tensor) -> Tensor:
+    return iota(like.shape[:1] + (1,) * (like.ndim - 1), like.device)
+
+
+def _for_one_row(pullback: Pullback, target: Tensor, row: int, given: Tensor) -> list[Tensor | None]:
+    return [g if g is None else g[row] for g in pullback([keep_where(_rows_of(target) == row, given)])]
+
+
+def _are_coupled(pullback: Pullback, target: Tensor) -> Tensor:
+    """Scale each row's gradient by a power of two, which is exact, and see whether the source's rows follow.
+
+    The powers spell a row's number in base 16, so any two rows have different ones in some pass.
+    """
+    verdict = full((), False, device=target.device)
+    if len(target) < 2 or not target.size or (weights := noise_for([target], 0)[0]) is None:
+        return verdict
+    (plain,) = pullback([weights])
+    if plain is None or not plain.size:
+        return verdict
+
+    def scaled(x: Tensor, shift: int) -> Tensor:
+        digits = _rows_of(x) >> shift
+        return x * cast((1 << (digits & 7)) * (1 - (digits & 8) // 4) / 16, x.dtype)
+
+    axes, info = tuple(range(1, plain.ndim)), finfo(plain.dtype)
+    for shift in range(0, (len(target) - 1).bit_length(), 4):
+        expected, actual = scaled(plain, shift), pullback([scaled(weights, shift)])[0]
+        # Atomic sums round by their order, and the smallest numbers are not scaled exactly.
+        slack = 8 * info.eps * reductions.max(abs(expected), axes, keepdims=True) + 16 * info.smallest_normal
+        verdict = verdict | reductions.any(abs(actual - expected) > slack)
+    return verdict
 
 
 def _check_complex(targets: Sequence[Tensor], sources: Sequence[Tensor], holomorphic: bool) -> None:

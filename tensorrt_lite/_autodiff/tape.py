@@ -10,6 +10,8 @@ from tensorrt_lite._autodiff.backward import backpropagate
 from tensorrt_lite._autodiff.labels import labelled
 from tensorrt_lite._autodiff.ledger import Ledger, Node, Page, Recording
 from tensorrt_lite._autodiff.matrices import jacobian_blocks, row_jacobian
+from tensorrt_lite._autodiff.parallel_sources import as_replicas, is_plain, note_summed
+from tensorrt_lite._autodiff.watching import watch_with_views
 from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.shapes import Shape, describe
 from tensorrt_lite._core.scope import close_scope, open_scope, peek_scope
@@ -63,7 +65,7 @@ class GradientTape:
             if isinstance(tensor, Variable):
                 self._ledger.watch_variable(tensor._cell)
             else:
-                self._watched[id(tensor)] = tensor, self._ledger.watch(tensor._value)
+                self._watched[id(tensor)] = tensor, watch_with_views(self._ledger, tensor, self._watched)
                 note_watched(tensor)
 
     @contextmanager
@@ -104,7 +106,9 @@ class GradientTape:
             weights = [as_gradient("output_gradients", weight, y) for weight, y in given]
         nodes = [self._node_of(source) for source in leaves]
         with self._taken_once(targets, nodes) as pullback:
-            gradients = pullback(weights, release=not self._persistent)
+            pull = functools.partial(pullback, weights, release=not self._persistent)
+            is_parallel = targets[0].device._width > 1 and all(y.device is targets[0].device for y in targets)
+            gradients = self._for_each_component(pull, targets, leaves, nodes) if is_parallel else pull()
         for position, source in enumerate(leaves):
             if gradients[position] is None:
                 name = tree.leaf_paths(structure, "sources")[position] if unconnected_gradients == "raise" else ""
@@ -112,6 +116,21 @@ class GradientTape:
                     unconnected_gradients, source.shape, name, source, nodes[position], targets
                 )
         return tree.unflatten(labelled(structure, leaves), gradients)
+
+    def _for_each_component(
+        self,
+        pull: Callable[[], Any],
+        targets: Sequence[Tensor],
+        sources: Sequence[Tensor],
+        nodes: Sequence[Node | None],
+    ) -> Any:
+        variables = [node for node, x in zip(nodes, sources, strict=True) if node and isinstance(x, Variable)]
+        with as_replicas([node for node, _ in self._ends(targets) if node], variables, targets[0].device):
+            gradients = pull()
+            for gradient, node in zip(gradients, nodes, strict=True):
+                if gradient is not None and node is not None and is_plain(node):
+                    note_summed(gradient)
+        return gradients
 
     def jacobian(
         self, target: Any, sources: Any, unconnected_gradients: str = "raise", *, holomorphic: bool = False
@@ -144,7 +163,7 @@ class GradientTape:
     ) -> Any:
         """The Jacobian of `target[i]` by `source[i]` for each `i`, of shape `target.shape + source.shape[1:]`.
 
-        `target[i]` must not depend on the other rows of `source`, or their derivatives are added in.
+        It is quick if no row depends on another. If one does, each takes a pass of its own, which a trace refuses.
         """
         check_unconnected(unconnected_gradients)
         self._check_not_spent()
@@ -170,11 +189,13 @@ class GradientTape:
         return targets, structure
 
     def _ends(self, targets: Sequence[Tensor]) -> list[tuple[Node | None, Value]]:
-        values = [target._value for target in targets]
-        pairs = zip(targets, values, strict=True)
-        return [
-            (self._node_of(y) if isinstance(y, Variable) else self._ledger.node_of(value), value) for y, value in pairs
-        ]
+        ends = []
+        for y in targets:
+            is_variable, chain = isinstance(y, Variable), peek_scope().interpreter
+            assigned = self._ledger.assigned.find(y._cell, chain) if is_variable else None  # type: ignore[attr-defined]
+            value = assigned or y._value
+            ends.append((self._node_of(y) if is_variable and not assigned else self._ledger.node_of(value), value))
+        return ends
 
     @contextmanager
     def _taken_once(self, targets: Sequence[Tensor], nodes: Sequence[Node | None]) -> Iterator[Callable[..., Any]]:
@@ -188,6 +209,7 @@ class GradientTape:
             self._spend()
 
     def _spend(self) -> None:
+        self._ledger.has_given_gradient = True
         if not self._persistent:
             self._ledger.release()
             self._watched.clear()

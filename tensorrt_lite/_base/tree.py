@@ -14,6 +14,8 @@ Structure: TypeAlias = tuple[type, Any, tuple[Any, ...]] | None
 _NONE: Structure = (type(None), None, ())
 _MAPPINGS = (dict, OrderedDict, defaultdict)
 _KEYS_SHOWN = 5
+# Walks of a nest take a few of Python's frames for each level.
+MAX_DEPTH = 100
 # Remembering leaf types spares each leaf the search below.
 _LEAF_TYPES: set[type] = {bool, int, float, complex, str}
 
@@ -60,26 +62,32 @@ class _LeavesWithNone(list[Any]):
     pass
 
 
+def too_deep() -> ArgumentError:
+    return ArgumentError(f"A list, tuple, dict or dataclass contains itself, or is nested more than {MAX_DEPTH} deep.")
+
+
 def flatten(tree: Any, *, none_is_leaf: bool = False) -> tuple[list[Any], Structure]:
     leaves: list[Any] = _LeavesWithNone() if none_is_leaf else []
-    return leaves, _flatten(tree, leaves)
+    return leaves, _flatten(tree, leaves, 0)
 
 
-def _flatten(tree: Any, leaves: list[Any]) -> Structure:
+def _flatten(tree: Any, leaves: list[Any], depth: int) -> Structure:
     kind = type(tree)
     if kind in _LEAF_TYPES:
         leaves.append(tree)
         return None
+    if depth > MAX_DEPTH:
+        raise too_deep()
     if kind is tuple or kind is list or (isinstance(tree, tuple) and hasattr(kind, "_fields")):
-        return kind, None, tuple([_flatten(child, leaves) for child in tree])
+        return kind, None, tuple([_flatten(child, leaves, depth + 1) for child in tree])
     if tree is None and type(leaves) is list:
         return _NONE
     if kind in _MAPPINGS:
         keys = (tuple(tree), getattr(tree, "default_factory", None), kinds_of(tree))
-        return kind, keys, tuple([_flatten(child, leaves) for child in tree.values()])
+        return kind, keys, tuple([_flatten(child, leaves, depth + 1) for child in tree.values()])
     if dataclasses.is_dataclass(kind) and not isinstance(tree, Model):
         attributes = _attributes(tree)
-        return kind, tuple(attributes), tuple([_flatten(child, leaves) for child in attributes.values()])
+        return kind, tuple(attributes), tuple([_flatten(child, leaves, depth + 1) for child in attributes.values()])
     leaves.append(tree)
     return None
 

@@ -1,6 +1,7 @@
 """Tracing bodies, and calling them under each transform. The rules of branches and loops are made of these."""
 
 import copy
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias, TypeVar
@@ -26,6 +27,7 @@ from tensorrt_lite._ops.logic import where
 from tensorrt_lite._ops.reductions import argmax
 from tensorrt_lite._ops.shaping import RESHAPE, spread, with_rank
 from tensorrt_lite._runtime.device import Device
+from tensorrt_lite._tracing.derived import check_refusals, has_refusals
 from tensorrt_lite._tracing.runner import draws_in
 from tensorrt_lite._tracing.tracer import Tracer, _TracedPullback, interpret
 
@@ -65,7 +67,12 @@ class Control(Nested):
         if device._width > 1:
             # The rules differentiate by these, and would sum over the components once more.
             inputs = [at(x, x.device and device) for x in inputs]
-        return list(map(wrap, apply_placed(self, [x._value for x in inputs], params, device)))
+        values, run = [x._value for x in inputs], functools.partial(apply_placed, self, params=params, device=device)
+        if any(map(has_refusals, self.graphs(params))):
+            moving = list(map(peek_scope().interpreter.is_differentiating, values))
+            if any(moving):
+                check_refusals(run, values, moving)
+        return list(map(wrap, run(values)))
 
 
 def at(x: Tensor, device: Device | None) -> Tensor:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, final
 
-from tensorrt_lite._base import dtypes, tree
+from tensorrt_lite._base import tree
 from tensorrt_lite._base.shapes import Shaped
 from tensorrt_lite._compiler.graph import Graph, Symbol
 from tensorrt_lite._control.bodies import LATEST, at
@@ -12,7 +12,6 @@ from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
-from tensorrt_lite._ops.gradient_control import STAND_IN, STOP_GRADIENT
 from tensorrt_lite._ops.views import origin_of, prepare_write, write
 from tensorrt_lite._runtime import manager
 from tensorrt_lite._runtime.device import Device, preferred, widest
@@ -87,10 +86,10 @@ class Region:
 
     def close(self, operands: Sequence[Tensor]) -> None:
         pieces = self._pieces
-        # What the functions write to is passed from step to step. A variable's gradient goes to a constant.
+        # What the functions write to is passed from step to step.
         self.effects: list[Outside] = list(dict.fromkeys(x for piece in pieces for x in piece.writes))
         reads = dict.fromkeys(x for piece in pieces for x in piece.reads.values())
-        self.constants: list[Outside] = [x for x in reads if x not in self.effects or _has_gradient(x)]
+        self.constants: list[Outside] = [x for x in reads if x not in self.effects]
         devices = [node.device for piece in pieces for node in piece.graph.nodes]
         self.device: Device = widest(preferred(devices) or self._scope.settings.device, *(x.device for x in operands))
 
@@ -103,12 +102,10 @@ class Region:
     ) -> tuple[list[Tensor], list[Tensor]]:
         """The piece's results, and the effects after it."""
         state = dict(zip(self.effects, effects, strict=True))
-        known = dict(zip(self.constants, constants, strict=True))
-        known |= {x: apply(STAND_IN, now, known[x]) if x in known else now for x, now in state.items()}
+        known = dict(zip(self.constants, constants, strict=True)) | state
         given = dict(zip(piece.arguments, arguments, strict=True)) | {s: known[x] for s, x in piece.reads.items()}
         outputs = list(map(wrap, interpret(piece.graph, [given[symbol]._value for symbol in piece.graph.inputs])))
-        for x, new in zip(piece.writes, outputs[len(piece.results) :], strict=True):
-            state[x] = apply(STOP_GRADIENT, new) if _has_gradient(x) else new
+        state.update(zip(piece.writes, outputs[len(piece.results) :], strict=True))
         return outputs[: len(piece.results)], list(state.values())
 
     def run(self, op: Callable[[list[Tensor], list[Tensor]], tuple[list[Tensor], list[Tensor]]]) -> list[Tensor]:
@@ -140,7 +137,3 @@ class Region:
             return at(new, x.device)
         home = manager.home_of_streams(self.device)
         return apply(LATEST, new, device=home) if self.device._width > 1 else at(new, home)
-
-
-def _has_gradient(x: Outside) -> bool:
-    return isinstance(x, Cell) and dtypes.is_differentiable(x.dtype)

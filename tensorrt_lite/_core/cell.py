@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import Any, final
 
 from tensorrt_lite._base.callsite import warn
 from tensorrt_lite._base.locks import new_lock
@@ -50,6 +50,10 @@ class Cell:
         self._value: Value | None = None
         self._last_good: Value | None = None
         self._copies = 0
+
+    @property
+    def base(self) -> "Cell":
+        return self
 
     @property
     def is_empty(self) -> bool:
@@ -113,6 +117,26 @@ class Cell:
                 f"{self._copies} times. Create it on {destination} to save the copies.",
                 PlacementWarning,
             )
+
+
+@final
+class Itself(Cell):
+    """A way to read a cell for which derivatives go to its variable alone, and not to what was assigned to it."""
+
+    __slots__ = ("_base",)
+
+    def __init__(self, cell: Cell) -> None:
+        self._base = cell
+
+    @property
+    def base(self) -> Cell:
+        return self._base
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._base, name)
+
+    def snapshot(self) -> Value:
+        return self._base.snapshot()
 
 
 def store_together(cells: Sequence[Cell], values: Sequence[Value]) -> None:

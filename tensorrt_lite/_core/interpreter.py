@@ -53,6 +53,10 @@ class Interpreter:
         """Update all of `cells`, or none."""
         self.parent.write(cells, values, scope)
 
+    def content_of(self, cell: Cell) -> object:
+        """What the bottom of a chain has for a cell. It is another object after each write."""
+        return cell._value and cell._value.data
+
     def is_differentiating(self, value: Value) -> bool:
         return self.parent.is_differentiating(value)
 

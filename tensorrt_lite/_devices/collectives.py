@@ -10,6 +10,7 @@ from typing import Any, final
 
 import numpy as np
 
+from tensorrt_lite._autodiff.parallel_sources import is_summed
 from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.shapes import Shaped, Spec, as_axis, describe
 from tensorrt_lite._base.suggest import choices
@@ -116,6 +117,11 @@ def only_at(rank: int, x: Tensor) -> Tensor:
 
 def _placed(x: TensorLike) -> Tensor:
     """`x` on its parallel device, or else on the scope's."""
+    if is_summed(x):
+        raise PlacementError(
+            f"This gradient ({describe(x)}) is that of a tensor on {x.device}, so it is the sum over the components "
+            "already, and a collective would count it again. Replicate the tensor first, with .to_device(parallel)."
+        )
     device = getattr(x, "device", None)
     return asarray(x, device=device if isinstance(device, Device) and device._width > 1 else current_scope().device)
 

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from typing import Any, final
 
 from tensorrt_lite._base.shapes import Shaped
-from tensorrt_lite._compiler.graph import Symbol
-from tensorrt_lite._core.cell import Cell
+from tensorrt_lite._compiler.graph import Graph, Symbol
+from tensorrt_lite._core.cell import Cell, Itself
 from tensorrt_lite._core.context import resolve_device
 from tensorrt_lite._core.eager import EAGER
 from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
+from tensorrt_lite._ops.gradient_control import STAND_IN
 from tensorrt_lite._ops.variable import Variable, new_cell
 from tensorrt_lite._ops.views import as_array
 from tensorrt_lite._runtime.backend import HostArray
@@ -113,6 +114,10 @@ class Reader:
             results = reader.read(
                 part["views"], part["results"], part["arrays_with_no_axes"], self._arrays, self._variable
             )
+        read = _read_for_their_numbers(graph)
+        for place, (symbol, (kind, source)) in enumerate(zip(graph.inputs, sources, strict=True)):
+            if kind == "cell" and symbol not in read:
+                sources[place] = kind, Itself(source)
         self.draws = draws_in(graph)
         routine = Routine(Runner(graph), sources, log, results, writes, updated, scalars)
         return object.__new__(Program)._set_up(name, routine, convention, held, None, list(self._names.items()))
@@ -175,6 +180,15 @@ class Reader:
         # A GPU takes it by value.
         symbol.device = None
         return "number", (number, symbol.dtype)
+
+
+def _read_for_their_numbers(graph: Graph) -> set[Symbol]:
+    """A variable that is not among these is an input only to get the gradient of what is assigned to it."""
+    read = set(graph.outputs)
+    for node in reversed(graph.nodes):
+        if not read.isdisjoint(node.outputs):
+            read.update(node.inputs[:1] if node.op is STAND_IN else node.inputs)
+    return read
 
 
 def _read_write(write: Any, handles: Sequence[Shaped], outputs: Sequence[Symbol]) -> tuple[int, int]:

@@ -152,7 +152,7 @@ class _Writer:
 
     def _input(self, kind: str, source: Any) -> list[Any]:
         if kind == "cell":
-            return ["state", self._cells[source]]
+            return ["state", self._cells[source.base]]
         if kind == "number":
             return ["number", source[0]]
         return ["tensor", self._handle(source) if kind == "handle" else self._held(wrap(source))]

@@ -181,7 +181,12 @@ class Builder(Tracer):
             if cell not in self.cell_inputs:
                 self.cell_inputs[cell] = self.add_input(cell, cell.device, "variable", cell)
 
+    def content_of(self, cell: Cell) -> object:
+        update = self._update()
+        return update and update._writes.get(cell)
+
     def read(self, cell: Cell) -> Value:
+        cell = cell.base
         with self.lock:
             if cell.device is None:
                 if cell not in self._open_draws:

@@ -1,11 +1,12 @@
 """The graphs of a graph's derivatives and of its batch, traced by calling its ops under the transform."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tensorrt_lite._autodiff.batching import Batching
 from tensorrt_lite._autodiff.forward import Forward, Tangents
-from tensorrt_lite._autodiff.nested import Batch
+from tensorrt_lite._autodiff.nested import Batch, Nested
 from tensorrt_lite._autodiff.tape import GradientTape
 from tensorrt_lite._base.shapes import Spec
 from tensorrt_lite._compiler.graph import Graph, Symbol
@@ -15,7 +16,8 @@ from tensorrt_lite._core.tensor import wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._runtime import manager
 from tensorrt_lite._runtime.device import Device
-from tensorrt_lite._tracing.tracer import Tracer, interpret
+from tensorrt_lite._tracing.tracer import RefusedError, Tracer, interpret, refusal_of
+from tensorrt_lite.errors import NoGradientError
 
 
 class Derived(NamedTuple):
@@ -77,3 +79,24 @@ def batch_of(graph: Graph, batch: Batch, mapped: Sequence[bool]) -> Derived:
     wholes = list(map(inside.whole_of, outputs))
     results = [whole or output for whole, output in zip(wholes, outputs, strict=True)]
     return _finish(tracer, inputs, results, [whole is not None for whole in wholes])
+
+
+def has_refusals(graph: Graph) -> bool:
+    """Whether some value in it must not be differentiated."""
+    return any(
+        any(map(has_refusals, node.op.graphs(node.params))) if isinstance(node.op, Nested) else refusal_of(node)
+        for node in graph.nodes
+    )
+
+
+def check_refusals(run: Callable[[list[Value]], Any], inputs: Sequence[Value], moving: Sequence[bool]) -> None:
+    """Raise what eager code would, if a derivative by the `moving` inputs of `run` reaches such a value."""
+    tracer, tangents = Tracer(EAGER), Tangents()
+    given = [tracer.placeholder(x, x.device) for x in inputs]
+    for value in itertools.compress(given, moving):
+        tangents.attach(value, tracer.placeholder(value, value.device))
+    try:
+        with Override(interpreter=Forward(tangents, tracer), journal=None):
+            run(given)
+    except RefusedError as error:
+        raise NoGradientError(*error.args) from None

@@ -65,7 +65,7 @@ class Routine:
     reaches: Callable[[int], bool] = frozenset().__contains__
 
     def __post_init__(self) -> None:
-        self.cells = list(dict.fromkeys([*(x for kind, x in self.sources if kind == "cell"), *self.written_cells]))
+        self.cells = list(dict.fromkeys([*(x.base for kind, x in self.sources if kind == "cell"), *self.written_cells]))
         self.first_cell_output = len(self.runner.graph.outputs) - len(self.written_cells)
         self._lock = Locked(self.cells)
         self.run_directly = DirectRun(self.runner, self.sources, self.written_cells, self._lock)

@@ -22,7 +22,7 @@ from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.families import Elementwise
 from tensorrt_lite._runtime.device import Device
-from tensorrt_lite._tracing.derived import Derived, batch_of, pullback_of, pushforward_of
+from tensorrt_lite._tracing.derived import Derived, batch_of, check_refusals, has_refusals, pullback_of, pushforward_of
 from tensorrt_lite._tracing.tracer import interpret
 from tensorrt_lite.errors import GradientCutError, NoGradientError
 
@@ -172,10 +172,16 @@ class Runner:
         # The one stage, if it is the whole graph.
         self.whole = self.stages[0] if len(self.stages) == 1 and self.stages[0].graph is graph else None
         self._batches, self._pushforwards = _Variants(), _Variants()
+        self._allowed: set[tuple[bool, ...]] = set()
         self._roles: dict[tuple[Role, ...], list[Role]] = {}
 
     def call(self, inputs: Sequence[Value], scope: Scope) -> Sequence[Value]:
         interpreter = scope.interpreter
+        if interpreter is not EAGER and self._has_refusals:
+            moving = tuple(map(interpreter.is_differentiating, inputs))
+            if any(moving) and moving not in self._allowed:
+                check_refusals(functools.partial(interpret, self.graph), inputs, moving)
+                self._allowed.add(moving)
         if interpreter.recorders is None:
             if isinstance(interpreter, Batching) and not interpreter.is_tracing:
                 return self._call_for_batch(inputs, interpreter)
@@ -197,6 +203,10 @@ class Runner:
             witnesses.append(outputs[0])
         results = [values[output] for output in self.graph.outputs]
         return fail_together([*results, *witnesses], scope)[: len(results)]
+
+    @cached_property
+    def _has_refusals(self) -> bool:
+        return has_refusals(self.graph)
 
     @cached_property
     def _draws(self) -> bool:
@@ -233,5 +243,5 @@ class Runner:
             outputs, flags = self._pushforwards.call(functools.partial(pushforward_of, self.graph), key, offered)
         moving = [output for output, has in zip(outputs, flags, strict=False) if has]
         for output, tangent in zip(moving, outputs[len(flags) :], strict=True):
-            forward.tangents.attach(output, tangent)
+            forward.tangents.attach(output, tangent, inputs=inputs)
         return outputs[: len(flags)]

@@ -8,11 +8,11 @@ from tensorrt_lite._base.callsite import CallSite, OnBehalf, call_site
 from tensorrt_lite._base.dtypes import INEXACT_KINDS
 from tensorrt_lite._base.shapes import Shaped, describe
 from tensorrt_lite._compiler.graph import Graph, Node, Symbol, without_dead_nodes
-from tensorrt_lite._core.cell import Cell
+from tensorrt_lite._core.cell import Cell, Itself
 from tensorrt_lite._core.dispatch import COPY, apply_placed
 from tensorrt_lite._core.interpreter import Interpreter
-from tensorrt_lite._core.op import Op, Params
-from tensorrt_lite._core.scope import Override, Scope
+from tensorrt_lite._core.op import REGISTRY, Op, Params
+from tensorrt_lite._core.scope import Override, Scope, peek_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Abstract, Value
 from tensorrt_lite._ops.gradient_control import STAND_IN, STOP_GRADIENT
@@ -39,6 +39,10 @@ class Tracer(Interpreter):
         self.captures: dict[Value, Symbol] = {}
         self.cell_inputs: dict[Cell, Symbol] = {}
         self.cell_writes: dict[Cell, Symbol] = {}
+        # All that has been written to each cell, and the node of each result among the first `_indexed`.
+        self._contents: dict[Cell, set[Symbol]] = {}
+        self._makers: dict[Symbol, Node] = {}
+        self._indexed = 0
         # Cells that were made here, with their first values, and the random streams as they stood by then.
         self.new_cells: dict[Cell, Symbol] = {}
         self.streams: dict[Cell, Symbol] = {}
@@ -89,22 +93,49 @@ class Tracer(Interpreter):
             return self._outer.read(cell)
         return self._read(cell, self.cell_writes.get(cell))
 
+    def content_of(self, cell: Cell) -> object:
+        return self.cell_writes.get(cell)
+
     def _read(self, cell: Cell, written: Symbol | None) -> Value:
-        if cell not in self.cell_inputs and cell not in self.new_cells:
+        if written is None and cell.base in self.new_cells:
+            (written,) = self._add(STOP_GRADIENT, [self.new_cells[cell.base]], {}, cell.device)  # type: ignore[arg-type]
+        if written is not None:
+            return Value(written, written.device)
+        if cell not in self.cell_inputs:
             self.cell_inputs[cell] = self.placeholder(cell, cell.device).data
-        if written is None:
-            return Value(self.cell_inputs[cell], cell.device)
-        if cell.dtype.kind in INEXACT_KINDS and cell.device is not None:
-            # The gradient of a read goes to the variable, and never into what was assigned to it.
-            op, extra = (STOP_GRADIENT, []) if cell in self.new_cells else (STAND_IN, [self.cell_inputs[cell]])
-            (written,) = self._add(op, [written, *extra], {}, cell.device)
-        return Value(written, written.device)
+        return Value(self.cell_inputs[cell], cell.device)
+
+    def _stems_from(self, symbol: Symbol, cell: Cell) -> bool:
+        """Whether a derivative flows to `symbol` from a read of `cell`."""
+        reads = self._contents.get(cell, set()) | {self.cell_inputs.get(cell)} - {None}
+        for node in self._nodes[self._indexed :] if reads else ():
+            self._makers.update(dict.fromkeys(node.outputs, node))
+            self._indexed += 1
+        seen, queue = {symbol}, [symbol] if reads else []
+        for each in queue:
+            if each in reads:
+                return True
+            if (maker := self._makers.get(each)) is not None and each.dtype.kind in INEXACT_KINDS:
+                moving = {x for place, x in enumerate(maker.inputs) if maker.op.differentiates(place)}
+                queue += moving - seen
+                seen |= moving
+        return False
+
+    def _as_content(self, symbol: Symbol, cell: Cell) -> Symbol:
+        """A gradient goes to what was assigned. If that does not lead on to the variable, it goes there as well."""
+        if cell.dtype.kind not in INEXACT_KINDS or cell.device is None or cell.is_empty:
+            return symbol
+        if not self._stems_from(symbol, cell):
+            both = self._add(REGISTRY["add"], [symbol, self._read(Itself(cell), None).data], {}, cell.device)
+            (symbol,) = self._add(STAND_IN, [symbol, *both], {}, cell.device)
+        self._contents.setdefault(cell, set()).add(symbol)
+        return symbol
 
     def write(self, cells: Sequence[Cell], values: Sequence[Value], scope: Scope) -> None:
         if self._is_for_gradient:
             raise TracingError("The gradient function of a custom gradient cannot change state in a traced call.")
         for cell, value in zip(cells, values, strict=True):
-            self.cell_writes[cell] = self.symbol_of(value)
+            self.cell_writes[cell] = self._as_content(self.symbol_of(value), cell)
             if cell.is_empty and cell not in self.new_cells:
                 self.new_cells[cell] = self.cell_writes[cell]
                 self.streams = {other: symbol for other, symbol in self.cell_writes.items() if other.device is None}
@@ -172,6 +203,14 @@ class Tracer(Interpreter):
         return Graph([symbol for symbol in self._inputs if symbol in read], graph.nodes, graph.outputs)
 
 
+class RefusedError(TracingError):
+    """A derivative has reached a value that refuses one. Unlike a missing rule, this matters even if it is unused."""
+
+
+def refusal_of(node: Node) -> str | None:
+    return getattr(node.params["pullback"], "refusal", None) if node.op is CUSTOM_GRADIENT else None
+
+
 def interpret(graph: Graph, inputs: Sequence[Value], known: dict[Symbol, Value] | None = None) -> list[Value]:
     """Call a graph's ops one by one under the current chain.
 
@@ -182,6 +221,8 @@ def interpret(graph: Graph, inputs: Sequence[Value], known: dict[Symbol, Value] 
         for node in graph.nodes:
             behalf.place = node.site
             operands = [values[x] if x.constant is None else Value(x.constant, None) for x in node.inputs]
+            if (refusal := refusal_of(node)) and peek_scope().interpreter.is_differentiating(operands[1]):
+                raise RefusedError(refusal)
             outputs = apply_placed(node.op, operands, node.params, node.device)
             for symbol, value in zip(node.outputs, outputs, strict=True):
                 if known and symbol in known:
@@ -197,7 +238,7 @@ class _TracedPullback:
     def __init__(self, outer: Tracer, params: Params, saved: Sequence[Value], device: Device) -> None:
         tracer, specs = Tracer(outer, is_for_gradient=True), params["results"]
         upstream = [tracer.placeholder(spec, device) for spec in specs]
-        self._specs = specs
+        self._specs, self.refusal = specs, getattr(params["pullback"], "refusal", None)
         self._captures: list[Value] = []
         self._problem: str | None = None
         try:

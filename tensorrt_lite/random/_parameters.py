@@ -4,6 +4,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tensorrt_lite._autodiff.custom import refusing_gradient
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shape, as_shape, broadcast, check_broadcasts_to
 from tensorrt_lite._core.dispatch import to_value
@@ -14,7 +15,7 @@ from tensorrt_lite._ops.creation import DeviceLike, asarray
 from tensorrt_lite._ops.logic import cast
 from tensorrt_lite._ops.requirements import refusing
 from tensorrt_lite._runtime.device import preferred
-from tensorrt_lite.errors import DTypeError, NoGradientError
+from tensorrt_lite.errors import DTypeError
 
 Size: TypeAlias = int | Shape | None
 # A Python number, a NumPy array or a tensor.
@@ -46,12 +47,11 @@ def positive(name: str, label: str, given: TensorLike) -> Parameter:
 
 def without_gradient(name: str, label: str, given: TensorLike) -> Parameter:
     x = parameter(name, given)
-    if isinstance(x, Tensor) and current_scope().interpreter.is_differentiating(x._value):
-        raise NoGradientError(
-            f"{name}: {label} is being differentiated, but a discrete draw passes no gradient on to it. "
-            f"Pass stop_gradient({label}) if that is meant."
-        )
-    return x
+    message = (
+        f"{name}: {label} is being differentiated, but a discrete draw passes no gradient on to it. "
+        f"Pass stop_gradient({label}) if that is meant."
+    )
+    return wrap(refusing_gradient(x._value, message)) if isinstance(x, Tensor) else x
 
 
 def doubled(x: Parameter) -> Tensor:

@@ -74,7 +74,7 @@ def test_a_gradient_uses_the_values_of_its_own_call():
         return before + a * v
 
     for_x, for_v = pull_back(lambda: f(x), x, v)
-    assert_equal(for_x, 3 * x * UPSTREAM)
+    assert_equal(for_x, 5 * x * UPSTREAM)
     assert_equal(for_v, 2 * x * UPSTREAM)
 
 

@@ -89,4 +89,4 @@ def test_each_read_is_differentiated_at_its_own_value():
         total = total + v * v
     v.assign(0)
     by_v, by_w = tape.gradient(total, [v, w], unconnected_gradients="none")
-    assert (by_v.item(), by_w) == (6 + 20, None)
+    assert (by_v.item(), by_w) == (6 + 20, 40)
