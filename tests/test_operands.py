@@ -250,3 +250,33 @@ def test_a_cyclic_or_very_deep_operand_is_refused(leaf, use):
     for operand in cyclic, deep:
         with pytest.raises(rt.errors.ShapeError, match="contains itself, or is nested more than 64 deep"):
             use(operand)
+
+
+TAKE_NESTS = {
+    "grad": lambda nest, _: rt.grad(lambda x: 1.0)(nest),
+    "function": lambda nest, _: rt.function(lambda x: 1.0)(nest),
+    "result": lambda nest, _: rt.function(lambda: nest)(),
+    "vmap": lambda nest, _: rt.vmap(lambda x: x)(nest),
+    "scan": lambda nest, _: rt.scan(lambda state, _: (state, None), nest, length=1),
+    "save": lambda nest, folder: rt.save(folder / "nest", nest),
+    "shape": lambda nest, _: rt.zeros(nest),
+}
+
+
+@pytest.mark.parametrize("name", TAKE_NESTS)
+def test_a_cyclic_or_very_deep_nest_is_refused(name, tmp_path):
+    cyclic, deep = {"x": rt.ones(1)}, rt.ones(1)
+    cyclic["again"] = [cyclic, cyclic]
+    for _ in range(2500):
+        deep = {"inner": [deep]}
+    for nest in cyclic, deep:
+        with pytest.raises(rt.errors.Error, match=r"nested more than 100 deep|depth of the nest|integer"):
+            TAKE_NESTS[name](nest, tmp_path)
+
+
+def test_a_programs_own_endless_recursion_is_reported_as_that():
+    def endless(x):
+        return endless(x)
+
+    with pytest.raises(RecursionError):
+        rt.grad(endless)(1.0)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from types import FunctionType, TracebackType
 from typing import Any, TypeVar
 
+from tensorrt_lite._base import tree
 from tensorrt_lite._base.callsite import PACKAGE_FOLDER, call_site
 from tensorrt_lite.errors import ConfigError, Error
 
@@ -52,6 +53,10 @@ def entry_point(function: Function) -> Function:
         try:
             return function(*args, **kwargs)
         except Exception as error:
+            # Even the `repr` in an error's message would fail on such an argument.
+            if type(error) is RecursionError and tree.is_too_deep((args, kwargs)):
+                trim(refusal := tree.too_deep())
+                raise refusal from None
             trim(error)
             raise
 

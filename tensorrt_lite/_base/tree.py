@@ -1,9 +1,11 @@
 """Nests of tuples, lists, dicts, named tuples and dataclasses, taken apart and put together."""
 
 import dataclasses
+import gc
 from abc import ABC, abstractmethod
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 from tensorrt_lite.errors import ArgumentError
@@ -58,12 +60,26 @@ def kinds_of(keys: Iterable[Any]) -> tuple[Any, ...]:
     return tuple([key.owners if type(key) is Label else type(key) for key in keys]) if Label in kinds else kinds
 
 
+_HOLDERS = (tuple, list, dict, set, frozenset, deque, SimpleNamespace, Model)
+
+
 class _LeavesWithNone(list[Any]):
     pass
 
 
 def too_deep() -> ArgumentError:
-    return ArgumentError(f"A list, tuple, dict or dataclass contains itself, or is nested more than {MAX_DEPTH} deep.")
+    return ArgumentError(f"A list, dict or other container contains itself, or is nested more than {MAX_DEPTH} deep.")
+
+
+def is_too_deep(tree: Any) -> bool:
+    """Whether containers of any kind, or the attributes of modules, lie that deep in `tree`."""
+    level, seen = [tree], set()
+    for _ in range(MAX_DEPTH + 2):
+        holders = [x for x in level if isinstance(x, _HOLDERS) or dataclasses.is_dataclass(type(x))]
+        fresh = {id(x): x for x in holders if id(x) not in seen}
+        seen.update(fresh)
+        level = gc.get_referents(*fresh.values())
+    return bool(level)
 
 
 def flatten(tree: Any, *, none_is_leaf: bool = False) -> tuple[list[Any], Structure]:
