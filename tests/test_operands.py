@@ -280,3 +280,8 @@ def test_a_programs_own_endless_recursion_is_reported_as_that():
 
     with pytest.raises(RecursionError):
         rt.grad(endless)(1.0)
+
+
+def test_a_cast_to_an_integer_type_cuts_no_gradient():
+    for cast in tnp.int64, tnp.intp, tnp.uint8:
+        assert rt.grad(lambda x, cast=cast: x[cast(x)].sum())(np.array([1.2, 1.7, 0.1])).tolist() == [1, 2, 0]

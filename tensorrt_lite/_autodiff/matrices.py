@@ -55,6 +55,7 @@ def row_jacobian(pullback: Pullback, target: Tensor, source: Tensor, holomorphic
     """The Jacobian of each row of `target` by the same row of `source`."""
     _check_complex([target], [source], holomorphic)
     with Override(placement="silent"):
+        block: Tensor | None
         is_coupled = _are_coupled(pullback, target)
         if verdict := known(is_coupled):
             alone = [functools.partial(_for_one_row, pullback, target, row) for row in range(len(target))]

@@ -73,7 +73,8 @@ def too_deep() -> ArgumentError:
 
 def is_too_deep(tree: Any) -> bool:
     """Whether containers of any kind, or the attributes of modules, lie that deep in `tree`."""
-    level, seen = [tree], set()
+    level = [tree]
+    seen: set[int] = set()
     for _ in range(MAX_DEPTH + 2):
         holders = [x for x in level if isinstance(x, _HOLDERS) or dataclasses.is_dataclass(type(x))]
         fresh = {id(x): x for x in holders if id(x) not in seen}

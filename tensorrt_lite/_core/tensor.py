@@ -175,7 +175,9 @@ class Tensor:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
         if copy is False and not self.device._is_host:
             raise ArgumentError(f"np.asarray(copy=False): a tensor on {self.device} has to be copied.")
-        array = self._on_host("np.asarray()", is_deliberate=False, copy=copy is not False)
+        # Integers have no gradient to lose, and `int()` gives them too.
+        is_whole = dtype is not None and np.dtype(dtype).kind in "biu"
+        array = self._on_host("np.asarray()", is_deliberate=is_whole, copy=copy is not False)
         return array if dtype is None else np.asarray(array, dtype, copy=False if copy is False else None)
 
     def __hash__(self) -> int:

@@ -77,7 +77,7 @@ class Variable(Store):
         return self
 
     def assign(self, value: TensorLike) -> Self:
-        """Replace the value with one that broadcasts to the variable's shape. No gradient flows into it."""
+        """Replace the value with one that broadcasts to the variable's shape. Gradients of later reads flow into it."""
 
         def compute() -> Tensor:
             if type(value) in (int, float, complex) or isinstance(value, WeakFloat):
