@@ -1,7 +1,7 @@
 """A tensor has the memory order that NumPy would give it, so the same reshapes are views and sums are as accurate."""
 
 import copy
-import warnings
+import pickle
 
 import numpy as np
 import pytest
@@ -10,32 +10,12 @@ import tensorrt_lite as rt
 import tensorrt_lite.numpy as tnp
 from tensorrt_lite._ops.views import layout_of
 from tests.behaviour.test_views import random_view
-from tests.dropin.calls import CALLS
-from tests.dropin.test_functions import assert_same_numbers, for_each, leaves
 from tests.test_memory import RUNS
-
-# NumPy's order follows from how it happens to compute these, or it refuses the call.
-OTHERWISE = ("choose(i", "dot(q, a, b", "dot(s", "kron", "logspace(0, s", "put_along_axis(a, k", "unique(stack")
 
 
 def axes_in_memory(x):
     steps = x.strides if isinstance(x, np.ndarray) else [axis.stride for axis in layout_of(x).axes]
     return [axis for axis in np.argsort(-np.abs(steps), kind="stable") if x.shape[axis] > 1]
-
-
-@pytest.mark.parametrize("order", "CF")
-def test_every_call_gives_numpys_order(order):
-    def check(call):
-        arrays = {name: array.copy(order) for name, array in call.arrays.items()}
-        tensors = {name: rt.asarray(array) for name, array in arrays.items()}
-        with warnings.catch_warnings(action="ignore"):
-            expected, actual = call.run(np, arrays), call.run(tnp, tensors)
-        assert_same_numbers([actual, *tensors.values()], [expected, *arrays.values()])
-        for ours, theirs in zip(leaves(actual), leaves(expected), strict=True):
-            if isinstance(ours, rt.Tensor) and isinstance(theirs, np.ndarray) and theirs.size:
-                assert axes_in_memory(ours) == axes_in_memory(theirs)
-
-    for_each([call for call in CALLS if not call.name.startswith(OTHERWISE)], check)
 
 
 def random_result(random, shape):
@@ -114,9 +94,19 @@ def test_a_trace_is_not_used_for_an_argument_that_reshapes_otherwise():
     assert clear.trace_count == 3
 
 
-@pytest.mark.parametrize("keep", [rt.Variable, copy.copy, copy.deepcopy, rt.function(lambda x: x + 1), rt.exp])
-def test_the_order_outlives(keep):
-    assert axes_in_memory(keep(rt.zeros((2, 3)).T)) == [1, 0]
+KEEPERS = {
+    "variable": rt.Variable,
+    "copy": copy.copy,
+    "deepcopy": copy.deepcopy,
+    "pickle": lambda x: pickle.loads(pickle.dumps(x)),
+    "stop_gradient": rt.stop_gradient,
+    "function": rt.function(lambda x: x + 1),
+}
+
+
+@pytest.mark.parametrize("name", KEEPERS)
+def test_the_order_is_kept_by(name):
+    assert axes_in_memory(KEEPERS[name](rt.zeros((2, 3)).T)) == [1, 0]
 
 
 SUMS = {
@@ -154,6 +144,10 @@ def test_sums_keep_their_accuracy_under_transforms(run):
         run(rt.vmap(lambda x: x.mean(0)))(data),
         run(lambda x: rt.grad(lambda x: (x.sum(), x.mean(1)), has_aux=True)(x)[1])(data),
         *run(lambda x: rt.jvp(lambda x: x.mean(1), (x,), (x,)))(data),
+        run(lambda x: rt.scan(lambda _, row: (None, row.mean(0)), None, x)[1])(data),
+        run(lambda x: rt.scan(lambda x, _: (x * 1, x.mean(1)), x, length=1)[1])(data),
+        run(lambda x: rt.cond(x.sum() > 0, rt.abs, rt.negative, x).mean(1))(data),
+        run(lambda x: rt.while_loop(lambda x: x.sum() < 0, rt.negative, -x).mean(1))(data),
     ]
     for mean in means:
         np.testing.assert_allclose(mean.numpy(), data[0, 0, 0], rtol=4 * np.finfo(np.float32).eps)

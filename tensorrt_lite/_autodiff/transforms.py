@@ -12,6 +12,7 @@ from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.shapes import as_integers, describe
 from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.dispatch import apply_values, to_value
+from tensorrt_lite._core.order import like
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._ops.creation import asarray
 from tensorrt_lite._ops.gradient_control import STOP_GRADIENT
@@ -191,7 +192,7 @@ def _stop(leaf: Any) -> Tensor:
     value = to_value(leaf)
     for node in value.marks:
         node.page.note_cut("stop_gradient")
-    return wrap(apply_values(STOP_GRADIENT, (leaf,), [value], {})[0])
+    return like(wrap(apply_values(STOP_GRADIENT, (leaf,), [value], {})[0]), leaf)
 
 
 def stop_gradient(x: Any) -> Any:

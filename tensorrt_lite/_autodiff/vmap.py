@@ -69,10 +69,9 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0, randomness:
             args, axes = (*args, kwargs), (*each, 0)
         leaves, structure, mapped = _with_batch_first(args, axes)
         inside = Batching(Batch(next(iter(mapped.values())).shape[0], randomness), current_scope().interpreter)
-        arguments = tree.unflatten(
-            structure,
-            [_member(inside, mapped[i]) if i in mapped else private_handle(x) for i, x in enumerate(leaves)],
-        )
+        members = {i: order.row_like(wrap(inside.member_of(x._value)), x) for i, x in mapped.items()}
+        given = [members[i] if i in members else private_handle(x) for i, x in enumerate(leaves)]
+        arguments = tree.unflatten(structure, given)
         with Override(interpreter=inside):
             results, structure = tree.flatten(f(*arguments[:-1], **arguments[-1]) if kwargs else f(*arguments))
             results = [asarray(result) for result in results]
@@ -84,12 +83,6 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0, randomness:
         )
 
     return batched
-
-
-def _member(inside: Batching, whole: Tensor) -> Tensor:
-    member = wrap(inside.member_of(whole._value))
-    member._strides = whole._strides and order.packed(member.shape, order.outermost_first(whole._strides[1:]))
-    return member
 
 
 def _gathered(inside: Batching, result: Tensor, axis: Any, path: str) -> Tensor:

@@ -1,11 +1,13 @@
 """Checking predicates, states and results, in the same way eager and traced."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tensorrt_lite._autodiff.arguments import as_argument
 from tensorrt_lite._base import dtypes, tree
+from tensorrt_lite._base.layout import Strides
 from tensorrt_lite._base.shapes import Shaped, describe
+from tensorrt_lite._core import order
 from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor, is_tensor, wrap
@@ -34,7 +36,16 @@ def is_known(predicate: Tensor) -> bool:
 
 def as_own(leaf: Any) -> Tensor:
     """A tensor that nobody else holds. With no axes it acts as a scalar, whatever it was made from."""
-    return wrap(as_argument(leaf if is_tensor(leaf) else asarray(leaf))._value)
+    own = as_argument(leaf if is_tensor(leaf) else asarray(leaf))
+    return order.like(wrap(own._value), own)
+
+
+def in_order_of(leaves: Iterable[Tensor], orders: Sequence[Strides]) -> list[Tensor]:
+    """Give private tensors these memory orders. A loop's step is traced once, so its state keeps the first one's."""
+    leaves = list(leaves)
+    for leaf, strides in zip(leaves, orders, strict=True):
+        leaf._strides = strides
+    return leaves
 
 
 def own_leaves(nest: Any) -> tuple[list[Tensor], tree.Structure]:

@@ -11,10 +11,11 @@ from tensorrt_lite._autodiff.arguments import check_callable, private_handle
 from tensorrt_lite._autodiff.linearity import moves, roles_in
 from tensorrt_lite._autodiff.nested import CURVED, Batch, Role
 from tensorrt_lite._base import tree
+from tensorrt_lite._base.layout import Strides
 from tensorrt_lite._base.shapes import Shaped, Spec
 from tensorrt_lite._compiler.body import Body
 from tensorrt_lite._control import bodies
-from tensorrt_lite._control.arguments import as_predicate, is_known, matched, own_leaves
+from tensorrt_lite._control.arguments import as_predicate, in_order_of, is_known, matched, own_leaves
 from tensorrt_lite._control.bodies import Control, Flags, at, call, chosen, either, or_zeros, placed, present, split
 from tensorrt_lite._control.regions import Piece, Region
 from tensorrt_lite._control.stepping import is_true
@@ -154,7 +155,7 @@ COND = _Cond("cond", _infer, _kernel)
 
 def _private(operand: Any) -> Any:
     """Both branches may be traced, and neither must see the other's writes."""
-    return operand.copy() if isinstance(operand, np.ndarray) or is_cupy_array(operand) else private_handle(operand)
+    return operand.copy("K") if isinstance(operand, np.ndarray) or is_cupy_array(operand) else private_handle(operand)
 
 
 def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any) -> Any:
@@ -165,8 +166,11 @@ def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *
     check_callable("cond", if_true)
     check_callable("cond", if_false)
 
+    orders: list[list[Strides]] = []
+
     def results_of(branch: Callable[..., Any]) -> Any:
         leaves, structure = own_leaves(branch(*tree.map_leaves(_private, operands)))
+        orders.append([leaf._strides for leaf in leaves])
         return tree.unflatten(structure, leaves)
 
     if type(pred) is bool:
@@ -205,4 +209,5 @@ def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *
         return outputs[:count], outputs[count : count + len(effects)]
 
     homes = [widest(a.device, b.device, predicate.device) for a, b in zip(yes.results, no.results, strict=True)]
-    return tree.unflatten(yes.structure, [at(y, home) for y, home in zip(region.run(run), homes, strict=True)])
+    results = [at(y, home) for y, home in zip(region.run(run), homes, strict=True)]
+    return tree.unflatten(yes.structure, in_order_of(results, orders[0]))

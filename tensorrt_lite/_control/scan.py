@@ -16,11 +16,12 @@ from tensorrt_lite._base.shapes import Shaped, Spec, as_shape
 from tensorrt_lite._compiler.body import Body
 from tensorrt_lite._compiler.graph import Graph
 from tensorrt_lite._control import bodies, steps
-from tensorrt_lite._control.arguments import as_own, matched, own_leaves
+from tensorrt_lite._control.arguments import as_own, in_order_of, matched, own_leaves
 from tensorrt_lite._control.bodies import Control, Flags, at, call, chosen, present, split, stacked
 from tensorrt_lite._control.regions import Region
 from tensorrt_lite._control.stepping import steps as each_of
 from tensorrt_lite._control.steps import Step
+from tensorrt_lite._core import order
 from tensorrt_lite._core.op import Like, Params
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor
@@ -165,6 +166,7 @@ class _Call:
     def __init__(self, function: Callable[..., Any], state: Any, xs: Any, length: int | None) -> None:
         self.function = function
         self.state, self.state_structure = own_leaves(state)
+        self.orders = [x._strides for x in self.state]
         self.xs, self.xs_structure = own_leaves(xs)
         # The nesting and the leaves of the first step's result.
         self.first: tuple[tree.Structure, list[Spec]] | None = None
@@ -182,12 +184,14 @@ class _Call:
         self.length: int = next(iter(lengths))  # type: ignore[assignment]
 
     def step(self, state: Sequence[Tensor], slices: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        state, slices = in_order_of(state, self.orders), list(map(order.row_like, slices, self.xs))
         answer = self.function(tree.unflatten(self.state_structure, state), tree.unflatten(self.xs_structure, slices))
         if not isinstance(answer, tuple | list) or len(answer) != 2:
             raise ArgumentTypeError(
                 f"scan: the step must return (state, y), where y may be None; got {type(answer).__name__}."
             )
         new = matched("scan", "the new state", answer[0], self.state_structure, self.state, "the first state")
+        new = in_order_of(new, self.orders)
         if self.first is not None:
             return new, matched("scan", "y", answer[1], *self.first, "the first step's")
         ys, structure = own_leaves(answer[1])
@@ -235,7 +239,7 @@ class _Call:
             return [*state, *ys], after
 
         results = [at(as_own(y), home) for y, home in zip(region.run(run), homes, strict=False)]
-        return results[:count], results[count:]
+        return in_order_of(results[:count], self.orders), results[count:]
 
 
 def scan(

@@ -1,7 +1,7 @@
 """`while_loop`. Its number of steps is no shape, so its gradient is an op that keeps the states in a list."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
 from typing import Any, final
 
@@ -12,7 +12,7 @@ from tensorrt_lite._base import tree
 from tensorrt_lite._base.shapes import Shaped, Spec
 from tensorrt_lite._compiler.body import Body
 from tensorrt_lite._control import bodies, stepping, steps
-from tensorrt_lite._control.arguments import as_own, as_predicate, is_known, matched, own_leaves
+from tensorrt_lite._control.arguments import as_own, as_predicate, in_order_of, is_known, matched, own_leaves
 from tensorrt_lite._control.bodies import Control, Flags, at, chosen, or_zeros, placed, present, split
 from tensorrt_lite._control.regions import Region
 from tensorrt_lite._control.steps import Step
@@ -198,15 +198,16 @@ def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], state: An
     check_callable("while_loop", test)
     check_callable("while_loop", body)
     leaves, structure = own_leaves(state)
-    likes = _specs(leaves)
+    likes, first = _specs(leaves), [x._strides for x in leaves]
+
+    def nested(now: Iterable[Tensor]) -> Any:
+        return tree.unflatten(structure, in_order_of(now, first))
 
     def goes_on(now: Sequence[Tensor]) -> Tensor:
-        return as_predicate("while_loop", test(tree.unflatten(structure, map(as_own, now))))
+        return as_predicate("while_loop", test(nested(map(as_own, now))))
 
     def step(now: Sequence[Tensor]) -> list[Tensor]:
-        new = matched(
-            "while_loop", "the new state", body(tree.unflatten(structure, now)), structure, likes, "the first state"
-        )
+        new = matched("while_loop", "the new state", body(nested(now)), structure, likes, "the first state")
         return with_test(new)
 
     def with_test(now: Sequence[Tensor]) -> list[Tensor]:
@@ -216,7 +217,7 @@ def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], state: An
     going, *leaves = with_test(leaves)
     while is_known(going):
         if not going:
-            return tree.unflatten(structure, leaves)
+            return nested(leaves)
         going, *leaves = step(leaves)
 
     region, count = Region(), 1 + len(leaves)
@@ -236,4 +237,4 @@ def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], state: An
         )
         return outputs[1:count], outputs[count:]
 
-    return tree.unflatten(structure, [at(y, home) for y, home in zip(region.run(run), homes, strict=True)])
+    return nested([at(y, home) for y, home in zip(region.run(run), homes, strict=True)])

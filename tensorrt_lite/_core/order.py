@@ -116,6 +116,12 @@ def _kept(shape: Shape, strides: tuple[int, ...]) -> Strides:
     return packed(shape, outermost_first(strides)) if len(shape) == len(strides) else None
 
 
+def row_like(result: Tensor, whole: Tensor) -> Tensor:
+    """Give a new tensor the order of a part of `whole` along the first axis."""
+    result._strides = whole._strides and _kept(result.shape, whole._strides[1:])
+    return result
+
+
 def like(result: Tensor, original: Any) -> Tensor:
     """Give a new tensor the order of an operand with as many axes, as `order="K"` does."""
     strides = strides_of(original)

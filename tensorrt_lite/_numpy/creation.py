@@ -65,8 +65,9 @@ def asarray(
 ) -> Tensor:
     if not copy and device is None:
         with Override(device=_place(None, like) or current_scope().device):
-            # A variable gives a view too, through which writes reach it.
-            a = a[...] if isinstance(a, Variable) else a if copy is False and not is_array(a) else viewed(a, dtype)
+            # A variable gives a view too, as does a trace's stand-in for an array, so that no write is lost.
+            is_viewed = isinstance(a, Variable) or (isinstance(a, Tensor) and a.device is None and a.ndim > 0)
+            a = a[...] if is_viewed else a if copy is False and not is_array(a) else viewed(a, dtype)
     x = creation.asarray(a, dtype=dtype, device=_place(device, like), copy=copy)
     if order is None or (x is a and order in ("A", "a")):
         return x

@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.callsite import warn
+from tensorrt_lite._core import order
 from tensorrt_lite._core.context import devices
 from tensorrt_lite._core.dispatch import copy_value
 from tensorrt_lite._core.tensor import Tensor, wrap
@@ -25,6 +26,8 @@ def reduce(x: Tensor) -> tuple[Any, ...]:
     kind = "variable" if isinstance(x, Variable) else "scalar" if acts_as_scalar(x) else "array"
     data = x._on_host("Pickling", is_deliberate=False).tobytes()
     fields = {"kind": kind, "dtype": x.dtype.name, "shape": x.shape, "device": str(x.device), "data": data}
+    if x._strides is not None:
+        fields["axes_in_memory"] = tuple(order.outermost_first(x._strides))
     return rebuild, (VERSION, fields | ({"trainable": x.trainable} if isinstance(x, Variable) else {}))
 
 
@@ -34,6 +37,7 @@ def rebuild(version: int, fields: dict[str, Any]) -> Tensor:
     # The first CPU is always there, and asking for the others would wake the GPUs.
     home = fields["device"] if fields["device"] == "cpu:0" or fields["device"] in map(str, devices()) else None
     x = asarray(np.frombuffer(fields["data"], dtypes.as_dtype(fields["dtype"])).reshape(fields["shape"]), device=home)
+    x._strides = order.packed(x.shape, fields.get("axes_in_memory", range(x.ndim)))
     if home is None:
         problem = f"A tensor was pickled on {fields['device']}, which is not here"
         warn(f"{problem}, so it is put on {x.device}.", PlacementWarning)

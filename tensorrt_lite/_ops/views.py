@@ -23,7 +23,7 @@ from tensorrt_lite._core.op import BROADCASTS, LINEAR, REGISTRY, Op, Params, exa
 from tensorrt_lite._core.order import strides_in
 from tensorrt_lite._core.scope import Override, peek_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike
-from tensorrt_lite._core.value import Value
+from tensorrt_lite._core.value import Abstract, Value
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._runtime.ownership import overlap
@@ -205,8 +205,8 @@ def as_view(parent: TensorLike, view: Tensor, op: Op, params: Params, put: Put |
         layout = op.view(layout_of(parent), **params)
         if layout is None:
             return view
-    # What is taken from host data, as from a scalar, is taken from a copy.
-    if parent.device is None:
+    # What is taken from host data, as from a scalar, is taken from a copy. A trace's stand-in for an array is none.
+    if parent.device is None and not isinstance(parent._value.data, Abstract):
         view._strides = layout and strides_in(layout)
         return view
     return tie(view, Origin(parent, op, params, put, layout))

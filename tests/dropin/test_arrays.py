@@ -5,6 +5,7 @@ import copy
 import importlib
 import pickle
 import re
+import warnings
 
 import numpy as np
 import pytest
@@ -16,8 +17,9 @@ from tensorrt_lite import errors
 from tensorrt_lite._ops import borrowing
 from tests.behaviour.test_views import play
 from tests.dropin.calls import CALLS
-from tests.dropin.test_functions import by_numpy, for_each, is_writable, leaves
+from tests.dropin.test_functions import assert_same_numbers, by_numpy, for_each, is_writable, leaves
 from tests.support import assert_close, assert_equal
+from tests.test_memory_order import axes_in_memory
 
 
 def test_every_call_gives_a_view_of_an_array_where_numpy_does():
@@ -38,6 +40,25 @@ def test_every_call_gives_a_view_of_an_array_where_numpy_does():
             np.testing.assert_allclose(given[name], array, rtol=1e-3)
 
     for_each([call for call in CALLS if re.match(r"\w{2,}[(\[.]", call.name) and "up." not in call.name], check)
+
+
+# NumPy's order follows from how it happens to compute these, or it refuses the call.
+OTHERWISE = ("choose(i", "dot(q, a, b", "dot(s", "kron", "logspace(0, s", "put_along_axis(a, k", "unique(s", "unwrap")
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_every_call_gives_numpys_order(order):
+    def check(call):
+        arrays = {name: array.copy(order) for name, array in call.arrays.items()}
+        tensors = {name: rt.asarray(array) for name, array in arrays.items()}
+        with warnings.catch_warnings(action="ignore"):
+            expected, actual = call.run(np, arrays), call.run(tnp, tensors)
+        assert_same_numbers([actual, *tensors.values()], [expected, *arrays.values()])
+        for ours, theirs in zip(leaves(actual), leaves(expected), strict=True):
+            if isinstance(ours, rt.Tensor) and isinstance(theirs, np.ndarray) and theirs.size:
+                assert axes_in_memory(ours) == axes_in_memory(theirs)
+
+    for_each([call for call in CALLS if not call.name.startswith(OTHERWISE)], check)
 
 
 @pytest.mark.parametrize("lay_out", [np.copy, np.asfortranarray, lambda x: np.repeat(x, 2, 1)[::-1, ::2]])
@@ -96,6 +117,14 @@ def test_a_write_that_an_array_cannot_hold_raises_unless_nobody_has_the_array(tr
     for make in (lambda: tnp.asarray(np.zeros(4)), lambda: tnp.ravel(np.zeros((2, 2)))):
         actual = transform(lambda x, make=make: fill(make(), x))(rt.ones(2))
         assert [x.tolist() for x in leaves(actual)] == [x.tolist() for x in leaves(expected)]
+
+
+@pytest.mark.parametrize("take", [tnp.asarray, tnp.ravel, tnp.flip, lambda x: x[0], lambda x: tnp.split(x.T, 2)[1]])
+def test_a_traced_write_through_a_view_of_an_array_argument_is_refused(take):
+    array = np.ones((2, 2))
+    with pytest.raises(errors.TracingError, match="would be lost"):
+        rt.function(lambda x: take(x).__setitem__(0, 5))(array)
+    assert_equal(rt.function(lambda x: take(x) * 2)(array), take(array) * 2)
 
 
 def test_traced_functions_read_and_write_views_that_they_are_given():
