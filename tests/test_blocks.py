@@ -26,12 +26,11 @@ BLOCKS = {
 
 @contextlib.contextmanager
 def interrupted(at):
-    """Python looks for signals as a function starts, and as one of C's returns, unless that has entered a lock."""
+    """Python looks for signals as a function starts, and as one of C's returns."""
     chances = itertools.count()
 
-    def hook(frame, event, function):
-        is_chance = event == "call" or (event == "c_return" and function.__name__ != "__enter__")
-        if is_chance and "tensorrt_lite" in frame.f_globals["__name__"] and next(chances) == at:
+    def hook(frame, event, _):
+        if event in ("call", "c_return") and "tensorrt_lite" in frame.f_globals["__name__"] and next(chances) == at:
             raise KeyboardInterrupt
 
     sys.setprofile(hook)

@@ -1,7 +1,9 @@
 """Locks that a forked child finds open, whichever of its parent's threads held them."""
 
 import functools
+import operator
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -12,8 +14,27 @@ Result = TypeVar("Result")
 _locks: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
+class _SureLock(type(threading.RLock())):  # type: ignore[misc]
+    """Python 3.14 looks for signals between an `__enter__` of C's and its block, which leaves the lock held."""
+
+    __slots__ = ()
+
+    def __enter__(self) -> None:
+        taken: list[bool] = []
+        try:
+            taken.extend(map(operator.call, (self.acquire,)))
+        except BaseException:
+            if taken:
+                self.release()
+            raise
+
+
+# A reentrant lock that Ctrl-C cannot leave held by a `with` statement.
+sure_lock: Callable[[], "threading.RLock"] = _SureLock if sys.version_info >= (3, 14) else threading.RLock
+
+
 def new_lock() -> "threading.RLock":
-    lock = threading.RLock()
+    lock = sure_lock()
     _locks.add(lock)
     return lock
 

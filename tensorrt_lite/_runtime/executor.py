@@ -2,6 +2,7 @@
 
 import contextvars
 import math
+import operator
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,6 +11,7 @@ from typing import Any, ClassVar
 
 from tensorrt_lite._base.blocks import THREADS_INHERIT
 from tensorrt_lite._base.callsite import CallSite
+from tensorrt_lite._base.locks import sure_lock
 from tensorrt_lite._base.shapes import Shaped
 from tensorrt_lite._runtime import checks, timeline
 from tensorrt_lite._runtime.backend import Array
@@ -150,8 +152,9 @@ class Task:
         assert self.executor is not None
         try:
             self.executor.start()
-            with timeline.span("wait", "wait", op=self.name), self._unfinished:
-                pass
+            with timeline.span("wait", "wait", op=self.name):
+                # No Python runs between the two, so no Ctrl-C leaves it shut to the other waiters.
+                list(map(operator.call, (self._unfinished.acquire, self._unfinished.release)))
         except KeyboardInterrupt:
             Executor.interrupted = True
             Executor.interruptions += 1
@@ -175,7 +178,7 @@ class Executor:
         """Start without a thread. A forked child calls this, and carries on with what was queued."""
         self._thread: threading.Thread | None = None
         self._doorbell: SimpleQueue[None] = SimpleQueue()
-        self._admission = threading.Lock()
+        self._admission = sure_lock()
         self.in_kernel = threading.Lock()
         for task in self.backlog:
             task.reset_waiters()

@@ -7,11 +7,13 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from tensorrt_lite._base.locks import sure_lock
+
 # An import may be waiting for the thread that forks, or may never end.
 IMPORT_SECONDS = 10
 
 # Held for short steps that must not be cut in two, or whose files a child must not inherit.
-no_fork = threading.RLock()
+no_fork = sure_lock()
 # How to let go of what each thread holds for its fork.
 _releases: dict[int, list[Callable[[], None]]] = {}
 _endless_imports: set[str] = set()
