@@ -229,7 +229,15 @@ def test_what_the_chain_rule_cannot_give_is_not_finite_in_any_mode(f, a):
     ],
 )
 def test_what_depends_on_an_arbitrary_basis_has_no_derivative(f, a):
-    assert is_nan(rt.grad(weighted(f))(a))
+    direction = normal(a.shape, a.dtype)
+    assert is_nan(rt.grad(weighted(f))(a)) and is_nan(along(f, direction)(rt.asarray(a)))
+    assert is_nan(rt.jacobian(lambda step: rt.tile(f(a + step * direction), 2))(0.0))
+
+
+def test_a_traced_function_has_no_tangent_for_an_arbitrary_vector():
+    vectors = rt.function(lambda x: linalg.eigh(x).eigenvectors)
+    tangent = along(vectors, np.ones((3, 3)))(rt.asarray(np.diag([1.0, 1, 2])))
+    assert is_nan(tangent[:, 0]) and not is_nan(tangent[:, 2])
 
 
 @pytest.mark.parametrize(

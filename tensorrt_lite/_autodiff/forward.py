@@ -34,9 +34,12 @@ from tensorrt_lite.errors import ArgumentError, DTypeError, Error, GradientCutEr
 
 @final
 class _Tangent:
-    """With no value, `problem` says why there is none. That matters only if somebody asks for this tangent."""
+    """With no value, `problem` says why there is none. That matters only if somebody asks for this tangent.
 
-    __slots__ = ("__weakref__", "page", "problem", "value", "variables")
+    `leeway` is how the value moves with the arbitrary choices of the ops before it. See `Op`.
+    """
+
+    __slots__ = ("__weakref__", "leeway", "page", "problem", "value", "variables")
     reads_output = False
 
     def __init__(self, page: Page, value: Value | None, problem: Error | None, variables: int) -> None:
@@ -45,9 +48,10 @@ class _Tangent:
         self.variables = variables
         self.value = value
         self.problem = problem
+        self.leeway: Value | None = None
 
     def release(self) -> None:
-        self.value = None
+        self.value = self.leeway = None
 
 
 @final
@@ -60,6 +64,7 @@ class Tangents:
         # The tangents of the values that variables hold.
         self.assigned: Assignments[_Tangent] = Assignments()
         self.owner: weakref.ref[object] | None = None
+        self.has_leeway = False
         self._marks = Holders()
 
     def mark_on(self, value: Value) -> _Tangent | None:
@@ -69,6 +74,18 @@ class Tangents:
         return None
 
     def of(self, value: Value) -> Value | None:
+        """The tangent of a result. It is NaN where that depends on an arbitrary choice."""
+        tangent, mark = self.unchecked(value), self.mark_on(value)
+        if tangent is None or mark is None or mark.leeway is None:
+            return tangent
+        from tensorrt_lite._ops.linalg.ties import nan_if_moved
+
+        # Without their marks, so that no transform takes this check for a part of the function.
+        with Override(device=tangent.device, placement="silent"):
+            checked = nan_if_moved(*[wrap(Value(x.data, x.device)) for x in (tangent, value, mark.leeway)])._value
+        return Value(checked.data, checked.device, tangent.marks)
+
+    def unchecked(self, value: Value) -> Value | None:
         mark = self.mark_on(value)
         if mark is not None and mark.problem is not None:
             raise type(mark.problem)(*mark.problem.args)
@@ -76,12 +93,13 @@ class Tangents:
 
     def attach(
         self, value: Value, tangent: Value | None, problem: Error | None = None, inputs: Sequence[Value] = ()
-    ) -> None:
+    ) -> _Tangent:
         """`value` was computed from `inputs`."""
         variables = 0
         for mark in filter(None, map(self.mark_on, inputs)) if self.variables else ():
             variables |= mark.variables
-        add_mark(value, self.new_mark(tangent, problem, variables))
+        add_mark(value, new := self.new_mark(tangent, problem, variables))
+        return new
 
     def new_mark(self, tangent: Value | None, problem: Error | None, variables: int) -> _Tangent:
         self._marks.add(mark := _Tangent(self.page, tangent, problem, variables))
@@ -122,17 +140,28 @@ class Forward(Interpreter):
             return outputs
         with Override(interpreter=self.parent, device=device, placement="silent"):
             terms: list[Sequence[Any]] = []
+            leeways: list[Sequence[Any]] = []
             problem = None
             try:
-                given = [self.tangents.of(x) if moves else None for x, moves in zip(inputs, moving, strict=True)]
+                pairs = list(zip(inputs, moving, strict=True))
+                given = [self.tangents.unchecked(x) if moves else None for x, moves in pairs]
                 tangents, operands, results = ([x and wrap(x) for x in group] for group in (given, inputs, outputs))
                 terms = _terms(op, tangents, operands, results, params)
+                if op.leeway is not None:
+                    self.tangents.has_leeway, leeways = True, [[op.leeway(*results, *operands, **params)]]
+                if self.tangents.has_leeway:
+                    marks = [self.tangents.mark_on(x) if moves else None for x, moves in pairs]
+                    changes = [mark and mark.leeway and wrap(mark.leeway) for mark in marks]
+                    if any(change is not None for change in changes):
+                        leeways += _terms(op, changes, operands, results, params)
             except (NoGradientError, GradientCutError) as error:
                 problem = type(error)(*error.args)
             for position, output in enumerate(outputs):
                 parts = [term[position] for term in terms if term[position] is not None]
                 if (parts or problem) and dtypes.is_differentiable(output.dtype):
-                    self.tangents.attach(output, _total(parts, output) if parts else None, problem, inputs)
+                    mark = self.tangents.attach(output, _total(parts, output) if parts else None, problem, inputs)
+                    if leeways and (parts := [term[position] for term in leeways if term[position] is not None]):
+                        mark.leeway = _total(parts, output)
         return outputs
 
     def _jointly(self, op: Nested, inputs: Sequence[Value], params: Params, device: Device) -> list[Value] | None:

@@ -20,7 +20,7 @@ from tensorrt_lite._ops.arithmetic import conj
 from tensorrt_lite._ops.creation import eye, full, iota
 from tensorrt_lite._ops.families import promote
 from tensorrt_lite._ops.inspection import finfo
-from tensorrt_lite._ops.logic import cast, keep_where
+from tensorrt_lite._ops.logic import cast, isfinite, isnan, keep_where, where
 from tensorrt_lite._ops.requirements import refusing
 from tensorrt_lite._ops.shaping import broadcast_to, moveaxis, reshape, stack
 from tensorrt_lite.errors import DTypeError, GradientCutError, NoGradientError, TracingError
@@ -166,6 +166,13 @@ def _by_columns(
         return None
     finally:
         may_go_by_rows.reset(token)
+    # A rule may see only from a gradient's numbers that there is no answer, as when a loss depends on a basis.
+    for blocks, x, g in zip(columns, sources, pullback(noise_for(targets, 0)), strict=True):
+        if g is not None and (present := [block for block in blocks if block is not None]):
+            is_hidden = reshape(isnan(g), x.size)
+            for block in present:
+                is_hidden = is_hidden & reductions.all(isfinite(block), tuple(range(1, block.ndim)))
+            blocks[:] = [y if y is None else where(is_hidden, math.nan, y.T).T for y in blocks]
     return [
         [None if blocks[row] is None else moveaxis(blocks[row], 0, -1) for blocks in columns]
         for row in range(len(targets))

@@ -79,6 +79,8 @@ class Op:
       engine sums a result back to the input's shape, and gives it the input's dtype and device.
     - `jvp` is `LINEAR`, or has such a rule for each name, which gets its input's tangent as `t`. The engine
       adds up the results, and gives the sum the output's shape and dtype. With none, it transposes `vjp`.
+    - `leeway(out, *inputs, **params)` gives a direction in which the result could as well have been chosen. Forward
+      mode follows it beside the tangent, and answers NaN for whatever moves with it.
     - `batch` is `BROADCASTS`, `ALONG_AXES` or a function `(*inputs, **params)` that does the op's work on a
       batch. Every input has one more axis in front, whose length is 1 if the whole batch shares the input.
     - `view(layout, **params)` tells the compiler that the result is the input seen through other strides.
@@ -104,6 +106,7 @@ class Op:
         inputs: str = "x",
         vjp: Sequence[Rule | None] = (),
         jvp: Sequence[Rule | None] | Standard = (),
+        leeway: Rule | None = None,
         batch: Rule | Standard | None = None,
         view: Callable[..., Any] | None = None,
         many_outputs: bool = False,
@@ -116,6 +119,7 @@ class Op:
         self.name = name
         self.infer = infer
         self.kernel = kernel
+        self.leeway = leeway
         self.batch = batch
         self.view = view
         self.many_outputs = many_outputs

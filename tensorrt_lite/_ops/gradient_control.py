@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 
-import numpy as np
-
 from tensorrt_lite._base.shapes import Spec
 from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.op import BROADCASTS, LINEAR, Op, example
@@ -34,21 +32,6 @@ STAND_IN: Op = Op(
     is_free=True,
     is_opaque=True,
     examples=[example((2, 3), (2, 3))],
-)
-
-# The identity, for an `x` that could as well have been chosen further along `change`. Forward mode follows that
-# direction too, and gives NaN for a result that moves with it.
-ARBITRARY: Op = Op(
-    "arbitrary",
-    inputs="x change",
-    infer=lambda x, change: Spec(x.shape, x.dtype),
-    kernel=lambda xp, x, change: x,
-    vjp=[lambda g: g, None],
-    jvp=[lambda t: t, None],
-    batch=lambda *inputs: apply(ARBITRARY, *spread_all(*inputs)),
-    is_free=True,
-    is_opaque=True,
-    examples=[example((2, 3), np.zeros((2, 3), bool))],
 )
 
 # The identity. It keeps a compiler from merging what is computed from it with equal, earlier work.

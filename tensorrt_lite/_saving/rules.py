@@ -89,11 +89,6 @@ def _stand_in(x: Symbol, original: Symbol) -> None:
     need_alike("inputs", [original], [x])
 
 
-@rule("arbitrary")
-def _arbitrary(x: Symbol, change: Symbol) -> None:
-    need(x.shape == change.shape, f"{describe(change)} is no change of {describe(x)}")
-
-
 @rule("update_part")
 def _update_part(x: Symbol, new: Symbol, *, part: str) -> None:
     need(x.dtype.kind == "c" and new.dtype.kind != "c", "expected a complex tensor and a real part")

@@ -65,7 +65,8 @@ def pushforward_of(graph: Graph, present: Sequence[bool]) -> Derived:
         tangents.attach(value, tangent)
     with Override(interpreter=Forward(tangents, tracer)):
         outputs = interpret(graph, inputs)
-    found: list[Any] = list(map(tangents.of, outputs))
+    with Override(interpreter=tracer):
+        found: list[Any] = list(map(tangents.of, outputs))
     return _finish(tracer, [*inputs, *given], [*outputs, *filter(None, found)], [t is not None for t in found])
 
 

@@ -15,7 +15,7 @@ from tensorrt_lite._ops.arithmetic import clip, maximum, minimum, sign
 from tensorrt_lite._ops.creation import DeviceLike
 from tensorrt_lite._ops.floating import nextafter
 from tensorrt_lite._ops.gradient_control import STOP_GRADIENT, with_derivatives_of
-from tensorrt_lite._ops.logic import cast, where
+from tensorrt_lite._ops.logic import cast, isinf, where
 from tensorrt_lite._ops.transcendental import cos, exp, expit, log, log1p, sqrt, tan
 from tensorrt_lite.errors import ShapeError
 from tensorrt_lite.random._covariance import check_options, factor_of
@@ -277,8 +277,9 @@ def rounded_into(x: Tensor, low: Parameter, high: Parameter, dtype: dtypes.DType
     """`x` in `dtype`, where rounding has taken it neither out beyond `low` nor as far as `high`."""
     start, stop = doubled(low), doubled(high)
     first, end = cast(start, dtype), cast(stop, dtype)
-    last = nextafter(end, first)
-    first = where(where(start < stop, first < start, first > start), nextafter(first, end), first)
+    # A range that the dtype cannot hold is left to overflow.
+    last = where(isinf(end), end, nextafter(end, first))
+    first = where(where(start < stop, first < start, first > start) & ~isinf(first), nextafter(first, end), first)
     bounds = [apply(STOP_GRADIENT, bound(first, last)) for bound in (minimum, maximum)]
     return with_derivatives_of(lambda: cast(x, dtype), lambda x: clip(cast(x, dtype), *bounds), x)
 

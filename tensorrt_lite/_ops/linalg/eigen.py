@@ -12,9 +12,10 @@ from tensorrt_lite._core.op import BROADCASTS, Op, example
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.arithmetic import abs, conj, imag, real, sign
+from tensorrt_lite._ops.creation import zeros_like
 from tensorrt_lite._ops.gradient_control import STAND_IN
 from tensorrt_lite._ops.indexing import take_along_axis
-from tensorrt_lite._ops.linalg.bases import handed_out
+from tensorrt_lite._ops.linalg.bases import arbitrary_changes, handed_out
 from tensorrt_lite._ops.linalg.lapack import (
     MAY_FAIL,
     NO_CONVERGENCE,
@@ -72,6 +73,11 @@ def _tangent(turned: Tensor, m: Tensor, v: Tensor) -> Tensor:
     return pack(keep_where(equal, turned), v @ over_gaps(turned, m, ~equal))
 
 
+def _leeway(out: Tensor, *, is_anchored: bool) -> Tensor:
+    m, v = _parts(out)
+    return pack(zeros_like(m), *arbitrary_changes(m, v, is_anchored=is_anchored))
+
+
 def _eigh(xp: ModuleType, a: Array) -> Array:
     with checked(xp, "eigh", NO_CONVERGENCE):
         values, vectors = xp.linalg.eigh(with_real_diagonal(xp, a))
@@ -97,6 +103,7 @@ _EIGH = Op(
     kernel=_eigh,
     vjp=[_eigh_gradient],
     jvp=[_eigh_tangent],
+    leeway=lambda out, a: _leeway(out, is_anchored=True),
     batch=BROADCASTS,
     examples=[example(a, observe=_free_of_scale) for a in _SQUARES],
     **MAY_FAIL,
@@ -182,6 +189,7 @@ _EIG = Op(
     kernel=_eig,
     vjp=[_eig_gradient],
     jvp=[_eig_tangent],
+    leeway=lambda out, a: _leeway(out, is_anchored=False),
     batch=BROADCASTS,
     examples=[example(a, observe=_free_of_scale) for a in _SQUARES],
     **MAY_FAIL,

@@ -21,7 +21,7 @@ from tensorrt_lite._ops.arithmetic import conj, real
 from tensorrt_lite._ops.arranging import tril
 from tensorrt_lite._ops.creation import eye, full, home_of
 from tensorrt_lite._ops.gradient_control import STOP_GRADIENT
-from tensorrt_lite._ops.inspection import in_dtype
+from tensorrt_lite._ops.inspection import finfo, in_dtype
 from tensorrt_lite._ops.logic import keep_where, where
 from tensorrt_lite._ops.shaping import BROADCAST, EMBED, PERMUTE, RESHAPE, SLICE, concat, window_along
 from tensorrt_lite._runtime.backend import Array
@@ -73,7 +73,7 @@ def lapack_dtype(x: Shaped) -> DType:
 
 
 def epsilon(x: Shaped) -> float:
-    return float(np.finfo(x.dtype).eps)
+    return float(finfo(x.dtype).eps)
 
 
 def apply_many(op: Op, *operands: Tensor, **params: Any) -> list[Tensor]:

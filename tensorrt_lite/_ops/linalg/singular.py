@@ -10,7 +10,8 @@ from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.op import BROADCASTS, Like, Op, example
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.arithmetic import real
-from tensorrt_lite._ops.linalg.bases import handed_out, scattered
+from tensorrt_lite._ops.creation import zeros_like
+from tensorrt_lite._ops.linalg.bases import arbitrary_changes, handed_out, scattered
 from tensorrt_lite._ops.linalg.eigen import will_need_vectors
 from tensorrt_lite._ops.linalg.lapack import MAY_FAIL, adjoint_array, as_diagonal, singular_values, well_separated
 from tensorrt_lite._ops.linalg.matrices import (
@@ -137,6 +138,17 @@ def _svd_gradient(g: Tensor, like: Like, out: Tensor, full: bool) -> Tensor:
     return adjoint(gradient) if _is_wide(like) else gradient
 
 
+def _long_first(a: Shaped, pair: Sequence[Tensor]) -> Sequence[Tensor]:
+    """From U and V, or back to them."""
+    return pair[::-1] if _is_wide(a) else pair
+
+
+def _leeway(out: Tensor, a: Tensor, *, full: bool) -> Tensor:
+    u, m, v = unpack(out, _shapes(a, full))
+    du, dv = _long_first(a, arbitrary_changes(m, *_long_first(a, [u, v])))
+    return pack(du, zeros_like(m), dv)
+
+
 def _free_of_phase(packed: Tensor, *, shape: Shape, full: bool) -> list[Tensor]:
     long, rest, m, short = _as_tall(packed, Spec(shape, packed.dtype), full)
     return [m, long[..., None, :] * conjugated(short[..., None, :, :]), rest @ adjoint(rest)]
@@ -148,6 +160,7 @@ _SVD = Op(
     kernel=_svd,
     vjp=[_svd_gradient],
     jvp=[_svd_tangent],
+    leeway=_leeway,
     batch=BROADCASTS,
     examples=[
         example(well_separated(*shape), full=full, observe=functools.partial(_free_of_phase, shape=shape, full=full))
@@ -190,9 +203,8 @@ def values_of(m: Tensor, a: Shaped) -> Tensor:
 
 def svd(a: Tensor, full: bool) -> tuple[Tensor, Tensor, Tensor]:
     u, m, v = factors(a, full)
-    order = slice(None, None, -1 if _is_wide(a) else 1)
-    values, *vectors = handed_out(m, *[u, v][order], zero_repeats=_zero_repeats(a))
-    u, v = vectors[order]
+    values, *vectors = handed_out(m, *_long_first(a, [u, v]), zero_repeats=_zero_repeats(a))
+    u, v = _long_first(a, vectors)
     return u, real(values), adjoint(v)
 
 

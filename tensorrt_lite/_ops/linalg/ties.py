@@ -37,7 +37,7 @@ from tensorrt_lite._ops.linalg.matrices import (
     on_diagonal,
     transposed,
 )
-from tensorrt_lite._ops.logic import greater, keep_where, where
+from tensorrt_lite._ops.logic import greater, isfinite, keep_where, where
 from tensorrt_lite._ops.reductions import any, max, sum
 from tensorrt_lite._ops.shaping import spread_all
 from tensorrt_lite._runtime.backend import Array
@@ -91,6 +91,13 @@ def nan_if_basis_matters(gradient: Tensor, turnings: Sequence[Tensor], upstream:
     scale = epsilon(gradient) ** (1 / 6) + functools.reduce(operator.add, map(largest, upstream))
     matters = [any(_is_significant(turning, scale), MATRIX_AXES, keepdims=True) for turning in turnings]
     return nan_where(functools.reduce(operator.or_, matters), gradient)
+
+
+def nan_if_moved(tangent: Tensor, x: Tensor, leeway: Tensor) -> Tensor:
+    """The same for forward mode: there is no `tangent` of what changes, by `leeway`, with such a choice."""
+    axes = tuple(range(x.ndim))
+    sizes = [largest(keep_where(isfinite(part), part), axes) for part in (x, tangent)]
+    return nan_where(_is_significant(leeway, epsilon(x) ** (1 / 6) + sizes[0] + sizes[1]), tangent)
 
 
 def _over_gaps(xp: ModuleType, x: Array, m: Array, apart: Array, *, sign: int) -> Array:
