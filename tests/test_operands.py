@@ -285,3 +285,12 @@ def test_a_programs_own_endless_recursion_is_reported_as_that():
 def test_a_cast_to_an_integer_type_cuts_no_gradient():
     for cast in tnp.int64, tnp.intp, tnp.uint8:
         assert rt.grad(lambda x, cast=cast: x[cast(x)].sum())(np.array([1.2, 1.7, 0.1])).tolist() == [1, 2, 0]
+
+
+def test_a_module_that_holds_a_very_deep_nest_is_refused():
+    layer, deep = rt.nn.Linear(1, 1), []
+    for _ in range(5000):
+        deep = [deep]
+    with pytest.raises(rt.errors.ArgumentError, match="nested more than 100 deep"):
+        layer.extra = deep
+        repr(layer)

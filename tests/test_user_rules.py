@@ -276,6 +276,12 @@ def test_a_rule_that_is_not_linear_has_its_rows_as_jacobian_and_no_tangent(name)
             rt.jvp(each, (K,), (WAY[:2],))[1].numpy()
 
 
+@pytest.mark.parametrize("rule", [lambda g: np.clip(g, -4, 4), lambda g: np.maximum(g, 0), lambda g: np.minimum(g, 0)])
+def test_a_scalar_rule_in_numpy_that_is_not_linear_has_no_tangent(rule):
+    with pytest.raises(errors.GradientCutError, match="not linear"):
+        rt.jvp(rt.custom_gradient(lambda x: (x * 1, lambda g: rule(g.numpy()))), (1.0,), (1.0,))
+
+
 def test_a_higher_order_follows_the_ops_of_a_rule_that_clips():
     same = rt.custom_gradient(lambda x: (x * 1, lambda g: rt.clip(g, -1, 1)))
     close(rt.hessian(lambda k: 0.4 * (same(k) ** 2).sum())(2 * K), [[0.8, 0], [0, 0]])

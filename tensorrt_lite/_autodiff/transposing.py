@@ -19,7 +19,7 @@ from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops import reductions
 from tensorrt_lite._ops.arithmetic import conj, real
 from tensorrt_lite._ops.creation import full, iota
-from tensorrt_lite._ops.logic import cast
+from tensorrt_lite._ops.logic import cast, where
 from tensorrt_lite._ops.reductions import sum_to_shape
 from tensorrt_lite._ops.requirements import refusing
 from tensorrt_lite._ops.shaping import reshape, stack
@@ -54,12 +54,13 @@ def _for_each(make: Callable[[int, Any], Tensor], likes: Sequence[Any]) -> list[
 
 
 def noise_for(likes: Sequence[Any], seed: int, scale: Any = 1.0) -> list[Tensor | None]:
-    """Numbers with no pattern that a rule could treat specially. No generator is advanced, and nothing is uploaded."""
+    """Numbers of about `scale`, with no pattern that a rule could treat specially. No generator is advanced."""
 
     def noise(place: int, like: Any) -> Tensor:
         with Override(device=_home(like)):
             phase = sin(iota(like.shape, None) * 12.9898 + (78.233 * seed + 37.719 * place + 1)) * 43758.5453
-            numbers = sin(phase) + 1j * sin(1.7 * phase) if like.dtype.kind == "c" else sin(phase)
+            numbers = sin(phase) / 2 + where(sin(phase) < 0, -0.5, 0.5)
+            numbers = numbers + 1j * sin(1.7 * phase) if like.dtype.kind == "c" else numbers
             return cast(numbers * scale, like.dtype)
 
     return _for_each(noise, likes)
@@ -103,10 +104,11 @@ def is_not_linear(function: Map, likes: Sequence[Any], seen: Linearity, size: An
     for scale in (4.0, 2.0**30)[: 1 + has_room]:
         one, other = noise_for(likes, 1, size * scale), noise_for(likes, 2, size * scale)
         first, second = function(one), function(other)
-        # Neither a multiple of the points nor their sum, so that signs and sizes both have a say.
-        mixed = function(plus(one, other, -1.75))
         tolerance = max(_LINEAR_WITHIN, 16 * precision(likes))
-        verdict = verdict | differs(mixed, plus(first, second, -1.75), tolerance, first)
+        verdict = verdict | differs(function(plus(one, other, 0.75)), plus(first, second, 0.75), tolerance, first)
+        # A few numbers may all have one sign.
+        blank = [None] * len(one), [None] * len(first)
+        verdict = verdict | differs(function(plus(blank[0], one, -2.5)), plus(blank[1], first, -2.5), tolerance)
     return verdict
 
 

@@ -180,6 +180,8 @@ class Search:
         name, thing, owner, steps, is_indirect = part
         if id(thing) in (self.met if is_indirect else above) or type(thing) in PLAIN:
             return
+        if len(above) > tree.MAX_DEPTH:
+            raise tree.too_deep()
         self.met[id(thing)] = thing
         # Every eager step of training comes this way, so the common kinds are told first and without `isinstance`.
         if tree.Model in type(thing).__mro__:
