@@ -33,6 +33,7 @@ WAYS = {
     "reverse over forward": lambda f: reverse(forward(f, U), V),
     "traced": lambda f: rt.function(reverse(reverse(f, U), V)),
     "of a traced function": lambda f: reverse(reverse(rt.function(f), U), V),
+    "forward over a traced function": lambda f: forward(reverse(rt.function(f), U), V),
     "mapped": lambda f: lambda x: rt.vmap(reverse(reverse(f, U), V))(rt.stack([x, x + 1]))[0],
 }
 
@@ -90,6 +91,10 @@ def test_a_zero_that_is_not_selected_or_does_not_move_adds_nothing(uncompiled):
 def test_another_smooth_function_of_a_length_is_not_taken_for_flat(length, uncompiled):
     for name in WAYS.keys() - {"reverse over forward"}:
         assert rt.isnan(WAYS[name](lambda w: rt.cosh(length(w)))(rt.zeros(3))), name
+
+
+def test_the_first_derivative_at_zero_is_exactly_zero(uncompiled):
+    assert forward(rt.function(norm), U)(rt.zeros(3)) == rt.function(forward(norm, U))(rt.zeros(3)) == 0
 
 
 def test_a_length_that_is_squared_still_has_a_gradient_of_its_own():

@@ -15,13 +15,13 @@ from tensorrt_lite._core.dispatch import COPY
 from tensorrt_lite._core.op import REGISTRY, Op, Params
 from tensorrt_lite._ops.families import Elementwise
 from tensorrt_lite._ops.gradient_control import STAND_IN, STOP_GRADIENT
-from tensorrt_lite._ops.kinks import TimesSlope, stirred
+from tensorrt_lite._ops.kinks import TimesSlope, stirred, stirred_later
 from tensorrt_lite._ops.products import MATMUL
 from tensorrt_lite._ops.shaping import ADD_TO_WINDOW, PERMUTE, RESHAPE, UPDATE
 from tensorrt_lite._runtime.backend import quietly
 
 # On one device these matter to gradients alone, which are settled by now.
-_PASS_THROUGH = (COPY, STOP_GRADIENT, STAND_IN, stirred, CUSTOM_GRADIENT)
+_PASS_THROUGH = (COPY, STOP_GRADIENT, STAND_IN, stirred, stirred_later, CUSTOM_GRADIENT)
 _ADD, _MULTIPLY, _POWER = REGISTRY["add"], REGISTRY["multiply"], REGISTRY["power"]
 
 

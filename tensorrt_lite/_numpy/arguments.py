@@ -27,6 +27,9 @@ from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, S
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
+# That release made eigenvalues always complex, and dropped the cross product of 2-vectors.
+BEFORE_NUMPY_2_5 = np.lib.NumpyVersion(np.__version__) < "2.5.0.dev0"
+
 
 def tensor(x: Any) -> Tensor:
     return x if isinstance(x, Tensor) else asarray(x)

@@ -67,8 +67,10 @@ def reshape(x: Tensor, /, *shape: Any, order: str = "C", copy: bool | None = Non
     return shaping.reshape(x, _spread(shape), order, copy=copy)
 
 
-def sort(x: Tensor, /, axis: int = -1, kind: Any = None, order: Any = None, *, stable: Any = None) -> None:
-    x[...] = sorting.sort(x, operator.index(axis), kind, order, stable=stable)
+def sort(
+    x: Tensor, /, axis: int = -1, kind: Any = None, order: Any = None, *, stable: Any = None, descending: Any = None
+) -> None:
+    x[...] = sorting.sort(x, operator.index(axis), kind, order, stable=stable, descending=descending)
 
 
 def tobytes(x: Tensor, /, order: str = "C") -> bytes:

@@ -5,7 +5,17 @@ from typing import Any
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import pad_left
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._numpy.arguments import all_viewed, check_cast, check_rank, into, laid_out, one_of, refuse, tensors
+from tensorrt_lite._numpy.arguments import (
+    BEFORE_NUMPY_2_5,
+    all_viewed,
+    check_cast,
+    check_rank,
+    into,
+    laid_out,
+    one_of,
+    refuse,
+    tensors,
+)
 from tensorrt_lite._numpy.indexing import diagonal
 from tensorrt_lite._numpy.shaping import atleast_1d, ravel
 from tensorrt_lite._ops import inspection, logic, padding, products, shaping
@@ -71,8 +81,9 @@ def kron(a: Any, b: Any) -> Tensor:
 def cross(a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None) -> Tensor:
     axisa, axisb, axisc = (axisa, axisb, axisc) if axis is None else (axis,) * 3
     x, y = (shaping.moveaxis(z, along, -1) for z, along in zip(tensors(a, b), (axisa, axisb), strict=True))
-    if not {x.shape[-1], y.shape[-1]} <= {2, 3}:
-        raise ShapeError(f"cross: expected vectors of 2 or 3 elements, got {x.shape[-1]} and {y.shape[-1]}.")
+    if not {x.shape[-1], y.shape[-1]} <= ({2, 3} if BEFORE_NUMPY_2_5 else {3}):
+        lengths = "2 or 3" if BEFORE_NUMPY_2_5 else "3"
+        raise ShapeError(f"cross: expected vectors of {lengths} elements, got {x.shape[-1]} and {y.shape[-1]}.")
     if x.shape[-1] == y.shape[-1] == 2:
         return as_array(x[..., 0] * y[..., 1] - x[..., 1] * y[..., 0])
     x, y = (padding.pad(z, [*[(0, 0)] * (z.ndim - 1), (0, 1)]) if z.shape[-1] == 2 else z for z in (x, y))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, final
 
 from tensorrt_lite._base import dtypes
-from tensorrt_lite._core.op import Like, Params, example
+from tensorrt_lite._core.op import Like, Params, Rule, example
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.families import Elementwise, Kind, Loop, promote
 from tensorrt_lite._ops.gradient_control import may_be_differentiated
@@ -86,13 +86,16 @@ def _stirred_tangent(t: Tensor, x: Tensor) -> Tensor:
     return t + cast(x == 0, x.dtype) * 2.0 ** (-100 if x.dtype == dtypes.float32 else -600)
 
 
-# The identity, for a length on a tape. At zero its tangent is a trifle, by which that of its gradient shows `f''(0)`.
-stirred = Elementwise(
-    "stirred",
-    "{x}",
-    lambda g: g,
-    jvp=[_stirred_tangent],
-    compute=lambda xp, x: x.copy(),
-    loop=lambda x: (promote(x),) * 2,
-    holomorphic=False,
-)
+def _identity(name: str, tangent: Rule) -> Elementwise:
+    def loop(x: Kind) -> Loop:
+        return promote(x), promote(x)
+
+    return Elementwise(
+        name, "{x}", lambda g: g, jvp=[tangent], compute=lambda xp, x: x.copy(), loop=loop, holomorphic=False
+    )
+
+
+# For a length on a tape. At zero its tangent is a trifle, by which that of its gradient shows `f''(0)`.
+stirred = _identity("stirred", _stirred_tangent)
+# For one in a graph that may yet be run on a tape, whose mark it would then bear beside its tangent.
+stirred_later = _identity("stirred_later", lambda t, x: _stirred_tangent(t, x) if len(x._value.marks) > 1 else t)

@@ -19,7 +19,7 @@ from tensorrt_lite._core.value import Value, WeakFloat
 from tensorrt_lite._ops.creation import full, zeros_like
 from tensorrt_lite._ops.families import Elementwise, promote
 from tensorrt_lite._ops.gradient_control import STAND_IN, may_be_differentiated, with_derivatives_of
-from tensorrt_lite._ops.kinks import stirred
+from tensorrt_lite._ops.kinks import stirred, stirred_later
 from tensorrt_lite._ops.logic import cast, keep_where
 
 # Gives the mask of a length's zeros, and a tensor of zeros that has the derivatives of its square there.
@@ -77,6 +77,8 @@ def as_root(length: Tensor, how: Hashable, at_zero: Callable[..., tuple[Tensor, 
         return length
     if interpreter.tapes and interpreter.recorders is None:
         length = stirred(length)
+    elif interpreter.is_tracing:
+        length = stirred_later(length)
     kept = list(map(_snapshot, parts))
     source = (how, *[x._value if isinstance(x, Tensor) else id(x) for x in kept])
     length._value.root = _Root(source, lambda: at_zero(*kept), (), interpreter)

@@ -15,6 +15,7 @@ from tensorrt_lite._base.shapes import Axes, as_axes, as_integer, describe
 from tensorrt_lite._base.tracebacks import expose
 from tensorrt_lite._core.dispatch import as_tensor
 from tensorrt_lite._core.tensor import Tensor, TensorLike
+from tensorrt_lite._numpy.arguments import BEFORE_NUMPY_2_5
 from tensorrt_lite._numpy.shaping import matrix_transpose
 from tensorrt_lite._ops import reductions
 from tensorrt_lite._ops.arithmetic import imag, real
@@ -100,13 +101,9 @@ def solve(a: TensorLike, b: TensorLike) -> Tensor:
     return standard.solve(a, b)
 
 
-# From NumPy 2.5 on, eigenvalues are always complex.
-_MAY_BE_REAL = np.lib.NumpyVersion(np.__version__) < "2.5.0.dev0"
-
-
 def _are_real(name: str, a: Tensor, values: Tensor) -> bool:
     try:
-        return _MAY_BE_REAL and a.dtype.kind != "c" and not reductions.any(imag(values) != 0)
+        return BEFORE_NUMPY_2_5 and a.dtype.kind != "c" and not reductions.any(imag(values) != 0)
     except errors.TracingError:
         raise errors.TracingError(
             f"{name}: NumPy's result is real or complex as the eigenvalues turn out, which under function or vmap "

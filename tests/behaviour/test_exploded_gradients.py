@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tensorrt_lite as rt
-from tests.behaviour.test_gradients import eager_and_traced
+from tests.planted import eager_and_traced
 
 
 def adam_in_decimals(gradients, rate, first_decay, second_decay):
@@ -21,7 +21,7 @@ def adam_in_decimals(gradients, rate, first_decay, second_decay):
 @eager_and_traced
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("betas", [(0.9, 0.999), (0.0, 2.0**-40)])
-def test_adam_takes_its_true_steps_through_spikes(run, dtype, betas):
+def test_adam_takes_its_true_steps_through_spikes(wrap, dtype, betas):
     top = float(np.finfo(dtype).max)
     gradients = np.random.default_rng(0).uniform(-1, 1, (12, 5))
     gradients[1] *= [1, 5 * top**0.5, top**0.6, top**0.8, top]
@@ -29,7 +29,7 @@ def test_adam_takes_its_true_steps_through_spikes(run, dtype, betas):
     gradients = gradients.astype(dtype)
     x = rt.Variable(np.zeros(5, dtype))
     optimizer = rt.optim.Adam([x], 0.1, betas=betas)
-    step = run(lambda g: optimizer.update([g]))
+    step = wrap(lambda g: optimizer.update([g]))
     for g in gradients:
         step(g)
     expected = [adam_in_decimals(column, 0.1, *betas) for column in gradients.T.tolist()]
@@ -41,9 +41,9 @@ def test_adam_takes_its_true_steps_through_spikes(run, dtype, betas):
     ("size", "dtype"),
     [(1e20, "float32"), (8e37, "float32"), (8e37, "complex64"), (1e200, "float64"), (4e307, "float64")],
 )
-def test_clipping_keeps_the_direction(run, size, dtype):
+def test_clipping_keeps_the_direction(wrap, size, dtype):
     grads = [np.array([3 * size, 0], dtype), np.array(-4 * size, dtype), np.zeros(0, "float32")]
-    clipped = run(lambda grads: rt.optim.clip_by_global_norm(grads, 1e-3))(grads)
+    clipped = wrap(lambda grads: rt.optim.clip_by_global_norm(grads, 1e-3))(grads)
     np.testing.assert_allclose(np.hstack([g.numpy() for g in clipped]), [6e-4, 0, -8e-4], rtol=8 * np.finfo(dtype).eps)
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import tensorrt_lite as rt
 import tensorrt_lite.numpy as tnp
-from tests.behaviour.test_gradients import eager_and_traced
+from tests.planted import eager_and_traced
 from tests.support import assert_close, assert_equal
 
 # In powers of ten, as shares of the dtype's range. None is a zero.
@@ -30,7 +30,7 @@ def slopes_of_running_products(row):
 
 @eager_and_traced
 @pytest.mark.parametrize(("dtype", "unit"), [("float32", 12), ("float64", 100)])
-def test_derivatives_of_products_have_the_range_of_their_dtype(run, dtype, unit):
+def test_derivatives_of_products_have_the_range_of_their_dtype(wrap, dtype, unit):
     random, limits = np.random.default_rng(0), np.finfo(dtype)
     sizes = [[0 if power is None else 10.0 ** (unit * power) for power in row] for row in ROWS]
     x, w = (sizes * random.uniform(0.5, 1, (7, 5))).astype(dtype), random.uniform(0.5, 1, (7, 5)).astype(dtype)
@@ -45,7 +45,7 @@ def test_derivatives_of_products_have_the_range_of_their_dtype(run, dtype, unit)
     weights = np.vectorize(Fraction)(w.astype(float))
     pushed = (slopes * weights[:, None]).sum(2)
     exact = (slopes * weights[..., None]).sum(1), slopes[:, -1] * weights[:, -1:], pushed, pushed[:, -1]
-    for actual, wanted in zip(run(derivatives)(x, w), exact, strict=True):
+    for actual, wanted in zip(wrap(derivatives)(x, w), exact, strict=True):
         rounded = np.where(wanted > float(limits.max), math.inf, wanted).astype(dtype)
         np.testing.assert_allclose(actual.numpy(), rounded, rtol=8 * limits.eps, atol=limits.tiny, strict=True)
 
@@ -60,12 +60,12 @@ def test_an_infinite_factor_leaves_its_own_slope_and_earlier_products_alone():
 
 @eager_and_traced
 @pytest.mark.parametrize("add", [tnp.logaddexp, tnp.logaddexp2])
-def test_impossible_terms_add_nothing_to_a_sum_of_probabilities(run, add):
+def test_impossible_terms_add_nothing_to_a_sum_of_probabilities(wrap, add):
     def derivatives(f, x):
         return rt.grad(f)(x), rt.hessian(f)(x), rt.jvp(f, [x], [rt.ones(5)])[1]
 
     x = rt.asarray([-math.inf, -math.inf, -math.inf, 0.3, 0.3])
-    gradient, hessian, tangent = run(lambda x: derivatives(lambda x: add.accumulate(x)[-1], x))(x)
+    gradient, hessian, tangent = wrap(lambda x: derivatives(lambda x: add.accumulate(x)[-1], x))(x)
     bend = 0.25 if add is tnp.logaddexp else math.log(2) / 4
     assert_close(gradient, [0, 0, 0, 0.5, 0.5])
     assert_close(hessian, np.pad([[bend, -bend], [-bend, bend]], (3, 0)))
@@ -74,14 +74,14 @@ def test_impossible_terms_add_nothing_to_a_sum_of_probabilities(run, add):
 
 @eager_and_traced
 @pytest.mark.parametrize("gap", [math.nan, math.inf])
-def test_interpolation_confines_what_is_missing(run, gap):
+def test_interpolation_confines_what_is_missing(wrap, gap):
     def total(at, knots, values):
         result = tnp.interp(at, knots, values)
         return rt.where(rt.isfinite(result), result * np.array([3, 5, 7.0]), 0).sum()
 
     given = np.array([0.25, math.nan, 2.5]), np.arange(4.0), np.array([1, 3, 4, gap])
     assert_equal(tnp.interp(*given), np.interp(*given))
-    gradients = run(rt.grad(total, (0, 1, 2)))(*given)
+    gradients = wrap(rt.grad(total, (0, 1, 2)))(*given)
     assert [g.tolist() for g in gradients] == [[6, 0, 0], [-4.5, -1.5, 0, 0], [2.25, 0.75, 0, 0]]
 
 

@@ -3,6 +3,7 @@
 import io
 import operator
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -266,3 +267,15 @@ def test_each_part_of_a_complex_number_is_treated_alone():
     for call in (lambda np: np.round(z, 1), lambda np: np.round(z, -1), lambda np: np.nan_to_num(z, posinf=np.inf)):
         assert_equal(call(tnp).real, call(np).real)
         assert_equal(call(tnp).imag, call(np).imag)
+
+
+def test_pairs_have_a_cross_product_if_the_installed_numpy_says_so():
+    def outcome(np):
+        try:
+            return np.cross([1, 2], [3, 5]).tolist()
+        except ValueError:
+            return None
+
+    with warnings.catch_warnings(action="ignore"):
+        assert outcome(tnp) == outcome(np)
+    assert_equal(tnp.sort([1, np.nan, 2], descending=True), [2, 1, np.nan])
