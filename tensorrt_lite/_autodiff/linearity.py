@@ -19,17 +19,6 @@ from tensorrt_lite._runtime.device import Device
 # Their slopes read nothing, as those of linear ops do, but their values do not follow their slopes.
 _STEPPED = {"ceil", "floor", "floor_divide", "nextafter", "rint", "round", "sign", "trunc"}
 _STEPPED |= {"gradient_along", "stand_in", "tangent_along"}
-    "ceil",
-    "floor",
-    "floor_divide",
-    "gradient_along",
-    "nextafter",
-    "rint",
-    "round",
-    "sign",
-    "stand_in",
-    "trunc",
-}
 
 
 def has_our_rules(op: Op, params: Params) -> bool:
