@@ -1,6 +1,7 @@
 """No `with` block stays open after a Ctrl-C, wherever that lands."""
 
 import contextlib
+import inspect
 import itertools
 import sys
 
@@ -17,6 +18,8 @@ BLOCKS = {
     "cancellation": rt.CancellationManager,
     "parallel": lambda: rt.ParallelDevice(["cpu:0", "cpu:1"]),
     "graph": rt.Graph,
+    "tape": lambda: rt.GradientTape(persistent=True),
+    "accumulator": lambda: rt.ForwardAccumulator(rt.ones(1), rt.ones(1)),
     "numerics": rt.check_numerics,
     "guard": lambda: rt.transfer_guard("raise"),
     "profile": lambda: rt.profile("trace.json"),
@@ -30,6 +33,9 @@ def interrupted(at):
     chances = itertools.count()
 
     def hook(frame, event, _):
+        # The closing of a generator looks like a call, and Python would drop the interrupt.
+        if frame.f_code.co_flags & inspect.CO_GENERATOR:
+            return
         if event in ("call", "c_return") and "tensorrt_lite" in frame.f_globals["__name__"] and next(chances) == at:
             raise KeyboardInterrupt
 
@@ -56,6 +62,20 @@ def test_a_block_is_closed_and_can_be_used_again(make, tmp_path, monkeypatch):
             else:
                 break
         assert at > 2
+
+
+def test_a_step_of_training_leaves_nothing_open():
+    variable = rt.Variable(1.0)
+    optimizer, before = rt.optim.SGD(variable, 0.1), peek_scope()
+    for at in itertools.count():
+        try:
+            with interrupted(at):
+                optimizer.update(rt.grad(rt.square)(variable))
+        except KeyboardInterrupt:
+            assert peek_scope() is before, at
+        else:
+            break
+    assert at > 100 and variable.item() == pytest.approx(0.8 ** optimizer.step_count.item())
 
 
 def test_a_block_that_is_entered_and_left_by_hand_stays_open_until_then():

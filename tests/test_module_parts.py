@@ -130,6 +130,10 @@ def test_what_would_lose_a_variable_is_refused():
     layer.gains[0] = layer.gains[0] * 0.5
     with pytest.raises(rt.errors.StateError, match=r"gains\.0 was a variable"):
         layer.parameters()
+    boxed = nn.Sequential(Box(rt.Variable(1.0)))
+    boxed[0].layer = boxed[0].layer * 0.5
+    with pytest.raises(rt.errors.StateError, match=r"0\.layer was a variable"):
+        boxed.parameters()
 
 
 def test_freezing_holds_for_the_variables_that_were_there():
@@ -187,6 +191,13 @@ def test_what_a_traced_call_left_in_an_attribute_is_not_saved(tmp_path):
     assert list(rt.load(tmp_path / "model")) == ["head.weight", "head.bias", "projection", "shifts.0", "shifts.1"]
 
 
+def test_a_traced_function_copies_one_models_tensors_to_another():
+    source, target = Features(), Features()
+    rt.function(source)(X)
+    rt.function(lambda: target.load_state_dict(source.state_dict()))()
+    assert_equal(target(X), source(X))
+
+
 def test_a_file_of_the_first_release_lacks_tensors_and_held_layers(tmp_path, monkeypatch):
     def state(held):
         model = nn.Linear(3, 2)
@@ -239,12 +250,18 @@ def test_an_optimizer_refuses_the_gradients_of_a_twin(gradient, run):
     assert_close(model.weight, before[0] - foreign["weight"])
 
 
-def test_gradients_are_told_apart_in_any_nest_of_names():
+def test_gradients_are_told_apart_in_any_nest():
     a, b = nn.Linear(3, 2), nn.Linear(3, 2)
     with pytest.raises(rt.errors.ArgumentError, match="another variable"):
         optim.SGD([a, b], 0.1).update([rt.grad(loss)(b), rt.grad(loss)(a)])
     with pytest.raises(rt.errors.ArgumentError, match="another variable"):
         optim.SGD({"w": [a.bias]}, 0.1).update(rt.grad(lambda p: p["w"][0].sum())({"w": [b.bias]}))
+    optimizer, foreign = optim.SGD(a.parameters().values(), 1.0), list(rt.grad(loss)(b).values())
+    with pytest.raises(rt.errors.ArgumentError, match="another variable"):
+        optimizer.update(foreign)
+    expected = a.bias - foreign[1]
+    optimizer.update([g.copy() for g in foreign])
+    assert_equal(a.bias, expected)
 
 
 @pytest.mark.filterwarnings("ignore::tensorrt_lite.errors.PerformanceWarning")

@@ -13,7 +13,7 @@ from tensorrt_lite._core.dispatch import apply_placed, copy_value, to_value
 from tensorrt_lite._core.op import REGISTRY
 from tensorrt_lite._core.overwriting import Patch, overwrite
 from tensorrt_lite._core.recipes import work_limit
-from tensorrt_lite._core.scope import close_scope, open_scope, peek_scope
+from tensorrt_lite._core.scope import ScopeBlock, close_scope, open_scope, peek_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.arithmetic import add, real
@@ -32,27 +32,25 @@ def backpropagate(
 ) -> list[Tensor | None]:
     """Each source's gradient, given each target's node, value and upstream gradient."""
     sweep = _Sweep(seeds, {source for source in sources if source is not None}, release)
-    open_scope(sweep, device=None, placement="silent")
     behalf = OnBehalf(is_derivative=True)
     try:
-        for node, _, seed in seeds:
-            if sweep.needs(node):
-                sweep.accumulate(node, seed, None)
-        with behalf:
-            sweep.run(behalf)
-        # Rules pass tensors on and take views of them, but each result must be a tensor of its own.
-        return [wrap(copy_value(sweep.results[node])) if node in sweep.results else None for node in sources]
+        with sweep:
+            for node, _, seed in seeds:
+                if sweep.needs(node):
+                    sweep.accumulate(node, seed, None)
+            with behalf:
+                sweep.run(behalf)
+            # Rules pass tensors on and take views of them, but each result must be a tensor of its own.
+            return [wrap(copy_value(sweep.results[node])) if node in sweep.results else None for node in sources]
     except Exception as error:
         if not getattr(error, "_names_its_line", False) and (site := behalf.site()).line:
             error.add_note(site.sentence())
             error.__dict__["_names_its_line"] = True
         raise
-    finally:
-        close_scope(sweep, unwinding=True)
 
 
 @final
-class _Sweep:
+class _Sweep(ScopeBlock):
     def __init__(self, seeds: Sequence[tuple[Node, Value, Tensor]], requested: set[Node], release: bool) -> None:
         targets = [node for node, _, _ in seeds]
         # Every node stems from something watched. If all of that is asked for, no path is wasted.
@@ -67,6 +65,9 @@ class _Sweep:
         self._turns: list[tuple[int, Node]] = []
         # What a recipe gave for a node whose total is queued or has failed.
         self._unsummed: list[tuple[Node, Tensor]] = []
+
+    def __enter__(self) -> None:
+        open_scope(self, device=None, placement="silent")
 
     def needs(self, node: Node | None) -> bool:
         """Whether a node is on a path from a source to a target."""

@@ -19,7 +19,7 @@ from tensorrt_lite._core.cell import Cell
 from tensorrt_lite._core.dispatch import apply, apply_placed, copy_value
 from tensorrt_lite._core.interpreter import Interpreter
 from tensorrt_lite._core.op import LINEAR, Op, Params
-from tensorrt_lite._core.scope import Override, Scope, close_scope, open_scope, peek_scope
+from tensorrt_lite._core.scope import Override, Scope, ScopeBlock, open_scope, peek_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.arithmetic import add, real
@@ -227,7 +227,7 @@ def _total(parts: Sequence[Tensor], output: Value) -> Value:
 
 
 @final
-class ForwardAccumulator:
+class ForwardAccumulator(ScopeBlock):
     """Computes, as the ops of a `with` block run, their derivatives along `tangents` of `primals`.
 
     `primals` is a nest of tensors and variables, and `tangents` is nested in the same way. An accumulator
@@ -277,8 +277,7 @@ class ForwardAccumulator:
         self._is_open = True
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        close_scope(self, unwinding=kind is not None)
+    def _closed(self) -> None:
         self._is_open = False
 
     def jvp(self, targets: Any, unconnected_gradients: str = "raise") -> Any:

@@ -36,16 +36,25 @@ def _labelled(structure: tree.Structure, sources: Iterator[Any], met: list[int])
     return kind, (tuple(names), keys[1], tree.kinds_of(names)), tuple(children)
 
 
-def owners_in(structure: tree.Structure, grads: Any, owners: tuple[int, ...] = ()) -> list[tuple[int, ...]]:
-    """For each leaf of `structure`, which `grads` fits, the owners that the nearest label names, or none."""
+def note_sources(gradients: Sequence[Any], sources: Sequence[Any]) -> None:
+    """In a list a gradient has no key, so it knows its variable itself, until it is computed with."""
+    for gradient, source in zip(gradients, sources, strict=True):
+        if type(source) is Variable and gradient is not None:
+            gradient._source = (source._cell.serial,)
+
+
+def owners_in(structure: tree.Structure, grads: Any, owners: tuple[int, ...] | None = None) -> list[tuple[int, ...]]:
+    """For each leaf of `structure`, which `grads` fits, the owners that its nearest key names, or else it itself."""
     if structure is None:
-        return [owners]
+        return [getattr(grads, "_source", ()) if owners is None else owners]
     kind, keys, parts = structure
-    if keys is None and not any(parts):
-        return [owners] * len(parts)
+    if owners is None and keys is None and not any(parts):
+        return [getattr(g, "_source", ()) for g in grads or ()]
     if issubclass(kind, dict):
         given = {name: name.owners for name in grads if type(name) is tree.Label}
-        children = [(grads[name], given.get(name, owners)) for name in keys[0]]
+        children = [
+            (grads[name], given.get(name, (owners or ()) if isinstance(name, str) else owners)) for name in keys[0]
+        ]
     else:
         children = [(child, owners) for child in (grads or () if keys is None else [getattr(grads, x) for x in keys])]
     return [found for part, child in zip(parts, children, strict=True) for found in owners_in(part, *child)]

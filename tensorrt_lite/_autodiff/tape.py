@@ -7,14 +7,14 @@ from typing import Any, Self, final
 
 from tensorrt_lite._autodiff.arguments import as_gradient, check_unconnected, tensors_in
 from tensorrt_lite._autodiff.backward import backpropagate
-from tensorrt_lite._autodiff.labels import labelled
+from tensorrt_lite._autodiff.labels import labelled, note_sources
 from tensorrt_lite._autodiff.ledger import Ledger, Node, Page, Recording
 from tensorrt_lite._autodiff.matrices import jacobian_blocks, row_jacobian
 from tensorrt_lite._autodiff.parallel_sources import as_replicas, is_plain, note_summed
 from tensorrt_lite._autodiff.watching import watch_with_views
 from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.shapes import Shape, describe
-from tensorrt_lite._core.scope import close_scope, open_scope, peek_scope
+from tensorrt_lite._core.scope import ScopeBlock, open_scope, peek_scope
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.creation import full
@@ -24,7 +24,7 @@ from tensorrt_lite.errors import ArgumentTypeError, NoGradientError, ShapeError,
 
 
 @final
-class GradientTape:
+class GradientTape(ScopeBlock):
     """Records the ops of a `with` block that use trainable variables or watched tensors.
 
     A tape gives one gradient and then frees what it saved, unless it is `persistent`. A gradient that is
@@ -49,8 +49,7 @@ class GradientTape:
         self._is_open = self._ledger.is_recording = True
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        close_scope(self, unwinding=kind is not None)
+    def _closed(self) -> None:
         self._is_open = self._ledger.is_recording = False
 
     def _check_not_spent(self) -> None:
@@ -115,6 +114,7 @@ class GradientTape:
                 gradients[position] = self._missing(
                     unconnected_gradients, source.shape, name, source, nodes[position], targets
                 )
+        note_sources(gradients, leaves)
         return tree.unflatten(labelled(structure, leaves), gradients)
 
     def _for_each_component(

@@ -154,7 +154,7 @@ class Task:
             self.executor.start()
             with timeline.span("wait", "wait", op=self.name):
                 # No Python runs between the two, so no Ctrl-C leaves it shut to the other waiters.
-                list(map(operator.call, (self._unfinished.acquire, self._unfinished.release)))
+                list(map(operator.call, (self._unfinished.acquire, self._unfinished.release)))  # type: ignore[arg-type]
         except KeyboardInterrupt:
             Executor.interrupted = True
             Executor.interruptions += 1

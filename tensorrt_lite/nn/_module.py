@@ -14,6 +14,7 @@ import numpy as np
 from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.shapes import Shape, describe
 from tensorrt_lite._core.cell import Cell
+from tensorrt_lite._core.eager import EAGER
 from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.stateful import AttributeName, Stateful
 from tensorrt_lite._core.tensor import Tensor, TensorLike, is_tensor, wrap
@@ -72,12 +73,12 @@ class Module(tree.Model, Stateful):
         return self.forward(*args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        old = vars(self).get(name)
+        old = attributes_of(self).get(name)
         if type(old) is Variable and value is not None:
             value = _in_place_of(old, value, f"{type(self).__name__}.{name}")
-        elif isinstance(value, list | tuple | dict):
-            pairs = tree.items(value)
-            self._variable_places.update([((True, name), (False, key)) for key, x in pairs if type(x) is Variable])
+        for holder in (old, value):
+            if type(holder) not in PLAIN and not is_part(holder) and not inspect.isroutine(holder):
+                self._variable_places.update(_variable_places(name, holder))
         super().__setattr__(name, value)
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -123,7 +124,12 @@ class Module(tree.Model, Stateful):
     def state_dict(self) -> dict[str, Tensor]:
         """A snapshot of every variable, tensor and array. A shared one is here under each of its names."""
         state = _by_name([*self._variables().items(), *self._attributes().items()])
-        return {name: asarray(x, copy=True, device=_device_of(x)) for name, x in state.items()}
+        # An array is a constant of a traced call, and as a tensor would have no numbers to load into another.
+        is_tracing = current_scope().interpreter.is_tracing
+        return {
+            name: x.copy() if is_tracing and is_array(x) else asarray(x, copy=True, device=_device_of(x))
+            for name, x in state.items()
+        }
 
     def load_state_dict(self, state: Mapping[str, TensorLike], *, strict: bool = True) -> Skipped:
         """Assign to every variable, or to none. Without `strict`, names that only one side has are passed over.
@@ -248,7 +254,8 @@ class Module(tree.Model, Stateful):
         for name, given in state.items():
             if name in parts:
                 _, old, owner, steps, _ = parts[name]
-                new = _like(name, given, old)
+                with Override(**{"interpreter": EAGER} if is_array(old) and is_array(given) else {}):
+                    new = _like(name, given, old)
                 if is_tensor(old) and current_scope().interpreter.is_tracing:
                     writes.append(functools.partial(old.__setitem__, ..., new))
                 else:
@@ -289,6 +296,14 @@ def filled(shape: Shape, value: int, *, trainable: bool = True) -> Variable:
     return Variable(full(shape, value, dtype=dtypes.float32), trainable)
 
 
+def _variable_places(name: str, holder: Any) -> list[Steps]:
+    probe = Module()
+    vars(probe)[name] = holder
+    # The layers of a set may yet be given other names.
+    parts = [] if isinstance(holder, set | frozenset) else probe._walk()
+    return [part.steps for part in parts if part.owner is probe and type(part.thing) is Variable]
+
+
 def _in_place_of(old: Variable, value: Any, where: str) -> Any:
     """What an attribute that holds a variable is set to. Numbers go into the variable, which is still trained."""
     if value is old and old._set_as == where:
@@ -315,14 +330,10 @@ def _is_data(thing: Any) -> bool:
     return is_tensor(thing) or is_array(thing)
 
 
-def _has_numbers(tensor: Tensor) -> bool:
-    """One that a finished traced call has left behind has none."""
-    return not isinstance(tensor._value.data, Abstract) or current_scope().interpreter.is_tracing
-
-
 def _is_saved(thing: Any) -> bool:
-    if is_tensor(thing):
-        return _has_numbers(thing)
+    if type(thing) is Tensor:
+        # One that a traced call has left behind has no numbers.
+        return not isinstance(thing._value.data, Abstract)
     return is_array(thing) and thing.dtype.name in dtypes.NAMES and not hasattr(thing, "_mask")
 
 

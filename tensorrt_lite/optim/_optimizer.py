@@ -233,7 +233,8 @@ class Optimizer(Tunable, Stateful):
                 raise ArgumentError(
                     f"update: the gradient for {path} was taken for another variable: of a copy, of another model, or "
                     "one that has been replaced. Make the optimizer from the module that you differentiate. To apply "
-                    "another's gradients on purpose, pass {str(name): g for name, g in grads.items()}."
+                    "another's gradients on purpose, pass {str(name): g for name, g in grads.items()}, or in a list "
+                    "their copies."
                 )
         return leaves
 
