@@ -7,7 +7,7 @@ from types import ModuleType
 import numpy as np
 
 from tensorrt_lite._attention import blocks
-from tensorrt_lite._attention.operands import DIGITS, mask_and_dropout
+from tensorrt_lite._attention.operands import DIGITS, mask_and_dropout, saved_width
 from tensorrt_lite._base.shapes import Shape
 from tensorrt_lite._ops.philox import philox
 from tensorrt_lite._runtime.backend import Array
@@ -42,11 +42,12 @@ def _weights(
 
 def attend(xp: ModuleType, batch: Shape, operands: Sequence[Array], causal: bool) -> list[Array]:
     q, k, v, scale, *others = operands
-    out, normalisers = (xp.zeros((*batch, q.shape[-2], n), x.dtype) for n, x in ((v.shape[-1], q), (2, scale)))
+    dtype, width, kept = q.dtype, v.shape[-1], saved_width(v)
+    found = xp.zeros((*batch, q.shape[-2], 2 + width), scale.dtype)
     q, k, v = (x.astype(scale.dtype, copy=False) for x in (q, k, v))
-    for part, weights, gains, found in _weights(xp, batch, q, k, scale, others, causal):
-        out[..., part, :], normalisers[..., part, :] = (weights * gains) @ v, found
-    return [out, normalisers]
+    for part, weights, gains, normalisers in _weights(xp, batch, q, k, scale, others, causal):
+        found[..., part, :2], found[..., part, 2:] = normalisers, (weights * gains) @ v
+    return [found[..., 2:].astype(dtype, "C"), found[..., :kept].copy()]
 
 
 def pull_back(xp: ModuleType, batch: Shape, operands: Sequence[Array], causal: bool) -> list[Array]:

@@ -18,24 +18,8 @@ from tensorrt_lite._compiler.work import Access, Buffer
 MAX_ROW_BYTES, MAX_LENGTH = 512, 1 << 30
 # As in attention.cu: a block's threads and rows, and the order of its arguments after the geometry.
 _THREADS, _ROWS = 128, 64
-_OPERANDS = [
-    "q",
-    "k",
-    "v",
-    "scale",
-    "mask",
-    "seed",
-    "members",
-    "rate",
-    "gain",
-    "out",
-    "normalisers",
-    "g",
-    "summary",
-    "by_q",
-    "by_k",
-    "by_v",
-]
+_OPERANDS = ["q", "k", "v", "scale", "mask", "seed", "members", "rate", "gain"]
+_OPERANDS += ["out", "saved", "g", "summary", "by_q", "by_k", "by_v"]
 # With fewer batch axes than this, the source is the same.
 _MIN_RANK = 2
 
@@ -56,15 +40,16 @@ def _dense(buffer: Buffer, *shape: int) -> Access:
 
 def forward(operands: Sequence[Access], results: Sequence[Buffer], *, causal: bool) -> list[Launch]:
     named, batch = _named(operands), _batch_of(operands)
-    queries, width = named["q"].layout.shape[-2], named["v"].layout.shape[-1]
-    named |= {"out": _dense(results[0], *batch, queries, width), "normalisers": _dense(results[1], *batch, queries, 2)}
+    queries = named["q"].layout.shape[-2]
+    for name, result in zip(("out", "saved"), results, strict=True):
+        named[name] = _dense(result, *batch, queries, result.size // (math.prod(batch) * queries))
     return _launches({"FORWARD": queries}, named, batch, causal)
 
 
 def backward(operands: Sequence[Access], results: Sequence[Buffer], *, causal: bool) -> list[Launch]:
     """Queries and keys each have a pass that sums over the others, so no atomic decides a sum."""
     named, batch = _named(operands[3:]), _batch_of(operands)
-    named |= zip(("out", "normalisers", "g"), operands, strict=False)
+    named |= zip(("out", "saved", "g"), operands, strict=False)
     for name, result in zip("qkv", results, strict=True):
         named[f"by_{name}"] = _dense(result, *batch, *named[name].layout.shape[-2:])
     (queries, depth), (keys, width) = named["q"].layout.shape[-2:], named["v"].layout.shape[-2:]
@@ -104,7 +89,7 @@ def _launches(parts: Mapping[str, int], named: Mapping[str, Access], batch: Shap
         "WIDTH": width,
         "RANK": len(batch),
         "IS_CAUSAL": int(causal),
-        "IS_PACKED": int(all(_is_packed(named[name]) for name in ("q", "k", "v", "g", "out") if name in named)),
+        "IS_PACKED": int(all(_is_packed(named[name]) for name in "qkvg" if name in named)),
         "HAS_MASK": int("mask" in named),
         "MASK_ELEMENT": stored_type(mask),
         "MASKED(score, x)": "x ? score : -RT_INFINITY"

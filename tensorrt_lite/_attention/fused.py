@@ -7,7 +7,7 @@ import numpy as np
 
 from tensorrt_lite._attention import arrays, cuda
 from tensorrt_lite._attention.blocks import in_blocks
-from tensorrt_lite._attention.operands import Dropout
+from tensorrt_lite._attention.operands import Dropout, saved_width
 from tensorrt_lite._autodiff.transforms import jvp, vjp
 from tensorrt_lite._autodiff.transposing import zeros_for
 from tensorrt_lite._base import dtypes
@@ -34,21 +34,21 @@ def _infer(q: Shaped, k: Shaped, v: Shaped, scale: Shaped, *others: Shaped, caus
     if not dtypes.is_float(q.dtype) or not q.dtype == k.dtype == v.dtype or scale.dtype != dtypes.accumulator(q.dtype):
         raise DTypeError(f"attention: expected floats of one dtype, got {q.dtype}, {k.dtype} and {v.dtype}.")
     rows = (*_batch_of((q, k, v, scale, *others)), q.shape[-2])
-    return [Spec((*rows, v.shape[-1]), q.dtype), Spec((*rows, 2), scale.dtype)]
+    return [Spec((*rows, v.shape[-1]), q.dtype), Spec((*rows, saved_width(v)), scale.dtype)]
 
 
-def _infer_gradient(out: Shaped, normalisers: Shaped, g: Shaped, *inputs: Shaped, causal: bool) -> list[Spec]:
+def _infer_gradient(out: Shaped, saved: Shaped, g: Shaped, *inputs: Shaped, causal: bool) -> list[Spec]:
     if g.dtype != _infer(*inputs, causal=causal)[0].dtype:
         raise DTypeError(f"attention: a gradient of {g.dtype} does not suit a result of {out.dtype}.")
-    return [Spec((*_batch_of((out, normalisers, g, *inputs)), *x.shape[-2:]), x.dtype) for x in inputs[:3]]
+    return [Spec((*_batch_of((out, saved, g, *inputs)), *x.shape[-2:]), x.dtype) for x in inputs[:3]]
 
 
 def _composed(*inputs: Tensor, causal: bool) -> list[Tensor]:
     return [broadcast_to(in_blocks(*inputs, causal=causal), _infer(*inputs, causal=causal)[0].shape)]
 
 
-def _composed_gradient(out: Tensor, normalisers: Tensor, g: Tensor, *inputs: Tensor, causal: bool) -> list[Tensor]:
-    specs = _infer_gradient(out, normalisers, g, *inputs, causal=causal)
+def _composed_gradient(out: Tensor, saved: Tensor, g: Tensor, *inputs: Tensor, causal: bool) -> list[Tensor]:
+    specs = _infer_gradient(out, saved, g, *inputs, causal=causal)
     spread = [broadcast_to(x, spec.shape) for x, spec in zip(inputs, specs, strict=False)]
     result, pullback = vjp(lambda *qkv: in_blocks(*qkv, *inputs[3:], causal=causal), *spread)
     return list(pullback(broadcast_to(g, result.shape)))
@@ -106,7 +106,7 @@ _SCALE = np.array(0.7)
 _DROPOUT = Dropout(np.array(5, np.uint64), np.zeros((1, 1), np.int64), np.array(0.3, np.float32), np.array(1.5))
 _GIVEN = (*np.sin(np.arange(18.0)).reshape(3, 3, 2), _SCALE)
 
-# The second result has each query's largest score and the inverse of its total. Only the gradient reads it.
+# Only the gradient reads the second result.
 ATTENTION = _Attention(
     "attention",
     arrays.attend,
@@ -117,7 +117,7 @@ ATTENTION = _Attention(
     vjp=[lambda q, k, v, scale, others, out: None] * 5,
     examples=[
         example((2, 3, 2), (4, 2), (4, 3), _SCALE, causal=True, observe=lambda out, _: out),
-        example((3, 2), (2, 2), (2, 2), _SCALE, (3, 2), *_DROPOUT, causal=False, observe=lambda out, _: out),
+        example((3, 2), (5, 2), (5, 2), _SCALE, (3, 5), *_DROPOUT, causal=False, observe=lambda out, _: out),
     ],
 )
 # Its first two inputs are the results of attention on its last ones, which stand for them in derivatives.
@@ -125,10 +125,10 @@ ATTENTION_GRADIENT = _Fused(
     "attention_gradient",
     arrays.pull_back,
     _composed_gradient,
-    inputs="result normalisers upstream q k v scale *others",
+    inputs="result saved upstream q k v scale *others",
     infer=_infer_gradient,
     launches=cuda.backward,
-    vjp=[None, None, *[lambda result, normalisers, upstream, q, k, v, scale, others: None] * 6],
+    vjp=[None, None, *[lambda result, saved, upstream, q, k, v, scale, others: None] * 6],
     examples=[example(*arrays.attend(np, (), _GIVEN, True), (3, 2), *_GIVEN, causal=True)],
 )
 

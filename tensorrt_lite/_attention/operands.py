@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from tensorrt_lite._base.shapes import Shaped
+
 _DROPOUT_INPUTS = 4
 # The leading bits of a draw that are compared with the rate, as a float32.
 DIGITS = 24
@@ -23,3 +25,8 @@ def mask_and_dropout(others: Sequence[Any]) -> tuple[Any, Dropout | None]:
     """`others` is the mask, if there is one, and then the fields of the dropout, if there is one."""
     mask = others[0] if len(others) % _DROPOUT_INPUTS else None
     return mask, Dropout(*others[-_DROPOUT_INPUTS:]) if len(others) >= _DROPOUT_INPUTS else None
+
+
+def saved_width(v: Shaped) -> int:
+    """For each query the gradient is left two normalisers, and a result in halves as it was before rounding."""
+    return 2 + (v.shape[-1] if v.dtype.itemsize == 2 else 0)

@@ -26,8 +26,8 @@ def _attention(q: Symbol, k: Symbol, v: Symbol, scale: Symbol, *others: Symbol, 
 
 
 @rule("attention_gradient")
-def _attention_gradient(out: Symbol, normalisers: Symbol, g: Symbol, *inputs: Symbol, causal: bool) -> None:
+def _attention_gradient(out: Symbol, saved: Symbol, g: Symbol, *inputs: Symbol, causal: bool) -> None:
     _attention(*inputs, causal=causal)
     result, found = ATTENTION.infer(*inputs, causal=causal)
-    for x, like in ((out, result), (normalisers, found), (g, result)):
+    for x, like in ((out, result), (saved, found), (g, result)):
         need((x.shape[-2:], x.dtype) == (like.shape[-2:], like.dtype), f"{describe(x)} does not suit its other inputs")

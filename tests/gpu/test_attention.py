@@ -98,4 +98,4 @@ def lowered(dtype, *shape):
 def test_a_gradient_is_the_same_three_kernels_at_any_length_and_holds_no_scores(gpu):
     short, long = lowered(rt.bfloat16, 1, 2, 64, 64), lowered(rt.bfloat16, 2, 1, 4096, 64)
     assert len(short.kernels("cuda")) == 3 and short.kernels("cuda") == long.kernels("cuda")
-    assert max(y.size for node in long._routine.runner.graph.nodes for y in node.outputs) == 2 * 4096 * 64
+    assert max(y.size for node in long._routine.runner.graph.nodes for y in node.outputs) == 2 * 4096 * (64 + 2)

@@ -34,7 +34,7 @@ def trusting(cupy, gpu):
 
 def plant(monkeypatch, pattern, replacement, occurrence=0):
     """Change one match in each generated source that has it."""
-    complete = cuda_kernels._complete
+    complete = cuda_kernels.with_prelude
 
     def faulty(writer):
         source = complete(writer)
@@ -43,7 +43,7 @@ def plant(monkeypatch, pattern, replacement, occurrence=0):
             return source
         return source[: matches[occurrence].start()] + replacement + source[matches[occurrence].end() :]
 
-    monkeypatch.setattr(cuda_kernels, "_complete", faulty)
+    monkeypatch.setattr(cuda_kernels, "with_prelude", faulty)
 
 
 @pytest.mark.parametrize("name", ["rows-float32-21x1024", "reductions-float32-3x40000", "reductions-float32-9000x3"])

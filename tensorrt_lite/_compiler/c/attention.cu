@@ -1,13 +1,14 @@
 /* Attention that never stores its scores. A block owns 64 queries and passes over the keys, or the other way round.
 
-   The forward pass keeps each query's largest score and the inverse of its total. They stay apart, since a large
-   score would swallow the total's logarithm. */
+   The forward pass saves each query's largest score and the inverse of its total. They stay apart, since a large
+   score would swallow the total's logarithm. A result in halves follows them in float32, because the gradient
+   subtracts its dot product from numbers that may be nearly equal. */
 
-enum { Q, K, V, SCALE, MASK, SEED, MEMBERS, RATE, GAIN, OUT, NORMALISERS, G, SUMMARY, BY_Q, BY_K, BY_V, OPERANDS };
+enum { Q, K, V, SCALE, MASK, SEED, MEMBERS, RATE, GAIN, OUT, SAVED, G, SUMMARY, BY_Q, BY_K, BY_V, OPERANDS };
 
 struct Geometry { i64 queries, keys, batch[RANK], strides[OPERANDS][RANK + 2]; };
 
-constexpr bool OWNS_KEYS = PART & (KEYS | VALUES);
+constexpr bool OWNS_KEYS = PART & (KEYS | VALUES), IS_HALF = sizeof(element) == 2;
 
 RT_INLINE real weight_of(real score, real peak) {
 #ifdef RT_TENSOR_CORES
@@ -132,8 +133,14 @@ template <int part> RT_INLINE void attend(const Head &head) {
         total[half] = quad_total(total[half]);
         total[half] = total[half] == 0 ? 0 : 1 / total[half];
         const i64 row = head.row + 8 * half;
-        if (QUARTER == 0 && row < head.queries)
-            *(Pack<real, 2> *)(head.matrix<real>(NORMALISERS).at + 2 * row) = {peak[half], total[half]};
+        if (row >= head.queries) continue;
+        const Matrix<real> saved = head.matrix<real>(SAVED);
+        real *own = saved.at + row * saved.row;
+        if (QUARTER == 0) own[0] = peak[half], own[1] = total[half];
+        if (IS_HALF) EACH(j, PADDED<WIDTH> / 8) EACH(e, 2) {
+            const int column = column_of(j, e, QUARTER);
+            if (column < WIDTH) own[2 + column] = out.at[j][2 * half + e] * total[half];
+        }
     }
     write<WIDTH>(head.matrix<element>(OUT).at, out, total[0], total[1], head.row, head.queries);
 }
@@ -145,16 +152,20 @@ RT_INLINE real by_score(real score, real weight, real by_weight, const Pack<real
 
 template <int part> RT_INLINE void pull_back_to_queries(const Head &head) {
     const Share<PADDED<WIDTH>> upstream = read<WIDTH>(head.matrix<const element>(G), head.row, head.queries);
-    const Share<PADDED<WIDTH>> out = read<WIDTH>(head.matrix<const element>(OUT), head.row, head.queries);
-    const Matrix<const real> normalisers = head.matrix<const real>(NORMALISERS);
+    const Matrix<const real> saved = head.matrix<const real>(SAVED), out = IS_HALF ? saved : head.matrix<const real>(OUT);
     Pack<real, 4> summary[2] = {};
     EACH(half, 2) {
-        real dot = 0;
-        EACH(j, PADDED<WIDTH> / 8) EACH(e, 2) dot = multiply_add(upstream.at[j][2 * half + e], out.at[j][2 * half + e], dot);
-        summary[half].at[2] = quad_total(dot);
         const i64 row = head.row + 8 * half;
-        if (row >= head.queries) continue;
-        EACH(i, 2) summary[half].at[i] = normalisers.at[row * normalisers.row + i * normalisers.column];
+        const bool is_there = row < head.queries;
+        real dot = 0;
+        EACH(j, PADDED<WIDTH> / 8) EACH(e, 2) {
+            const int column = column_of(j, e, QUARTER);
+            const real result = is_there && column < WIDTH ? out.at[row * out.row + (2 * IS_HALF + column) * out.column] : 0;
+            dot = multiply_add(upstream.at[j][2 * half + e], result, dot);
+        }
+        summary[half].at[2] = quad_total(dot);
+        if (!is_there) continue;
+        EACH(i, 2) summary[half].at[i] = saved.at[row * saved.row + i * saved.column];
         if (QUARTER == 0) *(Pack<real, 4> *)(head.matrix<real>(SUMMARY).at + 4 * row) = summary[half];
     }
     const Factor<PADDED<WIDTH>> g(upstream);
