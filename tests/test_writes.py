@@ -1,5 +1,9 @@
 """Writes beside many live views, and through the slices of a variable. Work is counted, and never timed."""
 
+import functools
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -55,6 +59,22 @@ def test_writes_and_their_gradient_take_each_view_again_a_few_times(take, fill, 
     slope = loss(w + 1e-100j * way, start + 0j).imag * 1e100
     assert rt.grad(loss)(w, rt.asarray(start)).numpy() @ way == pytest.approx(slope)
     assert len(slices) <= 6 * ROWS
+
+
+@pytest.mark.parametrize("keeps_all", [False, True])
+def test_writes_through_slices_of_slices(keeps_all, slices):
+    def fill(u):
+        rest, kept = u[::-1], []
+        for i in range(1200 if keeps_all else 100):
+            kept.append(rest if keeps_all else None)
+            if not keeps_all or i == 1199:
+                rest[0, :1] = i
+            rest = rest[1:, ::-1]
+        return rest
+
+    ours, theirs = rt.zeros((1300, 2)), np.zeros((1300, 2))
+    assert (fill(ours).tolist(), ours.tolist()) == (fill(theirs).tolist(), theirs.tolist())
+    assert len(slices) < (1300 if keeps_all else 500)
 
 
 def test_dormant_views_under_every_transform(dormant):
@@ -181,6 +201,34 @@ def test_slices_of_a_variable_go_in_and_out_of_traced_functions():
         rt.function(lambda: row.fill(5))()
 
 
+@RUNS
+def test_gradients_flow_through_a_write_to_a_slice(run):
+    variable = rt.Variable(np.ones((2, 2)), trainable=False)
+
+    def loss(x):
+        row = variable[1]
+        row *= x * x
+        return (variable * np.array([[1, 2], [3, 4]])).sum() + row[0]
+
+    assert run(rt.grad(loss))(rt.asarray(5.0)).item() == 10 * (3 + 4 + 1)
+    assert variable.tolist() == [[1, 1], [25, 25]]
+
+
+def test_threads_lose_no_write_through_their_rows(request):
+    request.addfinalizer(functools.partial(sys.setswitchinterval, sys.getswitchinterval()))
+    sys.setswitchinterval(1e-5)
+
+    def count(row):
+        for _ in range(15):
+            row += 1
+            row[[0]] += 1
+
+    for whole in (rt.zeros((12, 1000)), rt.Variable(np.zeros((12, 1000)))):
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(count, list(whole)))
+        assert (whole[:, 0] == 30).all() and (whole[:, 1:] == 15).all()
+
+
 def test_an_earlier_slice_can_be_written_back():
     variable = rt.Variable([[1, 2], [3, 4]])
     before = variable[0]
@@ -209,7 +257,14 @@ def through_kept_columns(v):
         column *= i
 
 
-@pytest.mark.parametrize("fill", [by_index, from_the_last_row, through_kept_rows, through_kept_columns])
+def through_uneven_parts(v):
+    for i, part in enumerate(np.array_split(v.ravel(), ROWS - 1)):
+        part += i
+
+
+@pytest.mark.parametrize(
+    "fill", [by_index, from_the_last_row, through_kept_rows, through_kept_columns, through_uneven_parts]
+)
 def test_filling_a_variable_copies_it_a_few_times_and_spares_what_was_read(fill, mode, copies):  # noqa: F811
     start = np.random.default_rng(0).random((ROWS, COLUMNS))
     variable, expected = rt.Variable(start), start.copy()

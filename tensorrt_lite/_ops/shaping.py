@@ -278,6 +278,8 @@ def _put_window(shape: Shape, new: Value, params: Params) -> Change:
 
 
 def take_window(x: Tensor, window: Window) -> Tensor:
+    if isinstance(x, Store) and (live := x._view(Origin(x, SLICE, {"window": window}, _put_window, None))) is not None:
+        return live
     return up_to_date(x, lambda: as_view(x, read_window(x, window), SLICE, {"window": window}, _put_window))
 
 

@@ -102,18 +102,19 @@ class Variable(Store):
         return self._cell.lock
 
     def _carry_out(self, change: Change) -> None:
-        cell, family = self._cell, []
-        is_reused = change.is_partial and self.size >= overwriting.MIN_REUSED_SIZE and self._cannot_fail(change)
-        if is_reused and cell.wait_for_update() is None:
-            family.append(cell)
-        draft = wrap(self._value)
-        if family:
-            cell.hold_readers()
-        new = changed(draft, change, family)
-        if family and type(new.data) is Pending:
+        new = self._changed(wrap(self._value), change, [])
+        commit([self._cell], [wrap(new if new.device is self.device else copy_value(new, self.device))])
+
+    def _changed(self, target: Tensor, change: Change, family: Sequence[Tensor]) -> Value:
+        is_reused = change.is_partial and target.size >= overwriting.MIN_REUSED_SIZE and self._cannot_fail(change)
+        if not is_reused or self._cell.wait_for_update() is not None:
+            return changed(target, change, family)
+        self._cell.hold_readers()
+        new = changed(target, change, [*family, self._cell])
+        if type(new.data) is Pending:
             # Other threads must not find the old buffer while it is being overwritten.
             new.data.wait()
-        commit([cell], [wrap(new if new.device is self.device else copy_value(new, self.device))])
+        return new
 
     def _cannot_fail(self, change: Change) -> bool:
         """Whether a failed update would leave the buffer alone. A GPU writes before it hears of a bad index."""

@@ -7,10 +7,11 @@ traces see ordinary pure ops.
 
 import functools
 import math
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, TypeAlias, final
+from typing import Any, NamedTuple, TypeAlias, cast, final
 
 from tensorrt_lite._base import tree
 from tensorrt_lite._base.layout import Layout, Window
@@ -81,6 +82,10 @@ class Store(Tensor):
     def _carry_out(self, change: Change) -> None:
         raise NotImplementedError
 
+    def _changed(self, target: Tensor, change: Change, family: Sequence[Tensor]) -> Value:
+        """`changed`, for a snapshot of this."""
+        return changed(target, change, family)
+
     def _expect_write(self) -> None:
         pass
 
@@ -105,8 +110,11 @@ class _Dormant(Tensor):
     @property
     def _value(self) -> Value:  # type: ignore[override]
         with write_lock(self):
-            if type(self) is _Dormant:
-                _views_of(_head_of(self)).wake(self)
+            views, chain = _views_of(_head_of(self)), [cast(Tensor, self)]
+            while type(chain[-1]) is _Dormant:
+                chain.append(chain[-1]._origin.parent)  # type: ignore[attr-defined]
+            for view in reversed(chain[:-1]):
+                views.wake(view)
             return self._value
 
 
@@ -239,11 +247,33 @@ def tie(view: Tensor, origin: Origin) -> Tensor:
     if isinstance(origin.parent, Store) and (live := origin.parent._view(origin)) is not None:
         return live
     view._origin = origin  # type: ignore[attr-defined]
+    if origin.layout is not None and origin.op.name == "slice":
+        _shorten(origin.parent)
     if origin.layout is not None:
         view._strides = strides_in(origin.layout)
     # The head of a store's family is among its own views.
     _enrol(_views_of(_head_of(view)).awake, view)
     return view
+
+
+def _parents_references(origin: Origin) -> int:
+    return sys.getrefcount(origin.parent)
+
+
+_HELD_BY_ITS_VIEW = _parents_references(Origin(object(), *[None] * 4))  # type: ignore[arg-type]
+
+
+def _shorten(view: Tensor) -> None:
+    """Let a slice skip a parent that is one too and that nobody else holds, so `rest = rest[1:]` builds no chain."""
+    inner = origin_of(view)
+    if inner is None or inner.op.name != "slice" or _parents_references(inner) > _HELD_BY_ITS_VIEW:
+        return
+    outer = origin_of(inner.parent)
+    if outer is None or outer.op is not inner.op or isinstance(outer.parent, Store):
+        return
+    pairs = zip(outer.params["window"], inner.params["window"], strict=True)
+    window = tuple((at + start * by if n else 0, n, step * by) for (at, _, by), (start, n, step) in pairs)
+    view._origin = inner._replace(parent=outer.parent, params={"window": window})  # type: ignore[attr-defined]
 
 
 def layout_of(tensor: Tensor) -> Layout:
@@ -420,7 +450,7 @@ def _carry(tensor: Tensor, root: Tensor, head: Tensor, change: Change) -> None:
         # Waking it adds to the family.
         tensor._value  # noqa: B018
         family = [root, *_alive(views.awake)] if head is root else _alive(views.awake)
-        value = changed(tensor, change, family)
+        value = (root._changed if isinstance(root, Store) else changed)(tensor, change, family)
         if (origin := origin_of(tensor)) is None:
             return _rebind(views, family, value if value.device is root.device else copy_value(value, root.device))
         tensor, change = origin.parent, origin.put(origin.parent.shape, value, origin.params)  # type: ignore[misc]
