@@ -131,6 +131,11 @@ def test_sums_are_as_accurate_as_numpys(name, run):
         assert ours <= max(numpys, 4 * np.finfo(np.float32).eps)
 
 
+def test_eager_sums_on_a_gpu_follow_the_order(gpu):
+    for name in SUMS:
+        test_sums_are_as_accurate_as_numpys(name, lambda f: f)
+
+
 def test_a_traced_sum_down_the_columns_of_a_transposed_array():
     data = np.full((256, 256), 0.1, np.float32)
     total = rt.function(lambda x: x.T.sum(axis=0))(data)

@@ -14,7 +14,7 @@ import numpy as np
 
 from tensorrt_lite._base.callsite import PACKAGE_FOLDER
 from tensorrt_lite._base.dtypes import INEXACT_KINDS
-from tensorrt_lite._core.tensor import Tensor
+from tensorrt_lite._core.tensor import Tensor, is_tensor
 from tensorrt_lite._runtime.device import Device
 
 # Objects by their ids.
@@ -71,7 +71,7 @@ def inventory(root: Any) -> Inventory:
 def has_keepsakes(rule: Any, before: Inventory, suspects: Container[Any]) -> bool:
     """Whether `rule` reaches floats that were not there `before`, or a tensor whose value is among the `suspects`."""
     for thing in _holders(rule):
-        if type(thing) is Tensor and thing._value in suspects:
+        if is_tensor(thing) and thing._value in suspects:
             return True
         if not isinstance(thing, Tensor) and (id(thing) not in before or not _is_unchanged(thing)):
             return True

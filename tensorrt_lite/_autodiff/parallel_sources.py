@@ -6,7 +6,7 @@ from operator import attrgetter
 
 from tensorrt_lite._autodiff.backward import ancestors
 from tensorrt_lite._autodiff.ledger import Node, Page
-from tensorrt_lite._core.tensor import Tensor
+from tensorrt_lite._core.tensor import Tensor, is_tensor
 from tensorrt_lite._runtime.device import Device
 
 
@@ -21,7 +21,7 @@ def note_summed(gradient: Tensor) -> None:
 
 def is_summed(x: object) -> bool:
     """Whether this is a gradient that the components have been summed for."""
-    return type(x) is Tensor and _Summed in x._value.marks
+    return is_tensor(x) and _Summed in x._value.marks
 
 
 def is_plain(node: Node) -> bool:

@@ -181,7 +181,7 @@ def custom_gradient(f: Callable[..., Any]) -> Callable[..., Any]:
             return returned[0]
         plain = list(map(detached, results))
         if observer.is_winding:
-            made = [x if type(x) is Tensor and x._value not in arguments else None for x in leaves]
+            made = [x if is_tensor(x) and x._value not in arguments else None for x in leaves]
             pullback: Pullback = _WindingBody(title, rule, grad_fn, observer, made, plain, (sources, strays))
         else:
             pullback = functools.partial(_pull_back, title, rule)

@@ -326,7 +326,7 @@ class Reduction(Op):
     def _kernel(self, xp: ModuleType, x: Array, *, axes: tuple[int, ...], keepdims: bool, dtype: DType) -> Array:
         if self.name not in ("sum", "prod"):
             return getattr(x, self.name)(axis=axes, keepdims=keepdims)
-        if xp is np and (count := self._paired_axes(x, axes, dtype)):
+        if count := self._paired_axes(x, axes, dtype):
             x = _in_runs(x, axes, count)
         wide = dtypes.accumulator(dtype)
         return getattr(x, self.name)(axis=axes, keepdims=keepdims, dtype=wide).astype(dtype, copy=False)
@@ -344,7 +344,7 @@ def _in_runs(x: Array, axes: tuple[int, ...], count: int) -> Array:
         return x
     # The other axes go one term after another in any case, and leave less to copy.
     others = tuple(axis for axis in axes if axis < x.ndim - count)
-    return np.ascontiguousarray(x.sum(others, keepdims=True) if others and not dtypes.is_half(x.dtype) else x)
+    return (x.sum(axis=others, keepdims=True) if others and not dtypes.is_half(x.dtype) else x).copy()
 
 
 def reduced_shape(shape: tuple[int, ...], axes: Sequence[int], keepdims: bool) -> tuple[int, ...]:
