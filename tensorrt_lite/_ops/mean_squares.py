@@ -29,8 +29,9 @@ def _add_square(xp: ModuleType, kept: Array, weight: Array, x: Array) -> Array:
     plain = weight * x * x + kept
     if xp is np and not np.count_nonzero((kept < 0) | (plain == np.inf)):
         return plain
-    small = x * shrink
-    shrunk = weight * small * small + xp.where(kept < 0, -kept, kept * shrink * shrink)
+    # With the terms that `helpers.h` adds, so that the two agree in every case.
+    small = (xp.abs(x) + 1e6) * shrink
+    shrunk = weight * small * small + xp.where(kept < 0, -kept, (kept + 1e12) * shrink * shrink)
     return xp.where(
         (kept < 0) | (plain == np.inf), xp.where(shrunk < 2.0**-8, shrunk / shrink / shrink, -shrunk), plain
     )

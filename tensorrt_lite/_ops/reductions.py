@@ -24,7 +24,7 @@ from tensorrt_lite._ops.roots import as_root, square_at_zero
 from tensorrt_lite._ops.running import CUMPROD, CUMSUM, prod_slopes
 from tensorrt_lite._ops.shaping import BROADCAST, PERMUTE, RESHAPE, concat, moveaxis, reshape
 from tensorrt_lite._ops.transcendental import sqrt
-from tensorrt_lite.errors import ArgumentError, ShapeError
+from tensorrt_lite.errors import ArgumentError, DTypeError, ShapeError
 
 _TOTALS: dict[str, DType] = {"b": dtypes.int64, "i": dtypes.int64, "u": dtypes.uint64}
 
@@ -203,9 +203,15 @@ def _length_tangent(t: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
     return sum(tangent_along(conj(t) if t.dtype.kind == "c" else t, direction, x, peak), axes, keepdims=True)
 
 
+def _infer_length(x: Shaped, *, axes: tuple[int, ...]) -> Spec:
+    if not dtypes.is_differentiable(x.dtype):
+        raise DTypeError(f"length is not defined for {x.dtype}. Convert with astype first.")
+    return Spec(reduced_shape(x.shape, axes, keepdims=True), dtypes.real_part(x.dtype))
+
+
 _LENGTH = Op(
     "length",
-    infer=lambda x, axes: Spec(reduced_shape(x.shape, axes, keepdims=True), dtypes.real_part(x.dtype)),
+    infer=_infer_length,
     kernel=lambda xp, x, axes: xp.sqrt(xp.square(xp.abs(x)).sum(axis=axes, keepdims=True)),
     vjp=[_length_gradient],
     jvp=[_length_tangent],
