@@ -1,10 +1,14 @@
-.PHONY: demo test test-all test-models bench test-gpu bench-gpu
+.PHONY: demo test test-core test-all test-models bench test-gpu bench-gpu
 
 demo:
 	@ci/demo
 
 test:
 	@ci/test --sample $(ARGS)
+
+# The tests that need no Ray, PyTorch, moto or CuPy, in a small environment of their own.
+test-core:
+	@ci/test-core $(ARGS)
 
 test-all:
 	@ci/test $(ARGS)

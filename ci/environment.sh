@@ -9,6 +9,9 @@ install_project() {
         "$1" -m pip install --quiet --no-compile uv "$(grep -o -m 1 'torch==[0-9.]*' pyproject.toml)"
         "$1" -m uv pip install --quiet --no-cache --python "$1" --editable ".[$2]" && return
         ;;
+    test-core)
+        [ -x .venv/bin/uv ] && .venv/bin/uv pip install --quiet --no-cache --python "$1" --editable ".[$2]" && return
+        ;;
     esac
     "$1" -m pip install --quiet --no-compile --editable ".[$2]"
 }
@@ -28,6 +31,20 @@ use_environment() {
     PATH="$PWD/$1/bin:$PATH"
     # The first import writes what is needed, and hundreds of later processes read it.
     unset PYTHONDONTWRITEBYTECODE
+}
+
+# find_python VERSION prints a Python of that version: the PATH's, or else one that micromamba or uv installs.
+find_python() {
+    home="$PWD/.venv-python$1"
+    if "python$1" -c '' 2>/dev/null; then
+        echo "python$1"
+    elif command -v micromamba >/dev/null; then
+        [ -x "$home/bin/python" ] || micromamba create --yes --quiet --prefix "$home" -c conda-forge "python=$1" >&2
+        echo "$home/bin/python"
+    else
+        .venv/bin/uv python install --quiet --no-bin "$1" >&2
+        .venv/bin/uv python find --managed-python "$1"
+    fi
 }
 
 # Prints the extra that suits the NVIDIA driver and card, or nothing if there is no driver.

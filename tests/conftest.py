@@ -8,20 +8,20 @@ import pytest
 import tensorrt_lite as rt
 from tensorrt_lite._runtime import failures, manager
 from tests import cupy_double
-from tests.sampling import is_in_sample
-from tests.support import MODES
+from tests.sampling import sample
+from tests.support import MODES, keep_only
 
-pytest_plugins = ["tests.on_card", "tests.optional"]
+pytest_plugins = ["tests.on_card", "tests.core"]
 
 
 def pytest_addoption(parser):
     parser.addoption("--sample", action="store_true", help="run only a share of the costliest tests")
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--sample"):
-        config.hook.pytest_deselected(items=[item for item in items if not is_in_sample(item.nodeid)])
-        items[:] = [item for item in items if is_in_sample(item.nodeid)]
+        keep_only(config, items, sample(items, config.getoption("--core")))
 
 
 def pytest_collection_finish():

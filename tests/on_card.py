@@ -3,9 +3,7 @@
 import json
 from pathlib import Path
 
-import pytest
-
-from tests.support import Mode
+from tests.support import Mode, keep_only
 
 
 def uses_the_card(item):
@@ -58,8 +56,6 @@ def pytest_configure(config):
         config.pluginmanager.register(Reporter(config, config.getoption("--results")))
 
 
-@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--gpu"):
-        config.hook.pytest_deselected(items=[item for item in items if not uses_the_card(item)])
-        items[:] = filter(uses_the_card, items)
+        keep_only(config, items, filter(uses_the_card, items))

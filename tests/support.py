@@ -84,3 +84,10 @@ def run_python(code, *, env=None, timeout=120, cwd=ROOT):
     environment = {name: value for name, value in merged.items() if value is not None}
     command = [sys.executable, "-c", textwrap.dedent(code)]
     return subprocess.run(command, capture_output=True, text=True, timeout=timeout, env=environment, cwd=cwd)
+
+
+def keep_only(config, items, chosen):
+    """For a hook of pytest's: deselect the other tests, and keep the order."""
+    chosen = set(chosen)
+    config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+    items[:] = [item for item in items if item in chosen]

@@ -813,8 +813,14 @@ def test_offers_nothing_that_cupy_lacks():
     if importlib.machinery.PathFinder.find_spec("cupy") is None:
         pytest.skip("CuPy is not installed")
     code = """
-import types, cupy.cuda
+import importlib.util, pathlib, re, sys, types, cupy.cuda
 cupy.cuda.cublas = types.ModuleType("cublas")  # cupyx.scipy.linalg imports it, and it needs the library.
+# So does this one, whose names can be read from its file.
+name = "cupy_backends.cuda.libs.cusolver"
+binary = pathlib.Path(importlib.util.find_spec(name).origin).read_bytes()
+names = re.findall(rb"libs.cusolver.([a-z]+(?:_bufferSize)?)", binary)
+sys.modules[name] = sys.modules["cupy_backends.cuda.libs"].cusolver = types.ModuleType(name)
+vars(sys.modules[name]).update({found.decode(): lambda *args, **kwargs: None for found in names})
 from tests.test_cupy_double import all_inventions, cupy_double
 fake = cupy_double.modules()
 fake["cupy"].invented = fake["cupy_backends.cuda.libs.nvrtc"].invented = cupy_double.graphs.Graph.invented = 1

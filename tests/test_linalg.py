@@ -38,11 +38,15 @@ def assert_as_numpy(name, *args, ulps=64, **options):
         assert_close(one, other, ulps)
 
 
+def as_seen_by_callers(parameter):
+    return parameter.kind is parameter.POSITIONAL_ONLY or parameter.name, parameter.kind, parameter.default
+
+
 def test_the_names_and_signatures_are_numpys():
     assert sorted(ours.__all__) == sorted(np.linalg.__all__)
     for name in set(ours.__all__) - {"LinAlgError"}:
         found, expected = (inspect.signature(getattr(module, name)).parameters.values() for module in (ours, np.linalg))
-        assert [(p.name, p.kind, p.default) for p in found] == [(p.name, p.kind, p.default) for p in expected]
+        assert list(map(as_seen_by_callers, found)) == list(map(as_seen_by_callers, expected)), name
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, "float16"])

@@ -1,6 +1,7 @@
 """The layering, the public names, the manual and the example."""
 
 import ast
+import importlib
 import inspect
 import os
 import re
@@ -110,6 +111,7 @@ def test_the_examples_of_the_manual_run(page, tmp_path):
 
 
 def test_the_demo_learns_to_read_digits():
+    importlib.import_module("mlxtend")
     result = run_python("import runpy; runpy.run_path('examples/mnist.py', run_name='__main__')")
     assert result.returncode == 0, result.stderr
     device, speed, accuracy = result.stdout.splitlines()

@@ -226,7 +226,7 @@ def test_questions_about_dtypes_get_numpys_answers():
         assert rt.result_type(x, second) == np.result_type(first, second)
         assert rt.result_type(x, second.type(1).item()) == (x * second.type(1).item()).dtype
         for kind in ("bool", "integral", "real floating", "numeric", ("unsigned integer", second)):
-            assert rt.isdtype(first, kind) is np.isdtype(first, kind)
+            assert rt.isdtype(first, kind) is np.isdtype(first, kind if type(kind) is str else (kind[0], second.type))
     assert rt.isdtype(rt.bfloat16, "real floating")
     assert (rt.finfo(rt.bfloat16).eps, rt.finfo(rt.bfloat16).bits) == (2.0**-7, 16)
     info = rt.finfo(rt.zeros(1, dtype=rt.complex64))

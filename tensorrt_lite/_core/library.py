@@ -1,5 +1,6 @@
 """A context's function library: programs by name."""
 
+import builtins
 from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, final
@@ -103,7 +104,7 @@ class FunctionLibrary:
                 del self._programs[name], self._counts[name]
                 self._version += 1
 
-    def list(self) -> list[str]:
+    def list(self) -> builtins.list[str]:
         """The names, sorted."""
         with self._lock:
             self._note(None)

@@ -1,7 +1,6 @@
 """A user's kernels and rules as a primitive."""
 
 import functools
-import inspect
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, final
@@ -13,6 +12,7 @@ from tensorrt_lite._autodiff.rules import call_rule
 from tensorrt_lite._autodiff.transposing import transpose, zeros_for
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shaped, Spec
+from tensorrt_lite._base.signatures import parameters_of
 from tensorrt_lite._core.dispatch import apply_values, choose_device, to_value
 from tensorrt_lite._core.op import Like, Op, Params
 from tensorrt_lite._core.scope import current_scope
@@ -32,7 +32,7 @@ from tensorrt_lite.errors import ArgumentError, NoGradientError, PlacementError
 
 def asks_for(function: Callable[..., Any] | None, name: str) -> bool:
     try:
-        return function is not None and name in inspect.signature(function).parameters
+        return function is not None and name in parameters_of(function)
     except (TypeError, ValueError):
         return False
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, final
 import numpy as np
 
 from tensorrt_lite._compiler.graph import Graph, Subgraph, Symbol
+from tensorrt_lite._core.cell import Itself
 from tensorrt_lite._core.context import current_context
 from tensorrt_lite._core.library import Lookup
 from tensorrt_lite._core.tensor import Tensor
@@ -70,6 +71,8 @@ def _alike(one: Any, other: Any) -> bool:
         return _alike(one.graph, other.graph)
     if isinstance(one, Graph):
         return _alike(_outline(one), _outline(other))
+    if isinstance(one, Itself):
+        return one.base is other.base
     if isinstance(one, Receiver):
         return one.instance is other.instance
     if isinstance(one, Results | Fixed | TensorInput):

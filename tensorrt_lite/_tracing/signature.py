@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.shapes import as_integer, describe
+from tensorrt_lite._base.signatures import parameters_of
 from tensorrt_lite._core.dispatch import is_cupy_array
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
@@ -116,7 +117,7 @@ def _held_by(thing: Any) -> list[Any]:
 
 def positional_parameters(f: Callable[..., Any]) -> list[inspect.Parameter]:
     try:
-        parameters = inspect.signature(f.forward if isinstance(f, tree.Model) else f).parameters.values()
+        parameters = parameters_of(f.forward if isinstance(f, tree.Model) else f).values()
     except (TypeError, ValueError):
         return []
     return [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]

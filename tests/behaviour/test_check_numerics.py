@@ -153,7 +153,7 @@ def test_a_stopped_call_commits_nothing():
         return rt.log(x)
 
     failure_of(step, rt.asarray([1.0, -1]), written)
-    failure_of(optimizer.update, [rt.asarray([1.0, 1e200])])
+    failure_of(rt.optim.SGD([weights], lr=1e200).update, [rt.asarray([1.0, 1e200])])
     large = rt.Variable(1e308)
     failure_of(large.assign_add, 1e308)
     assert (count.item(), weights.tolist(), written.tolist(), large.item()) == (0, [1, 2], [0, 0], 1e308)

@@ -76,7 +76,7 @@ def _at(gpu, address, shape, dtype):
     return chunk, chunk.view(address, shape, np.dtype(dtype), (size, size * shape[0])[: len(shape)])
 
 
-def _getrf(gpu, dtype, handle, m, n, a, lda, work, ipiv, info):
+def _getrf(gpu, dtype, handle, m, n, a, lda, work, ipiv, info, /):
     import scipy.linalg
 
     assert m == n == lda and gpu.heap.find(work) and gpu.heap.find(info)
@@ -90,7 +90,7 @@ def _getrf(gpu, dtype, handle, m, n, a, lda, work, ipiv, info):
         gpu.enqueue(gpu.current_queue(), run, list(chunks))
 
 
-def _getrs(gpu, dtype, handle, trans, n, count, a, lda, ipiv, b, ldb, info):
+def _getrs(gpu, dtype, handle, trans, n, count, a, lda, ipiv, b, ldb, info, /):
     import scipy.linalg
 
     assert n == lda == ldb and gpu.heap.find(info)
@@ -105,7 +105,7 @@ def _getrs(gpu, dtype, handle, trans, n, count, a, lda, ipiv, b, ldb, info):
 
 
 def _cusolver(gpu):
-    routines = {"getrf": _getrf, "getrs": _getrs, "getrf_bufferSize": lambda gpu, dtype, handle, m, n, a, lda: m}
+    routines = {"getrf": _getrf, "getrs": _getrs, "getrf_bufferSize": lambda gpu, dtype, handle, m, n, a, lda, /: m}
     kinds = {"s": np.float32, "d": np.float64, "c": np.complex64, "z": np.complex128}
     return {prefix + name: partial(f, gpu, dtype) for prefix, dtype in kinds.items() for name, f in routines.items()}
 

@@ -9,6 +9,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib.machinery import PathFinder
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 
@@ -51,6 +52,8 @@ def run(target, *args, devices=2, env=None, timeout=300):
 
     The arguments and the result travel as JSON. Warnings are errors. In `env`, a value of None unsets.
     """
+    if not PathFinder.find_spec("cupy"):
+        raise ModuleNotFoundError("Dry runs need CuPy.", name="cupy")
     folder = scratch.folder()
     # A cubin that was built elsewhere has no known source to emulate, so dry runs have a cache of their own.
     defaults = {

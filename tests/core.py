@@ -1,7 +1,17 @@
-"""With `--core` or `--gpu`, a test that needs a large package is skipped where that is missing. Otherwise it fails."""
+"""`--core`: the tests that need no large package, and nothing that stands in for a GPU.
+
+With it or with `--gpu`, a test whose package is missing is skipped. Otherwise it fails.
+"""
 
 import pytest
 
+from tests.on_card import uses_the_card
+from tests.support import keep_only
+
+OUTSIDE_THE_CORE = {
+    *("gpu", "generated", "distributed", "storage", "models"),
+    *("test_benchmarks.py", "test_cupy_double.py", "test_dry_cupy.py", "test_emulator.py", "test_install.py"),
+}
 PACKAGES = {
     *("torch", "transformers", "tokenizers", "huggingface_hub", "PIL", "sklearn", "matplotlib", "mlxtend", "pandas"),
     *("ray", "moto", "s3fs", "gcsfs", "gcp_storage_emulator", "cupy", "cupy_backends", "cuda", "build"),
@@ -9,7 +19,17 @@ PACKAGES = {
 
 
 def pytest_addoption(parser):
-    parser.addoption("--core", action="store_true", help="skip the tests whose optional packages are missing")
+    parser.addoption("--core", action="store_true", help="run only the tests that need no Ray, PyTorch, moto or CuPy")
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (config.getoption("--core") and collection_path.name in OUTSIDE_THE_CORE) or None
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--core"):
+        on_the_cpu = (item for item in items if not uses_the_card(item) and "cupy" not in item.fixturenames)
+        keep_only(config, items, (item for item in on_the_cpu if not item.get_closest_marker("network")))
 
 
 def _skip_if_missing(report, node, error):
