@@ -23,6 +23,7 @@ from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.shapes import Shape
 from tensorrt_lite._core.dispatch import apply_placed, copy_value, to_value
 from tensorrt_lite._core.eager import EAGER
+from tensorrt_lite._core.interpreter import Interpreter
 from tensorrt_lite._core.overwriting import Overwriting
 from tensorrt_lite._core.scope import Override, current_scope, peek_scope
 from tensorrt_lite._core.sequences import holds_tensors, is_cupy_array
@@ -51,8 +52,8 @@ class _Loan:
     array: Array
     device: Device
     lineage: Lineage
-    # One that a trace finds already made is an input of it, so its views must come from it by ops.
-    is_from_trace: bool
+    # The trace that made it. One that a trace finds already made is an input, so its views must come from it by ops.
+    tracer: "weakref.ref[Interpreter] | None"
     is_writable: bool
     has_snapshots: bool = False
     # The latest copy, on the host and as a value.
@@ -129,6 +130,10 @@ class Borrowed(Store):
         if loan.has_snapshots or not loan.is_writable or not is_exclusive([loan.array], [id(loan.array)]):
             return False
         value, plain = self._copy(), cast(Any, self)
+        if peek_scope().interpreter.is_tracing and (tracer := loan.tracer and loan.tracer()) is not None:
+            # Or the trace would take it for a tensor from outside, whose writes last from call to call.
+            with Override(interpreter=tracer, journal=None):
+                value = copy_value(value)
         plain.__class__ = Tensor
         plain._value = value
         del plain._loan
@@ -144,13 +149,13 @@ class Borrowed(Store):
         """Whether a view of this may be made from the array, with no op."""
         if self._takes_over():
             return False
-        is_input = peek_scope().interpreter.is_tracing and not self._loan.is_from_trace
+        is_input = peek_scope().interpreter.is_tracing and self._loan.tracer is None
         return not is_input and not self._is_differentiated()
 
     def _lent(self, array: Array, step: Callable[[Tensor], Tensor], is_writable: bool = True) -> Tensor:
         loan = self._loan
         lineage = (*loan.lineage, (weakref.ref(self), step))
-        return _on(_Loan(array, loan.device, lineage, loan.is_from_trace, loan.is_writable and is_writable))
+        return _on(_Loan(array, loan.device, lineage, loan.tracer, loan.is_writable and is_writable))
 
     def _view(self, origin: Origin) -> Tensor | None:
         view = self._lend(origin) if self._can_lend() else None
@@ -274,8 +279,9 @@ def viewed(thing: Any, dtype: Any = None) -> Tensor:
         return asarray(thing, dtype=dtype)
     dtypes.as_dtype(array.dtype)
     is_writable = getattr(array.flags, "writeable", True)
+    tracer = weakref.ref(scope.interpreter.bottom) if scope.interpreter.is_tracing else None
     # In a view of its own, which stays as it is if somebody sets the array's shape.
-    return _on(_Loan(array.view(), scope.device or home, (), scope.interpreter.is_tracing, is_writable))
+    return _on(_Loan(array.view(), scope.device or home, (), tracer, is_writable))
 
 
 def _converts_itself(thing: Any) -> bool:

@@ -187,3 +187,21 @@ def test_the_drop_in_for_cupy_has_the_names_of_the_other():
     assert cp.linalg.norm(cp.asarray([3, 4])).get() == 5
     with pytest.raises(AttributeError, match="synchronize"):
         cp.cuda  # noqa: B018
+
+
+@pytest.mark.parametrize("take", [tnp.asarray, tnp.ravel, lambda a: tnp.reshape(a, (1, 3))[0]])
+def test_an_array_that_a_traced_function_makes_is_new_at_each_call(take):
+    def directly(x):
+        total = take(np.ones(3))
+        total += x
+        return total
+
+    def in_a_loop(x):
+        total = take(np.ones(3))
+        rt.scan(lambda state, row: (state, total.__iadd__(row)), 0.0, x[None])
+        return total
+
+    inputs = np.random.default_rng(0).normal(size=(3, 3))
+    for traced in map(rt.function, (directly, in_a_loop)):
+        assert_close(rt.stack([traced(x) for x in inputs]), inputs + 1)
+        assert traced.trace_count == 1
