@@ -229,6 +229,27 @@ def by_its_result(x):
     return y, lambda g: g * y
 
 
+def detached(x):
+    y = rt.exp(rt.stop_gradient(x))
+    return y, lambda g: g * y
+
+
+def by_bisection(x):
+    y = rt.zeros_like(x)
+    for step in 2.0 ** np.arange(3, -40, -1):
+        y = rt.where(rt.log(y + step) < x, y + step, y)
+    return y, lambda g: g * y
+
+
+@pytest.mark.parametrize("body", [detached, by_bisection])
+def test_a_result_whose_own_ops_have_no_slope_gets_that_of_its_rule(body):
+    f, expected = rt.custom_gradient(body), np.diag(np.exp(K) * WEIGHTS[:2])
+    for second in (*SECOND.values(), lambda loss: rt.function(rt.hessian(loss))):
+        close(second(lambda k: f(k) @ WEIGHTS[:2])(rt.asarray(K)), expected)
+    close(rt.hessian(rt.function(lambda k: f(k) @ WEIGHTS[:2]))(rt.asarray(K)), expected)
+    close(rt.grad(rt.grad(rt.grad(f)))(0.3), np.exp(0.3))
+
+
 @pytest.mark.parametrize("how", SECOND)
 @pytest.mark.parametrize("body", [by_its_argument, by_its_result])
 def test_a_body_in_numpy_with_a_rule_on_tensors_has_every_order(body, how):

@@ -14,6 +14,7 @@ from tensorrt_lite._autodiff.nested import Nested
 from tensorrt_lite._autodiff.rules import Observer, call_rule, detached, is_differentiated_again
 from tensorrt_lite._autodiff.transposing import Map
 from tensorrt_lite._base import tree
+from tensorrt_lite._base.dtypes import INEXACT_KINDS
 from tensorrt_lite._base.shapes import Shaped, Spec
 from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.dispatch import to_value
@@ -39,13 +40,14 @@ class _BodyObserver(Observer):
         self.before: Inventory = {}
         # The values that may stem from floats that have left.
         self.suspects: weakref.WeakSet[Value] = weakref.WeakSet()
-        # Whether it iterates, branches or leaves.
+        # Whether it iterates, branches, leaves, or compares or detaches floats, as a bisection does.
         self.is_winding = False
 
     def apply(self, op: Op, inputs: Sequence[Value], params: Params, device: Device, scope: Scope) -> list[Value]:
         is_suspect = self.exit is not None and any(x not in self.inside or x in self.suspects for x in inputs)
         outputs = super().apply(op, inputs, params, device, scope)
         self.is_winding |= op.many_outputs and isinstance(op, Nested)
+        self.is_winding |= not op.has_gradient and any(x.device and x.dtype.kind in INEXACT_KINDS for x in inputs)
         if is_suspect:
             self.suspects.update(outputs)
         return outputs
