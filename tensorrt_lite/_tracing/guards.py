@@ -20,7 +20,8 @@ signature = operator.attrgetter("_value.data.shape", "_value.data.dtype", "_valu
 
 def show(thing: Any) -> str:
     if isinstance(thing, Tensor):
-        return describe(thing) + (f" on {thing.device}" if thing.device else "")
+        order = f" with strides {thing._strides}" if thing._strides else ""
+        return describe(thing) + order + (f" on {thing.device}" if thing.device else "")
     return reprlib.repr(thing)
 
 
