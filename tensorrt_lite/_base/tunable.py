@@ -11,6 +11,11 @@ class Tunable:
     """A public attribute is a property, or a setting whose check is given its name and gives what to keep."""
 
     _checks: ClassVar[dict[str, Callable[[str, Any], Any]]] = {}
+    # The settings that pickles of the first release have under other names.
+    _pickled_as: ClassVar[dict[str, str]] = {}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({self._pickled_as.get(name, name): value for name, value in state.items()})
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._checks:

@@ -46,6 +46,7 @@ class CheckpointManager(Tunable):
 
     keep: int
     _checks: ClassVar = {"keep": _checked_keep}
+    _pickled_as: ClassVar = {"_keep": "keep"}
 
     def __init__(self, folder: str | os.PathLike[str], keep: int = 3) -> None:
         self._folder = locate("CheckpointManager", as_path("CheckpointManager", folder)).identity()

@@ -94,12 +94,28 @@ def _checked_exemption(name: str, exemption: Any) -> Any:
     return exemption
 
 
+def _is_among(names: set[str], name: str, _: Variable) -> bool:
+    return name in names
+
+
+def _upgraded(old: dict[str, Any]) -> dict[str, Any]:
+    """From a pickle of the first release, whose optimizers held a fixed list of variables."""
+    state = old | {"_nest": tree.unflatten(old["_structure"], old["_params"]), "_settings": [], "_is_flat": False}
+    keys = state.pop("_keys")
+    exempt = {".".join(path) for path, decay in zip(keys, old["_decays"], strict=True) if decay < max(old["_decays"])}
+    state.update(weight_decay=max(old["_decays"]), no_decay=functools.partial(_is_among, exempt) if exempt else None)
+    if "_first_decay" in state:
+        state["betas"] = state.pop("_first_decay"), state.pop("_second_decay")
+    return state | {"_known": list(zip(old["_params"], zip(keys, old["_slots"], strict=True), strict=True))}
+
+
 class Optimizer(Tunable, Stateful):
     """It follows the nest that it is given: its parameters are those that the nest has at each step."""
 
     weight_decay: float
     no_decay: Exemption | None
     _checks: ClassVar = {"weight_decay": in_range, "no_decay": _checked_exemption}
+    _pickled_as: ClassVar = {"_momentum": "momentum", "_nesterov": "nesterov", "_eps": "eps"}
     # What a traced step depends on besides variables, for its guards to follow.
     _python_state: ClassVar[tuple[str, ...]]
 
@@ -126,8 +142,9 @@ class Optimizer(Tunable, Stateful):
         return vars(self) | {"_known": [(cell.handle(), known) for cell, known in self._known.items()]}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        state = state if "_known" in state else _upgraded(state)
         known = {variable._cell: known for variable, known in state["_known"] if variable is not None}
-        vars(self).update(state, _known=weakref.WeakKeyDictionary(known))
+        super().__setstate__(state | {"_known": weakref.WeakKeyDictionary(known)})
 
     def _current_settings(self) -> list[Any]:
         return list(map(vars(self).get, self._checks))

@@ -42,6 +42,7 @@ class LossScaler(Tunable, Stateful):
         "backoff_factor": _checked_backoff,
         "growth_interval": functools.partial(as_count, "LossScaler"),
     }
+    _pickled_as: ClassVar = {"_growth": "growth_factor", "_backoff": "backoff_factor", "_interval": "growth_interval"}
     _python_state = ("_optimizer", *_checks)
 
     def __init__(
