@@ -94,11 +94,31 @@ def test_a_process_that_lost_work_fails_after_an_orderly_exit(loss, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("ending", "status"), [("", 1), ("del file; rt.io.write('out', 'again')", 0), ("atexit.register(file.close)", 0)]
+    ("ending", "status"),
+    [
+        ("", 1),
+        ("del file; rt.io.write('out', 'again')", 0),
+        ("atexit.register(file.close)", 0),
+        ("\nclass Log:\n def __del__(self): self.file.close()\nlog = Log(); log.file = file; del file", 0),
+    ],
 )
 def test_a_file_that_is_open_at_the_end_is_a_loss(ending, status, tmp_path):
     done = run_python(f"import atexit, tensorrt_lite as rt; file = rt.io.open('out', 'w'); {ending}", cwd=tmp_path)
     assert (done.returncode, os.listdir(tmp_path)) == (status, [] if status else ["out"]), done.stderr
+
+
+@pytest.mark.parametrize(
+    "holding",
+    [
+        "threading.Thread(target=lambda: time.sleep(60), daemon=True).start()",
+        "logging.basicConfig(stream=file); del file",
+    ],
+)
+def test_so_is_a_file_that_python_never_finalizes(holding, tmp_path):
+    code = f"import logging, threading, time, tensorrt_lite as rt; file = rt.io.open('out', 'w'); {holding}"
+    done = run_python(code, cwd=tmp_path)
+    assert (done.returncode, (tmp_path / "out").exists()) == (1, False)
+    assert "'out' was not written" in done.stderr
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a cap on memory")

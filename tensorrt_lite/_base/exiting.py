@@ -13,6 +13,8 @@ STATUS = 1
 _losses: set[Hashable] = set()
 # Each waits for work that is under way, and notes what of it is lost.
 _reckonings: list[Callable[[], None]] = []
+# Work that is lost unless it is ended, and what to say of it then.
+unfinished: dict[Hashable, str] = {}
 _is_over = False
 
 
@@ -47,9 +49,28 @@ def _way_to_fail() -> Callable[[], object]:
         return _fail_now
 
 
+class _LastLook:
+    """Python never finalizes what a daemon thread can reach, and other things only once our modules are gone.
+
+    It empties `sys` last, so this waits there, and needs no global by then.
+    """
+
+    def __init__(self) -> None:
+        self._unfinished, self._write = unfinished, os.write
+        self._fail = functools.partial(os._exit, STATUS) if _fail is _fail_now else _fail
+
+    def __del__(self) -> None:
+        for problem in [*self._unfinished.values()]:
+            self._write(2, f"tensorrt_lite: {problem}\n".encode(errors="replace"))
+        if self._unfinished:
+            self._fail()
+
+
 def _at_exit() -> None:
     global _is_over
     _is_over = True
+    if unfinished:
+        vars(sys)["_tensorrt_lite_last_look"] = _LastLook()
     if _losses:
         _fail()
 
@@ -57,7 +78,9 @@ def _at_exit() -> None:
 def _at_end_of_child() -> None:
     for reckoning in _reckonings:
         reckoning()
-    if _losses:
+    for problem in list(unfinished.values()):
+        print(f"tensorrt_lite: {problem}", file=sys.stderr)
+    if _losses or unfinished:
         _fail_now()
 
 
@@ -67,6 +90,7 @@ def _follow_child(_: object = None) -> None:
 
 def _after_fork() -> None:
     _losses.clear()
+    unfinished.clear()
     if (util := sys.modules.get("multiprocessing.util")) is not None:
         # A child first drops the finalizers that it has inherited, and then calls this.
         util.register_after_fork(util, _follow_child)

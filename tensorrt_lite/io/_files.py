@@ -94,6 +94,8 @@ class Writer(io.BufferedIOBase):
         self._draft: Draft | None = draft
         self._gathered, self._count = bytearray(), 0
         self._lock = new_lock()
+        self._unclosed = f"{self.name!r} was not written, because its file was never closed."
+        exiting.unfinished[id(self)] = self._unclosed
 
     def writable(self) -> bool:
         return True
@@ -123,6 +125,7 @@ class Writer(io.BufferedIOBase):
                 with self._sending() as draft:
                     draft.commit()
                 self._draft = None
+                exiting.unfinished.pop(id(self), None)
                 exiting.made_good(self._identity)
             finally:
                 super().close()
@@ -144,6 +147,7 @@ class Writer(io.BufferedIOBase):
 
     def _discard(self) -> None:
         draft, self._draft = self._draft, None
+        exiting.unfinished.pop(id(self), None)
         if draft is not None and self._process == os.getpid():
             # The error that led here is the one to report.
             with contextlib.suppress(Exception):
@@ -164,7 +168,7 @@ class Writer(io.BufferedIOBase):
                 exiting.note_loss(self._identity)
             self.abandon()
             if self._process == os.getpid():
-                warn(f"{self.name!r} was not written, because its file was never closed.", RuntimeWarning)
+                warn(self._unclosed, RuntimeWarning)
 
 
 class TextWriter(io.TextIOWrapper):
