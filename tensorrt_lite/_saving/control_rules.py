@@ -68,5 +68,6 @@ def _custom_gradient(
     need_alike("results", passed, results)
     need_alike("inputs of the gradient", pullback._graph.inputs, [*results, *saved])
     need(len(pullback._has_gradient) == sources, "expected a flag for each source")
+    need(not pullback.refusal or (len(results), sources) == (1, 1), "a refusal is for one result of one source")
     shapes = [x.shape for x in chosen(differentiated, pullback._has_gradient)]
     need([g.shape for g in pullback._graph.outputs] == shapes, "its gradients do not have the shapes of its sources")

@@ -121,11 +121,12 @@ class GraphReader:
             return tuple(map(read_spec, items(payload)))
         if tag != "gradient":
             return read_literal(param)
-        number, flags = items(payload, 2)
+        number, flags, *refusal = items(payload, 3 if len(items(payload)) > 2 else 2)
         # It is made without the Python function that it would trace.
         pullback = object.__new__(_TracedPullback)
         pullback._graph, pullback._has_gradient = self._body(number).graph, list(map(fields.flag, items(flags)))
         pullback._problem, pullback._captures = None, []
+        pullback.refusal = text(refusal[0]) if refusal else None
         return pullback
 
     def _body(self, number: Any) -> Body:

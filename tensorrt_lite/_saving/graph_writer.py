@@ -110,7 +110,8 @@ class GraphWriter:
                         f"a file holds a custom gradient as a graph, and the one at {site} has none. Write its "
                         f"gradient function with ops, or use define_op. {param._problem}"
                     )
-                written[name] = ["gradient", [self.graph(param._graph), list(param._has_gradient)]]
+                refusal = [param.refusal] if param.refusal else []
+                written[name] = ["gradient", [self.graph(param._graph), list(param._has_gradient), *refusal]]
             elif name == "results":
                 written[name] = ["specs", list(map(write_spec, param))]
             else:

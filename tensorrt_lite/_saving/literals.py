@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensorrt_lite._base import dtypes, tree
+from tensorrt_lite._core.stateful import AttributeName
 from tensorrt_lite._saving import fields
 from tensorrt_lite._saving.fields import items, need, tagged, within
 from tensorrt_lite._tracing.convention import keys_of
@@ -27,7 +28,7 @@ def write_literal(value: Any, where: str) -> Any:
     kind = type(value)
     if kind in _PLAIN and (kind is not int or value.bit_length() <= _MAX_INTEGER_BITS):
         return value
-    if kind is tree.Label:
+    if kind in (tree.Label, AttributeName):
         return str(value)
     if isinstance(value, tuple):
         return ["tuple", [write_literal(part, where) for part in value]]

@@ -100,7 +100,11 @@ def _is_among(names: set[str], name: str, _: Variable) -> bool:
 
 def _upgraded(old: dict[str, Any]) -> dict[str, Any]:
     """From a pickle of the first release, whose optimizers held a fixed list of variables."""
-    state: dict[str, Any] = old | {"_nest": tree.unflatten(old["_structure"], old["_params"]), "_settings": [], "_is_flat": False}
+    state: dict[str, Any] = old | {
+        "_nest": tree.unflatten(old["_structure"], old["_params"]),
+        "_settings": [],
+        "_is_flat": False,
+    }
     keys = state.pop("_keys")
     exempt = {".".join(path) for path, decay in zip(keys, old["_decays"], strict=True) if decay < max(old["_decays"])}
     state.update(weight_decay=max(old["_decays"]), no_decay=functools.partial(_is_among, exempt) if exempt else None)

@@ -274,3 +274,21 @@ def test_saving_keeps_a_link_and_the_permissions(path):
         save(path.parent, rt.cos, drawn(2))
     with pytest.raises(FileNotFoundError, match="absent/f"):
         save(path.parent / "absent" / "f", rt.cos, drawn(2))
+
+
+def test_a_loaded_discrete_draw_refuses_a_gradient_for_its_parameter(tmp_path):
+    rng, one = rt.random.default_rng(0), rt.asarray(1.0)
+    traced = rt.function(lambda rate, x: rng.poisson(rate) + rate + x**2)
+    rt.save_function(tmp_path / "f", traced.lower(one, one.copy()))
+    loaded = rt.load_function(tmp_path / "f")
+    assert rt.grad(loaded, 1)(one, 3.0) == 6
+    with pytest.raises(rt.errors.NoGradientError, match="discrete draw"):
+        rt.grad(loaded)(one, rt.asarray(3.0))
+
+
+def test_a_state_with_plain_tensors_is_an_argument_like_any_dict(tmp_path):
+    layer = rt.nn.Linear(2, 2)
+    layer.scale = rt.asarray([2.0, 3.0])
+    state = layer.state_dict()
+    rt.save_function(tmp_path / "f", rt.function(lambda state: state["scale"] * state["bias"]).lower(state))
+    assert_close(rt.load_function(tmp_path / "f")(state), np.array([2.0, 3.0]) * layer.bias.numpy())
