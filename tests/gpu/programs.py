@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import tensorrt_lite as rt
+from tests.cupy_double.machine import Machine
 from tests.examples import CASES, call, results, sample
 from tests.programs import elementwise_calls, pointwise, random_program, rows
 
@@ -120,3 +121,14 @@ KERNELS = [
     Program("stencil", _stencil, normal((37, 64))),
     *map(_random, range(40)),
 ]
+
+
+def in_each_order(cupy):
+    """Yields once for each order in which the emulator runs threads, or just once on a card."""
+    # On real CuPy, `double` is a dtype.
+    if not isinstance(cupy.double, Machine):
+        yield
+        return
+    for order in ("forward", "reverse"):
+        cupy.double.order = order
+        yield

@@ -6,6 +6,7 @@ import pytest
 
 import tensorrt_lite as rt
 from tensorrt_lite import nn
+from tests.gpu.programs import in_each_order
 from tests.support import assert_all_close, assert_equal
 
 
@@ -41,9 +42,7 @@ def check(arrays, way=lambda f: f, view=lambda x: x, **options):
     ],
 )
 def test_lengths_and_widths_that_fill_no_tile(gpu, dtype, sizes, causal):
-    for order in ("forward", "reverse")[: 1 + hasattr(gpu, "double")]:
-        if hasattr(gpu, "double"):
-            gpu.double.order = order
+    for _ in in_each_order(gpu):
         check(draw(dtype, (2,), *sizes), causal=causal)
 
 

@@ -6,16 +6,14 @@ import pytest
 import tensorrt_lite as rt
 from tensorrt_lite._base import tree
 from tensorrt_lite._compiler import cuda_geometry
-from tests.gpu.programs import DTYPES, KERNELS, OPS, every_elementwise_op
+from tests.gpu.programs import DTYPES, KERNELS, OPS, every_elementwise_op, in_each_order
 from tests.programs import assert_same_values, pointwise, rows
 from tests.support import assert_close, assert_equal
 
 
 def run_in_both_orders(program, gpu):
     traced, tensors = rt.function(program.function), program.tensors()
-    for order in ("forward", "reverse"):
-        if hasattr(gpu, "double"):
-            gpu.double.order = order
+    for _ in in_each_order(gpu):
         results = tree.flatten(traced(*tensors))[0]
         rt.synchronize()
         yield results
