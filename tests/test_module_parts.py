@@ -333,3 +333,70 @@ def test_a_loaded_function_is_trained_as_a_layer(tmp_path):
     rt.save_function(tmp_path / "layer", rt.function(layer).lower(X))
     gradient = rt.grad(loss)(nn.Sequential(rt.load_function(tmp_path / "layer")))
     assert_all_close([gradient["0.weight"], gradient["0.bias"]], rt.grad(loss)(layer).values())
+
+
+OUTSIDE = {"layers": []}
+DATA = rt.ones(3)
+
+
+def through_a_global(x):
+    return OUTSIDE["layers"][0](x * DATA)
+
+
+def with_layers_outside():
+    OUTSIDE["layers"][:] = [nn.Linear(3, 3)]
+    enclosed = nn.Linear(3, 3)
+
+    class Base(nn.Module):
+        shared = nn.Linear(3, 3)
+
+        def inner(self, x):
+            return self.shared(x)
+
+    class InClass(Base):
+        def forward(self, x):
+            return self.inner(x)
+
+    class ByType(Base):
+        def forward(self, x):
+            return type(self).shared(x)
+
+    class Enclosing(nn.Module):
+        def forward(self, x):
+            return enclosed(x)
+
+    class Global(nn.Module):
+        def forward(self, x):
+            return through_a_global(x)
+
+    layers = Base.shared, Base.shared, enclosed, OUTSIDE["layers"][0]
+    return list(zip((InClass(), ByType(), Enclosing(), Global()), layers, strict=True))
+
+
+@pytest.mark.parametrize("which", range(4))
+def test_a_layer_that_only_the_code_names_is_trained_saved_and_never_shared_unseen(which, tmp_path):
+    module, layer = with_layers_outside()[which]
+    model, x, before = nn.Sequential(module), np.random.default_rng(0).normal(size=3), layer.weight.numpy()
+    assert len(model.state_dict()) == 2
+    rt.save(tmp_path / "model", model)
+    optimizer = rt.optim.SGD(model, lr=1)
+    rt.function(lambda: optimizer.update(rt.grad(lambda model: model(x).sum())(model)))()
+    np.testing.assert_allclose(layer.weight.numpy(), before - x, atol=1e-6)
+    rt.load(tmp_path / "model", model)
+    np.testing.assert_array_equal(layer.weight.numpy(), before)
+    if which:
+        with pytest.raises(rt.errors.StateError, match="would share"):
+            copy.deepcopy(model)
+        layer.freeze()
+    twin = copy.deepcopy(model)
+    assert list(twin.state_dict()) == list(model.state_dict())
+    assert not {id(x) for x in twin.parameters().values()} & {id(layer.weight)}
+
+
+def test_a_parent_that_a_child_names_is_no_part_of_the_child():
+    class Child(nn.Module):
+        def forward(self, x):
+            return parent[0](x)
+
+    parent = nn.Sequential(nn.Linear(3, 3), Child())
+    assert list(parent.parameters()) == ["0.weight", "0.bias"] and not parent[1].parameters()

@@ -248,3 +248,99 @@ def test_a_plain_tensors_gradient_is_the_sum_and_is_not_reduced_again(parallel):
     close(gradient, X.sum())
     with pytest.raises(errors.PlacementError, match="sum over the components already"):
         all_reduce(gradient, "mean")
+
+
+def variable_slope(how, v, f):
+    if how == "jvp":
+        return rt.jvp(lambda _: f(), (v,), (WAY,))[1]
+    if how == "grad":
+        return rt.grad(lambda _: f())(v) @ WAY
+    with rt.GradientTape(watch_accessed_variables=how == "tape") as tape:
+        if how == "watch":
+            tape.watch(v)
+        y = f()
+    return tape.gradient(y, v) @ WAY
+
+
+@pytest.mark.parametrize("how", ["tape", "watch", "grad", "jvp"])
+@pytest.mark.parametrize("run", ["eager", "traced", "traced loss"])
+def test_slices_of_a_variable_are_followed_until_it_changes(how, run):
+    v = rt.Variable(X - 1)
+
+    def slope():
+        old = v[:2]
+        v.assign_add(1)
+        written = v[2:]
+        written += 0
+        tail = v.reshape(2, 2).T[1]
+
+        def loss():
+            return (tail * tail * old).sum() + written.sum() + v @ WEIGHTS
+
+        return variable_slope(how, v, rt.function(loss) if run == "traced loss" else loss)
+
+    slope = rt.function(slope) if run == "traced" else slope
+    for x in (X, X + 1):
+        close(slope(), (2 * x[1::2] * (x[:2] - 1)) @ WAY[1::2] + WAY[2:].sum() + WEIGHTS @ WAY)
+
+
+def test_a_traced_update_or_a_later_one_in_the_call_leaves_a_slice_behind():
+    v = rt.Variable(X)
+    step = rt.function(lambda: v.assign(v * 2).sum())
+    for _ in range(3):
+        part = v[1:]
+        step()
+        close(variable_slope("tape", v, lambda part=part: part.sum() + v.sum()), WAY.sum())
+    old, _, new = rt.function(lambda: (v[:1], step(), v[3:]))()
+    close(variable_slope("tape", v, lambda: old.sum() + new.sum()), WAY[3])
+
+
+def test_a_traced_derivative_refuses_a_slice_from_outside():
+    v = rt.Variable(X)
+    part = v[1:]
+    with pytest.raises(errors.TracingError, match="slice inside"):
+        rt.function(lambda: variable_slope("grad", v, lambda: part.sum() + v.sum()))()
+    with pytest.raises(errors.TracingError, match="slice inside"):
+        rt.function(lambda x: variable_slope("tape", v, lambda: x.sum() + v.sum()))(part)
+    close(rt.function(lambda: variable_slope("tape", v, v.sum))(), WAY.sum())
+
+
+def test_the_base_of_a_watched_view_does_not_depend_on_it():
+    torch = pytest.importorskip("torch")
+    base, theirs = rt.asarray(X), torch.tensor(X)
+    view = theirs[1:].requires_grad_()
+    ((view * theirs[:-1]).sum() + theirs.sum()).backward()
+    close(on_a_tape(lambda view: (view * base[:-1]).sum() + base.sum(), base[1:]), view.grad.numpy())
+
+
+RESCALINGS = {
+    "scaled": lambda g: -(0.5 * g) / rt.linalg.vector_norm(g),
+    "accumulated": lambda g: g + g * 2,
+    "clipped": lambda g: rt.optim.clip_by_value(rt.optim.clip_by_global_norm([g], 0.1), 0.01)[0],
+}
+
+
+@pytest.mark.parametrize("run", [lambda f: f, rt.function])
+@pytest.mark.parametrize("change", RESCALINGS)
+def test_a_summed_gradient_is_not_reduced_after_scaling_either(parallel, change, run):
+    w, shares = rt.asarray(X), parallel.pack([WAY, WEIGHTS])
+    gradient = rt.grad(lambda w: (w * shares).sum())
+    with pytest.raises(errors.PlacementError, match="sum over the components"):
+        all_reduce(run(lambda: RESCALINGS[change](gradient(w)))())
+    with parallel, pytest.raises(errors.PlacementError, match="sum over the components"):
+        run(lambda: all_reduce(RESCALINGS[change](gradient(w))))()
+    close(all_reduce((w - gradient(w)) * shares), (X - WAY - WEIGHTS) * (WAY + WEIGHTS))
+
+
+@pytest.mark.parametrize("run", [lambda f: f, rt.function])
+@pytest.mark.parametrize("change", RESCALINGS)
+def test_a_gradient_in_a_list_knows_its_variable_after_scaling(change, run):
+    own, other = rt.Variable(X), rt.Variable(X)
+    optimizer = rt.optim.SGD([own], lr=1)
+    gradients = run(lambda v: [RESCALINGS[change](g) for g in rt.grad(lambda vs: vs[0] @ WAY)([v])])
+    for _ in range(3):
+        with pytest.raises(errors.ArgumentError, match="another variable"):
+            optimizer.update(gradients(other))
+    optimizer.update(gradients(own))
+    optimizer.update([g.copy() for g in gradients(other)])
+    close(own, X - 2 * RESCALINGS[change](rt.asarray(WAY)).numpy())

@@ -283,3 +283,19 @@ def test_a_bad_index_leaves_a_large_variable_as_it_was(mode):
         variable[rt.asarray([0, ROWS])] = 1
         variable.numpy()
     assert not variable.any()
+
+
+@pytest.mark.parametrize("how", ["function", "lowered", "loaded"])
+@pytest.mark.parametrize("take", [lambda x: x[1:], lambda x: x.T[::2], lambda x: x.reshape(-1), lambda x: x[:, 1][:2]])
+def test_a_traced_function_returns_a_view_of_an_array(take, how, tmp_path):
+    f = rt.function(take)
+    if how != "function":
+        f = f.lower(np.zeros((3, 4)))
+    if how == "loaded":
+        rt.save_function(tmp_path / "f", f)
+        f = rt.load_function(tmp_path / "f")
+    for make in (lambda x: x[:, :4].copy(), lambda x: x[:, :4]):
+        ours, theirs = (make(np.arange(15.0).reshape(3, 5)) for _ in range(2))
+        for view in (f(ours), take(theirs)):
+            view += 100
+        np.testing.assert_array_equal(ours, theirs)

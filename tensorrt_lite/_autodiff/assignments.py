@@ -4,13 +4,8 @@ from typing import Any, Generic, TypeVar
 
 from tensorrt_lite._core.cell import Cell
 from tensorrt_lite._core.interpreter import Interpreter
-from tensorrt_lite._runtime.executor import Pending
 
 Note = TypeVar("Note")
-
-
-def _finished(data: Any) -> Any:
-    return data.array if type(data) is Pending and data.array is not None else data
 
 
 class Assignments(dict[Cell, tuple[Note, Any]], Generic[Note]):
@@ -25,4 +20,4 @@ class Assignments(dict[Cell, tuple[Note, Any]], Generic[Note]):
 
     def find(self, cell: Cell, chain: Interpreter) -> Note | None:
         note, content = self.get(cell, (None, None))
-        return note if note is not None and _finished(content) is _finished(chain.bottom.content_of(cell)) else None
+        return note if note is not None and content is chain.bottom.content_of(cell) else None

@@ -12,7 +12,7 @@ from tensorrt_lite._autodiff.ledger import Holders, Page, add_mark
 from tensorrt_lite._autodiff.linearity import has_our_rules
 from tensorrt_lite._autodiff.nested import Nested
 from tensorrt_lite._autodiff.transposing import transpose, zeros_for
-from tensorrt_lite._autodiff.watching import views_beneath
+from tensorrt_lite._autodiff.watching import slices_of, views_beneath
 from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.shapes import describe
 from tensorrt_lite._core.cell import Cell
@@ -27,7 +27,7 @@ from tensorrt_lite._ops.creation import full
 from tensorrt_lite._ops.logic import cast
 from tensorrt_lite._ops.shaping import BROADCAST
 from tensorrt_lite._ops.variable import Variable
-from tensorrt_lite._ops.views import note_watched
+from tensorrt_lite._ops.views import Origin, note_watched
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import ArgumentError, DTypeError, Error, GradientCutError, NoGradientError, StateError
 
@@ -253,19 +253,23 @@ class ForwardAccumulator(ScopeBlock):
                 self._tangents.attach(primal._value, value)
                 note_watched(primal)
         for primal, value in [(x, self._tangents.of(x._value)) for x in leaves if not isinstance(x, Variable)]:  # type: ignore[assignment]
-            self._follow_views(primal, value)
+            self._follow_views(primal, value, views_beneath(primal))
+        for cell, family in slices_of(self._tangents.variables.__contains__):
+            mark: Any = self._tangents.variables[cell]
+            self._follow_views(family[0][1].parent, mark.value, family, mark.variables)
 
-    def _follow_views(self, primal: Tensor, own: Value) -> None:
+    def _follow_views(self, primal: Tensor, own: Value, views: list[tuple[Tensor, Origin]], bit: int = 0) -> None:
         """The views that a primal has already are the same elements, and move with it."""
         tangents = {id(primal): own}
-        for view, origin in views_beneath(primal):
+        for view, origin in views:
             parts = [tangents[id(origin.parent)], *origin.operands]
             (tangents[id(view)],) = apply_placed(origin.op, parts, origin.params, view.device)
             tangent, value = tangents[id(view)], view._value
             if (mark := self._tangents.mark_on(value)) is None:
-                self._tangents.attach(value, tangent)
+                mark = self._tangents.attach(value, tangent)
             elif mark.value is not None:
                 mark.value = add(wrap(mark.value), wrap(tangent))._value
+            mark.variables |= bit
 
     def __repr__(self) -> str:
         return "ForwardAccumulator()"

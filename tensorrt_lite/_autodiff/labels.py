@@ -3,10 +3,12 @@
 A key outlasts what is done to gradients on their way: clipping, scaling, sums and traced calls all make new tensors.
 """
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tensorrt_lite._base import tree
+from tensorrt_lite._core.notes import Note, note_on, set_note
 from tensorrt_lite._ops.variable import Variable
 
 
@@ -37,19 +39,31 @@ def _labelled(structure: tree.Structure, sources: Iterator[Any], met: list[int])
 
 
 def note_sources(gradients: Sequence[Any], sources: Sequence[Any]) -> None:
-    """In a list a gradient has no key, so it knows its variable itself, until it is computed with."""
+    """In a list a gradient has no key, so it knows its variable itself."""
     for gradient, source in zip(gradients, sources, strict=True):
         if type(source) is Variable and gradient is not None:
-            gradient._source = (source._cell.serial,)
+            is_summed = bool(gradient._value.marks) and (note := note_on(gradient)) is not None and note.is_summed
+            set_note(gradient._value, _note_for(source._cell.serial, is_summed))
+        elif (note := note_on(gradient)) is not None and note.owner is not None:
+            # It has come down from the output gradients.
+            set_note(gradient._value, None)
+
+
+_note_for = functools.lru_cache(maxsize=4096)(Note)
+
+
+def _own(gradient: Any) -> tuple[int, ...]:
+    note = note_on(gradient)
+    return () if note is None or note.owner is None else (note.owner,)
 
 
 def owners_in(structure: tree.Structure, grads: Any, owners: tuple[int, ...] | None = None) -> list[tuple[int, ...]]:
     """For each leaf of `structure`, which `grads` fits, the owners that its nearest key names, or else it itself."""
     if structure is None:
-        return [getattr(grads, "_source", ()) if owners is None else owners]
+        return [_own(grads) if owners is None else owners]
     kind, keys, parts = structure
     if owners is None and keys is None and not any(parts):
-        return [getattr(g, "_source", ()) for g in grads or ()]
+        return [_own(g) for g in grads or ()]
     if issubclass(kind, dict):
         given = {name: name.owners for name in grads if type(name) is tree.Label}
         children = [

@@ -181,8 +181,8 @@ class Ledger:
         self.page = Page()
         self.watches_variables = watches_variables
         self.variables: dict[Cell, Node] = {}
-        # The recorded values that variables hold. After a gradient, an update of a followed one is a training step.
-        self.assigned: Assignments[Value] = Assignments()
+        # The nodes of what variables hold. After a gradient, an update of a followed one is a training step.
+        self.assigned: Assignments[Node] = Assignments()
         self.has_given_gradient = False
         self._holders = Holders()
         self._tape: weakref.ref[object] | None = None
@@ -317,13 +317,12 @@ class Recording(Interpreter):
         base = cell.base
         is_followed = base in ledger.variables or (ledger.watches_variables and base.trainable)
         own = ledger.watch_variable(base) if is_followed else None
-        if ledger.assigned and (assigned := ledger.assigned.find(cell, self)) is not None:
+        if ledger.assigned and (node := ledger.assigned.find(cell, self)) is not None:
             # A gradient goes to what was assigned. If that does not lead on to the variable, it goes there as well.
-            node: Any = ledger.node_of(assigned)
             if own is None or _stems_from(node, own):
                 value.marks += (node,)
             else:
-                ledger.link_to_both(assigned, own, value)
+                ledger.link_to_both(Value(value.data, value.device, (*value.marks, node)), own, value)
         elif own is not None:
             value.marks += (own,)
         return value
@@ -333,7 +332,7 @@ class Recording(Interpreter):
         ledger = self._ledger
         for cell, value in zip(cells, values, strict=True):
             flows = self._follows(value) and not (ledger.has_given_gradient and cell in ledger.variables)
-            ledger.assigned.leave(cell, value if flows else None, self)
+            ledger.assigned.leave(cell, ledger.node_of(value) if flows else None, self)
 
     @property
     def is_recording(self) -> bool:

@@ -5,23 +5,19 @@ from contextlib import contextmanager
 from operator import attrgetter
 
 from tensorrt_lite._autodiff.backward import ancestors
-from tensorrt_lite._autodiff.ledger import Node, Page
-from tensorrt_lite._core.tensor import Tensor, is_tensor
+from tensorrt_lite._autodiff.ledger import Node
+from tensorrt_lite._core.notes import Note, note_on, set_note
+from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._runtime.device import Device
 
 
-class _Summed:
-    page = Page()
-    reads_output = False
-
-
 def note_summed(gradient: Tensor) -> None:
-    gradient._value.marks += (_Summed,)
+    set_note(gradient._value, Note(is_summed=True))
 
 
 def is_summed(x: object) -> bool:
     """Whether this is a gradient that the components have been summed for."""
-    return is_tensor(x) and _Summed in x._value.marks
+    return (note := note_on(x)) is not None and note.is_summed
 
 
 def is_plain(node: Node) -> bool:

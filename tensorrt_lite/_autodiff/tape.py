@@ -11,7 +11,7 @@ from tensorrt_lite._autodiff.labels import labelled, note_sources
 from tensorrt_lite._autodiff.ledger import Ledger, Node, Page, Recording
 from tensorrt_lite._autodiff.matrices import jacobian_blocks, row_jacobian
 from tensorrt_lite._autodiff.parallel_sources import as_replicas, is_plain, note_summed
-from tensorrt_lite._autodiff.watching import watch_with_views
+from tensorrt_lite._autodiff.watching import watch_slices, watch_with_views
 from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.shapes import Shape, describe
 from tensorrt_lite._core.scope import ScopeBlock, open_scope, peek_scope
@@ -45,9 +45,14 @@ class GradientTape(ScopeBlock):
         if self._is_open:
             raise StateError("This tape is already recording. To nest tapes, make a second one.")
         self._check_not_spent()
+        self._watch_slices()
         open_scope(self, interpreter=Recording(self._ledger, peek_scope().interpreter))
         self._is_open = self._ledger.is_recording = True
         return self
+
+    def _watch_slices(self) -> None:
+        if self._ledger.watches_variables:
+            watch_slices(self._ledger, lambda x: x.trainable and dtypes.is_differentiable(x.dtype), self._watched)
 
     def _closed(self) -> None:
         self._is_open = self._ledger.is_recording = False
@@ -58,14 +63,18 @@ class GradientTape(ScopeBlock):
 
     def watch(self, tensors: Any) -> None:
         """Record, from now on, the ops that use these tensors or variables. Any nest of them will do."""
+        ledger, new = self._ledger, set()
         for tensor in tensors_in("watch", tensors)[0]:
             if not dtypes.is_differentiable(tensor.dtype):
                 continue  # `gradient` explains this, or gives zeros if asked to.
             if isinstance(tensor, Variable):
-                self._ledger.watch_variable(tensor._cell)
+                ledger.watch_variable(tensor._cell)
+                new.add(tensor._cell)
             else:
-                self._watched[id(tensor)] = tensor, watch_with_views(self._ledger, tensor, self._watched)
+                self._watched[id(tensor)] = tensor, watch_with_views(ledger, tensor, self._watched)
                 note_watched(tensor)
+        if new:
+            watch_slices(ledger, new.__contains__, self._watched)
 
     @contextmanager
     def stop_recording(self) -> Iterator[None]:
@@ -86,6 +95,8 @@ class GradientTape(ScopeBlock):
         ledger.page, ledger.is_recording = Page(), records
         ledger.release_with(self)
         self._watched.clear()
+        if records:
+            self._watch_slices()
 
     def gradient(
         self, target: Any, sources: Any, output_gradients: Any = None, unconnected_gradients: str = "raise"
@@ -193,8 +204,8 @@ class GradientTape(ScopeBlock):
         for y in targets:
             is_variable, chain = isinstance(y, Variable), peek_scope().interpreter
             assigned = self._ledger.assigned.find(y._cell, chain) if is_variable else None  # type: ignore[attr-defined]
-            value = assigned or y._value
-            ends.append((self._node_of(y) if is_variable and not assigned else self._ledger.node_of(value), value))
+            value = y._value
+            ends.append((assigned or (self._node_of(y) if is_variable else self._ledger.node_of(value)), value))
         return ends
 
     @contextmanager

@@ -18,7 +18,7 @@ COPIES_BEFORE_WARNING = 8
 
 _serials = itertools.count()
 _ACQUIRE, _RELEASE = type(new_lock()).acquire, type(new_lock()).release
-_VALUE, _DATA = attrgetter("_value"), itertools.repeat("data")
+_VALUE, _DATA, _VERSION = attrgetter("_value"), itertools.repeat("data"), itertools.repeat("version")
 
 
 class Cell:
@@ -36,6 +36,7 @@ class Cell:
         "serial",
         "shape",
         "trainable",
+        "version",
     )
 
     def __init__(self, like: Shaped, device: Device | None, trainable: bool) -> None:
@@ -50,6 +51,8 @@ class Cell:
         self._value: Value | None = None
         self._last_good: Value | None = None
         self._copies = 0
+        # Another object after each write.
+        self.version = object()
 
     @property
     def base(self) -> "Cell":
@@ -95,7 +98,7 @@ class Cell:
         elif not pending.failure.seen:
             return pending.failure
         elif self._last_good is not None:
-            self._value, self._last_good = self._last_good, None
+            self._value, self._last_good, self.version = self._last_good, None, object()
         return None
 
     def hold_readers(self) -> None:
@@ -107,7 +110,7 @@ class Cell:
 
     def store(self, value: Value) -> None:
         self._last_good = self._value if type(value.data) is Pending else None
-        self._value = Value(value.data, value.device)
+        self._value, self.version = Value(value.data, value.device), object()
 
     def count_copy(self, destination: Device) -> None:
         self._copies += 1
@@ -154,6 +157,7 @@ def store_together(cells: Sequence[Cell], values: Sequence[Value]) -> None:
 
 def store_arrays(cells: Sequence[Cell], arrays: Sequence[Any]) -> None:
     """Replace finished arrays by others on the same device. No Python runs, so no signal or thread comes between."""
+    list(map(setattr, cells, _VERSION, itertools.repeat(object())))
     # Nobody else holds a cell's own value, since a read gives a snapshot.
     list(map(setattr, map(_VALUE, cells), _DATA, arrays))
 

@@ -55,7 +55,7 @@ class Interpreter:
 
     def content_of(self, cell: Cell) -> object:
         """What the bottom of a chain has for a cell. It is another object after each write."""
-        return cell._value and cell._value.data
+        return cell.version
 
     def is_differentiating(self, value: Value) -> bool:
         return self.parent.is_differentiating(value)
@@ -67,6 +67,9 @@ class Interpreter:
     def note_write(self, tensor: "Tensor") -> None:
         """The handle `tensor` may be about to get a new value."""
         self.parent.note_write(tensor)
+
+    def note_unfollowed(self, slices: Sequence[Value]) -> None:
+        """Tell the bottom of a chain that a derivative by their variable cannot follow these."""
 
     def note_copy(self, cell: Cell, destination: Device) -> None:
         """A variable is copied to another device without being asked to."""

@@ -36,15 +36,13 @@ _Method: TypeAlias = Callable[..., "Tensor"]
 class Tensor:
     """An array on a device. Make one with `asarray`, `zeros` and the like."""
 
-    # Only `_value` and `_strides` are always set. The others belong to `_ops/views.py` and `_ops/borrowing.py`,
-    # and `_source` to `_autodiff/labels.py`.
+    # Only `_value` and `_strides` are always set. The others belong to `_ops/views.py` and `_ops/borrowing.py`.
     __slots__ = (
         "__weakref__",
         "_is_array",
         "_is_watched",
         "_loan",
         "_origin",
-        "_source",
         "_strides",
         "_value",
         "_views",

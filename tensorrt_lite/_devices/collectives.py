@@ -119,7 +119,7 @@ def _placed(x: TensorLike) -> Tensor:
     """`x` on its parallel device, or else on the scope's."""
     if is_summed(x):
         raise PlacementError(
-            f"This gradient ({describe(x)}) is that of a tensor on {x.device}, so it is the sum over the components "
+            f"This gradient ({describe(x)}) is that of a plain tensor, so it is the sum over the components "
             "already, and a collective would count it again. Replicate the tensor first, with .to_device(parallel)."
         )
     device = getattr(x, "device", None)

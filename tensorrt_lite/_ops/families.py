@@ -12,7 +12,7 @@ import numpy as np
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.shapes import Shaped, Spec, broadcast
-from tensorrt_lite._core import order
+from tensorrt_lite._core import notes, order
 from tensorrt_lite._core.dispatch import apply_values, to_value
 from tensorrt_lite._core.op import ALONG_AXES, BROADCASTS, REGISTRY, Example, Like, Op, Params, Rule, Standard, example
 from tensorrt_lite._core.scope import peek_scope
@@ -96,6 +96,7 @@ class Elementwise(Op):
         self._on_complex = on_complex
         self.refuses = refuses
         self.then = then
+        self.keeps_notes = name in notes.KEEPING
         self.holomorphic = holomorphic
         self.domain = domain
         self._compute = compute
@@ -187,6 +188,11 @@ class Elementwise(Op):
             result = wrap(apply_values(self, operands, [x._value for x in operands], params, device)[0])
         if self.then is not None and ((chain := peek_scope().interpreter).depth or chain.is_tracing):
             result = self.then(result, *operands)
+        if self.keeps_notes:
+            for operand in operands:
+                if type(operand) is Tensor and operand._value.marks:
+                    notes.carry(self.name, operands, result._value)
+                    break
         return order.elementwise(result, *operands)
 
     def _with_other_data(self, operands: Sequence[TensorLike], device: Device | None, params: Params) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from numpy import asarray, ndarray
 
 from tensorrt_lite._base.tracebacks import trim, trims
-from tensorrt_lite._core import order
+from tensorrt_lite._core import notes, order
 from tensorrt_lite._core.scope import peek_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._core.value import Value
@@ -68,6 +68,8 @@ def _off_the_host(op: Elementwise, general: Callable[..., Tensor], *operands: Te
     out = Value(result, device)
     for recorder in scope.recorders:
         recorder.record(op, values, _NO_PARAMS, (out,))
+    if op.keeps_notes and not scope.recorders and (values[0].marks or values[-1].marks):
+        notes.carry(op.name, operands, out)
     return order.elementwise(wrap(out), *operands)
 
 
@@ -105,6 +107,8 @@ def unary(*args: Any, **kwargs: Any) -> Unary:
                     return op(x)
                 for recorder in scope.recorders:
                     recorder.record(op, (value,), _NO_PARAMS, (out,), (op, array.shape, array.dtype))
+                if op.keeps_notes and not scope.recorders:
+                    notes.carry(op.name, (x,), out)
             tensor = _new(Tensor)
             tensor._value = out
             tensor._strides = None
@@ -169,7 +173,9 @@ def binary_entry(op: Elementwise, general: Callable[..., Tensor]) -> Binary:
             out.data = result if type(result) is ndarray else asarray(result)
             out.device = device
             out.marks = ()
-            if marks and scope.recorders and op.has_gradient:
+            if not marks:
+                pass
+            elif scope.recorders and op.has_gradient:
                 if has_more and len(scope.recorders) > 1:
                     return general(x1, x2)
                 # A tensor on a tape is inexact, so a Python number beside it has taken the result's dtype.
@@ -179,6 +185,8 @@ def binary_entry(op: Elementwise, general: Callable[..., Tensor]) -> Binary:
                     right = Value(b := quietly().run(asarray, b, result.dtype), None)
                 for recorder in scope.recorders:
                     recorder.record(op, (left, right), _NO_PARAMS, (out,), (op, a.shape, a.dtype, b.shape, b.dtype))
+            elif op.keeps_notes:
+                notes.carry(op.name, (x1, x2), out)
             tensor = _new(Tensor)
             tensor._value = out
             tensor._strides = None

@@ -15,6 +15,7 @@ from tensorrt_lite._core.dispatch import apply, copy_value
 from tensorrt_lite._core.scope import Override, current_scope, peek_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._core.value import Value, WeakFloat
+from tensorrt_lite._ops import snapshots
 from tensorrt_lite._ops.arithmetic import add, subtract
 from tensorrt_lite._ops.creation import FULL, asarray, full
 from tensorrt_lite._ops.families import promote
@@ -100,6 +101,9 @@ class Variable(Store):
 
     def _lock(self) -> AbstractContextManager[Any]:
         return self._cell.lock
+
+    def _note_snapshot(self, view: Tensor) -> None:
+        snapshots.note_taken(view, self._cell)
 
     def _carry_out(self, change: Change) -> None:
         new = self._changed(wrap(self._value), change, [])

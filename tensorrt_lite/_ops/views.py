@@ -93,6 +93,9 @@ class Store(Tensor):
         """A view that is no snapshot, if there can be one."""
         return None
 
+    def _note_snapshot(self, view: Tensor) -> None:
+        """`view` has just been taken from this, or will be at its next use."""
+
     def _memory(self) -> Array:
         """The caller's array that holds the numbers, if one does."""
         return None
@@ -125,6 +128,11 @@ tree.register_leaf(_Dormant)
 def _enrol(references: _References, view: Tensor) -> None:
     # A callback in Python would swallow a Ctrl-C that landed in it.
     references[id(view)] = weakref.ref(view, functools.partial(references.pop, id(view)))
+
+
+def _note_taken(view: Any) -> None:
+    if isinstance(parent := view._origin.parent, Store):
+        parent._note_snapshot(view)
 
 
 def _alive(references: _References) -> list[Tensor]:
@@ -175,6 +183,7 @@ class _Views:
                 tape.is_recording = True
             with Override(interpreter=self.writer, journal=None, cancellations=()):
                 value = _retaken(origin, origin.parent._value, _VALUE_SLOT.__get__(view))
+                _note_taken(view)
         finally:
             for tape in paused:
                 tape.is_recording = False
@@ -253,6 +262,7 @@ def tie(view: Tensor, origin: Origin) -> Tensor:
         view._strides = strides_in(origin.layout)
     # The head of a store's family is among its own views.
     _enrol(_views_of(_head_of(view)).awake, view)
+    _note_taken(view)
     return view
 
 
@@ -446,7 +456,8 @@ def _carry(tensor: Tensor, root: Tensor, head: Tensor, change: Change) -> None:
             _views_of(root).is_filled = root.size >= overwriting.MIN_REUSED_SIZE
         if isinstance(tensor, Store):
             views.suspend()
-            return tensor._carry_out(change)
+            tensor._carry_out(change)
+            return None if head is root else _note_taken(head)
         # Waking it adds to the family.
         tensor._value  # noqa: B018
         family = [root, *_alive(views.awake)] if head is root else _alive(views.awake)

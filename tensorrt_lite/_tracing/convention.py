@@ -44,6 +44,7 @@ class Bound(NamedTuple):
     containers: list[Any]
     tensors: list[Tensor]
     floats: list[Any]
+    tensor_places: Sequence[int] = ()
 
 
 @final
@@ -75,7 +76,7 @@ class Convention:
                 f"{name}: expected the arguments ({wanted}), as when it was lowered, got {len(args)} by position"
                 + (f" and {', '.join(kwargs)} by name." if kwargs else ".")
             )
-        bound = Bound([], [], [], [])
+        bound = Bound([], [], [], [], self.tensor_places)
         given = [*self.receiver, *args, *(kwargs[key] for key in keywords)]
         for place in range(len(given) + 1):
             # The keywords' dict is one of the containers that a trace counts.

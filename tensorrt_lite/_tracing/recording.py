@@ -97,6 +97,7 @@ class Recording:
                 double._strides = layout_of(handle).strides
                 doubles[id(handle)] = double if acts_as_scalar(handle) else as_array(double)
                 self.tracer.arguments.add(id(double))
+                self.tracer.passed.add(handle._value)
         return [doubles[id(handle)] for handle in self.arguments.tensors]
 
     def _run(self, function: Callable[..., Any]) -> None:

@@ -10,9 +10,12 @@ from tensorrt_lite._base import tree
 from tensorrt_lite._base.layout import Strides
 from tensorrt_lite._core import order
 from tensorrt_lite._core.dispatch import apply_placed
+from tensorrt_lite._core.notes import Note, note_on, set_note
 from tensorrt_lite._core.tensor import Tensor, is_tensor, wrap
 from tensorrt_lite._core.value import Value
+from tensorrt_lite._ops.borrowing import viewed
 from tensorrt_lite._ops.gathering import SCATTER
+from tensorrt_lite._ops.snapshots import forget, is_unchanged
 from tensorrt_lite._ops.variable import Variable
 from tensorrt_lite._ops.views import (
     Change,
@@ -62,11 +65,15 @@ class Snapshot(NamedTuple):
     position: int
     variable: Variable
     steps: list[View]
+    # Whether the call left the variable as it was when this was taken.
+    is_unchanged: bool
 
     def take(self, outputs: Sequence[Value]) -> Tensor:
         part: Tensor = self.variable
         for step in self.steps:
             part = step.take(part, outputs)
+            if not self.is_unchanged:
+                forget(part)
         part._value = outputs[self.position]
         return part
 
@@ -90,6 +97,7 @@ class Results:
     snapshots: list[Snapshot] = field(default_factory=list)
     # Of the outputs that are not in C's order.
     strides: dict[int, Strides] = field(default_factory=dict)
+    notes: dict[int, Note] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.needs_containers = bool(self.changed_containers) or any(kind == "container" for kind, _ in self.sources)
@@ -99,7 +107,7 @@ class Results:
         )
 
     def in_order(self, outputs: Sequence[Value]) -> Any:
-        if self.strides:
+        if self.strides or self.notes:
             return tree.unflatten(self.structure, self._tensors(outputs))
         return wrap(outputs[0]) if self.structure is None else tree.unflatten(self.structure, map(wrap, outputs))
 
@@ -107,6 +115,8 @@ class Results:
         tensors = list(map(wrap, outputs))
         for position, strides in self.strides.items():
             tensors[position]._strides = strides
+        for position, note in self.notes.items():
+            set_note(outputs[position], note)
         return tensors
 
     def build(self, outputs: Sequence[Value], handles: list[Tensor], numbers: list[Any], arguments: Given) -> Any:
@@ -124,9 +134,12 @@ class Results:
             as_array(pools["output"][position])
         for snapshot in self.snapshots:
             pools["output"][snapshot.position] = snapshot.take(outputs)
+        places = arguments.tensor_places
         for view in self.views:
             kind, place = view.parent
-            pools.setdefault("view", []).append(view.take(pools[kind][place], outputs))
+            if kind == "handle" and place < len(places) and is_array(arguments.leaves[places[place]]):
+                kind, place = "argument", places[place]
+            pools.setdefault("view", []).append(view.take(viewed(pools[kind][place]), outputs))
         leaves = [
             source if kind == "object" else copy.copy(source) if kind == "array" else pools[kind][source]
             for kind, source in self.sources
@@ -156,11 +169,12 @@ def plan_results(recording: Recording, add_output: Callable[[Value], int]) -> Re
     structure = _flatten_new((recording.result, changed) if changed else recording.result, known, leaves)
     # How many tensors that the caller can hold have each root.
     holders = {id(x): x for x in (*leaves, *inside) if is_tensor(x)}
-    users = Counter(id(root_of(x)) for x in holders.values() if known.get(id(x), "?")[0] != "argument")
+    users = Counter(id(root_of(x)) for x in holders.values())
     views: list[View] = []
     arrays_with_no_axes: list[int] = []
     snapshots: list[Snapshot] = []
     strides: dict[int, Strides] = {}
+    notes: dict[int, Note] = {}
 
     def step_to(leaf: Tensor, origin: Origin, parent: Source) -> View:
         bare = origin._replace(parent=None, operands=())  # type: ignore[arg-type]
@@ -178,22 +192,25 @@ def plan_results(recording: Recording, add_output: Callable[[Value], int]) -> Re
         if not is_tensor(leaf):
             return "array" if is_array(leaf) else "object", leaf
         origin, root = origin_of(leaf), root_of(leaf)
-        is_shared = users[id(root)] > 1 and known.get(id(root), "?")[0] != "argument"
-        if origin is not None and is_shared and not is_snapshot(leaf):
+        if origin is not None and users[id(root)] > 1 and not is_snapshot(leaf):
             views.append(step_to(leaf, origin, source_of(origin.parent)))
             known[id(leaf)] = ("view", len(views) - 1)
         else:
             known[id(leaf)] = ("output", add_output(leaf._value))
+            if (note := note_on(leaf)) is not None:
+                notes[known[id(leaf)][1]] = note
             if leaf._strides:
                 strides[known[id(leaf)][1]] = order.elementwise(wrap(leaf._value), leaf)._strides
             if type(root) is Variable:
-                snapshots.append(Snapshot(known[id(leaf)][1], root, steps_to(leaf)))
+                snapshots.append(
+                    Snapshot(known[id(leaf)][1], root, steps_to(leaf), is_unchanged(leaf, recording.tracer))
+                )
             if not leaf.shape and not acts_as_scalar(leaf):
                 arrays_with_no_axes.append(known[id(leaf)][1])
         return known[id(leaf)]
 
     return Results(
-        structure, list(map(source_of, leaves)), views, arrays_with_no_axes, list(changed), snapshots, strides
+        structure, list(map(source_of, leaves)), views, arrays_with_no_axes, list(changed), snapshots, strides, notes
     )
 
 

@@ -53,6 +53,9 @@ class Tracer(Interpreter):
         # Handles that exist outside the trace and were written to, with the values that they had before.
         self.touched: dict[int, tuple[Tensor, Value]] = {}
         self.arguments: set[int] = set()
+        # The outside values that those stand for.
+        self.passed: set[Value] = set()
+        self._unfollowed: set[Value] = set()
 
     def placeholder(self, like: Shaped, device: Device | None) -> Value:
         self._inputs.append(Symbol(like, device, self._token))
@@ -175,6 +178,10 @@ class Tracer(Interpreter):
             handle._value = old
         return changes
 
+    def note_unfollowed(self, slices: Sequence[Value]) -> None:
+        self._unfollowed.update(slices)
+        self._outer.bottom.note_unfollowed(slices)
+
     def note_copy(self, cell: Cell, destination: Device) -> None:
         self.copied_cells[cell] = destination
 
@@ -193,6 +200,11 @@ class Tracer(Interpreter):
 
     def finish(self, outputs: Sequence[Symbol], fallback: Device) -> Graph:
         """The graph of what `outputs` need. Each output is the result of a node of its own."""
+        if any(value in self.captures or value in self.passed for value in self._unfollowed):
+            raise TracingError(
+                "Traced code differentiates by a variable, and uses a slice of it that was taken outside, which "
+                "later calls may find out of date. Take the slice inside, or use its .copy() as a constant."
+            )
         unused = {output for node in self._nodes for output in node.outputs}
         distinct = []
         for output in outputs:

@@ -16,13 +16,12 @@ from tensorrt_lite.nn._parts import Search, attributes_of, captured_by, ends_of
 
 
 @contextlib.contextmanager
-def rebinding(module: Any, memo: dict[int, Any]) -> Iterator[None]:
+def rebinding(search: Search, memo: dict[int, Any]) -> Iterator[None]:
     """`deepcopy` shares functions, so one that closes over a layer would go on using the original's variables.
 
-    What is copied within this block gets a twin for each function in `module` that leads to it or to a part of it.
+    What is copied within this block gets a twin for each function in the module that leads to it or to a part of it.
     """
-    search = Search(module)
-    own = {id(module), *[id(part.thing) for part in search.parts]}
+    own = {id(search.root), *[id(part.thing) for part in search.parts]}
     # The modules inside it share these.
     twins: dict[int, FunctionType] = memo.setdefault(id(rebinding), {})
     earlier = {id(memo), *memo}

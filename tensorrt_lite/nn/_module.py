@@ -88,8 +88,18 @@ class Module(tree.Model, Stateful):
         )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        with rebinding(self, memo):
-            return copy._reconstruct(self, memo, *self.__reduce_ex__(4))  # type: ignore[attr-defined, no-any-return]
+        search = Search(self)
+        shadowed = {name.text: name.read() for name, user, _ in search.outside if name.is_on_self and user is self}
+        for name, _, parts in search.outside:
+            if not name.is_on_self and {id(x.thing) for x in parts} & set(map(id, self.parameters().values())):
+                raise StateError(
+                    f"A copy of this {type(self).__name__} would share {name.text}, which is trained and which its "
+                    "code reads from outside it. Make that an attribute and read it from self, or freeze() it."
+                )
+        with rebinding(search, memo):
+            twin: Self = copy._reconstruct(self, memo, *self.__reduce_ex__(4))  # type: ignore[attr-defined]
+            vars(twin).update(copy.deepcopy(shadowed, memo))
+        return twin
 
     def parameters(self) -> dict[str, Variable]:
         """The variables that are trainable and not frozen. A shared one is here once, under its first name."""

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import functools
+import itertools
 from collections import UserDict, UserList, deque
 from collections.abc import Iterable, Iterator, Mapping
 from types import FunctionType, MethodType, SimpleNamespace
@@ -19,6 +20,7 @@ from tensorrt_lite._tracing.bytecode import Root, Step, chains
 from tensorrt_lite._tracing.links import SEQUENCES, SETS, TABLES, is_array
 from tensorrt_lite._tracing.program import Program
 from tensorrt_lite.errors import ArgumentTypeError
+from tensorrt_lite.nn._reading import Name, used_by
 from tensorrt_lite.random import Generator
 
 PLAIN = frozenset({bool, int, float, str, type(None)})
@@ -160,14 +162,22 @@ class Search:
         self.parts: list[Part] = []
         # All that was met, by id.
         self.met: dict[int, Any] = {id(root): root}
-        self._root = root
+        self.root = root
         self._later: deque[Part] = deque()
+        self._users: deque[tuple[str, Any]] = deque()
+        # The parts that no module holds, each with the name by which its owner's code reaches it.
+        self.outside: list[tuple[Name, Any, list[Part]]] = []
         self._enter(root, "", (), False)
-        while is_thorough and self._later:
-            self._open(*self._later.popleft()[:4])
+        while is_thorough and (self._later or self._users):
+            if self._later:
+                self._open(*self._later.popleft()[:4])
+            else:
+                self._look_outside(*self._users.popleft())
 
     def _enter(self, module: Any, prefix: str, above: tuple[int, ...], is_indirect: bool) -> None:
         above = (*above, id(module))
+        if not type(module).__module__.startswith(__package__):
+            self._users.append((prefix, module))
         for name, steps, thing in module._held():
             part = _new_part((prefix + name, thing, module, steps, is_indirect))
             if type(thing) is Variable:
@@ -211,11 +221,27 @@ class Search:
         for ending, way, thing in held:
             self._visit(Part(name + ending, thing, owner, steps + way, True), ())
 
+    def _look_outside(self, prefix: str, module: Any) -> None:
+        for name, thing in used_by(module):
+            if id(thing) not in self.met and not any(map(self._is_around, ends_of(thing), itertools.repeat(module))):
+                before = len(self.parts)
+                self._visit(Part(prefix + name.text, thing, module, ((True, name.text),), True), ())
+                # Only what a layer holds is state. The rest is the program's own data.
+                self.parts[before:] = [
+                    x
+                    for x in self.parts[before:]
+                    if x.owner is not module or isinstance(x.thing, Variable | tree.Model)
+                ]
+                self.outside.append((name, module, self.parts[before:]))
+
+    def _is_around(self, thing: Any, module: Any) -> bool:
+        return isinstance(thing, tree.Model) and id(module) in Search(thing, is_thorough=False).met
+
     def _is_above(self, thing: Any) -> bool:
         """A function that a parent made for its child does not make the parent a part of the child."""
         if not isinstance(thing, tree.Model):
             return False
-        return id(thing) in self.met or id(self._root) in Search(thing, is_thorough=False).met
+        return id(thing) in self.met or id(self.root) in Search(thing, is_thorough=False).met
 
 
 def put(holder: Any, steps: Steps, new: Any) -> None:
