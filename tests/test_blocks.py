@@ -86,3 +86,36 @@ def test_a_block_that_is_entered_and_left_by_hand_stays_open_until_then():
         assert str(rt.ones(1).device) == "cpu:0"
         stack.enter_context(block)
         assert str(rt.ones(1).device) == "cpu:1"
+
+
+@pytest.mark.parametrize("run", [lambda f: f, rt.function], ids=["eager", "traced"])
+def test_no_variable_stays_locked(run):
+    variables = [rt.Variable(1.0), rt.Variable(2.0)]
+    optimizer = rt.optim.SGD(variables, 0.1)
+    step = run(lambda g: optimizer.update([g, g]))
+    for _ in range(3):
+        step(gradient := rt.asarray(1.0))
+    for at in itertools.count():
+        try:
+            with interrupted(at):
+                step(gradient)
+        except KeyboardInterrupt:
+            assert not any(x._cell.lock._is_owned() for x in variables), at
+        else:
+            break
+    assert at > 5
+
+
+@pytest.mark.parametrize("name", ["tape", "accumulator"])
+def test_a_derivative_that_is_dropped_runs_no_python_to_swallow_an_interrupt(name):
+    x = rt.ones(2)
+    block = rt.GradientTape() if name == "tape" else rt.ForwardAccumulator(x, x)
+    with block:
+        if name == "tape":
+            block.watch(x)
+        y = rt.sin(x * x)
+    (mark,), calls = y._value.marks, []
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame))
+    del block
+    sys.setprofile(None)
+    assert not calls and mark.page.is_over and not (mark.inputs if name == "tape" else mark.value)

@@ -313,3 +313,28 @@ def test_recompute_grad_shrinks_the_workspace_of_a_traced_gradient():
         return f.lower(x)._routine.runner.stages[0].executable._compiled._plan.workspace_bytes
 
     assert workspace(rt.recompute_grad) < workspace(lambda f: f) / 2.5
+
+
+def test_a_variable_that_a_tape_follows_is_filled_in_its_own_buffer():
+    v, x, buffers = rt.Variable(np.zeros(ROWS * COLUMNS)), rt.asarray(1.5), set()
+    with rt.GradientTape() as tape:
+        tape.watch(x)
+        for i in range(1, 6):
+            v[i] = v[i - 1] * 2 + x
+            buffers.add(v._value.result().ctypes.data)
+        y = v[5]
+    assert len(buffers) == 1 and y.item() == 31 * 1.5 and tape.gradient(y, x).item() == 31
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: rt.random.default_rng(0).spawn(10**12),
+        lambda: rt.zeros((10**12, 0)).tolist(),
+        lambda: rt.broadcast_to(rt.ones(1), (10**6, 10**6)).tolist(),
+        lambda: np.array_split(rt.ones(3), 10**12),
+    ],
+)
+def test_more_objects_than_memory_holds_are_refused_at_once(call):
+    with pytest.raises(rt.errors.OutOfMemoryError, match="Ask for fewer"):
+        call()

@@ -156,3 +156,32 @@ def test_sums_keep_their_accuracy_under_transforms(run):
     ]
     for mean in means:
         np.testing.assert_allclose(mean.numpy(), data[0, 0, 0], rtol=4 * np.finfo(np.float32).eps)
+
+
+COMPOSITES = {
+    "kron": lambda xp, x: xp.kron(x, 2.0),
+    "kron of a row": lambda xp, x: xp.kron(x[0], x),
+    "choose": lambda xp, x: xp.choose((x > 0.5).astype(int), [x, x + 1]),
+    "logspace": lambda xp, x: xp.logspace(0, 1, 3, base=x + 1),
+    "unwrap": lambda xp, x: xp.unwrap(x * 9, axis=0),
+    "unique": lambda xp, x: xp.unique(x, axis=1),
+    "dot": lambda xp, x: xp.dot(x, 2.0),
+    "inner": lambda xp, x: xp.inner(2, (x * 9).astype(int)),
+}
+
+
+@pytest.mark.parametrize("name", COMPOSITES)
+@pytest.mark.parametrize("turn", [(1, 0), (0, 1, 2), (2, 1, 0), (1, 2, 0), (0, 2, 1)])
+def test_composites_give_numpys_order(name, turn):
+    x = np.random.default_rng(0).random((2, 3, 4)[: len(turn)]).transpose(turn)
+    ours, theirs = COMPOSITES[name](tnp, rt.asarray(x)), COMPOSITES[name](np, x)
+    np.testing.assert_allclose(ours.numpy(), theirs)
+    assert axes_in_memory(ours) == axes_in_memory(theirs)
+
+
+def test_the_spread_of_long_columns_has_numpys_value_order_and_slope():
+    x = np.asfortranarray(np.random.default_rng(0).normal(size=(4000, 2, 3)))
+    spread = rt.std(rt.asarray(x), axis=0)
+    np.testing.assert_allclose(spread.numpy(), x.std(0))
+    assert axes_in_memory(spread) == axes_in_memory(x.std(0))
+    np.testing.assert_allclose(rt.grad(lambda x: rt.var(x, axis=0).sum())(x).numpy(), (x - x.mean(0)) / 2000)

@@ -1,5 +1,7 @@
 """No path of a derivative is dropped, even where another one would hide the loss."""
 
+import collections
+
 import numpy as np
 import pytest
 
@@ -344,3 +346,20 @@ def test_a_gradient_in_a_list_knows_its_variable_after_scaling(change, run):
     optimizer.update(gradients(own))
     optimizer.update([g.copy() for g in gradients(other)])
     close(own, X - 2 * RESCALINGS[change](rt.asarray(WAY)).numpy())
+
+
+def test_a_rule_in_numpy_that_clips_far_out_gives_the_true_tangent():
+    @rt.custom_gradient
+    def f(x):
+        return rt.sin(x), lambda g: rt.asarray(np.clip(g.numpy() * np.cos(X), -100, 100))
+
+    close(rt.jvp(f, (X,), (1e4 * WAY,))[1], 1e4 * WAY * np.cos(X))
+
+
+@pytest.mark.parametrize("name", ["in_axes", "out_axes"])
+def test_deep_axes_of_any_container_are_refused(name):
+    axes = 0
+    for _ in range(5000):
+        axes = collections.deque([axes])
+    with pytest.raises(errors.ArgumentError, match="deep"):
+        rt.vmap(rt.sin, **{name: axes})(X)

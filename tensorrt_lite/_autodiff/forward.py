@@ -50,9 +50,6 @@ class _Tangent:
         self.problem = problem
         self.leeway: Value | None = None
 
-    def release(self) -> None:
-        self.value = self.leeway = None
-
 
 @final
 class Tangents:
@@ -65,7 +62,7 @@ class Tangents:
         self.assigned: Assignments[_Tangent] = Assignments()
         self.owner: weakref.ref[object] | None = None
         self.has_leeway = False
-        self._marks = Holders()
+        self._marks = Holders({"value": None, "leeway": None})
 
     def mark_on(self, value: Value) -> _Tangent | None:
         for mark in value.marks:
@@ -108,11 +105,9 @@ class Tangents:
     def of_variable(self, cell: Cell, chain: Interpreter) -> _Tangent | None:
         return (self.assigned and self.assigned.find(cell, chain)) or self.variables.get(cell.base)
 
-    def release(self) -> None:
-        self.page.is_over, self.owner = True, None
-        self._marks.release()
-        self.variables.clear()
-        self.assigned.clear()
+    def release_with(self, owner: object) -> None:
+        ends = map(setattr, [self.page], ["is_over"], [True])
+        self.owner = weakref.ref(owner, self._marks.releaser(ends, self.variables, self.assigned))
 
 
 @final
@@ -239,7 +234,7 @@ class ForwardAccumulator(ScopeBlock):
         if len(set(map(id, leaves))) != len(leaves):
             raise ArgumentError("primals: a tensor is listed twice. List it once, with the sum of its tangents.")
         self._tangents, self._is_open = Tangents(), False
-        self._tangents.owner = weakref.ref(self, lambda _, state=self._tangents: state.release())  # type: ignore[misc]
+        self._tangents.release_with(self)
         given, paths = tree.flatten_like(structure, tangents, "tangents"), tree.leaf_paths(structure, "")
         for path, primal, direction in zip(paths, leaves, given, strict=True):
             if not dtypes.is_differentiable(primal.dtype):

@@ -7,8 +7,10 @@ soon as it can no longer reach a target.
 
 import itertools
 import weakref
-from collections.abc import Hashable, Sequence
-from operator import itemgetter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
+from itertools import repeat
+from operator import call, itemgetter
 from sys import _getframe
 from typing import Any, final
 
@@ -30,6 +32,9 @@ from tensorrt_lite._runtime.device import Device
 _serials = itertools.count(0, -1)
 _new = object.__new__
 _marking = new_lock()
+_RELEASED: dict[str, Any] = {"parents": (), "inputs": (), "pins": (), "params": {}}
+# The fields of a released ledger, and last that of its page.
+_ENDED = {"is_recording": False, "has_given_gradient": False, "_release": None, "is_over": True}
 
 
 @final
@@ -62,25 +67,34 @@ def add_mark(value: Value, new: Any) -> None:
 
 @final
 class Holders:
-    """The marks that keep values alive, which must let go even if the tensors that bear them live on."""
+    """The marks that keep values alive, which must let go even if the tensors that bear them live on.
 
-    __slots__ = ("_references", "_sweep_at")
+    `emptied` has what their fields are then set to.
+    """
 
-    def __init__(self) -> None:
+    __slots__ = ("_emptied", "_references", "_sweep_at")
+
+    def __init__(self, emptied: dict[str, Any]) -> None:
+        self._emptied = emptied
         self._references: list[weakref.ref[Any]] = []
         self._sweep_at = 1024
 
     def add(self, holder: Any) -> None:
         self._references.append(weakref.ref(holder))
         if len(self._references) > self._sweep_at:
-            self._references = [reference for reference in self._references if reference() is not None]
+            self._references[:] = [reference for reference in self._references if reference() is not None]
             self._sweep_at = 2 * len(self._references) + 1024
 
-    def release(self) -> None:
-        for reference in self._references:
-            if (holder := reference()) is not None:
-                holder.release()
-        self._references.clear()
+    def releaser(self, steps: Iterator[None], *tables: dict[Any, Any]) -> Callable[[object], object]:
+        """A callback for a weak reference, which takes `steps` and empties `tables` and the marks, once.
+
+        With steps in C it runs no Python. A Ctrl-C that landed in a callback would be swallowed.
+        No step may drop the weak reference itself, which Python does not hold during the call.
+        """
+        work = [steps, map(dict.clear, tables)]
+        for field, empty in self._emptied.items():
+            work.append(map(setattr, filter(None, map(call, self._references)), repeat(field), repeat(empty)))
+        return partial(next, filter(None, itertools.chain(*work, map(list.clear, [self._references]))))
 
 
 @final
@@ -184,7 +198,8 @@ class Ledger:
         # The nodes of what variables hold. After a gradient, an update of a followed one is a training step.
         self.assigned: Assignments[Node] = Assignments()
         self.has_given_gradient = False
-        self._holders = Holders()
+        self._holders = Holders(_RELEASED)
+        self._release: Callable[[object], object] | None = None
         self._tape: weakref.ref[object] | None = None
 
     def node_of(self, value: Value) -> Node | None:
@@ -282,18 +297,17 @@ class Ledger:
                 node.parents, node.position = (hub,), position
                 value.marks += (node,)
 
+    def _releaser(self) -> Callable[[object], object]:
+        ends = map(setattr, (self, self, self, self.page), _ENDED, _ENDED.values())
+        return self._holders.releaser(ends, self.variables, self.assigned)
+
     def release_with(self, tape: object) -> None:
-        # Unlike `__del__`, this runs no Python when a spent tape goes, where it could swallow a Ctrl-C.
-        self._tape = weakref.ref(tape, lambda _: self.release())
+        self._release = self._releaser()
+        self._tape = weakref.ref(tape, self._release)
 
     def release(self) -> None:
         """Free what was saved, even if tensors that were recorded live on."""
-        self.is_recording, self.page.is_over = False, True
-        self._holders.release()
-        self._tape = None
-        self.variables.clear()
-        self.assigned.clear()
-        self.has_given_gradient = False
+        (self._release or self._releaser())(None)
 
 
 @final

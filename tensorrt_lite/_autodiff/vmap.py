@@ -23,6 +23,8 @@ from tensorrt_lite.errors import ArgumentError, ShapeError
 def _axis_of_each_leaf(name: str, axes: Any, structure: tree.Structure) -> list[Any]:
     """`axes` is nested as the leaves are, except that one entry may stand for a whole branch."""
     if structure is None or axes is None or tree.flatten(axes)[1] is None:
+        if not isinstance(axes, int | None) and tree.is_too_deep(axes):
+            raise tree.too_deep()
         return [axes] * len(tree.leaf_paths(structure, name))
     kind, keys, parts = structure
     children = tree.flatten_like((kind, keys, (None,) * len(parts)), axes, name)

@@ -10,10 +10,11 @@ import numpy as np
 from tensorrt_lite._autodiff.arguments import check_callable, private_handle
 from tensorrt_lite._autodiff.linearity import moves, roles_in
 from tensorrt_lite._autodiff.nested import CURVED, Batch, Role
-from tensorrt_lite._base import tree
+from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.layout import Strides
-from tensorrt_lite._base.shapes import Shaped, Spec
+from tensorrt_lite._base.shapes import Shape, Shaped, Spec
 from tensorrt_lite._compiler.body import Body
+from tensorrt_lite._compiler.graph import Graph, bodies_in
 from tensorrt_lite._control import bodies
 from tensorrt_lite._control.arguments import as_predicate, in_order_of, is_known, matched, own_leaves
 from tensorrt_lite._control.bodies import Control, Flags, at, call, chosen, either, or_zeros, placed, present, split
@@ -24,7 +25,8 @@ from tensorrt_lite._core.op import Like, Params
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops import reductions
 from tensorrt_lite._ops.arithmetic import maximum
-from tensorrt_lite._ops.creation import full
+from tensorrt_lite._ops.creation import full, iota
+from tensorrt_lite._ops.logic import cast
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import widest
 
@@ -158,6 +160,14 @@ def _private(operand: Any) -> Any:
     return operand.copy("K") if isinstance(operand, np.ndarray) or is_cupy_array(operand) else private_handle(operand)
 
 
+def _shapes_drawn(graph: Graph) -> list[Shape]:
+    shapes = []
+    for node in graph.nodes:
+        shapes += [node.outputs[0].shape] if node.op.name == "philox" else []
+        shapes += [shape for body in bodies_in(node.params) for shape in _shapes_drawn(body.graph)]
+    return shapes
+
+
 def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any) -> Any:
     """`if_true(*operands)` if `pred` holds, and else `if_false(*operands)`, also where `pred` is traced or mapped.
 
@@ -189,10 +199,16 @@ def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *
     )
     region.close([predicate])
     count = len(yes.results)
+    # A component's numbers lie after those of the ones before it, which presumes that all draw the same shapes.
+    ours, theirs = (_shapes_drawn(piece.graph) if predicate.device._width > 1 else [] for piece in (yes, no))
+    gap = len(ours) << 32 if theirs and theirs != ours else 0
 
     def branch_of(piece: Piece) -> Body:
         def function(given: list[Tensor]) -> list[Tensor]:
             constants, before = split(given, len(region.constants))
+            if piece is no and gap:
+                skip = cast(iota((2,), None), dtypes.uint64) * gap
+                before = [x + skip if place in region.streams(0) else x for place, x in enumerate(before)]
             results, effects = region.call(piece, constants, before, [])
             # An op needs an output through which to fail.
             return [*results, *effects] or [full((), False)]

@@ -3,8 +3,9 @@
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
-from typing import Any, final
+from typing import Any, TypeVar, final
 
+from tensorrt_lite._base.blocks import Block
 from tensorrt_lite._base.callsite import warn
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.shapes import Shaped, describe
@@ -14,9 +15,11 @@ from tensorrt_lite._runtime.executor import Pending
 from tensorrt_lite._runtime.failures import Failure
 from tensorrt_lite.errors import PlacementWarning, TracingError
 
+Result = TypeVar("Result")
+
 COPIES_BEFORE_WARNING = 8
 
-_serials = itertools.count()
+_serials, _SERIAL = itertools.count(), attrgetter("serial")
 _ACQUIRE, _RELEASE = type(new_lock()).acquire, type(new_lock()).release
 _VALUE, _DATA, _VERSION = attrgetter("_value"), itertools.repeat("data"), itertools.repeat("version")
 
@@ -162,24 +165,38 @@ def store_arrays(cells: Sequence[Cell], arrays: Sequence[Any]) -> None:
     list(map(setattr, map(_VALUE, cells), _DATA, arrays))
 
 
-class Locked:
-    """Holds cells from a read to the write that depends on it, so that threads lose no update."""
+@final
+class Locked(Block):
+    """Holds cells from a read to the write that depends on it, so that threads lose no update.
 
-    __slots__ = ("_locks",)
+    It serves one `with` block, or any number of `call`s. Locks are taken and given back by loops in C, which Ctrl-C
+    cannot come into.
+    """
+
+    __slots__ = ("_locks", "_releasing", "_taken")
 
     def __init__(self, cells: Iterable[Cell]) -> None:
         # One order for everybody rules out deadlock.
-        self._locks = [cell.lock for cell in sorted(cells, key=attrgetter("serial"))]
+        self._locks = [cell.lock for cell in sorted(cells, key=_SERIAL)]
+        self._taken: list[Any] = []
+        self._releasing = map(_RELEASE, self._taken)
 
     def __enter__(self) -> None:
-        try:
-            list(map(_ACQUIRE, self._locks))
-        except BaseException:
-            self.__exit__()
-            raise
+        self._taken.extend(filter(_ACQUIRE, self._locks))
 
-    def __exit__(self, *_: object) -> None:
-        try:  # noqa: SIM105
-            list(map(_RELEASE, self._locks))
-        except RuntimeError:
-            pass  # Ctrl-C came before this one was taken.
+    def _leave(self, *_: object) -> None:
+        list(self._releasing)
+
+    _undo = _leave
+
+    def _before(self) -> None:
+        pass
+
+    def call(self, function: Callable[..., Result], *args: Any) -> Result:
+        taken: list[Any] = []
+        releasing = map(_RELEASE, taken)
+        try:
+            taken.extend(filter(_ACQUIRE, self._locks))
+            return function(*args)
+        finally:
+            list(releasing)

@@ -56,7 +56,7 @@ class Eager(Interpreter):
     def write(self, cells: Sequence[Cell], values: Sequence[Value], scope: "Scope") -> None:
         if scope.numerics is not None:
             scope.numerics.refuse_suspects(values)
-        with Locked(cells):
+        with cells[0].lock if len(cells) == 1 else Locked(cells):
             # Waiting makes it a matter of order, not of load, which update reports a failed one.
             for cell in cells:
                 if (failure := cell.wait_for_update()) is not None:

@@ -1,5 +1,7 @@
 """The tensor: a handle to an immutable value, and the ways for numbers to leave it."""
 
+import itertools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, TypeAlias, TypeGuard
 
@@ -17,6 +19,7 @@ from tensorrt_lite._runtime.backend import HostArray, read_only
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._runtime.executor import Pending
 from tensorrt_lite._runtime.gpu.backend import CuPyBackend
+from tensorrt_lite._runtime.room import check_room
 from tensorrt_lite.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -162,6 +165,9 @@ class Tensor:
 
     def tolist(self) -> Any:
         """Wait for the numbers, and give them as nested lists."""
+        # Each list takes 56 bytes and each item 8, and a float is an object of its own.
+        lists = sum(itertools.accumulate(self.shape[:-1], operator.mul))
+        check_room("tolist", 64 * lists + (32 if self.dtype.kind in "fc" else 8) * self.size)
         return self._on_host(".tolist()", is_deliberate=True).tolist()
 
     def __bool__(self) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import as_shape, replace_axis
 from tensorrt_lite._core.order import like as ordered_like
+from tensorrt_lite._core.order import ordered
 from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._numpy.arguments import (
@@ -193,9 +194,16 @@ def _placed(values: Tensor, dtype: Any, axis: int) -> Tensor:
 def logspace(
     start: Any, stop: Any, num: int = 50, endpoint: bool = True, base: Any = 10.0, dtype: Any = None, axis: int = 0
 ) -> Tensor:
-    if np.ndim(base := operand(base)):
-        start, stop, base = arranging.broadcast_arrays(*in_common(start, stop, base, at_least=float))
-    return _placed(transcendental.pow(base, linspace(start, stop, num, endpoint)), dtype, axis)
+    if not np.ndim(base := operand(base)):
+        return _placed(transcendental.pow(base, linspace(start, stop, num, endpoint)), dtype, axis)
+    given = in_common(start, stop, base, at_least=float)
+    start, stop, base = arranging.broadcast_arrays(*given)
+    result = _placed(transcendental.pow(base, linspace(start, stop, num, endpoint)), dtype, axis)
+    return ordered(result, _with_bases, given, axis)
+
+
+def _with_bases(start: Any, stop: Any, base: Any, axis: int) -> Any:
+    return np.logspace(start, stop, 2, base=base, axis=axis)
 
 
 def geomspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True, dtype: Any = None, axis: int = 0) -> Tensor:

@@ -69,7 +69,8 @@ def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Tensor:
 def choose(a: Any, choices: Any, out: Any = None, mode: str = "raise") -> Tensor:
     index = _in_range("choose", tensors(a, *choices)[0], len(choices), mode)
     index, *options = arranging.broadcast_arrays(index, *in_common(*choices, near=index))
-    return into("choose", out, indexing.take_along_axis(shaping.stack(options), index[None], axis=0)[0])
+    chosen = indexing.take_along_axis(shaping.stack(options), index[None], axis=0)[0]
+    return into("choose", out, fortran_if(fresh(chosen), False) if chosen.ndim > 1 else chosen)
 
 
 def compress(condition: Any, a: Any, axis: int | None = None, out: Any = None) -> Tensor:

@@ -29,6 +29,7 @@ from tensorrt_lite._numpy.shaping import atleast_1d, atleast_2d, atleast_3d, rav
 from tensorrt_lite._ops import arranging, indexing, logic, shaping
 from tensorrt_lite._ops.borrowing import viewed
 from tensorrt_lite._ops.views import is_fortran
+from tensorrt_lite._runtime.room import check_room
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, IndexingError
 
 __all__ = [
@@ -127,11 +128,15 @@ def unstack(x: Any, /, *, axis: int = 0) -> tuple[Tensor, ...]:
     return arranging.unstack(viewed(x), axis=axis)
 
 
+_BYTES_OF_A_VIEW = 1000
+
+
 def _split(name: str, x: Tensor, cuts: Any, axis: int) -> list[Tensor]:
     along, cuts = as_axis(name, axis, x.ndim), on_host(name, cuts)
     if not cuts.ndim:
         if (count := int(cuts)) < 1:
             raise ArgumentError(f"{name}: expected at least one section, got {count}.")
+        check_room(f"{name} into {count} parts", count * _BYTES_OF_A_VIEW)
         size, longer = divmod(x.shape[along], count)
         if longer and name != "array_split":
             raise ArgumentError(f"{name}: {x.shape[along]} does not divide into {count} equal parts. Use array_split.")

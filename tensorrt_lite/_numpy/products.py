@@ -2,8 +2,11 @@
 
 from typing import Any
 
+import numpy as np
+
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import pad_left
+from tensorrt_lite._core import order
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._numpy.arguments import (
     BEFORE_NUMPY_2_5,
@@ -30,10 +33,16 @@ __all__ = ["convolve", "correlate", "cross", "dot", "einsum", "inner", "kron", "
 _BLOCK = 2**20
 
 
+def _scaled(x: Tensor, y: Tensor) -> Tensor:
+    """NumPy gives a matrix of floats to BLAS, which answers in C's order."""
+    product = x * y
+    return order.fortran_if(product, False) if product.ndim == 2 and product.dtype.char in "fdFD" else product
+
+
 def dot(a: Any, b: Any, out: Any = None) -> Tensor:
     x, y = tensors(a, b)
     if not x.ndim or not y.ndim:
-        return into("dot", out, x * y)
+        return into("dot", out, _scaled(x, y))
     return into("dot", out, x @ y if y.ndim <= 2 else products.tensordot(x, y, axes=(-1, -2)))
 
 
@@ -44,7 +53,7 @@ def vdot(a: Any, b: Any, /) -> Tensor:
 
 def inner(a: Any, b: Any, /) -> Tensor:
     x, y = tensors(a, b)
-    return products.tensordot(x, y, axes=(-1, -1)) if x.ndim and y.ndim else x * y
+    return products.tensordot(x, y, axes=(-1, -1)) if x.ndim and y.ndim else _scaled(x, y)
 
 
 def outer(a: Any, b: Any, out: Any = None) -> Tensor:
@@ -75,7 +84,8 @@ def kron(a: Any, b: Any) -> Tensor:
     x, y = tensors(a, b)
     pairs = list(zip(pad_left(x.shape, y.ndim), pad_left(y.shape, x.ndim), strict=True))
     left, right = [k for m, _ in pairs for k in (m, 1)], [k for _, n in pairs for k in (1, n)]
-    return shaping.reshape(x.reshape(left) * y.reshape(right), tuple(m * n for m, n in pairs), copy=True)
+    result = shaping.reshape(x.reshape(left) * y.reshape(right), tuple(m * n for m, n in pairs), copy=True)
+    return order.ordered(result, np.kron, [x, y])
 
 
 def cross(a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensorrt_lite._base.shapes import as_axis, as_integers
+from tensorrt_lite._core.order import fortran_if
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._numpy.arguments import named, one_of, operand, refuse, tensor, tensors
 from tensorrt_lite._numpy.shaping import ravel
@@ -99,7 +100,7 @@ def unique(
         differs = differs & ((after == after) | (before == before))
     is_first = shaping.concat([np.ones(min(len(rows), 1), bool), differs.any(axis=1)])
     (starts,) = sets.nonzero(is_first)
-    results = [fresh(shaping.moveaxis(items[order[starts]], 0, axis or 0))]
+    results = [fresh(shaping.moveaxis(fortran_if(items[order[starts]], False), 0, axis or 0))]
     if return_index:
         results.append(order[starts])
     if return_inverse:

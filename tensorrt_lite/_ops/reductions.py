@@ -24,8 +24,10 @@ from tensorrt_lite._ops.roots import as_root, square_at_zero
 from tensorrt_lite._ops.running import CUMPROD, CUMSUM, prod_slopes
 from tensorrt_lite._ops.shaping import BROADCAST, PERMUTE, RESHAPE, concat, moveaxis, reshape
 from tensorrt_lite._ops.transcendental import sqrt
+from tensorrt_lite._ops.views import COMPACT
 from tensorrt_lite.errors import ArgumentError, DTypeError, ShapeError
 
+_MIN_REORDERED = 1 << 14
 _TOTALS: dict[str, DType] = {"b": dtypes.int64, "i": dtypes.int64, "u": dtypes.uint64}
 
 
@@ -247,7 +249,20 @@ def length(
 def _centred(name: str, x: Tensor, axis: Axes, correction: float) -> tuple[Tensor, float]:
     """The deviations from the mean, and their degrees of freedom."""
     freedom = builtins.max(_count(name, x, axis) - correction, 0)
+    x = _as_it_is_summed(x, as_axes(name, axis, x.ndim))
     return x - mean(x, axis, keepdims=True), freedom
+
+
+def _as_it_is_summed(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """`x` in a buffer that has its memory order. Each pass would else copy it, or go across its columns."""
+    if x._strides is None or x.size < _MIN_REORDERED or peek_scope().interpreter.is_tracing or 0 in x._strides:
+        return x
+    loops, data = order.iterated_axes(x), x._value.data
+    is_so = type(data) is np.ndarray and order.outermost_first(data.strides) == loops
+    if is_so or loops[-1] not in axes or loops == sorted(loops) or (x.device and not x.device._is_host):
+        return x
+    packed = apply(COMPACT, apply(PERMUTE, x, order=tuple(loops)))
+    return order.like(apply(PERMUTE, packed, order=tuple(map(loops.index, range(x.ndim)))), x)
 
 
 def var(x: TensorLike, /, axis: Axes = None, *, correction: float = 0.0, keepdims: bool = False) -> Tensor:

@@ -10,7 +10,7 @@ from tensorrt_lite._base import tree
 from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.shapes import Shape, check_broadcasts_to
 from tensorrt_lite._core import order, overwriting
-from tensorrt_lite._core.cell import Cell, Locked
+from tensorrt_lite._core.cell import Cell
 from tensorrt_lite._core.dispatch import apply, copy_value
 from tensorrt_lite._core.scope import Override, current_scope, peek_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
@@ -72,7 +72,7 @@ class Variable(Store):
         return self._cell.trainable
 
     def _update(self, name: str, compute: Callable[[], Tensor]) -> Self:
-        with Locked([self._cell]), Override(device=self.device):
+        with self._cell.lock, Override(device=self.device):
             commit([self._cell], [fit_result(name, compute(), self)])
         self._set_as = None
         return self

@@ -7,6 +7,8 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from tensorrt_lite.errors import OutOfMemoryError
+
 # Asking takes a fraction of a millisecond, and filling this many bytes takes a hundred times as long.
 WEIGHED_FROM_BYTES = 1 << 27
 
@@ -50,3 +52,11 @@ def weigh(needed: int) -> None:
     """Raise if that many more bytes do not fit."""
     if needed >= WEIGHED_FROM_BYTES and needed > free_bytes() and needed > (free := free_bytes(with_swap=True)):
         raise shortage(needed, free)
+
+
+def check_room(what: str, needed: int) -> None:
+    """`weigh`, for a call that would make that many bytes of Python's objects."""
+    try:
+        weigh(needed)
+    except MemoryError as error:
+        raise OutOfMemoryError(f"{what}: {error}. Ask for fewer at a time.") from None

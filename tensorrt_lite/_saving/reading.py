@@ -20,6 +20,7 @@ from tensorrt_lite._runtime.backend import HostArray
 from tensorrt_lite._runtime.device import Device, transfer
 from tensorrt_lite._saving import container
 from tensorrt_lite._saving.control_rules import GENERATOR_STATE
+from tensorrt_lite._saving.earlier import with_assignments_followed
 from tensorrt_lite._saving.fields import flag, inside, items, need, need_alike, pick, read_spec, record, tagged, text
 from tensorrt_lite._saving.graph_reader import GraphReader, printable, read_stacks
 from tensorrt_lite._saving.literals import read_literal, read_nest
@@ -114,10 +115,11 @@ class Reader:
             results = reader.read(
                 part["views"], part["results"], part["arrays_with_no_axes"], self._arrays, self._variable
             )
+        graph, sources = with_assignments_followed(graph, sources, updated)
         read = _read_for_their_numbers(graph)
         for place, (symbol, (kind, source)) in enumerate(zip(graph.inputs, sources, strict=True)):
             if kind == "cell" and symbol not in read:
-                sources[place] = kind, Itself(source)
+                sources[place] = kind, Itself(source.base)
         self.draws = draws_in(graph)
         routine = Routine(Runner(graph), sources, log, results, writes, updated, scalars)
         return object.__new__(Program)._set_up(name, routine, convention, held, None, list(self._names.items()))

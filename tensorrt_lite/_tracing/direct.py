@@ -63,22 +63,27 @@ class DirectRun:
         if self._numbers:
             handles = [wrap(to_value(numbers[place], dtype)) for place, dtype in self._numbers] + handles
         try:
-            with self._lock:
-                arrays = list(map(_DATA, map((self._fixed + handles).__getitem__, self._places)))
-                if not _ONLY_ARRAYS.issuperset(map(type, arrays)):
-                    return None
-                if self._written:
-                    for cell in self._roaming:
-                        if cell.snapshot().device is not device:
-                            return None
-                    if (outputs := native(arrays[: self._inputs])) is not None:
-                        store_arrays(self._written, outputs[self._results :])
-            if not self._written:
+            outputs = self._lock.call(self._under_lock, handles, native, device)
+            if outputs is not None and not self._written:
                 # With nothing to commit, other threads need not wait for the variables.
-                outputs = native(arrays)
+                outputs = native(outputs)
         except (AttributeError, MemoryError):  # A variable has no value yet, or there is no room.
             return None
         return None if outputs is None else [Value(array, device) for array in outputs[: self._results]]
+
+    def _under_lock(self, handles: list[Tensor], native: Callable[..., Any], device: Any) -> Any:
+        """The outputs, or just the inputs if no variable is written."""
+        arrays = list(map(_DATA, map((self._fixed + handles).__getitem__, self._places)))
+        if not _ONLY_ARRAYS.issuperset(map(type, arrays)):
+            return None
+        if not self._written:
+            return arrays
+        for cell in self._roaming:
+            if cell.snapshot().device is not device:
+                return None
+        if (outputs := native(arrays[: self._inputs])) is not None:
+            store_arrays(self._written, outputs[self._results :])
+        return outputs
 
 
 @final

@@ -47,13 +47,13 @@ class Extract(NamedTuple):
     # For each input: a tensor or variable that is fed, a variable that is read, or a fixed value.
     origins: list[Target | Value]
     written: list[Cell]
-    lock: Locked
+    cells: list[Cell]
 
     def run(
         self, call: Callable[[list[Value]], Sequence[Value]], feeds: Mapping[Target, Value], scope: Scope
     ) -> Sequence[Value]:
         """All the outputs. `call` computes them from the inputs."""
-        with self.lock:
+        with Locked(self.cells):
             inputs = [
                 x if isinstance(x, Value) else x.snapshot() if isinstance(x, Cell) and x not in feeds else feeds[x]
                 for x in self.origins
@@ -121,4 +121,4 @@ def extract(
         outputs.append(Symbol(symbol, device))
         nodes.append(Node(COPY, (symbol,), {}, (outputs[-1],), device, call_site()))
     cells = {x for x in (*inputs, *written) if isinstance(x, Cell)}
-    return Extract(Graph(list(inputs.values()), nodes, outputs), list(inputs), list(written), Locked(cells))
+    return Extract(Graph(list(inputs.values()), nodes, outputs), list(inputs), list(written), list(cells))

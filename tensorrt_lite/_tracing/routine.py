@@ -125,11 +125,13 @@ class Routine:
         return self.results.build(outputs[: self.first_cell_output], handles, numbers, arguments)
 
     def _run_in_turn(self, handles: list[Tensor], numbers: list[Any], scope: Scope) -> Sequence[Value]:
-        with self._lock:
-            inputs = gather(self.sources, handles, numbers, scope.interpreter)
-            if self.written_cells:
-                outputs = self.runner.call(inputs, scope)
-                scope.interpreter.write(self.written_cells, outputs[self.first_cell_output :], scope)
-                return outputs
+        def read() -> list[Value]:
+            return gather(self.sources, handles, numbers, scope.interpreter)
+
+        def step() -> Sequence[Value]:
+            outputs = self.runner.call(read(), scope)
+            scope.interpreter.write(self.written_cells, outputs[self.first_cell_output :], scope)
+            return outputs
+
         # With nothing to commit, other threads need not wait for the variables.
-        return self.runner.call(inputs, scope)
+        return self._lock.call(step) if self.written_cells else self.runner.call(self._lock.call(read), scope)

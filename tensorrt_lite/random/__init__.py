@@ -9,6 +9,7 @@ from tensorrt_lite._core.scope import Override
 from tensorrt_lite._ops.creation import zeros_like
 from tensorrt_lite._ops.shaping import stack
 from tensorrt_lite._ops.variable import commit, new_cell
+from tensorrt_lite._runtime.room import check_room
 from tensorrt_lite.errors import ArgumentError
 from tensorrt_lite.random._choosing import Choosing
 from tensorrt_lite.random._continuous import Continuous
@@ -28,6 +29,7 @@ class Generator(Continuous, Discrete, Choosing):
         """Independent generators. Their keys are one draw of this one."""
         if operator.index(n_children) < 0:
             raise ArgumentError(f"spawn: n_children cannot be negative, got {n_children}.")
+        check_room(f"spawn of {n_children} generators", operator.index(n_children) * _BYTES_OF_A_GENERATOR)
         keys = self._bits((operator.index(n_children),), home_of_new_streams())
         children = [object.__new__(Generator) for _ in range(n_children)]
         with Override(device=keys.device):
@@ -39,6 +41,7 @@ class Generator(Continuous, Discrete, Choosing):
         return Generator, (0,), self.__getstate__()
 
 
+_BYTES_OF_A_GENERATOR = 700
 _default: Generator | None = None
 
 

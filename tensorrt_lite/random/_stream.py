@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shape
-from tensorrt_lite._core.cell import Cell, Locked
+from tensorrt_lite._core.cell import Cell
 from tensorrt_lite._core.context import resolve_device
 from tensorrt_lite._core.dispatch import copy_value
 from tensorrt_lite._core.scope import Override, current_scope
@@ -94,7 +94,7 @@ class Stream(Stateful):
         positions = iota(shape, resolve_device(device))
         device = positions.device
         home = manager.home_of_streams(device)
-        with Locked([self._state]), Override(device=home):
+        with self._state.lock, Override(device=home):
             state = wrap(copy_value(current_scope().interpreter.read(self._state), home))
             commit([self._state], [state + cast(iota((2,), None), dtypes.uint64)])
         with Override(device=device):

@@ -260,3 +260,15 @@ def test_an_aborted_collective_keeps_no_tensor():
     del x
     gc.collect()
     assert array() is None
+
+
+@pytest.mark.parametrize("run", [lambda f: f, rt.function], ids=["eager", "traced"])
+def test_branches_that_draw_different_shapes_share_no_numbers(parallel, run):
+    rng = rt.random.default_rng(0)
+
+    def draw(rank):
+        return rt.cond(rank == 0, lambda: rng.random(8), lambda: rt.concat([rng.random(4), rng.random(4)]))
+
+    with parallel:
+        drawn = [part.numpy() for _ in range(2) for part in parallel.unpack(run(draw)(parallel.device_ids))]
+    assert len(np.unique(drawn)) == np.size(drawn)

@@ -60,3 +60,14 @@ def test_a_stored_file_runs_and_differentiates():
     with pytest.raises(IndexError) as caught:
         call(x, at=4)["y"].numpy()
     assert f"model.py:11: {SOURCE.splitlines()[10].strip()}" in str(caught.value)
+
+
+def test_a_read_after_a_write_leads_to_its_own_call_and_no_earlier_one(tmp_path):
+    # It holds `old = v * x; v.assign(3 * x); return (old + v * v).sum()`, where v is [1, 2].
+    rt.save_function(tmp_path / "again", step := rt.load_function(FIXTURES / "rereading-v1.safetensors"))
+    x, y = np.random.default_rng(0).normal(size=(2, 2))
+    for f in (step, rt.load_function(tmp_path / "again")):
+        by_x, by_y, by_v = rt.grad(lambda x, y, _, f=f: f(x) + f(y), (0, 1, 2))(x, y, f.variables["v"])
+        assert_close(by_x, [1, 2] + 18 * x + 3 * y)
+        assert_close(by_y, 3 * x + 18 * y)
+        assert_close(by_v, 7 * x + 7 * y)
