@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self, final
 
 from tensorrt_lite._autodiff.arguments import as_gradient, check_unconnected, tensors_in
@@ -105,9 +105,14 @@ class Tangents:
     def of_variable(self, cell: Cell, chain: Interpreter) -> _Tangent | None:
         return (self.assigned and self.assigned.find(cell, chain)) or self.variables.get(cell.base)
 
+    def _releaser(self) -> Callable[[object], object]:
+        return self._marks.releaser(map(setattr, [self.page], ["is_over"], [True]), self.variables, self.assigned)
+
     def release_with(self, owner: object) -> None:
-        ends = map(setattr, [self.page], ["is_over"], [True])
-        self.owner = weakref.ref(owner, self._marks.releaser(ends, self.variables, self.assigned))
+        self.owner = weakref.ref(owner, self._releaser())
+
+    def release(self) -> None:
+        self._releaser()(None)
 
 
 @final

@@ -184,10 +184,11 @@ class Locked(Block):
     def __enter__(self) -> None:
         self._taken.extend(filter(_ACQUIRE, self._locks))
 
-    def _leave(self, *_: object) -> None:
+    def _leave(self, kind: object) -> None:
         list(self._releasing)
 
-    _undo = _leave
+    def _undo(self, before: object, _: object) -> None:
+        list(self._releasing)
 
     def _before(self) -> None:
         pass
