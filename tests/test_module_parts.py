@@ -12,6 +12,7 @@ import pytest
 import tensorrt_lite as rt
 from tensorrt_lite import nn, optim
 from tensorrt_lite._checkpoints import document
+from tensorrt_lite.nn import _parts
 from tests.support import assert_all_close, assert_close, assert_equal
 
 X = np.random.default_rng(0).standard_normal((4, 3)).astype(np.float32)
@@ -400,3 +401,56 @@ def test_a_parent_that_a_child_names_is_no_part_of_the_child():
 
     parent = nn.Sequential(nn.Linear(3, 3), Child())
     assert list(parent.parameters()) == ["0.weight", "0.bias"] and not parent[1].parameters()
+
+
+class Recurrent(nn.Module):
+    def __init__(self, wrap):
+        self.state, self.wrap = None, wrap
+        self.first = rt.Variable([0.5, -1.0])
+
+    def forward(self, rows):
+        self.state = self.wrap(self.first)
+        for row in rows:
+            self.state = self.wrap(rt.asarray(self.state).reshape(2) * row)
+        return rt.sum(self.state)
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: (x,)])
+def test_a_state_that_starts_from_a_learned_one_does_not_write_to_it(wrap):
+    model, rows = Recurrent(wrap), np.random.default_rng(0).normal(size=(3, 2))
+    for _ in range(2):
+        np.testing.assert_allclose(model(rows).item(), rows.prod(0) @ [0.5, -1])
+        np.testing.assert_allclose(rt.grad(lambda model: model(rows))(model)["first"].numpy(), rows.prod(0))
+    model.state = wrap(model.first)
+    model.first = model.first * 2
+    assert [x.tolist() for x in model.parameters().values()] == [[1, -2]]
+
+
+def test_a_variable_that_was_renamed_is_still_assigned_to():
+    layer = nn.Linear(1, 1)
+    layer.offset = bias = layer.bias
+    del layer.bias
+    layer.offset = rt.asarray([3.0])
+    assert layer.offset is bias and bias.tolist() == [3]
+
+
+def test_views_of_every_class_are_saved(tmp_path):
+    def made(table):
+        layer = nn.Linear(1, 1)
+        layer.table, layer.rows = rt.numpy.asarray(table), list(rt.zeros((12, 2)))
+        layer.rows[0][...] = table
+        return layer
+
+    mine, other = np.array([1.0, 2.0]), np.zeros(2)
+    rt.save(tmp_path / "layer", made(mine))
+    loaded = rt.load(tmp_path / "layer", like=made(other))
+    assert loaded.table.tolist() == loaded.rows[0].tolist() == [1, 2] and not other.any()
+
+
+def test_a_vocabulary_is_not_walked_item_by_item(monkeypatch):
+    layer, visits, visit = nn.Linear(1, 1), [], _parts.Search._visit
+    layer.words = types.SimpleNamespace(merges=[(str(i), b"a") for i in range(1000)])
+    monkeypatch.setattr(_parts.Search, "_visit", lambda *args: visits.append(visit(*args)))
+    assert len(layer.parameters()) == 2 and len(visits) < 10
+    layer.words.merges[500] = ("a", nn.Linear(1, 1))
+    assert len(layer.parameters()) == 4

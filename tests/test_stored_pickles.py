@@ -44,5 +44,11 @@ def test_training_goes_on_as_if_unbroken(name):
     assert getattr(stored[1], "loss_scale", None) == getattr(unbroken[1], "loss_scale", None)
 
 
+def test_a_frozen_layer_stays_frozen():
+    model = pickle.loads(STORED.read_bytes())["frozen"]
+    assert list(model.parameters()) == ["1.weight", "1.bias"]
+    assert len(model.unfreeze().parameters()) == 4
+
+
 def test_a_manager_keeps_its_setting():
     assert repr(pickle.loads(STORED.read_bytes())["manager"]) == "CheckpointManager('memory://run', keep=5)"

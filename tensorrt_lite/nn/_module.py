@@ -31,7 +31,7 @@ from tensorrt_lite.nn._copying import rebinding
 from tensorrt_lite.nn._functions import as_flag
 from tensorrt_lite.nn._parts import PLAIN, Held, Part, Search, Steps, attributes_of, ends_of, is_part, put, unwrapped
 
-_BOOKKEEPING = ("_frozen", "_variable_places")
+_BOOKKEEPING = ("_frozen", "_variable_places", "_second_names")
 
 
 class Skipped(NamedTuple):
@@ -50,16 +50,19 @@ class Module(tree.Model, Stateful):
     training: bool
     _is_frozen: bool
     # What it held when it was last frozen. The flag is apart, since a traced step can set a flag at each call.
-    _frozen: tuple[Variable, ...]
+    # Pickles of the first release have the flag alone, and None stands for all.
+    _frozen: tuple[Variable, ...] | None
     # Where in its containers variables have been seen. A write to a container cannot be seen as it happens.
     _variable_places: set[Steps]
+    # The attributes that were given variables which it held already, as a state that starts from a learned one is.
+    _second_names: set[str]
     # The variables that `astype` keeps in at least single precision.
     _accumulators: tuple[str, ...] = ()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # Here, so that a subclass need not call `super().__init__()`.
         module = super().__new__(cls)
-        vars(module).update(training=True, _is_frozen=False, _frozen=(), _variable_places=set())
+        vars(module).update(training=True, _is_frozen=False, _frozen=None, _variable_places=set(), _second_names=set())
         return module
 
     def __init__(self) -> None:
@@ -74,12 +77,23 @@ class Module(tree.Model, Stateful):
 
     def __setattr__(self, name: str, value: Any) -> None:
         old = attributes_of(self).get(name)
-        if type(old) is Variable and value is not None:
+        is_second = name in self._second_names
+        if type(old) is Variable and value is not None and not (is_second and self._holds_elsewhere(name, [old])):
             value = _in_place_of(old, value, f"{type(self).__name__}.{name}")
-        for holder in (old, value):
-            if type(holder) not in PLAIN and not is_part(holder) and not inspect.isroutine(holder):
-                self._variable_places.update(_variable_places(name, holder))
+        before, after = _variables_in(name, old), _variables_in(name, value)
+        if after and value is not old:
+            is_second = self._holds_elsewhere(name, after.values())
+            (self._second_names.add if is_second else self._second_names.discard)(name)
+        self._variable_places.update(steps for steps in (*before, *after) if len(steps) > 1)
         super().__setattr__(name, value)
+
+    def _holds_elsewhere(self, name: str, variables: Iterable[Variable]) -> bool:
+        """Whether they are all its own, or its layers', by attributes other than `name` and the second names."""
+        others = Module()
+        vars(others).update(
+            {key: x for key, x in attributes_of(self).items() if key not in {name, *self._second_names}}
+        )
+        return Search(others, is_thorough=False).met.keys() >= set(map(id, variables))
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise DTypeError(
@@ -109,9 +123,11 @@ class Module(tree.Model, Stateful):
                 variables.append((name, thing))
                 if len(steps) > 1:
                     owner._variable_places.add(steps)
-                if owner._is_frozen and id(thing) in map(id, owner._frozen):
+                if owner._is_frozen and (owner._frozen is None or id(thing) in map(id, owner._frozen)):
                     skipped.add(id(thing))
             elif steps in owner._variable_places and not isinstance(thing, Stateful):
+                if steps[0][1] in owner._second_names:
+                    continue
                 raise StateError(
                     f"{name} was a variable and is now a plain {type(thing).__name__}, which would not be trained. Use "
                     "the variable's assign, or put in a new Variable, with trainable=False if it is to stay as it is."
@@ -306,12 +322,18 @@ def filled(shape: Shape, value: int, *, trainable: bool = True) -> Variable:
     return Variable(full(shape, value, dtype=dtypes.float32), trainable)
 
 
-def _variable_places(name: str, holder: Any) -> list[Steps]:
+def _variables_in(name: str, holder: Any) -> dict[Steps, Variable]:
+    """Those that an attribute is or holds, outside any layer."""
+    if type(holder) is Variable:
+        return {((True, name),): holder}
+    # The layers of a set may yet be given other names.
+    if type(holder) in PLAIN or is_part(holder) or inspect.isroutine(holder) or isinstance(holder, set | frozenset):
+        return {}
+    if type(holder) in (tuple, list) and set(map(type, holder)) - PLAIN <= {Tensor}:
+        return {}
     probe = Module()
     vars(probe)[name] = holder
-    # The layers of a set may yet be given other names.
-    parts = [] if isinstance(holder, set | frozenset) else probe._walk()
-    return [part.steps for part in parts if part.owner is probe and type(part.thing) is Variable]
+    return {part.steps: part.thing for part in probe._walk() if part.owner is probe and type(part.thing) is Variable}
 
 
 def _in_place_of(old: Variable, value: Any, where: str) -> Any:
@@ -341,7 +363,7 @@ def _is_data(thing: Any) -> bool:
 
 
 def _is_saved(thing: Any) -> bool:
-    if type(thing) is Tensor:
+    if is_tensor(thing):
         # One that a traced call has left behind has no numbers.
         return not isinstance(thing._value.data, Abstract)
     return is_array(thing) and thing.dtype.name in dtypes.NAMES and not hasattr(thing, "_mask")

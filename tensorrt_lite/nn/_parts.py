@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import functools
+import gc
 import itertools
 from collections import UserDict, UserList, deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -45,6 +46,8 @@ class Part(NamedTuple):
 
 _new_part = functools.partial(tuple.__new__, Part)
 _WRAPPED = True, "__wrapped__"
+_NESTS = frozenset({list, tuple, dict, bytes})
+_FEW, _PLAIN_DEPTH = 64, 5
 
 
 def is_part(thing: Any) -> bool:
@@ -61,9 +64,20 @@ def _named(pairs: Iterable[tuple[Any, Any]], before: Steps = (), *, are_attribut
     return [(f".{key}", (*before, (are_attributes, key)), x) for key, x in pairs if type(x) not in PLAIN]
 
 
+def _is_plain_data(holder: Any) -> bool:
+    """Whether a large container, such as a vocabulary, has only numbers and text. No line runs for each item."""
+    level = [holder] if len(holder) > _FEW else []
+    for _ in range(_PLAIN_DEPTH):
+        kinds = set(map(type, level)) - PLAIN
+        if not kinds or not kinds <= _NESTS:
+            return bool(level) and not kinds
+        level = gc.get_referents(*level) or [None]
+    return False
+
+
 def _in_nest(holder: Any) -> list[Held]:
     if isinstance(holder, list | tuple | dict):
-        return _named(tree.items(holder))
+        return [] if _is_plain_data(holder) else _named(tree.items(holder))
     if dataclasses.is_dataclass(type(holder)):
         return _named(tree.items(holder), are_attributes=True)
     if isinstance(holder, functools.partial):
