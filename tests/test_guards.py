@@ -418,3 +418,12 @@ def test_a_float_argument_that_is_kept_for_the_next_call():
 
     assert [f(rt.ones(3), k).numpy()[0] for k in (2.0, 2.0, 3.0, 4.0)] == [2, 2, 2, 3]
     assert type(state.previous) is float
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="earlier Pythons evaluate annotations at the definition")
+def test_annotations_may_name_what_only_a_type_checker_imports():
+    @rt.function
+    def doubled(x: Imported) -> Imported:  # noqa: F821
+        return 2 * x
+
+    assert doubled(rt.ones(())).item() == 2

@@ -16,6 +16,7 @@ from tensorrt_lite._autodiff.transposing import Map
 from tensorrt_lite._base import tree
 from tensorrt_lite._base.dtypes import INEXACT_KINDS
 from tensorrt_lite._base.shapes import Shaped, Spec
+from tensorrt_lite._base.signatures import parameters_of
 from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.dispatch import to_value
 from tensorrt_lite._core.interpreter import Interpreter
@@ -118,7 +119,7 @@ class _WindingBody:
 
 def _variables_parameter(grad_fn: Callable[..., Any]) -> tuple[bool, bool]:
     """Whether `grad_fn` takes `variables=`, and whether it cannot do without."""
-    parameters = inspect.signature(grad_fn).parameters
+    parameters = parameters_of(grad_fn)
     if "variables" in parameters:
         return True, parameters["variables"].default is inspect.Parameter.empty
     return any(p.kind is p.VAR_KEYWORD for p in parameters.values()), False

@@ -54,8 +54,10 @@ def flatten(x: Tensor, /, order: str = "C") -> Tensor:
     return fresh(shaping.ravel(x, order))
 
 
-def partition(x: Tensor, kth: Any, /, axis: int = -1, kind: str = "introselect", order: Any = None) -> None:
-    x[...] = sorting.partition(x, kth, operator.index(axis), kind, order)
+def partition(
+    x: Tensor, kth: Any, /, axis: int = -1, kind: Any = "introselect", order: Any = None, descending: Any = None
+) -> None:
+    x[...] = sorting.partition(x, kth, operator.index(axis), kind, order, descending)
 
 
 def _spread(arguments: tuple[Any, ...]) -> Any:

@@ -37,9 +37,11 @@ def _sorter(name: str, arrange: Callable[..., Tensor]) -> tuple[Callable[..., Te
         one_of(f"{name}sort", "kind", kind, None, "quicksort", "mergesort", "heapsort", "stable")
         return arrange(ravel(a) if axis is None else tensor(a), axis=axis or 0, descending=bool(descending))
 
-    def part(a: Any, kth: Any, axis: int | None = -1, kind: str = "introselect", order: Any = None) -> Tensor:
-        one_of(f"{name}partition", "kind", kind, "introselect")
-        result = whole(a, axis, None, order)
+    def part(
+        a: Any, kth: Any, axis: int | None = -1, kind: Any = "introselect", order: Any = None, descending: Any = None
+    ) -> Tensor:
+        one_of(f"{name}partition", "kind", kind, "introselect", None)
+        result = whole(a, axis, None, order, descending=descending)
         length = result.shape[axis or 0]
         if not all(-length <= k < length for k in as_integers(f"{name}partition", kth)):
             raise ArgumentError(f"{name}partition: kth={kth} is out of range for an axis of length {length}.")

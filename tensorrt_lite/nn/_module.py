@@ -13,6 +13,7 @@ import numpy as np
 
 from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.shapes import Shape, describe
+from tensorrt_lite._base.signatures import parameters_of
 from tensorrt_lite._core.cell import Cell
 from tensorrt_lite._core.eager import EAGER
 from tensorrt_lite._core.scope import Override, current_scope
@@ -228,7 +229,7 @@ class Module(tree.Model, Stateful):
     def _settings(self) -> list[str]:
         """The constructor's arguments that are kept under their own names, unless they are the defaults."""
         settings = []
-        for name, declared in inspect.signature(type(self).__init__).parameters.items():
+        for name, declared in parameters_of(type(self).__init__).items():
             value = vars(self).get(name, declared.default)
             if name == "bias" and declared.default is True:
                 value = value is not None and value is not False

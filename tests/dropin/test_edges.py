@@ -279,3 +279,4 @@ def test_pairs_have_a_cross_product_if_the_installed_numpy_says_so():
     with warnings.catch_warnings(action="ignore"):
         assert outcome(tnp) == outcome(np)
     assert_equal(tnp.sort([1, np.nan, 2], descending=True), [2, 1, np.nan])
+    assert tnp.partition([1, np.nan, 3, 2], 1, descending=True)[:2].tolist() == [3, 2]

@@ -199,7 +199,7 @@ def assert_compatible(ours, theirs, skip=0):
         if parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
             assert (match.name, match.kind) == (parameter.name, parameter.kind)
         if parameter.default is np._NoValue:
-            assert match.default in (None, False, True)
+            assert match.default in (None, False, True, "introselect")
         elif parameter.default is not parameter.empty:
             assert match.default == parameter.default, parameter.name
 
