@@ -41,7 +41,7 @@ add(a, v, out=b); add(a, 1, b); add(v, 1, out=a); add(a, b, out=f); add(i, i, dt
 add(1, 2.0); @add([s, s], 1); add(u[:, None], v, out=(a,)); ~add(a, b, out=i, casting="unsafe"); sin(f, dtype=float64)
 divide(a, b * m, out=zeros_like(a), where=m); log(a, out=b, where=a > 0); power(k, k - 1, out=k, where=k > 0)
 divmod(a, p, out=(b, None)); modf(a, b); matmul(q, a, out=b); vecdot(z, a, axis=0); multiply(a[1:], 2, out=a[:-1])
-matmul(a, v); matvec(t, v); vecmat(y, z.T); vecdot(z, y); fmod(i, k - 1); ~fmod(odd, 2); ~modf(odd); ~spacing(odd[1:5])
+matmul(a, v); vecdot(z, y); fmod(i, k - 1); ~fmod(odd, 2); ~modf(odd); ~spacing(odd[1:5])
 ~fmax(odd, odd[::-1]); fmin(n, v); ~heaviside(odd, 0.5); exp2(y); ~cbrt(odd); float_power(j, 2); ~logaddexp2(odd, 1)
 add.reduce(a); add.reduce(j, None); multiply.reduce(t, (0, 2), keepdims=True); maximum.reduce(a, 1, initial=0.5)
 @minimum.reduce([a, b]); logical_and.reduce(i, 1); logical_xor.reduce(m, None); bitwise_and.reduce(i, where=m)
@@ -219,3 +219,4 @@ def parse(table):
 _BEFORE_2_5 = "cross(u[:2], v[:2]); cross(u[:2], q)"
 _FROM_2_5 = "sort(a, 0, descending=True); argsort(i, stable=True, descending=True); a.sort(descending=True)"
 CALLS = parse(_TABLE) + parse(_BEFORE_2_5 if np.lib.NumpyVersion(np.__version__) < "2.5.0.dev0" else _FROM_2_5)
+CALLS += parse("matvec(t, v); vecmat(y, z.T)") if hasattr(np, "matvec") else []

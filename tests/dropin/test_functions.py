@@ -13,7 +13,8 @@ from tensorrt_lite._ops.views import acts_as_scalar, root_of
 from tests.dropin.calls import ARRAYS, CALLS, Call
 from tests.support import assert_close
 
-OURS = {name: thing for name in tnp.__all__ if (thing := getattr(tnp, name)) is not getattr(np, name, None)}
+NAMES = [name for name in tnp.__all__ if hasattr(np, "matvec") or name not in ("matvec", "vecmat")]
+OURS = {name: thing for name in NAMES if (thing := getattr(tnp, name)) is not getattr(np, name, None)}
 UFUNCS = [name for name, thing in OURS.items() if isinstance(thing, tnp.ufunc)]
 ELEMENTWISE = sorted({OURS[name].__name__ for name in UFUNCS if getattr(np, name).signature is None})
 # They have tests of their own, in `test_edges.py`.
