@@ -140,7 +140,7 @@ def test_compilation_and_fused_calls_show(mode, path):
     assert holds(calls[-1], inner) and inner["args"]["source"].startswith(planted_place(step))
 
 
-def test_copies_have_their_bytes(gpu, path):
+def test_copies_have_their_bytes(cupy, gpu, path):
     with rt.Context("gpu:0", logical_cpus=2), rt.profile(path):
         x = rt.asarray(np.ones(100, np.float32))
         x.to_device("gpu:1")[:10].to_device("cpu:0").to_device("cpu:1")

@@ -18,8 +18,9 @@ constexpr int THREADS = 128, ROWS = 64;
 template <int n> constexpr int PADDED = (n + 15) / 16 * 16;
 /* Two tiles of each operand must fit 48 KiB, and their scores the registers. */
 constexpr int ROW_BYTES = (PADDED<DEPTH> + PADDED<WIDTH>) * sizeof(element);
-constexpr int TILE_BYTES = PART == FORWARD ? 16384 : 8192, LONGEST_TILE = ON_TENSOR_CORES ? 64 : 32;
-constexpr int TILE = ROW_BYTES * LONGEST_TILE <= TILE_BYTES ? LONGEST_TILE : ROW_BYTES * 32 <= TILE_BYTES ? 32 : 16;
+constexpr int TILE_BYTES = PART == FORWARD ? 16384 : 8192, LONGEST_TILE = ON_TENSOR_CORES ? 64 : 128 / sizeof(real);
+constexpr int FITTING_TILE = ROW_BYTES * 64 <= TILE_BYTES ? 64 : ROW_BYTES * 32 <= TILE_BYTES ? 32 : 16;
+constexpr int TILE = FITTING_TILE < LONGEST_TILE ? FITTING_TILE : LONGEST_TILE;
 
 #define EACH(i, count) RT_UNROLL for (int i = 0; i < (count); i++)
 #define LANE ((int)threadIdx.x % 32)
