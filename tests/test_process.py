@@ -39,7 +39,7 @@ def test_importing_starts_no_thread_and_loads_nothing_heavy():
                 asked.add(name)
         sys.meta_path.insert(0, Spy)
         import tensorrt_lite as rt
-        assert "numpy" in asked and not asked & {"cupy", "scipy", "asyncio", "torch", "jax"}, asked
+        assert "numpy" in asked and not asked & {"cupy", "ml_dtypes", "scipy", "asyncio", "torch", "jax"}, asked
         assert (rt.ones(3) + 1).sum().item() == 6
         assert threading.active_count() == 1 and "cupy" not in asked
         """

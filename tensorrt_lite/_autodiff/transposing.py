@@ -5,8 +5,6 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 
-import ml_dtypes
-
 from tensorrt_lite._autodiff.backward import backpropagate
 from tensorrt_lite._autodiff.ledger import Ledger, Node, Recording
 from tensorrt_lite._autodiff.linearity import Linearity
@@ -19,6 +17,7 @@ from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops import reductions
 from tensorrt_lite._ops.arithmetic import conj, real
 from tensorrt_lite._ops.creation import full, iota
+from tensorrt_lite._ops.inspection import finfo
 from tensorrt_lite._ops.logic import cast, where
 from tensorrt_lite._ops.reductions import sum_to_shape
 from tensorrt_lite._ops.requirements import refusing
@@ -86,7 +85,7 @@ def differs(one: Vector, other: Vector, tolerance: float, beside: Vector | None 
 
 def precision(likes: Sequence[Any]) -> float:
     inexact = [x.dtype for x in likes if x is not None and dtypes.is_differentiable(x.dtype)]
-    return max((float(ml_dtypes.finfo(dtype).eps) for dtype in inexact), default=0.0)  # type: ignore[no-untyped-call]
+    return max((finfo(dtype).eps for dtype in inexact), default=0.0)
 
 
 def known(verdict: Tensor) -> bool | None:
