@@ -105,7 +105,7 @@ def unwrap(p: Any, discont: Any = None, axis: int = -1, *, period: Any = 2 * mat
     wrapped = where((wrapped == -half) & (jumps > 0) & (2 * half == period), half, wrapped)
     turns = keep_where(~(abs(jumps) < (period / 2 if discont is None else discont)), wrapped - jumps)
     result = shaping.concat([x[..., :1], x[..., 1:] + turns.cumsum(-1, dtype)], axis=-1)
-    return order.like(fresh(shaping.moveaxis(result, -1, axis)), phases)
+    return order.ordered(fresh(shaping.moveaxis(result, -1, axis)), np.unwrap, [phases], None, int(axis))
 
 
 def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None) -> Tensor:
