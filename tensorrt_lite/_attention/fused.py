@@ -17,6 +17,7 @@ from tensorrt_lite._core.dispatch import apply_values
 from tensorrt_lite._core.op import BROADCASTS, Params, example
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._ops.shaping import broadcast_to
+from tensorrt_lite._runtime.gpu.features import ATTENTION_KERNELS
 from tensorrt_lite.errors import DTypeError
 
 
@@ -54,6 +55,19 @@ def _composed_gradient(out: Tensor, saved: Tensor, g: Tensor, *inputs: Tensor, c
     return list(pullback(broadcast_to(g, result.shape)))
 
 
+def _self_check(backend: Any) -> None:
+    """Halves, since they take the instructions that only a card has."""
+    g, *qkv = np.sin(np.arange(4 * 20 * 16.0) ** 2).reshape(4, 20, 16).astype(np.float16)
+    scale, (upstream, *given) = np.array(0.5, np.float32), map(backend.upload, (g, *qkv))
+    results = ATTENTION.launch(backend, *given, scale, causal=True)
+    results += ATTENTION_GRADIENT.launch(backend, *results, upstream, *given, scale, causal=True)
+    expected = arrays.attend(np, (), [*qkv, scale], True)
+    expected += arrays.pull_back(np, (), [*expected, g, *qkv, scale], True)
+    for result, wanted in zip(results, expected, strict=True):
+        if not np.abs(backend.download(result) - wanted).max() <= 4 * np.finfo(np.float16).eps * np.abs(wanted).max():
+            raise ArithmeticError("its self-check gave other numbers than NumPy")
+
+
 class _Fused(CudaOp):
     """`composed(*inputs, causal)` gives the leading results with other ops."""
 
@@ -62,6 +76,8 @@ class _Fused(CudaOp):
         super().__init__(
             name,
             kernel=lambda xp, *inputs, causal: on_arrays(xp, _batch_of(inputs), inputs, causal),
+            feature=ATTENTION_KERNELS,
+            self_check=_self_check,
             batch=BROADCASTS,
             **rest,
         )

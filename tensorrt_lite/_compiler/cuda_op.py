@@ -22,25 +22,40 @@ from tensorrt_lite._runtime.gpu.streams import as_bytes
 class CudaOp(Op):
     """`launches(operands, results, **params)` does the work on accesses that are not empty, into dense buffers.
 
-    `kernel` serves everywhere else.
+    They serve on a GPU that has passed `self_check(backend)` for `feature`, and `kernel` does everywhere else.
     """
 
     takes_host_scalars = True
 
     def __init__(
-        self, name: str, *, launches: Callable[..., list[Launch]], kernel: Callable[..., Any], **rest: Any
+        self,
+        name: str,
+        *,
+        launches: Callable[..., list[Launch]],
+        feature: str,
+        self_check: Callable[[Any], None],
+        kernel: Callable[..., Any],
+        **rest: Any,
     ) -> None:
         self.launches = launches
+        self._feature, self._self_check = feature, self_check
         self._plain_kernel = kernel
         super().__init__(name, kernel=self._kernel, many_outputs=True, **rest)
 
+    def works_on(self, backend: Any) -> bool:
+        features, check = backend.features, functools.partial(self._self_check, backend)
+        return not features.problems.get(KERNELS) and backend.run(features.works, self._feature, check)
+
     def _kernel(self, xp: ModuleType, *arrays: Array, **params: Any) -> Any:
-        if xp is np or xp.backend.features.problems.get(KERNELS) or not all(x.size for x in arrays):
-            return self._plain_kernel(xp, *[on_device(xp, x) for x in arrays], **params)
-        results = [xp.empty(spec.shape, spec.dtype) for spec in self.specs(arrays, params)]
+        if xp is not np and all(x.size for x in arrays) and self.works_on(xp.backend):
+            return self.launch(xp.backend, *arrays, **params)
+        return self._plain_kernel(xp, *[on_device(xp, x) for x in arrays], **params)
+
+    def launch(self, backend: Any, *arrays: Array, **params: Any) -> list[Array]:
+        results = [backend.xp.empty(spec.shape, spec.dtype) for spec in self.specs(arrays, params)]
         signature = tuple([_signature(x) for x in arrays]), tuple([(x.size, x.dtype) for x in results])
         buffers, launches = _planned(self, *signature, *params.items())
-        _launch(xp.backend, launches, dict(zip(buffers, [*arrays, *results], strict=True)))
+        _launch(backend, launches, dict(zip(buffers, [*arrays, *results], strict=True)))
         return results
 
 

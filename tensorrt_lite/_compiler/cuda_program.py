@@ -56,7 +56,7 @@ class CudaProgram:
         self._backend = backend
         self._replays = replays
         self._spoiled_captures = 0
-        scheduled = schedule(graph, uses_cublas=uses_cublas, replays=replays)
+        scheduled = schedule(graph, uses_cublas=uses_cublas, replays=replays, trusts=lambda op: op.works_on(backend))
         lowered, steps = scheduled.lowered, scheduled.steps
         self._errors = [functools.partial(_refusal, loop.check.node) for loop in scheduled.flags if loop.check]
         fixed = {flag: _WORD * number for number, flag in enumerate(scheduled.flags.values())}

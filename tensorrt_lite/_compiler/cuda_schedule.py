@@ -1,5 +1,6 @@
 """A graph as a list of CUDA launches. Making it needs no GPU."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, final
 
@@ -36,9 +37,11 @@ def _cublas_takes(node: Node) -> bool:
     return cublas.takes(node.outputs[0].dtype, node.inputs[0].shape, node.inputs[1].shape)
 
 
-def schedule(graph: Graph, *, uses_cublas: bool = True, replays: bool = True) -> Schedule:
+def schedule(
+    graph: Graph, *, uses_cublas: bool = True, replays: bool = True, trusts: Callable[[CudaOp], bool] = bool
+) -> Schedule:
     multiplier = Multiplier(lambda node: uses_cublas and _cublas_takes(node), lambda at: bool(cublas.as_matrices(at)))
-    lowered = lower(graph, multiplier, lambda node: isinstance(node.op, CudaOp), takes_turns=False)
+    lowered = lower(graph, multiplier, lambda node: isinstance(node.op, CudaOp) and trusts(node.op), takes_turns=False)
     if replays:
         _stage_products(lowered)
     flags = {work: Buffer(1, dtypes.int64) for work in lowered.work if isinstance(work, Loop) and work.check}

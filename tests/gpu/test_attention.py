@@ -6,6 +6,8 @@ import pytest
 
 import tensorrt_lite as rt
 from tensorrt_lite import nn
+from tensorrt_lite._attention import cuda
+from tensorrt_lite._compiler import cuda_op
 from tests.gpu.programs import in_each_order
 from tests.support import assert_all_close, assert_equal
 
@@ -87,6 +89,19 @@ def test_a_function_that_was_saved_on_a_gpu_runs_on_the_cpu(gpu, tmp_path):
     with rt.Context("cpu"):
         tensors = [rt.asarray(x) for x in arrays]
         assert_all_close(rt.load_function(tmp_path / "f")(*tensors), traced(*tensors))
+
+
+@pytest.mark.parametrize("way", [lambda f: f, rt.function], ids=["eager", "traced"])
+def test_kernels_that_fail_their_self_check_cost_one_warning_and_no_wrong_number(cupy, gpu, monkeypatch, way):
+    read = cuda.read_source
+    monkeypatch.setattr(
+        cuda, "read_source", lambda name: read(name).replace("by_weight - summary", "by_weight + summary")
+    )
+    monkeypatch.setattr(cuda_op, "_planned", cuda_op._planned.__wrapped__)
+    mask = np.arange(6) != 2
+    with pytest.warns(rt.errors.PerformanceWarning, match="attention's kernels failed") as caught:
+        check(draw("float32", (2,), 5, 6, 4, 4), way, causal=True, mask=mask)
+    assert len(caught) == 1
 
 
 def lowered(dtype, *shape):

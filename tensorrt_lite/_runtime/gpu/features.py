@@ -11,7 +11,9 @@ from tensorrt_lite._runtime.gpu.statuses import is_fatal, is_out_of_memory
 from tensorrt_lite.errors import PerformanceWarning
 
 CUBLAS, KERNELS, GRAPHS = "direct cuBLAS", "fused kernels", "graph replay"
+ATTENTION_KERNELS = "attention's kernels"
 _WITHOUT = {
+    ATTENTION_KERNELS: "Attention runs on CuPy in blocks of queries",
     CUBLAS: "Matrix products go through CuPy, outside replayed graphs and with no TF32",
     KERNELS: "Traced functions run op by op on CuPy",
     GRAPHS: "Traced functions launch their kernels one by one",
