@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from tensorrt_lite._base.layout import Axis, Layout
+from tensorrt_lite._base.layout import Layout
 from tensorrt_lite._compiler import nvrtc
 from tensorrt_lite._compiler.cuda_geometry import PACK_BYTES
 from tensorrt_lite._compiler.cuda_kernels import Launch
+from tensorrt_lite._compiler.memory import aligned
 from tensorrt_lite._compiler.work import Access, Buffer
 from tensorrt_lite._core.op import Op
 from tensorrt_lite._ops.families import on_device
@@ -67,9 +68,9 @@ def _signature(x: Array) -> tuple[Any, ...]:
 def _planned(op: CudaOp, inputs: Any, outputs: Any, *params: Any) -> tuple[list[Buffer], list[Launch]]:
     operands = []
     for shape, strides, dtype, misalignment in inputs:
-        axes = [Axis(n, stride // dtype.itemsize if n > 1 else 0) for n, stride in zip(shape, strides, strict=True)]
+        axes = Layout.of(shape, tuple(stride // dtype.itemsize for stride in strides)).axes
         # A buffer starts aligned, so that the offset tells whether the array does.
-        operands.append(Access(Buffer(0, dtype), Layout(tuple(axes), misalignment // dtype.itemsize)))
+        operands.append(Access(Buffer(0, dtype), Layout(axes, misalignment // dtype.itemsize)))
     results = [Buffer(*output) for output in outputs]
     return [*(x.buffer for x in operands), *results], op.launches(operands, results, **dict(params))
 
@@ -78,13 +79,13 @@ def _launch(backend: Any, launches: Sequence[Launch], arrays: dict[Buffer, Array
     """One upload holds the table of addresses, and then the constants and host numbers that it points to."""
     xp, args = backend.xp, [arg for launch in launches for arg in launch.args]
     kernels = nvrtc.load([launch.source for launch in launches], backend)
-    pieces, places, used = [], {}, _aligned(8 * len(args))
+    pieces, places, used = [], {}, aligned(8 * len(args))
     for buffer in dict.fromkeys(buffer for buffer, _ in args):
         if buffer not in arrays:
             arrays[buffer] = xp.empty(buffer.size, buffer.dtype) if buffer.constant is None else buffer.constant
         if type(array := arrays[buffer]) is np.ndarray:
             pieces.append((used, as_bytes(array)))
-            places[buffer], used = used, used + _aligned(array.nbytes)
+            places[buffer], used = used, used + aligned(array.nbytes)
     header, table = np.zeros(used, np.uint8), xp.empty(used, np.uint8)
     for start, piece in pieces:
         header[start : start + piece.size] = piece
@@ -97,7 +98,3 @@ def _launch(backend: Any, launches: Sequence[Launch], arrays: dict[Buffer, Array
     for launch in launches:
         kernels[launch.source]((launch.blocks,), (launch.threads,), (np.uint64(address),))
         address += 8 * len(launch.args)
-
-
-def _aligned(nbytes: int) -> int:
-    return -(-nbytes // PACK_BYTES) * PACK_BYTES

@@ -11,7 +11,7 @@ import math
 from typing import Any, NamedTuple, final
 
 from tensorrt_lite._base.dtypes import DType
-from tensorrt_lite._base.layout import Axis, Layout
+from tensorrt_lite._base.layout import Layout
 from tensorrt_lite._base.shapes import Shape, broadcast
 from tensorrt_lite.errors import KernelError
 
@@ -111,8 +111,7 @@ def plan(left: tuple[Shape, Shape], right: tuple[Shape, Shape], dtype: DType, re
     batch, size = broadcast("matmul", left[0][:-2], right[0][:-2]), dtype.itemsize
     layouts, copies = [], []
     for shape, strides in (left, right):
-        axes = [Axis(n, stride // size if n > 1 else 0) for n, stride in zip(shape, strides, strict=True)]
-        layout = Layout(tuple(axes)).broadcast(batch + shape[-2:])
+        layout = Layout.of(shape, tuple(stride // size for stride in strides)).broadcast(batch + shape[-2:])
         is_readable = as_matrices(layout) is not None and not any(stride % size for stride in strides)
         layouts.append(layout if is_readable else Layout.dense(layout.shape))
         copies.append(None if is_readable else layout.shape)
