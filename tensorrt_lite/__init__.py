@@ -52,7 +52,22 @@ from tensorrt_lite._core.context import (
 from tensorrt_lite._core.op import CATALOGUES as _CATALOGUES
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._core.waiting import ready, synchronize
-from tensorrt_lite._ops.arithmetic import (
+from tensorrt_lite._ops.creation import (
+    arange,
+    asarray,
+    empty,
+    empty_like,
+    eye,
+    from_dlpack,
+    full,
+    full_like,
+    linspace,
+    ones,
+    ones_like,
+    zeros,
+    zeros_like,
+)
+from tensorrt_lite._ops.elementwise.arithmetic import (
     abs,
     add,
     ceil,
@@ -76,36 +91,8 @@ from tensorrt_lite._ops.arithmetic import (
     subtract,
     trunc,
 )
-from tensorrt_lite._ops.arranging import (
-    broadcast_arrays,
-    broadcast_shapes,
-    diff,
-    meshgrid,
-    repeat,
-    tile,
-    tril,
-    triu,
-    unstack,
-)
-from tensorrt_lite._ops.creation import (
-    arange,
-    asarray,
-    empty,
-    empty_like,
-    eye,
-    from_dlpack,
-    full,
-    full_like,
-    linspace,
-    ones,
-    ones_like,
-    zeros,
-    zeros_like,
-)
-from tensorrt_lite._ops.floating import copysign, nextafter, signbit
-from tensorrt_lite._ops.indexing import scatter_add, take, take_along_axis
-from tensorrt_lite._ops.inspection import __array_namespace_info__, can_cast, finfo, iinfo, isdtype, result_type
-from tensorrt_lite._ops.logic import (
+from tensorrt_lite._ops.elementwise.floating import copysign, nextafter, signbit
+from tensorrt_lite._ops.elementwise.logic import (
     astype,
     bitwise_and,
     bitwise_invert,
@@ -128,46 +115,7 @@ from tensorrt_lite._ops.logic import (
     not_equal,
     where,
 )
-from tensorrt_lite._ops.products import matmul, tensordot, vecdot
-from tensorrt_lite._ops.reductions import (
-    all,
-    any,
-    argmax,
-    argmin,
-    cumulative_prod,
-    cumulative_sum,
-    max,
-    mean,
-    min,
-    prod,
-    std,
-    sum,
-    var,
-)
-from tensorrt_lite._ops.sets import (
-    count_nonzero,
-    isin,
-    nonzero,
-    unique_all,
-    unique_counts,
-    unique_inverse,
-    unique_values,
-)
-from tensorrt_lite._ops.shaping import (
-    broadcast_to,
-    concat,
-    expand_dims,
-    flip,
-    matrix_transpose,
-    moveaxis,
-    permute_dims,
-    reshape,
-    roll,
-    squeeze,
-    stack,
-)
-from tensorrt_lite._ops.sorting import argsort, searchsorted, sort
-from tensorrt_lite._ops.transcendental import (
+from tensorrt_lite._ops.elementwise.transcendental import (
     acos,
     acosh,
     asin,
@@ -192,7 +140,59 @@ from tensorrt_lite._ops.transcendental import (
     tan,
     tanh,
 )
-from tensorrt_lite._ops.variable import Variable
+from tensorrt_lite._ops.handles.variable import Variable
+from tensorrt_lite._ops.indexing.subscripts import scatter_add, take, take_along_axis
+from tensorrt_lite._ops.inspection import __array_namespace_info__, can_cast, finfo, iinfo, isdtype, result_type
+from tensorrt_lite._ops.linalg.products import matmul, tensordot, vecdot
+from tensorrt_lite._ops.shape.arranging import (
+    broadcast_arrays,
+    broadcast_shapes,
+    diff,
+    meshgrid,
+    repeat,
+    tile,
+    tril,
+    triu,
+    unstack,
+)
+from tensorrt_lite._ops.shape.shaping import (
+    broadcast_to,
+    concat,
+    expand_dims,
+    flip,
+    matrix_transpose,
+    moveaxis,
+    permute_dims,
+    reshape,
+    roll,
+    squeeze,
+    stack,
+)
+from tensorrt_lite._ops.statistics.reductions import (
+    all,
+    any,
+    argmax,
+    argmin,
+    cumulative_prod,
+    cumulative_sum,
+    max,
+    mean,
+    min,
+    prod,
+    std,
+    sum,
+    var,
+)
+from tensorrt_lite._ops.statistics.sets import (
+    count_nonzero,
+    isin,
+    nonzero,
+    unique_all,
+    unique_counts,
+    unique_inverse,
+    unique_values,
+)
+from tensorrt_lite._ops.statistics.sorting import argsort, searchsorted, sort
 from tensorrt_lite._runtime.device import Device
 
 __version__ = "0.1.0"
@@ -208,13 +208,13 @@ _LAZY = {
     "Program": "_tracing.program",
     "Session": "_session.session",
     "benchmark": "_diagnosis.timing",
-    "check_gradients": "_tracing.checking",
+    "check_gradients": "_tracing.gradcheck",
     "check_numerics": "_diagnosis.numerics",
     "cond": "_control.branch",
     "define_op": "_extension.definition",
     "cupy": None,
     "distributed": None,
-    "einsum": "_ops.einsum",
+    "einsum": "_ops.linalg.einsum",
     "fft": None,
     "function": "_tracing.function",
     "io": None,
@@ -225,10 +225,10 @@ _LAZY = {
     "nn": None,
     "numpy": None,
     "optim": None,
-    "pad": "_ops.padding",
+    "pad": "_ops.shape.padding",
     "profile": "_diagnosis.profiling",
     "random": None,
-    "recompute_grad": "_autodiff.recompute",
+    "recompute_grad": "_autodiff.rematerialisation",
     "register_device": "_devices.custom",
     "save": "_checkpoints.files",
     "save_function": "_saving.writing",
@@ -243,7 +243,7 @@ if TYPE_CHECKING:
     from tensorrt_lite import cupy as cupy
     from tensorrt_lite import distributed, fft, io, linalg, nn, optim, random, special
     from tensorrt_lite import numpy as numpy
-    from tensorrt_lite._autodiff.recompute import recompute_grad
+    from tensorrt_lite._autodiff.rematerialisation import recompute_grad
     from tensorrt_lite._checkpoints.files import load, save
     from tensorrt_lite._checkpoints.manager import CheckpointManager
     from tensorrt_lite._control.branch import cond
@@ -257,13 +257,13 @@ if TYPE_CHECKING:
     from tensorrt_lite._diagnosis.transfers import transfer_guard
     from tensorrt_lite._extension.definition import define_op
     from tensorrt_lite._extension.library import load_library
-    from tensorrt_lite._ops.einsum import einsum
-    from tensorrt_lite._ops.padding import pad
+    from tensorrt_lite._ops.linalg.einsum import einsum
+    from tensorrt_lite._ops.shape.padding import pad
     from tensorrt_lite._saving.reading import load_function
     from tensorrt_lite._saving.writing import save_function
     from tensorrt_lite._session.session import Session
-    from tensorrt_lite._tracing.checking import check_gradients
     from tensorrt_lite._tracing.function import function
+    from tensorrt_lite._tracing.gradcheck import check_gradients
     from tensorrt_lite._tracing.graph import Graph
     from tensorrt_lite._tracing.program import Program
 

@@ -7,8 +7,9 @@ import sys
 import warnings
 
 import tensorrt_lite as rt
-from tensorrt_lite._compiler import disk_cache, toolchain
-from tensorrt_lite._compiler.cuda_self_checks import has_graphs, has_kernels
+from tensorrt_lite._compiler import disk_cache
+from tensorrt_lite._compiler.cpu import toolchain
+from tensorrt_lite._compiler.cuda.self_checks import has_graphs, has_kernels
 from tensorrt_lite._core.config import profiles
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._runtime import manager

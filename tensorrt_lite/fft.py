@@ -14,11 +14,11 @@ from tensorrt_lite._core.order import like
 from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.sequences import is_sequence
 from tensorrt_lite._core.tensor import Tensor, TensorLike
-from tensorrt_lite._ops.arithmetic import conj
 from tensorrt_lite._ops.creation import DeviceLike, iota
+from tensorrt_lite._ops.elementwise.arithmetic import conj
+from tensorrt_lite._ops.elementwise.logic import cast, where
 from tensorrt_lite._ops.fourier import FFT, IRFFT, MIRRORED_NORM, RFFT
-from tensorrt_lite._ops.logic import cast, where
-from tensorrt_lite._ops.shaping import EMBED, SLICE, roll
+from tensorrt_lite._ops.shape.shaping import EMBED, SLICE, roll
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
 
 __all__ = [

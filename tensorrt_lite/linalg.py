@@ -6,11 +6,12 @@ from tensorrt_lite._base.shapes import Axes, as_axes, as_axis, as_integer, broad
 from tensorrt_lite._base.tracebacks import expose
 from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.tensor import Tensor, TensorLike
-from tensorrt_lite._ops import reductions
 from tensorrt_lite._ops.creation import fresh
+from tensorrt_lite._ops.elementwise.logic import where
+from tensorrt_lite._ops.handles.views import as_view
 from tensorrt_lite._ops.inspection import in_dtype, promoted
 from tensorrt_lite._ops.linalg import determinants, eigen, norms, pseudoinverse, singular, solving, triangular
-from tensorrt_lite._ops.linalg.matrices import (
+from tensorrt_lite._ops.linalg.helpers import (
     DIAGONAL,
     apply_many,
     as_matrices,
@@ -24,10 +25,9 @@ from tensorrt_lite._ops.linalg.matrices import (
     transposed,
     working_dtype,
 )
-from tensorrt_lite._ops.logic import where
-from tensorrt_lite._ops.products import matmul, tensordot, vecdot
-from tensorrt_lite._ops.shaping import matrix_transpose, moveaxis, stack
-from tensorrt_lite._ops.views import as_view
+from tensorrt_lite._ops.linalg.products import matmul, tensordot, vecdot
+from tensorrt_lite._ops.shape.shaping import matrix_transpose, moveaxis, stack
+from tensorrt_lite._ops.statistics import reductions
 from tensorrt_lite.errors import ArgumentError, ShapeError
 
 __all__ = [

@@ -13,11 +13,12 @@ from tensorrt_lite._core.dispatch import apply, as_tensor, to_value
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._core.value import WeakFloat
-from tensorrt_lite._ops import exponentials, transcendental
 from tensorrt_lite._ops.creation import asarray
+from tensorrt_lite._ops.elementwise import transcendental
+from tensorrt_lite._ops.elementwise.logic import cast, where
 from tensorrt_lite._ops.families import Kind, reduced_shape
-from tensorrt_lite._ops.logic import cast, where
-from tensorrt_lite._ops.shaping import BROADCAST, RESHAPE
+from tensorrt_lite._ops.nn import exponentials
+from tensorrt_lite._ops.shape.shaping import BROADCAST, RESHAPE
 from tensorrt_lite._ops.special import bessel, elementary, incomplete, normal
 from tensorrt_lite._ops.special.family import inexact
 from tensorrt_lite._ops.special.gamma import BETA, BETALN, DIGAMMA, GAMMA, GAMMALN, POLYGAMMA

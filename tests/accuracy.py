@@ -9,7 +9,7 @@ import sys
 import numpy as np
 
 import tensorrt_lite as rt
-from tensorrt_lite._compiler import toolchain
+from tensorrt_lite._compiler.cpu import toolchain
 
 UNARY = "exp log tanh erf expit sqrt cbrt expm1 log1p log2 log10 sin cos tan asin acos atan sinh cosh asinh acosh atanh"
 BINARY = ["pow", "atan2", "hypot"]

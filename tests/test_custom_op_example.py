@@ -9,7 +9,7 @@ import pytest
 import scipy.signal
 
 import tensorrt_lite as rt
-from tensorrt_lite._compiler import nvrtc
+from tensorrt_lite._compiler.cuda import nvrtc
 from tests.support import ROOT, assert_close, run_python
 
 SCRIPT = ROOT / "examples" / "custom_op.py"

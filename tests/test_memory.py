@@ -10,9 +10,9 @@ import pytest
 
 import tensorrt_lite as rt
 from tensorrt_lite._base.layout import Layout
-from tensorrt_lite._compiler import in_place as in_place_pass
+from tensorrt_lite._compiler.passes import donation as in_place_pass
 from tensorrt_lite._core import overwriting
-from tensorrt_lite._ops import indexing
+from tensorrt_lite._ops.indexing import subscripts
 from tests.behaviour.test_indexing import random_slice
 from tests.behaviour.test_views import play
 from tests.support import assert_close, assert_equal
@@ -234,7 +234,7 @@ def test_a_few_elements_of_a_large_view_are_reached_without_a_copy_of_it(mode, m
 
 
 def test_elements_that_are_named_on_every_axis_are_those_that_numpy_picks(mode, reuse_everything, monkeypatch):
-    monkeypatch.setattr(indexing, "_SPARSE", 1)
+    monkeypatch.setattr(subscripts, "_SPARSE", 1)
     start = np.arange(360.0).reshape(4, 5, 3, 6)
     for seed in range(120):
         random, key = np.random.default_rng(seed), []

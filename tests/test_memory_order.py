@@ -8,7 +8,7 @@ import pytest
 
 import tensorrt_lite as rt
 import tensorrt_lite.numpy as tnp
-from tensorrt_lite._ops.views import layout_of
+from tensorrt_lite._ops.handles.views import layout_of
 from tests.behaviour.test_views import random_view
 from tests.test_memory import RUNS
 

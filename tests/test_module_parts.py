@@ -12,7 +12,7 @@ import pytest
 import tensorrt_lite as rt
 from tensorrt_lite import nn, optim
 from tensorrt_lite._checkpoints import document
-from tensorrt_lite.nn import _parts
+from tensorrt_lite.nn import _traversal
 from tests.support import assert_all_close, assert_close, assert_equal
 
 X = np.random.default_rng(0).standard_normal((4, 3)).astype(np.float32)
@@ -448,9 +448,9 @@ def test_views_of_every_class_are_saved(tmp_path):
 
 
 def test_a_vocabulary_is_not_walked_item_by_item(monkeypatch):
-    layer, visits, visit = nn.Linear(1, 1), [], _parts.Search._visit
+    layer, visits, visit = nn.Linear(1, 1), [], _traversal.Search._visit
     layer.words = types.SimpleNamespace(merges=[(str(i), b"a") for i in range(1000)])
-    monkeypatch.setattr(_parts.Search, "_visit", lambda *args: visits.append(visit(*args)))
+    monkeypatch.setattr(_traversal.Search, "_visit", lambda *args: visits.append(visit(*args)))
     assert len(layer.parameters()) == 2 and len(visits) < 10
     layer.words.merges[500] = ("a", nn.Linear(1, 1))
     assert len(layer.parameters()) == 4

@@ -9,7 +9,7 @@ import pytest
 
 import tensorrt_lite as rt
 import tensorrt_lite.numpy as tnp
-from tensorrt_lite._ops import views
+from tensorrt_lite._ops.handles import views
 from tests.behaviour.test_views import play
 from tests.support import assert_close, assert_equal
 from tests.test_memory import COLUMNS, ROWS, RUNS, copies  # noqa: F401

@@ -5,20 +5,20 @@ import math
 from collections.abc import Callable
 
 from tensorrt_lite._attention.operands import DIGITS, mask_and_dropout
-from tensorrt_lite._autodiff.recompute import recompute_grad
+from tensorrt_lite._autodiff.rematerialisation import recompute_grad
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import broadcast
 from tensorrt_lite._control.scan import scan
 from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._ops import reductions
 from tensorrt_lite._ops.creation import iota
+from tensorrt_lite._ops.elementwise.logic import cast, keep_where, where
+from tensorrt_lite._ops.elementwise.transcendental import exp
 from tensorrt_lite._ops.gradient_control import STOP_GRADIENT
-from tensorrt_lite._ops.logic import cast, keep_where, where
+from tensorrt_lite._ops.linalg.products import matmul
 from tensorrt_lite._ops.philox import philox
-from tensorrt_lite._ops.products import matmul
-from tensorrt_lite._ops.shaping import concat, moveaxis, reshape
-from tensorrt_lite._ops.transcendental import exp
+from tensorrt_lite._ops.shape.shaping import concat, moveaxis, reshape
+from tensorrt_lite._ops.statistics import reductions
 
 # The most scores that are held at once, unless that leaves a block too few queries for fast products.
 MAX_SCORES = 1 << 22

@@ -9,11 +9,11 @@ from tensorrt_lite._attention.operands import DIGITS, mask_and_dropout
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.layout import Layout
 from tensorrt_lite._base.shapes import Shape, broadcast
-from tensorrt_lite._compiler.cuda_geometry import PACK_BYTES
-from tensorrt_lite._compiler.cuda_kernels import Launch, with_prelude
-from tensorrt_lite._compiler.scalars import from_memory, local_type, stored_type, to_memory
-from tensorrt_lite._compiler.toolchain import read_source
-from tensorrt_lite._compiler.work import Access, Buffer
+from tensorrt_lite._compiler.cpu.toolchain import read_source
+from tensorrt_lite._compiler.cuda.geometry import PACK_BYTES
+from tensorrt_lite._compiler.cuda.kernels import Launch, with_prelude
+from tensorrt_lite._compiler.loops.scalars import from_memory, local_type, stored_type, to_memory
+from tensorrt_lite._compiler.loops.work import Access, Buffer
 
 MAX_ROW_BYTES, MAX_LENGTH = 512, 1 << 30
 # As in attention.cu: a block's threads and rows, and the order of its arguments after the geometry.

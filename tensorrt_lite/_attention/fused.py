@@ -12,11 +12,11 @@ from tensorrt_lite._autodiff.transforms import jvp, vjp
 from tensorrt_lite._autodiff.transposing import zeros_for
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shape, Shaped, Spec, broadcast
-from tensorrt_lite._compiler.cuda_op import CudaOp
+from tensorrt_lite._compiler.cuda.handwritten import CudaOp
 from tensorrt_lite._core.dispatch import apply_values
 from tensorrt_lite._core.op import BROADCASTS, Params, example
 from tensorrt_lite._core.tensor import Tensor, wrap
-from tensorrt_lite._ops.shaping import broadcast_to
+from tensorrt_lite._ops.shape.shaping import broadcast_to
 from tensorrt_lite._runtime.gpu.features import ATTENTION_KERNELS
 from tensorrt_lite.errors import DTypeError
 

@@ -9,7 +9,7 @@ from tensorrt_lite._base.shapes import describe
 from tensorrt_lite._base.suggest import choices
 from tensorrt_lite._core.tensor import Tensor, is_tensor, wrap
 from tensorrt_lite._ops.creation import asarray, fresh
-from tensorrt_lite._ops.views import acts_as_scalar, as_array
+from tensorrt_lite._ops.handles.views import acts_as_scalar, as_array
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
 
 _UNCONNECTED = ("raise", "zero", "none")

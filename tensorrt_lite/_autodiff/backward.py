@@ -7,7 +7,7 @@ from typing import Any, final
 
 from numpy import asarray, ndarray
 
-from tensorrt_lite._autodiff.ledger import Node
+from tensorrt_lite._autodiff.recording import Node
 from tensorrt_lite._base.callsite import OnBehalf
 from tensorrt_lite._core.dispatch import apply_placed, copy_value, to_value
 from tensorrt_lite._core.op import REGISTRY
@@ -16,10 +16,10 @@ from tensorrt_lite._core.recipes import work_limit
 from tensorrt_lite._core.scope import ScopeBlock, close_scope, open_scope, peek_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
-from tensorrt_lite._ops.arithmetic import add, real
 from tensorrt_lite._ops.creation import full
-from tensorrt_lite._ops.logic import cast
-from tensorrt_lite._ops.reductions import sum_to_shape
+from tensorrt_lite._ops.elementwise.arithmetic import add, real
+from tensorrt_lite._ops.elementwise.logic import cast
+from tensorrt_lite._ops.statistics.reductions import sum_to_shape
 from tensorrt_lite._runtime.backend import quietly
 from tensorrt_lite._runtime.device import Device
 

@@ -18,8 +18,8 @@ from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Abstract, Value
 from tensorrt_lite._ops.creation import iota
 from tensorrt_lite._ops.philox import philox
-from tensorrt_lite._ops.reductions import sum_to_shape
-from tensorrt_lite._ops.shaping import RESHAPE, spread, with_rank
+from tensorrt_lite._ops.shape.shaping import RESHAPE, spread, with_rank
+from tensorrt_lite._ops.statistics.reductions import sum_to_shape
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import TracingError
 

@@ -8,9 +8,9 @@ from typing import Any, Self, final
 
 from tensorrt_lite._autodiff.arguments import as_gradient, check_unconnected, tensors_in
 from tensorrt_lite._autodiff.assignments import Assignments
-from tensorrt_lite._autodiff.ledger import Holders, Page, add_mark
 from tensorrt_lite._autodiff.linearity import has_our_rules
 from tensorrt_lite._autodiff.nested import Nested
+from tensorrt_lite._autodiff.recording import Holders, Page, add_mark
 from tensorrt_lite._autodiff.transposing import transpose, zeros_for
 from tensorrt_lite._autodiff.watching import slices_of, views_beneath
 from tensorrt_lite._base import dtypes, tree
@@ -22,12 +22,12 @@ from tensorrt_lite._core.op import LINEAR, Op, Params
 from tensorrt_lite._core.scope import Override, Scope, ScopeBlock, open_scope, peek_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
-from tensorrt_lite._ops.arithmetic import add, real
 from tensorrt_lite._ops.creation import full
-from tensorrt_lite._ops.logic import cast
-from tensorrt_lite._ops.shaping import BROADCAST
-from tensorrt_lite._ops.variable import Variable
-from tensorrt_lite._ops.views import Origin, note_watched
+from tensorrt_lite._ops.elementwise.arithmetic import add, real
+from tensorrt_lite._ops.elementwise.logic import cast
+from tensorrt_lite._ops.handles.variable import Variable
+from tensorrt_lite._ops.handles.views import Origin, note_watched
+from tensorrt_lite._ops.shape.shaping import BROADCAST
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import ArgumentError, DTypeError, Error, GradientCutError, NoGradientError, StateError
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from tensorrt_lite._base import tree
 from tensorrt_lite._core.notes import Note, note_on, set_note
-from tensorrt_lite._ops.variable import Variable
+from tensorrt_lite._ops.handles.variable import Variable
 
 
 def labelled(structure: tree.Structure, sources: Sequence[Any]) -> tree.Structure:

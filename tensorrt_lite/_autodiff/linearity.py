@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, final
 import numpy as np
 
 from tensorrt_lite._autodiff.custom import CUSTOM_GRADIENT
-from tensorrt_lite._autodiff.ledger import Page, add_mark
 from tensorrt_lite._autodiff.nested import CONSTANT, CURVED, STRAIGHT, ZERO, Nested, Role
+from tensorrt_lite._autodiff.recording import Page, add_mark
 from tensorrt_lite._base.dtypes import INEXACT_KINDS
 from tensorrt_lite._core.cell import Cell
 from tensorrt_lite._core.interpreter import Interpreter

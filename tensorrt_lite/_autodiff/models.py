@@ -13,7 +13,7 @@ from tensorrt_lite._core.interpreter import Interpreter
 from tensorrt_lite._core.scope import Override, peek_scope
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.creation import asarray
-from tensorrt_lite._ops.variable import Variable
+from tensorrt_lite._ops.handles.variable import Variable
 
 
 @final

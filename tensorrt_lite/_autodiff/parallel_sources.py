@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from operator import attrgetter
 
 from tensorrt_lite._autodiff.backward import ancestors
-from tensorrt_lite._autodiff.ledger import Node
+from tensorrt_lite._autodiff.recording import Node
 from tensorrt_lite._core.notes import Note, note_on, set_note
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._runtime.device import Device

@@ -10,8 +10,8 @@ from typing import Any, final
 from tensorrt_lite._autodiff.backward import ancestors, backpropagate
 from tensorrt_lite._autodiff.custom import attach_gradient
 from tensorrt_lite._autodiff.forward import Forward
-from tensorrt_lite._autodiff.ledger import Ledger, Node, Recording
 from tensorrt_lite._autodiff.linearity import Linearity, is_answered_for
+from tensorrt_lite._autodiff.recording import Ledger, Node, Recording
 from tensorrt_lite._autodiff.transposing import (
     Map,
     Vector,
@@ -35,8 +35,8 @@ from tensorrt_lite._core.scope import Override, Scope, peek_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.creation import full
+from tensorrt_lite._ops.elementwise.logic import cast, where
 from tensorrt_lite._ops.gradient_control import STOP_GRADIENT
-from tensorrt_lite._ops.logic import cast, where
 from tensorrt_lite._ops.requirements import refusing
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import GradientCutError

@@ -7,10 +7,10 @@ from typing import Any, Self, final
 
 from tensorrt_lite._autodiff.arguments import as_gradient, check_unconnected, tensors_in
 from tensorrt_lite._autodiff.backward import backpropagate
+from tensorrt_lite._autodiff.jacobians import jacobian_blocks, row_jacobian
 from tensorrt_lite._autodiff.labels import labelled, note_sources
-from tensorrt_lite._autodiff.ledger import Ledger, Node, Page, Recording
-from tensorrt_lite._autodiff.matrices import jacobian_blocks, row_jacobian
 from tensorrt_lite._autodiff.parallel_sources import as_replicas, is_plain, note_summed
+from tensorrt_lite._autodiff.recording import Ledger, Node, Page, Recording
 from tensorrt_lite._autodiff.watching import watch_slices, watch_with_views
 from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.shapes import Shape, describe
@@ -18,8 +18,8 @@ from tensorrt_lite._core.scope import ScopeBlock, open_scope, peek_scope
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.creation import full
-from tensorrt_lite._ops.variable import Variable
-from tensorrt_lite._ops.views import note_watched
+from tensorrt_lite._ops.handles.variable import Variable
+from tensorrt_lite._ops.handles.views import note_watched
 from tensorrt_lite.errors import ArgumentTypeError, NoGradientError, ShapeError, StateError
 
 

@@ -16,7 +16,7 @@ from tensorrt_lite._core.order import like
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._ops.creation import asarray
 from tensorrt_lite._ops.gradient_control import STOP_GRADIENT
-from tensorrt_lite._ops.variable import Variable
+from tensorrt_lite._ops.handles.variable import Variable
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError
 
 

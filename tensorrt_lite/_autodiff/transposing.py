@@ -6,23 +6,23 @@ from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 from tensorrt_lite._autodiff.backward import backpropagate
-from tensorrt_lite._autodiff.ledger import Ledger, Node, Recording
 from tensorrt_lite._autodiff.linearity import Linearity
+from tensorrt_lite._autodiff.recording import Ledger, Node, Recording
 from tensorrt_lite._autodiff.vmap import vmap
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.callsite import warn
 from tensorrt_lite._core.scope import Override, peek_scope
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._core.value import Value
-from tensorrt_lite._ops import reductions
-from tensorrt_lite._ops.arithmetic import conj, real
 from tensorrt_lite._ops.creation import full, iota
+from tensorrt_lite._ops.elementwise.arithmetic import conj, real
+from tensorrt_lite._ops.elementwise.logic import cast, where
+from tensorrt_lite._ops.elementwise.transcendental import sin
 from tensorrt_lite._ops.inspection import finfo
-from tensorrt_lite._ops.logic import cast, where
-from tensorrt_lite._ops.reductions import sum_to_shape
 from tensorrt_lite._ops.requirements import refusing
-from tensorrt_lite._ops.shaping import reshape, stack
-from tensorrt_lite._ops.transcendental import sin
+from tensorrt_lite._ops.shape.shaping import reshape, stack
+from tensorrt_lite._ops.statistics import reductions
+from tensorrt_lite._ops.statistics.reductions import sum_to_shape
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import GradientCutError, PerformanceWarning, PlacementError, TracingError
 

@@ -9,8 +9,8 @@ from typing import Any, final
 
 from tensorrt_lite._autodiff.arguments import as_gradient, private_handle
 from tensorrt_lite._autodiff.custom import Pullback, attach_gradient, with_zeros
-from tensorrt_lite._autodiff.keepsakes import Inventory, has_keepsakes, inventory
 from tensorrt_lite._autodiff.nested import Nested
+from tensorrt_lite._autodiff.residuals import Inventory, has_keepsakes, inventory
 from tensorrt_lite._autodiff.rules import Observer, call_rule, detached, is_differentiated_again
 from tensorrt_lite._autodiff.transposing import Map
 from tensorrt_lite._base import tree

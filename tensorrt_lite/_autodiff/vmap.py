@@ -16,7 +16,7 @@ from tensorrt_lite._core.dispatch import copy_value
 from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._ops.creation import asarray
-from tensorrt_lite._ops.shaping import moveaxis
+from tensorrt_lite._ops.shape.shaping import moveaxis
 from tensorrt_lite.errors import ArgumentError, ShapeError
 
 

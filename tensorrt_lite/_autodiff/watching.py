@@ -3,13 +3,13 @@
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
-from tensorrt_lite._autodiff.ledger import Ledger, Node
+from tensorrt_lite._autodiff.recording import Ledger, Node
 from tensorrt_lite._core.cell import Cell
 from tensorrt_lite._core.scope import peek_scope
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._core.value import Value
-from tensorrt_lite._ops import snapshots
-from tensorrt_lite._ops.views import Origin, origin_of, wake_views
+from tensorrt_lite._ops.handles import snapshots
+from tensorrt_lite._ops.handles.views import Origin, origin_of, wake_views
 
 
 def views_beneath(tensor: Tensor) -> list[tuple[Tensor, Origin]]:

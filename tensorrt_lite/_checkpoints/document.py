@@ -11,15 +11,15 @@ import numpy as np
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Spec
-from tensorrt_lite._checkpoints.nests import Path, check_key, is_key, is_plain, is_scalar, name_of, parts_of
+from tensorrt_lite._checkpoints.pytrees import Path, check_key, is_key, is_plain, is_scalar, name_of, parts_of
 from tensorrt_lite._core.tensor import is_tensor
-from tensorrt_lite._ops.variable import Variable
-from tensorrt_lite._ops.views import acts_as_scalar
+from tensorrt_lite._ops.handles.variable import Variable
+from tensorrt_lite._ops.handles.views import acts_as_scalar
 from tensorrt_lite._saving import fields, tensor_file
+from tensorrt_lite._saving.chunks import StoredArray
 from tensorrt_lite._saving.control_rules import GENERATOR_STATE
 from tensorrt_lite._saving.fields import items, need, within
 from tensorrt_lite._saving.literals import read_literal, write_literal
-from tensorrt_lite._saving.pieces import StoredArray
 from tensorrt_lite.random import Generator
 
 VERSION = 1

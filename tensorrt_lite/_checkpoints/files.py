@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from tensorrt_lite._checkpoints import sources
-from tensorrt_lite._checkpoints.nests import refuse_tracing
+from tensorrt_lite._checkpoints.pytrees import refuse_tracing
 from tensorrt_lite._checkpoints.restoring import Restoration, build
 from tensorrt_lite._checkpoints.snapshot import Snapshot
 from tensorrt_lite._core.context import resolve_device

@@ -14,7 +14,7 @@ from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.shapes import as_integer
 from tensorrt_lite._base.tunable import Tunable
 from tensorrt_lite._checkpoints import background, sources
-from tensorrt_lite._checkpoints.nests import refuse_tracing
+from tensorrt_lite._checkpoints.pytrees import refuse_tracing
 from tensorrt_lite._checkpoints.restoring import Restoration
 from tensorrt_lite._checkpoints.snapshot import Snapshot
 from tensorrt_lite._ops.creation import asarray

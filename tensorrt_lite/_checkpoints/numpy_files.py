@@ -13,8 +13,8 @@ import numpy as np
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import count_bytes, describe
 from tensorrt_lite._saving import fields
+from tensorrt_lite._saving.chunks import File, StoredArray
 from tensorrt_lite._saving.fields import need, within
-from tensorrt_lite._saving.pieces import File, StoredArray
 from tensorrt_lite._saving.tensor_file import size_of
 from tensorrt_lite.errors import FormatError
 

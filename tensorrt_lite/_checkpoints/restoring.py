@@ -9,9 +9,9 @@ import numpy as np
 from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.callsite import warn
 from tensorrt_lite._base.shapes import describe
-from tensorrt_lite._checkpoints import nests
+from tensorrt_lite._checkpoints import pytrees
 from tensorrt_lite._checkpoints.document import Parts, Slot
-from tensorrt_lite._checkpoints.nests import Path, has_numbers, leaves_of, name_of
+from tensorrt_lite._checkpoints.pytrees import Path, has_numbers, leaves_of, name_of
 from tensorrt_lite._checkpoints.sources import Contents
 from tensorrt_lite._core.cell import Cell
 from tensorrt_lite._core.dispatch import is_cupy_array
@@ -19,11 +19,11 @@ from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.stateful import AttributeName, Stateful
 from tensorrt_lite._core.tensor import Tensor, is_tensor, wrap
 from tensorrt_lite._core.value import Value
-from tensorrt_lite._ops import views
-from tensorrt_lite._ops.variable import Variable, commit
+from tensorrt_lite._ops.handles import views
+from tensorrt_lite._ops.handles.variable import Variable, commit
 from tensorrt_lite._runtime import manager
 from tensorrt_lite._runtime.device import Device
-from tensorrt_lite._saving.pieces import StoredArray
+from tensorrt_lite._saving.chunks import StoredArray
 from tensorrt_lite.errors import ArgumentError, DTypeError, ShapeError
 from tensorrt_lite.random import Generator
 
@@ -95,7 +95,7 @@ class Restoration:
     ) -> None:
         self._context, self._device, self._in_place = f"{caller}: {path!r} does not fit the nest", device, in_place
         self._stored = leaves_of(caller, _filled(contents.nest, _as_arrays, tuple))
-        with nests.fitting(caller):
+        with pytrees.fitting(caller):
             self._wanted = leaves_of(caller, target)
         self._cells: dict[Cell, Tensor] = {}
         self._writes: list[Callable[[], None]] = []
@@ -106,7 +106,7 @@ class Restoration:
         # What the caller is to be told has not been restored.
         self._lacking: list[str] = []
         self._homeless: list[str] = []
-        holders = list(nests.holders_in(target))
+        holders = list(pytrees.holders_in(target))
         attributes = [self._take_attributes(*holder) for holder in holders]
         if contents.may_lack_layers:
             self._spare({cell for _, holder in holders for cell in holder._indirect_cells()})
@@ -204,7 +204,7 @@ class Restoration:
         """Plan to restore the plain values in `node`. If it cannot be changed, return what must take its place."""
         if isinstance(node, Stateful) or has_numbers(node):
             return node
-        if (parts := nests.branches_of(node, path)) is None:
+        if (parts := pytrees.branches_of(node, path)) is None:
             stored = self._stored[name := name_of(path)]
             if type(node) is list:
                 self._plan(node, slice(None), stored, path)
@@ -214,8 +214,8 @@ class Restoration:
             return node
         before = len(self._stuck)
         children = {key: self._edited(child, (*path, key)) for key, child in parts.items()}
-        if not nests.is_mutable(node):
-            return nests.with_parts(node, children) if len(self._stuck) > before else node
+        if not pytrees.is_mutable(node):
+            return pytrees.with_parts(node, children) if len(self._stuck) > before else node
         del self._stuck[before:]
         for key, child in children.items():
             self._plan(node, key, child, (*path, key))
@@ -224,7 +224,7 @@ class Restoration:
     def _plan(self, container: Any, key: Any, child: Any, path: Path) -> None:
         if not _is_same(self._children.setdefault((id(container), repr(key)), child), child):
             raise self._misfit(f"{name_of(path)!r} lies in a container that is in the nest twice, and differs")
-        self._writes.append(functools.partial(nests.put, container, key, child))
+        self._writes.append(functools.partial(pytrees.put, container, key, child))
 
     def _read(self, names: list[str]) -> None:
         leaf, array = self._wanted[names[0]], self._stored[names[0]]
@@ -248,9 +248,9 @@ class Restoration:
     def _rebuilt(self, node: Any, path: Path) -> Any:
         if isinstance(node, Stateful | Variable):
             return node
-        if (parts := nests.branches_of(node, path)) is None:
+        if (parts := pytrees.branches_of(node, path)) is None:
             return (self._loaded if has_numbers(node) else self._stored)[name_of(path)]
-        return nests.with_parts(node, {key: self._rebuilt(child, (*path, key)) for key, child in parts.items()})
+        return pytrees.with_parts(node, {key: self._rebuilt(child, (*path, key)) for key, child in parts.items()})
 
     def apply(self, more: dict[Cell, Tensor]) -> None:
         # Only this step can fail, on an earlier update that has.
@@ -270,6 +270,6 @@ def _is_same(one: Any, other: Any) -> bool:
     """Unlike `==`, this tells 1 from 1.0 and 0.0 from -0.0, and takes a NaN for itself."""
     if one is other or has_numbers(one) or has_numbers(other):
         return one is other
-    if (parts := nests.parts_of(one)) is None or (others := nests.parts_of(other)) is None:
+    if (parts := pytrees.parts_of(one)) is None or (others := pytrees.parts_of(other)) is None:
         return type(one) is type(other) and (one == other if type(one) is int else repr(one) == repr(other))
     return parts.keys() == others.keys() and all(_is_same(parts[key], others[key]) for key in parts)

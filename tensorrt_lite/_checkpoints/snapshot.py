@@ -7,7 +7,7 @@ from typing import Any, final
 import numpy as np
 
 from tensorrt_lite._checkpoints import document
-from tensorrt_lite._checkpoints.nests import fitting, has_numbers, leaves_of, refuse_tracing
+from tensorrt_lite._checkpoints.pytrees import fitting, has_numbers, leaves_of, refuse_tracing
 from tensorrt_lite._core.cell import Cell, Locked
 from tensorrt_lite._core.dispatch import to_value
 from tensorrt_lite._core.stateful import AttributeName
@@ -16,7 +16,7 @@ from tensorrt_lite._core.value import Value
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._saving import fields, tensor_file
-from tensorrt_lite._saving.pieces import bytes_of
+from tensorrt_lite._saving.chunks import bytes_of
 from tensorrt_lite.errors import ArgumentError, PlacementError, StateError
 from tensorrt_lite.random import _default_generator
 

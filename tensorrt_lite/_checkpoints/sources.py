@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from tensorrt_lite import io
 from tensorrt_lite._checkpoints import document, numpy_files
 from tensorrt_lite._checkpoints.document import Progress, Slot
-from tensorrt_lite._checkpoints.nests import name_of
+from tensorrt_lite._checkpoints.pytrees import name_of
 from tensorrt_lite._saving import container, fields, tensor_file
+from tensorrt_lite._saving.chunks import File, StoredArray
 from tensorrt_lite._saving.fields import need, within
-from tensorrt_lite._saving.pieces import File, StoredArray
 
 _INDEX_ENDING, _SINGLE_FILE = ".safetensors.index.json", "model.safetensors"
 

@@ -5,7 +5,7 @@ from typing import Any, TypeVar, final
 
 from tensorrt_lite._base.locks import cached_property, new_lock
 from tensorrt_lite._compiler.executable import Executable
-from tensorrt_lite._compiler.graph import Graph, Node, Subgraph, Symbol
+from tensorrt_lite._ir.graph import Graph, Node, Subgraph, Symbol
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import TracingError

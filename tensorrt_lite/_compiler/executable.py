@@ -4,16 +4,16 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias, final
 
 from tensorrt_lite._base.callsite import warn
-from tensorrt_lite._compiler import cuda_kernels
-from tensorrt_lite._compiler.cuda_program import CudaProgram
-from tensorrt_lite._compiler.cuda_schedule import schedule
-from tensorrt_lite._compiler.cuda_self_checks import has_graphs, has_kernels
-from tensorrt_lite._compiler.graph import Graph, bodies_in
-from tensorrt_lite._compiler.native import Native, c_sources
+from tensorrt_lite._compiler.cpu.program import Native, c_sources
+from tensorrt_lite._compiler.cpu.toolchain import BuildError
+from tensorrt_lite._compiler.cuda import kernels
+from tensorrt_lite._compiler.cuda.program import CudaProgram
+from tensorrt_lite._compiler.cuda.schedule import schedule
+from tensorrt_lite._compiler.cuda.self_checks import has_graphs, has_kernels
+from tensorrt_lite._compiler.passes.simplify import simplify
 from tensorrt_lite._compiler.replay import Replay
-from tensorrt_lite._compiler.simplify import simplify
-from tensorrt_lite._compiler.toolchain import BuildError
-from tensorrt_lite._ops.products import MATMUL
+from tensorrt_lite._ir.graph import Graph, bodies_in
+from tensorrt_lite._ops.linalg.products import MATMUL
 from tensorrt_lite._runtime import timeline
 from tensorrt_lite._runtime.backend import Array, Proxy
 from tensorrt_lite._runtime.device import Device
@@ -31,7 +31,7 @@ def kernel_sources(graph: Graph, target: str) -> list[str]:
     if target == "c":
         own = c_sources(graph)
     else:
-        own = [step.source for step in schedule(graph).steps if isinstance(step, cuda_kernels.Launch)]
+        own = [step.source for step in schedule(graph).steps if isinstance(step, kernels.Launch)]
     bodies = dict.fromkeys(body for node in graph.nodes for body in bodies_in(node.params))
     return own + [source for body in bodies for source in kernel_sources(body.graph, target)]
 

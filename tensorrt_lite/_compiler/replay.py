@@ -5,9 +5,9 @@ from typing import final
 
 import numpy as np
 
-from tensorrt_lite._compiler.graph import Graph, Node, Symbol
 from tensorrt_lite._core.eager import run_kernel
 from tensorrt_lite._core.overwriting import Overwriting
+from tensorrt_lite._ir.graph import Graph, Node, Symbol
 from tensorrt_lite._runtime import checks, timeline
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device

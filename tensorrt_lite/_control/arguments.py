@@ -13,9 +13,9 @@ from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor, is_tensor, wrap
 from tensorrt_lite._core.value import Abstract, WeakFloat
 from tensorrt_lite._ops.creation import asarray
+from tensorrt_lite._ops.elementwise.logic import cast
 from tensorrt_lite._ops.families import promote
-from tensorrt_lite._ops.logic import cast
-from tensorrt_lite._ops.shaping import RESHAPE
+from tensorrt_lite._ops.shape.shaping import RESHAPE
 from tensorrt_lite.errors import DTypeError, ShapeError
 
 

@@ -15,17 +15,17 @@ from tensorrt_lite._autodiff.tape import GradientTape
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shaped, Spec
 from tensorrt_lite._compiler.body import Body
-from tensorrt_lite._compiler.graph import Graph, Node, bodies_in
 from tensorrt_lite._core.dispatch import COPY, apply, apply_placed, copy_value
 from tensorrt_lite._core.eager import EAGER
 from tensorrt_lite._core.op import BROADCASTS, Mover, Op, Params
 from tensorrt_lite._core.scope import Override, peek_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
+from tensorrt_lite._ir.graph import Graph, Node, bodies_in
 from tensorrt_lite._ops.creation import full, iota
-from tensorrt_lite._ops.gathering import GATHER
-from tensorrt_lite._ops.logic import where
-from tensorrt_lite._ops.reductions import argmax
-from tensorrt_lite._ops.shaping import RESHAPE, spread, with_rank
+from tensorrt_lite._ops.elementwise.logic import where
+from tensorrt_lite._ops.indexing.gather_scatter import GATHER
+from tensorrt_lite._ops.shape.shaping import RESHAPE, spread, with_rank
+from tensorrt_lite._ops.statistics.reductions import argmax
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._tracing.derived import check_refusals, has_refusals
 from tensorrt_lite._tracing.runner import draws_in

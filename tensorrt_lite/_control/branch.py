@@ -14,7 +14,6 @@ from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.layout import Strides
 from tensorrt_lite._base.shapes import Shape, Shaped, Spec
 from tensorrt_lite._compiler.body import Body
-from tensorrt_lite._compiler.graph import Graph, bodies_in
 from tensorrt_lite._control import bodies
 from tensorrt_lite._control.arguments import as_predicate, in_order_of, is_known, matched, own_leaves
 from tensorrt_lite._control.bodies import Control, Flags, at, call, chosen, either, or_zeros, placed, present, split
@@ -23,10 +22,11 @@ from tensorrt_lite._control.stepping import is_true
 from tensorrt_lite._core.dispatch import is_cupy_array
 from tensorrt_lite._core.op import Like, Params
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._ops import reductions
-from tensorrt_lite._ops.arithmetic import maximum
+from tensorrt_lite._ir.graph import Graph, bodies_in
 from tensorrt_lite._ops.creation import full, iota
-from tensorrt_lite._ops.logic import cast
+from tensorrt_lite._ops.elementwise.arithmetic import maximum
+from tensorrt_lite._ops.elementwise.logic import cast
+from tensorrt_lite._ops.statistics import reductions
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import widest
 

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple, final
 
 from tensorrt_lite._base import tree
 from tensorrt_lite._base.shapes import Shaped
-from tensorrt_lite._compiler.graph import Graph, Symbol
 from tensorrt_lite._control.bodies import LATEST, at
 from tensorrt_lite._core.cell import Cell, Locked
 from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
-from tensorrt_lite._ops.views import origin_of, prepare_write, write
+from tensorrt_lite._ir.graph import Graph, Symbol
+from tensorrt_lite._ops.handles.views import origin_of, prepare_write, write
 from tensorrt_lite._runtime import manager
 from tensorrt_lite._runtime.device import Device, preferred, widest
 from tensorrt_lite._tracing.tracer import Tracer, interpret

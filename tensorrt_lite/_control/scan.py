@@ -10,11 +10,10 @@ from typing import Any, final
 from tensorrt_lite._autodiff.arguments import check_callable
 from tensorrt_lite._autodiff.linearity import roles_in_loop
 from tensorrt_lite._autodiff.nested import Batch, Role
-from tensorrt_lite._autodiff.recompute import recompute_grad
+from tensorrt_lite._autodiff.rematerialisation import recompute_grad
 from tensorrt_lite._base import tree
 from tensorrt_lite._base.shapes import Shaped, Spec, as_shape
 from tensorrt_lite._compiler.body import Body
-from tensorrt_lite._compiler.graph import Graph
 from tensorrt_lite._control import bodies, steps
 from tensorrt_lite._control.arguments import as_own, in_order_of, matched, own_leaves
 from tensorrt_lite._control.bodies import Control, Flags, at, call, chosen, present, split, stacked
@@ -25,8 +24,9 @@ from tensorrt_lite._core import order
 from tensorrt_lite._core.op import Like, Params
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor
+from tensorrt_lite._ir.graph import Graph
 from tensorrt_lite._ops.creation import full
-from tensorrt_lite._ops.shaping import concat, moveaxis, reshape, stack
+from tensorrt_lite._ops.shape.shaping import concat, moveaxis, reshape, stack
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, ShapeError
 

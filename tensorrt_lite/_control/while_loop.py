@@ -18,7 +18,7 @@ from tensorrt_lite._control.regions import Region
 from tensorrt_lite._control.steps import Step
 from tensorrt_lite._core.op import Like, Params
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._ops import reductions
+from tensorrt_lite._ops.statistics import reductions
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import widest
 

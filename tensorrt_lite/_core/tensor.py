@@ -39,7 +39,7 @@ _Method: TypeAlias = Callable[..., "Tensor"]
 class Tensor:
     """An array on a device. Make one with `asarray`, `zeros` and the like."""
 
-    # Only `_value` and `_strides` are always set. The others belong to `_ops/views.py` and `_ops/borrowing.py`.
+    # Only `_value` and `_strides` are always set. The others belong to `_ops/handles/`.
     __slots__ = (
         "__weakref__",
         "_is_array",

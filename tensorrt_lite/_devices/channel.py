@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 from typing import Any, Protocol, final
 
-from tensorrt_lite._devices.meeting import Peer, new_id
+from tensorrt_lite._devices.rendezvous import Peer, new_id
 from tensorrt_lite._runtime import timeline
 from tensorrt_lite._runtime.executor import Executor
 from tensorrt_lite.errors import DeviceLostError, Error

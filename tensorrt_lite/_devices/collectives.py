@@ -19,11 +19,11 @@ from tensorrt_lite._core.op import BROADCASTS, LINEAR
 from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._devices import exchanging, nccl
-from tensorrt_lite._devices.meeting import Member, MemberOp, current_member
-from tensorrt_lite._ops import reductions
+from tensorrt_lite._devices.rendezvous import Member, MemberOp, current_member
 from tensorrt_lite._ops.creation import asarray
-from tensorrt_lite._ops.logic import cast, keep_where
-from tensorrt_lite._ops.shaping import PERMUTE, RESHAPE, SLICE, concat, moveaxis, unbatched
+from tensorrt_lite._ops.elementwise.logic import cast, keep_where
+from tensorrt_lite._ops.shape.shaping import PERMUTE, RESHAPE, SLICE, concat, moveaxis, unbatched
+from tensorrt_lite._ops.statistics import reductions
 from tensorrt_lite._runtime.backend import Array, HostArray
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import ArgumentError, DTypeError, PlacementError, ShapeError

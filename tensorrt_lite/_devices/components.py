@@ -13,14 +13,14 @@ import numpy as np
 from tensorrt_lite._base.callsite import call_site
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.shapes import describe
-from tensorrt_lite._compiler.graph import Graph, bodies_in
 from tensorrt_lite._control.while_loop import WHILE
 from tensorrt_lite._core.eager import run_kernel
 from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._devices import remote
 from tensorrt_lite._devices.held import Held
-from tensorrt_lite._devices.meeting import Mailbox, Member, MemberOp, Peer, Seat, current_member, new_id
 from tensorrt_lite._devices.moving import as_one_op, moved_params
+from tensorrt_lite._devices.rendezvous import Mailbox, Member, MemberOp, Peer, Seat, current_member, new_id
+from tensorrt_lite._ir.graph import Graph, bodies_in
 from tensorrt_lite._runtime import checks, timeline
 from tensorrt_lite._runtime.backend import Array, Backend, HostArray, Proxy
 from tensorrt_lite._runtime.device import Device, transfer

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorrt_lite._base import dtypes
-from tensorrt_lite._devices.meeting import Member
+from tensorrt_lite._devices.rendezvous import Member
 from tensorrt_lite._runtime.backend import HostArray, quietly
 
 # Below this, a second exchange costs more than the copies that it saves.

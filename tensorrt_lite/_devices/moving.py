@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from weakref import WeakKeyDictionary
 
 from tensorrt_lite._compiler.body import Body
-from tensorrt_lite._compiler.graph import Graph, Node, Symbol, bodies_in
-from tensorrt_lite._compiler.simplify import simplify
+from tensorrt_lite._compiler.passes.simplify import simplify
 from tensorrt_lite._core.op import Params
 from tensorrt_lite._devices.collectives import Collective
-from tensorrt_lite._devices.meeting import MemberOp
+from tensorrt_lite._devices.rendezvous import MemberOp
+from tensorrt_lite._ir.graph import Graph, Node, Symbol, bodies_in
 from tensorrt_lite._runtime import manager
 from tensorrt_lite._runtime.backend import Array, Proxy
 from tensorrt_lite._runtime.device import Device

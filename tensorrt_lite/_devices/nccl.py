@@ -20,7 +20,7 @@ import numpy as np
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.callsite import warn
-from tensorrt_lite._devices.meeting import Member
+from tensorrt_lite._devices.rendezvous import Member
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.gpu.statuses import is_fatal
 from tensorrt_lite.errors import AbortedError, PerformanceWarning

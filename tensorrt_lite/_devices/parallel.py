@@ -16,10 +16,10 @@ from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._devices.collectives import ALL_GATHER, ALL_REDUCE, DEVICE_ID, in_parts, only_at
 from tensorrt_lite._devices.components import Components, LocalComponents, RemoteComponents
 from tensorrt_lite._devices.held import Held
-from tensorrt_lite._devices.meeting import aborted, new_id
-from tensorrt_lite._ops import reductions
+from tensorrt_lite._devices.rendezvous import aborted, new_id
 from tensorrt_lite._ops.creation import full
-from tensorrt_lite._ops.shaping import BROADCAST, batch_size
+from tensorrt_lite._ops.shape.shaping import BROADCAST, batch_size
+from tensorrt_lite._ops.statistics import reductions
 from tensorrt_lite._runtime import manager
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device, transfer

@@ -19,15 +19,15 @@ from tensorrt_lite._base.callsite import call_site, warn
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.shapes import Shaped
 from tensorrt_lite._compiler.body import Body
-from tensorrt_lite._compiler.graph import Graph
 from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._core.scope import peek_scope
 from tensorrt_lite._devices import wire
 from tensorrt_lite._devices.channel import Channel, Endpoint, Reply
 from tensorrt_lite._devices.held import Held
-from tensorrt_lite._devices.meeting import Seat, new_id
 from tensorrt_lite._devices.moving import as_one_op, moved_body
+from tensorrt_lite._devices.rendezvous import Seat, new_id
 from tensorrt_lite._extension.user_op import UserOp
+from tensorrt_lite._ir.graph import Graph
 from tensorrt_lite._runtime import checks, failures, manager, timeline
 from tensorrt_lite._runtime.backend import Array, Backend, HostArray, Proxy, quietly
 from tensorrt_lite._runtime.device import Device, new_device

@@ -15,7 +15,7 @@ from tensorrt_lite._core.eager import run_kernel
 from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._devices import wire
 from tensorrt_lite._devices.channel import Endpoint
-from tensorrt_lite._devices.meeting import Key, Mailbox, Member, Peer, Seat
+from tensorrt_lite._devices.rendezvous import Key, Mailbox, Member, Peer, Seat
 from tensorrt_lite._diagnosis.capture import Capture, Captured
 from tensorrt_lite._runtime import checks, manager, timeline
 from tensorrt_lite._runtime.backend import Array, HostArray

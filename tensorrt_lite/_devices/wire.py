@@ -8,7 +8,7 @@ from tensorrt_lite._base.callsite import CallSite
 from tensorrt_lite._compiler.body import Body
 from tensorrt_lite._core.op import REGISTRY, Op, op_names
 from tensorrt_lite._devices import moving  # noqa: F401  It declares the ops of components.
-from tensorrt_lite._devices.meeting import MEMBER_OPS
+from tensorrt_lite._devices.rendezvous import MEMBER_OPS
 from tensorrt_lite._extension.user_op import UserOp
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import NotFoundError, UnsupportedError

@@ -10,10 +10,9 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, final
 
-from tensorrt_lite._autodiff.recompute import values_beneath
+from tensorrt_lite._autodiff.rematerialisation import values_beneath
 from tensorrt_lite._base import tree
 from tensorrt_lite._base.callsite import CallSite, Mark, call_site, mark
-from tensorrt_lite._compiler.graph import Graph, Node, Subgraph
 from tensorrt_lite._compiler.replay import Replay, run_node
 from tensorrt_lite._core.eager import run_op
 from tensorrt_lite._core.op import Op, Params
@@ -23,6 +22,7 @@ from tensorrt_lite._core.value import Forgotten, Value
 from tensorrt_lite._diagnosis import returns
 from tensorrt_lite._diagnosis.blocks import warn_if_tracing
 from tensorrt_lite._diagnosis.findings import Placed, finding, is_finite
+from tensorrt_lite._ir.graph import Graph, Node, Subgraph
 from tensorrt_lite._runtime import checks
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device

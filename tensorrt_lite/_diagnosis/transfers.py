@@ -10,7 +10,6 @@ from tensorrt_lite._base.callsite import CallSite, call_site
 from tensorrt_lite._base.shapes import count_bytes, describe
 from tensorrt_lite._base.suggest import choices
 from tensorrt_lite._base.tracebacks import entry_points
-from tensorrt_lite._compiler.graph import Graph, bodies_in
 from tensorrt_lite._control.branch import COND
 from tensorrt_lite._control.while_loop import WHILE, WHILE_BACK
 from tensorrt_lite._core.dispatch import COPY
@@ -18,6 +17,7 @@ from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._core.value import Abstract, Value
 from tensorrt_lite._diagnosis.blocks import warn_if_tracing
 from tensorrt_lite._extension.user_op import UserOp
+from tensorrt_lite._ir.graph import Graph, bodies_in
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._runtime.guarding import GUARD
 from tensorrt_lite._tracing.runner import CALL

@@ -22,8 +22,8 @@ from tensorrt_lite._extension.kernels import Kernel
 from tensorrt_lite._extension.options import Options
 from tensorrt_lite._extension.sealing import sealed
 from tensorrt_lite._ops.creation import full
-from tensorrt_lite._ops.logic import cast
-from tensorrt_lite._ops.shaping import batch_size, stack
+from tensorrt_lite._ops.elementwise.logic import cast
+from tensorrt_lite._ops.shape.shaping import batch_size, stack
 from tensorrt_lite._runtime import manager
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import KINDS, Device

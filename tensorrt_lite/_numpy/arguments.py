@@ -15,11 +15,11 @@ from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.sequences import holds_tensors
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._core.value import WeakFloat
-from tensorrt_lite._ops.borrowing import viewed
 from tensorrt_lite._ops.creation import asarray, fresh, iota
+from tensorrt_lite._ops.elementwise.logic import cast
 from tensorrt_lite._ops.families import Kind, promote
-from tensorrt_lite._ops.logic import cast
-from tensorrt_lite._ops.views import is_fortran, layout_of, memory_of, origin_of
+from tensorrt_lite._ops.handles.borrowing import viewed
+from tensorrt_lite._ops.handles.views import is_fortran, layout_of, memory_of, origin_of
 from tensorrt_lite._runtime.backend import HostArray
 from tensorrt_lite._runtime.device import Device, preferred
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError, UnsupportedError

@@ -21,11 +21,13 @@ from tensorrt_lite._numpy.arguments import (
     tensors,
 )
 from tensorrt_lite._numpy.shaping import ravel
-from tensorrt_lite._ops import arithmetic, arranging, logic, shaping, sorting
-from tensorrt_lite._ops.borrowing import viewed
 from tensorrt_lite._ops.creation import fresh
+from tensorrt_lite._ops.elementwise import arithmetic, logic
+from tensorrt_lite._ops.elementwise.logic import cast, keep_where, where
 from tensorrt_lite._ops.families import promote
-from tensorrt_lite._ops.logic import cast, keep_where, where
+from tensorrt_lite._ops.handles.borrowing import viewed
+from tensorrt_lite._ops.shape import arranging, shaping
+from tensorrt_lite._ops.statistics import sorting
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, ShapeError
 
 __all__ = ["diff", "ediff1d", "gradient", "interp", "trapezoid", "unwrap"]

@@ -28,10 +28,13 @@ from tensorrt_lite._numpy.arguments import (
     refuse,
     tensor,
 )
-from tensorrt_lite._ops import arithmetic, arranging, creation, logic, sets, shaping, transcendental
-from tensorrt_lite._ops.borrowing import viewed
+from tensorrt_lite._ops import creation
 from tensorrt_lite._ops.creation import fresh
-from tensorrt_lite._ops.variable import Variable
+from tensorrt_lite._ops.elementwise import arithmetic, logic, transcendental
+from tensorrt_lite._ops.handles.borrowing import viewed
+from tensorrt_lite._ops.handles.variable import Variable
+from tensorrt_lite._ops.shape import arranging, shaping
+from tensorrt_lite._ops.statistics import sets
 from tensorrt_lite.errors import ArgumentError
 
 __all__ = [

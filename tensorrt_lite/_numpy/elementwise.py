@@ -23,10 +23,12 @@ from tensorrt_lite._numpy.arguments import (
     tensors,
 )
 from tensorrt_lite._numpy.reductions import as_mask
-from tensorrt_lite._ops import arithmetic, inspection, logic, sets, transcendental
-from tensorrt_lite._ops.borrowing import viewed
+from tensorrt_lite._ops import inspection
 from tensorrt_lite._ops.creation import fresh, full, zeros_like
-from tensorrt_lite._ops.views import as_array
+from tensorrt_lite._ops.elementwise import arithmetic, logic, transcendental
+from tensorrt_lite._ops.handles.borrowing import viewed
+from tensorrt_lite._ops.handles.views import as_array
+from tensorrt_lite._ops.statistics import sets
 from tensorrt_lite.errors import ArgumentError, ShapeError
 
 __all__ = [

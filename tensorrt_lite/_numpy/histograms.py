@@ -24,9 +24,9 @@ from tensorrt_lite._numpy.arguments import (
 from tensorrt_lite._numpy.calculus import diff
 from tensorrt_lite._numpy.shaping import ravel
 from tensorrt_lite._numpy.sorting import searchsorted
-from tensorrt_lite._ops import logic
 from tensorrt_lite._ops.creation import fresh, linspace, zeros
-from tensorrt_lite._ops.indexing import scatter_add
+from tensorrt_lite._ops.elementwise import logic
+from tensorrt_lite._ops.indexing.subscripts import scatter_add
 from tensorrt_lite._ops.requirements import refusing
 from tensorrt_lite.errors import ArgumentError, DTypeError, ShapeError
 

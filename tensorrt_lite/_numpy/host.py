@@ -11,9 +11,9 @@ from tensorrt_lite._core.dispatch import is_cupy_array
 from tensorrt_lite._core.scope import Override
 from tensorrt_lite._core.tensor import Tensor, is_tensor
 from tensorrt_lite._numpy.arguments import home_of, is_array, on_host, operand, refuse
-from tensorrt_lite._ops.borrowing import viewed
 from tensorrt_lite._ops.creation import asarray
-from tensorrt_lite._ops.views import acts_as_scalar, share_memory
+from tensorrt_lite._ops.handles.borrowing import viewed
+from tensorrt_lite._ops.handles.views import acts_as_scalar, share_memory
 
 __all__ = [
     "array2string", "array_repr", "array_str", "bartlett", "blackman", "can_cast", "common_type",

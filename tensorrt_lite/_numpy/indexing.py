@@ -26,11 +26,14 @@ from tensorrt_lite._numpy.arguments import (
 )
 from tensorrt_lite._numpy.reductions import mask_for
 from tensorrt_lite._numpy.shaping import atleast_1d, ravel, resize
-from tensorrt_lite._ops import arithmetic, arranging, indexing, logic, sets, shaping
-from tensorrt_lite._ops.borrowing import viewed
 from tensorrt_lite._ops.creation import fresh, zeros
+from tensorrt_lite._ops.elementwise import arithmetic, logic
 from tensorrt_lite._ops.families import promote
+from tensorrt_lite._ops.handles.borrowing import viewed
+from tensorrt_lite._ops.indexing import subscripts
 from tensorrt_lite._ops.requirements import refusing
+from tensorrt_lite._ops.shape import arranging, shaping
+from tensorrt_lite._ops.statistics import sets
 from tensorrt_lite.errors import ArgumentError, DTypeError, ShapeError
 
 __all__ = [
@@ -58,18 +61,20 @@ def _in_range(name: str, index: Tensor, length: int, mode: str, *, counts_from_e
 def take(a: Any, indices: Any, axis: int | None = None, out: Any = None, mode: str = "raise") -> Tensor:
     x, index = tensors(a, indices)
     length = x.size if axis is None else x.shape[as_axis("take", axis, x.ndim)]
-    return into("take", out, indexing.take(x, _in_range("take", index, length, mode, counts_from_end=True), axis=axis))
+    return into(
+        "take", out, subscripts.take(x, _in_range("take", index, length, mode, counts_from_end=True), axis=axis)
+    )
 
 
 def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Tensor:
     x, index = tensors(arr, indices)
-    return indexing.take_along_axis(ravel(x) if axis is None else x, index, axis=axis or 0)
+    return subscripts.take_along_axis(ravel(x) if axis is None else x, index, axis=axis or 0)
 
 
 def choose(a: Any, choices: Any, out: Any = None, mode: str = "raise") -> Tensor:
     index = _in_range("choose", tensors(a, *choices)[0], len(choices), mode)
     index, *options = arranging.broadcast_arrays(index, *in_common(*choices, near=index))
-    chosen = indexing.take_along_axis(shaping.stack(options), index[None], axis=0)[0]
+    chosen = subscripts.take_along_axis(shaping.stack(options), index[None], axis=0)[0]
     return into("choose", out, fortran_if(fresh(chosen), False) if chosen.ndim > 1 else chosen)
 
 

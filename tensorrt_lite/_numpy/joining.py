@@ -26,9 +26,11 @@ from tensorrt_lite._numpy.arguments import (
 )
 from tensorrt_lite._numpy.creation import array, full, plain_slice
 from tensorrt_lite._numpy.shaping import atleast_1d, atleast_2d, atleast_3d, ravel
-from tensorrt_lite._ops import arranging, indexing, logic, shaping
-from tensorrt_lite._ops.borrowing import viewed
-from tensorrt_lite._ops.views import is_fortran
+from tensorrt_lite._ops.elementwise import logic
+from tensorrt_lite._ops.handles.borrowing import viewed
+from tensorrt_lite._ops.handles.views import is_fortran
+from tensorrt_lite._ops.indexing import subscripts
+from tensorrt_lite._ops.shape import arranging, shaping
 from tensorrt_lite._runtime.room import check_room
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, IndexingError
 
@@ -183,7 +185,7 @@ def delete(arr: Any, obj: Any, axis: int | None = None) -> Tensor:
     along = as_axis("delete", axis or 0, x.ndim)
     kept = _edit_positions("delete", np.delete, x.shape[along], obj)
     if isinstance(obj, slice) or np.size(obj) == 1:
-        return fortran_if(indexing.take(x, kept, axis=along), is_fortran(x))
+        return fortran_if(subscripts.take(x, kept, axis=along), is_fortran(x))
     return x[(*[slice(None)] * along, kept)]
 
 
@@ -197,7 +199,7 @@ def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Tensor:
         count = new.shape[along]
     order = _edit_positions("insert", np.insert, length, obj, np.arange(length, length + count))
     joined = shaping.concat([x, full(replace_axis(x.shape, along, count), new)], axis=along)
-    return fortran_if(indexing.take(joined, order, axis=along), is_fortran(x))
+    return fortran_if(subscripts.take(joined, order, axis=along), is_fortran(x))
 
 
 def trim_zeros(filt: Any, trim: str = "fb", axis: Any = None) -> Tensor:

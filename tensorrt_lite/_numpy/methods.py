@@ -9,9 +9,9 @@ from tensorrt_lite._core.sequences import is_sequence
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._numpy import elementwise, indexing, shaping, sorting
 from tensorrt_lite._numpy.arguments import check_cast, laid_out, positions
-from tensorrt_lite._ops import logic
 from tensorrt_lite._ops.creation import fresh
-from tensorrt_lite._ops.views import acts_as_scalar, as_array
+from tensorrt_lite._ops.elementwise import logic
+from tensorrt_lite._ops.handles.views import acts_as_scalar, as_array
 from tensorrt_lite.errors import ArgumentError
 
 

@@ -9,8 +9,9 @@ from tensorrt_lite._numpy.arguments import beside, check_rank, inexact, position
 from tensorrt_lite._numpy.creation import vander, zeros_like
 from tensorrt_lite._numpy.products import convolve
 from tensorrt_lite._numpy.shaping import atleast_1d
-from tensorrt_lite._ops import inspection, padding, shaping
-from tensorrt_lite._ops.transcendental import sqrt
+from tensorrt_lite._ops import inspection
+from tensorrt_lite._ops.elementwise.transcendental import sqrt
+from tensorrt_lite._ops.shape import padding, shaping
 from tensorrt_lite.errors import ArgumentError, ShapeError
 
 __all__ = ["polyadd", "polyder", "polyfit", "polyint", "polymul", "polysub", "polyval"]

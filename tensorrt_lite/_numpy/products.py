@@ -21,10 +21,13 @@ from tensorrt_lite._numpy.arguments import (
 )
 from tensorrt_lite._numpy.indexing import diagonal
 from tensorrt_lite._numpy.shaping import atleast_1d, ravel
-from tensorrt_lite._ops import inspection, logic, padding, products, shaping
+from tensorrt_lite._ops import inspection
 from tensorrt_lite._ops.creation import fresh
-from tensorrt_lite._ops.einsum import einsum as _einsum
-from tensorrt_lite._ops.views import as_array
+from tensorrt_lite._ops.elementwise import logic
+from tensorrt_lite._ops.handles.views import as_array
+from tensorrt_lite._ops.linalg import products
+from tensorrt_lite._ops.linalg.einsum import einsum as _einsum
+from tensorrt_lite._ops.shape import padding, shaping
 from tensorrt_lite.errors import ShapeError
 
 __all__ = ["convolve", "correlate", "cross", "dot", "einsum", "inner", "kron", "outer", "tensordot", "trace", "vdot"]

@@ -8,10 +8,12 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Axes, as_axes
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._numpy.arguments import beside, inexact_dtype, into, named, tensor
-from tensorrt_lite._ops import arithmetic, logic, reductions, shaping
 from tensorrt_lite._ops.creation import full
+from tensorrt_lite._ops.elementwise import arithmetic, logic
 from tensorrt_lite._ops.families import reduced_shape
 from tensorrt_lite._ops.requirements import refusing
+from tensorrt_lite._ops.shape import shaping
+from tensorrt_lite._ops.statistics import reductions
 from tensorrt_lite.errors import ArgumentError, DTypeError
 
 __all__ = [

@@ -23,11 +23,11 @@ from tensorrt_lite._numpy.arguments import (
     refuse,
     tensor,
 )
-from tensorrt_lite._ops import arranging, padding, shaping
-from tensorrt_lite._ops.borrowing import viewed
 from tensorrt_lite._ops.creation import fresh, zeros
-from tensorrt_lite._ops.gathering import GATHER
-from tensorrt_lite._ops.views import Origin, as_array, layout_of, tie
+from tensorrt_lite._ops.handles.borrowing import viewed
+from tensorrt_lite._ops.handles.views import Origin, as_array, layout_of, tie
+from tensorrt_lite._ops.indexing.gather_scatter import GATHER
+from tensorrt_lite._ops.shape import arranging, padding, shaping
 from tensorrt_lite.errors import ArgumentError, ShapeError
 
 __all__ = [

@@ -11,8 +11,10 @@ from tensorrt_lite._core.order import fortran_if
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._numpy.arguments import named, one_of, operand, refuse, tensor, tensors
 from tensorrt_lite._numpy.shaping import ravel
-from tensorrt_lite._ops import arranging, indexing, sets, shaping, sorting
 from tensorrt_lite._ops.creation import fresh
+from tensorrt_lite._ops.indexing import subscripts
+from tensorrt_lite._ops.shape import arranging, shaping
+from tensorrt_lite._ops.statistics import sets, sorting
 from tensorrt_lite.errors import ArgumentError, ShapeError
 
 __all__ = [
@@ -66,8 +68,8 @@ def lexsort(keys: Any, axis: int = -1) -> Tensor:
         raise ShapeError(f"lexsort: expected one or more keys of one shape, got {[key.shape for key in columns]}.")
     order = sorting.argsort(columns[0], axis=axis)
     for column in columns[1:]:
-        within = sorting.argsort(indexing.take_along_axis(column, order, axis=axis), axis=axis)
-        order = indexing.take_along_axis(order, within, axis=axis)
+        within = sorting.argsort(subscripts.take_along_axis(column, order, axis=axis), axis=axis)
+        order = subscripts.take_along_axis(order, within, axis=axis)
     return order
 
 

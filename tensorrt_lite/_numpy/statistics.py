@@ -26,13 +26,16 @@ from tensorrt_lite._numpy.creation import full
 from tensorrt_lite._numpy.indexing import diagonal
 from tensorrt_lite._numpy.reductions import lanes
 from tensorrt_lite._numpy.shaping import atleast_2d
-from tensorrt_lite._ops import arithmetic, indexing, shaping, sorting
 from tensorrt_lite._ops.creation import fresh
+from tensorrt_lite._ops.elementwise import arithmetic
+from tensorrt_lite._ops.elementwise.logic import cast, where
+from tensorrt_lite._ops.elementwise.transcendental import sqrt
 from tensorrt_lite._ops.families import reduced_shape
-from tensorrt_lite._ops.logic import cast, where
+from tensorrt_lite._ops.handles.views import as_array
+from tensorrt_lite._ops.indexing import subscripts
 from tensorrt_lite._ops.requirements import refusing
-from tensorrt_lite._ops.transcendental import sqrt
-from tensorrt_lite._ops.views import as_array
+from tensorrt_lite._ops.shape import shaping
+from tensorrt_lite._ops.statistics import sorting
 from tensorrt_lite.errors import ArgumentError, DTypeError, ShapeError
 
 __all__ = [
@@ -111,7 +114,7 @@ def _ordered(name: str, a: Any, axis: Axes, keepdims: bool) -> tuple[Tensor, Ten
 
 def _at(rows: Tensor, count: Tensor, places: Tensor) -> Tensor:
     # Where nothing counts this reads the last element, which is a NaN.
-    return indexing.take_along_axis(rows, arithmetic.clip(cast(places, dtypes.int64), 0, count - 1))
+    return subscripts.take_along_axis(rows, arithmetic.clip(cast(places, dtypes.int64), 0, count - 1))
 
 
 def _median(name: str) -> Callable[..., Tensor]:

@@ -29,10 +29,11 @@ from tensorrt_lite._numpy.arguments import (
     tensors,
 )
 from tensorrt_lite._numpy.foreign import as_result, is_left_to_numpy
-from tensorrt_lite._ops import arithmetic, logic, shaping
 from tensorrt_lite._ops.creation import asarray, fresh, full, iota
+from tensorrt_lite._ops.elementwise import arithmetic, logic
 from tensorrt_lite._ops.gradient_control import STOP_GRADIENT, with_derivatives_of
-from tensorrt_lite._ops.indexing import add_at
+from tensorrt_lite._ops.indexing.subscripts import add_at
+from tensorrt_lite._ops.shape import shaping
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, IndexingError, UnsupportedError
 
 __all__ = ["ufunc"]

@@ -10,9 +10,11 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._numpy.arguments import check_rank
 from tensorrt_lite._numpy.ufunc import in_loop, new_ufunc, ufunc
-from tensorrt_lite._ops import arithmetic, floating, logic, numeric, products, transcendental
+from tensorrt_lite._ops import numeric
 from tensorrt_lite._ops.creation import fresh
-from tensorrt_lite._ops.logic import where
+from tensorrt_lite._ops.elementwise import arithmetic, floating, logic, transcendental
+from tensorrt_lite._ops.elementwise.logic import where
+from tensorrt_lite._ops.linalg import products
 
 __all__ = [
     "abs", "absolute", "acos", "acosh", "add", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh",

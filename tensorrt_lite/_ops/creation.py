@@ -15,11 +15,11 @@ from tensorrt_lite._core.op import LINEAR, Op, example
 from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike, is_tensor, wrap
 from tensorrt_lite._core.value import Value, WeakFloat
+from tensorrt_lite._ops.elementwise.logic import cast, where
 from tensorrt_lite._ops.families import on_device, promote
 from tensorrt_lite._ops.gradient_control import STAND_IN
-from tensorrt_lite._ops.logic import cast, where
-from tensorrt_lite._ops.shaping import batch_broadcast, stack
-from tensorrt_lite._ops.views import acts_as_scalar, as_array
+from tensorrt_lite._ops.handles.views import acts_as_scalar, as_array
+from tensorrt_lite._ops.shape.shaping import batch_broadcast, stack
 from tensorrt_lite._runtime import dlpack
 from tensorrt_lite._runtime.backend import HostArray, quietly
 from tensorrt_lite._runtime.device import Device, preferred

@@ -13,7 +13,7 @@ from tensorrt_lite._core.op import ALONG_AXES, LINEAR, Like, Op, example
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops import fourier_kernels
 from tensorrt_lite._ops.creation import iota
-from tensorrt_lite._ops.logic import cast
+from tensorrt_lite._ops.elementwise.logic import cast
 from tensorrt_lite.errors import DTypeError
 
 # Under these, the opposite direction has the same scale.

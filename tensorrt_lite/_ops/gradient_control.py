@@ -7,7 +7,7 @@ from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.op import BROADCASTS, LINEAR, Op, example
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._ops.shaping import spread_all
+from tensorrt_lite._ops.shape.shaping import spread_all
 
 STOP_GRADIENT = Op(
     "stop_gradient",

@@ -14,8 +14,8 @@ from tensorrt_lite._core.dispatch import as_tensor, is_cupy_array, to_value
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._core.value import WeakFloat
+from tensorrt_lite._ops.elementwise.logic import cast
 from tensorrt_lite._ops.families import Kind, promote
-from tensorrt_lite._ops.logic import cast
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import ArgumentError, DTypeError
 

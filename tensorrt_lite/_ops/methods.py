@@ -18,11 +18,15 @@ from tensorrt_lite._core.op import REGISTRY
 from tensorrt_lite._core.scope import peek_scope
 from tensorrt_lite._core.sequences import is_sequence
 from tensorrt_lite._core.tensor import Tensor, TensorLike
-from tensorrt_lite._ops import arithmetic, creation, indexing, logic, reductions, shaping, transcendental
+from tensorrt_lite._ops import creation
+from tensorrt_lite._ops.elementwise import arithmetic, logic, transcendental
 from tensorrt_lite._ops.gradient_control import may_be_differentiated
-from tensorrt_lite._ops.products import matmul
+from tensorrt_lite._ops.handles.views import acts_as_scalar, as_array, prepare_write, write
+from tensorrt_lite._ops.indexing import subscripts
+from tensorrt_lite._ops.linalg.products import matmul
+from tensorrt_lite._ops.shape import shaping
 from tensorrt_lite._ops.shortcuts import Binary, binary_entry
-from tensorrt_lite._ops.views import acts_as_scalar, as_array, prepare_write, write
+from tensorrt_lite._ops.statistics import reductions
 from tensorrt_lite.errors import DTypeError, ShapeError
 
 _MULTIPLY: Any = REGISTRY["multiply"]
@@ -185,8 +189,8 @@ _ATTRIBUTES: dict[str, Any] = {
     "__abs__": arithmetic.abs,
     "__invert__": logic.bitwise_invert,
     "__contains__": _contains,
-    "__getitem__": indexing.getitem,
-    "__setitem__": indexing.setitem,
+    "__getitem__": subscripts.getitem,
+    "__setitem__": subscripts.setitem,
     "__copy__": _copy,
     "__deepcopy__": lambda x, memo: x.__copy__(),
     "T": property(lambda x: shaping.permute_dims(x, range(x.ndim - 1, -1, -1))),

@@ -14,8 +14,8 @@ from tensorrt_lite._core.context import devices
 from tensorrt_lite._core.dispatch import copy_value
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._ops.creation import asarray
-from tensorrt_lite._ops.variable import Variable
-from tensorrt_lite._ops.views import acts_as_scalar
+from tensorrt_lite._ops.handles.variable import Variable
+from tensorrt_lite._ops.handles.views import acts_as_scalar
 from tensorrt_lite.errors import ArgumentError, PlacementWarning
 
 VERSION = 1

@@ -7,8 +7,8 @@ import numpy as np
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._core.op import example
 from tensorrt_lite._core.tensor import Tensor
+from tensorrt_lite._ops.elementwise.logic import where
 from tensorrt_lite._ops.families import Elementwise, Kind, Loop, Refusal, promote
-from tensorrt_lite._ops.logic import where
 from tensorrt_lite.errors import ArgumentError
 
 Checked = TypeVar("Checked")

@@ -4,7 +4,7 @@ from tensorrt_lite._attention.fused import ATTENTION, has_kernels_for
 from tensorrt_lite._attention.operands import mask_and_dropout
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import broadcast, describe
-from tensorrt_lite._compiler.graph import Symbol
+from tensorrt_lite._ir.graph import Symbol
 from tensorrt_lite._saving.fields import need
 from tensorrt_lite._saving.rules import rule
 

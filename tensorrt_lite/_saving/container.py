@@ -9,8 +9,8 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shaped, Spec
 from tensorrt_lite._runtime.backend import HostArray
 from tensorrt_lite._saving import fields, tensor_file
+from tensorrt_lite._saving.chunks import bytes_of
 from tensorrt_lite._saving.fields import need, within
-from tensorrt_lite._saving.pieces import bytes_of
 
 FORMAT = "tensorrt_lite.function"
 VERSION = 1

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shaped, Spec
 from tensorrt_lite._compiler.body import Body
-from tensorrt_lite._compiler.graph import Symbol
 from tensorrt_lite._control.bodies import chosen, split
+from tensorrt_lite._ir.graph import Symbol
 from tensorrt_lite._saving.fields import need, need_alike
 from tensorrt_lite._saving.rules import rule
 from tensorrt_lite._tracing.tracer import _TracedPullback

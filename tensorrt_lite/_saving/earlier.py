@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import final
 
 from tensorrt_lite._base.dtypes import INEXACT_KINDS
-from tensorrt_lite._compiler.graph import Graph, Node, Symbol, bodies_in
 from tensorrt_lite._core.cell import Cell, Itself
 from tensorrt_lite._core.op import REGISTRY
+from tensorrt_lite._ir.graph import Graph, Node, Symbol, bodies_in
 from tensorrt_lite._ops.gradient_control import STAND_IN
 from tensorrt_lite._tracing.recording import InputSource
 

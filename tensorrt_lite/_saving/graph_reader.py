@@ -5,9 +5,9 @@ from typing import Any, final
 
 from tensorrt_lite._base.callsite import MAX_CALLERS, CallSite
 from tensorrt_lite._compiler.body import Body
-from tensorrt_lite._compiler.graph import Graph, Node, Symbol
 from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._extension.user_op import UserOp
+from tensorrt_lite._ir.graph import Graph, Node, Symbol
 from tensorrt_lite._runtime.backend import HostArray
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._saving import fields

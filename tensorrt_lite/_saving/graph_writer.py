@@ -7,9 +7,9 @@ from typing import Any, final
 import numpy as np
 
 from tensorrt_lite._base.callsite import CallSite
-from tensorrt_lite._compiler.graph import Graph, Node, Subgraph, Symbol
 from tensorrt_lite._core.op import Params
 from tensorrt_lite._extension.user_op import UserOp
+from tensorrt_lite._ir.graph import Graph, Node, Subgraph, Symbol
 from tensorrt_lite._runtime.backend import HostArray
 from tensorrt_lite._saving.fields import MAX_GRAPH_DEPTH, MAX_TEXT, within, write_spec
 from tensorrt_lite._saving.literals import cannot_save, write_literal

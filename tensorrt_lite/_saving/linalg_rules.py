@@ -4,7 +4,7 @@ import numpy as np
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Spec, check_broadcasts_to, describe
-from tensorrt_lite._compiler.graph import Symbol
+from tensorrt_lite._ir.graph import Symbol
 from tensorrt_lite._saving.fields import need, need_alike, within
 from tensorrt_lite._saving.rules import need_one_dtype, rule
 

@@ -11,8 +11,8 @@ from typing import final
 import numpy as np
 
 from tensorrt_lite._base.shapes import Shape
-from tensorrt_lite._compiler.graph import Node, Symbol
 from tensorrt_lite._core.op import REGISTRY, Params
+from tensorrt_lite._ir.graph import Node, Symbol
 
 # Where an op's indices start among its inputs.
 _FIRST_INDEX = {"gather": 1, "scatter": 2, "scatter_add": 2, "is_last_write": 0}

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from typing import Any, final
 
 from tensorrt_lite._base.shapes import Shaped
-from tensorrt_lite._compiler.graph import Graph, Symbol
 from tensorrt_lite._core.cell import Cell, Itself
 from tensorrt_lite._core.context import resolve_device
 from tensorrt_lite._core.eager import EAGER
 from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
+from tensorrt_lite._ir.graph import Graph, Symbol
 from tensorrt_lite._ops.gradient_control import STAND_IN
-from tensorrt_lite._ops.variable import Variable, new_cell
-from tensorrt_lite._ops.views import as_array
+from tensorrt_lite._ops.handles.variable import Variable, new_cell
+from tensorrt_lite._ops.handles.views import as_array
 from tensorrt_lite._runtime.backend import HostArray
 from tensorrt_lite._runtime.device import Device, transfer
 from tensorrt_lite._saving import container
@@ -26,11 +26,11 @@ from tensorrt_lite._saving.graph_reader import GraphReader, printable, read_stac
 from tensorrt_lite._saving.literals import read_literal, read_nest
 from tensorrt_lite._saving.result_reader import ResultReader
 from tensorrt_lite._saving.tensor_file import as_path, loading
-from tensorrt_lite._tracing.convention import Convention, Fixed, TensorInput
+from tensorrt_lite._tracing.call.convention import Convention, Fixed, TensorInput
+from tensorrt_lite._tracing.call.routine import Routine
 from tensorrt_lite._tracing.floats import FloatLog
 from tensorrt_lite._tracing.program import Program
 from tensorrt_lite._tracing.recording import InputSource
-from tensorrt_lite._tracing.routine import Routine
 from tensorrt_lite._tracing.runner import Runner, draws_in
 from tensorrt_lite.errors import FormatError, PlacementError
 

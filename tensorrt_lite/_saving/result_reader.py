@@ -5,17 +5,17 @@ from collections.abc import Callable, Sequence
 from typing import Any, final
 
 from tensorrt_lite._base.shapes import Spec
-from tensorrt_lite._compiler.graph import Symbol
 from tensorrt_lite._core.op import REGISTRY
-from tensorrt_lite._ops import shaping
-from tensorrt_lite._ops.views import Change, Origin, Put
+from tensorrt_lite._ir.graph import Symbol
+from tensorrt_lite._ops.handles.views import Change, Origin, Put
+from tensorrt_lite._ops.shape import shaping
 from tensorrt_lite._runtime.backend import HostArray
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._saving.fields import MAX_NEST_DEPTH, choice, flag, items, need, pick, record, tagged, within
 from tensorrt_lite._saving.graph_reader import GraphReader
 from tensorrt_lite._saving.literals import read_literal, read_nest
 from tensorrt_lite._saving.validation import checked_outputs, find_op
-from tensorrt_lite._tracing.results import Results, Source, View
+from tensorrt_lite._tracing.call.results import Results, Source, View
 
 MAX_VIEW_DEPTH = 2 * MAX_NEST_DEPTH
 

@@ -15,7 +15,7 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.layout import Window
 from tensorrt_lite._base.shapes import Shape, broadcast, describe, replace_axis
-from tensorrt_lite._compiler.graph import Symbol
+from tensorrt_lite._ir.graph import Symbol
 from tensorrt_lite._saving.fields import check_shape, need, need_alike
 
 Rule: TypeAlias = Callable[..., None]

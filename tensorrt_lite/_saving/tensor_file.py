@@ -10,8 +10,8 @@ from tensorrt_lite import io
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shaped, Spec, count_bytes
 from tensorrt_lite._saving import fields
+from tensorrt_lite._saving.chunks import File, StoredArray
 from tensorrt_lite._saving.fields import need, within
-from tensorrt_lite._saving.pieces import File, StoredArray
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, FormatError
 from tensorrt_lite.io._local import Local
 from tensorrt_lite.io._paths import locate

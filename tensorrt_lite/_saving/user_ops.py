@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorrt_lite._base.shapes import Spec
-from tensorrt_lite._compiler.graph import Symbol
 from tensorrt_lite._core.op import Params
 from tensorrt_lite._extension.kernels import read_specs
 from tensorrt_lite._extension.names import DEFINED
 from tensorrt_lite._extension.options import Options
 from tensorrt_lite._extension.user_op import UserOp
+from tensorrt_lite._ir.graph import Symbol
 from tensorrt_lite._saving.fields import need, need_alike
 from tensorrt_lite.errors import ArgumentTypeError, FormatError, NotFoundError
 

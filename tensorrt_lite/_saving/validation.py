@@ -8,8 +8,8 @@ import numpy as np
 
 from tensorrt_lite._base.shapes import Spec
 from tensorrt_lite._compiler.body import Body
-from tensorrt_lite._compiler.graph import Symbol
 from tensorrt_lite._core.op import REGISTRY, Op, Params, op_names
+from tensorrt_lite._ir.graph import Symbol
 from tensorrt_lite._ops.families import Elementwise
 from tensorrt_lite._saving import attention_rules, control_rules, linalg_rules, window_rules  # noqa: F401
 from tensorrt_lite._saving.fields import MAX_RANK, check_shape, inside, need, unexpected

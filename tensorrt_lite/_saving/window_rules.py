@@ -1,8 +1,8 @@
 """The rules of convolution and pooling."""
 
 from tensorrt_lite._base.shapes import Shape, describe
-from tensorrt_lite._compiler.graph import Symbol
-from tensorrt_lite._ops.convolution import MAX_STEP
+from tensorrt_lite._ir.graph import Symbol
+from tensorrt_lite._ops.nn.convolution import MAX_STEP
 from tensorrt_lite._saving.fields import need
 from tensorrt_lite._saving.rules import need_one_dtype, rule
 

@@ -11,8 +11,8 @@ from tensorrt_lite._core.scope import Override
 from tensorrt_lite._core.stateful import Stateful
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
-from tensorrt_lite._ops.variable import Variable
-from tensorrt_lite._ops.views import acts_as_scalar
+from tensorrt_lite._ops.handles.variable import Variable
+from tensorrt_lite._ops.handles.views import acts_as_scalar
 from tensorrt_lite._runtime import manager
 from tensorrt_lite._saving import container
 from tensorrt_lite._saving.fields import MAX_TEXT, write_spec
@@ -20,9 +20,9 @@ from tensorrt_lite._saving.graph_writer import GraphWriter
 from tensorrt_lite._saving.literals import cannot_save, write_literal, write_nest
 from tensorrt_lite._saving.reading import Reader
 from tensorrt_lite._saving.tensor_file import as_path
-from tensorrt_lite._tracing.convention import TensorInput
+from tensorrt_lite._tracing.call.convention import TensorInput
+from tensorrt_lite._tracing.call.results import View
 from tensorrt_lite._tracing.program import Program
-from tensorrt_lite._tracing.results import View
 from tensorrt_lite.errors import ArgumentTypeError, FormatError
 
 

@@ -7,18 +7,18 @@ from typing import Any, NamedTuple, Self, final
 from tensorrt_lite._base import tree
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.shapes import describe
-from tensorrt_lite._compiler.graph import Symbol
 from tensorrt_lite._core.cell import Cell
 from tensorrt_lite._core.eager import EAGER
 from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
-from tensorrt_lite._ops.variable import Variable
+from tensorrt_lite._ir.graph import Symbol
+from tensorrt_lite._ops.handles.variable import Variable
 from tensorrt_lite._tracing.builder import Builder, Update, bottom_of
+from tensorrt_lite._tracing.call.signature import Pattern
 from tensorrt_lite._tracing.graph import Graph
 from tensorrt_lite._tracing.pruning import Extract, Target, Unfed
 from tensorrt_lite._tracing.runner import Runner
-from tensorrt_lite._tracing.signature import Pattern
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, StateError, TracingError
 
 MAX_PLANS = 64

@@ -13,7 +13,6 @@ from tensorrt_lite._base.blocks import block_variable
 from tensorrt_lite._base.callsite import CallSite, call_site
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.shapes import Shaped, describe
-from tensorrt_lite._compiler.graph import Graph, Node, OfUsersGraph, Symbol
 from tensorrt_lite._core.cell import Cell
 from tensorrt_lite._core.eager import EAGER
 from tensorrt_lite._core.interpreter import Interpreter
@@ -21,6 +20,7 @@ from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._core.scope import Override, Scope, current_scope
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._core.value import Value
+from tensorrt_lite._ir.graph import Graph, Node, OfUsersGraph, Symbol
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._tracing.pruning import Draw, Extract, Sources, Unfed, extract
 from tensorrt_lite._tracing.tracer import Tracer, interpret

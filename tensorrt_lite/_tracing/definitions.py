@@ -6,16 +6,16 @@ from typing import Any, NamedTuple, final
 
 import numpy as np
 
-from tensorrt_lite._compiler.graph import Graph, Subgraph, Symbol
 from tensorrt_lite._core.cell import Itself
 from tensorrt_lite._core.context import current_context
 from tensorrt_lite._core.library import Lookup
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._tracing.arguments import Receiver
-from tensorrt_lite._tracing.convention import Convention, Fixed, TensorInput
+from tensorrt_lite._ir.graph import Graph, Subgraph, Symbol
+from tensorrt_lite._tracing.call.arguments import Receiver
+from tensorrt_lite._tracing.call.convention import Convention, Fixed, TensorInput
+from tensorrt_lite._tracing.call.results import Results
+from tensorrt_lite._tracing.call.routine import Routine
 from tensorrt_lite._tracing.floats import is_same_number
-from tensorrt_lite._tracing.results import Results
-from tensorrt_lite._tracing.routine import Routine
 
 
 class Definition(NamedTuple):

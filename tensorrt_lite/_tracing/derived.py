@@ -9,11 +9,11 @@ from tensorrt_lite._autodiff.forward import Forward, Tangents
 from tensorrt_lite._autodiff.nested import Batch, Nested
 from tensorrt_lite._autodiff.tape import GradientTape
 from tensorrt_lite._base.shapes import Spec
-from tensorrt_lite._compiler.graph import Graph, Symbol
 from tensorrt_lite._core.eager import EAGER
 from tensorrt_lite._core.scope import Override
 from tensorrt_lite._core.tensor import wrap
 from tensorrt_lite._core.value import Value
+from tensorrt_lite._ir.graph import Graph, Symbol
 from tensorrt_lite._runtime import manager
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._tracing.tracer import RefusedError, Tracer, interpret, refusal_of

@@ -14,9 +14,9 @@ import numpy as np
 from tensorrt_lite._base import tree
 from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.shapes import Spec
-from tensorrt_lite._compiler.graph import Symbol
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._core.value import Value, WeakFloat
+from tensorrt_lite._ir.graph import Symbol
 from tensorrt_lite._tracing.tracer import Tracer
 
 

@@ -15,11 +15,11 @@ from tensorrt_lite._base.tracebacks import entry_point, trim, trims
 from tensorrt_lite._core.library import Lookup, lookups
 from tensorrt_lite._core.scope import Scope, current_scope
 from tensorrt_lite._runtime import timeline
-from tensorrt_lite._tracing.arguments import Arguments, Receiver, unwrap
+from tensorrt_lite._tracing.call.arguments import Arguments, Receiver, unwrap
+from tensorrt_lite._tracing.call.signature import Signature, positional_parameters
 from tensorrt_lite._tracing.definitions import LibraryGuard
 from tensorrt_lite._tracing.program import Program
 from tensorrt_lite._tracing.recording import Recording
-from tensorrt_lite._tracing.signature import Signature, positional_parameters
 from tensorrt_lite._tracing.trace import Match, Trace
 from tensorrt_lite.errors import ArgumentTypeError, PerformanceWarning, TracingError
 

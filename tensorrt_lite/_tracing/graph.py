@@ -8,18 +8,18 @@ from typing import Any, NamedTuple, Self, final
 from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.shapes import Shape, describe
 from tensorrt_lite._base.tracebacks import entry_points
-from tensorrt_lite._compiler import graph as internal
-from tensorrt_lite._compiler.graph import Subgraph, Symbol
-from tensorrt_lite._compiler.simplify import simplify
+from tensorrt_lite._compiler.passes.simplify import simplify
 from tensorrt_lite._core.library import among
 from tensorrt_lite._core.scope import ScopeBlock, current_scope, open_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
-from tensorrt_lite._ops.variable import Variable
+from tensorrt_lite._ir import graph as internal
+from tensorrt_lite._ir.graph import Subgraph, Symbol
+from tensorrt_lite._ops.handles.variable import Variable
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._tracing import printing
 from tensorrt_lite._tracing.builder import Builder, Placeholder, Update, bottom_of, open_update
-from tensorrt_lite._tracing.signature import Pattern
+from tensorrt_lite._tracing.call.signature import Pattern
 from tensorrt_lite.errors import (
     ArgumentError,
     ArgumentTypeError,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tensorrt_lite._base.shapes import describe
-from tensorrt_lite._compiler.graph import Subgraph, Symbol
+from tensorrt_lite._ir.graph import Subgraph, Symbol
 from tensorrt_lite._runtime.backend import HostArray
 
 if TYPE_CHECKING:

@@ -7,12 +7,12 @@ from tensorrt_lite._base.suggest import choices
 from tensorrt_lite._compiler.executable import kernel_sources
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._ops.variable import Variable
-from tensorrt_lite._tracing.calling import match_call, name_variables
-from tensorrt_lite._tracing.convention import Convention
+from tensorrt_lite._ops.handles.variable import Variable
+from tensorrt_lite._tracing.call.calling import match_call, name_variables
+from tensorrt_lite._tracing.call.convention import Convention
+from tensorrt_lite._tracing.call.routine import Routine
 from tensorrt_lite._tracing.definitions import Definition
 from tensorrt_lite._tracing.graph import Graph, finished
-from tensorrt_lite._tracing.routine import Routine
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, TracingError
 
 TARGETS = ("c", "cuda")

@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias, final
 
 from tensorrt_lite._base.callsite import call_site
-from tensorrt_lite._compiler.graph import Graph, Node, Symbol
 from tensorrt_lite._core.cell import Cell, Locked
 from tensorrt_lite._core.dispatch import COPY
 from tensorrt_lite._core.eager import EAGER, fail_together
 from tensorrt_lite._core.scope import Scope
 from tensorrt_lite._core.value import Value
+from tensorrt_lite._ir.graph import Graph, Node, Symbol
 from tensorrt_lite._runtime.device import Device
 
 # What can be fetched or fed: a tensor of the graph, or a variable.

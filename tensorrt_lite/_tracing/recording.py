@@ -11,19 +11,19 @@ import numpy as np
 
 from tensorrt_lite._base import tree
 from tensorrt_lite._base.callsite import warn
-from tensorrt_lite._compiler.graph import Symbol
 from tensorrt_lite._core.cell import Cell
 from tensorrt_lite._core.dispatch import to_value
 from tensorrt_lite._core.interpreter import Interpreter
 from tensorrt_lite._core.scope import Override, Scope
 from tensorrt_lite._core.tensor import Tensor, is_tensor, wrap
 from tensorrt_lite._core.value import Value
-from tensorrt_lite._ops.variable import Variable
-from tensorrt_lite._ops.views import acts_as_scalar, as_array, layout_of
-from tensorrt_lite._tracing.arguments import Arguments, unwrap
+from tensorrt_lite._ir.graph import Symbol
+from tensorrt_lite._ops.handles.variable import Variable
+from tensorrt_lite._ops.handles.views import acts_as_scalar, as_array, layout_of
+from tensorrt_lite._tracing.call.arguments import Arguments, unwrap
 from tensorrt_lite._tracing.floats import FloatLog
-from tensorrt_lite._tracing.guards import Guards
-from tensorrt_lite._tracing.reach import Reach
+from tensorrt_lite._tracing.guards.checks import Guards
+from tensorrt_lite._tracing.guards.discovery import Reach
 from tensorrt_lite._tracing.tracer import Tracer, interpret
 from tensorrt_lite.errors import Error, TracingWarning
 

@@ -8,18 +8,18 @@ from typing import Any, final
 from tensorrt_lite._autodiff.batching import Batching, draws
 from tensorrt_lite._autodiff.custom import attach_gradient
 from tensorrt_lite._autodiff.forward import Forward
-from tensorrt_lite._autodiff.ledger import Recording
 from tensorrt_lite._autodiff.linearity import Linearity, roles_in
 from tensorrt_lite._autodiff.nested import CURVED, Role
+from tensorrt_lite._autodiff.recording import Recording
 from tensorrt_lite._base.locks import cached_property, new_lock
 from tensorrt_lite._compiler.executable import Executable
-from tensorrt_lite._compiler.graph import Graph, Node, Symbol
 from tensorrt_lite._core.eager import EAGER, fail_together
 from tensorrt_lite._core.interpreter import Interpreter
 from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._core.scope import Override, Scope, current_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
+from tensorrt_lite._ir.graph import Graph, Node, Symbol
 from tensorrt_lite._ops.families import Elementwise
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._tracing.derived import Derived, batch_of, check_refusals, has_refusals, pullback_of, pushforward_of

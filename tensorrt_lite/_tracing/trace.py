@@ -4,21 +4,21 @@ from collections import Counter
 from typing import Any, final
 
 from tensorrt_lite._base.layout import Strides
-from tensorrt_lite._compiler.graph import Symbol
 from tensorrt_lite._core.scope import Scope
 from tensorrt_lite._core.tensor import Tensor, is_tensor
 from tensorrt_lite._core.value import Value
-from tensorrt_lite._ops.views import acts_as_scalar, layout_of, origin_of, root_of
-from tensorrt_lite._tracing.arguments import Arguments
-from tensorrt_lite._tracing.convention import convention_of
-from tensorrt_lite._tracing.direct import Repeat
+from tensorrt_lite._ir.graph import Symbol
+from tensorrt_lite._ops.handles.views import acts_as_scalar, layout_of, origin_of, root_of
+from tensorrt_lite._tracing.call.arguments import Arguments
+from tensorrt_lite._tracing.call.convention import convention_of
+from tensorrt_lite._tracing.call.direct import Repeat
+from tensorrt_lite._tracing.call.results import plan_results
+from tensorrt_lite._tracing.call.routine import Match, Routine, aliases_among
 from tensorrt_lite._tracing.floats import TracedFloat
-from tensorrt_lite._tracing.guards import is_replaceable, slot_of
-from tensorrt_lite._tracing.links import ATOMS, Link, is_same
+from tensorrt_lite._tracing.guards.checks import is_replaceable, slot_of
+from tensorrt_lite._tracing.guards.links import ATOMS, Link, is_same
 from tensorrt_lite._tracing.program import Program
 from tensorrt_lite._tracing.recording import Recording
-from tensorrt_lite._tracing.results import plan_results
-from tensorrt_lite._tracing.routine import Match, Routine, aliases_among
 from tensorrt_lite._tracing.runner import Runner
 from tensorrt_lite.errors import TracingError
 

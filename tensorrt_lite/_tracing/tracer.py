@@ -7,7 +7,6 @@ from tensorrt_lite._autodiff.custom import CUSTOM_GRADIENT, with_zeros
 from tensorrt_lite._base.callsite import CallSite, OnBehalf, call_site
 from tensorrt_lite._base.dtypes import INEXACT_KINDS
 from tensorrt_lite._base.shapes import Shaped, describe
-from tensorrt_lite._compiler.graph import Graph, Node, Symbol, without_dead_nodes
 from tensorrt_lite._core.cell import Cell, Itself
 from tensorrt_lite._core.dispatch import COPY, apply_placed
 from tensorrt_lite._core.interpreter import Interpreter
@@ -15,8 +14,9 @@ from tensorrt_lite._core.op import REGISTRY, Op, Params
 from tensorrt_lite._core.scope import Override, Scope, peek_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Abstract, Value
+from tensorrt_lite._ir.graph import Graph, Node, Symbol, without_dead_nodes
 from tensorrt_lite._ops.gradient_control import STAND_IN, STOP_GRADIENT
-from tensorrt_lite._ops.views import is_snapshot, origin_of, wake_views
+from tensorrt_lite._ops.handles.views import is_snapshot, origin_of, wake_views
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import TracingError
 

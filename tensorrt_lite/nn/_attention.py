@@ -11,8 +11,8 @@ from tensorrt_lite._core.dispatch import as_tensor, to_value
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._ops.creation import home_of, iota
+from tensorrt_lite._ops.elementwise.logic import cast
 from tensorrt_lite._ops.families import promote
-from tensorrt_lite._ops.logic import cast
 from tensorrt_lite.errors import DTypeError, ShapeError
 from tensorrt_lite.nn._functions import as_fraction, as_number, float_dtype, generator_of
 from tensorrt_lite.random import Generator

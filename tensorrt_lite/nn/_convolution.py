@@ -9,9 +9,9 @@ from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.op import Params
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike
-from tensorrt_lite._ops.convolution import CONVOLVE, MAX_STEP, transposed
 from tensorrt_lite._ops.inspection import in_dtype, promoted
-from tensorrt_lite._ops.shaping import RESHAPE
+from tensorrt_lite._ops.nn.convolution import CONVOLVE, MAX_STEP, transposed
+from tensorrt_lite._ops.shape.shaping import RESHAPE
 from tensorrt_lite.errors import ArgumentError, DTypeError, ShapeError
 from tensorrt_lite.nn._functions import as_count
 

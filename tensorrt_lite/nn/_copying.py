@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite.nn._parts import Search, attributes_of, captured_by, ends_of
+from tensorrt_lite.nn._traversal import Search, attributes_of, captured_by, ends_of
 
 
 @contextlib.contextmanager

@@ -10,13 +10,13 @@ from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._core.value import WeakFloat
-from tensorrt_lite._ops import exponentials
-from tensorrt_lite._ops.activations import RELU
 from tensorrt_lite._ops.creation import asarray
-from tensorrt_lite._ops.gathering import GATHER, check_index
-from tensorrt_lite._ops.logic import cast, keep_where, where
-from tensorrt_lite._ops.shaping import PERMUTE
-from tensorrt_lite._ops.transcendental import erf, expit, expm1, logaddexp, tanh
+from tensorrt_lite._ops.elementwise.logic import cast, keep_where, where
+from tensorrt_lite._ops.elementwise.transcendental import erf, expit, expm1, logaddexp, tanh
+from tensorrt_lite._ops.indexing.gather_scatter import GATHER, check_index
+from tensorrt_lite._ops.nn import exponentials
+from tensorrt_lite._ops.nn.activations import RELU
+from tensorrt_lite._ops.shape.shaping import PERMUTE
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
 from tensorrt_lite.random import Generator, _default_generator

@@ -7,15 +7,16 @@ from tensorrt_lite._base.shapes import as_integer, check_broadcasts_to, describe
 from tensorrt_lite._base.suggest import choices
 from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.tensor import Tensor, TensorLike
-from tensorrt_lite._ops import exponentials, reductions
-from tensorrt_lite._ops.arithmetic import clip
 from tensorrt_lite._ops.creation import asarray, iota
+from tensorrt_lite._ops.elementwise.arithmetic import clip
+from tensorrt_lite._ops.elementwise.logic import cast, keep_where, where
+from tensorrt_lite._ops.elementwise.transcendental import exp, log, logaddexp
 from tensorrt_lite._ops.families import promote
-from tensorrt_lite._ops.gathering import check_index
-from tensorrt_lite._ops.logic import cast, keep_where, where
+from tensorrt_lite._ops.indexing.gather_scatter import check_index
+from tensorrt_lite._ops.nn import exponentials
 from tensorrt_lite._ops.requirements import refusing
-from tensorrt_lite._ops.shaping import RESHAPE, moveaxis
-from tensorrt_lite._ops.transcendental import exp, log, logaddexp
+from tensorrt_lite._ops.shape.shaping import RESHAPE, moveaxis
+from tensorrt_lite._ops.statistics import reductions
 from tensorrt_lite.errors import ArgumentError, DTypeError, ShapeError
 from tensorrt_lite.nn._functions import as_fraction, as_number, home_of, widened
 

@@ -20,17 +20,29 @@ from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.stateful import AttributeName, Stateful
 from tensorrt_lite._core.tensor import Tensor, TensorLike, is_tensor, wrap
 from tensorrt_lite._core.value import Abstract
-from tensorrt_lite._ops import reductions, views
 from tensorrt_lite._ops.creation import asarray, full
-from tensorrt_lite._ops.logic import cast, isnan
+from tensorrt_lite._ops.elementwise.logic import cast, isnan
+from tensorrt_lite._ops.handles import views
+from tensorrt_lite._ops.handles.variable import Variable, commit
 from tensorrt_lite._ops.requirements import refusing
-from tensorrt_lite._ops.variable import Variable, commit
+from tensorrt_lite._ops.statistics import reductions
 from tensorrt_lite._runtime.device import Device
-from tensorrt_lite._tracing.links import is_array, is_same
+from tensorrt_lite._tracing.guards.links import is_array, is_same
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, GradientCutError, ShapeError, StateError
 from tensorrt_lite.nn._copying import rebinding
 from tensorrt_lite.nn._functions import as_flag
-from tensorrt_lite.nn._parts import PLAIN, Held, Part, Search, Steps, attributes_of, ends_of, is_part, put, unwrapped
+from tensorrt_lite.nn._traversal import (
+    PLAIN,
+    Held,
+    Part,
+    Search,
+    Steps,
+    attributes_of,
+    ends_of,
+    is_part,
+    put,
+    unwrapped,
+)
 
 _BOOKKEEPING = ("_frozen", "_variable_places", "_second_names")
 

@@ -2,8 +2,8 @@
 
 from tensorrt_lite._core.dispatch import as_tensor
 from tensorrt_lite._core.tensor import Tensor, TensorLike
-from tensorrt_lite._ops.shaping import moveaxis, reshape
-from tensorrt_lite._ops.variable import Variable
+from tensorrt_lite._ops.handles.variable import Variable
+from tensorrt_lite._ops.shape.shaping import moveaxis, reshape
 from tensorrt_lite.errors import ArgumentError, ShapeError
 from tensorrt_lite.nn import init
 from tensorrt_lite.nn._attention import attention

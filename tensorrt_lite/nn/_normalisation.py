@@ -9,13 +9,13 @@ from tensorrt_lite._core.cell import Locked
 from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.scope import Override
 from tensorrt_lite._core.tensor import Tensor, TensorLike
+from tensorrt_lite._ops.elementwise.logic import cast
+from tensorrt_lite._ops.elementwise.transcendental import sqrt
 from tensorrt_lite._ops.families import promote
 from tensorrt_lite._ops.gradient_control import STOP_GRADIENT
-from tensorrt_lite._ops.logic import cast
-from tensorrt_lite._ops.reductions import mean
-from tensorrt_lite._ops.shaping import RESHAPE
-from tensorrt_lite._ops.transcendental import sqrt
-from tensorrt_lite._ops.variable import Variable, commit
+from tensorrt_lite._ops.handles.variable import Variable, commit
+from tensorrt_lite._ops.shape.shaping import RESHAPE
+from tensorrt_lite._ops.statistics.reductions import mean
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, ShapeError
 from tensorrt_lite.nn._functions import as_count, as_fraction, as_number, widened
 from tensorrt_lite.nn._module import Module, filled

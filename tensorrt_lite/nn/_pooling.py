@@ -9,14 +9,14 @@ from tensorrt_lite._base.shapes import Shape
 from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.op import Params
 from tensorrt_lite._core.tensor import Tensor, TensorLike
-from tensorrt_lite._ops import reductions
-from tensorrt_lite._ops.arithmetic import divide
-from tensorrt_lite._ops.convolution import CONVOLVE
 from tensorrt_lite._ops.creation import full, home_of
-from tensorrt_lite._ops.gathering import GATHER
-from tensorrt_lite._ops.logic import cast, keep_where
-from tensorrt_lite._ops.pooling import MAX_POOL
-from tensorrt_lite._ops.shaping import BROADCAST, RESHAPE
+from tensorrt_lite._ops.elementwise.arithmetic import divide
+from tensorrt_lite._ops.elementwise.logic import cast, keep_where
+from tensorrt_lite._ops.indexing.gather_scatter import GATHER
+from tensorrt_lite._ops.nn.convolution import CONVOLVE
+from tensorrt_lite._ops.nn.pooling import MAX_POOL
+from tensorrt_lite._ops.shape.shaping import BROADCAST, RESHAPE
+from tensorrt_lite._ops.statistics import reductions
 from tensorrt_lite.errors import ArgumentError, DTypeError
 from tensorrt_lite.nn._convolution import Sizes, check_output, image_size, per_axis, reach_of
 from tensorrt_lite.nn._functions import widened

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tensorrt_lite._base.shapes import Shape
 from tensorrt_lite._core.tensor import Tensor, TensorLike
-from tensorrt_lite._ops.variable import Variable
+from tensorrt_lite._ops.handles.variable import Variable
 from tensorrt_lite.errors import ArgumentError
 from tensorrt_lite.nn import init
 from tensorrt_lite.nn._convolution import Sizes, convolution, convolution_padding, per_axis, transposed_convolution

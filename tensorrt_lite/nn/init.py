@@ -15,11 +15,11 @@ from tensorrt_lite._base.suggest import choices
 from tensorrt_lite._base.tracebacks import expose
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._ops.arithmetic import clip
 from tensorrt_lite._ops.creation import DeviceLike, asarray, iota
-from tensorrt_lite._ops.logic import cast, where
+from tensorrt_lite._ops.elementwise.arithmetic import clip
+from tensorrt_lite._ops.elementwise.logic import cast, where
 from tensorrt_lite._ops.philox import philox
-from tensorrt_lite._ops.shaping import concat, reshape
+from tensorrt_lite._ops.shape.shaping import concat, reshape
 from tensorrt_lite._runtime.failures import as_ours
 from tensorrt_lite.errors import ArgumentError, ShapeError
 from tensorrt_lite.nn._functions import as_number, generator_of

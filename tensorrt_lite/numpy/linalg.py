@@ -17,15 +17,15 @@ from tensorrt_lite._core.dispatch import as_tensor
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._numpy.arguments import BEFORE_NUMPY_2_5
 from tensorrt_lite._numpy.shaping import matrix_transpose
-from tensorrt_lite._ops import reductions
-from tensorrt_lite._ops.arithmetic import imag, real
-from tensorrt_lite._ops.borrowing import viewed
 from tensorrt_lite._ops.creation import fresh
+from tensorrt_lite._ops.elementwise.arithmetic import imag, real
+from tensorrt_lite._ops.elementwise.logic import cast, isfinite, isnan, keep_where, where
+from tensorrt_lite._ops.handles.borrowing import viewed
 from tensorrt_lite._ops.inspection import in_dtype
-from tensorrt_lite._ops.linalg import matrices, norms, pseudoinverse, solving
-from tensorrt_lite._ops.linalg.matrices import MATRIX_AXES, reshaped, to_factorise, together
-from tensorrt_lite._ops.logic import cast, isfinite, isnan, keep_where, where
-from tensorrt_lite._ops.shaping import moveaxis
+from tensorrt_lite._ops.linalg import helpers, norms, pseudoinverse, solving
+from tensorrt_lite._ops.linalg.helpers import MATRIX_AXES, reshaped, to_factorise, together
+from tensorrt_lite._ops.shape.shaping import moveaxis
+from tensorrt_lite._ops.statistics import reductions
 from tensorrt_lite.linalg import (
     cross,
     matmul,
@@ -132,7 +132,7 @@ def _in_lower(name: str, a: TensorLike, triangle: str) -> Tensor:
     if triangle not in ("L", "l", "U", "u"):
         raise errors.ArgumentError(f"{name}: UPLO is 'L' or 'U', got {triangle!r}.")
     a = to_factorise(name, a, square=True)
-    return a if triangle in "Ll" else matrices.adjoint(a)
+    return a if triangle in "Ll" else helpers.adjoint(a)
 
 
 def eigh(a: TensorLike, UPLO: str = "L") -> standard.EighResult:
@@ -145,7 +145,7 @@ def eigvalsh(a: TensorLike, UPLO: str = "L") -> Tensor:
 
 def _as_read(name: str, a: TensorLike, hermitian: bool) -> Tensor:
     a = to_factorise(name, a, square=bool(hermitian))
-    return matrices.from_lower(a) if hermitian else a
+    return helpers.from_lower(a) if hermitian else a
 
 
 def svd(a: TensorLike, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False) -> Any:
@@ -170,8 +170,8 @@ def matrix_rank(A: TensorLike, tol: TensorLike = None, hermitian: bool = False, 
     a = _as_read("matrix_rank", a, hermitian)
     if tol is None:
         return standard.matrix_rank(a, rtol=rtol)
-    limit = matrices.as_tolerance("matrix_rank", tol, a)
-    return reductions.sum(svdvals(matrices.constant(a)) > reshaped(limit, (*limit.shape, 1)), -1)
+    limit = helpers.as_tolerance("matrix_rank", tol, a)
+    return reductions.sum(svdvals(helpers.constant(a)) > reshaped(limit, (*limit.shape, 1)), -1)
 
 
 def qr(a: TensorLike, mode: str = "reduced") -> Any:
@@ -200,16 +200,16 @@ def lstsq(a: TensorLike, b: TensorLike, rcond: float | None = None) -> tuple[Ten
         raise errors.LinAlgError(
             f"lstsq: expected a matrix, and a vector or matrix with as many rows, got shapes {a.shape} and {b.shape}."
         )
-    dtype = matrices.working_dtype("lstsq", a, b)
+    dtype = helpers.working_dtype("lstsq", a, b)
     # NumPy works in double precision, whatever it is given.
     wide = np.promote_types(dtype, dtypes.float64)
     a, columns = in_dtype(a, wide), in_dtype(b if b.ndim == 2 else reshaped(b, (b.size, 1)), wide)
     if rcond is not None and not 0 < rcond < 1:
         # LAPACK reads these as its own precision.
-        rcond = matrices.epsilon(a) / 2
-    x, rank, values = pseudoinverse.least_squares(a, columns, matrices.as_tolerance("lstsq", rcond, a))
+        rcond = helpers.epsilon(a) / 2
+    x, rank, values = pseudoinverse.least_squares(a, columns, helpers.as_tolerance("lstsq", rcond, a))
     misses = columns - a @ x if _has_residuals(a, rank) else x[:, :0]
-    residuals = reductions.sum(real(misses * matrices.conjugated(misses)), 0)
+    residuals = reductions.sum(real(misses * helpers.conjugated(misses)), 0)
     return (
         fresh(cast(x if b.ndim == 2 else x[:, 0], dtype)),
         cast(residuals, dtypes.real_part(dtype)),

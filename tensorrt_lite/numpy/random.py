@@ -5,7 +5,7 @@ from typing import Any
 from tensorrt_lite._base.tracebacks import expose
 from tensorrt_lite._core.cell import Cell
 from tensorrt_lite._core.tensor import Tensor, TensorLike
-from tensorrt_lite._ops.variable import commit
+from tensorrt_lite._ops.handles.variable import commit
 from tensorrt_lite.random import Generator, _default_generator, default_rng
 from tensorrt_lite.random._choosing import Choosing
 from tensorrt_lite.random._continuous import Continuous

@@ -10,12 +10,12 @@ from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.scope import Override
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._ops import reductions
-from tensorrt_lite._ops.arithmetic import add, clip, maximum, minimum, square
 from tensorrt_lite._ops.creation import asarray, zeros
+from tensorrt_lite._ops.elementwise.arithmetic import add, clip, maximum, minimum, square
+from tensorrt_lite._ops.elementwise.logic import cast
+from tensorrt_lite._ops.elementwise.transcendental import sqrt
 from tensorrt_lite._ops.gradient_control import STOP_GRADIENT
-from tensorrt_lite._ops.logic import cast
-from tensorrt_lite._ops.transcendental import sqrt
+from tensorrt_lite._ops.statistics import reductions
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError
 from tensorrt_lite.optim._optimizer import by_parts, combined, moved, widened
 

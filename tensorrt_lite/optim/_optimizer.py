@@ -22,11 +22,11 @@ from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.stateful import Stateful
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._core.value import Value
-from tensorrt_lite._ops.arithmetic import from_parts, imag, real
 from tensorrt_lite._ops.creation import asarray, zeros
-from tensorrt_lite._ops.logic import cast, where
+from tensorrt_lite._ops.elementwise.arithmetic import from_parts, imag, real
+from tensorrt_lite._ops.elementwise.logic import cast, where
+from tensorrt_lite._ops.handles.variable import Variable, commit
 from tensorrt_lite._ops.requirements import refusing
-from tensorrt_lite._ops.variable import Variable, commit
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
 

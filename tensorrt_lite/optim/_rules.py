@@ -6,10 +6,10 @@ from typing import Any, ClassVar, final
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Spec
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._ops.logic import cast
-from tensorrt_lite._ops.mean_squares import add_square, root_of_mean
-from tensorrt_lite._ops.transcendental import sqrt
-from tensorrt_lite._ops.variable import Variable
+from tensorrt_lite._ops.elementwise.logic import cast
+from tensorrt_lite._ops.elementwise.transcendental import sqrt
+from tensorrt_lite._ops.handles.variable import Variable
+from tensorrt_lite._ops.nn.mean_squares import add_square, root_of_mean
 from tensorrt_lite.errors import ArgumentError
 from tensorrt_lite.optim._optimizer import Exemption, Optimizer, Schedule, State, by_parts, in_range
 

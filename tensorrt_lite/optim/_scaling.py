@@ -12,10 +12,10 @@ from tensorrt_lite._core.cell import Cell, Locked
 from tensorrt_lite._core.scope import Override
 from tensorrt_lite._core.stateful import Stateful
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
-from tensorrt_lite._ops import reductions
 from tensorrt_lite._ops.creation import asarray
-from tensorrt_lite._ops.logic import cast, isfinite, keep_where, logical_and, where
-from tensorrt_lite._ops.variable import Variable, commit
+from tensorrt_lite._ops.elementwise.logic import cast, isfinite, keep_where, logical_and, where
+from tensorrt_lite._ops.handles.variable import Variable, commit
+from tensorrt_lite._ops.statistics import reductions
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError
 from tensorrt_lite.nn._functions import as_count
 from tensorrt_lite.optim._optimizer import Optimizer, combined, in_range, moved, widened

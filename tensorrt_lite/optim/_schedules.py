@@ -5,10 +5,10 @@ import math
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._core.tensor import Tensor, TensorLike
-from tensorrt_lite._ops.arithmetic import clip, maximum
 from tensorrt_lite._ops.creation import asarray
-from tensorrt_lite._ops.logic import cast, where
-from tensorrt_lite._ops.transcendental import cos
+from tensorrt_lite._ops.elementwise.arithmetic import clip, maximum
+from tensorrt_lite._ops.elementwise.logic import cast, where
+from tensorrt_lite._ops.elementwise.transcendental import cos
 from tensorrt_lite.nn._functions import as_count
 from tensorrt_lite.optim._optimizer import Schedule, in_range
 

@@ -7,8 +7,8 @@ from tensorrt_lite._base.tracebacks import expose
 from tensorrt_lite._core.eager import EAGER
 from tensorrt_lite._core.scope import Override
 from tensorrt_lite._ops.creation import zeros_like
-from tensorrt_lite._ops.shaping import stack
-from tensorrt_lite._ops.variable import commit, new_cell
+from tensorrt_lite._ops.handles.variable import commit, new_cell
+from tensorrt_lite._ops.shape.shaping import stack
 from tensorrt_lite._runtime.room import check_room
 from tensorrt_lite.errors import ArgumentError
 from tensorrt_lite.random._choosing import Choosing

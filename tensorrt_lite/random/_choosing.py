@@ -12,14 +12,14 @@ from tensorrt_lite._base.shapes import Shape, as_axis
 from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.scope import Override
 from tensorrt_lite._core.tensor import Tensor, TensorLike
-from tensorrt_lite._ops import reductions, sorting
 from tensorrt_lite._ops.creation import DeviceLike, iota
-from tensorrt_lite._ops.gathering import GATHER
-from tensorrt_lite._ops.indexing import take_along_axis
-from tensorrt_lite._ops.logic import cast
+from tensorrt_lite._ops.elementwise.logic import cast
+from tensorrt_lite._ops.elementwise.transcendental import log
+from tensorrt_lite._ops.indexing.gather_scatter import GATHER
+from tensorrt_lite._ops.indexing.subscripts import take_along_axis
 from tensorrt_lite._ops.requirements import refusing
-from tensorrt_lite._ops.shaping import reshape, roll
-from tensorrt_lite._ops.transcendental import log
+from tensorrt_lite._ops.shape.shaping import reshape, roll
+from tensorrt_lite._ops.statistics import reductions, sorting
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, ShapeError
 from tensorrt_lite.random._parameters import Parameter, Size, doubled, home, shape_for, shape_of, without_gradient
 from tensorrt_lite.random._stream import Stream

@@ -10,13 +10,13 @@ from tensorrt_lite._core.context import resolve_device
 from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.scope import Override
 from tensorrt_lite._core.tensor import Tensor, TensorLike
-from tensorrt_lite._ops import exponentials
-from tensorrt_lite._ops.arithmetic import clip, maximum, minimum, sign
 from tensorrt_lite._ops.creation import DeviceLike
-from tensorrt_lite._ops.floating import nextafter
+from tensorrt_lite._ops.elementwise.arithmetic import clip, maximum, minimum, sign
+from tensorrt_lite._ops.elementwise.floating import nextafter
+from tensorrt_lite._ops.elementwise.logic import cast, isinf, where
+from tensorrt_lite._ops.elementwise.transcendental import cos, exp, expit, log, log1p, sqrt, tan
 from tensorrt_lite._ops.gradient_control import STOP_GRADIENT, with_derivatives_of
-from tensorrt_lite._ops.logic import cast, isinf, where
-from tensorrt_lite._ops.transcendental import cos, exp, expit, log, log1p, sqrt, tan
+from tensorrt_lite._ops.nn import exponentials
 from tensorrt_lite.errors import ShapeError
 from tensorrt_lite.random._covariance import check_options, factor_of
 from tensorrt_lite.random._parameters import (

@@ -4,13 +4,13 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shape
 from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._ops import reductions
-from tensorrt_lite._ops.arithmetic import clip
 from tensorrt_lite._ops.creation import eye
+from tensorrt_lite._ops.elementwise.arithmetic import clip
+from tensorrt_lite._ops.elementwise.logic import keep_where, where
+from tensorrt_lite._ops.elementwise.transcendental import sqrt
 from tensorrt_lite._ops.gradient_control import STOP_GRADIENT
-from tensorrt_lite._ops.logic import keep_where, where
 from tensorrt_lite._ops.requirements import refusing
-from tensorrt_lite._ops.transcendental import sqrt
+from tensorrt_lite._ops.statistics import reductions
 from tensorrt_lite.errors import ArgumentError, ShapeError
 from tensorrt_lite.random._parameters import Parameter, doubled
 

@@ -9,7 +9,7 @@ from tensorrt_lite._core.context import resolve_device
 from tensorrt_lite._core.scope import Override
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._ops.creation import DeviceLike, asarray
-from tensorrt_lite._ops.logic import cast
+from tensorrt_lite._ops.elementwise.logic import cast
 from tensorrt_lite._ops.requirements import refusing
 from tensorrt_lite.errors import ArgumentError, DTypeError
 from tensorrt_lite.random._parameters import (

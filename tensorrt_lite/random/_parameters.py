@@ -12,7 +12,7 @@ from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._core.value import WeakFloat
 from tensorrt_lite._ops.creation import DeviceLike, asarray
-from tensorrt_lite._ops.logic import cast
+from tensorrt_lite._ops.elementwise.logic import cast
 from tensorrt_lite._ops.requirements import refusing
 from tensorrt_lite._runtime.device import preferred
 from tensorrt_lite.errors import DTypeError

@@ -16,9 +16,9 @@ from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.stateful import Stateful
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._ops.creation import DeviceLike, asarray, iota
-from tensorrt_lite._ops.logic import cast
+from tensorrt_lite._ops.elementwise.logic import cast
+from tensorrt_lite._ops.handles.variable import commit, new_cell
 from tensorrt_lite._ops.philox import philox
-from tensorrt_lite._ops.variable import commit, new_cell
 from tensorrt_lite._runtime import manager
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import ArgumentError

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import tensorrt_lite as rt
 from tensorrt_lite import nn
 from tensorrt_lite._attention import blocks
-from tensorrt_lite._ops.products import MATMUL
+from tensorrt_lite._ops.linalg.products import MATMUL
 from tests.support import assert_all_close, assert_equal
 
 RANDOM = np.random.default_rng(0)

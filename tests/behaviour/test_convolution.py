@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import tensorrt_lite as rt
 from tensorrt_lite import nn
-from tensorrt_lite._ops import convolution_kernels
+from tensorrt_lite._ops.nn import convolution_kernels
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
 from tests.support import MODES, assert_all_close, assert_close, assert_equal
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tensorrt_lite._saving import pieces
+from tensorrt_lite._saving import chunks
 
 
 @pytest.fixture
@@ -11,4 +11,4 @@ def path(tmp_path):
 @pytest.fixture
 def small_pieces(monkeypatch):
     """Small arrays then take the way of large ones."""
-    monkeypatch.setattr(pieces, "PIECE_BYTES", 64)
+    monkeypatch.setattr(chunks, "PIECE_BYTES", 64)

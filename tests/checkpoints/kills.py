@@ -14,10 +14,10 @@ from pathlib import Path
 import numpy as np
 
 import tensorrt_lite as rt
-from tensorrt_lite._saving import pieces
+from tensorrt_lite._saving import chunks
 
 KEEP = 2
-pieces.PIECE_BYTES = 1 << 17
+chunks.PIECE_BYTES = 1 << 17
 
 
 def state_at(step):

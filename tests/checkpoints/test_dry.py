@@ -1,7 +1,7 @@
 """The copies to and from a GPU, on real CuPy over a stubbed runtime, where only copies have an effect."""
 
 import tensorrt_lite as rt
-from tensorrt_lite._saving import pieces
+from tensorrt_lite._saving import chunks
 from tests import dry_cupy
 from tests.checkpoints.support import bits, noise
 from tests.gpu.test_dry import use_gpu
@@ -11,7 +11,7 @@ def round_trip(log, folder):
     import cupy
 
     use_gpu()
-    pieces.PIECE_BYTES = 64
+    chunks.PIECE_BYTES = 64
     arrays = [noise((9, 11), name) for name in ("bool", "bfloat16", "complex128")]
     manager = rt.CheckpointManager(folder)
     manager.save(1, [*map(rt.asarray, arrays), cupy.ones((9, 9)).T])

@@ -17,7 +17,7 @@ import torch
 import tensorrt_lite as rt
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._checkpoints import document
-from tensorrt_lite._saving import pieces
+from tensorrt_lite._saving import chunks
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError, StateError, TracingError
 from tests.checkpoints.support import Tied, bits, noise
 from tests.support import ROOT
@@ -275,7 +275,7 @@ def test_a_later_change_of_the_file_leaves_a_tensor_alone(path):
 
 
 def test_no_second_copy_is_held(path, monkeypatch):
-    monkeypatch.setattr(pieces, "PIECE_BYTES", 1 << 16)
+    monkeypatch.setattr(chunks, "PIECE_BYTES", 1 << 16)
     nest = [rt.asarray(x := np.ones((1024, 512))).T, x.T]
     rt.save(path, nest)
     tracemalloc.start()

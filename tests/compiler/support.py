@@ -1,6 +1,6 @@
 import tensorrt_lite as rt
-from tensorrt_lite._compiler.native import _schedule
-from tensorrt_lite._compiler.simplify import simplify
+from tensorrt_lite._compiler.cpu.program import _schedule
+from tensorrt_lite._compiler.passes.simplify import simplify
 
 
 def steps(f, *args):

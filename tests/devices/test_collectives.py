@@ -8,7 +8,7 @@ import tensorrt_lite as rt
 from tensorrt_lite import errors
 from tensorrt_lite._devices import exchanging
 from tensorrt_lite._devices.collectives import all_gather, all_reduce, broadcast, reduce_scatter
-from tensorrt_lite._devices.meeting import Mailbox
+from tensorrt_lite._devices.rendezvous import Mailbox
 from tests.devices.test_parallel import rows, stacked
 from tests.gates import PATIENCE
 from tests.support import assert_close, assert_equal

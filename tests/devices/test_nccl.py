@@ -15,7 +15,7 @@ import tensorrt_lite as rt
 from tensorrt_lite import errors
 from tensorrt_lite._devices import nccl, remote
 from tensorrt_lite._devices.collectives import all_gather, all_reduce
-from tensorrt_lite._devices.meeting import Mailbox, Member, Peer, Seat
+from tensorrt_lite._devices.rendezvous import Mailbox, Member, Peer, Seat
 from tensorrt_lite._runtime import manager
 from tests import cupy_double
 from tests.cupy_double import nccl as double

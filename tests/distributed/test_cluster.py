@@ -15,7 +15,7 @@ import pytest
 
 import tensorrt_lite as rt
 from tensorrt_lite import distributed, errors
-from tensorrt_lite._compiler.toolchain import cores, thread_count
+from tensorrt_lite._compiler.cpu.toolchain import cores, thread_count
 from tensorrt_lite._devices.remote import recover
 from tests.distributed.support import HEARTBEAT_SECS, TASKS, another_client, ask_server, eventually, folder_of, host_of
 from tests.support import ROOT, assert_close, assert_equal, code_of

@@ -14,7 +14,7 @@ import tensorrt_lite as rt
 import tensorrt_lite.cupy as cp
 import tensorrt_lite.numpy as tnp
 from tensorrt_lite import errors
-from tensorrt_lite._ops import borrowing
+from tensorrt_lite._ops.handles import borrowing
 from tests.behaviour.test_views import play
 from tests.dropin.calls import CALLS
 from tests.dropin.test_functions import assert_same_numbers, by_numpy, for_each, is_writable, leaves

@@ -9,7 +9,7 @@ import pytest
 
 import tensorrt_lite as rt
 import tensorrt_lite.numpy as tnp
-from tensorrt_lite._ops.views import acts_as_scalar, root_of
+from tensorrt_lite._ops.handles.views import acts_as_scalar, root_of
 from tests.dropin.calls import ARRAYS, CALLS, Call
 from tests.support import assert_close
 

@@ -8,19 +8,20 @@ import dataclasses
 import os
 
 from tensorrt_lite._base.layout import Layout
-from tensorrt_lite._compiler import memory, plan
-from tensorrt_lite._compiler.cuda_program import CudaProgram
-from tensorrt_lite._compiler.native import Native
-from tensorrt_lite._compiler.work import Access
+from tensorrt_lite._compiler import memory
+from tensorrt_lite._compiler.cpu.program import Native
+from tensorrt_lite._compiler.cuda.program import CudaProgram
+from tensorrt_lite._compiler.loops.work import Access
+from tensorrt_lite._compiler.passes import liveness
 from tests import emulator
 from tests.cupy_double.memory import MemoryPool
 
 
 def _unshare_workspace():
-    original = plan.Plan.__init__
+    original = liveness.Plan.__init__
 
     def with_temporaries_as_outputs(self, lowered, steps, fixed, *args, **kwargs):
-        used = dict.fromkeys(x for step in steps for x in plan._buffers(step))
+        used = dict.fromkeys(x for step in steps for x in liveness._buffers(step))
         more = [Access(x, Layout.dense((x.size,))) for x in used if x not in fixed]
         original(self, dataclasses.replace(lowered, outputs=[*lowered.outputs, *more]), steps, fixed, *args, **kwargs)
         self.wanted = len(lowered.outputs)
@@ -30,7 +31,7 @@ def _unshare_workspace():
 
     for runner in (Native, CudaProgram):
         runner.__call__ = without_temporaries(runner.__call__)
-    plan.Plan.__init__ = with_temporaries_as_outputs
+    liveness.Plan.__init__ = with_temporaries_as_outputs
     memory.MIN_RECYCLED_BYTES = 1 << 62
 
 

@@ -8,8 +8,9 @@ from unittest import mock
 import numpy as np
 
 import tensorrt_lite as rt
-from tensorrt_lite._compiler import executable, toolchain
-from tensorrt_lite._compiler.graph import bodies_in
+from tensorrt_lite._compiler import executable
+from tensorrt_lite._compiler.cpu import toolchain
+from tensorrt_lite._ir.graph import bodies_in
 from tests import emulator
 from tests.generated.bounds import distance
 from tests.generated.generator import generate

@@ -7,7 +7,7 @@ import pytest
 import tensorrt_lite as rt
 from tensorrt_lite import nn
 from tensorrt_lite._attention import cuda
-from tensorrt_lite._compiler import cuda_op
+from tensorrt_lite._compiler.cuda import handwritten
 from tests.gpu.programs import in_each_order
 from tests.support import assert_all_close, assert_equal
 
@@ -97,7 +97,7 @@ def test_kernels_that_fail_their_self_check_cost_one_warning_and_no_wrong_number
     monkeypatch.setattr(
         cuda, "read_source", lambda name: read(name).replace("by_weight - summary", "by_weight + summary")
     )
-    monkeypatch.setattr(cuda_op, "_planned", cuda_op._planned.__wrapped__)
+    monkeypatch.setattr(handwritten, "_planned", handwritten._planned.__wrapped__)
     mask = np.arange(6) != 2
     with pytest.warns(rt.errors.PerformanceWarning, match="attention's kernels failed") as caught:
         check(draw("float32", (2,), 5, 6, 4, 4), way, causal=True, mask=mask)

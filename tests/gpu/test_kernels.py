@@ -5,7 +5,7 @@ import pytest
 
 import tensorrt_lite as rt
 from tensorrt_lite._base import tree
-from tensorrt_lite._compiler import cuda_geometry
+from tensorrt_lite._compiler.cuda import geometry
 from tests.gpu.programs import DTYPES, KERNELS, OPS, every_elementwise_op, in_each_order
 from tests.programs import assert_same_values, pointwise, rows
 from tests.support import assert_close, assert_equal
@@ -42,7 +42,7 @@ def test_every_elementwise_op_on_awkward_values(dtype, gpu):
 
 @pytest.mark.parametrize("name", ["rows-float32-21x1024", "reductions-float32-9x110x36", "stencil"])
 def test_wide_indices_give_the_same(name, gpu, monkeypatch):
-    monkeypatch.setattr(cuda_geometry, "MAX_NARROW_INDEX", 0)
+    monkeypatch.setattr(geometry, "MAX_NARROW_INDEX", 0)
     program = next(program for program in KERNELS if program.name == name)
     assert "typedef i64 ix;" in program.sources()[0]
     check(program, gpu)
@@ -50,8 +50,8 @@ def test_wide_indices_give_the_same(name, gpu, monkeypatch):
 
 @pytest.mark.parametrize("name", ["rows-float32-300x33", "pointwise-70001", "reductions-float32-130x67"])
 def test_threads_stride_when_the_grid_is_smaller_than_the_work(name, gpu, monkeypatch):
-    monkeypatch.setattr(cuda_geometry, "MAX_BLOCKS", 2)
-    monkeypatch.setattr(cuda_geometry, "FILLING_BLOCKS", 2)
+    monkeypatch.setattr(geometry, "MAX_BLOCKS", 2)
+    monkeypatch.setattr(geometry, "FILLING_BLOCKS", 2)
     check(next(program for program in KERNELS if program.name == name), gpu)
 
 

@@ -7,8 +7,8 @@ import pytest
 
 import tensorrt_lite as rt
 from tensorrt_lite._attention.fused import fused
-from tensorrt_lite._compiler import nvrtc
-from tensorrt_lite._compiler.toolchain import BuildError
+from tensorrt_lite._compiler.cpu.toolchain import BuildError
+from tensorrt_lite._compiler.cuda import nvrtc
 from tests.gpu.programs import DTYPES, KERNELS, OPS, Program, every_elementwise_op
 from tests.gpu.test_kernels import cuda_of
 from tests.programs import pointwise, rows

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import tensorrt_lite as rt
-from tensorrt_lite._compiler import cuda_kernels, cuda_program, nvrtc
-from tensorrt_lite._compiler.cuda_self_checks import has_graphs, has_kernels
+from tensorrt_lite._compiler.cuda import kernels, nvrtc
+from tensorrt_lite._compiler.cuda import program as cuda_program
+from tensorrt_lite._compiler.cuda.self_checks import has_graphs, has_kernels
 from tensorrt_lite._runtime import failures
 from tensorrt_lite._runtime.gpu import exchange, streams
 from tests import emulator
@@ -34,7 +35,7 @@ def trusting(cupy, gpu):
 
 def plant(monkeypatch, pattern, replacement, occurrence=0):
     """Change one match in each generated source that has it."""
-    complete = cuda_kernels.with_prelude
+    complete = kernels.with_prelude
 
     def faulty(writer):
         source = complete(writer)
@@ -43,7 +44,7 @@ def plant(monkeypatch, pattern, replacement, occurrence=0):
             return source
         return source[: matches[occurrence].start()] + replacement + source[matches[occurrence].end() :]
 
-    monkeypatch.setattr(cuda_kernels, "with_prelude", faulty)
+    monkeypatch.setattr(kernels, "with_prelude", faulty)
 
 
 @pytest.mark.parametrize("name", ["rows-float32-21x1024", "reductions-float32-3x40000", "reductions-float32-9000x3"])
@@ -110,7 +111,7 @@ def test_no_kernel_has_undefined_behaviour(cupy, gpu, program):
 
 def run_on_exact_buffers(name, overrun):
     """Launch a program's kernels on heap blocks of exactly their sizes, which the pool's padding would hide."""
-    from tensorrt_lite._compiler.cuda_schedule import schedule
+    from tensorrt_lite._compiler.cuda.schedule import schedule
 
     program = PROGRAMS[name]
     graph = rt.function(program.function).lower(*program.tensors()).graph._builder.snapshot()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tensorrt_lite as rt
-from tensorrt_lite._compiler import cuda_schedule
+from tensorrt_lite._compiler.cuda import schedule
 from tests.gpu.training import Trainer, on_the_cpu
 from tests.support import assert_close, assert_equal
 
@@ -15,9 +15,9 @@ BOTH_WAYS = pytest.mark.parametrize("way", [lambda f: f, rt.function], ids=["eag
 
 
 @GATHERS
-@pytest.mark.parametrize("staged_bytes", [cuda_schedule.MAX_STAGED_BYTES, 0], ids=["staged", "in-place"])
+@pytest.mark.parametrize("staged_bytes", [schedule.MAX_STAGED_BYTES, 0], ids=["staged", "in-place"])
 def test_replayed_training_follows_the_cpu(gpu, gathers, staged_bytes, monkeypatch):
-    monkeypatch.setattr(cuda_schedule, "MAX_STAGED_BYTES", staged_bytes)
+    monkeypatch.setattr(schedule, "MAX_STAGED_BYTES", staged_bytes)
     trainer = Trainer(gathers=gathers)
     step = rt.function(trainer.step)
     losses = [step(*trainer.batch(number)) for number in range(12)]
@@ -38,7 +38,7 @@ def test_a_warm_step_is_one_upload_and_one_graph_launch(cupy, gpu):
 
 
 def test_large_factors_are_not_copied_and_replay_while_they_stay_put(cupy, gpu, monkeypatch):
-    monkeypatch.setattr(cuda_schedule, "MAX_STAGED_BYTES", 100)
+    monkeypatch.setattr(schedule, "MAX_STAGED_BYTES", 100)
     weight, x = rt.asarray(np.arange(64.0).reshape(8, 8)), rt.ones((1, 8))
     layers = rt.function(lambda x, weight: (x * 2 @ weight + 1) @ weight - 1)
     assert len(layers.lower(x, weight).kernels("cuda")) == 3

@@ -20,13 +20,15 @@ import numpy as np
 import tensorrt_lite as rt
 from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.shapes import Spec
-from tensorrt_lite._compiler import c_products, executable, lowering, replay
-from tensorrt_lite._compiler.graph import bodies_in
+from tensorrt_lite._compiler import executable, replay
+from tensorrt_lite._compiler.cpu import products
+from tensorrt_lite._compiler.loops import lowering
 from tensorrt_lite._control import scan, stepping
 from tensorrt_lite._core.op import REGISTRY
+from tensorrt_lite._ir.graph import bodies_in
 from tensorrt_lite._saving import fields, validation
 from tensorrt_lite._saving.literals import read_literal
-from tensorrt_lite._tracing.convention import TensorInput
+from tensorrt_lite._tracing.call.convention import TensorInput
 from tests.examples import CASES, outputs, sample
 from tests.saving.samples import SAMPLES, opened, save, sealed
 
@@ -157,7 +159,7 @@ def damaged(path, chance):
 
 
 def assert_in_bounds(graph):
-    lowered = lowering.lower(graph, c_products.MULTIPLIER)
+    lowered = lowering.lower(graph, products.MULTIPLIER)
     for buffer, layout in (*lowered.outputs, *[x for work in lowered.work for x in work.operands]):
         if buffer is not lowering.POSITIONS and 0 not in layout.shape:
             reaches = [(axis.length - 1) * axis.stride for axis in layout.axes]

@@ -8,9 +8,9 @@ import pytest
 import safetensors.numpy
 
 import tensorrt_lite as rt
-from tensorrt_lite._compiler.graph import Symbol
 from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.op import REGISTRY
+from tensorrt_lite._ir.graph import Symbol
 from tensorrt_lite._saving import fields
 from tensorrt_lite._saving.validation import checked_outputs, known_ops
 from tensorrt_lite.errors import FormatError

@@ -6,15 +6,15 @@ here. For the rest, reverse mode sees from the gradient whether the choice matte
 
 from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._ops.arithmetic import abs, conj, imag, sign
 from tensorrt_lite._ops.creation import full, home_of, iota
+from tensorrt_lite._ops.elementwise.arithmetic import abs, conj, imag, sign
+from tensorrt_lite._ops.elementwise.logic import cast, keep_where, where
+from tensorrt_lite._ops.elementwise.transcendental import sin
 from tensorrt_lite._ops.gradient_control import STAND_IN, may_be_differentiated
-from tensorrt_lite._ops.linalg.matrices import constant, epsilon, on_diagonal, skew_part, transposed
+from tensorrt_lite._ops.linalg.helpers import constant, epsilon, on_diagonal, skew_part, transposed
 from tensorrt_lite._ops.linalg.ties import equal_values, exact_ties, spectrum, trifle, zero_values
-from tensorrt_lite._ops.logic import cast, keep_where, where
-from tensorrt_lite._ops.reductions import any
-from tensorrt_lite._ops.shaping import concat
-from tensorrt_lite._ops.transcendental import sin
+from tensorrt_lite._ops.shape.shaping import concat
+from tensorrt_lite._ops.statistics.reductions import any
 
 
 def scattered(shape: tuple[int, ...], like: Tensor, seed: int = 0) -> Tensor:

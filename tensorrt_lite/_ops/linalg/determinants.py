@@ -14,19 +14,19 @@ from tensorrt_lite._base.shapes import Shaped, Spec
 from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.op import BROADCASTS, Op, example
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._ops.arithmetic import conj, imag
 from tensorrt_lite._ops.creation import zeros_like
-from tensorrt_lite._ops.linalg.lapack import adjoint_array, are_finite, as_diagonal, unchecked, well_separated
-from tensorrt_lite._ops.linalg.matrices import (
+from tensorrt_lite._ops.elementwise.arithmetic import conj, imag
+from tensorrt_lite._ops.linalg.helpers import (
     MATRIX_AXES,
     adjoint,
     conjugated,
     lapack_dtype,
     transposed,
 )
+from tensorrt_lite._ops.linalg.lapack import adjoint_array, are_finite, as_diagonal, unchecked, well_separated
 from tensorrt_lite._ops.linalg.solving import inverse_or_nan, solve_arrays_or_nan
-from tensorrt_lite._ops.reductions import sum
-from tensorrt_lite._ops.shaping import spread_all
+from tensorrt_lite._ops.shape.shaping import spread_all
+from tensorrt_lite._ops.statistics.reductions import sum
 from tensorrt_lite._runtime.backend import Array
 
 # How many roundings a determinant may be off by, for each element, and still be trusted on a GPU.

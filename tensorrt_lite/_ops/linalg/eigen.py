@@ -11,20 +11,14 @@ from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.op import BROADCASTS, Op, example
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._ops.arithmetic import abs, conj, imag, real, sign
 from tensorrt_lite._ops.creation import zeros_like
+from tensorrt_lite._ops.elementwise.arithmetic import abs, conj, imag, real, sign
+from tensorrt_lite._ops.elementwise.logic import cast, keep_where
+from tensorrt_lite._ops.elementwise.transcendental import sqrt
 from tensorrt_lite._ops.gradient_control import STAND_IN
-from tensorrt_lite._ops.indexing import take_along_axis
+from tensorrt_lite._ops.indexing.subscripts import take_along_axis
 from tensorrt_lite._ops.linalg.bases import arbitrary_changes, handed_out
-from tensorrt_lite._ops.linalg.lapack import (
-    MAY_FAIL,
-    NO_CONVERGENCE,
-    as_diagonal,
-    checked,
-    well_separated,
-    with_real_diagonal,
-)
-from tensorrt_lite._ops.linalg.matrices import (
+from tensorrt_lite._ops.linalg.helpers import (
     MATRIX_AXES,
     adjoint,
     constant,
@@ -41,6 +35,14 @@ from tensorrt_lite._ops.linalg.matrices import (
     transposed,
     unpack,
 )
+from tensorrt_lite._ops.linalg.lapack import (
+    MAY_FAIL,
+    NO_CONVERGENCE,
+    as_diagonal,
+    checked,
+    well_separated,
+    with_real_diagonal,
+)
 from tensorrt_lite._ops.linalg.solving import inverse_or_nan
 from tensorrt_lite._ops.linalg.ties import (
     equal_values,
@@ -51,9 +53,7 @@ from tensorrt_lite._ops.linalg.ties import (
     spectrum_gradient,
     spectrum_tangent,
 )
-from tensorrt_lite._ops.logic import cast, keep_where
-from tensorrt_lite._ops.reductions import any, argmax, sum
-from tensorrt_lite._ops.transcendental import sqrt
+from tensorrt_lite._ops.statistics.reductions import any, argmax, sum
 from tensorrt_lite._runtime.backend import Array
 
 

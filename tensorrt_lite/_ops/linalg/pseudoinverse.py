@@ -14,17 +14,10 @@ from tensorrt_lite._base.shapes import Shape, Shaped, Spec
 from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.op import Op, example
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._ops.arithmetic import real
+from tensorrt_lite._ops.elementwise.arithmetic import real
+from tensorrt_lite._ops.elementwise.logic import keep_where
 from tensorrt_lite._ops.gradient_control import STAND_IN
-from tensorrt_lite._ops.linalg.lapack import (
-    MAY_FAIL,
-    adjoint_array,
-    are_finite,
-    singular_values,
-    unchecked,
-    well_separated,
-)
-from tensorrt_lite._ops.linalg.matrices import (
+from tensorrt_lite._ops.linalg.helpers import (
     adjoint,
     constant,
     diagonal_of,
@@ -38,10 +31,17 @@ from tensorrt_lite._ops.linalg.matrices import (
     transposed,
     unpack,
 )
+from tensorrt_lite._ops.linalg.lapack import (
+    MAY_FAIL,
+    adjoint_array,
+    are_finite,
+    singular_values,
+    unchecked,
+    well_separated,
+)
 from tensorrt_lite._ops.linalg.singular import factors, values_of
-from tensorrt_lite._ops.logic import keep_where
-from tensorrt_lite._ops.reductions import sum
-from tensorrt_lite._ops.shaping import spread_all, with_rank
+from tensorrt_lite._ops.shape.shaping import spread_all, with_rank
+from tensorrt_lite._ops.statistics.reductions import sum
 from tensorrt_lite._runtime.backend import Array
 
 

@@ -9,12 +9,12 @@ from tensorrt_lite._base.shapes import Shape, Shaped, Spec
 from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.op import BROADCASTS, Like, Op, example
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._ops.arithmetic import real
 from tensorrt_lite._ops.creation import zeros_like
+from tensorrt_lite._ops.elementwise.arithmetic import real
+from tensorrt_lite._ops.elementwise.logic import keep_where, where
 from tensorrt_lite._ops.linalg.bases import arbitrary_changes, handed_out, scattered
 from tensorrt_lite._ops.linalg.eigen import will_need_vectors
-from tensorrt_lite._ops.linalg.lapack import MAY_FAIL, adjoint_array, as_diagonal, singular_values, well_separated
-from tensorrt_lite._ops.linalg.matrices import (
+from tensorrt_lite._ops.linalg.helpers import (
     MATRIX_AXES,
     adjoint,
     conjugated,
@@ -31,6 +31,7 @@ from tensorrt_lite._ops.linalg.matrices import (
     transposed,
     unpack,
 )
+from tensorrt_lite._ops.linalg.lapack import MAY_FAIL, adjoint_array, as_diagonal, singular_values, well_separated
 from tensorrt_lite._ops.linalg.ties import (
     equal_values,
     nan_if_basis_matters,
@@ -41,9 +42,8 @@ from tensorrt_lite._ops.linalg.ties import (
     unknown_slope,
     zero_values,
 )
-from tensorrt_lite._ops.logic import keep_where, where
-from tensorrt_lite._ops.reductions import any
-from tensorrt_lite._ops.shaping import concat
+from tensorrt_lite._ops.shape.shaping import concat
+from tensorrt_lite._ops.statistics.reductions import any
 from tensorrt_lite._runtime.backend import Array
 
 

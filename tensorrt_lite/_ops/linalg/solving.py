@@ -15,11 +15,11 @@ from tensorrt_lite._core.op import BROADCASTS, Op, example
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.creation import home_of, iota
+from tensorrt_lite._ops.elementwise.logic import cast
 from tensorrt_lite._ops.inspection import in_dtype
+from tensorrt_lite._ops.linalg.helpers import adjoint, apply_many, constant, expanded, identity, lapack_dtype
 from tensorrt_lite._ops.linalg.lapack import MAY_FAIL, adjoint_array, are_finite, checked, unchecked, well_separated
-from tensorrt_lite._ops.linalg.matrices import adjoint, apply_many, constant, expanded, identity, lapack_dtype
-from tensorrt_lite._ops.logic import cast
-from tensorrt_lite._ops.shaping import RESHAPE, moveaxis
+from tensorrt_lite._ops.shape.shaping import RESHAPE, moveaxis
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.gpu import cusolver
 from tensorrt_lite.errors import LinAlgError

@@ -19,11 +19,11 @@ from tensorrt_lite._base.shapes import Shaped, Spec, broadcast
 from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.op import BROADCASTS, Op, example
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._ops.arithmetic import abs
 from tensorrt_lite._ops.creation import zeros_like
+from tensorrt_lite._ops.elementwise.arithmetic import abs
+from tensorrt_lite._ops.elementwise.logic import greater, isfinite, keep_where, where
 from tensorrt_lite._ops.families import Elementwise, promote
-from tensorrt_lite._ops.linalg.lapack import well_separated
-from tensorrt_lite._ops.linalg.matrices import (
+from tensorrt_lite._ops.linalg.helpers import (
     MATRIX_AXES,
     adjoint,
     apply_many,
@@ -37,9 +37,9 @@ from tensorrt_lite._ops.linalg.matrices import (
     on_diagonal,
     transposed,
 )
-from tensorrt_lite._ops.logic import greater, isfinite, keep_where, where
-from tensorrt_lite._ops.reductions import any, max, sum
-from tensorrt_lite._ops.shaping import spread_all
+from tensorrt_lite._ops.linalg.lapack import well_separated
+from tensorrt_lite._ops.shape.shaping import spread_all
+from tensorrt_lite._ops.statistics.reductions import any, max, sum
 from tensorrt_lite._runtime.backend import Array
 
 # Zeros, whose derivative by `x` is NaN where `mask` holds. It stands for a term that cannot be known.

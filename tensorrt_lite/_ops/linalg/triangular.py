@@ -7,11 +7,10 @@ from tensorrt_lite._base.shapes import Shape, Shaped, Spec
 from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.op import BROADCASTS, Like, Op, example
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._ops.arithmetic import abs
-from tensorrt_lite._ops.arranging import tril, triu
 from tensorrt_lite._ops.creation import eye, home_of, iota, zeros
-from tensorrt_lite._ops.linalg.lapack import MAY_FAIL, checked, unchecked, well_separated, with_real_diagonal
-from tensorrt_lite._ops.linalg.matrices import (
+from tensorrt_lite._ops.elementwise.arithmetic import abs
+from tensorrt_lite._ops.elementwise.logic import keep_where, where
+from tensorrt_lite._ops.linalg.helpers import (
     MATRIX_AXES,
     adjoint,
     constant,
@@ -26,10 +25,11 @@ from tensorrt_lite._ops.linalg.matrices import (
     packed_spec,
     unpack,
 )
+from tensorrt_lite._ops.linalg.lapack import MAY_FAIL, checked, unchecked, well_separated, with_real_diagonal
 from tensorrt_lite._ops.linalg.solving import inverse_or_nan, solve_upper
-from tensorrt_lite._ops.logic import keep_where, where
-from tensorrt_lite._ops.reductions import all
-from tensorrt_lite._ops.shaping import concat
+from tensorrt_lite._ops.shape.arranging import tril, triu
+from tensorrt_lite._ops.shape.shaping import concat
+from tensorrt_lite._ops.statistics.reductions import all
 from tensorrt_lite._runtime.backend import Array
 
 

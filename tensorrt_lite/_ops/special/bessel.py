@@ -7,10 +7,10 @@ from types import ModuleType
 import numpy as np
 
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._ops.arithmetic import sign
+from tensorrt_lite._ops.elementwise.arithmetic import sign
+from tensorrt_lite._ops.elementwise.transcendental import exp, sqrt
 from tensorrt_lite._ops.families import Elementwise
 from tensorrt_lite._ops.special.family import double, piecewise, polynomial, special
-from tensorrt_lite._ops.transcendental import exp, sqrt
 from tensorrt_lite._runtime.backend import Array, special_functions
 
 # The slope of i1 as a series in x**2. That of j1 is the same in -x**2.

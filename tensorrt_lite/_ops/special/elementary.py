@@ -6,9 +6,9 @@ from types import ModuleType
 import numpy as np
 
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._ops.logic import where
+from tensorrt_lite._ops.elementwise.logic import where
+from tensorrt_lite._ops.elementwise.transcendental import cos, exp, log, log1p, sin
 from tensorrt_lite._ops.special.family import piecewise, polynomial, special
-from tensorrt_lite._ops.transcendental import cos, exp, log, log1p, sin
 from tensorrt_lite._runtime.backend import Array, special_functions
 
 _POSITIVE = (0.5, 2)

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._core.op import Rule
 from tensorrt_lite._core.tensor import Tensor
+from tensorrt_lite._ops.elementwise.logic import cast, where
 from tensorrt_lite._ops.families import Elementwise, Kind, Loop, promote
-from tensorrt_lite._ops.logic import cast, where
 from tensorrt_lite._runtime.backend import Array, special_functions
 from tensorrt_lite.errors import NoGradientError
 

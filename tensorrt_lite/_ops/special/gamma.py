@@ -8,10 +8,10 @@ import numpy as np
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._core.op import example
 from tensorrt_lite._core.tensor import Tensor
+from tensorrt_lite._ops.elementwise.logic import keep_where, where
+from tensorrt_lite._ops.elementwise.transcendental import log1p
 from tensorrt_lite._ops.families import Elementwise
-from tensorrt_lite._ops.logic import keep_where, where
 from tensorrt_lite._ops.special.family import double, polynomial, special
-from tensorrt_lite._ops.transcendental import log1p
 from tensorrt_lite._runtime.backend import Array, special_functions
 
 _POSITIVE = (0.5, 3)

@@ -11,15 +11,15 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.op import example
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._ops import reductions
-from tensorrt_lite._ops.arithmetic import clip
 from tensorrt_lite._ops.creation import iota
+from tensorrt_lite._ops.elementwise.arithmetic import clip
+from tensorrt_lite._ops.elementwise.logic import keep_where, where
+from tensorrt_lite._ops.elementwise.transcendental import exp, expm1, log, log1p, sqrt
 from tensorrt_lite._ops.gradient_control import STOP_GRADIENT
-from tensorrt_lite._ops.logic import keep_where, where
 from tensorrt_lite._ops.special.elementary import XLOG1PY, XLOGY
 from tensorrt_lite._ops.special.family import double, no_derivative, special
 from tensorrt_lite._ops.special.gamma import BETALN, DIGAMMA, GAMMALN
-from tensorrt_lite._ops.transcendental import exp, expm1, log, log1p, sqrt
+from tensorrt_lite._ops.statistics import reductions
 from tensorrt_lite._runtime.backend import Array, HostArray, special_functions
 
 _SERIES_BELOW, _SERIES_TERMS = 2, 28

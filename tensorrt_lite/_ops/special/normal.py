@@ -3,8 +3,8 @@
 import math
 
 from tensorrt_lite._core.tensor import Tensor
+from tensorrt_lite._ops.elementwise.transcendental import exp
 from tensorrt_lite._ops.special.family import double, piecewise, polynomial, special
-from tensorrt_lite._ops.transcendental import exp
 
 _ROOT_OF_PI, _ROOT_OF_TWO_PI = math.sqrt(math.pi), math.sqrt(2 * math.pi)
 _TERMS = 24

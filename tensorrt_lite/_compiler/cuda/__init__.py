@@ -1,0 +1,1 @@
+"""CUDA for a GPU: writing it, building it and launching it."""

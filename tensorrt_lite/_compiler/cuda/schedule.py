@@ -1,0 +1,99 @@
+"""A graph as a list of CUDA launches. Making it needs no GPU."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, final
+
+from tensorrt_lite._base import dtypes
+from tensorrt_lite._compiler.cuda import kernels
+from tensorrt_lite._compiler.cuda.handwritten import CudaOp
+from tensorrt_lite._compiler.cuda.kernels import Launch
+from tensorrt_lite._compiler.loops.lowering import Multiplier, lower
+from tensorrt_lite._compiler.loops.work import (
+    Access,
+    Buffer,
+    Fallback,
+    Handwritten,
+    Loop,
+    Lowered,
+    Product,
+    Work,
+    copy_of,
+)
+from tensorrt_lite._compiler.passes.fusion import Kernel, fuse
+from tensorrt_lite._ir.graph import Graph, Node
+from tensorrt_lite._runtime.gpu import cublas
+
+# Copying this much takes about as long as the launches that a replay saves.
+MAX_STAGED_BYTES = 1 << 22
+
+
+class Multiplication(NamedTuple):
+    gemm: cublas.Gemm
+    # The left factor, the right factor and the result, each a buffer and an offset in elements.
+    args: list[tuple[Buffer, int]]
+
+
+@final
+@dataclass(slots=True)
+class Schedule:
+    lowered: Lowered
+    steps: list[Launch | Multiplication | Fallback]
+    # The word in which each loop with a check leaves a refused number.
+    flags: dict[Loop, Buffer]
+
+
+def _cublas_takes(node: Node) -> bool:
+    return cublas.takes(node.outputs[0].dtype, node.inputs[0].shape, node.inputs[1].shape)
+
+
+def schedule(
+    graph: Graph, *, uses_cublas: bool = True, replays: bool = True, trusts: Callable[[CudaOp], bool] = bool
+) -> Schedule:
+    multiplier = Multiplier(lambda node: uses_cublas and _cublas_takes(node), lambda at: bool(cublas.as_matrices(at)))
+    lowered = lower(graph, multiplier, lambda node: isinstance(node.op, CudaOp) and trusts(node.op), takes_turns=False)
+    if replays:
+        _stage_products(lowered)
+    flags = {work: Buffer(1, dtypes.int64) for work in lowered.work if isinstance(work, Loop) and work.check}
+    steps: list[Launch | Multiplication | Fallback] = []
+    for step in fuse(lowered):
+        if isinstance(step, Kernel):
+            steps += kernels.generate(step, flags)
+        elif isinstance(step, Product):
+            (left, right), (result,) = step.operands, step.results
+            args = [(left.buffer, left.layout.offset), (right.buffer, right.layout.offset), (result, 0)]
+            gemm = cublas.Gemm.of(left.layout, right.layout, result.dtype, result.dtype, step.tf32)
+            steps.append(Multiplication(gemm, args))
+        elif isinstance(step, Handwritten):
+            assert isinstance(step.node.op, CudaOp)
+            steps += step.node.op.launches(step.operands, step.results, **step.node.params)
+        else:
+            steps.append(step)
+    return Schedule(lowered, steps, flags)
+
+
+def _stage_products(lowered: Lowered) -> None:
+    """Keep small products inside the workspace.
+
+    A captured product is tied to its addresses, while a call's inputs and outputs have new ones each time.
+    Generated kernels look theirs up in a table, so one of those copies the data in or out.
+    """
+    outside = {*lowered.inputs, *(output.buffer for output in lowered.outputs if output.buffer.constant is None)}
+    outside.update(result for work in lowered.work if isinstance(work, Fallback) for result in work.results)
+    to_stage = {buffer for buffer in outside if buffer.nbytes <= MAX_STAGED_BYTES}
+    twins: dict[Buffer, Buffer] = {}
+    staged: list[Work] = []
+    for work in lowered.work:
+        if not isinstance(work, Product):
+            staged.append(work)
+            continue
+        for buffer, _ in work.operands:
+            if buffer in to_stage and buffer not in twins:
+                twins[buffer] = Buffer(buffer.size, buffer.dtype)
+                staged.append(copy_of(buffer, twins[buffer]))
+        work.operands = [Access(twins.get(buffer, buffer), layout) for buffer, layout in work.operands]
+        staged.append(work)
+        if (result := work.results[0]) in to_stage:
+            work.results = [twins.setdefault(result, Buffer(result.size, result.dtype))]
+            staged.append(copy_of(twins[result], result))
+    lowered.work = staged

@@ -1,0 +1,155 @@
+"""Work on buffers: what lowering makes of a graph, and fusion groups into kernels."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple, TypeAlias, final
+
+from tensorrt_lite._base import dtypes
+from tensorrt_lite._base.dtypes import DType
+from tensorrt_lite._base.layout import Layout
+from tensorrt_lite._base.shapes import Shape
+from tensorrt_lite._ir.graph import Node
+from tensorrt_lite._runtime.backend import HostArray
+
+
+@final
+@dataclass(slots=True, eq=False)
+class Buffer:
+    """A dense run of elements."""
+
+    size: int
+    dtype: DType
+    constant: HostArray | None = None
+    # The later buffer that is made by changing this one, and so has its memory.
+    host: "Buffer | None" = None
+
+    @property
+    def home(self) -> "Buffer":
+        return self.host.home if self.host else self
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+# Has no memory: each element is its own offset.
+POSITIONS = Buffer(0, dtypes.int64)
+
+
+class Access(NamedTuple):
+    buffer: Buffer
+    layout: Layout
+
+    @property
+    def byte_strides(self) -> tuple[int, ...]:
+        return tuple(axis.stride * self.buffer.dtype.itemsize for axis in self.layout.axes)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether this is all of a real buffer, in order."""
+        shape = self.layout.shape
+        is_dense = self.layout == Layout.dense(shape) or self.buffer.size == 0
+        return self.buffer is not POSITIONS and is_dense and math.prod(shape) == self.buffer.size
+
+
+class Check(NamedTuple):
+    """A C condition under which `node` refuses its last operand."""
+
+    condition: str
+    node: Node
+
+
+class Fold(Enum):
+    """Which axes of its domain a reduction folds."""
+
+    TRAILING = auto()
+    LEADING = auto()
+    ALL = auto()
+
+
+@final
+@dataclass(slots=True, eq=False)
+class Loop:
+    """Work that is done at each point of a domain, which is the shape of every operand's layout.
+
+    `expression` has `{0}`, `{1}`, ... for the operands, each cast to its entry in `casts` first. A
+    reduction's expression combines `{0}`, the total so far, with `{1}`, its one operand.
+
+    In the expression, `{table}` is the array of `table`'s elements from `start` on. With a `place`, which is an
+    expression too, the result is `table` with each value written at its place. If there is no table yet, the
+    result's other elements are left for later writes.
+    """
+
+    expression: str
+    operands: list[Access]
+    casts: Sequence[DType]
+    result: Buffer
+    domain: Shape
+    check: Check | None = None
+    fold: Fold | None = None
+    identity: float = 0
+    # Whether this is a total of trailing axes, or is computed from such totals at their size.
+    is_per_row: bool = False
+    table: Buffer | None = None
+    start: int = 0
+    place: str | None = None
+    # Whether two points may have one place, so that they have to take turns.
+    may_collide: bool = False
+
+    @property
+    def results(self) -> list[Buffer]:
+        return [self.result]
+
+
+@final
+@dataclass(slots=True, eq=False)
+class Product:
+    """A matrix product. Both operands have all of the result's batch axes."""
+
+    operands: list[Access]
+    results: list[Buffer]
+    tf32: bool
+
+
+@final
+@dataclass(slots=True, eq=False)
+class Fallback:
+    """An op that has no generated form, and runs its own kernel."""
+
+    node: Node
+    operands: list[Access]
+    results: list[Buffer]
+
+
+@final
+@dataclass(slots=True, eq=False)
+class Handwritten:
+    """An op for which the target has a kernel of its own. It writes its first result through `layout`."""
+
+    node: Node
+    operands: list[Access]
+    results: list[Buffer]
+    layout: Layout
+
+
+Work: TypeAlias = Loop | Product | Handwritten | Fallback
+
+
+def buffers_read(work: Work) -> list[Buffer]:
+    tables = [work.table] if isinstance(work, Loop) and work.table else []
+    return [buffer for buffer, _ in work.operands] + tables
+
+
+def copy_of(source: Buffer, target: Buffer) -> Loop:
+    layout = Layout.dense((source.size,)).squeeze()
+    return Loop("{0}", [Access(source, layout)], [source.dtype], target, layout.shape)
+
+
+@final
+@dataclass(slots=True)
+class Lowered:
+    inputs: list[Buffer] = field(default_factory=list)
+    work: list[Work] = field(default_factory=list)
+    outputs: list[Access] = field(default_factory=list)

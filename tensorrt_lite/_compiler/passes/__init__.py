@@ -1,0 +1,1 @@
+"""Rewrites of a graph, and of its loops, that serve every target."""

@@ -1,0 +1,84 @@
+"""Where each buffer of a program lies during a call, on any target."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, Generic, Protocol, TypeVar, final
+
+from tensorrt_lite._compiler import memory
+from tensorrt_lite._compiler.loops.work import Buffer, Fallback, Lowered
+
+
+class HasArguments(Protocol):
+    @property
+    def args(self) -> Sequence[tuple[Buffer, int]]: ...
+
+
+Launch = TypeVar("Launch", bound=HasArguments)
+
+
+@final
+class Plan(Generic[Launch]):
+    """A call has a list of slots: the workspace, the inputs, the outputs that launches write (`made`), the
+    `constants`, and what fallbacks have `returned`. Every other buffer lies in the workspace, either where
+    `fixed` says or, for its lifetime only, past the first `reserved` bytes.
+
+    Each of `stages` is a fallback or a run of launches, with the slots that can be dropped after it.
+    """
+
+    def __init__(
+        self, lowered: Lowered, steps: Sequence[Launch | Fallback], fixed: Mapping[Buffer, int], reserved: int
+    ) -> None:
+        uses = [dict.fromkeys(_buffers(step)) for step in steps]
+        outputs = dict.fromkeys(output.buffer for output in lowered.outputs)
+        self.constants = [x for x in dict.fromkeys(itertools.chain(*uses, outputs)) if x.constant is not None]
+        self.returned = [buffer for step in steps if isinstance(step, Fallback) for buffer in step.results]
+        given = {*lowered.inputs, *self.constants, *self.returned}
+        self.made = [buffer for buffer in outputs if buffer not in given]
+        in_slots = [*lowered.inputs, *self.made, *self.constants, *self.returned]
+        self.slots = {buffer: slot for slot, buffer in enumerate(in_slots, start=1) if buffer not in fixed}
+        self.outputs = [(self.slots[output.buffer], output.layout.shape) for output in lowered.outputs]
+        temporaries = [[x for x in used if x not in self.slots and x not in fixed] for used in uses]
+        offsets, self.workspace_bytes = memory.plan_offsets(temporaries, memory.aligned(reserved))
+        self._offsets = {**offsets, **fixed}
+
+        last_use = {buffer: number for number, used in enumerate(uses) for buffer in used}
+        self._spent: dict[Fallback, int] = {}
+        droppable = set(self.returned) - set(outputs)
+        self.stages: list[tuple[list[Launch] | Fallback, list[int]]] = []
+        for number, step in enumerate(steps):
+            if isinstance(step, Fallback):
+                self.stages.append((step, []))
+                if (
+                    _may_overwrite(step)
+                    and (first := step.operands[0].buffer) in droppable
+                    and last_use[first] == number
+                ):
+                    self._spent[step] = self.slots[first]
+            elif self.stages and isinstance(run := self.stages[-1][0], list):
+                run.append(step)
+            else:
+                self.stages.append(([step], []))
+            self.stages[-1][1].extend(self.slots[x] for x in uses[number] if x in droppable and last_use[x] == number)
+
+    def take_spent(self, step: Fallback, slots: list[Any]) -> list[Any]:
+        """The first operand of `step`, taken out of its slot, if the step may overwrite it. Otherwise nothing."""
+        slot = self._spent.get(step)
+        if slot is None:
+            return []
+        spent, slots[slot] = [slots[slot].reshape(step.operands[0].layout.shape)], None
+        return spent
+
+    def place(self, buffer: Buffer, start: int) -> tuple[int, int]:
+        """The slot and the byte offset of a buffer's element."""
+        return self.slots.get(buffer.home, 0), self._offsets.get(buffer.home, 0) + start * buffer.dtype.itemsize
+
+
+def _may_overwrite(step: Fallback) -> bool:
+    buffers = [access.buffer for access in step.operands]
+    return step.node.overwrites and step.operands[0].is_whole and buffers.count(buffers[0]) == 1
+
+
+def _buffers(step: HasArguments | Fallback) -> list[Buffer]:
+    if isinstance(step, Fallback):
+        return [*(access.buffer.home for access in step.operands), *step.results]
+    return [buffer.home for buffer, _ in step.args]

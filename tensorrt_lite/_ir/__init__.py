@@ -1,0 +1,1 @@
+"""Graphs of ops: recording them, and running one as an op."""

@@ -1,0 +1,234 @@
+"""Arithmetic, rounding, extrema and the parts of complex numbers."""
+
+from types import ModuleType
+
+import numpy as np
+
+from tensorrt_lite._base import dtypes
+from tensorrt_lite._base.shapes import Shape, Shaped, Spec, broadcast
+from tensorrt_lite._core import order
+from tensorrt_lite._core.dispatch import apply, as_tensor
+from tensorrt_lite._core.op import BROADCASTS, LINEAR, Op, Params, example
+from tensorrt_lite._core.tensor import Tensor, TensorLike, is_tensor
+from tensorrt_lite._core.value import Value
+from tensorrt_lite._ops.creation import zeros_like
+from tensorrt_lite._ops.elementwise import roots
+from tensorrt_lite._ops.elementwise.kinks import gradient_along, tangent_along
+from tensorrt_lite._ops.elementwise.logic import cast, keep_where, where
+from tensorrt_lite._ops.families import Elementwise, Kind, Loop, promote
+from tensorrt_lite._ops.handles.views import Change, as_view
+from tensorrt_lite._ops.shortcuts import Unary, binary, unary
+from tensorrt_lite._runtime.backend import Array
+
+_POSITIVE = (0.5, 2)
+
+
+def _flat(g: Tensor) -> Tensor:
+    """A step function's gradient. It is zero and not None, since the result does depend on the input."""
+    return zeros_like(g)
+
+
+add = binary("add", "{W}{x} + {y}", lambda g: g, lambda g: g, holomorphic=False)
+subtract = binary("subtract", "{W}{x} - {y}", lambda g: g, lambda g: -g, holomorphic=False)
+multiply = binary("multiply", "{W}{x} * {y}", lambda g, y: g * y, lambda g, x: g * x, then=roots.after_multiply)
+divide = binary(
+    "divide",
+    "{x} / {y}",
+    lambda g, y: g / y,
+    lambda g, y, out: -(g / y) * out,
+    then=roots.after_divide,
+    domain=_POSITIVE,
+)
+negative = unary("negative", "-{W}{x}", lambda g: -g, then=roots.after_negative, holomorphic=False)
+positive = unary("positive", "{x}", lambda g: g, holomorphic=False)
+square = unary("square", "{W}{x} * {x}", lambda g, x: g * (2 * x), then=roots.after_power)
+reciprocal = unary("reciprocal", {"f": "1 / {x}"}, lambda g, out: -(g * out) * out, domain=_POSITIVE)
+
+
+def _exact_remainder(xp: ModuleType, x: Array, y: Array) -> Array:
+    """CuPy works from the rounded `x / y`, by which 1.0 % 0.1 is 0."""
+    if not dtypes.is_float(x.dtype):
+        return xp.remainder(x, y)
+    x, y = (part.astype(dtypes.accumulator(x.dtype), copy=False) for part in (x, y))
+    rest = xp.fmod(x, y)
+    return xp.where(rest == 0, xp.copysign(rest, y), xp.where((rest < 0) != (y < 0), rest + y, rest))
+
+
+def _exact_quotient(xp: ModuleType, x: Array, y: Array) -> Array:
+    if not dtypes.is_float(x.dtype):
+        return xp.floor_divide(x, y)
+    x, y = (part.astype(dtypes.accumulator(x.dtype), copy=False) for part in (x, y))
+    rest = xp.fmod(x, y)
+    near = (x - rest) / y - ((rest != 0) & ((rest < 0) != (y < 0)))
+    whole = xp.floor(near)
+    rounded = xp.where(near == 0, xp.copysign(near, x / y), whole + (near - whole > 0.5))
+    return xp.where((y == 0) | xp.isinf(x) | xp.isinf(y), x / y, rounded)
+
+
+def _floored_quotient(x: Array, y: Array) -> Array:
+    """With an infinity the standard floors the true quotient, where NumPy gives Python's NaN or -1."""
+    result = np.floor_divide(x, y)
+    if not dtypes.is_float(result.dtype):
+        return result
+    x, y = np.asarray(x, result.dtype), np.asarray(y, result.dtype)
+    if np.count_nonzero(infinite := np.isinf(x) | np.isinf(y)):
+        return np.where(infinite, x / y, result)
+    return result
+
+
+# C traps on a division by zero, and on the lowest integer divided by -1.
+floor_divide = binary(
+    "floor_divide",
+    {
+        "f": "rt_floor_divide{f}({x}, {y})",
+        "i": "{y} == 0 ? 0 : {y} == -1 ? ({T})-{W}{x} : {x} / {y} - (({x} % {y} != 0) & (({x} < 0) != ({y} < 0)))",
+        "u": "{y} == 0 ? 0 : {x} / {y}",
+    },
+    _flat,
+    _flat,
+    on_cupy=_exact_quotient,
+    on_numpy=_floored_quotient,
+    domain=_POSITIVE,
+)
+remainder = binary(
+    "remainder",
+    {
+        "f": "rt_remainder{f}({x}, {y})",
+        "i": "{y} == 0 || {y} == -1 ? 0 : {x} % {y} + (({x} % {y} != 0) & (({x} < 0) != ({y} < 0)) ? {y} : 0)",
+        "u": "{y} == 0 ? 0 : {x} % {y}",
+    },
+    lambda g: g,
+    lambda g, x, y: -g * (x // y),
+    on_cupy=_exact_remainder,
+    domain=_POSITIVE,
+)
+
+floor = unary("floor", {"f": "floor{f}({x})", "iub": "{x}"}, _flat)
+ceil = unary("ceil", {"f": "ceil{f}({x})", "iub": "{x}"}, _flat)
+trunc = unary("trunc", {"f": "trunc{f}({x})", "iub": "{x}"}, _flat)
+_rint = unary("rint", "rint{f}({x})", _flat)
+
+
+def round(x: TensorLike, /) -> Tensor:
+    """The nearest whole number, and the even one on a tie."""
+    x = as_tensor(x)
+    return _rint(x) if dtypes.is_differentiable(x.dtype) else positive(x)
+
+
+def _sign_gradient(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
+    if x.dtype.kind != "c":
+        return _flat(g)
+    # x / |x| moves only across its own direction.
+    return keep_where(x != 0, (g - out * real(conj(out) * g)) / where(x != 0, abs(x), 1))
+
+
+# Only bfloat16 keeps the sign of a zero.
+_SIGN = "{x} > 0 ? 1 : {x} < 0 ? -1 : "
+sign = unary("sign", {"fiu": _SIGN + "{x} == 0 ? 0 : {x}", "V": _SIGN + "{x}"}, _sign_gradient, holomorphic=False)
+abs = unary(
+    "absolute",
+    {"f": "fabs{f}({x})", "i": "{x} < 0 ? ({T})-{W}{x} : {x}", "ub": "{x}"},
+    lambda g, x: gradient_along(g, sign(x), x, x),
+    jvp=[lambda t, x: tangent_along(conj(t) if t.dtype.kind == "c" else t, sign(x), x, x)],
+    then=roots.after_length,
+    holomorphic=False,
+)
+
+
+def _share(g: Tensor, loses: Tensor, ties: Tensor) -> Tensor:
+    return keep_where(~loses, where(ties, g * 0.5, g))
+
+
+_MAX = "({x} > {y}) | ({x} != {x}) ? {x} : {y}"
+_MIN = "({x} < {y}) | ({x} != {x}) ? {x} : {y}"
+maximum = binary("maximum", _MAX, lambda g, x, y: _share(g, x < y, x == y), lambda g, x, y: _share(g, y < x, x == y))
+minimum = binary("minimum", _MIN, lambda g, x, y: _share(g, x > y, x == y), lambda g, x, y: _share(g, y > x, x == y))
+
+# Not made of maximum and minimum, because an element on a bound gets the whole gradient.
+_CLIP = Elementwise(
+    "clip",
+    "rt_minimum(rt_maximum({x}, {low}), {high})",
+    lambda g, x, low, high: keep_where((x >= low) & (x <= high), g),
+    lambda g, x, low, high: keep_where((x < low) & (low < high), g),
+    lambda g, x, low, high: keep_where((x > high) | (high < low), g),
+    inputs="x low high",
+    compute=lambda xp, x, low, high: xp.minimum(xp.maximum(x, low), high),
+    loop=lambda *kinds: (promote(*kinds),) * 4,
+)
+
+
+def clip(x: TensorLike, /, min: TensorLike = None, max: TensorLike = None) -> Tensor:
+    """`x` limited to the range from `min` to `max`. Either may be left out."""
+    x = as_tensor(x)
+    if x.dtype.kind not in "iu":
+        return _CLIP(x, -np.inf if min is None else min, np.inf if max is None else max)
+    limits = np.iinfo(x.dtype)
+    low = limits.min if min is None or (type(min) is int and min < limits.min) else min
+    high = limits.max if max is None or (type(max) is int and max > limits.max) else max
+    return _CLIP(x, low, high)
+
+
+conj: Unary = unary("conjugate", "{x}", lambda g: conj(g), holomorphic=False)
+
+
+def _part_loop(x: Kind) -> Loop:
+    return promote(x), dtypes.real_part(promote(x))
+
+
+def _imag(xp: ModuleType, x: Array) -> Array:
+    return x.imag if x.dtype.kind == "c" else xp.zeros_like(x)
+
+
+_REAL = Elementwise("real", "{x}", lambda g: g, compute=lambda xp, x: x.real, loop=_part_loop, holomorphic=False)
+_IMAG = Elementwise("imag", "0", lambda g: g * 1j, compute=_imag, loop=_part_loop, holomorphic=False)
+
+
+def _infer_with_part(x: Shaped, new: Shaped, *, part: str) -> Spec:
+    return Spec(broadcast("setitem", x.shape, new.shape), x.dtype)
+
+
+def _with_part(xp: ModuleType, x: Array, new: Array, *, part: str) -> Array:
+    result = xp.broadcast_to(x, np.broadcast_shapes(x.shape, new.shape)).copy()
+    getattr(result, part)[...] = new
+    return result
+
+
+# A complex `x`, but for its "real" or "imag" part.
+_WITH_PART: Op = Op(
+    "update_part",
+    inputs="x new",
+    infer=_infer_with_part,
+    kernel=_with_part,
+    vjp=[
+        lambda g, part: apply(_WITH_PART, g, np.zeros((), dtypes.real_part(g.dtype)), part=part),
+        lambda g, part: (_REAL if part == "real" else _IMAG)(g),
+    ],
+    jvp=LINEAR,
+    batch=BROADCASTS,
+    examples=[example(np.array([1 + 2j, -3j]), np.array([0.5, 4]), part=part) for part in ("real", "imag")],
+)
+
+
+def from_parts(real: Tensor, imag: Tensor) -> Tensor:
+    """`real + 1j * imag`, but an infinity or a NaN in one part leaves the other alone."""
+    joined = apply(_WITH_PART, cast(real, promote(real.dtype, imag.dtype, dtypes.complex64)), imag, part="imag")
+    return order.elementwise(joined, real, imag)
+
+
+def _part(x: TensorLike, op: Elementwise) -> Tensor:
+    def put(shape: Shape, new: Value, params: Params) -> Change:
+        return Change(_WITH_PART, [new], {"part": op.name})
+
+    return as_view(x, op(x), op, {}, put if isinstance(x, Tensor) and x.dtype.kind == "c" else None)
+
+
+def real(x: TensorLike, /) -> Tensor:
+    """The real part, as a view."""
+    if not isinstance(x, Tensor) or x.dtype.kind == "c":
+        return _part(x, _REAL)
+    return x if is_tensor(x) else x[...]
+
+
+def imag(x: TensorLike, /) -> Tensor:
+    """The imaginary part, as a view. That of a real tensor is read-only."""
+    return _part(x, _IMAG)

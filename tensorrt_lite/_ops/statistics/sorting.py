@@ -1,0 +1,158 @@
+"""Sorting, and searching in what is sorted. NaN is greater than every number."""
+
+import math
+from types import ModuleType
+
+import numpy as np
+
+from tensorrt_lite._base import dtypes
+from tensorrt_lite._base.shapes import Shaped, Spec, as_axis, broadcast
+from tensorrt_lite._core.dispatch import apply, as_tensor
+from tensorrt_lite._core.op import ALONG_AXES, BROADCASTS, Op, example
+from tensorrt_lite._core.order import like
+from tensorrt_lite._core.tensor import Tensor, TensorLike
+from tensorrt_lite._ops.indexing.subscripts import take, take_along_axis
+from tensorrt_lite._ops.inspection import in_dtype, promoted
+from tensorrt_lite._ops.shape.shaping import RESHAPE
+from tensorrt_lite._runtime.backend import Array
+from tensorrt_lite.errors import ArgumentError, ShapeError
+
+
+def _widened(x: Array) -> Array:
+    """CuPy cannot sort bfloat16, and NumPy leaves its NaNs anywhere."""
+    return x.astype(dtypes.accumulator(x.dtype), copy=False)
+
+
+def _keys(xp: ModuleType, x: Array) -> Array:
+    x = _widened(x)
+    # CuPy sorts a vector by its bits, which puts a NaN first if its sign is set.
+    return xp.where(xp.isnan(x), math.nan, x) if xp is not np and x.dtype.kind == "f" else x
+
+
+def _argsort(xp: ModuleType, x: Array, *, axis: int, stable: bool) -> Array:
+    if not x.size:
+        return xp.empty(x.shape, np.int64)
+    return xp.argsort(_keys(xp, x), axis, "stable" if stable else None).astype(np.int64, copy=False)
+
+
+def _sort(xp: ModuleType, x: Array, *, axis: int) -> Array:
+    if not x.size:
+        return x
+    keys = _keys(xp, x)
+    # Equal values differ only in the sign of a zero. Without such, NumPy's far faster unstable sort will do.
+    is_plain = xp is np and (x.dtype.kind in "biu" or (x.dtype.kind != "c" and not np.signbit(keys[keys == 0]).any()))
+    return xp.sort(keys, axis, None if is_plain else "stable").astype(x.dtype, copy=False)
+
+
+def ranks(order: Tensor, axis: int) -> Tensor:
+    """The inverse of the permutations along `axis`."""
+    return apply(ARGSORT, order, axis=axis, stable=False)
+
+
+def _sort_gradient(g: Tensor, x: Tensor, axis: int) -> Tensor:
+    return take_along_axis(g, ranks(apply(ARGSORT, x, axis=axis, stable=True), axis), axis=axis)
+
+
+ARGSORT = Op(
+    "argsort",
+    infer=lambda x, axis, stable: Spec(x.shape, dtypes.int64),
+    kernel=_argsort,
+    batch=ALONG_AXES,
+    examples=[example((3, 4), axis=0, stable=True), example((5,), axis=0, stable=False)],
+)
+SORT = Op(
+    "sort",
+    infer=lambda x, axis: Spec(x.shape, x.dtype),
+    kernel=_sort,
+    vjp=[_sort_gradient],
+    jvp=[lambda t, x, axis: take_along_axis(t, apply(ARGSORT, x, axis=axis, stable=True), axis=axis)],
+    batch=ALONG_AXES,
+    examples=[example((3, 4), axis=0), example((5,), axis=0), example((2, 0), axis=1)],
+)
+
+
+def _mirrored(x: Tensor) -> Tensor:
+    """Values in the opposite order. Ties stay ties, NaN stays last, and doing it twice restores `x`."""
+    return -x if dtypes.is_differentiable(x.dtype) else ~x
+
+
+def argsort(x: TensorLike, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
+    """The positions that sort `x` along `axis`. NaN comes last in both directions."""
+    x = as_tensor(x)
+    along = as_axis("argsort", axis, x.ndim)
+    return apply(ARGSORT, _mirrored(x) if descending else x, axis=along, stable=bool(stable))
+
+
+def sort(x: TensorLike, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
+    """`x` sorted along `axis`. NaN comes last in both directions, and ties keep their order even unasked."""
+    x = as_tensor(x)
+    along = as_axis("sort", axis, x.ndim)
+    result = _mirrored(apply(SORT, _mirrored(x), axis=along)) if descending else apply(SORT, x, axis=along)
+    return like(result, x)
+
+
+def _infer_search(table: Shaped, x: Shaped, *, side: str) -> Spec:
+    return Spec((*broadcast("searchsorted", table.shape[:-1], x.shape[:-1]), x.shape[-1]), dtypes.int64)
+
+
+def _precedes(xp: ModuleType, x: Array, y: Array) -> Array:
+    return (x < y) | (xp.isnan(y) & ~xp.isnan(x))
+
+
+def _search(xp: ModuleType, table: Array, x: Array, *, side: str) -> Array:
+    shape, length = _infer_search(table, x, side=side).shape, table.shape[-1]
+    table, x = _widened(table), _widened(x)
+    if not table.size or not x.size:
+        return xp.zeros(shape, np.int64)
+    if table.size == length:
+        return xp.searchsorted(table.reshape(-1), x, side).reshape(shape).astype(np.int64, copy=False)
+    # Neither library searches many tables at once, so all answers are found together, one bit at a time.
+    table, found = xp.broadcast_to(table, (*shape[:-1], length)), xp.zeros(shape, np.int64)
+    for bit in reversed(range(length.bit_length())):
+        further = xp.minimum(found + (1 << bit), length)
+        passed = xp.take_along_axis(table, further - 1, -1)
+        found = xp.where(_precedes(xp, passed, x) if side == "left" else ~_precedes(xp, x, passed), further, found)
+    return found
+
+
+# Each row of `x` is looked up in its row of `table`. Both have one dtype.
+SEARCHSORTED = Op(
+    "searchsorted",
+    inputs="table x",
+    infer=_infer_search,
+    kernel=_search,
+    batch=BROADCASTS,
+    examples=[
+        example(lambda draw: np.sort(draw((5,))), (3,), side="left"),
+        example(lambda draw: np.sort(draw((2, 5))), (1, 3), side="right"),
+    ],
+)
+
+
+def search(table: Tensor, x: Tensor, side: str) -> Tensor:
+    """Where each element of `x` belongs in a sorted vector of the same dtype."""
+    if x.ndim == 1:
+        return apply(SEARCHSORTED, table, x, side=side)
+    row = apply(RESHAPE, x, shape=(x.size,), device=x.device or table.device)
+    return apply(RESHAPE, apply(SEARCHSORTED, table, row, side=side), shape=x.shape)
+
+
+def _beside(x: TensorLike, dtype: dtypes.DType) -> TensorLike:
+    """A Python number takes the table's dtype if it can, as it would in a comparison."""
+    fits = type(x) is int and dtype.kind in "iu" and np.iinfo(dtype).min <= x <= np.iinfo(dtype).max
+    return in_dtype(x, dtype) if fits or (x.__class__ in (int, float) and dtypes.is_differentiable(dtype)) else x
+
+
+def searchsorted(x1: TensorLike, x2: TensorLike, /, *, side: str = "left", sorter: TensorLike = None) -> Tensor:
+    """Where to insert each element of `x2` so that the vector `x1`, or `x1[sorter]`, stays sorted."""
+    table = as_tensor(x1)
+    table, x = promoted("searchsorted", table, _beside(x2, table.dtype))
+    if side not in ("left", "right"):
+        raise ArgumentError(f"searchsorted: expected side 'left' or 'right', got {side!r}.")
+    if table.ndim != 1:
+        raise ShapeError(f"searchsorted: expected a vector to search in, got shape {table.shape}. Use vmap for many.")
+    if sorter is not None:
+        if (order := as_tensor(sorter)).shape != table.shape:
+            raise ShapeError(f"searchsorted: expected a sorter of shape {table.shape}, got {order.shape}.")
+        table = take(table, order, axis=0)
+    return search(table, x, side)

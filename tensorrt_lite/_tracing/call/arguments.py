@@ -1,0 +1,120 @@
+"""A call's arguments, sorted into inputs and the key that picks a trace."""
+
+import dataclasses
+import enum
+import struct
+from collections.abc import Sequence
+from types import MethodType
+from typing import Any, final
+
+import numpy as np
+
+from tensorrt_lite._base import dtypes, tree
+from tensorrt_lite._base.shapes import describe
+from tensorrt_lite._core.dispatch import as_tensor, is_cupy_array
+from tensorrt_lite._core.scope import Scope
+from tensorrt_lite._core.tensor import Tensor, is_tensor
+from tensorrt_lite._tracing.floats import plain
+from tensorrt_lite._tracing.guards.checks import show
+from tensorrt_lite._tracing.guards.links import MISSING
+
+_BY_VALUE = (int, str, bytes, range, frozenset, enum.Enum, np.integer, np.bool_, np.dtype)
+
+
+@final
+class Receiver:
+    """The `self` of a traced method, which is never taken apart, even if it is a dataclass."""
+
+    __slots__ = ("instance",)
+
+    def __init__(self, instance: Any) -> None:
+        self.instance = instance
+
+
+@final
+class Arguments:
+    """Tensors and arrays are `tensors`, and Python floats are `floats`. The rest is part of the key."""
+
+    __slots__ = ("float_places", "floats", "key", "leaves", "nest", "structure", "tensor_places", "tensors")
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], scope: Scope) -> None:
+        self.nest = (args, kwargs)
+        self.leaves, self.structure = tree.flatten(self.nest)
+        self.tensors: list[Tensor] = []
+        self.tensor_places: list[int] = []
+        self.floats: list[float] = []
+        self.float_places: list[int] = []
+        parts: list[Any] = []
+        for place, leaf in enumerate(self.leaves):
+            if type(leaf) is not Tensor and not is_tensor(leaf):
+                leaf = plain(leaf)
+                if type(leaf) is float:
+                    self.floats.append(leaf)
+                    self.float_places.append(place)
+                    parts.append(float)
+                    continue
+                if not _is_array(leaf):
+                    parts.append(_fixed_key(leaf))
+                    continue
+                leaf = as_tensor(leaf)
+            value = leaf._value
+            self.tensors.append(leaf)
+            self.tensor_places.append(place)
+            parts.append((value.data.shape, value.data.dtype, value.device, leaf._strides))
+        self.key = (self.structure, tuple(parts), scope.settings.key, scope.device, scope.placement)
+
+    def fixed(self) -> list[Any]:
+        varying = {*self.tensor_places, *self.float_places}
+        return [unwrap(leaf) for place, leaf in enumerate(self.leaves) if place not in varying]
+
+    def known(self) -> tuple[list[Any], list[Any]]:
+        """The fixed objects that are positional arguments (MISSING for the others), and those that are not.
+
+        The class of a dataclass or named tuple is one too, since its methods and attributes are not leaves.
+        """
+        fixed = set(map(id, self.fixed()))
+        args, kwargs = self.nest
+        positional = [unwrap(argument) if id(unwrap(argument)) in fixed else MISSING for argument in args]
+        nests = [argument for argument, known in zip(args, positional, strict=True) if known is MISSING]
+        leaves, structure = tree.flatten((nests, kwargs))
+        return positional, [*(leaf for leaf in leaves if id(leaf) in fixed), *_record_classes(structure)]
+
+    def descriptions(self, names: Sequence[str]) -> dict[str, tuple[Any, str]]:
+        """For each leaf, by its name: what the key holds of it, and a text for people."""
+        assert self.structure is not None
+        positional, keywords = self.structure[2]
+        labels = [names[i] if i < len(names) else f"args[{i}]" for i in range(len(positional[2]))]
+        pairs = [*zip(labels, positional[2], strict=True), *zip(keywords[1][0], keywords[2], strict=True)]
+        paths = [path for label, structure in pairs for path in tree.leaf_paths(structure, label)]
+        texts = [describe(x) if isinstance(x, np.ndarray) else show(unwrap(x)) for x in self.leaves]
+        return dict(zip(paths, zip(self.key[1], texts, strict=True), strict=True))
+
+
+def unwrap(leaf: Any) -> Any:
+    return leaf.instance if type(leaf) is Receiver else leaf
+
+
+def _record_classes(structure: tree.Structure) -> list[type]:
+    if structure is None:
+        return []
+    kind, _, parts = structure
+    inner = [found for part in parts for found in _record_classes(part)]
+    return [kind, *inner] if dataclasses.is_dataclass(kind) or hasattr(kind, "_fields") else inner
+
+
+def _is_array(leaf: Any) -> bool:
+    if isinstance(leaf, np.generic):
+        return dtypes.is_differentiable(leaf.dtype)
+    return isinstance(leaf, np.ndarray) or is_cupy_array(leaf)
+
+
+def _fixed_key(leaf: Any) -> Any:
+    kind = type(leaf)
+    if isinstance(leaf, _BY_VALUE):
+        return kind, leaf
+    if kind is complex:
+        return kind, struct.pack("dd", leaf.real, leaf.imag)
+    if kind is slice and all(type(part) in (int, type(None)) for part in (leaf.start, leaf.stop, leaf.step)):
+        return kind, leaf.start, leaf.stop, leaf.step
+    # The trace keeps these objects alive, so their ids stay theirs.
+    return (kind, id(leaf.__func__), id(leaf.__self__)) if kind is MethodType else (kind, id(unwrap(leaf)))

@@ -1,0 +1,180 @@
+"""The arguments that a program takes, and the check of a call against them."""
+
+import dataclasses
+import reprlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, final
+
+import numpy as np
+
+from tensorrt_lite._base import tree
+from tensorrt_lite._base.dtypes import DType
+from tensorrt_lite._base.shapes import Shape, describe
+from tensorrt_lite._core.dispatch import as_tensor, copy_value
+from tensorrt_lite._core.tensor import Tensor, is_tensor, wrap
+from tensorrt_lite._runtime.device import Device
+from tensorrt_lite._tracing.call.arguments import Arguments, Receiver
+from tensorrt_lite._tracing.call.signature import positional_parameters
+from tensorrt_lite._tracing.floats import TracedFloat
+from tensorrt_lite._tracing.guards.checks import show
+from tensorrt_lite._tracing.guards.links import is_array, is_same
+from tensorrt_lite.errors import ArgumentTypeError
+
+
+@final
+@dataclasses.dataclass(frozen=True, slots=True)
+class TensorInput:
+    shape: Shape
+    dtype: DType
+    device: Device | None
+
+
+@final
+@dataclasses.dataclass(frozen=True, slots=True, eq=False)
+class Fixed:
+    """An argument that is part of the graph, so that no other will do."""
+
+    value: Any
+
+
+class Bound(NamedTuple):
+    """A call's arguments, in the order of the convention."""
+
+    leaves: list[Any]
+    containers: list[Any]
+    tensors: list[Tensor]
+    floats: list[Any]
+    tensor_places: Sequence[int] = ()
+
+
+@final
+@dataclasses.dataclass(eq=False, repr=False)
+class Convention:
+    """`structure` is that of `(args, kwargs)`. Each of its leaves is a `TensorInput`, `float` or a `Fixed`."""
+
+    structure: tuple[type, Any, tuple[Any, ...]]
+    leaves: list[Any]
+    # Of the positional arguments.
+    names: list[str]
+
+    def __post_init__(self) -> None:
+        positional, keywords = self.structure[2]
+        self._labels = [*self.names, *keywords[1][0]]
+        self._parts = [*positional[2], *keywords[2]]
+        pairs = zip(self._parts, self._labels, strict=True)
+        self.paths = [path for part, label in pairs for path in tree.leaf_paths(part, label)]
+        self.tensor_places = [place for place, leaf in enumerate(self.leaves) if type(leaf) is TensorInput]
+        self.container_types = _container_types(self.structure)
+        # A method's `self`, which the caller does not pass.
+        self.receiver = [x.value for x in self.leaves[:1] if type(x) is Fixed and type(x.value) is Receiver]
+
+    def bind(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Bound:
+        names, keywords = self.names[len(self.receiver) :], self._labels[len(self.names) :]
+        if len(args) != len(names) or kwargs.keys() != set(keywords):
+            wanted = ", ".join([*names, *(f"{key}=..." for key in keywords)])
+            raise ArgumentTypeError(
+                f"{name}: expected the arguments ({wanted}), as when it was lowered, got {len(args)} by position"
+                + (f" and {', '.join(kwargs)} by name." if kwargs else ".")
+            )
+        bound = Bound([], [], [], [], self.tensor_places)
+        given = [*self.receiver, *args, *(kwargs[key] for key in keywords)]
+        for place in range(len(given) + 1):
+            # The keywords' dict is one of the containers that a trace counts.
+            if place == len(self.names):
+                bound.containers.append(kwargs)
+            if place < len(given):
+                _take_apart(f"{name}: {self._labels[place]}", self._parts[place], given[place], bound)
+        for leaf, expected, path in zip(bound.leaves, self.leaves, self.paths, strict=True):
+            if not _fits(leaf, expected):
+                got = describe(leaf) if _is_tensor_like(leaf) else f"{type(leaf).__name__} {show(leaf)}"
+                raise ArgumentTypeError(
+                    f"{name}: {path} should be {_in_words(expected)}, as when it was lowered, got {got}. "
+                    "Lower the function again for other arguments."
+                )
+            if type(expected) is TensorInput:
+                bound.tensors.append(_as_handle(leaf, expected.device))
+            elif expected is float:
+                bound.floats.append(leaf)
+        return bound
+
+
+def convention_of(function: Callable[..., Any], arguments: Arguments) -> Convention:
+    leaves: list[Any] = list(map(Fixed, arguments.leaves))
+    for place, tensor in zip(arguments.tensor_places, arguments.tensors, strict=True):
+        leaves[place] = TensorInput(tensor.shape, tensor.dtype, tensor.device)
+    for place in arguments.float_places:
+        leaves[place] = float
+    known = [parameter.name for parameter in positional_parameters(function)]
+    names = [known[place] if place < len(known) else f"args[{place}]" for place in range(len(arguments.nest[0]))]
+    assert arguments.structure is not None
+    return Convention(arguments.structure, leaves, names)
+
+
+def keys_of(structure: tuple[type, Any, tuple[Any, ...]]) -> tuple[Any, ...] | None:
+    """A dict's keys or a dataclass's attributes."""
+    kind, keys, _ = structure
+    return keys if keys is None or dataclasses.is_dataclass(kind) else keys[0]  # type: ignore[no-any-return]
+
+
+def _container_types(structure: tree.Structure) -> list[type]:
+    """Of the lists, dicts and dataclasses, in the order of `tree.containers`."""
+    if structure is None:
+        return []
+    inner = [found for part in structure[2] for found in _container_types(part)]
+    return inner if issubclass(structure[0], tuple | type(None)) else [structure[0], *inner]
+
+
+def _take_apart(where: str, structure: tree.Structure, thing: Any, bound: Bound) -> None:
+    """Lists and tuples stand for each other, as do dicts and dataclasses, whose order does not matter."""
+    if structure is None:
+        bound.leaves.append(thing)
+        return
+    (kind, _, parts), keys = structure, keys_of(structure)
+    table: Any = None
+    if kind is type(None):
+        wanted, table = "None", {} if thing is None else None
+    elif keys is None:
+        wanted = f"a tuple or a list of {len(parts)}"
+        table = dict(enumerate(thing)) if isinstance(thing, tuple | list) else None
+    else:
+        wanted = f"a dict or a dataclass with {list(keys)}"
+        if isinstance(thing, dict) or dataclasses.is_dataclass(type(thing)):
+            table = dict(tree.items(thing))
+    order = range(len(parts)) if keys is None else keys
+    if table is None or table.keys() != set(order):
+        raise ArgumentTypeError(f"{where} should be {wanted}, as when it was lowered, got {reprlib.repr(thing)}.")
+    if not issubclass(kind, tuple | type(None)):
+        bound.containers.append(thing)
+    for key, part in zip(order, parts, strict=True):
+        _take_apart(f"{where}[{key!r}]", part, table[key], bound)
+
+
+def _is_tensor_like(thing: Any) -> bool:
+    return isinstance(thing, Tensor | np.generic) or is_array(thing)
+
+
+def _fits(leaf: Any, expected: Any) -> bool:
+    if type(expected) is TensorInput:
+        return _is_tensor_like(leaf) and leaf.shape == expected.shape and leaf.dtype.name == expected.dtype.name
+    if expected is float:
+        return type(leaf) in (float, TracedFloat)
+    old = expected.value
+    return is_same(old, leaf) or (type(old) in (slice, frozenset) and type(leaf) is type(old) and leaf == old)
+
+
+def _in_words(expected: Any) -> str:
+    if type(expected) is TensorInput:
+        return f"a tensor {describe(expected)}"
+    if expected is float:
+        return "a Python float"
+    return (
+        f"that very variable ({show(expected.value)})" if isinstance(expected.value, Tensor) else show(expected.value)
+    )
+
+
+def _as_handle(leaf: Any, device: Device | None) -> Tensor:
+    if is_tensor(leaf) and leaf.device is not None:
+        return leaf
+    # A variable gives a snapshot.
+    value = as_tensor(leaf)._value
+    return wrap(copy_value(value, device) if value.device is None and device is not None else value)
