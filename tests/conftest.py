@@ -7,15 +7,20 @@ import pytest
 
 import tensorrt_lite as rt
 from tensorrt_lite._runtime import failures, manager
-from tests import cupy_double
-from tests.sampling import sample
-from tests.support import MODES, keep_only
+from tests.doubles import cupy_double
+from tests.plugins.sampling import sample
+from tests.support import MODES, Mode, keep_only
 
-pytest_plugins = ["tests.on_card", "tests.core"]
+pytest_plugins = ["tests.plugins.on_card", "tests.plugins.core"]
 
 
 def pytest_addoption(parser):
     parser.addoption("--sample", action="store_true", help="run only a share of the costliest tests")
+
+
+def pytest_itemcollected(item):
+    if hasattr(item, "callspec") and isinstance(item.callspec.params.get("mode"), Mode):
+        item.add_marker("every_mode")
 
 
 @pytest.hookimpl(trylast=True)

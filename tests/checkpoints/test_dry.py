@@ -2,8 +2,8 @@
 
 import tensorrt_lite as rt
 from tensorrt_lite._saving import chunks
-from tests import dry_cupy
 from tests.checkpoints.support import bits, noise
+from tests.doubles import dry_cupy
 from tests.gpu.test_dry import use_gpu
 
 

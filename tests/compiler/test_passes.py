@@ -11,8 +11,8 @@ import tensorrt_lite as rt
 from tensorrt_lite._compiler import memory
 from tensorrt_lite._compiler.loops.work import Buffer
 from tests.compiler.support import steps
-from tests.programs import pointwise, rows
 from tests.support import assert_close, assert_equal
+from tests.support.programs import pointwise, rows
 
 
 def ops(f, *args):

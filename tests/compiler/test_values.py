@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import tensorrt_lite as rt
-from tests.examples import call
-from tests.programs import assert_same_values, awkward_values, elementwise_calls, random_program
 from tests.support import assert_close, assert_equal, run_python
+from tests.support.examples import call
+from tests.support.programs import assert_same_values, awkward_values, elementwise_calls, random_program
 
 NATIVE = ["bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64", "float32", "float64"]
 

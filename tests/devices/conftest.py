@@ -2,7 +2,7 @@ import pytest
 
 import tensorrt_lite as rt
 from tensorrt_lite._runtime import manager
-from tests.devices.doubles import Boxing, Tasks
+from tests.doubles.devices import Boxing, Tasks
 
 
 @pytest.fixture(autouse=True)

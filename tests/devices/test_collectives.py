@@ -10,8 +10,8 @@ from tensorrt_lite._devices import exchanging
 from tensorrt_lite._devices.collectives import all_gather, all_reduce, broadcast, reduce_scatter
 from tensorrt_lite._devices.rendezvous import Mailbox
 from tests.devices.test_parallel import rows, stacked
-from tests.gates import PATIENCE
 from tests.support import assert_close, assert_equal
+from tests.support.gates import PATIENCE
 
 # Each with what it does to the components' values stacked, written with plain ops.
 COLLECTIVES = {

@@ -8,7 +8,7 @@ import pytest
 
 import tensorrt_lite as rt
 from tensorrt_lite import errors
-from tests.devices.doubles import Box, Boxing
+from tests.doubles.devices import Box, Boxing
 from tests.support import ROOT, assert_close, assert_equal, run_python, search_path
 
 X = np.linspace(-1, 1, 6).reshape(2, 3)

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import tensorrt_lite as rt
-from tests.devices.doubles import Boxing
-from tests.examples import CASES, results, sample
+from tests.doubles.devices import Boxing
 from tests.support import assert_all_close
+from tests.support.examples import CASES, results, sample
 
 
 def with_gradients(case, arrays):

@@ -17,10 +17,10 @@ from tensorrt_lite._devices import nccl, remote
 from tensorrt_lite._devices.collectives import all_gather, all_reduce
 from tensorrt_lite._devices.rendezvous import Mailbox, Member, Peer, Seat
 from tensorrt_lite._runtime import manager
-from tests import cupy_double
-from tests.cupy_double import nccl as double
-from tests.gates import PATIENCE, Gate
+from tests.doubles import cupy_double
+from tests.doubles.cupy_double import nccl as double
 from tests.gpu.test_two_gpus import every_collective, outcome
+from tests.support.gates import PATIENCE, Gate
 
 LOCAL = [f"gpu:{index}" for index in range(3)]
 # These workers share a process, and so their GPUs.

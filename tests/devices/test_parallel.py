@@ -9,9 +9,9 @@ import tensorrt_lite as rt
 from tensorrt_lite import errors
 from tensorrt_lite._devices.collectives import all_reduce
 from tensorrt_lite._runtime import forking, manager
-from tests.devices.doubles import Boxing
-from tests.gates import PATIENCE
+from tests.doubles.devices import Boxing
 from tests.support import assert_close, assert_equal
+from tests.support.gates import PATIENCE
 
 
 def rows(parallel, *shape):

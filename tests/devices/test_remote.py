@@ -12,8 +12,8 @@ import tensorrt_lite as rt
 from tensorrt_lite import errors
 from tensorrt_lite._devices import channel, remote
 from tensorrt_lite._devices.collectives import all_reduce
-from tests.devices.doubles import Tasks
 from tests.devices.test_collectives import lonely
+from tests.doubles.devices import Tasks
 from tests.support import assert_close, assert_equal, run_python
 
 FIRST, SECOND = (f"/job:worker/task:{index}/device:cpu:0" for index in range(2))
@@ -196,7 +196,7 @@ def test_ctrl_c_ends_a_process_whose_worker_has_several_endless_loops():
         """
         import signal
         import tensorrt_lite as rt
-        from tests.devices.doubles import Tasks
+        from tests.doubles.devices import Tasks
 
         endless = rt.function(lambda x: rt.while_loop(lambda x: x > 0, lambda x: x * 1, x))
         x = rt.ones((), device=Tasks(1).links[0].devices[0])

@@ -11,7 +11,7 @@ import warnings
 from collections import Counter
 from pathlib import Path
 
-from tests import cupy_double, emulator
+from tests.doubles import cupy_double, emulator
 from tests.generated import sanitizers, targets
 
 # Libraries are never unloaded and a sanitizer's finding is fatal, so each few batches get a process.

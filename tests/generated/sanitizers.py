@@ -13,8 +13,8 @@ from tensorrt_lite._compiler.cpu.program import Native
 from tensorrt_lite._compiler.cuda.program import CudaProgram
 from tensorrt_lite._compiler.loops.work import Access
 from tensorrt_lite._compiler.passes import liveness
-from tests import emulator
-from tests.cupy_double.memory import MemoryPool
+from tests.doubles import emulator
+from tests.doubles.cupy_double.memory import MemoryPool
 
 
 def _unshare_workspace():

@@ -11,7 +11,7 @@ import tensorrt_lite as rt
 from tensorrt_lite._compiler import executable
 from tensorrt_lite._compiler.cpu import toolchain
 from tensorrt_lite._ir.graph import bodies_in
-from tests import emulator
+from tests.doubles import emulator
 from tests.generated.bounds import distance
 from tests.generated.generator import generate
 from tests.generated.program import defined_by

@@ -9,7 +9,7 @@ import pytest
 
 import tensorrt_lite as rt
 from tensorrt_lite._core.op import REGISTRY
-from tests import emulator
+from tests.doubles import emulator
 from tests.generated import targets
 from tests.generated.generator import generate
 from tests.support import run_python
@@ -73,7 +73,7 @@ def test_the_sanitizers_catch_a_planted_fault(target, fault, finding):
         import numpy as np
         from tensorrt_lite._compiler import plan
         from tensorrt_lite._core.op import REGISTRY
-        from tests import cupy_double
+        from tests.doubles import cupy_double
         from tests.generated import sanitizers, targets
         from tests.generated.program import Program
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 import tensorrt_lite as rt
-from tests.cupy_double.machine import Machine
-from tests.examples import CASES, call, results, sample
-from tests.programs import elementwise_calls, pointwise, random_program, rows
+from tests.doubles.cupy_double.machine import Machine
+from tests.support.examples import CASES, call, results, sample
+from tests.support.programs import elementwise_calls, pointwise, random_program, rows
 
 DTYPES = ["bool", "int8", "uint16", "int32", "int64", "uint64", "float16", "bfloat16", "float32", "float64"]
 

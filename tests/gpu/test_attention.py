@@ -1,4 +1,4 @@
-"""Attention's own kernels, against the same call in float64 on the CPU, which `tests/behaviour` holds to PyTorch."""
+"""Attention's own kernels, against the same call in float64 on the CPU, which `tests/nn` holds to PyTorch."""
 
 import ml_dtypes
 import numpy as np

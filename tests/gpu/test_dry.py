@@ -11,12 +11,12 @@ import tensorrt_lite as rt
 from tensorrt_lite._runtime import manager
 from tensorrt_lite._runtime.gpu.backend import CuPyBackend
 from tensorrt_lite._runtime.gpu.streams import MIN_OVERLAPPED_BYTES
-from tests import dry_cupy
-from tests.cupy_double import fft, linalg
-from tests.examples import CASES, as_list, is_drawn, outputs, sample
+from tests.doubles import dry_cupy
+from tests.doubles.cupy_double import fft, linalg
 from tests.gpu.programs import OPS
 from tests.gpu.training import Trainer, on_the_cpu
 from tests.support import assert_close, assert_equal
+from tests.support.examples import CASES, as_list, is_drawn, outputs, sample
 
 DTYPES = ["bool", "uint8", "int32", "int64", "float16", "bfloat16", "float32", "float64", "complex64"]
 # These libraries go round the stubs.

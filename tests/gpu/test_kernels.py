@@ -7,8 +7,8 @@ import tensorrt_lite as rt
 from tensorrt_lite._base import tree
 from tensorrt_lite._compiler.cuda import geometry
 from tests.gpu.programs import DTYPES, KERNELS, OPS, every_elementwise_op, in_each_order
-from tests.programs import assert_same_values, pointwise, rows
 from tests.support import assert_close, assert_equal
+from tests.support.programs import assert_same_values, pointwise, rows
 
 
 def run_in_both_orders(program, gpu):

@@ -11,7 +11,7 @@ from tensorrt_lite._compiler.cpu.toolchain import BuildError
 from tensorrt_lite._compiler.cuda import nvrtc
 from tests.gpu.programs import DTYPES, KERNELS, OPS, Program, every_elementwise_op
 from tests.gpu.test_kernels import cuda_of
-from tests.programs import pointwise, rows
+from tests.support.programs import pointwise, rows
 
 ARCHITECTURES = ["sm_80", "sm_90"]
 

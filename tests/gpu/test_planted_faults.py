@@ -12,7 +12,7 @@ from tensorrt_lite._compiler.cuda import program as cuda_program
 from tensorrt_lite._compiler.cuda.self_checks import has_graphs, has_kernels
 from tensorrt_lite._runtime import failures
 from tensorrt_lite._runtime.gpu import exchange, streams
-from tests import emulator
+from tests.doubles import emulator
 from tests.gpu import test_memory
 from tests.gpu.programs import KERNELS, OPS
 from tests.gpu.test_kernels import check

@@ -9,8 +9,8 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._devices import nccl
 from tensorrt_lite._devices.collectives import all_gather, all_reduce, broadcast, reduce_scatter
 from tensorrt_lite._runtime import manager
-from tests.gates import PATIENCE
 from tests.support import assert_equal
+from tests.support.gates import PATIENCE
 
 
 @pytest.fixture

@@ -29,8 +29,8 @@ from tensorrt_lite._ir.graph import bodies_in
 from tensorrt_lite._saving import fields, validation
 from tensorrt_lite._saving.literals import read_literal
 from tensorrt_lite._tracing.call.convention import TensorInput
-from tests.examples import CASES, outputs, sample
 from tests.saving.samples import SAMPLES, opened, save, sealed
+from tests.support.examples import CASES, outputs, sample
 
 SECONDS_FOR_A_CASE = 120
 # A valid program may loop for ever, or need more memory than there is.

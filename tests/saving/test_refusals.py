@@ -14,10 +14,10 @@ from tensorrt_lite._ir.graph import Symbol
 from tensorrt_lite._saving import fields
 from tensorrt_lite._saving.validation import checked_outputs, known_ops
 from tensorrt_lite.errors import FormatError
-from tests.examples import CASES, sample
 from tests.saving import samples
 from tests.saving.samples import drawn, opened, save, sealed
 from tests.support import assert_close, run_python
+from tests.support.examples import CASES, sample
 
 
 @pytest.fixture

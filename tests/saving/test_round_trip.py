@@ -13,10 +13,10 @@ import tensorrt_lite as rt
 from tensorrt_lite._base import tree
 from tensorrt_lite._compiler import executable
 from tensorrt_lite._extension.names import DEFINED
-from tests.examples import CASES, results, sample
 from tests.saving import samples
 from tests.saving.samples import SAMPLES, drawn, opened, save
 from tests.support import assert_all_close, assert_close, assert_equal, run_python
+from tests.support.examples import CASES, results, sample
 
 
 @pytest.fixture
