@@ -117,6 +117,14 @@ def _beside_numpy(workload: Workload) -> Iterator[Figure]:
     yield Figure(name, pair / (kernel + product), "x", detail=detail)
 
 
+def _write_sizes(workload: Workload, side: int = 8192) -> Iterator[Figure]:
+    with Worker(OURS, workload) as small, Worker(OURS, workload.resized(shape=(side, side))) as large:
+        rounds = [[worker.ask(probes.steady_time) for worker in (small, large)] for _ in range(5)]
+    before, after = (median(times) / workload.sizes["count"] for times in zip(*rounds, strict=True))
+    name = f"An element write to {side} x {side} elements, over one to {' x '.join(map(str, workload.sizes['shape']))}"
+    yield Figure(name, after / before, "x", 1.2, f"{after * 1e6:.2f} µs against {before * 1e6:.2f} µs")
+
+
 def measure_figures(workloads: list[Workload]) -> Iterator[Figure]:
     scaled = [w for w in workloads if w.name in _SCALED]
     # A long chain of ops tests the tracer and the compiler as well as the tape.
@@ -126,6 +134,7 @@ def measure_figures(workloads: list[Workload]) -> Iterator[Figure]:
         ("Import", _import),
         *((f"Peak memory: {w.name}", partial(_memory, w)) for w in workloads if w.name in _TRAINING),
         *((f"Scaling: {w.name}", partial(_scaling, w)) for w in scaled),
+        *((f"Write sizes: {w.name}", partial(_write_sizes, w)) for w in workloads if w.name == "element-write"),
         *((f"Long scan: {w.name}", partial(_long_scan, w)) for w in workloads if w.name == "wave"),
         *((f"Long attention: {w.name}", partial(_long_attention, w)) for w in workloads if w.name == "transformer"),
         *((f"Beside NumPy: {w.name}", partial(_beside_numpy, w)) for w in workloads if w.name == "pointwise"),

@@ -31,6 +31,18 @@ def chain(rng: Generator, elements: int, steps: int) -> Inputs:
     return {"x": _normal(rng, elements), "y": y, "steps": steps}
 
 
+def elements(rng: Generator, shape: tuple[int, int], count: int) -> Inputs:
+    return {"x": _normal(rng, *shape), "places": rng.integers(shape, size=(count, 2)).tolist()}
+
+
+def matrix(rng: Generator, shape: tuple[int, int]) -> Inputs:
+    return {"x": _normal(rng, *shape)}
+
+
+def scalars(rng: Generator, steps: int) -> Inputs:
+    return {"x": _normal(rng, 2), "steps": steps}
+
+
 def mlp(rng: Generator, widths: tuple[int, ...], batch: int) -> Inputs:
     return {
         "params": [p for pair in pairwise(widths) for p in _dense(rng, *pair)],

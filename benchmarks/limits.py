@@ -16,6 +16,8 @@ import numpy as np
 from .workloads import Workload
 
 _FLOAT = 4
+# NumPy reads an element, or computes on a scalar, in about this share of a call on small arrays.
+_SCALAR_CALL = 0.1
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,11 @@ _WORK: dict[str, Callable[..., Work]] = {
     # An eager library on NumPy makes a call for each op: three in a step, and seven more for its gradient.
     "chain": lambda elements, steps: Work(calls=3 * steps),
     "chain_gradient": lambda elements, steps: Work(calls=10 * steps),
+    "element_reads": lambda shape, count: Work(calls=_SCALAR_CALL * count),
+    "element_writes": lambda shape, count: Work(calls=_SCALAR_CALL * count),
+    "slice_updates": lambda shape: Work(calls=2 * (shape[0] - 1)),
+    "scalar_steps": lambda steps: Work(calls=_SCALAR_CALL * 4 * steps),
+    "tiny_gradient": lambda elements: Work(calls=3),
     "sgd_step": _sgd_step,
     "pointwise": lambda elements: Work(2 * _FLOAT * elements, 14 * elements),
     "rows": lambda count, width: Work(3 * _FLOAT * count * width, 26 * count * width),

@@ -49,6 +49,11 @@ class Workload:
 _INPUTS = {
     "chain": inputs.chain,
     "chain_gradient": inputs.chain,
+    "element_reads": inputs.elements,
+    "element_writes": inputs.elements,
+    "slice_updates": inputs.matrix,
+    "scalar_steps": inputs.scalars,
+    "tiny_gradient": inputs.pointwise,
     "sgd_step": inputs.mlp,
     "pointwise": inputs.pointwise,
     "copy": inputs.pointwise,
@@ -66,6 +71,8 @@ _INPUTS = {
 
 # Each pair holds the published sizes, then nearby odd ones that no tile or vector width divides.
 _CHAIN = {"elements": 16, "steps": 100}, {"elements": 17, "steps": 101}
+_ELEMENTS = {"shape": (64, 64), "count": 200}, {"shape": (67, 61), "count": 199}
+_SLICES = {"shape": (64, 64)}, {"shape": (67, 61)}
 _TINY_MLP = {"widths": (64, 32, 10), "batch": 32}, {"widths": (67, 31, 11), "batch": 33}
 # These batches leave no ReLU input within rounding of zero, where two right gradients could differ.
 _MLP = {"widths": (784, 256, 256, 10), "batch": 128}, {"widths": (781, 259, 253, 11), "batch": 129}
@@ -90,6 +97,11 @@ _model = partial(Workload, reach=0.8, aim=1.0, entrants=("ours", "torch"), is_mo
 _TABLE = [
     Workload("small-ops", "chain", *_CHAIN, reach=1.2, aim=2, eager=True),
     Workload("small-tape", "chain_gradient", *_CHAIN, reach=1.0, aim=1.5, eager=True),
+    Workload("element-read", "element_reads", *_ELEMENTS, reach=1.0, aim=3, eager=True),
+    Workload("element-write", "element_writes", *_ELEMENTS, reach=1.0, aim=3, eager=True),
+    Workload("slice-update", "slice_updates", *_SLICES, reach=1.0, aim=3, eager=True),
+    Workload("scalar-ops", "scalar_steps", {"steps": 100}, {"steps": 101}, reach=1.0, aim=3, eager=True),
+    Workload("tiny-grad", "tiny_gradient", {"elements": 16}, {"elements": 17}, reach=1.0, aim=2, eager=True),
     Workload("eager-mlp", "sgd_step", *_MLP, reach=0.9, aim=1.3, eager=True),
     Workload("tiny-mlp", "sgd_step", *_TINY_MLP, reach=1.5, aim=3),
     Workload("mlp", "sgd_step", *_MLP, reach=1.0, aim=1.5),

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..inputs import Array
-from . import Case, Function, Mode
+from . import Case, Function, Mode, sources
 
 
 def _read(results: Any) -> list[Array]:
@@ -40,6 +40,36 @@ def chain(mode: Mode, x: Array, y: Array, steps: int) -> Case:
 
 def chain_gradient(mode: Mode, x: Array, y: Array, steps: int) -> Case:
     return _case(mode, jax.grad(lambda x, y: _chain(x, y, steps).sum(), (0, 1)), x, y)
+
+
+def element_reads(mode: Mode, x: Array, places: list[list[int]]) -> Case:
+    return _case(mode, partial(sources.element_reads, places=places), x)
+
+
+def element_writes(mode: Mode, x: Array, places: list[list[int]]) -> Case:
+    def write(x: jax.Array) -> jax.Array:
+        for i, j in places:
+            x = x.at[i, j].set(0.5 * i - j)
+        return x
+
+    return _case(mode, write, x)
+
+
+def slice_updates(mode: Mode, x: Array) -> Case:
+    def update(u: jax.Array) -> jax.Array:
+        for i in range(1, len(u)):
+            u = u.at[i, 1:-1].add(0.5 * u[i - 1, 2:])
+        return u
+
+    return _case(mode, update, x)
+
+
+def scalar_steps(mode: Mode, x: Array, steps: int) -> Case:
+    return _case(mode, partial(sources.scalar_steps, steps=steps), x)
+
+
+def tiny_gradient(mode: Mode, x: Array) -> Case:
+    return _case(mode, jax.grad(lambda x: (x * x).sum()), x)
 
 
 def sgd_step(mode: Mode, params: list[Array], x: Array, labels: Array, lr: float) -> Case:

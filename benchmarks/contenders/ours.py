@@ -52,6 +52,26 @@ def chain_gradient(mode: Mode, x: Array, y: Array, steps: int) -> Case:
     return _case(mode, gradient, rt.asarray(x), rt.asarray(y))
 
 
+def element_reads(mode: Mode, x: Array, places: list[list[int]]) -> Case:
+    return _case(mode, sources.element_reads, rt.asarray(x), places)
+
+
+def element_writes(mode: Mode, x: Array, places: list[list[int]]) -> Case:
+    return _case(mode, sources.element_writes, rt.asarray(x), places)
+
+
+def slice_updates(mode: Mode, x: Array) -> Case:
+    return _case(mode, sources.slice_updates, rt.asarray(x))
+
+
+def scalar_steps(mode: Mode, x: Array, steps: int) -> Case:
+    return _case(mode, sources.scalar_steps, rt.asarray(x), steps)
+
+
+def tiny_gradient(mode: Mode, x: Array) -> Case:
+    return _case(mode, rt.grad(lambda x: (x * x).sum()), rt.asarray(x))
+
+
 def sgd_step(mode: Mode, params: list[Array], x: Array, labels: Array, lr: float) -> Case:
     variables = [rt.Variable(p) for p in params]
     *hidden, (last_weight, last_bias) = zip(variables[::2], variables[1::2], strict=True)

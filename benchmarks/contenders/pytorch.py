@@ -72,6 +72,26 @@ def chain_gradient(mode: Mode, x: Array, y: Array, steps: int) -> Case:
     return _gradient(mode, lambda x, y: _chain(x, y, steps).sum(), [_load(mode, x), _load(mode, y)])
 
 
+def element_reads(mode: Mode, x: Array, places: list[list[int]]) -> Case:
+    return _case(mode, partial(sources.element_reads, _load(mode, x), places))
+
+
+def element_writes(mode: Mode, x: Array, places: list[list[int]]) -> Case:
+    return _one_result(mode, sources.element_writes, _load(mode, x), places)
+
+
+def slice_updates(mode: Mode, x: Array) -> Case:
+    return _one_result(mode, sources.slice_updates, _load(mode, x))
+
+
+def scalar_steps(mode: Mode, x: Array, steps: int) -> Case:
+    return _one_result(mode, sources.scalar_steps, _load(mode, x), steps)
+
+
+def tiny_gradient(mode: Mode, x: Array) -> Case:
+    return _gradient(mode, lambda x: (x * x).sum(), [_load(mode, x)])
+
+
 def sgd_step(mode: Mode, params: list[Array], x: Array, labels: Array, lr: float) -> Case:
     tensors = [_parameter(mode, p).requires_grad_(not mode.traced) for p in params]
 

@@ -65,6 +65,9 @@ def compare_with_pytorch():
     for name, shape in ("attention", (2, 2, 5, 4)), ("convolution", (2, 3, 5, 4)), ("bfloat16-product", (5, 5)):
         workload = replace(ON_GPU[name].resized(shape=shape), gpu=False)
         checking.check(workload, results("ours", workload), results("torch", workload))
+    for name in "element-read", "element-write", "slice-update", "scalar-ops", "tiny-grad":
+        workload = workloads.select(name, odd=True)
+        checking.check(workload, results("ours", workload), results("torch", workload))
 
 
 def test_the_contenders_compute_what_pytorch_does():
