@@ -24,8 +24,9 @@ _HEAD = "<!-- Written by docs/make_api.py. Edit the docstrings, and run it. -->"
 _RULES = """\
 `import tensorrt_lite as rt`. The names on these pages are public, and later releases keep them. Any other is private,
 even if it can be imported. An argument that is an array may be a tensor, a variable, a NumPy or CuPy array, a number or
-nested lists. A *nest* is any nesting of tuples, lists, dicts, named tuples and dataclasses. A class that is shown with
-no parentheses is not called directly."""
+nested lists. A *pytree* is any nesting of tuples, lists, dicts, named tuples and dataclasses, as in JAX.
+A class that
+is shown with no parentheses is not called directly."""
 _RETURNED = """\
 These are handed to you, and the names of their classes are private. Releases may add attributes."""
 # What these lack a docstring for is described by NumPy's manual.

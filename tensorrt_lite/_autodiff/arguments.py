@@ -20,8 +20,8 @@ def check_unconnected(choice: str) -> None:
         raise ArgumentError(f"unconnected_gradients cannot be {choice!r}. {choices(choice, _UNCONNECTED)}")
 
 
-def tensors_in(name: str, nest: Any) -> tuple[list[Tensor], tree.Structure]:
-    leaves, structure = tree.flatten(tree.opened(nest))
+def tensors_in(name: str, pytree: Any) -> tuple[list[Tensor], tree.Structure]:
+    leaves, structure = tree.flatten(tree.opened(pytree))
     for position, leaf in enumerate(leaves):
         if not isinstance(leaf, Tensor):
             raise ArgumentTypeError(

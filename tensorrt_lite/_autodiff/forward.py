@@ -230,7 +230,7 @@ def _total(parts: Sequence[Tensor], output: Value) -> Value:
 class ForwardAccumulator(ScopeBlock):
     """Computes, as the ops of a `with` block run, their derivatives along `tangents` of `primals`.
 
-    `primals` is a nest of tensors and variables, and `tangents` is nested in the same way. An accumulator
+    `primals` is a pytree of tensors and variables, and `tangents` is nested in the same way. An accumulator
     around a tape gives products of the Hessian with a vector.
     """
 
@@ -285,7 +285,7 @@ class ForwardAccumulator(ScopeBlock):
         self._is_open = False
 
     def jvp(self, targets: Any, unconnected_gradients: str = "raise") -> Any:
-        """The tangent of each tensor in a nest, during the block or after it.
+        """The tangent of each tensor in a pytree, during the block or after it.
 
         For one that does not depend on the primals, `unconnected_gradients` chooses between an error, "zero"
         and "none".

@@ -62,7 +62,7 @@ class GradientTape(ScopeBlock):
             raise StateError("This tape has given its one gradient. Use GradientTape(persistent=True) for more.")
 
     def watch(self, tensors: Any) -> None:
-        """Record, from now on, the ops that use these tensors or variables. Any nest of them will do."""
+        """Record, from now on, the ops that use these tensors or variables. Any pytree of them will do."""
         ledger, new = self._ledger, set()
         for tensor in tensors_in("watch", tensors)[0]:
             if not dtypes.is_differentiable(tensor.dtype):

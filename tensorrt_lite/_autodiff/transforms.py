@@ -184,7 +184,7 @@ def hessian(
 
 
 def identity_n(tensors: Any) -> Any:
-    """New tensors with the numbers of a nest of them. Each passes its gradient on to its own original alone."""
+    """New tensors with the numbers of a pytree of them. Each passes its gradient on to its own original alone."""
     return tree.map_leaves(lambda leaf: private_handle(asarray(leaf)), tensors)
 
 
@@ -196,5 +196,5 @@ def _stop(leaf: Any) -> Tensor:
 
 
 def stop_gradient(x: Any) -> Any:
-    """The same numbers as `x`, a tensor or a nest of them, through which no gradient flows."""
+    """The same numbers as `x`, a tensor or a pytree of them, through which no gradient flows."""
     return tree.map_leaves(_stop, x)

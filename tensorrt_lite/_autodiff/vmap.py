@@ -55,7 +55,7 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0, randomness:
     """A function that gives what `f` would for each position along an axis, stacked. Each op runs once.
 
     `in_axes` has the axis of each positional argument, or None for one that is shared, and `out_axes` says where
-    the batch goes in each result. One entry may stand for a whole nest. Keyword arguments are mapped along their
+    the batch goes in each result. One entry may stand for a whole pytree. Keyword arguments are mapped along their
     first axis. If `f` draws random numbers, `randomness` must be "different" or "same".
     """
     check_callable("vmap", f)

@@ -1,4 +1,4 @@
-"""Nests of tuples, lists, dicts, named tuples and dataclasses, taken apart and put together."""
+"""Pytrees of tuples, lists, dicts, named tuples and dataclasses, taken apart and put together."""
 
 import dataclasses
 import gc
@@ -16,7 +16,7 @@ Structure: TypeAlias = tuple[type, Any, tuple[Any, ...]] | None
 _NONE: Structure = (type(None), None, ())
 _MAPPINGS = (dict, OrderedDict, defaultdict)
 _KEYS_SHOWN = 5
-# Walks of a nest take a few of Python's frames for each level.
+# Walks of a pytree take a few of Python's frames for each level.
 MAX_DEPTH = 100
 # Remembering leaf types spares each leaf the search below.
 _LEAF_TYPES: set[type] = {bool, int, float, complex, str}

@@ -1,4 +1,4 @@
-"""Our own files: a nest as JSON, and the metadata that seals it."""
+"""Our own files: a pytree as JSON, and the metadata that seals it."""
 
 import base64
 import hashlib
@@ -31,14 +31,14 @@ _ARRAYS = ("tensor", "scalar_tensor", "array", "variable", "frozen_variable", "g
 
 
 class Progress(NamedTuple):
-    """What a checkpoint holds beside its nest."""
+    """What a checkpoint holds beside its pytree."""
 
     step: int
     generator: list[int]
 
 
 class Slot(NamedTuple):
-    """The place of an array in a nest that was read, and the kind of thing that held it."""
+    """The place of an array in a pytree that was read, and the kind of thing that held it."""
 
     kind: str
     array: StoredArray
@@ -54,7 +54,7 @@ class Parts(list[Any]):
 _SEQUENCES = {"tuple": tuple, "list": Parts, "values": list}
 
 
-def write_nest(caller: str, node: Any, path: Path, stored_names: dict[str, str]) -> Any:
+def write_pytree(caller: str, node: Any, path: Path, stored_names: dict[str, str]) -> Any:
     """`stored_names` tells under which name each leaf's array is stored."""
     if is_scalar(node):
         return _write_scalar(node)
@@ -64,7 +64,7 @@ def write_nest(caller: str, node: Any, path: Path, stored_names: dict[str, str])
         return [_kind_of(node), stored_names[name_of(path)]]
     for key in parts:
         check_key(caller, key, path)
-    children = [write_nest(caller, child, (*path, key), stored_names) for key, child in parts.items()]
+    children = [write_pytree(caller, child, (*path, key), stored_names) for key, child in parts.items()]
     if type(node) is list and is_plain(node, len(path)):
         return ["values", children]
     if type(node) in (tuple, list):
@@ -103,7 +103,7 @@ _DECODERS: dict[str, Callable[[str], Any]] = {
 }
 
 
-def _read_nest(thing: Any, slot: Callable[[str, Any], Slot], depth: int) -> Any:
+def _read_pytree(thing: Any, slot: Callable[[str, Any], Slot], depth: int) -> Any:
     if type(thing) is not list:
         need(type(thing) is not dict, "expected a value or a tagged list, got an object")
         return thing
@@ -117,22 +117,22 @@ def _read_nest(thing: Any, slot: Callable[[str, Any], Slot], depth: int) -> Any:
             raise fields.unexpected(f"an encoded {tag}", payload) from None
     if tag not in ("dict", *_SEQUENCES):
         return read_literal(thing)
-    within("the depth of the nest", depth + 1, fields.MAX_NEST_DEPTH)
+    within("the depth of the pytree", depth + 1, fields.MAX_PYTREE_DEPTH)
     need(type(payload) is list, f"a {tag} has no list of parts")
     if tag != "dict":
-        return _SEQUENCES[tag](_read_nest(child, slot, depth + 1) for child in payload)
-    pairs = [[_read_nest(part, slot, depth + 1) for part in items(pair, 2)] for pair in payload]
+        return _SEQUENCES[tag](_read_pytree(child, slot, depth + 1) for child in payload)
+    pairs = [[_read_pytree(part, slot, depth + 1) for part in items(pair, 2)] for pair in payload]
     need(all(is_key(key) for key, _ in pairs), "a key is not an integer or a string")
     need(len(table := dict(pairs)) == len(pairs), "a dict has a key twice")
     return table
 
 
 def lay_out(
-    nest: Any, arrays: dict[str, tuple[Any, int]], attributes: list[str], progress: Progress | None
+    pytree: Any, arrays: dict[str, tuple[Any, int]], attributes: list[str], progress: Progress | None
 ) -> tuple[bytes, list[str]]:
-    """`tensor_file.lay_out` for a written nest, its arrays with their CRCs, and those that modules held plain."""
+    """`tensor_file.lay_out` for a written pytree, its arrays with their CRCs, and those that modules held plain."""
     listed = {name: [array.dtype.name, crc] for name, (array, crc) in arrays.items()}
-    text = json.dumps({"nest": nest, "arrays": listed, "progress": progress}, separators=(",", ":"))
+    text = json.dumps({"nest": pytree, "arrays": listed, "progress": progress}, separators=(",", ":"))
     # Other tools refuse a `format` that they do not know. The names and layouts of modules are PyTorch's.
     metadata = {_DIGEST_KEY: _BLANK, _VERSION_KEY: str(VERSION), "format": "pt", _DOCUMENT_KEY: text}
     metadata[_ATTRIBUTES_KEY] = json.dumps({"arrays": attributes})
@@ -151,7 +151,7 @@ def may_lack_layers(header: tensor_file.Header) -> bool:
 
 
 def read(header: tensor_file.Header) -> tuple[Any, Progress | None]:
-    """The nest, with a `Slot` for each array. This gives the header's arrays their CRCs and true dtypes."""
+    """The pytree, with a `Slot` for each array. This gives the header's arrays their CRCs and true dtypes."""
     digest = header.metadata.get(_DIGEST_KEY, "")
     blanked = header.text.replace(digest.encode(errors="replace"), _BLANK.encode(), 1)
     # This comes first, and so must stay as it is in every version, to tell a newer file from a damaged one.
@@ -172,13 +172,13 @@ def read(header: tensor_file.Header) -> tuple[Any, Progress | None]:
         return Slot(kind, header.arrays[name], name in attributes)
 
     with fields.inside("its description is wrong"):
-        nest, listed, progress = fields.record(document, "nest", "arrays", "progress")
+        pytree, listed, progress = fields.record(document, "nest", "arrays", "progress")
         need(type(listed) is dict and listed.keys() == header.arrays.keys(), "it lists other arrays than there are")
         for name, array in header.arrays.items():
             _complete(array, *items(listed[name], 2))
-        nest = _read_nest(nest, slot, 0)
-        need(not unused, "an array has no place in the nest")
-        return nest, None if progress is None else _read_progress(*items(progress, 2))
+        pytree = _read_pytree(pytree, slot, 0)
+        need(not unused, "an array has no place in the pytree")
+        return pytree, None if progress is None else _read_progress(*items(progress, 2))
 
 
 def _complete(array: StoredArray, dtype: Any, crc: Any) -> None:

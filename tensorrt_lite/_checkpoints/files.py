@@ -13,16 +13,16 @@ from tensorrt_lite._saving.tensor_file import as_path, loading
 
 
 def save(path: str | os.PathLike[str], tree: Any) -> None:
-    """Write a nest of tensors, arrays, variables, modules, optimizers, generators and plain values as safetensors.
+    """Write a pytree of tensors, arrays, variables, modules, optimizers, generators and plain values as safetensors.
 
-    It is the nest as it was at one moment. A failure leaves an earlier file whole.
+    It is the pytree as it was at one moment. A failure leaves an earlier file whole.
     """
     path = as_path("save", path)
     Snapshot("save", tree).write(path)
 
 
 def load(path: str | os.PathLike[str], like: Any = None, device: str | Device | None = None) -> Any:
-    """The nest that `save` wrote, the tensor of an `.npy`, or a dict of the tensors of other safetensors or an `.npz`.
+    """The pytree that `save` wrote, the tensor of an `.npy`, or a dict of tensors from other safetensors or an `.npz`.
 
     With `like`, the result is nested as that is, and its variables, modules, optimizers and generators are restored
     in place. A mismatch changes nothing. New tensors go to `device`, or else beside those that they replace.
@@ -31,7 +31,7 @@ def load(path: str | os.PathLike[str], like: Any = None, device: str | Device | 
     refuse_tracing("load")
     with loading("load", path), sources.opened(path) as contents:
         if like is None:
-            return build(contents.nest, home)
+            return build(contents.pytree, home)
         restoration = Restoration("load", path, contents, like, home, in_place=False)
     restoration.apply({})
     return restoration.result

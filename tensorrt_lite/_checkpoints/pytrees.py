@@ -1,4 +1,4 @@
-"""The parts of a nest, and their dotted names."""
+"""The parts of a pytree, and their dotted names."""
 
 import contextlib
 import copy
@@ -21,7 +21,7 @@ from tensorrt_lite._saving.chunks import StoredArray
 from tensorrt_lite._saving.fields import within
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, FormatError, TracingError
 
-# The keys on the way to a part of a nest.
+# The keys on the way to a part of a pytree.
 Path: TypeAlias = tuple[Any, ...]
 
 _SCALARS = frozenset([type(None), bool, int, float, complex, str, bytes])
@@ -34,11 +34,11 @@ def refuse_tracing(caller: str) -> None:
 
 @contextlib.contextmanager
 def fitting(caller: str) -> Iterator[None]:
-    """A limit that the caller's own nest passes is no fault of a file's."""
+    """A limit that the caller's own pytree passes is no fault of a file's."""
     try:
         yield
     except FormatError as error:
-        raise ArgumentError(f"{caller}: the nest does not fit in a file: {error}.") from None
+        raise ArgumentError(f"{caller}: the pytree does not fit in a file: {error}.") from None
 
 
 def name_of(path: Path) -> str:
@@ -54,7 +54,7 @@ def is_plain(node: Any, depth: int) -> bool:
     """Whether it holds only what comes back from a file just as it was."""
     if type(node) not in (list, tuple, dict):
         return is_scalar(node)
-    within("the depth of the nest", depth + 1, fields.MAX_NEST_DEPTH)
+    within("the depth of the pytree", depth + 1, fields.MAX_PYTREE_DEPTH)
     return all(is_plain(child, depth + 1) for child in (node.values() if type(node) is dict else node))
 
 
@@ -76,7 +76,7 @@ def branches_of(node: Any, path: Path) -> dict[Any, Any] | None:
     if type(node) is list and is_plain(node, len(path)):
         return None
     if (parts := parts_of(node)) is not None:
-        within("the depth of the nest", len(path) + 1, fields.MAX_NEST_DEPTH)
+        within("the depth of the pytree", len(path) + 1, fields.MAX_PYTREE_DEPTH)
     return parts
 
 
@@ -110,11 +110,11 @@ def holders_in(node: Any, path: Path = ()) -> Iterator[tuple[str, Stateful]]:
             yield from holders_in(child, (*path, key))
 
 
-def leaves_of(caller: str, nest: Any) -> dict[str, Any]:
+def leaves_of(caller: str, pytree: Any) -> dict[str, Any]:
     """Each cell, tensor, array and plain value by its name."""
     leaves: dict[str, Any] = {}
     paths: dict[str, Path] = {}
-    for path, leaf in _walk(caller, nest, ()):
+    for path, leaf in _walk(caller, pytree, ()):
         name = name_of(path)
         within("the length of a leaf's name", len(name), fields.MAX_TEXT)
         within("the number of leaves", len(leaves) + 1, fields.MAX_ITEMS)
@@ -128,7 +128,7 @@ def leaves_of(caller: str, nest: Any) -> dict[str, Any]:
         elif not is_scalar(leaf) and type(leaf) is not list:
             raise ArgumentTypeError(
                 f"{caller}: {name!r} is a {type(leaf).__name__}, which a file cannot hold. It holds tensors, arrays, "
-                "variables, modules, optimizers, generators, numbers, strings, bytes, None and nests of those."
+                "variables, modules, optimizers, generators, numbers, strings, bytes, None and pytrees of those."
             )
         leaves[name] = leaf
     return leaves

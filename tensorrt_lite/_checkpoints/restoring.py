@@ -47,8 +47,8 @@ def _filled(node: Any, fill: Callable[[Slot], Any], kind_of_parts: type) -> Any:
     return fill(node) if type(node) is Slot else node
 
 
-def build(nest: Any, device: Device | None) -> Any:
-    """The nest of a file, with an object for each slot. What was one object when it was saved is one again."""
+def build(pytree: Any, device: Device | None) -> Any:
+    """The pytree of a file, with an object for each slot. What was one object when it was saved is one again."""
 
     @functools.cache
     def tensor_of(array: StoredArray) -> Tensor:
@@ -67,7 +67,7 @@ def build(nest: Any, device: Device | None) -> Any:
             return Variable(tensor, kind == "variable", device=tensor.device)
         return tensor if kind == "scalar_tensor" else views.as_array(tensor)
 
-    return _filled(nest, lambda slot: make(slot.kind, slot.array), list)
+    return _filled(pytree, lambda slot: make(slot.kind, slot.array), list)
 
 
 def _outline(leaf: Any) -> str:
@@ -93,8 +93,8 @@ class Restoration:
     def __init__(
         self, caller: str, path: str, contents: Contents, target: Any, device: Device | None, in_place: bool
     ) -> None:
-        self._context, self._device, self._in_place = f"{caller}: {path!r} does not fit the nest", device, in_place
-        self._stored = leaves_of(caller, _filled(contents.nest, _as_arrays, tuple))
+        self._context, self._device, self._in_place = f"{caller}: {path!r} does not fit the pytree", device, in_place
+        self._stored = leaves_of(caller, _filled(contents.pytree, _as_arrays, tuple))
         with pytrees.fitting(caller):
             self._wanted = leaves_of(caller, target)
         self._cells: dict[Cell, Tensor] = {}
@@ -111,7 +111,7 @@ class Restoration:
         if contents.may_lack_layers:
             self._spare({cell for _, holder in holders for cell in holder._indirect_cells()})
         groups = self._match()
-        # The plan comes before the numbers, so that a nest that cannot be restored is refused at once.
+        # The plan comes before the numbers, so that a pytree that cannot be restored is refused at once.
         if in_place:
             self._check_writable(groups)
             if self._edited(target, ()) is not target:
@@ -165,7 +165,7 @@ class Restoration:
         for first, *others in aliases.values():
             for name in others:
                 if stored[name] is not stored[first] and not stored[name].equals(stored[first]):
-                    raise self._misfit(f"{first!r} and {name!r} are one object in the nest, but differ in the file")
+                    raise self._misfit(f"{first!r} and {name!r} are one object in the pytree, but differ in the file")
         return sorted(aliases.values(), key=lambda names: stored[names[0]].start)
 
     def _check_alike(self, name: str, stored: Any, wanted: Any) -> None:
@@ -177,7 +177,9 @@ class Restoration:
         elif has_numbers(stored) and stored.dtype != dtypes.as_dtype(wanted.dtype):
             kind = DTypeError
         if kind is not None:
-            raise self._misfit(f"{name!r} is {_outline(stored)} in the file, but {_outline(wanted)} in the nest", kind)
+            raise self._misfit(
+                f"{name!r} is {_outline(stored)} in the file, but {_outline(wanted)} in the pytree", kind
+            )
 
     def _check_writable(self, groups: list[list[str]]) -> None:
         sharers: dict[int, str] = {}
@@ -196,9 +198,9 @@ class Restoration:
             else:
                 owner = leaf if leaf.base is None else leaf.base
             if not is_writable:
-                raise self._misfit(f"{name!r} is read-only. Put a copy of it in the nest")
+                raise self._misfit(f"{name!r} is read-only. Put a copy of it in the pytree")
             if (other := sharers.setdefault(id(owner), name)) != name:
-                raise self._misfit(f"{other!r} and {name!r} are views of one array. Put copies of them in the nest")
+                raise self._misfit(f"{other!r} and {name!r} are views of one array. Put copies of them in the pytree")
 
     def _edited(self, node: Any, path: Path) -> Any:
         """Plan to restore the plain values in `node`. If it cannot be changed, return what must take its place."""
@@ -223,7 +225,7 @@ class Restoration:
 
     def _plan(self, container: Any, key: Any, child: Any, path: Path) -> None:
         if not _is_same(self._children.setdefault((id(container), repr(key)), child), child):
-            raise self._misfit(f"{name_of(path)!r} lies in a container that is in the nest twice, and differs")
+            raise self._misfit(f"{name_of(path)!r} lies in a container that is in the pytree twice, and differs")
         self._writes.append(functools.partial(pytrees.put, container, key, child))
 
     def _read(self, names: list[str]) -> None:

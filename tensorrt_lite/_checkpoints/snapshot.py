@@ -1,4 +1,4 @@
-"""A nest as it is at one moment, and writing that to a file."""
+"""A pytree as it is at one moment, and writing that to a file."""
 
 import zlib
 from collections.abc import Iterator
@@ -28,13 +28,13 @@ class Snapshot:
     Tensors need no copies: a buffer is reused only while nothing else holds it.
     """
 
-    def __init__(self, caller: str, nest: Any, step: int | None = None) -> None:
+    def __init__(self, caller: str, pytree: Any, step: int | None = None) -> None:
         refuse_tracing(caller)
         self._caller = caller
         owners: dict[str, Any] = {}
         first_names: dict[int, str] = {}
         with fitting(self._caller):
-            leaves = {name: leaf for name, leaf in leaves_of(caller, nest).items() if has_numbers(leaf)}
+            leaves = {name: leaf for name, leaf in leaves_of(caller, pytree).items() if has_numbers(leaf)}
             for name, leaf in leaves.items():
                 if name == tensor_file.METADATA or not document.is_unicode(name):
                     raise ArgumentError(f"{caller}: safetensors does not allow the name {name!r}. Change the key.")
@@ -43,7 +43,7 @@ class Snapshot:
                 owners[first_names.setdefault(id(leaf), name)] = leaf
             stored_names = {name: first_names[id(leaf)] for name, leaf in leaves.items()}
             self._attributes = [stored_names[name] for name in leaves if type(name) is AttributeName]
-            self._nest = document.write_nest(caller, nest, (), stored_names)
+            self._pytree = document.write_pytree(caller, pytree, (), stored_names)
         extra = [] if step is None else list(_default_generator()._cells().values())
         cells = {leaf for leaf in (*owners.values(), *extra) if type(leaf) is Cell}
         with Locked(cells):
@@ -75,7 +75,7 @@ class Snapshot:
                 crcs[name] = zlib.crc32(piece, crcs[name])
         with fitting(self._caller):
             arrays = {name: (array, crcs[name]) for name, (array, _) in self._arrays.items()}
-            header, order = document.lay_out(self._nest, arrays, self._attributes, self._progress)
+            header, order = document.lay_out(self._pytree, arrays, self._attributes, self._progress)
         with tensor_file.open_to_write(self._caller, path) as file:
             file.write(header)
             for name in order:

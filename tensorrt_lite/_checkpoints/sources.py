@@ -18,7 +18,7 @@ _INDEX_ENDING, _SINGLE_FILE = ".safetensors.index.json", "model.safetensors"
 
 class Contents(NamedTuple):
     # With a `Slot` for each array.
-    nest: Any
+    pytree: Any
     arrays: list[StoredArray]
     progress: Progress | None = None
     may_lack_layers: bool = False
@@ -55,8 +55,8 @@ def read_safetensors(file: File) -> Contents:
     need(header.metadata.get("format") != container.FORMAT, "it is a saved function. Use load_function")
     if not document.is_ours(header):
         return _flat(header.arrays)
-    nest, progress = document.read(header)
-    return Contents(nest, list(header.arrays.values()), progress, document.may_lack_layers(header))
+    pytree, progress = document.read(header)
+    return Contents(pytree, list(header.arrays.values()), progress, document.may_lack_layers(header))
 
 
 def _model_in(folder: str) -> str:

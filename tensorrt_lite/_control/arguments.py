@@ -48,18 +48,18 @@ def in_order_of(leaves: Iterable[Tensor], orders: Sequence[Strides]) -> list[Ten
     return leaves
 
 
-def own_leaves(nest: Any) -> tuple[list[Tensor], tree.Structure]:
-    leaves, structure = tree.flatten(nest)
+def own_leaves(pytree: Any) -> tuple[list[Tensor], tree.Structure]:
+    leaves, structure = tree.flatten(pytree)
     return list(map(as_own, leaves)), structure
 
 
 def matched(
-    name: str, what: str, nest: Any, structure: tree.Structure, likes: Sequence[Shaped], model: str
+    name: str, what: str, pytree: Any, structure: tree.Structure, likes: Sequence[Shaped], model: str
 ) -> list[Tensor]:
-    """The leaves of `nest`, which must be nested, shaped and typed as the `model` is. A number takes its dtype."""
+    """The leaves of `pytree`, which must be nested, shaped and typed as the `model` is. A number takes its dtype."""
     leaves = []
     for position, (leaf, like) in enumerate(
-        zip(tree.flatten_like(structure, nest, f"{name}: {what}"), likes, strict=True)
+        zip(tree.flatten_like(structure, pytree, f"{name}: {what}"), likes, strict=True)
     ):
         kind = float if isinstance(leaf, WeakFloat) else type(leaf)
         if kind in (int, float, complex) and promote(like.dtype, kind) == like.dtype:

@@ -43,7 +43,7 @@ class Region:
         self._handles: dict[Value, Tensor] = {}
 
     def trace(self, function: Callable[[list[Tensor]], Any], likes: Sequence[tuple[Shaped, Device]]) -> Piece:
-        """`function` returns a nest of tensors."""
+        """`function` returns a pytree of tensors."""
         tracer = Tracer(self._scope.interpreter)
         arguments = [tracer.placeholder(*like) for like in likes]
         symbols = [value.data for value in arguments]

@@ -247,7 +247,7 @@ def scan(
 ) -> tuple[Any, Any]:
     """Run `state, y = step(state, x)` for each `x` along the first axis of `xs`.
 
-    It gives the last state and the stacked `y`. All three are nests, and the last two may be None. In a traced
+    It gives the last state and the stacked `y`. All three are pytrees, and the last two may be None. In a traced
     function `step` is traced once, however many steps there are. With `checkpoint`, a gradient keeps about twice
     the square root of the steps' states and not all, at the cost of running the steps once more.
     """

@@ -192,7 +192,7 @@ WHILE_BACK: Control = _WhileBack(
 def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], state: Any) -> Any:
     """Run `state = body(state)` for as long as `test(state)` holds, and give the last state.
 
-    `state` is a nest of tensors, whose shapes and dtypes stay the same. In a traced function, and under `vmap`
+    `state` is a pytree of tensors, whose shapes and dtypes stay the same. In a traced function, and under `vmap`
     where the members stop at different times, `body` is traced once. A gradient keeps the state of each step.
     """
     check_callable("while_loop", test)

@@ -3,7 +3,7 @@
 import contextlib
 from typing import Any, TypeVar
 
-from tensorrt_lite._base import tree as nests
+from tensorrt_lite._base import tree as pytrees
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._core.value import Abstract, Value
 from tensorrt_lite._runtime import failures, manager
@@ -14,7 +14,7 @@ Tree = TypeVar("Tree")
 
 
 def _values(tree: Any) -> list[Value]:
-    return [leaf._value for leaf in nests.flatten(tree)[0] if isinstance(leaf, Tensor)]
+    return [leaf._value for leaf in pytrees.flatten(tree)[0] if isinstance(leaf, Tensor)]
 
 
 def _wait_for(values: list[Value]) -> set[Device]:
@@ -26,7 +26,7 @@ def _wait_for(values: list[Value]) -> set[Device]:
 
 
 def synchronize(*tensors: Any) -> None:
-    """Wait for these tensors (or nests of them), and raise if one has failed.
+    """Wait for these tensors (or pytrees of them), and raise if one has failed.
 
     With none, wait for every device, and raise the oldest error of this thread's ops that nobody has seen.
     """
@@ -56,7 +56,7 @@ async def _finished(task: Task) -> None:
 
 
 async def ready(tree: Tree) -> Tree:
-    """Wait for a nest of tensors without blocking the event loop, and return it."""
+    """Wait for a pytree of tensors without blocking the event loop, and return it."""
     import asyncio
 
     values = _values(tree)

@@ -169,9 +169,9 @@ def _buckets(tensors: Sequence[Tensor], limit: float) -> Iterator[list[int]]:
     yield from (places for places, _ in filling.values())
 
 
-def _in_buckets(nest: Any, limit: float, function: Callable[[Tensor], Tensor]) -> Any:
+def _in_buckets(pytree: Any, limit: float, function: Callable[[Tensor], Tensor]) -> Any:
     """An elementwise collective of each leaf."""
-    leaves, structure = tree.flatten(nest)
+    leaves, structure = tree.flatten(pytree)
     tensors = list(map(_placed, leaves))
     for places in _buckets(tensors, limit):
         parts = [tensors[place] for place in places]
@@ -194,7 +194,7 @@ def _check_op(name: str, op: str, known: Sequence[str]) -> None:
 def all_reduce(x: Any, /, op: str = "sum", *, bucket_bytes: int = BUCKET_BYTES) -> Any:
     """Give every component the "sum", "mean", "max" or "min" of all components' values.
 
-    `x` is a tensor or a nest of them. Leaves of one dtype travel together, in buckets of up to `bucket_bytes`.
+    `x` is a tensor or a pytree of them. Leaves of one dtype travel together, in buckets of up to `bucket_bytes`.
     """
     _check_op("all_reduce", op, ("sum", "mean", "max", "min"))
     if operator.index(bucket_bytes) < 0:
@@ -203,7 +203,7 @@ def all_reduce(x: Any, /, op: str = "sum", *, bucket_bytes: int = BUCKET_BYTES) 
 
 
 def broadcast(x: Any, /, root: int = 0) -> Any:
-    """Give every component the value of component `root`. `x` is a tensor or a nest of them."""
+    """Give every component the value of component `root`. `x` is a tensor or a pytree of them."""
 
     def from_root(x: Tensor) -> Tensor:
         if not 0 <= operator.index(root) < x.device._width:

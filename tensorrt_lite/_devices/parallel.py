@@ -121,17 +121,17 @@ class ParallelDevice(Device, ScopeBlock):
         return self
 
     def pack(self, values: Sequence[Any]) -> Any:
-        """A parallel tensor of one value for each component, or a nest of them from like nests."""
+        """A parallel tensor of one value for each component, or a pytree of them from like pytrees."""
         if not isinstance(values, list | tuple) or len(values) != self._width:
             got = len(values) if isinstance(values, list | tuple) else f"a {type(values).__name__}"
             raise ArgumentError(f"pack: expected a list of {self._width} values, one for each component; got {got}.")
         structure = tree.flatten(values[0])[1]
-        nests = [tree.flatten_like(structure, nest, f"pack: values[{rank}]") for rank, nest in enumerate(values)]
-        columns = zip(tree.leaf_paths(structure, ""), *nests, strict=True)
+        pytrees = [tree.flatten_like(structure, pytree, f"pack: values[{rank}]") for rank, pytree in enumerate(values)]
+        columns = zip(tree.leaf_paths(structure, ""), *pytrees, strict=True)
         return tree.unflatten(structure, [self._packed(_alike(path, leaves)) for path, *leaves in columns])
 
     def split(self, x: Any, /, axis: int = 0) -> Any:
-        """Cut a tensor, or each in a nest, into equal parts along `axis`, and pack them."""
+        """Cut a tensor, or each in a pytree, into equal parts along `axis`, and pack them."""
 
         def in_pieces(leaf: TensorLike) -> Tensor:
             whole = _not_parallel("split", as_tensor(leaf))
@@ -142,7 +142,7 @@ class ParallelDevice(Device, ScopeBlock):
         return tree.map_leaves(in_pieces, x)
 
     def unpack(self, x: Any, /) -> list[Any]:
-        """Each component's value of a parallel tensor, on its device, or a nest for each from a nest of them."""
+        """Each component's value of a parallel tensor, on its device, or a pytree for each from a pytree of them."""
         leaves, structure = tree.flatten(x)
         for path, leaf in zip(tree.leaf_paths(structure, "x"), leaves, strict=True):
             if not isinstance(leaf, Tensor) or leaf.device is not self:

@@ -18,10 +18,10 @@ MAX_GRAPH_DEPTH = 16
 MAX_RANK = 32
 # Of one tensor, with a length of 0 counted as 1.
 MAX_ELEMENTS = 1 << 36
-MAX_NEST_DEPTH = 32
-# Of any one list, and of the leaves of a nest.
+MAX_PYTREE_DEPTH = 32
+# Of any one list, and of the leaves of a pytree.
 MAX_ITEMS = 200_000
-# Of a name, a line of source, or the path to a leaf of a nest.
+# Of a name, a line of source, or the path to a leaf of a pytree.
 MAX_TEXT = 1024
 
 Item = TypeVar("Item")

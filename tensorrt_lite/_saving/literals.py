@@ -1,4 +1,4 @@
-"""Python values and nests as JSON. What JSON has no exact form for is a list of a tag and a payload."""
+"""Python values and pytrees as JSON. What JSON has no exact form for is a list of a tag and a payload."""
 
 import struct
 from collections.abc import Callable, Iterator
@@ -44,7 +44,7 @@ def write_literal(value: Any, where: str) -> Any:
         return ["scalar", [value.dtype.name, value.tobytes().hex()]]
     raise cannot_save(
         f"{where} is a {kind.__name__}, which a file cannot hold. It holds tensors, variables, numbers, strings, "
-        "dtypes and nests of those. Let the function reach other objects by name."
+        "dtypes and pytrees of those. Let the function reach other objects by name."
     )
 
 
@@ -60,7 +60,7 @@ def read_literal(thing: Any, depth: int = 0) -> Any:
         return thing
     tag, payload = tagged(thing, _TAGS)
     if tag == "tuple":
-        within("the depth of a tuple", depth + 1, fields.MAX_NEST_DEPTH)
+        within("the depth of a tuple", depth + 1, fields.MAX_PYTREE_DEPTH)
         return tuple(read_literal(part, depth + 1) for part in items(payload))
     if tag == "float":
         return struct.unpack(">d", _bytes(payload, 8))[0]
@@ -73,18 +73,18 @@ def read_literal(thing: Any, depth: int = 0) -> Any:
     return fields.read_dtype(payload) if tag == "dtype" else fields.read_dtype(payload).type
 
 
-def write_nest(structure: tree.Structure, leaves: Iterator[Any]) -> Any:
+def write_pytree(structure: tree.Structure, leaves: Iterator[Any]) -> Any:
     """A named tuple becomes a tuple, and a dataclass a dict."""
     if structure is None:
         return next(leaves)
     (kind, _, parts), keys = structure, keys_of(structure)
-    children = [write_nest(part, leaves) for part in parts]
+    children = [write_pytree(part, leaves) for part in parts]
     if keys is not None:
         return ["dict", [[write_literal(key, "a key"), child] for key, child in zip(keys, children, strict=True)]]
     return None if kind is type(None) else ["list" if kind is list else "tuple", children]
 
 
-def read_nest(thing: Any, readers: dict[str, Callable[[Any], Any]]) -> tuple[list[Any], tree.Structure]:
+def read_pytree(thing: Any, readers: dict[str, Callable[[Any], Any]]) -> tuple[list[Any], tree.Structure]:
     """The leaves, each read by the reader of its tag, and their structure."""
     leaves: list[Any] = []
 
@@ -97,7 +97,7 @@ def read_nest(thing: Any, readers: dict[str, Callable[[Any], Any]]) -> tuple[lis
             leaves.append(readers[tag](payload))
             within("the number of leaves", len(leaves), fields.MAX_ITEMS)
             return None
-        within("the depth of a nest", depth, fields.MAX_NEST_DEPTH)
+        within("the depth of a pytree", depth, fields.MAX_PYTREE_DEPTH)
         if tag != "dict":
             parts = tuple(read(child, depth + 1, path_length) for child in items(payload))
             return list if tag == "list" else tuple, None, parts

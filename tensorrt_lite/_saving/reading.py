@@ -23,7 +23,7 @@ from tensorrt_lite._saving.control_rules import GENERATOR_STATE
 from tensorrt_lite._saving.earlier import with_assignments_followed
 from tensorrt_lite._saving.fields import flag, inside, items, need, need_alike, pick, read_spec, record, tagged, text
 from tensorrt_lite._saving.graph_reader import GraphReader, printable, read_stacks
-from tensorrt_lite._saving.literals import read_literal, read_nest
+from tensorrt_lite._saving.literals import read_literal, read_pytree
 from tensorrt_lite._saving.result_reader import ResultReader
 from tensorrt_lite._saving.tensor_file import as_path, loading
 from tensorrt_lite._tracing.call.convention import Convention, Fixed, TensorInput
@@ -153,14 +153,14 @@ class Reader:
         number, is_scalar = items(thing, 2)
         return self._value(number) if flag(is_scalar) else as_array(self._value(number))
 
-    def _convention(self, names: Any, nest: Any) -> Convention:
+    def _convention(self, names: Any, pytree: Any) -> Convention:
         readers = {
             "tensor": lambda spec: TensorInput(*read_spec(spec), self._device),
             "float": lambda _: float,
             "variable": lambda number: Fixed(self._variable(number)),
             "constant": lambda literal: Fixed(read_literal(literal)),
         }
-        leaves, structure = read_nest(nest, readers)
+        leaves, structure = read_pytree(pytree, readers)
         is_call = structure and structure[0] is tuple and [part and part[0] for part in structure[2]] == [tuple, dict]
         need(is_call, "expected a tuple of positional arguments and a dict of keywords")
         assert structure is not None

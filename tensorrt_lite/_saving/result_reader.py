@@ -11,13 +11,13 @@ from tensorrt_lite._ops.handles.views import Change, Origin, Put
 from tensorrt_lite._ops.shape import shaping
 from tensorrt_lite._runtime.backend import HostArray
 from tensorrt_lite._runtime.device import Device
-from tensorrt_lite._saving.fields import MAX_NEST_DEPTH, choice, flag, items, need, pick, record, tagged, within
+from tensorrt_lite._saving.fields import MAX_PYTREE_DEPTH, choice, flag, items, need, pick, record, tagged, within
 from tensorrt_lite._saving.graph_reader import GraphReader
-from tensorrt_lite._saving.literals import read_literal, read_nest
+from tensorrt_lite._saving.literals import read_literal, read_pytree
 from tensorrt_lite._saving.validation import checked_outputs, find_op
 from tensorrt_lite._tracing.call.results import Results, Source, View
 
-MAX_VIEW_DEPTH = 2 * MAX_NEST_DEPTH
+MAX_VIEW_DEPTH = 2 * MAX_PYTREE_DEPTH
 
 
 def _put_part(part: str) -> Put:
@@ -50,7 +50,7 @@ class ResultReader:
         self._device = device
 
     def read(
-        self, views: Any, nest: Any, with_no_axes: Any, arrays: Sequence[HostArray], variable: Callable[[Any], Any]
+        self, views: Any, pytree: Any, with_no_axes: Any, arrays: Sequence[HostArray], variable: Callable[[Any], Any]
     ) -> Results:
         taken = list(map(self._view, items(views)))
         readers: dict[str, Callable[[Any], Source]] = {
@@ -59,7 +59,7 @@ class ResultReader:
             "array": lambda number: ("array", pick(arrays, number, "arrays")),
         }
         readers |= {tag: functools.partial(self._source, tag) for tag in self._pools}
-        sources, structure = read_nest(nest, readers)
+        sources, structure = read_pytree(pytree, readers)
         for position in items(with_no_axes):
             need(not pick(self._pools["output"], position, "outputs").shape, "an output with axes is said to have none")
         return Results(structure, sources, taken, with_no_axes, [])

@@ -17,7 +17,7 @@ from tensorrt_lite._runtime import manager
 from tensorrt_lite._saving import container
 from tensorrt_lite._saving.fields import MAX_TEXT, write_spec
 from tensorrt_lite._saving.graph_writer import GraphWriter
-from tensorrt_lite._saving.literals import cannot_save, write_literal, write_nest
+from tensorrt_lite._saving.literals import cannot_save, write_literal, write_pytree
 from tensorrt_lite._saving.reading import Reader
 from tensorrt_lite._saving.tensor_file import as_path
 from tensorrt_lite._tracing.call.convention import TensorInput
@@ -77,7 +77,7 @@ class _Writer:
             "scalars": [[place, is_scalar] for place, is_scalar in routine.scalars if place < self._arguments],
             "updates": [self._cells[cell] for cell in routine.written_cells],
             "views": list(map(self._view, results.views)),
-            "results": write_nest(results.structure, (self._result(*source) for source in results.sources)),
+            "results": write_pytree(results.structure, (self._result(*source) for source in results.sources)),
             "arrays_with_no_axes": list(results.arrays_with_no_axes),
         }
         tensors = [[self._array(x._value), acts_as_scalar(x)] for _, x in self._tensors.values()]
@@ -123,8 +123,8 @@ class _Writer:
         skipped = len(convention.receiver)
         leaves: Iterator[Any] = map(self._argument, convention.leaves[skipped:], convention.paths[skipped:])
         (_, _, positional), keywords = convention.structure[2]
-        nest = write_nest((tuple, None, ((tuple, None, positional[skipped:]), keywords)), leaves)
-        return {"names": convention.names[skipped:], "nest": nest}
+        pytree = write_pytree((tuple, None, ((tuple, None, positional[skipped:]), keywords)), leaves)
+        return {"names": convention.names[skipped:], "nest": pytree}
 
     def _argument(self, leaf: Any, path: str) -> list[Any]:
         if type(leaf) is TensorInput:

@@ -66,7 +66,7 @@ class Session:
             raise StateError("This session is closed. Make another with Session(graph).")
 
     def run(self, fetches: Any, feeds: Mapping[Any, Any] | None = None) -> Any:
-        """Compute `fetches`, a nest of tensors, variables, updates and names, and nothing else.
+        """Compute `fetches`, a pytree of tensors, variables, updates and names, and nothing else.
 
         The result is nested alike, with a NumPy array for each tensor and None for each update. `feeds` maps
         tensors, variables or names to the values that take their places in this run.

@@ -241,7 +241,7 @@ def function(f: Any = None, input_signature: Sequence[Any] | None = None, name: 
     """Trace `f` to a graph at its first call with each signature, and run that as fused kernels.
 
     The result gives what `f` gives eagerly, with the same effects on variables, random state and tensors.
-    `input_signature` has a `(shape, dtype)` pair, or a nest of them, for each positional argument but `self`.
+    `input_signature` has a `(shape, dtype)` pair, or a pytree of them, for each positional argument but `self`.
     Calls are held to it, and a length of None accepts any.
     """
     if f is None:

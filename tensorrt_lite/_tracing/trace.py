@@ -71,7 +71,7 @@ class Trace:
         layouts = _layouts(recording.handles)
         has_gaps = any(x._strides != strides for x, strides in zip(recording.handles, layouts, strict=True))
         self._layouts = layouts if has_gaps or self.routine.writes or self.routine.results.views else None
-        args, kwargs = recording.arguments.nest
+        args, kwargs = recording.arguments.pytree
         self.repeat: Repeat | None = None
         is_simple = self.routine.only_computes and not has_gaps
         if not kwargs and all(type(x) is Tensor for x in args) and self._aliases is None and is_simple:

@@ -40,13 +40,13 @@ class Part(NamedTuple):
     thing: Any
     owner: Any
     steps: Steps
-    # Whether the way to it leads through anything other than nests, wrappers and modules.
+    # Whether the way to it leads through anything other than pytrees, wrappers and modules.
     is_indirect: bool
 
 
 _new_part = functools.partial(tuple.__new__, Part)
 _WRAPPED = True, "__wrapped__"
-_NESTS = frozenset({list, tuple, dict, bytes})
+_PYTREES = frozenset({list, tuple, dict, bytes})
 _FEW, _PLAIN_DEPTH = 64, 5
 
 
@@ -69,13 +69,13 @@ def _is_plain_data(holder: Any) -> bool:
     level = [holder] if len(holder) > _FEW else []
     for _ in range(_PLAIN_DEPTH):
         kinds = set(map(type, level)) - PLAIN
-        if not kinds or not kinds <= _NESTS:
+        if not kinds or not kinds <= _PYTREES:
             return bool(level) and not kinds
         level = gc.get_referents(*level) or [None]
     return False
 
 
-def _in_nest(holder: Any) -> list[Held]:
+def _in_pytree(holder: Any) -> list[Held]:
     if isinstance(holder, list | tuple | dict):
         return [] if _is_plain_data(holder) else _named(tree.items(holder))
     if dataclasses.is_dataclass(type(holder)):
@@ -88,7 +88,7 @@ def _in_nest(holder: Any) -> list[Held]:
 
 
 def unwrapped(thing: Any) -> Any:
-    while not is_part(thing) and len(held := _in_nest(thing)) == 1 and not held[0][0]:
+    while not is_part(thing) and len(held := _in_pytree(thing)) == 1 and not held[0][0]:
         thing = held[0][2]
     return thing
 
@@ -159,7 +159,7 @@ def ends_of(start: Any) -> Iterator[Any]:
         if is_part(thing := waiting.pop()) or type(thing) is FunctionType:
             yield thing
             continue
-        for _, _, inner in reversed(_in_nest(thing) + _in_object(thing)):
+        for _, _, inner in reversed(_in_pytree(thing) + _in_object(thing)):
             if id(inner) not in met:
                 met[id(inner)] = inner
                 waiting.append(inner)
@@ -167,7 +167,7 @@ def ends_of(start: Any) -> Iterator[Any]:
 
 @final
 class Search:
-    """`parts` has what lies in nests and modules by each of its names, and then all else by one.
+    """`parts` has what lies in pytrees and modules by each of its names, and then all else by one.
 
     So no name changes for what a function or an object also happens to hold.
     """
@@ -215,7 +215,7 @@ class Search:
             if "__wrapped__" in thing.__dict__:
                 self._visit(_new_part((name, thing.__wrapped__, owner, (*steps, _WRAPPED), is_indirect)), above)  # type: ignore[attr-defined]
         elif not is_part(thing):
-            for ending, way, inner in _in_nest(thing):
+            for ending, way, inner in _in_pytree(thing):
                 self._visit(_new_part((name + ending, inner, owner, steps + way, is_indirect)), (*above, id(thing)))
             if type(thing) not in (list, tuple, dict):
                 self._later.append(part)

@@ -1,4 +1,4 @@
-"""Limits on gradients. Each function takes any nest of them, and passes over those that are None."""
+"""Limits on gradients. Each function takes any pytree of them, and passes over those that are None."""
 
 import numbers
 import sys

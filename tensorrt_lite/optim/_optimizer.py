@@ -114,7 +114,7 @@ def _upgraded(old: dict[str, Any]) -> dict[str, Any]:
 
 
 class Optimizer(Tunable, Stateful):
-    """It follows the nest that it is given: its parameters are those that the nest has at each step."""
+    """It follows the pytree that it is given: its parameters are those that the pytree has at each step."""
 
     weight_decay: float
     no_decay: Exemption | None
@@ -154,7 +154,7 @@ class Optimizer(Tunable, Stateful):
         return list(map(vars(self).get, self._checks))
 
     def _follow(self) -> None:
-        """Catch up with changes to the nest and to the settings."""
+        """Catch up with changes to the pytree and to the settings."""
         params, structure = tree.flatten(self._nest)
         if any(type(leaf) is not Variable for leaf in params):
             params, structure = tree.flatten(tree.opened(self._nest))

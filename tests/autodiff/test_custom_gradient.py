@@ -57,8 +57,8 @@ def test_each_output_gets_a_gradient_and_unused_ones_zeros():
 
 def test_a_dict_of_gradients_is_matched_by_key():
     @rt.custom_gradient
-    def product(nest):
-        return nest["a"] * nest["b"], lambda g: {"b": g * nest["a"], "a": g * nest["b"]}
+    def product(pytree):
+        return pytree["a"] * pytree["b"], lambda g: {"b": g * pytree["a"], "a": g * pytree["b"]}
 
     found = rt.grad(product)({"a": 2.0, "b": 3.0})
     assert (found["a"].item(), found["b"].item()) == (3, 2)

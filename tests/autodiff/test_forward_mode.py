@@ -88,7 +88,7 @@ def test_tangents_go_with_their_accumulator():
 
 
 @RUNS
-def test_jvp_takes_nests_and_keeps_writes_inside(run):
+def test_jvp_takes_pytrees_and_keeps_writes_inside(run):
     def f(params, x):
         x[0] = params["a"] * x[1]
         return {"y": x * 2, "count": rt.argmax(x), "constant": 1.0}, "aux"

@@ -33,11 +33,11 @@ def noise(*shape):
 
 
 def test_a_gradient_is_nested_as_its_argument_is():
-    def f(nest, scale):
-        return nest["layer"].weight.sum() * nest["pair"].first * scale
+    def f(pytree, scale):
+        return pytree["layer"].weight.sum() * pytree["pair"].first * scale
 
-    nest = {"layer": Layer(np.float32([1, 2])), "pair": Pair(2.0, [rt.ones(3)])}
-    value, (found, by_scale) = rt.value_and_grad(f, (0, -1))(nest, 5.0)
+    pytree = {"layer": Layer(np.float32([1, 2])), "pair": Pair(2.0, [rt.ones(3)])}
+    value, (found, by_scale) = rt.value_and_grad(f, (0, -1))(pytree, 5.0)
     assert (value.item(), by_scale.item(), found["pair"].first.item(), found["layer"].bias) == (30, 6, 15, None)
     assert_equal(found["layer"].weight, np.float32([10, 10]))
     assert_equal(found["pair"].second[0], np.zeros(3))
@@ -242,10 +242,10 @@ def test_the_checker_catches_a_rule_that_is_wrong_at_second_order_only():
         rt.check_gradients(f, [noise(3)], order=2)
 
 
-def test_the_checker_accepts_right_rules_at_any_scale_and_in_any_nest():
+def test_the_checker_accepts_right_rules_at_any_scale_and_in_any_pytree():
     rt.check_gradients(rt.sin, [np.array([0, 1e-9, 5e3])])
     rt.check_gradients(rt.log, [np.array([1e-4, 1e9])])
     arguments = {"x": rt.Variable(np.float32([1, 2])), "n": 3}, np.array([1, 0]), np.float64
-    rt.check_gradients(lambda nest, rows, dtype: [nest["x"][rows].astype(dtype) ** nest["n"], rows], arguments)
+    rt.check_gradients(lambda pytree, rows, dtype: [pytree["x"][rows].astype(dtype) ** pytree["n"], rows], arguments)
     with pytest.raises(ValueError, match="nothing to check"):
         rt.check_gradients(rt.sin, [np.arange(3)])

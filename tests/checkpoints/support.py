@@ -8,19 +8,19 @@ import tensorrt_lite as rt
 from tensorrt_lite._core.tensor import wrap
 
 
-def bits(nest):
-    """A form that is equal for two nests only if their types, orders and bits are."""
-    if hasattr(nest, "_cells"):
-        return type(nest), bits({name: wrap(cell.snapshot()) for name, cell in nest._cells().items()})
-    if isinstance(nest, rt.Tensor | np.ndarray | np.generic):
-        return type(nest), nest.dtype, nest.shape, np.asarray(nest).tobytes()
-    if isinstance(nest, dict):
-        return type(nest), [(bits(key), bits(child)) for key, child in nest.items()]
-    if isinstance(nest, list | tuple):
-        return type(nest), list(map(bits, nest))
-    if isinstance(nest, float | complex):
-        return type(nest), struct.pack("dd", nest.real, nest.imag)
-    return type(nest), bits(vars(nest)) if hasattr(nest, "__dict__") else nest
+def bits(pytree):
+    """A form that is equal for two pytrees only if their types, orders and bits are."""
+    if hasattr(pytree, "_cells"):
+        return type(pytree), bits({name: wrap(cell.snapshot()) for name, cell in pytree._cells().items()})
+    if isinstance(pytree, rt.Tensor | np.ndarray | np.generic):
+        return type(pytree), pytree.dtype, pytree.shape, np.asarray(pytree).tobytes()
+    if isinstance(pytree, dict):
+        return type(pytree), [(bits(key), bits(child)) for key, child in pytree.items()]
+    if isinstance(pytree, list | tuple):
+        return type(pytree), list(map(bits, pytree))
+    if isinstance(pytree, float | complex):
+        return type(pytree), struct.pack("dd", pytree.real, pytree.imag)
+    return type(pytree), bits(vars(pytree)) if hasattr(pytree, "__dict__") else pytree
 
 
 def noise(shape, dtype, seed=0):

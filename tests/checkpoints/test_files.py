@@ -35,10 +35,10 @@ class Record:
 
 def test_every_dtype_and_shape_keeps_its_bits(path, mode, small_pieces):
     shapes = [(), (0, 3), (7,), (3, 2, 21)]
-    nest = {name: [rt.asarray(noise(shape, name)) for shape in shapes] for name in dtypes.NAMES}
-    rt.save(path, nest)
+    pytree = {name: [rt.asarray(noise(shape, name)) for shape in shapes] for name in dtypes.NAMES}
+    rt.save(path, pytree)
     loaded = rt.load(path)
-    assert bits(loaded) == bits(nest) and loaded["int8"][3].device is nest["int8"][3].device
+    assert bits(loaded) == bits(pytree) and loaded["int8"][3].device is pytree["int8"][3].device
 
 
 def test_the_reference_library_reads_every_dtype(path):
@@ -62,19 +62,19 @@ def test_a_saved_module_loads_into_pytorch(path):
     np.testing.assert_allclose(theirs.eval()(torch.from_numpy(x)).detach(), ours.eval()(x).numpy(), atol=1e-6)
 
 
-def random_nest(rng, depth):
+def random_pytree(rng, depth):
     if not depth or rng.random() < 0.2:
         array = noise([rng.randrange(3) for _ in range(rng.randrange(3))], rng.choice(dtypes.NAMES), rng.randrange(99))
         return rng.choice([array, rt.asarray(array), rt.Variable(array), *rng.sample(PLAIN, 3)])
-    children = [random_nest(rng, depth - 1) for _ in range(rng.randrange(4))]
+    children = [random_pytree(rng, depth - 1) for _ in range(rng.randrange(4))]
     keys = rng.sample([0, -1, 2**70, "", "a", "é/b", "__x"], len(children))
     return rng.choice([children, tuple(children), dict(zip(keys, children, strict=True))])
 
 
-def test_random_nests_come_back_as_they_were(path):
-    for nest in [PLAIN, tuple(PLAIN), *(random_nest(random.Random(seed), 4) for seed in range(60))]:
-        rt.save(path, nest)
-        assert bits(rt.load(path)) == bits(rt.load(path, like=nest)) == bits(nest)
+def test_random_pytrees_come_back_as_they_were(path):
+    for pytree in [PLAIN, tuple(PLAIN), *(random_pytree(random.Random(seed), 4) for seed in range(60))]:
+        rt.save(path, pytree)
+        assert bits(rt.load(path)) == bits(rt.load(path, like=pytree)) == bits(pytree)
 
 
 def test_any_layout_is_stored_in_c_order(path, mode, small_pieces):
@@ -146,8 +146,8 @@ def test_cupy_arrays(path, gpu, small_pieces):
 
 
 def test_one_tensor_may_show_the_shape_of_several(path):
-    rt.save(path, nest := [rt.ones(2), rt.zeros(2)])
-    assert bits(rt.load(path, [rt.empty(2)] * 2)) == bits(nest)
+    rt.save(path, pytree := [rt.ones(2), rt.zeros(2)])
+    assert bits(rt.load(path, [rt.empty(2)] * 2)) == bits(pytree)
     with pytest.raises(ArgumentError, match="lacks '2'"):
         rt.load(path, [rt.empty(2)] * 3)
 
@@ -157,7 +157,7 @@ def test_one_tensor_may_show_the_shape_of_several(path):
     [
         ({}, ArgumentError, "should not have 'b.x'"),
         ({"x": np.ones(2), "y": 1}, ArgumentError, "lacks 'b.y'"),
-        ({"x": np.ones(3)}, ShapeError, r"'b.x' is float64\[2\] in the file, but float64\[3\] in the nest"),
+        ({"x": np.ones(3)}, ShapeError, r"'b.x' is float64\[2\] in the file, but float64\[3\] in the pytree"),
         ({"x": np.ones(2, np.float32)}, DTypeError, r"'b.x' is float64\[2\] in the file, but float32\[2\]"),
         ({"x": None}, ArgumentError, r"'b.x' is float64\[2\] in the file, but None"),
     ],
@@ -170,13 +170,13 @@ def test_a_mismatch_names_the_leaf_and_changes_nothing(path, inner, error, text)
 
 
 def cycle():
-    nest = []
-    nest.append(nest)
-    return nest
+    pytree = []
+    pytree.append(pytree)
+    return pytree
 
 
 @pytest.mark.parametrize(
-    ("nest", "error", "text"),
+    ("pytree", "error", "text"),
     [
         ({"a.b": np.ones(1), "a": {"b": np.ones(1)}}, ArgumentError, r"\['a.b'\] and \['a'\]\['b'\] would both"),
         ({1: 0, "1": 0}, ArgumentError, "would both have the name '1'"),
@@ -189,22 +189,22 @@ def cycle():
         ({"a": np.ma.masked_array([1])}, DTypeError, "'a' is a masked array"),
         ({"a" * 2000: 0}, ArgumentError, "length of a leaf's name"),
         (np.ones((1,) * 33), ArgumentError, "number of axes is 33"),
-        (cycle(), ArgumentError, "depth of the nest is 33"),
+        (cycle(), ArgumentError, "depth of the pytree is 33"),
     ],
 )
-def test_what_cannot_be_saved_leaves_the_earlier_file(path, nest, error, text):
+def test_what_cannot_be_saved_leaves_the_earlier_file(path, pytree, error, text):
     rt.save(path, 1)
     with pytest.raises(error, match=text):
-        rt.save(path, nest)
+        rt.save(path, pytree)
     assert rt.load(path) == 1 and os.listdir(path.parent) == [path.name]
 
 
-def test_the_deepest_nest_that_saves_also_loads(path):
-    for nest in (1, np.ones(1)):
+def test_the_deepest_pytree_that_saves_also_loads(path):
+    for pytree in (1, np.ones(1)):
         for _ in range(32):
-            nest = [nest]
-        rt.save(path, nest)
-        assert bits(rt.load(path)) == bits(rt.load(path, nest)) == bits(nest)
+            pytree = [pytree]
+        rt.save(path, pytree)
+        assert bits(rt.load(path)) == bits(rt.load(path, pytree)) == bits(pytree)
 
 
 def test_bad_paths(path):
@@ -276,11 +276,11 @@ def test_a_later_change_of_the_file_leaves_a_tensor_alone(path):
 
 def test_no_second_copy_is_held(path, monkeypatch):
     monkeypatch.setattr(chunks, "PIECE_BYTES", 1 << 16)
-    nest = [rt.asarray(x := np.ones((1024, 512))).T, x.T]
-    rt.save(path, nest)
+    pytree = [rt.asarray(x := np.ones((1024, 512))).T, x.T]
+    rt.save(path, pytree)
     tracemalloc.start()
     try:
-        rt.save(path, nest)
+        rt.save(path, pytree)
         saving = tracemalloc.get_traced_memory()[1]
         rt.load(path)
         loading = tracemalloc.get_traced_memory()[1]

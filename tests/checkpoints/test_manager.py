@@ -69,7 +69,7 @@ def test_it_keeps_the_newest_and_resumes_from_the_last(tmp_path, monkeypatch):
     assert steps_in(folder) == [10**9]
 
 
-def test_all_of_a_nest_is_restored_in_place(manager, mode):
+def test_all_of_a_pytree_is_restored_in_place(manager, mode):
     saved = make_state(1) | {"best": 0.5, "size": (1, Frozen(0.5)), "u": rt.arange(6).reshape(2, 3)}
     manager.save(7, saved)
     draw = rt.nn.dropout(rt.ones(64), 0.5)
@@ -98,7 +98,7 @@ def test_cupy_arrays_are_copied_and_restored_in_place(manager, gpu, gate):
         ([np.ones(2), np.zeros(2)], lambda: [rt.zeros(2)] * 2, "'1.0' and '1.1' are one object"),
         ([np.ones(2), np.zeros(1)], lambda: [x := rt.zeros(2), x[1:]], "views of one array"),
         ([np.ones(2), np.zeros(1)], lambda: [x := np.zeros(2), x[1:]], "views of one array"),
-        (({"n": 1}, {"n": 2}), lambda: ({"n": 0},) * 2, "'1.1.n' lies in a container that is in the nest twice"),
+        (({"n": 1}, {"n": 2}), lambda: ({"n": 0},) * 2, "'1.1.n' lies in a container that is in the pytree twice"),
         ([Record(1)], list, "lacks '1', and should not have '1.0.loss'"),
     ],
 )
@@ -252,7 +252,7 @@ def test_bad_arguments(manager, tmp_path):
     assert os.listdir(tmp_path) == []
 
 
-def test_a_nest_that_does_not_fit_is_told_the_way_out(tmp_path):
+def test_a_pytree_that_does_not_fit_is_told_the_way_out(tmp_path):
     manager, weight = rt.CheckpointManager(tmp_path), rt.Variable(1.0)
     manager.save(1, {"losses": [rt.asarray(1.0)]})
     with pytest.raises(rt.errors.ArgumentError, match=r"plain values, such as loss.item\(\)"):

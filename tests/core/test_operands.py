@@ -66,7 +66,7 @@ def outcome(transform, call, arrays, form):
         return type(error)
 
 
-def assert_nests_act_as_tensors(call, arrays, form=nested, names=tuple(TRANSFORMS)):
+def assert_pytrees_act_as_tensors(call, arrays, form=nested, names=tuple(TRANSFORMS)):
     for name in names:
         transform = TRANSFORMS[name]
         expected, actual = (outcome(transform, call, arrays, each) for each in (lambda x: x, form))
@@ -142,7 +142,7 @@ def valid_calls(name):
         yield from itertools.islice(((call, [*arrays, x]) for x in GUESSES if works(call, [*arrays, x])), 1)
 
 
-# These take functions, nests, files, shapes or dtypes, where the annotation is the same.
+# These take functions, pytrees, files, shapes or dtypes, where the annotation is the same.
 NO_OPERANDS = {"benchmark", "can_cast", "cond", "define_op", "finfo", "from_dlpack", "function", "identity_n", "iinfo"}
 NO_OPERANDS |= {"load", "result_type", "save", "scan", "stop_gradient", "synchronize", "vjp", "vmap", "while_loop"}
 
@@ -150,7 +150,7 @@ NO_OPERANDS |= {"load", "result_type", "save", "scan", "stop_gradient", "synchro
 @pytest.mark.parametrize("name", [n for n in FUNCTIONS if operands_of(n) and n.split(".")[-1] not in NO_OPERANDS])
 def test_a_function_takes_nested_operands(name):
     for call, arrays in valid_calls(name):
-        assert_nests_act_as_tensors(call, arrays)
+        assert_pytrees_act_as_tensors(call, arrays)
 
 
 @pytest.mark.parametrize("name", [*OPERATORS, "divmod", "lt", "le", "gt", "ge", "eq", "ne"])
@@ -161,13 +161,13 @@ def test_an_operator_takes_a_nested_operand(name):
     def call(other):
         return [getattr(rt.asarray(array[::-1]), method)(other) for method in methods]
 
-    assert_nests_act_as_tensors(call, [array])
+    assert_pytrees_act_as_tensors(call, [array])
 
 
 DROP_IN = CALLS + [Call(f"{name}({'p, v' if OURS[name].nin == 2 else 'p'})", "") for name in ELEMENTWISE]
 
 
-def takes_nests(call, name):
+def takes_pytrees(call, name):
     """Whether NumPy gives for a list what it gives for the array. It does not for `out`, or `self` of a method."""
 
     def by_numpy(form):
@@ -184,7 +184,7 @@ def takes_nests(call, name):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("call", [call for call in DROP_IN if call.arrays and not re.search(r"\* m|share", call.name)])
 def test_the_drop_in_takes_nested_operands_where_numpy_does(call):
-    names = [name for name in call.arrays if takes_nests(call, name)]
+    names = [name for name in call.arrays if takes_pytrees(call, name)]
 
     def run(*operands):
         tensors = {name: rt.asarray(x) for name, x in call.arrays.items() if name not in names}
@@ -193,7 +193,7 @@ def test_the_drop_in_takes_nested_operands_where_numpy_does(call):
     if names:
         # Most functions have several calls, among which the transforms take turns.
         turn = list(TRANSFORMS)[DROP_IN.index(call) % 4]
-        assert_nests_act_as_tensors(run, [call.arrays[name] for name in names], lambda x: nested(x, (list,)), [turn])
+        assert_pytrees_act_as_tensors(run, [call.arrays[name] for name in names], lambda x: nested(x, (list,)), [turn])
 
 
 @pytest.mark.parametrize("kind", [list, tuple, collections.deque, collections.UserList, Homemade, Pair._make])
@@ -252,26 +252,26 @@ def test_a_cyclic_or_very_deep_operand_is_refused(leaf, use):
             use(operand)
 
 
-TAKE_NESTS = {
-    "grad": lambda nest, _: rt.grad(lambda x: 1.0)(nest),
-    "function": lambda nest, _: rt.function(lambda x: 1.0)(nest),
-    "result": lambda nest, _: rt.function(lambda: nest)(),
-    "vmap": lambda nest, _: rt.vmap(lambda x: x)(nest),
-    "scan": lambda nest, _: rt.scan(lambda state, _: (state, None), nest, length=1),
-    "save": lambda nest, folder: rt.save(folder / "nest", nest),
-    "shape": lambda nest, _: rt.zeros(nest),
+TAKE_PYTREES = {
+    "grad": lambda pytree, _: rt.grad(lambda x: 1.0)(pytree),
+    "function": lambda pytree, _: rt.function(lambda x: 1.0)(pytree),
+    "result": lambda pytree, _: rt.function(lambda: pytree)(),
+    "vmap": lambda pytree, _: rt.vmap(lambda x: x)(pytree),
+    "scan": lambda pytree, _: rt.scan(lambda state, _: (state, None), pytree, length=1),
+    "save": lambda pytree, folder: rt.save(folder / "pytree", pytree),
+    "shape": lambda pytree, _: rt.zeros(pytree),
 }
 
 
-@pytest.mark.parametrize("name", TAKE_NESTS)
-def test_a_cyclic_or_very_deep_nest_is_refused(name, tmp_path):
+@pytest.mark.parametrize("name", TAKE_PYTREES)
+def test_a_cyclic_or_very_deep_pytree_is_refused(name, tmp_path):
     cyclic, deep = {"x": rt.ones(1)}, rt.ones(1)
     cyclic["again"] = [cyclic, cyclic]
     for _ in range(2500):
         deep = {"inner": [deep]}
-    for nest in cyclic, deep:
-        with pytest.raises(rt.errors.Error, match=r"nested more than 100 deep|depth of the nest|integer"):
-            TAKE_NESTS[name](nest, tmp_path)
+    for pytree in cyclic, deep:
+        with pytest.raises(rt.errors.Error, match=r"nested more than 100 deep|depth of the pytree|integer"):
+            TAKE_PYTREES[name](pytree, tmp_path)
 
 
 def test_a_programs_own_endless_recursion_is_reported_as_that():
@@ -287,7 +287,7 @@ def test_a_cast_to_an_integer_type_cuts_no_gradient():
         assert rt.grad(lambda x, cast=cast: x[cast(x)].sum())(np.array([1.2, 1.7, 0.1])).tolist() == [1, 2, 0]
 
 
-def test_a_module_that_holds_a_very_deep_nest_is_refused():
+def test_a_module_that_holds_a_very_deep_pytree_is_refused():
     layer, deep = rt.nn.Linear(1, 1), []
     for _ in range(5000):
         deep = [deep]

@@ -81,13 +81,18 @@ def test_a_mean_of_halves_does_not_overflow_and_one_of_integers_is_a_float():
 
 
 @pytest.mark.parametrize(("limit", "expected"), [(0, 4), (64, 3), (1 << 20, 2)])
-def test_the_leaves_of_a_nest_travel_in_buckets(limit, expected):
+def test_the_leaves_of_a_pytree_travel_in_buckets(limit, expected):
     parallel = rt.ParallelDevice(["cpu:0", "cpu:1"])
-    nest = {"a": rows(parallel, 2, 2), "b": rows(parallel, 3).astype("f4"), "c": rows(parallel), "d": rows(parallel, 9)}
-    packed = {name: parallel.pack(list(x)) for name, x in nest.items()}
+    pytree = {
+        "a": rows(parallel, 2, 2),
+        "b": rows(parallel, 3).astype("f4"),
+        "c": rows(parallel),
+        "d": rows(parallel, 9),
+    }
+    packed = {name: parallel.pack(list(x)) for name, x in pytree.items()}
     reduce = rt.function(lambda x: all_reduce(x, bucket_bytes=limit))
     for name, total in reduce(packed).items():
-        assert_equal(total, nest[name].sum(0))
+        assert_equal(total, pytree[name].sum(0))
     assert str(reduce.lower(packed).graph).count("= all_reduce") == expected
 
 

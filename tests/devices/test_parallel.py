@@ -31,10 +31,10 @@ def test_each_component_computes_on_its_own_value(parallel):
     assert_close(stacked(parallel, y), np.tanh(values) * 2 + np.arange(len(values))[:, None, None])
 
 
-def test_nests_are_packed_and_split(parallel):
+def test_pytrees_are_packed_and_split(parallel):
     values = rows(parallel, 4, 2)
     packed = parallel.pack([{"x": row, "rank": (rank,)} for rank, row in enumerate(values)])
-    assert [nest["rank"][0].item() for nest in parallel.unpack(packed)] == list(range(len(values)))
+    assert [pytree["rank"][0].item() for pytree in parallel.unpack(packed)] == list(range(len(values)))
     by_rows, by_columns = parallel.split([np.concatenate(values)])[0], parallel.split(np.hstack(values), axis=-1)
     for x in (packed["x"], by_rows, by_columns):
         assert_equal(stacked(parallel, x), values)

@@ -1,4 +1,4 @@
-"""Saved nests, checkpoints and saved functions in each kind of storage."""
+"""Saved pytrees, checkpoints and saved functions in each kind of storage."""
 
 import json
 from io import BytesIO
@@ -15,10 +15,10 @@ from tests.checkpoints.support import bits, flip, noise
 from tests.support import run_python
 
 
-def test_a_nest_of_several_pieces(folder):
-    nest = {"large": rt.asarray(noise((1500, 1000), "float32")), "small": [rt.Variable(1j), "text"]}
-    rt.save(path := f"{folder}/nest", nest)
-    assert bits(rt.load(path)) == bits(nest)
+def test_a_pytree_of_several_pieces(folder):
+    pytree = {"large": rt.asarray(noise((1500, 1000), "float32")), "small": [rt.Variable(1j), "text"]}
+    rt.save(path := f"{folder}/pytree", pytree)
+    assert bits(rt.load(path)) == bits(pytree)
     io.write(path, io.read(path)[:5000])
     with pytest.raises(FormatError, match="cut short"):
         rt.load(path)

@@ -251,7 +251,7 @@ def test_an_optimizer_refuses_the_gradients_of_a_twin(gradient, run):
     assert_close(model.weight, before[0] - foreign["weight"])
 
 
-def test_gradients_are_told_apart_in_any_nest():
+def test_gradients_are_told_apart_in_any_pytree():
     a, b = nn.Linear(3, 2), nn.Linear(3, 2)
     with pytest.raises(rt.errors.ArgumentError, match="another variable"):
         optim.SGD([a, b], 0.1).update([rt.grad(loss)(b), rt.grad(loss)(a)])

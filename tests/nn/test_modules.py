@@ -143,13 +143,13 @@ def test_a_tied_weight_gets_the_sum_of_its_gradients():
     assert_same(rt.grad(loss)(model), apart)
 
 
-def test_modules_in_a_nest_share_a_variable_under_its_first_name():
+def test_modules_in_a_pytree_share_a_variable_under_its_first_name():
     model = Net()
-    nest = {"a": model.first, "b": [model.last, rt.Variable(2.0)]}
-    gradient = rt.grad(lambda p: p["b"][0](p["a"](X)).sum() * p["b"][1])(nest)
+    pytree = {"a": model.first, "b": [model.last, rt.Variable(2.0)]}
+    gradient = rt.grad(lambda p: p["b"][0](p["a"](X)).sum() * p["b"][1])(pytree)
     assert (list(gradient["a"]), gradient["b"][0]) == (["weight", "bias"], {})
     expected = model.first.weight - gradient["a"]["weight"]
-    rt.optim.SGD(nest, 1.0).update(gradient)
+    rt.optim.SGD(pytree, 1.0).update(gradient)
     assert_close(model.last.weight, expected)
 
 

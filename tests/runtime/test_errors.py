@@ -100,10 +100,10 @@ def test_sync_mode_waits_for_each_op(mode):
         assert (rt.ones(3) + 1).is_ready()
 
 
-def test_ready_returns_its_nest_or_raises():
-    nest = {"a": [rt.ones(3) + 1], "b": "text"}
-    assert asyncio.run(rt.ready(nest)) is nest
-    assert nest["a"][0].is_ready()
+def test_ready_returns_its_pytree_or_raises():
+    pytree = {"a": [rt.ones(3) + 1], "b": "text"}
+    assert asyncio.run(rt.ready(pytree)) is pytree
+    assert pytree["a"][0].is_ready()
     with pytest.raises(IndexError):
         asyncio.run(rt.ready(pick(9)))
 

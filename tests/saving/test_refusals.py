@@ -179,7 +179,7 @@ def test_counts_and_depths_past_the_limits_are_refused(path):
     assert_refused(path, sealed(document | {"graphs": [crowded] * 2}, arrays), "number of nodes is 200,002")
     assert_refused(path, sealed("[" * 100_000, arrays), "nested too deeply")
     deep = json.loads('["list", [' * 33 + "]]" * 33)
-    assert_refused(path, sealed(document | {"results": deep}, arrays), "depth of a nest is 33")
+    assert_refused(path, sealed(document | {"results": deep}, arrays), "depth of a pytree is 33")
     power = {"arguments": [], "steps": [["constant", 10**9], ["pow", [0, 0]]], "guards": []}
     assert_refused(path, sealed(document | {"floats": power}, arrays), "should have a float")
 

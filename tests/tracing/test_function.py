@@ -47,7 +47,7 @@ def test_shapes_dtypes_and_ints_pick_a_trace_and_numbers_do_not():
     assert count_traces(lambda a: a * 2, [(x,), (x[:2],), (x[1:],)]) == 2
 
 
-def test_nests_go_in_and_come_out():
+def test_pytrees_go_in_and_come_out():
     @rt.function
     def f(batch, *, extra):
         return {"pair": Pair(batch.data * batch.scale, extra["k"]), "batch": Batch([None, "text"], batch.scale / 2)}

@@ -21,7 +21,7 @@ def wave(x, rate):
     return rt.sin(x * (1 - rate))
 
 
-def test_it_takes_other_numbers_in_the_same_nests():
+def test_it_takes_other_numbers_in_the_same_pytrees():
     def affine(x, params, *, power):
         return {"y": x**power * params["gain"] + params["bias"][0]}
 
@@ -37,17 +37,17 @@ def test_it_takes_other_numbers_in_the_same_nests():
         ({"x": np.ones(4)}, r"x should be a tensor float64\[3\].* got float64\[4\]"),
         ({"x": np.ones(3, np.float32)}, r"x should be .* got float32\[3\]"),
         ({"x": 1.0}, "x should be a tensor"),
-        ({"nest": {"b": [1.0]}}, r"nest should be a dict .*\['a'\]"),
-        ({"nest": {"a": []}}, r"nest\['a'\] should be a tuple or a list of 1"),
-        ({"nest": {"a": [1]}}, r"nest\['a'\]\[0\] should be a Python float"),
-        ({"nest": {"a": [-1.0]}}, r"nest\['a'\]\[0\] was 1.0 and is now -1.0"),
+        ({"pytree": {"b": [1.0]}}, r"pytree should be a dict .*\['a'\]"),
+        ({"pytree": {"a": []}}, r"pytree\['a'\] should be a tuple or a list of 1"),
+        ({"pytree": {"a": [1]}}, r"pytree\['a'\]\[0\] should be a Python float"),
+        ({"pytree": {"a": [-1.0]}}, r"pytree\['a'\]\[0\] was 1.0 and is now -1.0"),
         ({"flag": 1}, "flag should be True"),
-        ({"other": 1}, r"expected the arguments \(x=..., nest=..., flag=...\)"),
+        ({"other": 1}, r"expected the arguments \(x=..., pytree=..., flag=...\)"),
     ],
 )
 def test_a_mismatch_names_the_argument(change, text):
-    arguments = {"x": rt.ones(3), "nest": {"a": [1.0]}, "flag": True}
-    program = lowered(lambda x, nest, flag: x * flag if nest["a"][0] > 0 else x, **arguments)
+    arguments = {"x": rt.ones(3), "pytree": {"a": [1.0]}, "flag": True}
+    program = lowered(lambda x, pytree, flag: x * flag if pytree["a"][0] > 0 else x, **arguments)
     with pytest.raises(TypeError, match=text):
         program(**arguments | change)
 

@@ -85,7 +85,7 @@ class Point(NamedTuple):
     y: object
 
 
-def test_nests_defaults_and_models_of_entries():
+def test_pytrees_defaults_and_models_of_entries():
     @rt.function(
         input_signature=[{"p": Point(PAIR, np.zeros(2, single)), "none": None}, rt.asarray(1, dtype="float32")]
     )

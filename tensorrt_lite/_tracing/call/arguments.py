@@ -35,11 +35,11 @@ class Receiver:
 class Arguments:
     """Tensors and arrays are `tensors`, and Python floats are `floats`. The rest is part of the key."""
 
-    __slots__ = ("float_places", "floats", "key", "leaves", "nest", "structure", "tensor_places", "tensors")
+    __slots__ = ("float_places", "floats", "key", "leaves", "pytree", "structure", "tensor_places", "tensors")
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], scope: Scope) -> None:
-        self.nest = (args, kwargs)
-        self.leaves, self.structure = tree.flatten(self.nest)
+        self.pytree = (args, kwargs)
+        self.leaves, self.structure = tree.flatten(self.pytree)
         self.tensors: list[Tensor] = []
         self.tensor_places: list[int] = []
         self.floats: list[float] = []
@@ -73,10 +73,10 @@ class Arguments:
         The class of a dataclass or named tuple is one too, since its methods and attributes are not leaves.
         """
         fixed = set(map(id, self.fixed()))
-        args, kwargs = self.nest
+        args, kwargs = self.pytree
         positional = [unwrap(argument) if id(unwrap(argument)) in fixed else MISSING for argument in args]
-        nests = [argument for argument, known in zip(args, positional, strict=True) if known is MISSING]
-        leaves, structure = tree.flatten((nests, kwargs))
+        pytrees = [argument for argument, known in zip(args, positional, strict=True) if known is MISSING]
+        leaves, structure = tree.flatten((pytrees, kwargs))
         return positional, [*(leaf for leaf in leaves if id(leaf) in fixed), *_record_classes(structure)]
 
     def descriptions(self, names: Sequence[str]) -> dict[str, tuple[Any, str]]:

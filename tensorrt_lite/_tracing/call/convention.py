@@ -105,7 +105,7 @@ def convention_of(function: Callable[..., Any], arguments: Arguments) -> Convent
     for place in arguments.float_places:
         leaves[place] = float
     known = [parameter.name for parameter in positional_parameters(function)]
-    names = [known[place] if place < len(known) else f"args[{place}]" for place in range(len(arguments.nest[0]))]
+    names = [known[place] if place < len(known) else f"args[{place}]" for place in range(len(arguments.pytree[0]))]
     assert arguments.structure is not None
     return Convention(arguments.structure, leaves, names)
 

@@ -81,7 +81,7 @@ class Snapshot(NamedTuple):
 def containers_in(arguments: Given) -> list[Any]:
     if isinstance(arguments, Bound):
         return arguments.containers
-    return [container for container, _ in tree.containers(arguments.nest, arguments.structure)]
+    return [container for container, _ in tree.containers(arguments.pytree, arguments.structure)]
 
 
 @final
@@ -214,7 +214,7 @@ def plan_results(recording: Recording, add_output: Callable[[Value], int]) -> Re
     )
 
 
-def _flatten_new(nest: Any, known: dict[int, Source], leaves: list[Any]) -> tree.Structure:
+def _flatten_new(pytree: Any, known: dict[int, Source], leaves: list[Any]) -> tree.Structure:
     """As `tree.flatten`, except that a container in `known` is a leaf."""
 
     def prune(thing: Any, structure: tree.Structure) -> tree.Structure:
@@ -225,4 +225,4 @@ def _flatten_new(nest: Any, known: dict[int, Source], leaves: list[Any]) -> tree
         children = tree.contents(thing)[-len(parts) :] if parts else []
         return kind, keys, tuple(map(prune, children, parts))
 
-    return prune(nest, tree.flatten(nest)[1])
+    return prune(pytree, tree.flatten(pytree)[1])

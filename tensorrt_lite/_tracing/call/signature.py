@@ -177,8 +177,8 @@ class Signature:
             tensors = [pattern.fit(path, leaf) for pattern, path, leaf in zip(patterns, paths, leaves, strict=True)]
             new = [(path, x) for path, x, leaf in zip(paths, tensors, leaves, strict=True) if x is not leaf]
             if new:
-                fitted.args[position] = nest = tree.unflatten(structure, tensors)
-                new += [(label, container) for container, _ in tree.containers(nest, structure)]
+                fitted.args[position] = pytree = tree.unflatten(structure, tensors)
+                new += [(label, container) for container, _ in tree.containers(pytree, structure)]
                 fitted.copies.extend((where, made, _held_by(made)) for where, made in new)
         return fitted
 
