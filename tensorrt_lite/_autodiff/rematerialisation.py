@@ -16,6 +16,7 @@ from tensorrt_lite._base import tree
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.interpreter import Interpreter
+from tensorrt_lite._core.observer import Cancellation
 from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.tensor import is_tensor
@@ -67,7 +68,7 @@ class _Journal:
         self._outer = None
 
     def _restore(self) -> None:
-        with self._lock, Override(journal=None, cancellations=()):
+        with self._lock, Override(journal=None, own_observers=current_scope().without(Cancellation)):
             wanted = dict(self._forgotten)
             values: dict[int | Value, Value] = {}
             for step, finished in self._steps_to(set(wanted)):

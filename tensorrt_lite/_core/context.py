@@ -8,6 +8,7 @@ from typing import Any, Self, final
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._core.config import load_settings
 from tensorrt_lite._core.library import FunctionLibrary
+from tensorrt_lite._core.observer import Cancellation
 from tensorrt_lite._core.scope import ScopeBlock, configure_root, current_scope, open_scope, peek_scope
 from tensorrt_lite._core.settings import DEFAULTS, Settings
 from tensorrt_lite._runtime import failures, manager
@@ -174,5 +175,5 @@ class CancellationManager(ScopeBlock):
         manager.cancel(lambda task: self in task.group)
 
     def __enter__(self) -> Self:
-        open_scope(self, cancellations=(*peek_scope().cancellations, self))
+        open_scope(self, own_observers=(*peek_scope().own_observers, Cancellation(self)))
         return self

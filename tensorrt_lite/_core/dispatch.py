@@ -23,7 +23,6 @@ from tensorrt_lite._runtime import manager
 from tensorrt_lite._runtime.backend import HostArray, quietly
 from tensorrt_lite._runtime.device import Device, preferred
 from tensorrt_lite._runtime.gpu.backend import CuPyBackend
-from tensorrt_lite._runtime.guarding import current_guard
 from tensorrt_lite.errors import (
     DeviceNotFoundError,
     DTypeError,
@@ -137,7 +136,7 @@ def apply_values(
 
 def _at_once(op: Op, values: list[Value], params: Params, device: Device | None, scope: Scope) -> list[Value] | None:
     """Run a small op on finished arrays of one idle CPU. None leaves the op, or its error, to the chain."""
-    if op.many_outputs or op.moves_data or len(values) > _MAX_SIGNED_INPUTS or current_guard() is not None:
+    if op.many_outputs or op.moves_data or len(values) > _MAX_SIGNED_INPUTS:
         return None
     arrays: list[Any] = []
     signature: list[Any] = [op, *params.items()]

@@ -1,7 +1,8 @@
 """The bottom of the chain: runs an op on its caller, or hands it to its device's executor."""
 
+import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, final
 
 import numpy as np
@@ -10,9 +11,10 @@ from tensorrt_lite._base.callsite import call_site
 from tensorrt_lite._base.shapes import Shaped, count_bytes
 from tensorrt_lite._core.cell import Cell, Locked, store_together
 from tensorrt_lite._core.interpreter import Interpreter
+from tensorrt_lite._core.observer import Compute, Run, Traffic
 from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._core.value import Abstract, Forgotten, Value
-from tensorrt_lite._runtime import checks, manager, room, timeline
+from tensorrt_lite._runtime import checks, manager, room
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device, transfer
 from tensorrt_lite._runtime.executor import (
@@ -25,8 +27,6 @@ from tensorrt_lite._runtime.executor import (
 )
 from tensorrt_lite._runtime.failures import Failure, already_seen, explain, next_serial
 from tensorrt_lite._runtime.forking import no_fork
-from tensorrt_lite._runtime.guarding import current_guard
-from tensorrt_lite.errors import CancelledError
 
 if TYPE_CHECKING:
     from tensorrt_lite._core.scope import Scope
@@ -45,7 +45,7 @@ class Eager(Interpreter):
     def apply(self, op: Op, inputs: Sequence[Value], params: Params, device: Device, scope: "Scope") -> list[Value]:
         if op.many_outputs:
             inputs = inputs[: op.reads(params)]
-        values = (run_op if scope.numerics is None else scope.numerics.run_op)(op, inputs, params, device, scope)
+        values = (observed(run_op, scope) if scope.observers else run_op)(op, inputs, params, device, scope)
         if scope.journal is not None:
             scope.journal.note(self, op, inputs, params, device, values)
         return values
@@ -54,8 +54,8 @@ class Eager(Interpreter):
         return cell.snapshot()
 
     def write(self, cells: Sequence[Cell], values: Sequence[Value], scope: "Scope") -> None:
-        if scope.numerics is not None:
-            scope.numerics.refuse_suspects(values)
+        for observer in scope.observers:
+            observer.note_store(values)
         with cells[0].lock if len(cells) == 1 else Locked(cells):
             # Waiting makes it a matter of order, not of load, which update reports a failed one.
             for cell in cells:
@@ -71,8 +71,7 @@ class Eager(Interpreter):
         return False
 
     def note_exit(self, value: Value, how: str) -> None:
-        if (guard := current_guard()) is not None:
-            guard.note_exit(value, how)
+        pass
 
     def note_write(self, tensor: "Tensor") -> None:
         pass
@@ -84,12 +83,17 @@ class Eager(Interpreter):
 EAGER = Eager()
 
 
+def observed(run: Run, scope: "Scope") -> Run:
+    """`run` as the end of the chain of observers."""
+    for observer in reversed(scope.observers):
+        run = functools.partial(observer.apply, run)
+    return run
+
+
 def run_op(op: Op, inputs: Sequence[Value], params: Params, device: Device, scope: "Scope") -> list[Value]:
     needs = unfinished(inputs)
     operands = [value.data for value in inputs]
     specs = op.specs(operands, params)
-    if (guard := current_guard()) is not None:
-        guard.note_op(op, inputs, params, device)
     work = op.work(operands, specs, params)
     for value in inputs:
         if value.device is not device and (value.device is not None or not device._is_host):
@@ -108,20 +112,18 @@ def run_op(op: Op, inputs: Sequence[Value], params: Params, device: Device, scop
 
 def execute(
     op: Op,
-    compute: Callable[[], Sequence[Array]],
+    compute: Compute,
     needs: Sequence[Pending],
-    traffic: tuple[Sequence[Any], Sequence[Shaped]],
+    traffic: Traffic,
     work: int,
     device: Device,
     scope: "Scope",
 ) -> list[Value]:
-    """Call `compute` here or in the device's queue. `traffic` is what it reads and what it returns."""
+    """Call `compute` here or in the device's queue."""
     settings, (operands, specs) = scope.settings, traffic
-    if scope.cancellations:
-        _check_not_cancelled(op, scope)
     device._backend.check_usable()
-    if (profile := timeline.current) is not None:
-        compute = profile.timed(op.name, compute, traffic, device)
+    for observer in scope.observers:
+        compute = observer.instrument(op.name, compute, traffic, device)
     if (backend := device._backend).is_asynchronous:
         # A launch takes as long whatever its size. Only bringing data over is work for this thread.
         work = max(
@@ -143,7 +145,7 @@ def execute(
 
 
 def _run_here(
-    op: Op, compute: Callable[[], Sequence[Array]], needs: Sequence[Pending], specs: Sequence[Shaped], owner: object
+    op: Op, compute: Compute, needs: Sequence[Pending], specs: Sequence[Shaped], owner: object
 ) -> Sequence[Any]:
     """The outputs' arrays, or stand-ins if they have failed or are in doubt."""
     failure = first_failure(needs) if needs else None
@@ -214,14 +216,9 @@ def unfinished(values: Sequence[Value]) -> list[Pending]:
     return needs
 
 
-def _check_not_cancelled(op: Op, scope: "Scope") -> None:
-    if any(cancellation.is_cancelled for cancellation in scope.cancellations):
-        raise CancelledError(f"{op.name} was called under a CancellationManager that has been cancelled.")
-
-
 def _submit(
     name: str,
-    compute: Callable[[], Sequence[Array]],
+    compute: Compute,
     needs: Sequence[Pending],
     outputs: Sequence[Pending],
     nbytes: int,

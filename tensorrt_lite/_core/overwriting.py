@@ -1,19 +1,19 @@
 """Ops that change a part of their first input, and reuse its buffer when nothing else needs it."""
 
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple, final
 
 from tensorrt_lite._core.dispatch import apply_placed
-from tensorrt_lite._core.eager import arrive, execute, unfinished
+from tensorrt_lite._core.eager import arrive, execute, observed, unfinished
 from tensorrt_lite._core.op import LINEAR, Op, Params
-from tensorrt_lite._core.scope import current_scope
+from tensorrt_lite._core.scope import Scope, current_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device
-from tensorrt_lite._runtime.guarding import current_guard
 from tensorrt_lite._runtime.ownership import is_exclusive
 
 # Copying fewer elements is faster than finding out who else needs them.
@@ -76,17 +76,24 @@ def _is_needed_later(handle: Any) -> bool:
 def overwrite(op: Op, target: Tensor, operands: Sequence[Value], params: Params, family: Sequence[Any]) -> Value:
     """`op` on `target` and `operands`. It and each handle or cell of `family` are about to get a new value."""
     scope, device = current_scope(), target.device
-    is_direct = scope.interpreter.recorders is not None and scope.journal is None and scope.numerics is None
+    is_direct = scope.interpreter.recorders is not None and scope.journal is None
     is_direct = is_direct and not (device is not None and device._is_proxy)
     if not is_direct or not isinstance(op, Overwriting) or target.size < MIN_REUSED_SIZE or _is_needed_later(target):
         return apply_placed(op, [target._value, *operands], params, device)[0]
     given_up = [handle._value for handle in family if handle is not target and not _is_needed_later(handle)]
     inputs = [target._value, *operands]
+    outputs = observed(functools.partial(_run_in_place, given_up), scope)(op, inputs, params, device, scope)
+    for recorder in scope.recorders:
+        recorder.record(op, inputs, params, outputs)
+    return outputs[0]
+
+
+def _run_in_place(
+    given_up: list[Value], op: Any, inputs: Sequence[Value], params: Params, device: Device, scope: Scope
+) -> list[Value]:
     needs = unfinished(inputs)
     spec = op.infer(*inputs, **params)
-    if (guard := current_guard()) is not None:
-        guard.note_op(op, inputs, params, device)
-    given = [(value.data, value.device) for value in operands]
+    given = [(value.data, value.device) for value in inputs[1:]]
     given_up.insert(0, inputs[0])
 
     def compute() -> Sequence[Array]:
@@ -97,7 +104,4 @@ def overwrite(op: Op, target: Tensor, operands: Sequence[Value], params: Params,
 
     waits = int(bool(needs) and needs[0] is inputs[0].data)
     traffic = [data for data, _ in given], [spec]
-    outputs = execute(op, compute, needs, traffic, op.touches(*inputs, **params), device, scope)
-    for recorder in scope.recorders:
-        recorder.record(op, inputs, params, outputs)
-    return outputs[0]
+    return execute(op, compute, needs, traffic, op.touches(*inputs, **params), device, scope)

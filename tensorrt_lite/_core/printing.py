@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorrt_lite._core.scope import read_out
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._runtime.backend import Array, HostArray
 
@@ -23,7 +24,7 @@ def _corners(xp: Any, array: Array, count: int) -> Array:
 
 def shown(value: Value) -> HostArray:
     """The numbers that printing needs. No op runs, so tapes and traces see nothing."""
-    array = value.wait()
+    array = read_out(value)
     if type(array) is np.ndarray or value.device is None:
         return array  # type: ignore[no-any-return]
     backend = value.device._backend
@@ -34,7 +35,7 @@ def shown(value: Value) -> HostArray:
 
 def as_text(value: Value, **options: Any) -> str:
     if value.device is not None and value.device._width > 1:
-        copies = value.device._backend.copies(value.wait())  # type: ignore[attr-defined]
+        copies = value.device._backend.copies(read_out(value))  # type: ignore[attr-defined]
         return "{" + ", ".join(f"{name}: {np.array2string(x, **options)}" for name, x in copies.items()) + "}"
     return np.array2string(shown(value), threshold=0 if _is_summarised(value) else None, **options)
 

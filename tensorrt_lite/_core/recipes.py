@@ -21,7 +21,6 @@ from tensorrt_lite._core.tensor import wrap
 from tensorrt_lite._core.value import Abstract, Value
 from tensorrt_lite._runtime.backend import quietly
 from tensorrt_lite._runtime.device import Device
-from tensorrt_lite._runtime.guarding import current_guard
 from tensorrt_lite.errors import TracingError
 
 # Many signatures come up only once, and are not worth a recipe.
@@ -33,8 +32,7 @@ _MIN_REUSED_SIZE = 1 << 10
 def work_limit() -> int:
     """A recipe of less work may stand in for its ops here, if its device is idle."""
     scope = peek_scope()
-    is_watched = current_guard() is not None or any(recorder.is_recording for recorder in scope.recorders)
-    return 0 if is_watched else scope.shortcut_below
+    return 0 if any(recorder.is_recording for recorder in scope.recorders) else scope.shortcut_below
 
 
 class Recipe:

@@ -1,12 +1,16 @@
 """What the `with` blocks around the running code have chosen. It is private to a thread or task."""
 
+import weakref
 from typing import Any, final
 
 from tensorrt_lite._base.blocks import Block, block_variable
 from tensorrt_lite._core.config import load_settings
 from tensorrt_lite._core.eager import EAGER
 from tensorrt_lite._core.interpreter import Interpreter
+from tensorrt_lite._core.observer import Cancellation, Observer
 from tensorrt_lite._core.settings import Settings
+from tensorrt_lite._core.value import Value
+from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import StateError
 
@@ -14,13 +18,14 @@ from tensorrt_lite.errors import StateError
 @final
 class Scope:
     __slots__ = (
-        "cancellations",
+        "__weakref__",
         "device",
         "interpreter",
         "journal",
-        "numerics",
+        "observers",
         "opener",
         "outer",
+        "own_observers",
         "placement",
         "recorders",
         "settings",
@@ -31,30 +36,44 @@ class Scope:
     device: Device | None
     placement: str
     interpreter: Interpreter
-    cancellations: tuple[Any, ...]
+    # Those of this thread or task, outermost first. `observers` adds the ones that watch every thread.
+    own_observers: tuple[Observer, ...]
+    observers: tuple[Observer, ...]
     # Told of each op that reaches the bottom of the chain, under `recompute_grad`.
     journal: Any
-    # Runs each such op, under `check_numerics`.
-    numerics: Any
     opener: object
     outer: "Scope | None"
-    # An op below this size may skip dispatch, if it tells `recorders`. It is 0 when dispatch has a say.
+    # The one test of every shortcut: on an idle device, an op of less work than this may skip the chain if it tells
+    # `recorders`. It is 0 unless the chain holds nothing but those tapes, and no placement rule applies.
     shortcut_below: int
     recorders: tuple[Any, ...]
 
-    def derive_shortcut(self) -> None:
+    def derive(self) -> None:
+        """Work out the fields that follow from the others."""
         recorders = self.interpreter.recorders
-        has_rules = self.device is None and self.settings.rules
-        is_watched = self.journal is not None or self.numerics is not None
-        is_plain = recorders is not None and not self.cancellations and not has_rules and not is_watched
         self.recorders = recorders or ()
+        self.observers = self.own_observers + _everywhere
+        has_rules = self.device is None and self.settings.rules
+        is_plain = recorders is not None and not self.observers and not has_rules and self.journal is None
         self.shortcut_below = self.settings.inline_below if is_plain else 0
 
+    def without(self, kind: type[Observer]) -> tuple[Observer, ...]:
+        """The `own_observers` of a block in which those of one kind are lifted."""
+        return tuple(observer for observer in self.own_observers if not isinstance(observer, kind))
+
+    @property
+    def cancellations(self) -> tuple[Any, ...]:
+        return tuple([observer.manager for observer in self.own_observers if type(observer) is Cancellation])
+
+
+_everywhere: tuple[Observer, ...] = ()
+# The scopes of all threads, for when that changes.
+_alive: set["weakref.ref[Scope]"] = set()
 
 _ROOT = Scope()
-_ROOT.device = _ROOT.journal = _ROOT.numerics = _ROOT.opener = _ROOT.outer = None
+_ROOT.device = _ROOT.journal = _ROOT.opener = _ROOT.outer = None
 _ROOT.interpreter = EAGER
-_ROOT.cancellations = _ROOT.recorders = ()
+_ROOT.own_observers = _ROOT.observers = _ROOT.recorders = ()
 _ROOT.shortcut_below = 0
 _root_is_configured = False
 
@@ -72,8 +91,25 @@ def current_scope() -> Scope:
 def configure_root(settings: Settings) -> None:
     global _root_is_configured
     _ROOT.settings, _ROOT.placement = settings, settings.placement
-    _ROOT.derive_shortcut()
+    _alive.add(weakref.ref(_ROOT))
+    _ROOT.derive()
     _root_is_configured = True
+
+
+def observe_everywhere(*observers: Observer) -> None:
+    """Make these the last links of every thread's chain, in blocks that are open too."""
+    global _everywhere
+    _everywhere = observers
+    for held in _alive.copy():
+        if (scope := held()) is not None:
+            scope.derive()
+
+
+def read_out(value: Value, how: str = "Printing or reading a tensor") -> Array:
+    """Wait for the array of `value`, on behalf of Python code that wants its numbers."""
+    for observer in _scope.get().observers:
+        observer.note_read(value, how)
+    return value.result()
 
 
 def open_scope(opener: object, **changes: Any) -> None:
@@ -83,12 +119,13 @@ def open_scope(opener: object, **changes: Any) -> None:
     # A root that is not configured has no settings.
     scope.settings = changes.get("settings") or outer.settings
     scope.placement = changes.get("placement") or outer.placement
-    scope.device, scope.interpreter, scope.cancellations = outer.device, outer.interpreter, outer.cancellations
-    scope.journal, scope.numerics = outer.journal, outer.numerics
+    scope.device, scope.interpreter, scope.own_observers = outer.device, outer.interpreter, outer.own_observers
+    scope.journal = outer.journal
     for name in changes:
         setattr(scope, name, changes[name])
     scope.opener, scope.outer = opener, outer
-    scope.derive_shortcut()
+    _alive.add(weakref.ref(scope, _alive.discard))
+    scope.derive()
     try:
         _scope.set(scope)
     except KeyboardInterrupt:

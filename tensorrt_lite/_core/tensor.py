@@ -12,7 +12,7 @@ from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.layout import Strides
 from tensorrt_lite._base.shapes import Shape, describe
 from tensorrt_lite._core import printing
-from tensorrt_lite._core.scope import peek_scope
+from tensorrt_lite._core.scope import peek_scope, read_out
 from tensorrt_lite._core.value import Abstract, Value
 from tensorrt_lite._runtime import dlpack
 from tensorrt_lite._runtime.backend import HostArray, read_only
@@ -104,7 +104,7 @@ class Tensor:
                 "tensor, or leave on purpose with .item(), .numpy() or stop_gradient()."
             )
         interpreter.note_exit(value, how)
-        return value.wait(), self.device if value.device is None else value.device
+        return read_out(value, how), self.device if value.device is None else value.device
 
     def _on_host(self, how: str, *, is_deliberate: bool, copy: bool | None = None) -> HostArray:
         array, device = self._leave(how, is_deliberate=is_deliberate)
@@ -147,7 +147,8 @@ class Tensor:
         copy: bool | None = None,
     ) -> Any:
         """Share the tensor's memory with another library, which must not write to it."""
-        return dlpack.export(*self._leave("DLPack", is_deliberate=False), stream, max_version, dl_device, copy)
+        how = "DLPack" if dl_device in (None, self.__dlpack_device__()) else "DLPack to another device"
+        return dlpack.export(*self._leave(how, is_deliberate=False), stream, max_version, dl_device, copy)
 
     def _element(self, how: str, *, is_deliberate: bool) -> Any:
         if self.size != 1:

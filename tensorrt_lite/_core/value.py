@@ -9,7 +9,6 @@ from tensorrt_lite._base.shapes import Shape, Shaped
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._runtime.executor import Pending
-from tensorrt_lite._runtime.guarding import current_guard
 from tensorrt_lite.errors import TracingError
 
 
@@ -45,12 +44,6 @@ class Value:
         if type(data) is Forgotten:
             data = self.data = data.recall()
         return data
-
-    def wait(self) -> Array:
-        """`result`, for one who wants the numbers. A transfer guard is told of it."""
-        if (guard := current_guard()) is not None:
-            guard.note_read(self)
-        return self.result()
 
     def result(self) -> Array:
         """Return the array, or raise the error that its op met."""

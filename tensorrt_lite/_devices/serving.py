@@ -133,7 +133,7 @@ class _Runner:
         with OnBehalf() as behalf:
             behalf.place = site
             if (profile := timeline.current) is not None:
-                compute = profile.timed(op.name, compute, (arrays, op.specs(arrays, params)), self._device)
+                compute = profile.instrument(op.name, compute, (arrays, op.specs(arrays, params)), self._device)
         return compute()
 
     def upload(self, host: HostArray) -> list[Array]:

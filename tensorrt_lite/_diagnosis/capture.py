@@ -1,10 +1,12 @@
 """One process's share of a profile."""
 
+import os
 from typing import NamedTuple, final
 
 from tensorrt_lite._base.locks import new_lock
+from tensorrt_lite._core.scope import observe_everywhere
 from tensorrt_lite._diagnosis import chrome_trace
-from tensorrt_lite._diagnosis.recorder import OpRun, Recorder, read_gpu_times
+from tensorrt_lite._diagnosis.profiler import OpRun, Profiler, read_gpu_times
 from tensorrt_lite._diagnosis.table import Row, rows_of
 from tensorrt_lite._runtime import manager, timeline
 from tensorrt_lite.errors import StateError
@@ -13,6 +15,15 @@ from tensorrt_lite.errors import StateError
 MAX_RECORDS = 200_000
 
 _lock = new_lock()
+
+
+def _install(profiler: Profiler | None) -> None:
+    timeline.current = profiler
+    observe_everywhere(*([] if profiler is None else [profiler]))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _install(None))
 
 
 class Captured(NamedTuple):
@@ -26,7 +37,7 @@ class Captured(NamedTuple):
 class Capture:
     """Records from `begin` until `stop`."""
 
-    _recorder: Recorder
+    _recorder: Profiler
 
     def is_running(self) -> bool:
         return timeline.current is getattr(self, "_recorder", self)
@@ -35,13 +46,12 @@ class Capture:
         with _lock:
             if timeline.current is not None:
                 raise StateError("A profile is already running, and covers every thread. Mark parts with trace_range.")
-            self._recorder = Recorder(MAX_RECORDS)
+            self._recorder = Profiler(MAX_RECORDS)
             self.start = self._recorder.start
             self._switch_to(self._recorder)
 
-    def _switch_to(self, recorder: Recorder | None) -> None:
-        timeline.current = recorder
-        manager.follow_profile()
+    def _switch_to(self, recorder: Profiler | None) -> None:
+        _install(recorder)
         for device in manager.devices_in_use():
             self._recorder.sample(device)
 

@@ -14,7 +14,7 @@ from tensorrt_lite._autodiff.rematerialisation import values_beneath
 from tensorrt_lite._base import tree
 from tensorrt_lite._base.callsite import CallSite, Mark, call_site, mark
 from tensorrt_lite._compiler.replay import Replay, run_node
-from tensorrt_lite._core.eager import run_op
+from tensorrt_lite._core.observer import Observer, Run
 from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._core.scope import Override, Scope, ScopeBlock, open_scope, peek_scope
 from tensorrt_lite._core.tensor import is_tensor
@@ -53,7 +53,7 @@ def _finished(value: Value) -> Array | None:
 
 
 @final
-class _Checker:
+class _Checker(Observer):
     def __init__(self) -> None:
         # By the ids of their arrays. A tape may keep a masked one for the gradient, which may then get out.
         self._suspects: dict[int, _Suspect] = {}
@@ -70,13 +70,13 @@ class _Checker:
                 error.__dict__["_names_its_line"] = True
                 raise error
 
-    def refuse_suspects(self, values: Iterable[Value]) -> None:
+    def note_store(self, values: Iterable[Value]) -> None:
         if self._suspects:
             self.refuse(map(_finished, values))
 
     def refuse_returned(self, result: Any) -> None:
         handles = [leaf for leaf in tree.flatten(result)[0] if is_tensor(leaf)]
-        self.refuse_suspects(value for handle in handles for value in values_beneath(handle._value))
+        self.note_store(value for handle in handles for value in values_beneath(handle._value))
 
     def examine(self, node: Node, call: CallSite | Mark, inputs: Sequence[Placed], outputs: Sequence[Array]) -> None:
         """Note which outputs of an op that has just run are suspect."""
@@ -95,17 +95,19 @@ class _Checker:
         key = id(array)
         self._suspects[key] = _Suspect(weakref.ref(array, lambda _: self._suspects.pop(key, None)), call, message)
 
-    def run_op(self, op: Op, inputs: Sequence[Value], params: Params, device: Device, scope: Scope) -> list[Value]:
+    def apply(
+        self, run: Run, op: Op, inputs: Sequence[Value], params: Params, device: Device, scope: Scope
+    ) -> list[Value]:
         if any(type(value.data) is Forgotten for value in inputs):
             # What `recompute_grad` computes again has been checked, under the calls that it belongs to.
-            with Override(numerics=None):
+            with Override(own_observers=scope.without(_Checker)):
                 for value in inputs:
                     value.recalled()
         given, call = [(_finished(value), value.device) for value in inputs], _call_at(mark())
         stepwise = _stepwise_params(op, params, self, {})
         if stepwise is None:
             self.refuse((array for array, _ in given), unless_in=call)
-        values = run_op(op, inputs, stepwise or params, device, scope)
+        values = run(op, inputs, stepwise or params, device, scope)
         outputs = list(map(_finished, values))
         if outputs[0] is None:
             if issubclass((failure := values[0].data.failure).kind, NumericsError):
@@ -179,13 +181,16 @@ class NumericsCheck(ScopeBlock):
 
     def __enter__(self) -> None:
         warn_if_tracing("check_numerics")
-        open_scope(self, numerics=peek_scope().numerics or _Checker())
+        observers = peek_scope().own_observers
+        is_checked = any(type(observer) is _Checker for observer in observers)
+        open_scope(self, own_observers=observers if is_checked else (*observers, _Checker()))
 
     def _leave(self, kind: type[BaseException] | None) -> None:
-        checker = peek_scope().numerics
+        inner = peek_scope().own_observers
         super()._leave(kind)
-        if checker is not None and peek_scope().numerics is None:
-            returns.cancel(checker.refuse_returned)
+        for observer in inner:
+            if type(observer) is _Checker and observer not in peek_scope().own_observers:
+                returns.cancel(observer.refuse_returned)
 
 
 def check_numerics() -> NumericsCheck:

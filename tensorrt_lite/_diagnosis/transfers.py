@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import final
 
-from tensorrt_lite._base.blocks import Block
 from tensorrt_lite._base.callsite import CallSite, call_site
 from tensorrt_lite._base.shapes import count_bytes, describe
 from tensorrt_lite._base.suggest import choices
@@ -13,13 +12,14 @@ from tensorrt_lite._base.tracebacks import entry_points
 from tensorrt_lite._control.branch import COND
 from tensorrt_lite._control.while_loop import WHILE, WHILE_BACK
 from tensorrt_lite._core.dispatch import COPY
+from tensorrt_lite._core.observer import Observer, Run
 from tensorrt_lite._core.op import Op, Params
+from tensorrt_lite._core.scope import Scope, ScopeBlock, open_scope, peek_scope
 from tensorrt_lite._core.value import Abstract, Value
 from tensorrt_lite._diagnosis.blocks import warn_if_tracing
 from tensorrt_lite._extension.user_op import UserOp
 from tensorrt_lite._ir.graph import Graph, bodies_in
 from tensorrt_lite._runtime.device import Device
-from tensorrt_lite._runtime.guarding import GUARD
 from tensorrt_lite._tracing.runner import CALL
 from tensorrt_lite.errors import ArgumentError, StateError, TransferError
 
@@ -70,25 +70,21 @@ def _copies(op: Op, inputs: Sequence[Value], params: Params, device: Device) -> 
 
 
 @final
-class _Guard:
+class _Guard(Observer):
     def __init__(self, level: str) -> None:
         self._level = level
         self._counts: Counter[CallSite] = Counter()
-        # The id of the value that is about to be read, and how.
-        self._exit = (0, "")
 
-    def note_exit(self, value: Value, how: str) -> None:
-        self._exit = id(value), how
-
-    def note_read(self, value: Value) -> None:
-        (leaving, how), self._exit = self._exit, (0, "")
-        how = how if leaving == id(value) else "Printing or reading a tensor"
+    def note_read(self, value: Value, how: str) -> None:
         if value.device is not None and not isinstance(value.data, Abstract) and how not in _STAYS_THERE:
             self.report(f"{how} waits for {value.device}, to bring {describe(value)} to the host")
 
-    def note_op(self, op: Op, inputs: Sequence[Value], params: Params, device: Device) -> None:
+    def apply(
+        self, run: Run, op: Op, inputs: Sequence[Value], params: Params, device: Device, scope: Scope
+    ) -> list[Value]:
         for what, site in (*_copies(op, inputs, params, device), *_waits(op, params, device, None)):
             self.report(what, site)
+        return run(op, inputs, params, device, scope)
 
     def report(self, what: str, site: CallSite | None = None) -> None:
         site = site or call_site()
@@ -110,38 +106,27 @@ class _Guard:
 
 @entry_points
 @final
-class TransferGuard(Block):
+class TransferGuard(ScopeBlock):
     def __init__(self, level: str) -> None:
         if not isinstance(level, str) or level not in LEVELS:
             raise ArgumentError(f"transfer_guard: there is no level {level!r}. {choices(str(level), LEVELS)}")
         self._level = level
-        self._open: tuple[_Guard | None, _Guard | None] | None = None
+        self._guard: _Guard | None = None
 
     def __repr__(self) -> str:
         return f"transfer_guard({self._level!r})"
 
     def __enter__(self) -> None:
-        if self._open is not None:
+        if self._guard is not None:
             raise StateError(f"This {self!r} is already open. Call transfer_guard again for each block.")
         warn_if_tracing("transfer_guard")
-        guard = None if self._level == "allow" else _Guard(self._level)
-        self._open = guard, GUARD.get()
-        GUARD.set(guard)
+        self._guard, others = _Guard(self._level), peek_scope().without(_Guard)
+        open_scope(self, own_observers=others if self._level == "allow" else (self._guard, *others))
 
-    def _leave(self, kind: type[BaseException] | None) -> None:
-        assert self._open is not None
-        guard, outer = self._open
-        GUARD.set(outer)
-        self._open = None
+    def _closed(self) -> None:
+        guard, self._guard = self._guard, None
         if guard is not None:
             guard.log_repeats()
-
-    def _before(self) -> bool:
-        return self._open is not None
-
-    def _undo(self, was_open: bool, _: object) -> None:
-        if self._open is not None and not was_open:
-            self._leave(KeyboardInterrupt)
 
 
 def transfer_guard(level: str) -> TransferGuard:

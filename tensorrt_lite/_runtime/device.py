@@ -1,7 +1,7 @@
 """Devices and their names."""
 
 import re
-from collections.abc import Callable, Iterable, Sized
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from tensorrt_lite._runtime import timeline
@@ -37,11 +37,8 @@ class Device:
         self._is_proxy = isinstance(backend, Proxy)
         self._is_host = kind == "cpu" and not self._is_proxy
         self._executor = Executor(str(self))
-        self._follow_profile()
-
-    def _follow_profile(self) -> None:
-        """Shortcuts pass by a device with a backlog. Under a profile it seems to have one, in every thread."""
-        self._backlog: Sized = self._executor.backlog if timeline.current is None else ("a profile",)
+        # Empty while the device is idle, which is all that a shortcut asks of it.
+        self._backlog = self._executor.backlog
 
     def __str__(self) -> str:
         return f"{self._task}/device:{self.kind}:{self.index}" if self._task else f"{self.kind}:{self.index}"

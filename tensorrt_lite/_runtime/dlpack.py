@@ -8,7 +8,6 @@ from tensorrt_lite._runtime import manager
 from tensorrt_lite._runtime.backend import Array, read_only
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._runtime.gpu.backend import CuPyBackend
-from tensorrt_lite._runtime.guarding import current_guard
 from tensorrt_lite.errors import DeviceNotFoundError
 
 _CPU, _CUDA, _CUDA_PINNED, _CUDA_MANAGED = 1, 2, 3, 13
@@ -42,8 +41,6 @@ def export(
     if isinstance(backend, CuPyBackend) and there == here:
         return backend.to_dlpack(backend.run(array.copy) if copy or must_copy else array, stream, max_version)
     if there != here:
-        if (guard := current_guard()) is not None:
-            guard.report(f"DLPack copies a tensor from {device} to the host")
         host = backend.download(array)
     elif copy or must_copy:
         host = array.copy()

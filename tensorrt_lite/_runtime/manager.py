@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from tensorrt_lite._base import exiting
 from tensorrt_lite._base.callsite import warn
 from tensorrt_lite._base.locks import new_lock
-from tensorrt_lite._runtime import checks, failures, forking, timeline
+from tensorrt_lite._runtime import checks, failures, forking
 from tensorrt_lite._runtime.backend import NumPyBackend
 from tensorrt_lite._runtime.device import Device, new_device
 from tensorrt_lite._runtime.executor import Executor, Task, on_executor_thread
@@ -39,7 +39,7 @@ _warned_of_fault = False
 named: dict[str, Device] = {}
 _proxies: "weakref.WeakKeyDictionary[Device, None]" = weakref.WeakKeyDictionary()
 _closers: list[Callable[[], None]] = []
-_BACKLOG = operator.attrgetter("_executor.backlog")
+_BACKLOG = operator.attrgetter("_backlog")
 
 
 def cpu(index: int) -> Device:
@@ -140,12 +140,6 @@ def close_at_exit(close: Callable[[], None]) -> None:
     _closers.append(close)
 
 
-def follow_profile() -> None:
-    with _lock:
-        for device in devices_in_use():
-            device._follow_profile()
-
-
 def nvtx() -> Any:
     """CuPy's NVTX module, if this process has taken up a GPU. This does not look for one."""
     for device in _gpu_search.devices.values() if _gpu_search else ():
@@ -230,9 +224,7 @@ def _after_fork_in_child() -> None:
     forking.resume()
     _closers.clear()
     failures.forget_unseen()
-    timeline.current = None
     for device in devices_in_use():
-        device._follow_profile()
         device._executor.reset()
 
 

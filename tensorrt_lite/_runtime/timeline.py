@@ -50,7 +50,7 @@ class Timeline:
             self.end_span(category, name, start, site, details)
 
 
-# The timeline of the running profile, which is also told of each op.
+# The timeline of the running profile.
 current: Any = None
 _NOTHING = contextlib.nullcontext()
 

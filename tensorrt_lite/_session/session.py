@@ -9,7 +9,7 @@ from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.shapes import describe
 from tensorrt_lite._core.cell import Cell
 from tensorrt_lite._core.eager import EAGER
-from tensorrt_lite._core.scope import Override, current_scope
+from tensorrt_lite._core.scope import Override, current_scope, read_out
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ir.graph import Symbol
@@ -83,7 +83,7 @@ class Session:
             outputs = part.run(lambda inputs: runner.call(inputs, scope), values, scope) if part.graph.outputs else ()
             # An update that fails is this call's error too.
             for output in outputs:
-                output.wait()
+                read_out(output)
             results = [None if isinstance(x, Update) else wrap(outputs[places[x]]).numpy() for x in targets]
         return tree.unflatten(structure, results)
 

@@ -10,7 +10,6 @@ import pytest
 import tensorrt_lite as rt
 from tensorrt_lite._core.scope import Override, peek_scope
 from tensorrt_lite._runtime import timeline
-from tensorrt_lite._runtime.guarding import current_guard
 
 BLOCKS = {
     "device": lambda: rt.device("cpu:1"),
@@ -58,7 +57,7 @@ def test_a_block_is_closed_and_can_be_used_again(make, tmp_path, monkeypatch):
                 with interrupted(at), block:
                     pass
             except KeyboardInterrupt:
-                assert (peek_scope(), current_guard(), timeline.current) == (before, None, None), at
+                assert (peek_scope(), before.observers, timeline.current) == (before, (), None), at
             else:
                 break
         assert at > 2

@@ -20,6 +20,7 @@ from tensorrt_lite._base.shapes import Shape, Spec
 from tensorrt_lite._core import overwriting
 from tensorrt_lite._core.dispatch import apply_placed, copy_value
 from tensorrt_lite._core.interpreter import Interpreter
+from tensorrt_lite._core.observer import Cancellation
 from tensorrt_lite._core.op import BROADCASTS, LINEAR, REGISTRY, Op, Params, example
 from tensorrt_lite._core.order import strides_in
 from tensorrt_lite._core.scope import Override, peek_scope
@@ -181,7 +182,7 @@ class _Views:
         try:
             for tape in paused:
                 tape.is_recording = True
-            with Override(interpreter=self.writer, journal=None, cancellations=()):
+            with Override(interpreter=self.writer, journal=None, own_observers=peek_scope().without(Cancellation)):
                 value = _retaken(origin, origin.parent._value, _VALUE_SLOT.__get__(view))
                 _note_taken(view)
         finally:

@@ -16,7 +16,6 @@ from tensorrt_lite._core.dispatch import to_value
 from tensorrt_lite._core.scope import Scope, peek_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
-from tensorrt_lite._runtime.guarding import current_guard
 from tensorrt_lite._tracing.call.arguments import Arguments
 from tensorrt_lite._tracing.guards.checks import Guards, signature
 from tensorrt_lite._tracing.recording import InputSource
@@ -57,7 +56,7 @@ class DirectRun:
     def __call__(self, handles: list[Tensor], numbers: list[Any], scope: Scope) -> list[Value] | None:
         """The outputs, less the variables' new values."""
         stage: Any = self._stage
-        if not self.suits(scope) or (device := stage.device)._backlog or current_guard() is not None:
+        if not self.suits(scope) or (device := stage.device)._backlog:
             return None
         native = stage.executable.native
         if self._numbers:

@@ -2,13 +2,14 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from time import perf_counter_ns
 from typing import Any, NamedTuple, final
 
 from tensorrt_lite._base.callsite import CallSite, call_site
-from tensorrt_lite._base.shapes import Shaped, Spec, count_bytes
+from tensorrt_lite._base.shapes import Spec, count_bytes
+from tensorrt_lite._core.observer import Compute, Observer, Traffic
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._runtime.gpu.backend import CuPyBackend
@@ -51,19 +52,13 @@ class Sample(NamedTuple):
 
 
 @final
-class Recorder(Timeline):
+class Profiler(Timeline, Observer):
     def __init__(self, limit: int) -> None:
         super().__init__(limit)
         self._sampled_at: dict[Device, int] = {}
         self.start = perf_counter_ns()
 
-    def timed(
-        self,
-        name: str,
-        compute: Callable[[], Sequence[Array]],
-        traffic: tuple[Sequence[Shaped], Sequence[Shaped]],
-        device: Device,
-    ) -> Callable[[], Sequence[Array]]:
+    def instrument(self, name: str, compute: Compute, traffic: Traffic, device: Device) -> Compute:
         """`compute`, which now leaves a record on whichever thread runs it."""
         if not self.has_room():
             return compute
