@@ -6,7 +6,7 @@ from typing import Any, final
 
 import numpy as np
 
-from tensorrt_lite._autodiff.custom import CUSTOM_GRADIENT, Pullback, attach_gradient
+from tensorrt_lite._autodiff.custom import Pullback, attach_gradient
 from tensorrt_lite._autodiff.nested import Batch, Nested
 from tensorrt_lite._base.shapes import describe
 from tensorrt_lite._core.cell import Cell
@@ -16,6 +16,7 @@ from tensorrt_lite._core.op import ALONG_AXES, BROADCASTS, Op, Params
 from tensorrt_lite._core.scope import Override, Scope, peek_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Abstract, Value
+from tensorrt_lite._ir.custom_gradient import CUSTOM_GRADIENT
 from tensorrt_lite._ops.creation import iota
 from tensorrt_lite._ops.philox import philox
 from tensorrt_lite._ops.shape.shaping import RESHAPE, spread, with_rank

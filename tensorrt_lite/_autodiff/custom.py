@@ -1,73 +1,23 @@
-"""The op that gives values a gradient other than that of the ops which made them."""
+"""Giving values a gradient other than that of the ops which made them."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, final
+from typing import Any, TypeAlias
 
 from tensorrt_lite._autodiff.arguments import private_handle
 from tensorrt_lite._base.dtypes import INEXACT_KINDS
-from tensorrt_lite._base.shapes import Shaped, Spec, describe
+from tensorrt_lite._base.shapes import Shaped, Spec
 from tensorrt_lite._core.dispatch import apply_placed, copy_value
-from tensorrt_lite._core.op import Like, Op, Params
 from tensorrt_lite._core.scope import peek_scope
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._core.value import Value
+from tensorrt_lite._ir.custom_gradient import CUSTOM_GRADIENT
 from tensorrt_lite._ops.creation import full
 from tensorrt_lite._ops.gradient_control import STOP_GRADIENT
 from tensorrt_lite._runtime.device import widest
-from tensorrt_lite.errors import GradientCutError, NoGradientError
+from tensorrt_lite.errors import NoGradientError
 
 # From the outputs' gradients, the saved inputs and which sources are wanted, to each source's gradient.
 Pullback: TypeAlias = Callable[[Sequence[Tensor | None], Sequence[Tensor], tuple[bool, ...]], Sequence[Tensor | None]]
-
-
-@final
-class _CustomGradient(Op):
-    """The inputs are, in order: the results, which pass through; `sources`, which `pullback` gives
-    gradients for; `strays`, which the body used and `pullback` leaves out; and what `pullback` is handed.
-    """
-
-    def reads(self, params: Params) -> int | None:
-        return len(params["results"])
-
-    def differentiates(self, position: int) -> bool:
-        return True
-
-    def keeps(self, wanted: tuple[bool, ...], params: Params) -> tuple[tuple[bool, ...], bool]:
-        saved_from = len(params["results"]) + params["sources"] + params["strays"]
-        return tuple(position >= saved_from for position in range(len(wanted))), False
-
-    def backward(
-        self,
-        upstream: Sequence[Any],
-        inputs: Sequence[Any],
-        outputs: Sequence[Any],
-        likes: Sequence[Like | None],
-        params: Params,
-    ) -> Sequence[Tensor | None]:
-        strays_from = len(upstream) + params["sources"]
-        saved_from = strays_from + params["strays"]
-        for like in likes[strays_from:saved_from]:
-            if like is not None:
-                raise GradientCutError(
-                    f"A function with a custom gradient uses a tensor or variable ({describe(like)}) that is being "
-                    "differentiated and is not a positional argument. Pass it as one, use stop_gradient on it, "
-                    "or, for a variable, let the gradient function take `variables=`."
-                )
-        wanted = tuple(like is not None for like in likes[len(upstream) : strays_from])
-        gradients = params["pullback"](upstream, inputs[saved_from:], wanted)
-        return [*[None] * len(upstream), *gradients, *[None] * (len(likes) - strays_from)]
-
-
-CUSTOM_GRADIENT = _CustomGradient(
-    "custom_gradient",
-    inputs="*inputs",
-    infer=lambda *inputs, results, **_: results,
-    kernel=lambda xp, *inputs, results, **_: inputs[: len(results)],
-    many_outputs=True,
-    is_free=True,
-    is_opaque=True,
-)
-CUSTOM_GRADIENT.has_gradient = True
 
 
 def attach_gradient(

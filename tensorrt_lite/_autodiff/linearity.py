@@ -5,7 +5,6 @@ from typing import Any, NamedTuple, final
 
 import numpy as np
 
-from tensorrt_lite._autodiff.custom import CUSTOM_GRADIENT
 from tensorrt_lite._autodiff.nested import CONSTANT, CURVED, STRAIGHT, ZERO, Nested, Role
 from tensorrt_lite._autodiff.recording import Page, add_mark
 from tensorrt_lite._base.dtypes import INEXACT_KINDS
@@ -14,6 +13,7 @@ from tensorrt_lite._core.interpreter import Interpreter
 from tensorrt_lite._core.op import BROADCASTS, REGISTRY, Op, Params
 from tensorrt_lite._core.scope import Scope, peek_scope
 from tensorrt_lite._core.value import Value
+from tensorrt_lite._ir.custom_gradient import CUSTOM_GRADIENT
 from tensorrt_lite._runtime.device import Device
 
 # Their slopes read nothing, as those of linear ops do, but their values do not follow their slopes.

@@ -1,6 +1,5 @@
 """Tracing bodies, and calling them under each transform. The rules of branches and loops are made of these."""
 
-import copy
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -21,6 +20,7 @@ from tensorrt_lite._core.op import BROADCASTS, Mover, Op, Params
 from tensorrt_lite._core.scope import Override, peek_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._ir.graph import Graph, Node, bodies_in
+from tensorrt_lite._ir.recorder import TracedPullback, interpret
 from tensorrt_lite._ops.creation import full, iota
 from tensorrt_lite._ops.elementwise.logic import where
 from tensorrt_lite._ops.indexing.gather_scatter import GATHER
@@ -29,7 +29,7 @@ from tensorrt_lite._ops.statistics.reductions import argmax
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._tracing.derived import check_refusals, has_refusals
 from tensorrt_lite._tracing.runner import draws_in
-from tensorrt_lite._tracing.tracer import Tracer, _TracedPullback, interpret
+from tensorrt_lite._tracing.tracer import Tracer
 
 Flags: TypeAlias = tuple[bool, ...]
 Item = TypeVar("Item")
@@ -140,9 +140,8 @@ def _in_parallel(graph: Graph, device: Device) -> Body:
     """Custom gradients move along with their ops. Going back and forth would divide and sum their derivatives."""
 
     def moved(param: Any) -> Any:
-        if isinstance(param, _TracedPullback) and param._problem is None:
-            param = copy.copy(param)
-            param._graph = _in_parallel(param._graph, device).graph
+        if isinstance(param, TracedPullback) and param.problem is None:
+            return replace(param, graph=_in_parallel(param.graph, device).graph)
         return _in_parallel(param.graph, device) if isinstance(param, Body) else param
 
     def fitted(node: Node) -> Node:
@@ -208,7 +207,8 @@ def pull_through(
 
     def again(given: list[Tensor]) -> list[Tensor]:
         outputs = call(body, given)
-        tracer.note_all_have_run()
+        for node in tracer.nodes:
+            node.has_run = True
         return outputs
 
     return pull(again, inputs, wanted, upstream)

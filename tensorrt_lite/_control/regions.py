@@ -12,10 +12,11 @@ from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ir.graph import Graph, Symbol
+from tensorrt_lite._ir.recorder import interpret
 from tensorrt_lite._ops.handles.views import origin_of, prepare_write, write
 from tensorrt_lite._runtime import manager
 from tensorrt_lite._runtime.device import Device, preferred, widest
-from tensorrt_lite._tracing.tracer import Tracer, interpret
+from tensorrt_lite._tracing.tracer import Tracer
 
 # A variable's cell, or a value that a function closed over.
 Outside = Cell | Value

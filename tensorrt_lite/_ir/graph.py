@@ -102,3 +102,8 @@ def without_dead_nodes(graph: Graph) -> Graph:
             kept.append(node)
             live.update(node.inputs)
     return Graph(graph.inputs, kept[::-1], graph.outputs)
+
+
+def without_unread_inputs(graph: Graph) -> Graph:
+    read = {symbol for node in graph.nodes for symbol in node.inputs}
+    return Graph([symbol for symbol in graph.inputs if symbol in read], graph.nodes, graph.outputs)

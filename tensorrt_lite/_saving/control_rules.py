@@ -7,9 +7,9 @@ from tensorrt_lite._base.shapes import Shaped, Spec
 from tensorrt_lite._compiler.body import Body
 from tensorrt_lite._control.bodies import chosen, split
 from tensorrt_lite._ir.graph import Symbol
+from tensorrt_lite._ir.recorder import TracedPullback
 from tensorrt_lite._saving.fields import need, need_alike
 from tensorrt_lite._saving.rules import rule
-from tensorrt_lite._tracing.tracer import _TracedPullback
 
 GENERATOR_STATE = Spec((2,), dtypes.uint64)
 _PREDICATE = Spec((), dtypes.bool_)
@@ -61,13 +61,13 @@ def _while_loop_gradient(
 
 @rule("custom_gradient")
 def _custom_gradient(
-    *inputs: Symbol, results: tuple[Spec, ...], sources: int, strays: int, pullback: _TracedPullback
+    *inputs: Symbol, results: tuple[Spec, ...], sources: int, strays: int, pullback: TracedPullback
 ) -> None:
     need(len(results) + sources + strays <= len(inputs), "it has fewer inputs than results, sources and strays")
     passed, differentiated, _, saved = split(inputs, len(results), sources, strays)
     need_alike("results", passed, results)
-    need_alike("inputs of the gradient", pullback._graph.inputs, [*results, *saved])
-    need(len(pullback._has_gradient) == sources, "expected a flag for each source")
+    need_alike("inputs of the gradient", pullback.graph.inputs, [*results, *saved])
+    need(len(pullback.has_gradient) == sources, "expected a flag for each source")
     need(not pullback.refusal or (len(results), sources) == (1, 1), "a refusal is for one result of one source")
-    shapes = [x.shape for x in chosen(differentiated, pullback._has_gradient)]
-    need([g.shape for g in pullback._graph.outputs] == shapes, "its gradients do not have the shapes of its sources")
+    shapes = [x.shape for x in chosen(differentiated, pullback.has_gradient)]
+    need([g.shape for g in pullback.graph.outputs] == shapes, "its gradients do not have the shapes of its sources")

@@ -8,6 +8,7 @@ from tensorrt_lite._compiler.body import Body
 from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._extension.user_op import UserOp
 from tensorrt_lite._ir.graph import Graph, Node, Symbol
+from tensorrt_lite._ir.recorder import TracedPullback
 from tensorrt_lite._runtime.backend import HostArray
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._saving import fields
@@ -16,7 +17,6 @@ from tensorrt_lite._saving.literals import read_literal
 from tensorrt_lite._saving.positions import with_positions_in_range
 from tensorrt_lite._saving.user_ops import checked_user_op
 from tensorrt_lite._saving.validation import checked_outputs, find_op
-from tensorrt_lite._tracing.tracer import _TracedPullback
 
 _MARKS = ("user_op", "has_run", "derivative")
 _MAX_LINE = (1 << 31) - 1
@@ -102,8 +102,6 @@ class GraphReader:
             else:
                 op = find_op(name)
                 need_alike("outputs", specs, checked_outputs(op, operands, params))
-        if isinstance(params.get("pullback"), _TracedPullback):
-            params["pullback"]._specs = params["results"]
         site = pick(self._stacks, stack, "stacks")._replace(is_derivative="derivative" in marks)
         results = tuple(Symbol(spec, self._device) for spec in specs)
         return Node(op, operands, params, results, self._device, site, "has_run" in marks)
@@ -122,12 +120,8 @@ class GraphReader:
         if tag != "gradient":
             return read_literal(param)
         number, flags, *refusal = items(payload, 3 if len(items(payload)) > 2 else 2)
-        # It is made without the Python function that it would trace.
-        pullback = object.__new__(_TracedPullback)
-        pullback._graph, pullback._has_gradient = self._body(number).graph, list(map(fields.flag, items(flags)))
-        pullback._problem, pullback._captures = None, []
-        pullback.refusal = text(refusal[0]) if refusal else None
-        return pullback
+        has_gradient = tuple(map(fields.flag, items(flags)))
+        return TracedPullback(self._body(number).graph, has_gradient, text(refusal[0]) if refusal else None)
 
     def _body(self, number: Any) -> Body:
         body = pick(self._bodies, number, "earlier graphs")

@@ -10,10 +10,10 @@ from tensorrt_lite._base.callsite import CallSite
 from tensorrt_lite._core.op import Params
 from tensorrt_lite._extension.user_op import UserOp
 from tensorrt_lite._ir.graph import Graph, Node, Subgraph, Symbol
+from tensorrt_lite._ir.recorder import TracedPullback
 from tensorrt_lite._runtime.backend import HostArray
 from tensorrt_lite._saving.fields import MAX_GRAPH_DEPTH, MAX_TEXT, within, write_spec
 from tensorrt_lite._saving.literals import cannot_save, write_literal
-from tensorrt_lite._tracing.tracer import _TracedPullback
 
 # Equal constants up to this size are stored once. Larger ones are if they are one array.
 _MAX_COMPARED_BYTES = 1 << 10
@@ -104,14 +104,14 @@ class GraphWriter:
         for name, param in params.items():
             if isinstance(param, Subgraph):
                 written[name] = ["body", self.graph(param.graph, param.extends)]
-            elif isinstance(param, _TracedPullback):
-                if param._problem is not None:
+            elif isinstance(param, TracedPullback):
+                if param.problem is not None:
                     raise cannot_save(
                         f"a file holds a custom gradient as a graph, and the one at {site} has none. Write its "
-                        f"gradient function with ops, or use define_op. {param._problem}"
+                        f"gradient function with ops, or use define_op. {param.problem}"
                     )
                 refusal = [param.refusal] if param.refusal else []
-                written[name] = ["gradient", [self.graph(param._graph), list(param._has_gradient), *refusal]]
+                written[name] = ["gradient", [self.graph(param.graph), list(param.has_gradient), *refusal]]
             elif name == "results":
                 written[name] = ["specs", list(map(write_spec, param))]
             else:

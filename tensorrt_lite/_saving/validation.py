@@ -10,11 +10,11 @@ from tensorrt_lite._base.shapes import Spec
 from tensorrt_lite._compiler.body import Body
 from tensorrt_lite._core.op import REGISTRY, Op, Params, op_names
 from tensorrt_lite._ir.graph import Symbol
+from tensorrt_lite._ir.recorder import TracedPullback
 from tensorrt_lite._ops.families import Elementwise
 from tensorrt_lite._saving import attention_rules, control_rules, linalg_rules, window_rules  # noqa: F401
 from tensorrt_lite._saving.fields import MAX_RANK, check_shape, inside, need, unexpected
 from tensorrt_lite._saving.rules import RULES, Rule, as_inferred, param_names
-from tensorrt_lite._tracing.tracer import _TracedPullback
 from tensorrt_lite.errors import Error, FormatError
 
 # Integers are written into generated C, where this leaves room to add two.
@@ -64,7 +64,7 @@ _KINDS: list[tuple[str, str, Test]] = [
     ("part", "real or imag", _one_of("real", "imag")),
     ("body if_true if_false back", "a body", _of_type(Body)),
     ("results", "shapes and dtypes", _tuple_of(_of_type(Spec))),
-    ("pullback", "a gradient", _of_type(_TracedPullback)),
+    ("pullback", "a gradient", _of_type(TracedPullback)),
 ]
 # By a param's name, or by the op's and the param's.
 PARAM_KINDS = {name: (wanted, test) for names, wanted, test in _KINDS for name in names.split()}

@@ -21,9 +21,10 @@ from tensorrt_lite._core.scope import Override, Scope, current_scope
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ir.graph import Graph, Node, OfUsersGraph, Symbol
+from tensorrt_lite._ir.recorder import interpret
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._tracing.pruning import Draw, Extract, Sources, Unfed, extract
-from tensorrt_lite._tracing.tracer import Tracer, interpret
+from tensorrt_lite._tracing.tracer import Tracer
 from tensorrt_lite.errors import ArgumentError, StateError, TracingError
 
 
@@ -76,7 +77,7 @@ class Builder(Tracer):
         # By the ids of their handles, which a write gives other symbols.
         self.placeholders: dict[int, Placeholder] = {}
         self.sites: dict[Symbol, CallSite] = {}
-        self.sources = Sources(self._nodes, {}, {})
+        self.sources = Sources(self.nodes, {}, {})
         self._suffixes: dict[str, int] = {}
         self._open_draws: dict[Cell, Draw] = {}
 
@@ -85,9 +86,9 @@ class Builder(Tracer):
         """A finished one, with the nodes of a program or a body."""
         builder = cls()
         for position, symbol in enumerate(graph.inputs):
-            builder._inputs.append(symbol)
+            builder.inputs.append(symbol)
             builder.give_name(symbol, f"x{position}")
-        builder._nodes.extend(graph.nodes)
+        builder.nodes.extend(graph.nodes)
         for position in range(len(graph.nodes)):
             builder._enter_node(position)
         builder.outputs, builder.is_finalized = graph.outputs, True
@@ -95,7 +96,7 @@ class Builder(Tracer):
 
     def snapshot(self) -> Graph:
         with self.lock:
-            return Graph(list(self._inputs), list(self._nodes), self.outputs)
+            return Graph(list(self.inputs), list(self.nodes), self.outputs)
 
     def check_open(self) -> None:
         if self.is_finalized:
@@ -116,7 +117,7 @@ class Builder(Tracer):
         return name
 
     def _enter_node(self, position: int) -> None:
-        node = self._nodes[position]
+        node = self.nodes[position]
         self.sources.makers.update(dict.fromkeys(node.outputs, position))
         if len(node.outputs) == 1:
             self.names[node] = self.give_name(node.outputs[0], node.op.name)
@@ -146,11 +147,11 @@ class Builder(Tracer):
                 self.captures[value] = self.add_input(value, value.device, "tensor", Value(value.data, value.device))
             return super().symbol_of(value)
 
-    def _add(self, op: Op, inputs: Sequence[Symbol], params: Params, device: Device) -> tuple[Symbol, ...]:
+    def add(self, op: Op, inputs: Sequence[Symbol], params: Params, device: Device) -> tuple[Symbol, ...]:
         with self.lock:
             self.check_open()
-            outputs = super()._add(op, inputs, params, device)
-            self._enter_node(len(self._nodes) - 1)
+            outputs = super().add(op, inputs, params, device)
+            self._enter_node(len(self.nodes) - 1)
             return outputs
 
     def note_exit(self, value: Value, how: str) -> None:

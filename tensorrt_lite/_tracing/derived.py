@@ -13,10 +13,12 @@ from tensorrt_lite._core.eager import EAGER
 from tensorrt_lite._core.scope import Override
 from tensorrt_lite._core.tensor import wrap
 from tensorrt_lite._core.value import Value
+from tensorrt_lite._ir.custom_gradient import refusal_of
 from tensorrt_lite._ir.graph import Graph, Symbol
+from tensorrt_lite._ir.recorder import RefusedError, interpret
 from tensorrt_lite._runtime import manager
 from tensorrt_lite._runtime.device import Device
-from tensorrt_lite._tracing.tracer import RefusedError, Tracer, interpret, refusal_of
+from tensorrt_lite._tracing.tracer import Tracer
 from tensorrt_lite.errors import NoGradientError
 
 
@@ -48,7 +50,8 @@ def pullback_of(
         with GradientTape() as tape:
             tape.watch(sources)
             outputs = interpret(graph, inputs, dict(zip(residuals, known, strict=True)))
-        tracer.note_all_have_run()
+        for node in tracer.nodes:
+            node.has_run = True
         targets = [wrap(value) for value, has in zip(outputs, present, strict=True) if has]
         gradients = tape.gradient(targets, sources, list(map(wrap, upstream)), "none")
     found = [g._value for g in gradients if g is not None]

@@ -18,13 +18,14 @@ from tensorrt_lite._core.scope import Override, Scope
 from tensorrt_lite._core.tensor import Tensor, is_tensor, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ir.graph import Symbol
+from tensorrt_lite._ir.recorder import interpret
 from tensorrt_lite._ops.handles.variable import Variable
 from tensorrt_lite._ops.handles.views import acts_as_scalar, as_array, layout_of
 from tensorrt_lite._tracing.call.arguments import Arguments, unwrap
 from tensorrt_lite._tracing.floats import FloatLog
 from tensorrt_lite._tracing.guards.checks import Guards
 from tensorrt_lite._tracing.guards.discovery import Reach
-from tensorrt_lite._tracing.tracer import Tracer, interpret
+from tensorrt_lite._tracing.tracer import Tracer
 from tensorrt_lite.errors import Error, TracingWarning
 
 # Where a graph's input comes from: a "handle" by its place, a "cell", a "number" by its place and dtype, or a

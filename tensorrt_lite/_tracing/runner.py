@@ -20,10 +20,10 @@ from tensorrt_lite._core.scope import Override, Scope, current_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ir.graph import Graph, Node, Symbol
+from tensorrt_lite._ir.recorder import interpret
 from tensorrt_lite._ops.families import Elementwise
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._tracing.derived import Derived, batch_of, check_refusals, has_refusals, pullback_of, pushforward_of
-from tensorrt_lite._tracing.tracer import interpret
 from tensorrt_lite.errors import GradientCutError, NoGradientError
 
 MAX_VARIANTS = 16

@@ -12,8 +12,8 @@ import pytest
 
 import tensorrt_lite as rt
 import tensorrt_lite.numpy as tnp
+from tensorrt_lite._ir.recorder import interpret
 from tensorrt_lite._ops.methods import OPERATORS
-from tensorrt_lite._tracing.tracer import interpret
 from tests.numpy.calls import CALLS, Call
 from tests.numpy.test_functions import ELEMENTWISE, OURS, leaves
 

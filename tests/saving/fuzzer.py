@@ -227,7 +227,7 @@ class Fuzzer:
 def largest_in(graph, others=()):
     likes = [*graph.inputs, *[y for node in graph.nodes for y in node.outputs], *others]
     inner = [largest_in(body.graph) for node in graph.nodes for body in bodies_in(node.params)]
-    inner += [largest_in(node.params["pullback"]._graph) for node in graph.nodes if "pullback" in node.params]
+    inner += [largest_in(node.params["pullback"].graph) for node in graph.nodes if "pullback" in node.params]
     return max([0, *inner, *[np.prod([*filter(None, x.shape)]) for x in likes if hasattr(x, "shape")]])
 
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from tensorrt_lite._autodiff.custom import CUSTOM_GRADIENT
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import last_two_swapped
 from tensorrt_lite._core.dispatch import COPY
 from tensorrt_lite._core.op import REGISTRY, Op, Params
+from tensorrt_lite._ir.custom_gradient import CUSTOM_GRADIENT
 from tensorrt_lite._ir.graph import Graph, Node, Symbol, bodies_in, without_dead_nodes
 from tensorrt_lite._ops.elementwise.kinks import TimesSlope, stirred, stirred_later
 from tensorrt_lite._ops.families import Elementwise

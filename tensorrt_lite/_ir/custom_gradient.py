@@ -1,0 +1,65 @@
+"""The op that gives values a gradient other than that of the ops which made them."""
+
+from collections.abc import Sequence
+from typing import Any, final
+
+from tensorrt_lite._base.shapes import describe
+from tensorrt_lite._core.op import Like, Op, Params
+from tensorrt_lite._core.tensor import Tensor
+from tensorrt_lite._ir.graph import Node
+from tensorrt_lite.errors import GradientCutError
+
+
+@final
+class _CustomGradient(Op):
+    """The inputs are, in order: the results, which pass through; `sources`, which `pullback` gives
+    gradients for; `strays`, which the body used and `pullback` leaves out; and what `pullback` is handed.
+    """
+
+    def reads(self, params: Params) -> int | None:
+        return len(params["results"])
+
+    def differentiates(self, position: int) -> bool:
+        return True
+
+    def keeps(self, wanted: tuple[bool, ...], params: Params) -> tuple[tuple[bool, ...], bool]:
+        saved_from = len(params["results"]) + params["sources"] + params["strays"]
+        return tuple(position >= saved_from for position in range(len(wanted))), False
+
+    def backward(
+        self,
+        upstream: Sequence[Any],
+        inputs: Sequence[Any],
+        outputs: Sequence[Any],
+        likes: Sequence[Like | None],
+        params: Params,
+    ) -> Sequence[Tensor | None]:
+        strays_from = len(upstream) + params["sources"]
+        saved_from = strays_from + params["strays"]
+        for like in likes[strays_from:saved_from]:
+            if like is not None:
+                raise GradientCutError(
+                    f"A function with a custom gradient uses a tensor or variable ({describe(like)}) that is being "
+                    "differentiated and is not a positional argument. Pass it as one, use stop_gradient on it, "
+                    "or, for a variable, let the gradient function take `variables=`."
+                )
+        wanted = tuple(like is not None for like in likes[len(upstream) : strays_from])
+        gradients = params["pullback"](upstream, inputs[saved_from:], wanted)
+        return [*[None] * len(upstream), *gradients, *[None] * (len(likes) - strays_from)]
+
+
+CUSTOM_GRADIENT = _CustomGradient(
+    "custom_gradient",
+    inputs="*inputs",
+    infer=lambda *inputs, results, **_: results,
+    kernel=lambda xp, *inputs, results, **_: inputs[: len(results)],
+    many_outputs=True,
+    is_free=True,
+    is_opaque=True,
+)
+CUSTOM_GRADIENT.has_gradient = True
+
+
+def refusal_of(node: Node) -> str | None:
+    """Why the result of `node` must not be differentiated, if it must not."""
+    return getattr(node.params["pullback"], "refusal", None) if node.op is CUSTOM_GRADIENT else None
