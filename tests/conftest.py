@@ -8,25 +8,14 @@ import pytest
 import tensorrt_lite as rt
 from tensorrt_lite._runtime import failures, manager
 from tests.doubles import cupy_double
-from tests.plugins.sampling import sample
-from tests.support import MODES, Mode, keep_only
+from tests.support import MODES, Mode
 
-pytest_plugins = ["tests.plugins.on_card", "tests.plugins.core"]
-
-
-def pytest_addoption(parser):
-    parser.addoption("--sample", action="store_true", help="run only a share of the costliest tests")
+pytest_plugins = ["tests.plugins.on_card", "tests.plugins.core", "tests.plugins.sampling"]
 
 
 def pytest_itemcollected(item):
     if hasattr(item, "callspec") and isinstance(item.callspec.params.get("mode"), Mode):
         item.add_marker("every_mode")
-
-
-@pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(config, items):
-    if config.getoption("--sample"):
-        keep_only(config, items, sample(items, config.getoption("--core")))
 
 
 def pytest_collection_finish():

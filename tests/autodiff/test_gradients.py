@@ -134,6 +134,7 @@ def test_subgradients_are_pytorchs(name):
     assert_close(pullback(lambda x: f(rt, x))(np.array(point, float), upstream), theirs.grad.numpy())
 
 
+@pytest.mark.sampled(only={"default"})
 @pytest.mark.parametrize(
     "f",
     [

@@ -104,6 +104,7 @@ def test_jacobian_and_jvp_go_through_any_linear_rule(name):
     close(rt.vmap(lambda way: rt.jvp(f, (K,), (way,))[1], out_axes=1)(np.eye(2)), exact_jacobian(K))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", TRACEABLE)
 def test_and_through_a_traced_or_mapped_one(name):
     f, k = functools.partial(field, SOLVES[name]), rt.asarray(K)
@@ -141,6 +142,7 @@ def misfit(solve, offset):
     return lambda k: ((field(solve, k) - target) ** 2).sum() / 2, gradient
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("offset", [0, WEIGHTS], ids=["fitted", "unfitted"])
 @pytest.mark.parametrize(
     ("name", "how"),
@@ -151,6 +153,7 @@ def test_second_derivatives_go_through_an_iterative_rule(name, how, offset):
     close(SECOND[how](loss)(rt.asarray(K)), differences(gradient, K), 1e-7)
 
 
+@pytest.mark.sampled(0)
 def test_a_traced_hessian_keeps_its_terms_at_a_perfect_fit():
     loss, gradient = misfit(SOLVES["conjugate gradients"], 0)
     close(rt.function(rt.hessian(loss))(rt.asarray(K)), differences(gradient, K), 1e-7)

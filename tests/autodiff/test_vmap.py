@@ -76,6 +76,7 @@ def test_writes_stay_inside_and_results_are_tensors_of_their_own():
     assert (x.tolist(), shared.tolist()) == ([[1, 1]] * 2, [0, 0])
 
 
+@pytest.mark.sampled(without={"sync"})
 def test_random_writes_through_views_under_vmap():
     for seed in range(15):
         starts = np.random.default_rng(seed).random((2, 2, 3, 4))

@@ -54,6 +54,7 @@ def test_another_compiler_builds_again(sandbox):
     assert sandbox.run() == (3, "")
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("suffix", [".bin", ".key"])
 @pytest.mark.parametrize("damage", [lambda data: data[: len(data) // 2], lambda data: data[:-9] + b"\xff" * 9])
 def test_a_damaged_entry_is_built_again(sandbox, suffix, damage):

@@ -11,6 +11,7 @@ from tests.support.programs import assert_same_values, awkward_values, elementwi
 NATIVE = ["bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64", "float32", "float64"]
 
 
+@pytest.mark.sampled(without={"int8", "int16", "uint16", "uint32", "uint64"})
 @pytest.mark.parametrize("dtype", [*NATIVE, "float16", "bfloat16"])
 def test_every_elementwise_op_on_awkward_values(dtype):
     calls = list(elementwise_calls(getattr(rt, dtype)))
@@ -51,6 +52,7 @@ def test_mixed_signs_compare_exactly():
     assert_equal(equal, [False, False, True])
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("seed", range(120))
 def test_random_programs(seed):
     program, arrays = random_program(seed)

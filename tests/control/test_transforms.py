@@ -78,6 +78,7 @@ def under(transforms, side, function):
     return function(rt.asarray(X), rt.asarray(W))
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.__name__)
 @pytest.mark.parametrize("pair", list(itertools.product(["reverse", "forward", "vmap"], repeat=2)), ids="-of-".join)
 def test_every_ordered_pair_of_transforms(program, pair):

@@ -95,6 +95,7 @@ def filled(fill, xp, start, w):
     return u
 
 
+@pytest.mark.sampled(4)
 @RUNS
 @pytest.mark.parametrize("fill", FILLS, ids=lambda fill: fill.__name__)
 def test_filling_an_array_copies_it_a_few_times_at_most(fill, run, mode, copies):
@@ -180,6 +181,7 @@ def test_an_output_that_a_rule_reads_is_not_overwritten(mode):
     assert_equal(rt.grad(loss)(rt.zeros((ROWS, COLUMNS))), expected)
 
 
+@pytest.mark.sampled(6, without={"sync"})
 @RUNS
 def test_random_writes_and_their_gradients_when_every_buffer_is_reused(run, mode, reuse_everything):
     for seed in range(8 if run is rt.function else 40):

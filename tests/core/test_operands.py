@@ -147,6 +147,7 @@ NO_OPERANDS = {"benchmark", "can_cast", "cond", "define_op", "finfo", "from_dlpa
 NO_OPERANDS |= {"load", "result_type", "save", "scan", "stop_gradient", "synchronize", "vjp", "vmap", "while_loop"}
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("name", [n for n in FUNCTIONS if operands_of(n) and n.split(".")[-1] not in NO_OPERANDS])
 def test_a_function_takes_nested_operands(name):
     for call, arrays in valid_calls(name):
@@ -181,6 +182,7 @@ def takes_pytrees(call, name):
     return False
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("call", [call for call in DROP_IN if call.arrays and not re.search(r"\* m|share", call.name)])
 def test_the_drop_in_takes_nested_operands_where_numpy_does(call):

@@ -55,6 +55,7 @@ def count_calls(monkeypatch, module, name):
     return calls
 
 
+@pytest.mark.sampled(only={"float32"})
 @pytest.mark.parametrize("dtype", ["float32", "float16", "complex128"])
 def test_every_op_and_its_rules(dtype):
     checked = 0

@@ -20,6 +20,8 @@ from tensorrt_lite._devices.remote import recover
 from tests.distributed.support import HEARTBEAT_SECS, TASKS, another_client, ask_server, eventually, folder_of, host_of
 from tests.support import ROOT, assert_close, assert_equal, code_of
 
+pytestmark = pytest.mark.not_core
+
 FIRST, SECOND = TASKS
 
 

@@ -12,6 +12,8 @@ from tensorrt_lite import distributed, errors
 from tensorrt_lite.distributed import _shares
 from tests.support import ROOT, run_python
 
+pytestmark = pytest.mark.not_core
+
 FIXTURE = ROOT / "tests" / "fixtures" / "config-cluster-v1.toml"
 
 

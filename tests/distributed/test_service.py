@@ -8,6 +8,8 @@ import pytest
 from tensorrt_lite import errors
 from tensorrt_lite.distributed._service import Service
 
+pytestmark = pytest.mark.not_core
+
 A, B, C = TASKS = [f"/job:worker/task:{index}" for index in range(3)]
 
 

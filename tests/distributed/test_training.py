@@ -2,10 +2,14 @@
 
 import json
 
+import pytest
+
 import tensorrt_lite as rt
 from examples import data_parallel as example
 from tests.devices.test_data_parallel import STEPS, assert_follows_one_device, batches
 from tests.distributed.support import TASKS
+
+pytestmark = pytest.mark.not_core
 
 
 def test_training_follows_one_device_and_ends_the_same_after_a_worker_is_replaced(cluster, tmp_path, capsys):
@@ -18,6 +22,7 @@ def test_training_follows_one_device_and_ends_the_same_after_a_worker_is_replace
     assert "Resuming from step 20." in printed
 
 
+@pytest.mark.sampled(0)
 def test_a_profile_gathers_the_workers_tracks(cluster, tmp_path):
     x = rt.ones((64, 64), device=rt.ParallelDevice(cluster.devices))
     with rt.profile(tmp_path / "trace.json") as profile, rt.trace_range("all"):

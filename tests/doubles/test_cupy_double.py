@@ -18,6 +18,8 @@ from numpy.testing import assert_array_equal
 from tests.doubles import cupy_double, emulator
 from tests.doubles.cupy_double.queues import BACKLOG
 
+pytestmark = pytest.mark.not_core
+
 
 @pytest.fixture
 def modules():

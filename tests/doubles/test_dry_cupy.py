@@ -8,6 +8,8 @@ import pytest
 
 from tests.doubles import dry_cupy
 
+pytestmark = [pytest.mark.not_core, pytest.mark.sampled(3)]
+
 SOURCE = """
 extern "C" __global__ void rt_kernel(float *x) { x[blockIdx.x * blockDim.x + threadIdx.x] += threadIdx.x + 1; }
 """

@@ -12,6 +12,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tests.doubles import emulator
 from tests.doubles.emulator import KernelError, LaunchError, pointer, toolchain
 
+pytestmark = pytest.mark.not_core
+
 PRELUDE = """
 #define FULL 0xffffffffu
 struct __align__(16) Four { float v[4]; };

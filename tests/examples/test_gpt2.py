@@ -12,6 +12,8 @@ import tensorrt_lite as rt
 from examples import gpt2
 from tests.support import ROOT, run_python
 
+pytestmark = pytest.mark.not_core
+
 PROMPT = "Once upon a time"
 TEXT = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
 

@@ -17,6 +17,8 @@ from benchmarks.contenders import resnet as workload
 from benchmarks.contenders import torch_resnet
 from examples import resnet
 
+pytestmark = pytest.mark.not_core
+
 PRETRAINED = "timm/resnet18.a1_in1k"
 SIZES = {"widths": (4, 6, 8, 12), "classes": 7}
 SETTINGS = {

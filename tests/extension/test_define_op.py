@@ -33,6 +33,7 @@ RULES = {
 RULES["both"] = RULES["vjp"] | RULES["jvp"]
 
 
+@pytest.mark.sampled(without={"sync"})
 @pytest.mark.parametrize("rules", RULES)
 def test_either_rule_gives_every_derivative(rules):
     op, x, y = both("cube_times", cube_times, **RULES[rules]), noise(2, 2), noise(2, 2, seed=1)

@@ -8,6 +8,8 @@ from tests.generated.bounds import Bounded
 from tests.generated.elementwise import RULES
 from tests.generated.targets import difference
 
+pytestmark = pytest.mark.not_core
+
 STEP = 1e-6
 
 

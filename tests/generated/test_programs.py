@@ -14,6 +14,8 @@ from tests.generated import targets
 from tests.generated.generator import generate
 from tests.support import run_python
 
+pytestmark = pytest.mark.not_core
+
 # One of these batches gets the library's own C flags.
 SEEDS = range(50, 250)
 program_of = functools.cache(generate)
@@ -58,6 +60,7 @@ def test_a_fault_in_generated_code_is_reported_for_c_and_cuda_alone(cupy, monkey
     assert re.findall(r"^On (\w+): v\d+ is wrong", report, re.MULTILINE) == ["c", "cuda"]
 
 
+@pytest.mark.sampled(0)
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads AddressSanitizer")
 @pytest.mark.parametrize(
     ("target", "fault", "finding"),

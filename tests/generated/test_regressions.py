@@ -1,9 +1,12 @@
 """Each kind of difference that generated programs have found, reduced."""
 
 import numpy as np
+import pytest
 
 from tests.generated import targets
 from tests.generated.program import Program
+
+pytestmark = pytest.mark.not_core
 
 
 def check(gpu, arrays, *expressions):

@@ -11,6 +11,8 @@ from tensorrt_lite._compiler.cuda import handwritten
 from tests.gpu.programs import in_each_order
 from tests.support import assert_all_close, assert_equal
 
+pytestmark = pytest.mark.not_core
+
 
 def with_gradients(q, k, v, g, seed=None, **options):
     rng = None if seed is None else rt.random.default_rng(seed)

@@ -18,6 +18,8 @@ from tests.gpu.training import Trainer, on_the_cpu
 from tests.support import assert_close, assert_equal
 from tests.support.examples import CASES, as_list, is_drawn, outputs, sample
 
+pytestmark = pytest.mark.not_core
+
 DTYPES = ["bool", "uint8", "int32", "int64", "float16", "bfloat16", "float32", "float64", "complex64"]
 # These libraries go round the stubs.
 NEEDS_A_LIBRARY = getattr(fft, "NEEDS_CUFFT", set()) | getattr(linalg, "NEEDS_CUSOLVER", set())
@@ -73,6 +75,7 @@ def eager_ops(log, dtype):
     return problems
 
 
+@pytest.mark.sampled(only={"float32", "bfloat16"})
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_op_has_its_shape_and_dtype_and_never_waits(dtype):
     assert in_child(eager_ops, dtype) == []
@@ -94,6 +97,7 @@ def traced_ops(log):
                 assert_close(result, wanted, program.ulps)
 
 
+@pytest.mark.sampled(0)
 def test_every_op_traces_with_its_gradient_and_never_waits():
     in_child(traced_ops)
 

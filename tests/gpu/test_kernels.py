@@ -10,6 +10,8 @@ from tests.gpu.programs import DTYPES, KERNELS, OPS, every_elementwise_op, in_ea
 from tests.support import assert_close, assert_equal
 from tests.support.programs import assert_same_values, pointwise, rows
 
+pytestmark = pytest.mark.not_core
+
 
 def run_in_both_orders(program, gpu):
     traced, tensors = rt.function(program.function), program.tensors()
@@ -27,6 +29,7 @@ def check(program, gpu):
             assert_close(result, wanted, program.ulps)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("program", [*OPS, *KERNELS])
 def test_a_program_gives_what_numpy_gives(program, gpu):
     check(program, gpu)

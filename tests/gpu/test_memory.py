@@ -7,6 +7,8 @@ import tensorrt_lite as rt
 from tensorrt_lite._runtime.gpu import backend, streams
 from tests.support import assert_equal
 
+pytestmark = pytest.mark.not_core
+
 LARGE = streams.MIN_OVERLAPPED_BYTES // 8 + 5
 
 

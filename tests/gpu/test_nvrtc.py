@@ -13,6 +13,8 @@ from tests.gpu.programs import DTYPES, KERNELS, OPS, Program, every_elementwise_
 from tests.gpu.test_kernels import cuda_of
 from tests.support.programs import pointwise, rows
 
+pytestmark = pytest.mark.not_core
+
 ARCHITECTURES = ["sm_80", "sm_90"]
 
 
@@ -40,11 +42,13 @@ def assert_builds_without_spills(sources):
         assert [spilled_bytes(source, architecture) for architecture in ARCHITECTURES] == [0, 0], source
 
 
+@pytest.mark.sampled(7)
 @pytest.mark.parametrize("program", [*OPS, *KERNELS])
 def test_a_program_builds_without_spills(program: Program):
     assert_builds_without_spills(program.sources())
 
 
+@pytest.mark.sampled(0)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_elementwise_op_builds_without_spills(dtype):
     assert_builds_without_spills(every_elementwise_op(dtype)[1].sources())

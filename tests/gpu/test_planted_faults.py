@@ -18,6 +18,8 @@ from tests.gpu.programs import KERNELS, OPS
 from tests.gpu.test_kernels import check
 from tests.support import run_python
 
+pytestmark = pytest.mark.not_core
+
 PROGRAMS = {program.name: program for program in KERNELS}
 
 
@@ -103,6 +105,7 @@ def test_an_early_free(trusting, monkeypatch, scenario):
         SCENARIOS[scenario](trusting)
 
 
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("program", [*OPS, *KERNELS[:30]])
 def test_no_kernel_has_undefined_behaviour(cupy, gpu, program):
     cupy.double.sanitize = "undefined"

@@ -6,6 +6,8 @@ import pytest
 import tensorrt_lite as rt
 from tests.support import assert_all_close, assert_equal
 
+pytestmark = pytest.mark.not_core
+
 BOTH_WAYS = pytest.mark.parametrize("way", [lambda f: f, rt.function], ids=["eager", "traced"])
 
 

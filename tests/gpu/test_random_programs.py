@@ -5,6 +5,8 @@ import pytest
 from tests.generated import targets
 from tests.generated.generator import generate
 
+pytestmark = pytest.mark.not_core
+
 
 @pytest.mark.parametrize("target", targets.ON_A_CARD)
 @pytest.mark.parametrize("first", range(0, 200, 10))

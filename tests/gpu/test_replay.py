@@ -10,6 +10,8 @@ from tensorrt_lite._compiler.cuda import schedule
 from tests.gpu.training import Trainer, on_the_cpu
 from tests.support import assert_close, assert_equal
 
+pytestmark = pytest.mark.not_core
+
 GATHERS = pytest.mark.parametrize("gathers", [False, True], ids=["one-graph", "around-a-gather"])
 BOTH_WAYS = pytest.mark.parametrize("way", [lambda f: f, rt.function], ids=["eager", "traced"])
 

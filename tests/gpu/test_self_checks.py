@@ -9,6 +9,8 @@ from tensorrt_lite.__main__ import info
 from tests.gpu.training import Trainer, on_the_cpu
 from tests.support import assert_close
 
+pytestmark = pytest.mark.not_core
+
 FEATURES = {"gemm": "direct cuBLAS", "module": "fused kernels", "graph": "graph replay"}
 
 

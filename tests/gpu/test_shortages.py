@@ -6,6 +6,8 @@ import tensorrt_lite as rt
 from tensorrt_lite._runtime.gpu import cublas
 from tests.support import run_python
 
+pytestmark = pytest.mark.not_core
+
 
 def status_error(name, **fields):
     return type(name, (RuntimeError,), fields)("no room")

@@ -12,6 +12,8 @@ from tensorrt_lite._runtime import manager
 from tests.support import assert_equal
 from tests.support.gates import PATIENCE
 
+pytestmark = pytest.mark.not_core
+
 
 @pytest.fixture
 def pair(gpu):

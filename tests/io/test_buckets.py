@@ -12,7 +12,7 @@ from tensorrt_lite.io import _caches, _progress
 from tensorrt_lite.io._paths import locate
 from tests.support import run_python
 
-pytestmark = pytest.mark.parametrize("folder", ["s3", "gs"], indirect=True)
+pytestmark = [pytest.mark.not_core, pytest.mark.parametrize("folder", ["s3", "gs"], indirect=True)]
 
 BLOCK = 1024
 OLD, NEW = (random.Random(seed).randbytes(4 * BLOCK) for seed in (0, 1))

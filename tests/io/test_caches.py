@@ -10,6 +10,8 @@ from tensorrt_lite import errors
 from tensorrt_lite.io import _caches
 from tensorrt_lite.io._caches import BlockCache, ExpiringCache
 
+pytestmark = pytest.mark.not_core
+
 
 class Clock:
     now = 0

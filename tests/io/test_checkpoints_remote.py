@@ -14,6 +14,8 @@ from tensorrt_lite.errors import FormatError
 from tests.checkpoints.support import bits, flip, noise
 from tests.support import run_python
 
+pytestmark = pytest.mark.not_core
+
 
 def test_a_pytree_of_several_pieces(folder):
     pytree = {"large": rt.asarray(noise((1500, 1000), "float32")), "small": [rt.Variable(1j), "text"]}

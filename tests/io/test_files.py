@@ -12,6 +12,8 @@ import pytest
 
 from tensorrt_lite import errors, io
 
+pytestmark = pytest.mark.not_core
+
 ODD_NAMES = ["a*", "a?", "[ab]", "a b", " a ", "a#1", "a?generation=1", "a%20b", "100%", "a::b", "a+b&c=d", "é漢", "~"]
 
 

@@ -15,6 +15,8 @@ import pytest
 from tensorrt_lite import errors, io
 from tests.support import run_python
 
+pytestmark = pytest.mark.not_core
+
 
 @pytest.fixture(autouse=True)
 def in_an_empty_folder_with_no_clients(tmp_path, monkeypatch):

@@ -61,6 +61,7 @@ def test_values_and_gradients(monkeypatch, mask, causal, block):
     compare_with_pytorch(MASKS[mask], causal)
 
 
+@pytest.mark.sampled(without={"sync"})
 def test_traced_blocks(monkeypatch):
     use_blocks(monkeypatch)
     compare_with_pytorch(BIAS, True, rt.function)

@@ -72,6 +72,7 @@ def assert_like_pytorch(calls, *, traced, ulps=16):
         assert_all_close(results, theirs(*call), ulps, label=f"{call[:2]} on {[x.shape for x in call[2:]]}")
 
 
+@pytest.mark.sampled(2, without={"sync"})
 @pytest.mark.parametrize("traced", [False, True], ids=["eager", "traced"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_random_calls_give_what_pytorch_gives_or_are_refused_as_there(family, traced, mode):

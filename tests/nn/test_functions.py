@@ -134,6 +134,7 @@ def test_the_other_cases_in_one_trace():
     assert_all_close(rt.function(everything)(*xs), everything(*xs))
 
 
+@pytest.mark.sampled(only={"default"})
 @pytest.mark.parametrize("name", ["gelu", "softmax", "log_softmax", "layer_norm-bare", "cross_entropy"])
 def test_second_derivatives(name):
     ours, _, (shape,) = CASES[name]

@@ -34,6 +34,8 @@ def test_a_kernel_takes_any_strides_and_leaves_its_inputs_alone(case):
         assert_equal(tensor, array)
 
 
+# gpu/test_kernels.py runs each op's CUDA.
+@pytest.mark.sampled(only={"default"})
 @pytest.mark.parametrize("case", CASES)
 def test_traced_results_and_gradients_equal_those_of_eager_code_on_the_cpu(case):
     arrays = sample(case)

@@ -80,6 +80,7 @@ def test_every_op_has_rules_of_its_own():
     assert [op.name for op in ops if op.has_gradient and not op.jvp and not isinstance(op, Elementwise)] == []
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("case", "dtype"), DIFFERENTIABLE)
 def test_derivatives_of_both_modes_match_finite_differences(case, dtype):
     rt.check_gradients(function_of(case), sample(case, dtype), order=2, modes=("reverse", "forward"), traced=False)
@@ -182,6 +183,7 @@ TRANSFORMS = {
 FIRST_OF_EACH = {case.op: case for case in reversed(CASES) if is_differentiable(case, rt.float64)}
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("case", FIRST_OF_EACH.values())
 def test_every_ordered_pair_of_transforms(case):
     function, xs = of_inexact(case, sample(case))

@@ -54,6 +54,7 @@ def play(xp, x, seed, steps):
     return handles
 
 
+@pytest.mark.sampled(without={"sync"})
 def test_random_writes_through_views():
     for seed in range(100):
         start = np.random.default_rng(seed).random((2, 3, 4))

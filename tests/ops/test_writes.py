@@ -150,6 +150,7 @@ def test_a_dormant_view_is_a_tensor_like_any(dormant):
     assert twice.trace_count == 1
 
 
+@pytest.mark.sampled(without={"sync"})
 @RUNS
 def test_random_writes_through_a_slice_reach_the_variable(run, mode):
     for seed in range(1 if run is rt.function else 12):

@@ -8,10 +8,6 @@ import pytest
 from tests.plugins.on_card import uses_the_card
 from tests.support import keep_only
 
-OUTSIDE_THE_CORE = {
-    *("gpu", "generated", "distributed", "io", "test_gpt2.py", "test_resnet.py"),
-    *("test_benchmarks.py", "test_cupy_double.py", "test_dry_cupy.py", "test_emulator.py", "test_install.py"),
-}
 PACKAGES = {
     *("torch", "transformers", "tokenizers", "huggingface_hub", "PIL", "sklearn", "matplotlib", "mlxtend", "pandas"),
     *("ray", "moto", "s3fs", "gcsfs", "gcp_storage_emulator", "cupy", "cupy_backends", "cuda", "build"),
@@ -22,14 +18,14 @@ def pytest_addoption(parser):
     parser.addoption("--core", action="store_true", help="run only the tests that need no Ray, PyTorch, moto or CuPy")
 
 
-def pytest_ignore_collect(collection_path, config):
-    return (config.getoption("--core") and collection_path.name in OUTSIDE_THE_CORE) or None
+def _is_core(item):
+    is_marked = item.get_closest_marker("not_core") or item.get_closest_marker("network")
+    return not (is_marked or uses_the_card(item) or "cupy" in item.fixturenames)
 
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--core"):
-        on_the_cpu = (item for item in items if not uses_the_card(item) and "cupy" not in item.fixturenames)
-        keep_only(config, items, (item for item in on_the_cpu if not item.get_closest_marker("network")))
+        keep_only(config, items, filter(_is_core, items))
 
 
 def _skip_if_missing(report, node, error):

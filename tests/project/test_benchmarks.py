@@ -23,6 +23,8 @@ from benchmarks.worker import DeadlineError, Worker
 from tests.doubles import dry_cupy
 from tests.support import ROOT, run_python
 
+pytestmark = pytest.mark.not_core
+
 SMALL = {
     "chain": {"steps": 5},
     "chain_gradient": {"steps": 5},
@@ -93,6 +95,7 @@ def compare_operation_counts():
         assert mode.get_total_flops() == limits.least_work(workload).arithmetic + more, name
 
 
+@pytest.mark.sampled(0)
 def test_a_model_races_its_peer_on_equal_results_and_pytorch_agrees_on_the_least_work():
     code = """
         from benchmarks import checking, workloads
@@ -166,6 +169,7 @@ def test_a_worker_is_stopped_at_its_deadline():
         assert worker._process.returncode == -9
 
 
+@pytest.mark.sampled(0)
 def test_a_race_keeps_its_deadlines():
     workload, end = workloads.select("small-ops"), time.monotonic() + 600
     race = run_race(workload, ["ours", "torch"], 1, Deadlines(120, end))

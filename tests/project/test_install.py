@@ -9,6 +9,8 @@ import pytest
 
 from tests.support import ROOT
 
+pytestmark = pytest.mark.not_core
+
 TRAIN = """
 import importlib.resources, numpy as np, tensorrt_lite as rt
 

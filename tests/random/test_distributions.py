@@ -43,6 +43,7 @@ def test_continuous_draws_fit(name, parameters, law):
     assert_equal(getattr(default_rng(0), name)(*parameters, 9, dtype=rt.float32), sample[:9].astype(rt.float32))
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(("name", "parameters"), [row[:2] for row in CONTINUOUS if row[1]])
 def test_gradients_are_those_of_the_draw_with_its_seed_held(name, parameters):
     def draw(*factors):

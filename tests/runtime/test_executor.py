@@ -156,6 +156,7 @@ def test_a_finished_op_keeps_no_array():
     assert reference() is None
 
 
+@pytest.mark.sampled(4)
 @eager_and_traced
 @pytest.mark.parametrize("inline_below", [0, None])
 def test_memory_stays_flat_over_many_different_floats(wrap, inline_below):
