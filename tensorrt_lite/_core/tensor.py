@@ -37,7 +37,10 @@ _Method: TypeAlias = Callable[..., "Tensor"]
 
 
 class Tensor:
-    """An array on a device. Make one with `asarray`, `zeros` and the like."""
+    """An array on a device. Make one with `asarray`, `zeros` and the like.
+
+    It is also the drop-in's `ndarray`, and like NumPy's is called with a shape: `Tensor((2, 3), float32)` is `empty`.
+    """
 
     # Only `_value` and `_strides` are always set. The others belong to `_ops/handles/`.
     __slots__ = (
@@ -55,9 +58,6 @@ class Tensor:
     _strides: Strides
 
     __array_priority__ = 1000
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        raise ArgumentTypeError("Tensor is not called directly. Use asarray(data), zeros(shape) and the like.")
 
     @property
     def shape(self) -> Shape:

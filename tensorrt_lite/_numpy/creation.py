@@ -35,7 +35,7 @@ from tensorrt_lite._ops.handles.borrowing import viewed
 from tensorrt_lite._ops.handles.variable import Variable
 from tensorrt_lite._ops.shape import arranging, shaping
 from tensorrt_lite._ops.statistics import sets
-from tensorrt_lite.errors import ArgumentError
+from tensorrt_lite.errors import ArgumentError, ArgumentTypeError
 
 __all__ = [
     "arange", "array", "asanyarray", "asarray", "ascontiguousarray", "asfortranarray", "astype", "copy", "empty",
@@ -145,6 +145,22 @@ zeros, zeros_like = _filled("zeros", 0.0)
 ones, ones_like = _filled("ones", 1.0)
 # Zeros, so that no result depends on what memory held before.
 empty, empty_like = _filled("empty", 0.0)
+
+
+def ndarray(
+    shape: Any = None, dtype: Any = float, buffer: Any = None, offset: int = 0, strides: Any = None, order: Any = None
+) -> Tensor:
+    """What calling the class does. A list is refused, since other libraries' tensors would take it for data."""
+    lengths = shape if isinstance(shape, tuple) else (shape,)
+    if not all(hasattr(length, "__index__") and not np.ndim(length) for length in lengths):
+        raise ArgumentTypeError(
+            "Tensor is not called directly on data: use asarray(data). As NumPy's ndarray it takes a shape, which "
+            "is an integer or a tuple of them."
+        )
+    refuse("ndarray", buffer=isinstance(buffer, Tensor), strides=buffer is None and strides is not None)
+    if buffer is None:
+        return empty(shape, dtype, order or "C")
+    return viewed(np.ndarray(as_shape("ndarray", shape), dtype, buffer, offset, strides, order))
 
 
 def eye(

@@ -101,6 +101,10 @@ def _contains(x: Tensor, element: TensorLike) -> bool:
     return bool(reductions.any(x == element))
 
 
+def _new(kind: type[Tensor], /, *args: Any, **kwargs: Any) -> Any:
+    return _load("_numpy.creation.ndarray")(*args, **kwargs) if kind is Tensor else object.__new__(kind)
+
+
 def _copy(x: Tensor) -> Tensor:
     result = creation.fresh(x)
     return result if acts_as_scalar(x) else as_array(result)
@@ -191,6 +195,7 @@ _ATTRIBUTES: dict[str, Any] = {
     "__contains__": _contains,
     "__getitem__": subscripts.getitem,
     "__setitem__": subscripts.setitem,
+    "__new__": staticmethod(_new),
     "__copy__": _copy,
     "__deepcopy__": lambda x, memo: x.__copy__(),
     "T": property(lambda x: shaping.permute_dims(x, range(x.ndim - 1, -1, -1))),

@@ -69,6 +69,7 @@ copy(a); copy(s); astype(a, float32); astype(a, float64, copy=False); @zeros(3);
 @empty((2, 0), float32); @full((2, 4), v); @full(2, 7); @full(2, 7.5, int); zeros_like(f); ones_like(a, int, shape=2)
 empty_like(nil); full_like(i, 2.5); full_like(a, s); zeros(2, like=a); @eye(3); @eye(2, 4, k=1, dtype=int)
 @identity(2, bool); @tri(3, 4, -1); @arange(5); @arange(1, 2, 0.3); @arange(stop=3); @arange(4, step=2, dtype=float32)
+@ndarray((2, 0, 3), float32); @ndarray(0); @ndarray(shape=(2,), dtype=uint8, buffer=bytearray(b"abc"), offset=1)
 @linspace(0, 1); linspace(s, 2, 5, False, True); linspace(u, 1, 4, axis=1); @linspace(0, 9, 4, dtype=int)
 @linspace(0, 1, 1, retstep=True); logspace(s, 2, 4); logspace(0, s, 3, base=p, axis=1); @logspace(0, 3, 4, base=2)
 geomspace(s, 100, 4); geomspace(-p, -8, 3, False); @geomspace(1j, 8j, 4); @geomspace(1, 16, 5, dtype=float32)

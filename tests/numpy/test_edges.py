@@ -280,3 +280,15 @@ def test_pairs_have_a_cross_product_if_the_installed_numpy_says_so():
         assert outcome(tnp) == outcome(np)
     assert_equal(tnp.sort([1, np.nan, 2], descending=True), [2, 1, np.nan])
     assert tnp.partition([1, np.nan, 3, 2], 1, descending=True)[:2].tolist() == [3, 2]
+
+
+def test_the_class_is_called_with_a_shape_and_never_with_data():
+    x = tnp.ndarray((2, np.int64(3)), np.int8, order="F")
+    assert type(x) is tnp.ndarray and tnp.may_share_memory(x.T.ravel(), x)
+    assert_equal(x, np.zeros((2, 3), np.int8))
+    memory = np.zeros(4)
+    tnp.ndarray((2, 2), buffer=memory)[1, 0] = 5
+    assert memory.tolist() == [0, 0, 5, 0]
+    for data in [1, 2], 2.5, (1.0, 2.0), ((1, 2),), np.array([1, 2]), rt.asarray([1, 2]):
+        with pytest.raises(errors.ArgumentTypeError, match=r"use asarray\(data\)"):
+            rt.Tensor(data)

@@ -18,7 +18,7 @@ OURS = {name: thing for name in NAMES if (thing := getattr(tnp, name)) is not ge
 UFUNCS = [name for name, thing in OURS.items() if isinstance(thing, tnp.ufunc)]
 ELEMENTWISE = sorted({OURS[name].__name__ for name in UFUNCS if getattr(np, name).signature is None})
 # They have tests of their own, in `test_edges.py`.
-ELSEWHERE = "errstate seterr save savez savez_compressed savetxt load fromfile ndarray ufunc"
+ELSEWHERE = "errstate seterr save savez savez_compressed savetxt load fromfile ufunc"
 
 
 def leaves(result):
