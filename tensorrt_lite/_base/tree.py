@@ -14,6 +14,7 @@ from tensorrt_lite.errors import ArgumentError
 Structure: TypeAlias = tuple[type, Any, tuple[Any, ...]] | None
 
 _NONE: Structure = (type(None), None, ())
+_NO_KEYWORDS: Structure = (dict, ((), None, ()), ())
 _MAPPINGS = (dict, OrderedDict, defaultdict)
 _KEYS_SHOWN = 5
 # Walks of a pytree take a few of Python's frames for each level.
@@ -95,18 +96,36 @@ def _flatten(tree: Any, leaves: list[Any], depth: int) -> Structure:
         return None
     if depth > MAX_DEPTH:
         raise too_deep()
-    if kind is tuple or kind is list or (isinstance(tree, tuple) and hasattr(kind, "_fields")):
-        return kind, None, tuple([_flatten(child, leaves, depth + 1) for child in tree])
-    if tree is None and type(leaves) is list:
+    keys: Any
+    if kind is tuple or kind is list:
+        keys, children = None, tree
+    elif kind in _MAPPINGS:
+        keys, children = (tuple(tree), getattr(tree, "default_factory", None), kinds_of(tree)), tree.values()
+    elif tree is None and type(leaves) is list:
         return _NONE
-    if kind in _MAPPINGS:
-        keys = (tuple(tree), getattr(tree, "default_factory", None), kinds_of(tree))
-        return kind, keys, tuple([_flatten(child, leaves, depth + 1) for child in tree.values()])
-    if dataclasses.is_dataclass(kind) and not isinstance(tree, Model):
+    elif isinstance(tree, tuple) and hasattr(kind, "_fields"):
+        keys, children = None, tree
+    elif dataclasses.is_dataclass(kind) and not isinstance(tree, Model):
         attributes = _attributes(tree)
-        return kind, tuple(attributes), tuple([_flatten(child, leaves, depth + 1) for child in attributes.values()])
-    leaves.append(tree)
-    return None
+        keys, children = tuple(attributes), attributes.values()
+    else:
+        leaves.append(tree)
+        return None
+    parts: list[Structure] = []
+    for child in children:
+        # Most children are leaves, and not worth a call.
+        if type(child) in _LEAF_TYPES:
+            leaves.append(child)
+            parts.append(None)
+        else:
+            parts.append(_flatten(child, leaves, depth + 1))
+    return kind, keys, tuple(parts)
+
+
+def flatten_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], Structure]:
+    """`flatten((args, kwargs))`, with less work where there are no keywords."""
+    leaves: list[Any] = []
+    return leaves, (tuple, None, (_flatten(args, leaves, 1), _flatten(kwargs, leaves, 1) if kwargs else _NO_KEYWORDS))
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
@@ -119,7 +138,7 @@ def _unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
     if structure == _NONE:
         return None
     kind, keys, parts = structure
-    children = [_unflatten(part, leaves) for part in parts]
+    children = [next(leaves) if part is None else _unflatten(part, leaves) for part in parts]
     if kind is tuple or kind is list:
         return kind(children)
     if keys is None:

@@ -10,9 +10,11 @@ from tensorrt_lite._base.callsite import warn
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.shapes import Shaped, describe
 from tensorrt_lite._core.value import Value
+from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._runtime.executor import Pending
 from tensorrt_lite._runtime.failures import Failure
+from tensorrt_lite._runtime.forking import no_fork
 from tensorrt_lite.errors import PlacementWarning, TracingError
 
 Result = TypeVar("Result")
@@ -21,7 +23,6 @@ COPIES_BEFORE_WARNING = 8
 
 _serials, _SERIAL = itertools.count(), attrgetter("serial")
 _ACQUIRE, _RELEASE = type(new_lock()).acquire, type(new_lock()).release
-_VALUE, _DATA, _VERSION = attrgetter("_value"), itertools.repeat("data"), itertools.repeat("version")
 
 
 class Cell:
@@ -105,15 +106,11 @@ class Cell:
         return None
 
     def hold_readers(self) -> None:
-        """Make other threads' reads wait for the lock, as they do for a value in doubt, until the next `store`."""
+        """Make other threads' reads wait for the lock, as they do for a value in doubt, until the next write."""
         assert self._value is not None
         if type(array := self._value.data) is not Pending:
             pending = Pending(array)
             pending.array, self._value.data = array, pending
-
-    def store(self, value: Value) -> None:
-        self._last_good = self._value if type(value.data) is Pending else None
-        self._value, self.version = Value(value.data, value.device), object()
 
     def count_copy(self, destination: Device) -> None:
         self._copies += 1
@@ -146,52 +143,56 @@ class Itself(Cell):
 
 
 def store_together(cells: Sequence[Cell], values: Sequence[Value]) -> None:
-    """Give each cell its value, even if Ctrl-C lands between two of them."""
-    previous = [cell._value for cell in cells]
-    try:
-        for cell, value in zip(cells, values, strict=True):
-            cell.store(value)
-    except KeyboardInterrupt:
-        for cell, value, old in zip(cells, values, previous, strict=True):
-            if cell._value is old:
-                cell.store(value)
-        raise
+    """Give each cell its value. The caller holds the cells' locks."""
+    states = [
+        (cell, Value(value.data, value.device), cell._value if type(value.data) is Pending else None)
+        for cell, value in zip(cells, values, strict=True)
+    ]
+    _commit(_set_states, states)
 
 
-def store_arrays(cells: Sequence[Cell], arrays: Sequence[Any]) -> None:
-    """Replace finished arrays by others on the same device. No Python runs, so no signal or thread comes between."""
-    list(map(setattr, cells, _VERSION, itertools.repeat(object())))
-    # Nobody else holds a cell's own value, since a read gives a snapshot.
-    list(map(setattr, map(_VALUE, cells), _DATA, arrays))
+def store_arrays(cells: Sequence[Cell], arrays: Sequence[Array]) -> None:
+    """`store_together`, where the cells' finished arrays give way to others on the same device."""
+    _commit(_set_arrays, cells, arrays)
+
+
+def _set_states(states: Sequence[tuple[Cell, Value, Value | None]]) -> None:
+    version = object()
+    for cell, value, last_good in states:
+        cell.version, cell._last_good, cell._value = version, last_good, value
+
+
+def _set_arrays(cells: Sequence[Any], arrays: Sequence[Array]) -> None:
+    version = object()
+    for position, cell in enumerate(cells):
+        # Nobody else holds a cell's own value, since a read gives a snapshot.
+        cell.version, cell._value.data = version, arrays[position]
+
+
+def _commit(assign: Callable[..., None], *args: Any) -> None:
+    """Make all the assignments or none. A fork waits for them, and after a Ctrl-C they are made again."""
+    with no_fork:
+        try:
+            assign(*args)
+        except BaseException:
+            assign(*args)
+            raise
 
 
 @final
 class Locked(Block):
-    """Holds cells from a read to the write that depends on it, so that threads lose no update.
+    """Holds cells from a read to the write that depends on it, so that threads lose no update and see no half of one.
 
-    It serves one `with` block, or any number of `call`s. Locks are taken and given back by loops in C, which Ctrl-C
-    cannot come into.
+    It serves one `with` block, or any number of `call`s, which cost less. Python handles signals only between its own
+    instructions, so with `filter` and `map` for loops no Ctrl-C lands between taking a lock and noting that.
     """
 
-    __slots__ = ("_locks", "_releasing", "_taken")
+    __slots__ = ("_locks", "_releasing")
 
     def __init__(self, cells: Iterable[Cell]) -> None:
         # One order for everybody rules out deadlock.
         self._locks = [cell.lock for cell in sorted(cells, key=_SERIAL)]
-        self._taken: list[Any] = []
-        self._releasing = map(_RELEASE, self._taken)
-
-    def __enter__(self) -> None:
-        self._taken.extend(filter(_ACQUIRE, self._locks))
-
-    def _leave(self, kind: object) -> None:
-        list(self._releasing)
-
-    def _undo(self, before: object, _: object) -> None:
-        list(self._releasing)
-
-    def _before(self) -> None:
-        pass
+        self._releasing: Iterable[None] = ()
 
     def call(self, function: Callable[..., Result], *args: Any) -> Result:
         taken: list[Any] = []
@@ -201,3 +202,17 @@ class Locked(Block):
             return function(*args)
         finally:
             list(releasing)
+
+    def __enter__(self) -> None:
+        taken: list[Any] = []
+        self._releasing = map(_RELEASE, taken)
+        taken.extend(filter(_ACQUIRE, self._locks))
+
+    def _leave(self, kind: object) -> None:
+        list(self._releasing)
+
+    def _undo(self, before: object, _: object) -> None:
+        list(self._releasing)
+
+    def _before(self) -> None:
+        pass

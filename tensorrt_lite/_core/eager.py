@@ -26,7 +26,6 @@ from tensorrt_lite._runtime.executor import (
     raise_seen_elsewhere,
 )
 from tensorrt_lite._runtime.failures import Failure, already_seen, explain, next_serial
-from tensorrt_lite._runtime.forking import no_fork
 
 if TYPE_CHECKING:
     from tensorrt_lite._core.scope import Scope
@@ -63,9 +62,7 @@ class Eager(Interpreter):
                     raise failure.error()
             if already_seen:
                 raise_seen_elsewhere(value.data for value in values)
-            values = fail_together(values, scope)
-            with no_fork:
-                store_together(cells, values)
+            store_together(cells, fail_together(values, scope))
 
     def is_differentiating(self, value: Value) -> bool:
         return False

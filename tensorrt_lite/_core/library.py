@@ -34,17 +34,6 @@ def among(name: str, names: Sequence[str]) -> str:
     return f"{hint}It has {shown}." if names else "It is empty."
 
 
-def _definition_of(program: Any) -> Any:
-    """Programs are of a higher layer, and are known here by what their graphs say of them."""
-    definition = getattr(getattr(program, "graph", None), "_definition", None) if callable(program) else None
-    if definition is None:
-        raise ArgumentTypeError(
-            f"functions.add: expected a Program, got {type(program).__name__}. Get one from "
-            "function(f).lower(*args) or load_function."
-        )
-    return definition
-
-
 def _check_name(where: str, name: Any) -> None:
     if not isinstance(name, str):
         raise ArgumentTypeError(f"functions.{where}: expected a string as the name, got {type(name).__name__}.")
@@ -72,7 +61,12 @@ class FunctionLibrary:
 
         Adding the same definition again is counted, and takes as many removals.
         """
-        definition = _definition_of(program)
+        # Programs are of a higher layer, and are known here by what they can do.
+        if not hasattr(type(program), "_has_definition_of"):
+            raise ArgumentTypeError(
+                f"functions.add: expected a Program, got {type(program).__name__}. Get one from "
+                "function(f).lower(*args) or load_function."
+            )
         name = program.name if name is None else name
         _check_name("add", name)
         if not name:
@@ -81,7 +75,7 @@ class FunctionLibrary:
             if name not in self._programs:
                 self._programs[name], self._counts[name] = program, 0
                 self._version += 1
-            elif not definition.is_same_as(_definition_of(self._programs[name])):
+            elif not program._has_definition_of(self._programs[name]):
                 raise ArgumentError(
                     f"functions.add: another definition has the name {name!r}. Remove it first, or pass another `name`."
                 )

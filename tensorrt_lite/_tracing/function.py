@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from types import MethodType
@@ -16,11 +15,11 @@ from tensorrt_lite._core.library import Lookup, lookups
 from tensorrt_lite._core.scope import Scope, current_scope
 from tensorrt_lite._runtime import timeline
 from tensorrt_lite._tracing.call.arguments import Arguments, Receiver, unwrap
+from tensorrt_lite._tracing.call.routine import Match
 from tensorrt_lite._tracing.call.signature import Signature, positional_parameters
-from tensorrt_lite._tracing.definitions import LibraryGuard
 from tensorrt_lite._tracing.program import Program
 from tensorrt_lite._tracing.recording import Recording
-from tensorrt_lite._tracing.trace import Match, Trace
+from tensorrt_lite._tracing.trace import Trace
 from tensorrt_lite.errors import ArgumentTypeError, PerformanceWarning, TracingError
 
 MAX_TRACES = 64
@@ -50,11 +49,8 @@ class Function(Generic[Parameters, Result]):
         self._signature = None if input_signature is None else Signature(f, self.name, input_signature)
         self.trace_count = 0
         self._traces: dict[Any, tuple[Trace, ...]] = {}
-        self._library_guards: weakref.WeakKeyDictionary[Trace, LibraryGuard] | None = None
         self._lock = new_lock()
         self._calls = 0
-        # The trace of the last call, if one like it can take the shortcut.
-        self._latest: Any = None
         self._traced_at: deque[int] = deque(maxlen=RETRACES)
         self._previous: dict[str, tuple[Any, str]] = {}
         self._shapes: list[Shape] = []
@@ -79,9 +75,6 @@ class Function(Generic[Parameters, Result]):
     @trims
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         try:
-            if (trace := self._latest) is not None and not kwargs and (outputs := trace.repeat(args)) is not None:
-                self._calls += 1
-                return trace.routine.results.in_order(outputs)  # type: ignore[no-any-return]
             if self._signature is None:
                 return self._call(args, kwargs)
             fitted = self._signature.fit(args, kwargs)
@@ -100,10 +93,7 @@ class Function(Generic[Parameters, Result]):
         arguments = Arguments(args, kwargs, scope)
         self._calls += 1
         found = self._find(arguments, scope)
-        if isinstance(found, tuple):
-            is_direct = found[0].can_repeat(scope) and self._signature is None and self._library_guards is None
-            self._latest = found[0] if is_direct else None
-        else:
+        if not isinstance(found, tuple):
             with self._lock:
                 found = self._find(arguments, scope)
                 if not isinstance(found, tuple):
@@ -111,12 +101,12 @@ class Function(Generic[Parameters, Result]):
                     # The guards may no longer hold, since the body can change what they read.
                     found = trace, (recording.handles, recording.numbers())
                     # Another thread must not trace until any variables that were made have their values.
-                    if recording.tracer.new_cells and not trace.writes_to_shared_memory(recording.handles, arguments):
-                        return trace.run(found[1], arguments, scope)  # type: ignore[no-any-return]
+                    if recording.tracer.new_cells and not trace.routine.writes_to_shared_memory(found[1][0], arguments):
+                        return trace.routine.run(found[1], arguments, scope)  # type: ignore[no-any-return]
                     recording.initialise_variables()
-        trace, match = found
-        if not trace.writes_to_shared_memory(match[0], arguments):
-            return trace.run(match, arguments, scope)  # type: ignore[no-any-return]
+        routine, match = found[0].routine, found[1]
+        if not (routine.changes_inputs and routine.writes_to_shared_memory(match[0], arguments)):
+            return routine.run(match, arguments, scope)  # type: ignore[no-any-return]
         self._warn_once("views", f"{self.name} runs eagerly, since it writes to one of two inputs that share memory.")
         return self._body(*map(unwrap, args), **kwargs)  # type: ignore[no-any-return]
 
@@ -145,9 +135,7 @@ class Function(Generic[Parameters, Result]):
         """A trace that holds, or else why the latest one of this signature does not."""
         reason = None
         for trace in self._traces.get(arguments.key, ()):
-            match = trace.check(arguments, scope)
-            if self._library_guards is not None and trace in self._library_guards:
-                match = self._library_guards[trace].objection() or match
+            match = trace.match(arguments, scope)
             if not isinstance(match, str):
                 return trace, match
             reason = reason or match
@@ -161,10 +149,7 @@ class Function(Generic[Parameters, Result]):
                 recording = Recording(self._body, self.name, arguments, scope)
         finally:
             lookups.reset(token)
-        trace = Trace(recording)
-        if noted:
-            self._library_guards = self._library_guards or weakref.WeakKeyDictionary()
-            self._library_guards[trace] = LibraryGuard(noted)
+        trace = Trace(recording, noted)
         self.trace_count += 1
         if not trace.single_use:
             self._store(arguments.key, trace)

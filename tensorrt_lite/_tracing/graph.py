@@ -96,9 +96,6 @@ class Graph(ScopeBlock):
     The graph of a `Program` is one too, and is finalized.
     """
 
-    # Of a program's graph: what tells the function library that program from others.
-    _definition: object = None
-
     def __init__(self) -> None:
         self._builder = Builder()
 
@@ -260,10 +257,10 @@ class Graph(ScopeBlock):
             return printing.dot(self, sources)
 
 
-def finished(graph: internal.Graph, definition: object = None) -> Graph:
+def finished(graph: internal.Graph) -> Graph:
     """What is left of a compiler's graph after simplification, for users to read."""
     public = object.__new__(Graph)
-    public._builder, public._definition = Builder.holding(simplify(graph)), definition
+    public._builder = Builder.holding(simplify(graph))
     return public
 
 

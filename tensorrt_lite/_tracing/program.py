@@ -1,18 +1,20 @@
 """`Program`: one trace of a function on its own, which can be read, called and saved."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, Self, final
 
 from tensorrt_lite._base.suggest import choices
 from tensorrt_lite._compiler.executable import kernel_sources
-from tensorrt_lite._core.scope import current_scope
-from tensorrt_lite._core.tensor import Tensor
+from tensorrt_lite._core.dispatch import check_policy
+from tensorrt_lite._core.scope import Scope, current_scope
+from tensorrt_lite._core.tensor import Tensor, is_tensor
 from tensorrt_lite._ops.handles.variable import Variable
-from tensorrt_lite._tracing.call.calling import match_call, name_variables
-from tensorrt_lite._tracing.call.convention import Convention
-from tensorrt_lite._tracing.call.routine import Routine
-from tensorrt_lite._tracing.definitions import Definition
+from tensorrt_lite._tracing.call.convention import Bound, Convention, Fixed
+from tensorrt_lite._tracing.call.routine import Match, Routine
+from tensorrt_lite._tracing.definitions import are_alike, parts_of
 from tensorrt_lite._tracing.graph import Graph, finished
+from tensorrt_lite._tracing.runner import CALL
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, TracingError
 
 TARGETS = ("c", "cuda")
@@ -47,7 +49,7 @@ class Program:
         self._convention = convention
         self._held = held
         self._aliases = aliases or ()
-        self._variables = name_variables(routine, convention, variables)
+        self._variables = _name_variables(routine, convention, variables)
         self._flaw = flaw
         self._graph: Graph | None = None
         return self
@@ -59,8 +61,60 @@ class Program:
         """Run it, on arguments that are nested, shaped and typed as those that it was lowered with."""
         self._check_can_run()
         scope, bound = current_scope(), self._convention.bind(self.name, args, kwargs)
-        match = match_call(self.name, self._routine, self._convention, bound, self._held, self._aliases)
-        return self._routine.run(match, bound, scope)
+        return self._routine.run(self._match(bound, scope), bound, scope)
+
+    def _match(self, bound: Bound, scope: Scope) -> Match:
+        """As `Trace.match`, but where a function would make another trace, this raises."""
+        routine, convention, handles = self._routine, self._convention, bound.tensors + self._held
+        if self._aliases or routine.changes_inputs:
+            self._check_identities(bound, handles)
+        if (objection := routine.objection_to(handles, scope)) is not None:
+            raise ArgumentTypeError(f"{self.name} has to be lowered again, since {objection}.")
+        numbers = routine.floats.evaluate(bound.floats)
+        if numbers is None:
+            paths = [path for path, leaf in zip(convention.paths, convention.leaves, strict=True) if leaf is float]
+            triples = zip(paths, map(repr, routine.floats.arguments()), map(repr, bound.floats), strict=True)
+            changes = ", ".join(f"{path} was {old} and is now {new}" for path, old, new in triples if old != new)
+            raise ArgumentTypeError(
+                f"{self.name} depends on the values of its float arguments: {changes}. Lower the function with these."
+            )
+        for position, tensor in enumerate(bound.tensors):
+            device = convention.leaves[bound.tensor_places[position]].device
+            if device is not None and tensor.device is not device:
+                check_policy(CALL, position, tensor._value, device, scope)
+        return handles, numbers
+
+    def _check_identities(self, bound: Bound, handles: list[Tensor]) -> None:
+        """What was one tensor must be one, and what is written to must be of its own and able to take the write."""
+        name, routine, convention, aliases = self.name, self._routine, self._convention, self._aliases
+        given = [*(bound.leaves[place] for place in bound.tensor_places), *self._held]
+        paths = [convention.paths[place] for place in bound.tensor_places]
+        paths += ["a tensor that it reaches by name"] * len(self._held)
+        for place, first in enumerate(aliases):
+            if given[place] is not given[first]:
+                raise ArgumentTypeError(
+                    f"{name}: {paths[first]} and {paths[place]} were one tensor when it was lowered, and are now two. "
+                    "Lower the function with a tensor of its own for each."
+                )
+        is_shared = False
+        for place, _ in routine.writes:
+            if not is_tensor(given[place]):
+                raise ArgumentTypeError(
+                    f"{name} writes to {paths[place]}, which should be a tensor, got {type(given[place]).__name__}."
+                )
+            twins = [other for other, handle in enumerate(handles) if handle is handles[place] and other != place]
+            is_shared |= any(max(other, place) >= len(aliases) or aliases[other] != aliases[place] for other in twins)
+        for place in routine.results.changed_containers:
+            if type(bound.containers[place]) is not convention.container_types[place]:
+                raise ArgumentTypeError(
+                    f"{name} changes an argument that should be a {convention.container_types[place].__name__}, "
+                    f"got {type(bound.containers[place]).__name__}."
+                )
+        if is_shared or routine.writes_to_shared_memory(handles, bound):
+            raise ArgumentError(f"{name} writes to one of two inputs that share memory. Pass a copy of one.")
+
+    def _has_definition_of(self, other: "Program") -> bool:
+        return are_alike(*([parts_of(x._routine, x._convention), x._held, x._aliases] for x in (self, other)))
 
     def _check_can_run(self) -> None:
         if self._flaw is not None:
@@ -78,8 +132,7 @@ class Program:
     def graph(self) -> Graph:
         """The ops that are left after simplification. Print it to read them."""
         if self._graph is None:
-            definition = Definition(self._routine, self._convention, self._held, self._aliases)
-            self._graph = finished(self._routine.runner.graph, definition)
+            self._graph = finished(self._routine.runner.graph)
         return self._graph
 
     def kernels(self, target: str) -> list[str]:
@@ -90,3 +143,22 @@ class Program:
         if target not in TARGETS:
             raise ArgumentError(f"kernels: there is no target {target!r}. {choices(target, TARGETS)}")
         return [source for stage in self._routine.runner.stages for source in kernel_sources(stage.graph, target)]
+
+
+def _name_variables(
+    routine: Routine, convention: Convention, known: Sequence[tuple[str, Variable]]
+) -> dict[str, Variable]:
+    """The variables that a routine takes, uses or returns, oldest first. Those not `known` get a number."""
+    pairs = zip(convention.paths, convention.leaves, strict=True)
+    taken = [(path, leaf.value) for path, leaf in pairs if type(leaf) is Fixed and type(leaf.value) is Variable]
+    returned = [source for _, source in routine.results.sources if type(source) is Variable]
+    every = [*(variable for _, variable in taken), *returned, *(cell.handle() for cell in routine.cells)]
+    used = {variable._cell.serial: variable for variable in every if variable is not None}
+    names: dict[int, str] = {}
+    spoken_for: set[str] = set()
+    for path, variable in (*known, *taken):
+        if id(variable) not in names and path not in spoken_for:
+            names[id(variable)] = path
+            spoken_for.add(path)
+    spare = (name for number in itertools.count() if (name := f"variable_{number}") not in spoken_for)
+    return {names.get(id(x)) or next(spare): x for _, x in sorted(used.items())}

@@ -1,9 +1,11 @@
 """One trace of a function: its routine, and when that holds."""
 
 from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any, final
 
 from tensorrt_lite._base.layout import Strides
+from tensorrt_lite._core.library import Lookup
 from tensorrt_lite._core.scope import Scope
 from tensorrt_lite._core.tensor import Tensor, is_tensor
 from tensorrt_lite._core.value import Value
@@ -11,18 +13,15 @@ from tensorrt_lite._ir.graph import Symbol
 from tensorrt_lite._ops.handles.views import acts_as_scalar, layout_of, origin_of, root_of
 from tensorrt_lite._tracing.call.arguments import Arguments
 from tensorrt_lite._tracing.call.convention import convention_of
-from tensorrt_lite._tracing.call.direct import Repeat
 from tensorrt_lite._tracing.call.results import plan_results
 from tensorrt_lite._tracing.call.routine import Match, Routine, aliases_among
 from tensorrt_lite._tracing.floats import TracedFloat
-from tensorrt_lite._tracing.guards.checks import is_replaceable, slot_of
+from tensorrt_lite._tracing.guards.checks import LibraryGuard, is_replaceable, slot_of
 from tensorrt_lite._tracing.guards.links import ATOMS, Link, is_same
 from tensorrt_lite._tracing.program import Program
 from tensorrt_lite._tracing.recording import Recording
 from tensorrt_lite._tracing.runner import Runner
 from tensorrt_lite.errors import TracingError
-
-__all__ = ["Match", "Trace"]
 
 
 def _routine_of(recording: Recording) -> Routine:
@@ -56,9 +55,8 @@ def _routine_of(recording: Recording) -> Routine:
 
 @final
 class Trace:
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Recording, lookups: Sequence[Lookup]) -> None:
         self.routine = _routine_of(recording)
-        self.run, self.writes_to_shared_memory = self.routine.run, self.routine.writes_to_shared_memory
         self._name, self._guards, self._pinned = recording.name, recording.guards, recording.pinned
         # The key knows the fixed arguments by their ids, which stay theirs while this holds them.
         self._convention = convention_of(recording.function, recording.arguments)
@@ -67,16 +65,18 @@ class Trace:
         # Why this trace serves only the call that made it.
         self.single_use = "it makes a variable that outlives the call" if recording.tracer.new_cells else None
         self._plan_stores(recording)
+        # What else must hold, beyond the guards. Each takes the handles and the scope, and says why it does not.
+        self._conditions: list[Callable[[list[Tensor], Scope], str | None]] = []
+        if lookups:
+            self._conditions.append(LibraryGuard(lookups).objection)
         # Gaps decide whether a reshape is a view. With none, and nothing written or shared, the trace suits any.
         layouts = _layouts(recording.handles)
-        has_gaps = any(x._strides != strides for x, strides in zip(recording.handles, layouts, strict=True))
-        self._layouts = layouts if has_gaps or self.routine.writes or self.routine.results.views else None
-        args, kwargs = recording.arguments.pytree
-        self.repeat: Repeat | None = None
-        is_simple = self.routine.only_computes and not has_gaps
-        if not kwargs and all(type(x) is Tensor for x in args) and self._aliases is None and is_simple:
-            run = self.routine.run_directly
-            self.repeat = Repeat(recording.arguments, recording.scope, self._guards, self._pinned, run)
+        if layouts != [x._strides for x in recording.handles] or self.routine.writes or self.routine.results.views:
+            self._conditions.append(
+                lambda handles, _: None if _layouts(handles) == layouts else "a tensor is a view with other strides"
+            )
+        if self.routine.has_conditions:
+            self._conditions.append(self.routine.objection_to)
 
     @property
     def program(self) -> Program:
@@ -122,10 +122,7 @@ class Trace:
         # A `__getattr__` may make an array or a tensor anew at each read.
         return (is_tensor(old) or is_replaceable(link)) and link.read(link.holder, link.key) is not new
 
-    def can_repeat(self, scope: Scope) -> bool:
-        return self.repeat is not None and self.routine.run_directly.suits(scope)
-
-    def check(self, arguments: Arguments, scope: Scope) -> Match | str:
+    def match(self, arguments: Arguments, scope: Scope) -> Match | str:
         """What to call this trace with, or why it does not hold."""
         reached = self._guards.check()
         if isinstance(reached, str):
@@ -138,9 +135,10 @@ class Trace:
             old, new = self.routine.floats.arguments(), arguments.floats
             return f"it needs the values of its float arguments, which were {old} and are now {new}"
         handles += self._pinned
-        if self._layouts is not None and _layouts(handles) != self._layouts:
-            return "a tensor is a view with other strides"
-        return self.routine.objection_to(handles, scope) or (handles, numbers)
+        for objection in self._conditions:
+            if (reason := objection(handles, scope)) is not None:
+                return reason
+        return handles, numbers
 
 
 def _layouts(handles: list[Tensor]) -> list[Strides]:

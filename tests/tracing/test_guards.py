@@ -1,5 +1,6 @@
 """What a traced function's guards see. Each case is a module: `f` is traced, and `change` alters what it reads."""
 
+import collections
 import sys
 import textwrap
 import types
@@ -427,3 +428,11 @@ def test_annotations_may_name_what_only_a_type_checker_imports():
         return 2 * x
 
     assert doubled(rt.ones(())).item() == 2
+
+
+def test_checking_a_guard_adds_no_key_to_a_defaultdict():
+    scales = collections.defaultdict(int, {"scale": 3})
+    f = rt.function(lambda x: x * scales.get("scale", 5))
+    assert f(rt.ones(())).item() == 3
+    del scales["scale"]
+    assert (f(rt.ones(())).item(), scales) == (5, {})

@@ -31,6 +31,9 @@ class Receiver:
         self.instance = instance
 
 
+tree.register_leaf(Receiver)
+
+
 @final
 class Arguments:
     """Tensors and arrays are `tensors`, and Python floats are `floats`. The rest is part of the key."""
@@ -39,7 +42,7 @@ class Arguments:
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], scope: Scope) -> None:
         self.pytree = (args, kwargs)
-        self.leaves, self.structure = tree.flatten(self.pytree)
+        self.leaves, self.structure = tree.flatten_call(args, kwargs)
         self.tensors: list[Tensor] = []
         self.tensor_places: list[int] = []
         self.floats: list[float] = []
@@ -58,10 +61,15 @@ class Arguments:
                     continue
                 leaf = as_tensor(leaf)
             value = leaf._value
+            data = value.data
             self.tensors.append(leaf)
             self.tensor_places.append(place)
-            parts.append((value.data.shape, value.data.dtype, value.device, leaf._strides))
+            parts.append((data.shape, data.dtype, value.device, leaf._strides))
         self.key = (self.structure, tuple(parts), scope.settings.key, scope.device, scope.placement)
+
+    @property
+    def containers(self) -> list[Any]:
+        return [container for container, _ in tree.containers(self.pytree, self.structure)]
 
     def fixed(self) -> list[Any]:
         varying = {*self.tensor_places, *self.float_places}

@@ -155,7 +155,10 @@ def _is_tensor_like(thing: Any) -> bool:
 
 def _fits(leaf: Any, expected: Any) -> bool:
     if type(expected) is TensorInput:
-        return _is_tensor_like(leaf) and leaf.shape == expected.shape and leaf.dtype.name == expected.dtype.name
+        if not _is_tensor_like(leaf) or leaf.shape != expected.shape:
+            return False
+        # An array may have another byte order.
+        return bool(leaf.dtype == expected.dtype or leaf.dtype.name == expected.dtype.name)
     if expected is float:
         return type(leaf) in (float, TracedFloat)
     old = expected.value

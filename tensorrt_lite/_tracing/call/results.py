@@ -78,12 +78,6 @@ class Snapshot(NamedTuple):
         return part
 
 
-def containers_in(arguments: Given) -> list[Any]:
-    if isinstance(arguments, Bound):
-        return arguments.containers
-    return [container for container, _ in tree.containers(arguments.pytree, arguments.structure)]
-
-
 @final
 @dataclass(eq=False, repr=False)
 class Results:
@@ -100,16 +94,11 @@ class Results:
     notes: dict[int, Note] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.needs_containers = bool(self.changed_containers) or any(kind == "container" for kind, _ in self.sources)
+        self._needs_containers = bool(self.changed_containers) or any(kind == "container" for kind, _ in self.sources)
         is_plain = not (self.views or self.arrays_with_no_axes or self.changed_containers or self.snapshots)
-        self.is_in_order = is_plain and all(
+        self._is_in_order = is_plain and all(
             kind == "output" and source == place for place, (kind, source) in enumerate(self.sources)
         )
-
-    def in_order(self, outputs: Sequence[Value]) -> Any:
-        if self.strides or self.notes:
-            return tree.unflatten(self.structure, self._tensors(outputs))
-        return wrap(outputs[0]) if self.structure is None else tree.unflatten(self.structure, map(wrap, outputs))
 
     def _tensors(self, outputs: Sequence[Value]) -> list[Tensor]:
         tensors = list(map(wrap, outputs))
@@ -120,16 +109,18 @@ class Results:
         return tensors
 
     def build(self, outputs: Sequence[Value], handles: list[Tensor], numbers: list[Any], arguments: Given) -> Any:
-        if self.is_in_order:
-            return self.in_order(outputs)
+        if self._is_in_order:
+            if self.structure is None and not self.strides and not self.notes:
+                return wrap(outputs[0])
+            return tree.unflatten(self.structure, self._tensors(outputs))
         pools: dict[str, list[Any]] = {
             "output": self._tensors(outputs),
             "handle": handles,
             "argument": arguments.leaves,
             "number": numbers,
         }
-        if self.needs_containers:
-            pools["container"] = containers_in(arguments)
+        if self._needs_containers:
+            pools["container"] = arguments.containers
         for position in self.arrays_with_no_axes:
             as_array(pools["output"][position])
         for snapshot in self.snapshots:

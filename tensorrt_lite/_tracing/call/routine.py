@@ -1,10 +1,14 @@
-"""A graph together with where its inputs come from and where its outputs go."""
+"""A graph together with where its inputs come from and where its outputs go. Every traced call ends in `run`."""
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, final
 
-from tensorrt_lite._core.cell import Cell, Locked
+from numpy import ndarray
+
+from tensorrt_lite._core.cell import Cell, Locked, store_arrays
+from tensorrt_lite._core.dispatch import to_value
 from tensorrt_lite._core.scope import Scope
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._core.value import Value
@@ -17,9 +21,9 @@ from tensorrt_lite._ops.handles.views import (
     share_memory,
     write,
 )
+from tensorrt_lite._runtime.backend import HostArray
 from tensorrt_lite._runtime.device import Device
-from tensorrt_lite._tracing.call.direct import DirectRun
-from tensorrt_lite._tracing.call.results import Given, Results, containers_in
+from tensorrt_lite._tracing.call.results import Given, Results
 from tensorrt_lite._tracing.floats import FloatLog
 from tensorrt_lite._tracing.guards.checks import Slot
 from tensorrt_lite._tracing.guards.links import is_array
@@ -66,15 +70,12 @@ class Routine:
 
     def __post_init__(self) -> None:
         self.cells = list(dict.fromkeys([*(x.base for kind, x in self.sources if kind == "cell"), *self.written_cells]))
-        self.first_cell_output = len(self.runner.graph.outputs) - len(self.written_cells)
+        self.has_conditions = bool(self.seen_values or self.identities or self.scalars)
+        self.changes_inputs = bool(self.writes or self.results.changed_containers)
+        self._first_update = len(self.runner.graph.outputs) - len(self.written_cells)
         self._lock = Locked(self.cells)
-        self.run_directly = DirectRun(self.runner, self.sources, self.written_cells, self._lock)
-
-    @property
-    def only_computes(self) -> bool:
-        """Whether a call has nothing to check or do but run the graph, commit variables and return new tensors."""
-        extras = self.writes, self.scalars, self.seen_values, self.identities, self.copied_cells, self.stores
-        return self.results.is_in_order and not any(extras)
+        # With nothing to commit, other threads wait only while the variables are read.
+        self._read: Callable[..., Any] = self._lock.call if self.cells and not self.written_cells else operator.call
 
     def objection_to(self, handles: Sequence[Tensor], scope: Scope) -> str | None:
         for place, value, is_implicit in self.seen_values:
@@ -91,11 +92,9 @@ class Routine:
     def writes_to_shared_memory(self, handles: Sequence[Tensor], arguments: Given) -> bool:
         """Whether a write would show in another input, through a view or a container that the trace saw as two."""
         if changed := self.results.changed_containers:
-            ids = [id(container) for container in containers_in(arguments)]
+            ids = [id(container) for container in arguments.containers]
             if any(ids.count(ids[place]) > 1 or self.reaches(ids[place]) for place in changed):
                 return True
-        if not self.writes:
-            return False
         traced = {id(handle) for _, handle in self.identities}
         for place, _ in self.writes:
             written = handles[place]
@@ -113,25 +112,63 @@ class Routine:
             # Before any state has changed.
             check_writable(handles[place])
             prepare_write(handles[place])
-        outputs: Sequence[Value] | None = self.run_directly(handles, numbers, scope)
-        if outputs is None:
-            outputs = self._run_in_turn(handles, numbers, scope)
+        if self.written_cells:
+            outputs = self._lock.call(self._step, handles, numbers, scope)
+        else:
+            outputs = self._step(handles, numbers, scope)
         for cell, destination in self.copied_cells:
             scope.interpreter.note_copy(cell, destination)
         for place, position in self.writes:
             write(handles[place], outputs[position])
         for (store, holder, key), kind, source in self.stores:
             store(holder, key, handles[source] if kind == "handle" else numbers[source] if kind == "number" else source)
-        return self.results.build(outputs[: self.first_cell_output], handles, numbers, arguments)
+        return self.results.build(outputs, handles, numbers, arguments)
 
-    def _run_in_turn(self, handles: list[Tensor], numbers: list[Any], scope: Scope) -> Sequence[Value]:
-        def read() -> list[Value]:
-            return gather(self.sources, handles, numbers, scope.interpreter)
+    def _step(self, handles: list[Tensor], numbers: list[Any], scope: Scope) -> Sequence[Value]:
+        """Read the inputs, run the graph and commit the variables. The other outputs are returned."""
+        stage = self.runner.whole
+        if stage is not None and stage.size < scope.shortcut_below and not scope.recorders:
+            outputs: Sequence[Value] | None = self._step_on_arrays(stage, handles, numbers)
+            if outputs is not None:
+                return outputs
+        outputs = self.runner.call(self._read(gather, self.sources, handles, numbers, scope.interpreter), scope)
+        if self.written_cells:
+            scope.interpreter.write(self.written_cells, outputs[self._first_update :], scope)
+        return outputs[: self._first_update]
 
-        def step() -> Sequence[Value]:
-            outputs = self.runner.call(read(), scope)
-            scope.interpreter.write(self.written_cells, outputs[self.first_cell_output :], scope)
-            return outputs
+    def _step_on_arrays(self, stage: Any, handles: list[Tensor], numbers: list[Any]) -> list[Value] | None:
+        """The shortcut: one native call on the finished arrays of an idle CPU.
 
-        # With nothing to commit, other threads need not wait for the variables.
-        return self._lock.call(step) if self.written_cells else self.runner.call(self._lock.call(read), scope)
+        None leaves the call to the chain, which alone compiles, waits and words errors.
+        """
+        device, native = stage.device, stage.executable and stage.executable.native
+        if native is None or device._backlog:
+            return None
+        for cell in self.written_cells:
+            value = cell._value
+            if value is None or type(value.data) is not ndarray or value.device is not device:
+                return None
+        try:
+            inputs = self._read(self._finished_inputs, handles, numbers)
+            arrays = None if inputs is None else native(inputs)
+        except MemoryError:
+            return None
+        if arrays is None:
+            return None
+        if self.written_cells:
+            store_arrays(self.written_cells, arrays[self._first_update :])
+        return [Value(array, device) for array in arrays[: self._first_update]]
+
+    def _finished_inputs(self, handles: list[Tensor], numbers: list[Any]) -> list[HostArray] | None:
+        arrays = []
+        for kind, source in self.sources:
+            if kind == "cell":
+                value = source._value
+            elif kind == "handle":
+                value = handles[source]._value
+            else:
+                value = to_value(numbers[source[0]], source[1]) if kind == "number" else source
+            if value is None or type(data := value.data) is not ndarray:
+                return None
+            arrays.append(data)
+        return arrays

@@ -4,13 +4,15 @@ import inspect
 import operator
 import reprlib
 from collections.abc import Callable, Iterable, Sequence
-from types import CellType, MemberDescriptorType
-from typing import Any, NamedTuple, final
+from types import CellType, MappingProxyType, MemberDescriptorType
+from typing import Any, NamedTuple, TypeAlias, final
 
 import numpy as np
 
 from tensorrt_lite._base.shapes import describe
+from tensorrt_lite._core.context import current_context
 from tensorrt_lite._core.dispatch import is_cupy_array
+from tensorrt_lite._core.library import Lookup
 from tensorrt_lite._core.tensor import Tensor, is_tensor
 from tensorrt_lite._tracing.guards.links import (
     MISSING,
@@ -24,6 +26,8 @@ from tensorrt_lite._tracing.guards.links import (
 
 # What a trace holds of a tensor.
 signature = operator.attrgetter("_value.data.shape", "_value.data.dtype", "_value.device", "_strides")
+# `read(holder, key)` is compared with the last.
+_Check: TypeAlias = tuple[Callable[[Any, Any], Any], Any, Any, Any]
 
 
 def show(thing: Any) -> str:
@@ -65,25 +69,25 @@ class Guards:
         # A tensor is left out, so that an old one is not kept alive.
         self._links = [x._replace(found=_TensorLike(x.found)) if is_tensor(x.found) else x for x in links]
         self._holder_ids = {id(link.holder) for link in self._links}
-        self._tensors: list[Link] = []
-        self._by_identity: list[tuple[Callable[[Any, Any], Any], Any, Any, Any]] = []
-        self._by_value: list[Link] = []
-        for link in self._links:
-            read, holder, key, found, _ = link
+        # The same links once more, in the forms that are quickest to check while nothing has changed.
+        self._by_identity: list[_Check] = []
+        self._by_equality: list[_Check] = []
+        self._by_value: list[_Check] = []
+        self._tensors: list[_Check] = []
+        for read, holder, key, found, _ in self._links:
+            kind = type(holder)
             if type(found) is _TensorLike:
-                self._tensors.append(link)
-            elif type(holder) is tuple and read in (read_keys, read_item):
+                self._tensors.append((_quick(read, holder), holder, key, found.signature))
+            elif kind is tuple and read in (read_keys, read_item):
                 continue  # A tuple cannot change.
-            elif found is MISSING and read is read_item and type(holder) is dict:
+            elif found is MISSING and read is read_item and kind is dict:
                 self._by_identity.append((operator.contains, holder, key, False))
-            elif read is read_keys and type(holder) is dict and all(type(name) is str for name in found):
-                self._by_identity.append((_has_keys, holder, found, True))
-            elif read is read_keys and type(holder) in (list, tuple):
-                self._by_identity.append((_has_length, holder, found, True))
-            elif found is not MISSING and read in _QUICK and read(holder, key) is found:
-                self._by_identity.append((_QUICK[read], holder, key, found))
+            elif read is read_keys and (kind is list or (kind is dict and all(type(name) is str for name in found))):
+                self._by_equality.append((operator.call, len if kind is list else tuple, holder, found))
+            elif found is not MISSING and read in (read_item, read_attribute) and read(holder, key) is found:
+                self._by_identity.append((_quick(read, holder), holder, key, found))
             else:
-                self._by_value.append(link)
+                self._by_value.append((read, holder, key, found))
 
     def keep(self, holder: Any) -> None:
         """Let no equal container take the place of `holder`."""
@@ -98,17 +102,20 @@ class Guards:
             for read, holder, key, found in self._by_identity:
                 if read(holder, key) is not found:
                     return self._check_each()
+            for read, holder, key, found in self._by_equality:
+                if read(holder, key) != found:
+                    return self._check_each()
+            for read, holder, key, found in self._by_value:
+                if not is_same(found, read(holder, key)):
+                    return self._check_each()
+            tensors = []
+            for read, holder, key, found in self._tensors:
+                tensor = read(holder, key)
+                if not is_tensor(tensor) or signature(tensor) != found:
+                    return self._check_each()
+                tensors.append(tensor)
         except Exception:
             return self._check_each()
-        for link in self._by_value:
-            if not is_same(link.found, link.read(link.holder, link.key)):
-                return self._check_each()
-        tensors = []
-        for link in self._tensors:
-            tensor = link.read(link.holder, link.key)
-            if not is_tensor(tensor) or signature(tensor) != link.found.signature:
-                return self._check_each()
-            tensors.append(tensor)
         return tensors
 
     def _check_each(self) -> list[Tensor] | str:
@@ -130,16 +137,11 @@ class Guards:
         return tensors
 
 
-def _has_keys(table: dict[str, Any], keys: tuple[str, ...]) -> bool:
-    return tuple(table) == keys
-
-
-def _has_length(sequence: Sequence[Any], length: int) -> bool:
-    return len(sequence) == length
-
-
-# These raise where the careful readers give MISSING.
-_QUICK: dict[Any, Callable[[Any, Any], Any]] = {read_item: operator.getitem, read_attribute: getattr}
+def _quick(read: Callable[[Any, Any], Any], holder: Any) -> Callable[[Any, Any], Any]:
+    """A reader that may raise where `read` gives MISSING."""
+    if read is read_item and type(holder) in (dict, list, tuple, MappingProxyType):
+        return operator.getitem
+    return getattr if read is read_attribute else read
 
 
 @final
@@ -156,3 +158,23 @@ def is_replaceable(link: Link) -> bool:
     found = link.found
     is_data = type(found) in (list, dict, np.ndarray) or isinstance(found, tuple) or is_cupy_array(found)
     return is_data and link.read not in (read_keys, read_contents)
+
+
+@final
+class LibraryGuard:
+    """Holds while the libraries that a trace read, and the tensors of the programs that it got, are as they were."""
+
+    def __init__(self, lookups: Sequence[Lookup]) -> None:
+        self._versions = {(library, version) for library, version, _ in lookups}
+        self._values = [(x, x._value) for *_, program in lookups if program is not None for x in program._held]
+        current = current_context().functions
+        self._current = current if any(lookup.library is current for lookup in lookups) else None
+
+    def objection(self, *_: object) -> str | None:
+        if self._current is not None and self._current is not current_context().functions:
+            return "it reads the function library of another context"
+        if any(library._version != version for library, version in self._versions):
+            return "a function library that it reads has changed"
+        if any(tensor._value is not value for tensor, value in self._values):
+            return "a tensor that a function of the library holds has changed"
+        return None
