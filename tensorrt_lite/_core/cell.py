@@ -77,28 +77,28 @@ class Cell:
                 pending.wait()
                 pending.settle(wait=True)
             with self.lock:
-                self._settle()
+                self._settle(wait=False)
                 value = self._value or value
         return Value(value.data, value.device)
 
     def wait_for_update(self) -> Failure | None:
         """Wait for the previous update, and return its failure if nobody has seen that."""
-        if self._value is not None and type(self._value.data) is Pending:
-            self._value.data.wait()
-            self._value.data.settle(wait=True)
-            return self._settle()
-        return None
+        is_pending = self._value is not None and type(self._value.data) is Pending
+        return self._settle(wait=True) if is_pending else None
 
-    def _settle(self) -> Failure | None:
+    def _settle(self, *, wait: bool) -> Failure | None:
         assert self._value is not None
         pending = self._value.data
-        if type(pending) is not Pending or pending.running is not None:
+        if type(pending) is not Pending:
             return None
-        pending.settle(wait=False)
-        if pending.failure is None and pending.doubts:
-            return None
+        if pending.running is not None:
+            if not wait:
+                return None
+            pending.wait()
+        pending.settle(wait=wait)
         if pending.failure is None:
-            self._value, self._last_good = Value(pending.array, self._value.device), None
+            if not pending.doubts:
+                self._value.data, self._last_good = pending.array, None
         elif not pending.failure.seen:
             return pending.failure
         elif self._last_good is not None:

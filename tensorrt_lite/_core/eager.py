@@ -55,14 +55,11 @@ class Eager(Interpreter):
     def write(self, cells: Sequence[Cell], values: Sequence[Value], scope: "Scope") -> None:
         for observer in scope.observers:
             observer.note_store(values)
-        with cells[0].lock if len(cells) == 1 else Locked(cells):
-            # Waiting makes it a matter of order, not of load, which update reports a failed one.
-            for cell in cells:
-                if (failure := cell.wait_for_update()) is not None:
-                    raise failure.error()
-            if already_seen:
-                raise_seen_elsewhere(value.data for value in values)
-            store_together(cells, fail_together(values, scope))
+        if len(cells) == 1:
+            with cells[0].lock:
+                _store(cells, values, scope)
+        else:
+            Locked(cells).call(_store, cells, values, scope)
 
     def is_differentiating(self, value: Value) -> bool:
         return False
@@ -78,6 +75,16 @@ class Eager(Interpreter):
 
 
 EAGER = Eager()
+
+
+def _store(cells: Sequence[Cell], values: Sequence[Value], scope: "Scope") -> None:
+    # Waiting makes it a matter of order, not of load, which update reports a failed one.
+    for cell in cells:
+        if (failure := cell.wait_for_update()) is not None:
+            raise failure.error()
+    if already_seen:
+        raise_seen_elsewhere(value.data for value in values)
+    store_together(cells, fail_together(values, scope))
 
 
 def observed(run: Run, scope: "Scope") -> Run:
@@ -204,7 +211,7 @@ def unfinished(values: Sequence[Value]) -> list[Pending]:
         if type(data) is Forgotten:
             data = value.data = data.recall()
         if type(data) is Pending:
-            if data.array is None or (data.doubts and doubts_of([data])):
+            if data.array is None or (data.doubts and (not data.doubts[-1].is_settled or doubts_of([data]))):
                 needs.append(data)
             else:
                 value.data = data.array
@@ -236,7 +243,9 @@ def fail_together(values: Sequence[Value], scope: "Scope") -> Sequence[Value]:
     if not needs or len(values) == 1:
         return values
     tasks = {pending.running for pending in needs}
-    if len(needs) == len(values) and len(tasks) == 1 and None not in tasks:
+    # The results of one op share their fate already.
+    fates = tasks if None not in tasks else {(x.running, x.failure, x.doubts) for x in needs}
+    if len(needs) == len(values) and len(fates) == 1:
         return values
     if tasks == {None}:
         failure, doubts = first_failure(needs), doubts_of(needs)

@@ -316,8 +316,8 @@ def first_failure(needs: Sequence[Pending]) -> Failure | None:
 
 def doubts_of(needs: Sequence[Pending]) -> tuple[checks.Check, ...]:
     """The checks that a result of `needs` is in doubt of, oldest first."""
+    every = sorted({check for pending in needs for check in pending.doubts}, key=operator.attrgetter("order"))
     # The failure is read last, since another thread may settle a check between the two reads.
-    doubts = {check for pending in needs for check in pending.doubts if not check.is_settled or check.failure}
-    ordered = sorted(doubts, key=lambda check: check.order)
+    ordered = [check for check in every if not check.is_settled or check.failure]
     # Nothing after a failure can change the outcome.
     return tuple(ordered[: next((place + 1 for place, check in enumerate(ordered) if check.failure), None)])

@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import tensorrt_lite as rt
-from tensorrt_lite._core.cell import Cell
+from tensorrt_lite._core import cell
 from tensorrt_lite._runtime.failures import MAX_UNSEEN
 from tensorrt_lite.errors import CancelledError, DeviceLostError, KernelError, OutOfMemoryError, ShapeError
 from tests.support import assert_equal
@@ -178,14 +179,15 @@ def test_a_traced_call_commits_all_or_none():
 
 def test_ctrl_c_between_two_variables_does_not_split_a_step(monkeypatch):
     params = [rt.Variable(1.0) for _ in range(3)]
-    optimizer, store, interrupts = rt.optim.SGD(params, 1.0), Cell.store, [KeyboardInterrupt]
+    optimizer, interrupts = rt.optim.SGD(params, 1.0), [KeyboardInterrupt]
 
-    def interrupted_store(cell, value):
-        if cell is params[1]._cell and interrupts:
+    def cut_short(assign, cells, *rest):
+        assign(cells[:1] if interrupts else cells, *rest)
+        if interrupts:
             raise interrupts.pop()
-        store(cell, value)
 
-    monkeypatch.setattr(Cell, "store", interrupted_store)
+    for name in ("_set_states", "_set_arrays"):
+        monkeypatch.setattr(cell, name, functools.partial(cut_short, getattr(cell, name)))
     with pytest.raises(KeyboardInterrupt):
         optimizer.update([1.0] * 3)
     assert [param.item() for param in params] in ([0, 0, 0], [1, 1, 1])

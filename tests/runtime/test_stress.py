@@ -63,14 +63,17 @@ def test_a_fork_waits_for_another_threads_import(tmp_path):
 
 def test_a_forked_child_never_has_half_of_another_threads_step():
     code = """
-        from tensorrt_lite._core.cell import Cell
+        from tensorrt_lite._core import cell
         params = [rt.Variable(0.0) for _ in range(2)]
-        optimizer, store, begun = rt.optim.SGD(params, 1.0), Cell.store, threading.Event()
-        def slowly(cell, value):
-            store(cell, value)
-            begun.set()
-            time.sleep(0.05)
-        Cell.store = slowly
+        optimizer, begun = rt.optim.SGD(params, 1.0), threading.Event()
+        def slowly(assign):
+            def in_two_parts(cells, *rest):
+                assign(cells[:1], *rest)
+                begun.set()
+                time.sleep(0.05)
+                assign(cells, *rest)
+            return in_two_parts
+        cell._set_states, cell._set_arrays = slowly(cell._set_states), slowly(cell._set_arrays)
         threading.Thread(target=optimizer.update, args=[[-1.0, -1.0]]).start()
         begun.wait()
         if os.fork() == 0:
