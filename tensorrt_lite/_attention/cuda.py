@@ -31,7 +31,7 @@ def _named(inputs: Sequence[Access]) -> dict[str, Access]:
 
 
 def _batch_of(operands: Sequence[Access]) -> Shape:
-    return broadcast("attention", *[x.layout.shape[:-2] for x in operands])
+    return broadcast("attention", *[x.shape[:-2] for x in operands])
 
 
 def _dense(buffer: Buffer, *shape: int) -> Access:
@@ -40,7 +40,7 @@ def _dense(buffer: Buffer, *shape: int) -> Access:
 
 def forward(operands: Sequence[Access], results: Sequence[Buffer], *, causal: bool) -> list[Launch]:
     named, batch = _named(operands), _batch_of(operands)
-    queries = named["q"].layout.shape[-2]
+    queries = named["q"].shape[-2]
     for name, result in zip(("out", "saved"), results, strict=True):
         named[name] = _dense(result, *batch, queries, result.size // (math.prod(batch) * queries))
     return _launches({"FORWARD": queries}, named, batch, causal)
@@ -51,9 +51,9 @@ def backward(operands: Sequence[Access], results: Sequence[Buffer], *, causal: b
     named, batch = _named(operands[3:]), _batch_of(operands)
     named |= zip(("out", "saved", "g"), operands, strict=False)
     for name, result in zip("qkv", results, strict=True):
-        named[f"by_{name}"] = _dense(result, *batch, *named[name].layout.shape[-2:])
-    (queries, depth), (keys, width) = named["q"].layout.shape[-2:], named["v"].layout.shape[-2:]
-    summary = Buffer(math.prod(batch) * queries * 4, named["scale"].buffer.dtype)
+        named[f"by_{name}"] = _dense(result, *batch, *named[name].shape[-2:])
+    (queries, depth), (keys, width) = named["q"].shape[-2:], named["v"].shape[-2:]
+    summary = Buffer(math.prod(batch) * queries * 4, named["scale"].dtype)
     named["summary"] = _dense(summary, *batch, queries, 4)
     # The totals of wide keys and values would not fit a thread's registers together.
     is_wide = (depth + width) * results[0].dtype.itemsize > MAX_ROW_BYTES
@@ -64,13 +64,13 @@ def backward(operands: Sequence[Access], results: Sequence[Buffer], *, causal: b
 def _is_packed(access: Access) -> bool:
     *others, last = access.layout.axes
     steps = [access.layout.offset, last.length, *(axis.stride for axis in others)]
-    return last.stride == 1 and all(step * access.buffer.dtype.itemsize % PACK_BYTES == 0 for step in steps)
+    return last.stride == 1 and all(step * access.dtype.itemsize % PACK_BYTES == 0 for step in steps)
 
 
 def _launches(parts: Mapping[str, int], named: Mapping[str, Access], batch: Shape, causal: bool) -> list[Launch]:
     """`parts` has the length that each kernel shares out among its blocks."""
     batch = (1,) * (_MIN_RANK - len(batch)) + batch
-    (queries, depth), (keys, width) = named["q"].layout.shape[-2:], named["v"].layout.shape[-2:]
+    (queries, depth), (keys, width) = named["q"].shape[-2:], named["v"].shape[-2:]
     strides = np.zeros((len(_OPERANDS), len(batch) + 2), np.int64)
     for name, (_, layout) in named.items():
         own = [axis.stride * (axis.length > 1) for axis in layout.axes]
@@ -78,7 +78,7 @@ def _launches(parts: Mapping[str, int], named: Mapping[str, Access], batch: Shap
     numbers = np.concatenate([[queries, keys, *batch], strides.ravel()])
     geometry = Buffer(numbers.size, dtypes.int64, numbers), 0
     args = [geometry, *((named[x].buffer, named[x].layout.offset) if x in named else geometry for x in _OPERANDS)]
-    dtype, mask = named["q"].buffer.dtype, named["mask"].buffer.dtype if "mask" in named else dtypes.bool_
+    dtype, mask = named["q"].dtype, named["mask"].dtype if "mask" in named else dtypes.bool_
     settings = {
         "ELEMENT": stored_type(dtype),
         "REAL": local_type(dtype),
@@ -95,6 +95,7 @@ def _launches(parts: Mapping[str, int], named: Mapping[str, Access], batch: Shap
         "MASKED(score, x)": "x ? score : -RT_INFINITY"
         if mask.kind == "b"
         else f"score + (real){from_memory('x', mask)}",
+        "RATE_ELEMENT": stored_type(named["rate"].dtype) if "rate" in named else "f32",
         "DROPPED_DIGITS": DIGITS if "seed" in named else 0,
     }
     head = "".join(f"#define {name} {value}\n" for name, value in settings.items())

@@ -7,14 +7,19 @@ import numpy as np
 
 from tensorrt_lite._attention import arrays, cuda
 from tensorrt_lite._attention.blocks import in_blocks
-from tensorrt_lite._attention.operands import Dropout, saved_width
+from tensorrt_lite._attention.operands import Dropout, mask_and_dropout, saved_width
 from tensorrt_lite._autodiff.transforms import jvp, vjp
 from tensorrt_lite._autodiff.transposing import zeros_for
 from tensorrt_lite._base import dtypes
-from tensorrt_lite._base.shapes import Shape, Shaped, Spec, broadcast
+from tensorrt_lite._base.shapes import Shape, Shaped, Spec, broadcast, check_broadcasts_to
 from tensorrt_lite._compiler.cuda.handwritten import CudaOp
 from tensorrt_lite._core.dispatch import apply_values
 from tensorrt_lite._core.op import BROADCASTS, Params, example
+from tensorrt_lite._core.schema import (
+    FLAG,
+    one_dtype,
+    require,
+)
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._ops.shape.shaping import broadcast_to
 from tensorrt_lite._runtime.gpu.features import ATTENTION_KERNELS
@@ -31,16 +36,36 @@ def _batch_of(inputs: Sequence[Shaped]) -> Shape:
     return broadcast("attention", *[x.shape[:-2] for x in inputs])
 
 
+def _check_others(scale: Shaped, others: Sequence[Shaped], scores: Shape) -> None:
+    """The kernels trust every shape and dtype."""
+    mask, dropout = mask_and_dropout(others)
+    require(len(others) == (mask is not None) + len(dropout or ()), "it has too many or too few inputs")
+    rate = dtypes.float64 if dropout and dropout.rate.dtype == dtypes.float64 else dtypes.float32
+    kinds = scale.dtype, dtypes.uint64, dtypes.int64, rate, scale.dtype
+    for x, dtype in zip((scale, *(dropout or ())), kinds, strict=False):
+        require(set(x.shape[-2:]) <= {1}, "{} is not one number for each matrix", x)
+        one_dtype(x, Spec((), dtype))
+    if mask is not None:
+        if mask.dtype.kind != "b" and not dtypes.is_float(mask.dtype):
+            raise DTypeError(f"attention: a mask cannot be {mask.dtype}.")
+        check_broadcasts_to("attention", mask.shape[-2:], scores)
+
+
 def _infer(q: Shaped, k: Shaped, v: Shaped, scale: Shaped, *others: Shaped, causal: bool) -> list[Spec]:
     if not dtypes.is_float(q.dtype) or not q.dtype == k.dtype == v.dtype or scale.dtype != dtypes.accumulator(q.dtype):
         raise DTypeError(f"attention: expected floats of one dtype, got {q.dtype}, {k.dtype} and {v.dtype}.")
+    fits = min(len(x.shape) for x in (q, k, v)) >= 2 and q.shape[-1] == k.shape[-1] and k.shape[-2] == v.shape[-2]
+    require(fits and has_kernels_for(q, k, v), "{}, {} and {} do not fit its kernels", q, k, v)
+    _check_others(scale, others, (q.shape[-2], k.shape[-2]))
     rows = (*_batch_of((q, k, v, scale, *others)), q.shape[-2])
     return [Spec((*rows, v.shape[-1]), q.dtype), Spec((*rows, saved_width(v)), scale.dtype)]
 
 
 def _infer_gradient(out: Shaped, saved: Shaped, g: Shaped, *inputs: Shaped, causal: bool) -> list[Spec]:
-    if g.dtype != _infer(*inputs, causal=causal)[0].dtype:
-        raise DTypeError(f"attention: a gradient of {g.dtype} does not suit a result of {out.dtype}.")
+    result, found = _infer(*inputs, causal=causal)
+    for x, like in ((out, result), (saved, found), (g, result)):
+        one_dtype(x, like)
+        require(x.shape[-2:] == like.shape[-2:], "{} does not suit its other inputs", x)
     return [Spec((*_batch_of((out, saved, g, *inputs)), *x.shape[-2:]), x.dtype) for x in inputs[:3]]
 
 
@@ -76,6 +101,7 @@ class _Fused(CudaOp):
         super().__init__(
             name,
             kernel=lambda xp, *inputs, causal: on_arrays(xp, _batch_of(inputs), inputs, causal),
+            params={"causal": FLAG},
             feature=ATTENTION_KERNELS,
             self_check=_self_check,
             batch=BROADCASTS,

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from tensorrt_lite._base.shapes import Shaped
+from tensorrt_lite._base.shapes import Shaped, Spec
+from tensorrt_lite._core.schema import Schema
 from tensorrt_lite._runtime.device import Device
 
 if TYPE_CHECKING:
@@ -67,16 +68,26 @@ def example(*inputs: Any, observe: Callable[..., Any] | None = None, **params: A
     return Example(inputs, params, observe)
 
 
+def like_first(x: Shaped, *others: Shaped, **params: Any) -> Spec:
+    return Spec(x.shape, x.dtype)
+
+
+def always(*inputs: Shaped, **params: Any) -> bool:
+    return True
+
+
 class Op:
     """All there is to a primitive.
 
-    - `infer(*inputs, **params)` checks shapes and dtypes, and gives the result's `Spec`.
+    - `params` is the schema of its params, which is what lets a saved function hold the op.
+    - `infer(*inputs, **params)` checks shapes and dtypes, and gives the result's `Spec`, by default the first input's.
+      Whatever passes it and the schema may come from a damaged file, and must be safe for the kernel and the lowering.
     - `kernel(xp, *arrays, **params)` computes with NumPy or CuPy, and leaves its inputs alone.
     - `inputs` names the inputs. A last name such as `*rest` takes any number.
     - `vjp` has a rule for each name, or None where no gradient flows. A rule calls ops only, and asks for
-      what it reads by naming its parameters: `g` (the upstream gradient), `out`, an input, a param, `like`
-      (its own input's shape and dtype) or `position` (its own input's). The tape keeps nothing else. The
-      engine sums a result back to the input's shape, and gives it the input's dtype and device.
+      what it reads by naming its parameters: `g` (the upstream gradient), `out`, an input, a param, all
+      `params`, `like` (its own input's shape and dtype) or `position` (its own input's). The tape keeps nothing else.
+      The engine sums a result back to the input's shape, and gives it the input's dtype and device.
     - `jvp` is `LINEAR`, or has such a rule for each name, which gets its input's tangent as `t`. The engine
       adds up the results, and gives the sum the output's shape and dtype. With none, it transposes `vjp`.
     - `leeway(out, *inputs, **params)` gives a direction in which the result could as well have been chosen. Forward
@@ -84,6 +95,12 @@ class Op:
     - `batch` is `BROADCASTS`, `ALONG_AXES` or a function `(*inputs, **params)` that does the op's work on a
       batch. Every input has one more axis in front, whose length is 1 if the whole batch shares the input.
     - `view(layout, **params)` tells the compiler that the result is the input seen through other strides.
+    - `lower(to, *operands, **params)` builds any other result with the `Builder` that it is given. Without it, or if
+      it gives None, compiled code calls the kernel.
+    - `forwards(*inputs, **params)` says whether the results are the leading inputs, so that a compiler can drop the op.
+    - `indexes(*inputs, **params)` gives a length for each of the last inputs that hold positions below one.
+    - `extent(*inputs, **params)` is the shape that the kernel works on, where that may be larger than any input or
+      result. A loaded function is held to both.
     - `is_free` says that the kernel returns a view, so its cost does not grow with its size.
     - `is_opaque` says that the kernel passes its inputs on unread, so it takes the data of any device.
     - `can_fail(*inputs, **params)` says whether the kernel may raise on account of the numbers that it meets.
@@ -96,19 +113,26 @@ class Op:
     takes_host_scalars = False
     # Whether the kernel is given each input where it lies, as a pair of its array and its device.
     moves_data = False
+    # The most inputs that a file may give it, if each multiplies its work.
+    max_inputs = math.inf
 
     def __init__(
         self,
         name: str,
         *,
-        infer: Callable[..., Any],
         kernel: Callable[..., Any],
         inputs: str = "x",
+        params: Schema | None = None,
+        infer: Callable[..., Any] = like_first,
         vjp: Sequence[Rule | None] = (),
         jvp: Sequence[Rule | None] | Standard = (),
         leeway: Rule | None = None,
         batch: Rule | Standard | None = None,
         view: Callable[..., Any] | None = None,
+        lower: Callable[..., Any] | None = None,
+        forwards: Callable[..., bool] | None = None,
+        indexes: Callable[..., Sequence[int]] | None = None,
+        extent: Callable[..., Sequence[int]] | None = None,
         many_outputs: bool = False,
         is_free: bool = False,
         is_opaque: bool = False,
@@ -117,11 +141,16 @@ class Op:
         examples: Sequence[Example] = (),
     ) -> None:
         self.name = name
+        self.schema = params or {}
         self.infer = infer
         self.kernel = kernel
         self.leeway = leeway
         self.batch = batch
         self.view = view
+        self.lower = lower
+        self.forwards = forwards
+        self.indexes = indexes
+        self.extent = extent
         self.many_outputs = many_outputs
         self.is_free = is_free
         self.is_opaque = is_opaque
@@ -209,9 +238,9 @@ class Op:
         """The gradient of each input that has a `like`. None means that there is no path."""
         last = len(self.vjp) - 1
         if self.many_outputs:
-            known = {**params, "g": upstream, "out": outputs}
+            known = {**params, "params": params, "g": upstream, "out": outputs}
         else:
-            known = {**params, "g": upstream[0], "out": outputs[0] if outputs else None}
+            known = {**params, "params": params, "g": upstream[0], "out": outputs[0] if outputs else None}
         gradients: list[Tensor | None] = []
         for position, like in enumerate(likes):
             which = position if position < last else last
@@ -230,7 +259,7 @@ class Op:
         """For each input that has a tangent, what it adds to each output's. None if the op has no such rules."""
         if isinstance(self.jvp, Standard) or not self.jvp:
             return None
-        known = {**params, "out": outputs if self.many_outputs else outputs[0]}
+        known = {**params, "params": params, "out": outputs if self.many_outputs else outputs[0]}
         terms = []
         for position, tangent in enumerate(tangents):
             which = min(position, len(self.jvp) - 1)
@@ -240,6 +269,18 @@ class Op:
                 term = rule(*[known[name] if place is None else inputs[place] for name, place in reads])
                 terms.append(term if self.many_outputs else (term,))
         return terms
+
+
+def identity(name: str, **differences: Any) -> Op:
+    """An op whose result has the numbers of its input."""
+    usual: dict[str, Any] = {
+        "kernel": lambda xp, x: x,
+        "view": lambda layout: layout,
+        "is_free": True,
+        "is_opaque": True,
+    }
+    usual |= {"vjp": [lambda g: g], "jvp": LINEAR, "batch": BROADCASTS, "examples": [example((2, 3))]}
+    return Op(name, **usual | differences)
 
 
 class Mover(Op):

@@ -12,6 +12,9 @@ from tensorrt_lite._core import order, sequences
 from tensorrt_lite._core.context import resolve_device
 from tensorrt_lite._core.dispatch import COPY, apply, apply_values, as_tensor, copy_value, is_cupy_array, to_value
 from tensorrt_lite._core.op import LINEAR, Op, example
+from tensorrt_lite._core.schema import (
+    SHAPE,
+)
 from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike, is_tensor, wrap
 from tensorrt_lite._core.value import Value, WeakFloat
@@ -42,6 +45,7 @@ def _full(xp: Any, x: Any, *, shape: Shape) -> Any:
 
 FULL: Op = Op(
     "full",
+    params={"shape": SHAPE},
     infer=_infer_full,
     kernel=_full,
     vjp=[lambda g: g],
@@ -56,8 +60,10 @@ FULL.takes_host_scalars = True
 IOTA = Op(
     "iota",
     inputs="",
+    params={"shape": SHAPE},
     infer=lambda shape: Spec(shape, dtypes.int64),
     kernel=lambda xp, shape: xp.arange(math.prod(shape), dtype=np.int64).reshape(shape),
+    lower=lambda to, shape: to.iota(),
     examples=[example(shape=(2, 3))],
 )
 

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
@@ -14,7 +14,14 @@ from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.shapes import Shaped, Spec, broadcast
 from tensorrt_lite._core import notes, order
 from tensorrt_lite._core.dispatch import apply_values, to_value
+from tensorrt_lite._core.lowering import Builder, Operand, Scalar, for_kind
 from tensorrt_lite._core.op import ALONG_AXES, BROADCASTS, REGISTRY, Example, Like, Op, Params, Rule, Standard, example
+from tensorrt_lite._core.schema import (
+    AXES,
+    DTYPE,
+    FLAG,
+    one_of,
+)
 from tensorrt_lite._core.scope import peek_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._core.value import WeakFloat
@@ -22,11 +29,6 @@ from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import DTypeError, ScalarOverflowError, ShapeError
 
-# A C expression in `{x}`, `{y}`, ... and the params, or one for each group of dtype kinds ("f", "iu", "b").
-# Under "e" and "V", float16 and bfloat16 may have their own.
-# `{f}` is the suffix of C's math functions, and `{T}` the type that the operands have. `{W}` casts an
-# integer to an unsigned type, in which C defines wrap-around, and leaves a float alone.
-Scalar: TypeAlias = str | Mapping[str, str]
 # A dtype, or the type of a Python number, which yields to the dtype of a tensor.
 Kind: TypeAlias = DType | type
 Loop: TypeAlias = tuple[DType, ...]
@@ -35,13 +37,6 @@ Loop: TypeAlias = tuple[DType, ...]
 _MAX_UNPAIRED = 8
 _WEAK = (int, float, complex)
 _FOLDS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
-
-
-def for_kind(scalar: Scalar | None, dtype: DType) -> str | None:
-    if scalar is None or isinstance(scalar, str):
-        return scalar
-    own = scalar.get("e" if dtype == dtypes.float16 else dtype.kind)
-    return own or next((text for kinds, text in scalar.items() if dtypes.kind(dtype) in kinds), None)
 
 
 class Refusal(NamedTuple):
@@ -88,6 +83,7 @@ class Elementwise(Op):
         holomorphic: bool = True,
         domain: tuple[float, float] = (-2, 2),
         examples: Sequence[Example] = (),
+        **rest: Any,
     ) -> None:
         self.ufunc: np.ufunc | None = getattr(np, name) if loop is None else None
         self.scalar = scalar
@@ -114,6 +110,8 @@ class Elementwise(Op):
             batch=BROADCASTS,
             can_fail=self._can_fail if refuses else None,
             examples=examples or [example(*shapes)],
+            lower=rest.pop("lower", self._lower),
+            **rest,
         )
 
     def loop(self, kinds: tuple[Kind, ...], params: Params) -> Loop:
@@ -131,6 +129,15 @@ class Elementwise(Op):
     def _infer(self, *inputs: Shaped, **params: Any) -> Spec:
         dtype = self.loop(tuple([operand.dtype for operand in inputs]), params)[-1]
         return Spec(broadcast(self.name, *[operand.shape for operand in inputs]), dtype)
+
+    def _lower(self, to: Builder, *operands: Operand, **params: Any) -> Operand | None:
+        casts = self.loop(tuple(x.dtype for x in operands), params)[:-1]
+        # NumPy compares signed with unsigned 64-bit integers exactly, which C does not.
+        if self.ufunc is not None and len(set(casts)) > 1:
+            return None
+        numbers = {name: value for name, value in params.items() if type(value) is int}
+        named = dict(zip(self.input_names, operands, strict=True))
+        return to.map(self.scalar, named | numbers, casts, self.refuses.condition if self.refuses else None)
 
     def _can_fail(self, *inputs: Shaped, **params: Any) -> bool:
         assert self.refuses is not None
@@ -278,10 +285,20 @@ def promote(*kinds: Kind) -> DType:
     return np.result_type(*[kind() if isinstance(kind, type) else kind for kind in kinds])
 
 
+# The dtypes to which a tensor can be cast.
+CAST_DTYPE = DTYPE.where(
+    "a dtype that drops no imaginary part", lambda to, x, _: x.dtype.kind != "c" or to.kind in "cb"
+)
+_SUMMED_DTYPE = DTYPE.where(CAST_DTYPE.wanted, lambda to, x, _: x.dtype.kind != "c" or to.kind == "c")
+_OWN_DTYPE = DTYPE.where("the dtype of its input", lambda to, x, _: to == x.dtype)
+_SORTED_AXES = AXES.where("distinct axes of its input, in order", lambda axes, *_: list(axes) == sorted(axes))
+
+
 class Reduction(Op):
     """An op that folds `axes` with the C expression `combine`, starting from `identity(dtype)`.
 
-    The input is cast to the `dtype` param first. With `needs_elements`, folding nothing is an error.
+    The input is cast to the `dtype` param first. With `needs_elements` it picks one of them, so
+    folding nothing is an error.
     """
 
     def __init__(
@@ -295,7 +312,6 @@ class Reduction(Op):
         needs_elements: bool = False,
         dtype: DType = dtypes.float64,
     ) -> None:
-        self.combine = combine
         self.identity = identity
         self.needs_elements = needs_elements
         examples = [
@@ -304,8 +320,17 @@ class Reduction(Op):
         ]
         examples.append(example((), axes=(), keepdims=False, dtype=dtype))
         examples.append(example((0, 3), axes=(int(needs_elements),), keepdims=False, dtype=dtype))
+        results = _OWN_DTYPE if needs_elements else one_of(dtype) if dtype == dtypes.bool_ else _SUMMED_DTYPE
         super().__init__(
-            name, infer=self._infer, kernel=self._kernel, vjp=[vjp], jvp=jvp, batch=ALONG_AXES, examples=examples
+            name,
+            params={"axes": _SORTED_AXES, "keepdims": FLAG, "dtype": results},
+            infer=self._infer,
+            kernel=self._kernel,
+            vjp=[vjp],
+            jvp=jvp,
+            batch=ALONG_AXES,
+            lower=lambda to, x, axes, keepdims, dtype: to.reduce(combine, identity(dtype), x, axes),
+            examples=examples,
         )
 
     def _infer(self, x: Shaped, *, axes: tuple[int, ...], keepdims: bool, dtype: DType) -> Spec:

@@ -10,6 +10,12 @@ from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.shapes import Shaped, Spec, describe, replace_axis
 from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.op import ALONG_AXES, LINEAR, Like, Op, example
+from tensorrt_lite._core.schema import (
+    AXES,
+    COUNT,
+    FLAG,
+    one_of,
+)
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops import fourier_kernels
 from tensorrt_lite._ops.creation import iota
@@ -18,6 +24,14 @@ from tensorrt_lite.errors import DTypeError
 
 # Under these, the opposite direction has the same scale.
 MIRRORED_NORM = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
+_SCHEMA = {
+    "axes": AXES.where("one or more axes, none empty", lambda axes, x, _: axes and all(x.shape[a] for a in axes)),
+    "norm": one_of(*MIRRORED_NORM),
+}
+_LENGTH = COUNT.where(
+    "a length of which its input is the spectrum",
+    lambda length, x, params: length and x.shape[params["axes"][-1]] == length // 2 + 1,
+)
 
 
 def _spectrum_dtype(name: str, x: Shaped, accepted: str) -> DType:
@@ -44,6 +58,7 @@ def _irfft_gradient(g: Tensor, axes: tuple[int, ...], length: int, norm: str) ->
 
 FFT: Op = Op(
     "fft",
+    params=_SCHEMA | {"inverse": FLAG},
     infer=lambda x, axes, inverse, norm: Spec(x.shape, _spectrum_dtype("fft", x, "fdFD")),
     kernel=fourier_kernels.fft,
     vjp=[lambda g, axes, inverse, norm: apply(FFT, g, axes=axes, inverse=not inverse, norm=MIRRORED_NORM[norm])],
@@ -57,6 +72,7 @@ FFT: Op = Op(
 )
 RFFT: Op = Op(
     "rfft",
+    params=_SCHEMA,
     infer=lambda x, axes, norm: Spec(
         replace_axis(x.shape, axes[-1], x.shape[axes[-1]] // 2 + 1), _spectrum_dtype("rfft", x, "fd")
     ),
@@ -68,6 +84,7 @@ RFFT: Op = Op(
 )
 IRFFT: Op = Op(
     "irfft",
+    params=_SCHEMA | {"length": _LENGTH},
     infer=lambda x, axes, length, norm: Spec(
         replace_axis(x.shape, axes[-1], length), dtypes.real_part(_spectrum_dtype("irfft", x, "fdFD"))
     ),

@@ -2,51 +2,41 @@
 
 from collections.abc import Callable
 
-from tensorrt_lite._base.shapes import Spec
+from tensorrt_lite._base.shapes import Shaped, Spec
 from tensorrt_lite._core.dispatch import apply
-from tensorrt_lite._core.op import BROADCASTS, LINEAR, Op, example
+from tensorrt_lite._core.op import Op, always, example, identity
+from tensorrt_lite._core.schema import (
+    require_alike,
+)
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.shape.shaping import spread_all
 
-STOP_GRADIENT = Op(
-    "stop_gradient",
-    infer=lambda x: Spec(x.shape, x.dtype),
-    kernel=lambda xp, x: x,
-    batch=BROADCASTS,
-    view=lambda layout: layout,
-    is_free=True,
-    is_opaque=True,
-    examples=[example((2, 3))],
-)
+STOP_GRADIENT = identity("stop_gradient", vjp=(), jvp=(), forwards=always)
+
+
+def _infer_stand_in(x: Shaped, original: Shaped) -> Spec:
+    require_alike("inputs", [original], [x])
+    return Spec(x.shape, x.dtype)
+
 
 # Has the numbers of `x`, and gives its gradient to `original`, which has the same shape and dtype.
 STAND_IN: Op = Op(
     "stand_in",
     inputs="x original",
-    infer=lambda x, original: Spec(x.shape, x.dtype),
+    infer=_infer_stand_in,
     kernel=lambda xp, x, original: x,
     vjp=[None, lambda g: g],
     jvp=[None, lambda t: t],
     batch=lambda *inputs: apply(STAND_IN, *spread_all(*inputs)),
+    forwards=always,
     is_free=True,
     is_opaque=True,
     examples=[example((2, 3), (2, 3))],
 )
 
-# The identity. It keeps a compiler from merging what is computed from it with equal, earlier work.
-BARRIER = Op(
-    "barrier",
-    infer=lambda x: Spec(x.shape, x.dtype),
-    kernel=lambda xp, x: x,
-    vjp=[lambda g: g],
-    jvp=LINEAR,
-    batch=BROADCASTS,
-    view=lambda layout: layout,
-    is_free=True,
-    is_opaque=True,
-    examples=[example((2, 3))],
-)
+# It keeps a compiler from merging what is computed from it with equal, earlier work.
+BARRIER = identity("barrier")
 
 
 def may_be_differentiated(*tensors: Tensor) -> bool:

@@ -6,6 +6,9 @@ import numpy as np
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._core.op import example
+from tensorrt_lite._core.schema import (
+    TEXT,
+)
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.elementwise.logic import where
 from tensorrt_lite._ops.families import Elementwise, Kind, Loop, Refusal, promote
@@ -27,6 +30,7 @@ _CHECK_ARGUMENT = Elementwise(
     lambda g: g,
     None,
     inputs="x verdict",
+    params={"message": TEXT},
     compute=lambda xp, x, verdict, message: xp.where(verdict < 0, x, x),
     loop=_loop,
     refuses=Refusal("{verdict} < 0", lambda verdict, message: verdict < 0, lambda _, message: ArgumentError(message)),

@@ -25,7 +25,7 @@ struct Head {
     real scale, gain;
     Matrix<const MASK_ELEMENT> mask;
     u64 seed, member;
-    f32 rate;
+    RATE_ELEMENT rate;
 
     __device__ __forceinline__ Head(char *const *given) : args(given), geometry(rt_global<const Geometry>(given[0])) {
         queries = geometry->queries, keys = geometry->keys;
@@ -42,7 +42,7 @@ struct Head {
         if (HAS_MASK) mask = matrix<const MASK_ELEMENT>(MASK);
         if (DROPPED_DIGITS) {
             seed = *matrix<const u64>(SEED).at, member = *matrix<const i64>(MEMBERS).at;
-            rate = *matrix<const f32>(RATE).at, gain = *matrix<const real>(GAIN).at;
+            rate = *matrix<const RATE_ELEMENT>(RATE).at, gain = *matrix<const real>(GAIN).at;
         }
     }
 

@@ -1,6 +1,8 @@
 """Launching the convolution of `c/convolution.c` and the max pooling of `c/pooling.c`."""
 
+import functools
 import math
+from collections.abc import Callable
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._compiler.cpu import depthwise, geometry, products
@@ -9,9 +11,7 @@ from tensorrt_lite._compiler.cpu.products import macros, table
 from tensorrt_lite._compiler.cpu.toolchain import read_source, thread_count
 from tensorrt_lite._compiler.loops.work import Handwritten
 from tensorrt_lite._ir.graph import Node
-from tensorrt_lite._ops.nn.convolution import CONVOLVE
 from tensorrt_lite._ops.nn.convolution_kernels import Sweep, sweeps
-from tensorrt_lite._ops.nn.pooling import MAX_PICK, MAX_POOL, MAX_UNPOOL
 
 # A block of patches and a block of sums stay in the second-level cache together.
 DEPTH = 256
@@ -24,18 +24,18 @@ MIN_FILTERS = 96
 MAX_POSITION = (1 << 31) - 1
 
 
-def has_kernel(node: Node) -> bool:
-    if node.op not in (CONVOLVE, MAX_POOL, MAX_PICK, MAX_UNPOOL) or not dtypes.is_float(node.outputs[0].dtype):
+def has_kernel(name: object, node: Node) -> bool:
+    if name not in ROUTINES or not dtypes.is_float(node.outputs[0].dtype):
         return False
     x, params = node.inputs[0], node.params
     taps = params.get("taps", node.inputs[-1].shape[-2:])
     axes = zip(params["lengths"], params["stride"], taps, params["dilation"], params["padding"], strict=True)
     reaches = [n * stride + k * dilation + abs(padding) for n, stride, k, dilation, padding in axes]
-    return max(*reaches, math.prod(x.shape[-2:])) <= MAX_POSITION and len({x.dtype for x in node.inputs}) == 1
+    return max(*reaches, math.prod(x.shape[-2:])) <= MAX_POSITION
 
 
 def generate(work: Handwritten) -> Launch:
-    return _convolution(work) if work.node.op is CONVOLVE else _pooling(work)
+    return ROUTINES[work.routine](work)
 
 
 def _blocks(groups: int, filters: int, pixels: int, depth: int, itemsize: int) -> list[int]:
@@ -94,13 +94,21 @@ def _convolution(work: Handwritten) -> Launch:
     return Launch(source, args, chunks, False, SCRATCH_BYTES)
 
 
-def _pooling(work: Handwritten) -> Launch:
+def _pooling(mode: int, work: Handwritten) -> Launch:
     (x, *values), (result,), params = work.operands, work.results, work.node.params
     planes = math.prod(x.layout.shape[:-2])
     cost = planes * math.prod(params["lengths"]) * math.prod(params["taps"])
     chunks = max(1, min(cost // geometry.CHUNK_COST, planes, geometry.MAX_CHUNKS))
     pairs = [x.layout.shape[-2:], *(params[name] for name in ("lengths", "taps", "stride", "dilation", "padding"))]
-    numbers = [planes, chunks, (MAX_POOL, MAX_PICK, MAX_UNPOOL).index(work.node.op)]
+    numbers = [planes, chunks, mode]
     numbers += [pair[axis] for axis in (0, 1) for pair in pairs]
     args = [table(numbers), (result, 0), *[(buffer, layout.offset) for buffer, layout in (x, *values)]]
     return Launch(macros(result) + read_source("pooling.c"), args, chunks, False, 0)
+
+
+ROUTINES: dict[object, Callable[[Handwritten], Launch]] = {
+    "convolve": _convolution,
+    "max_pool": functools.partial(_pooling, 0),
+    "max_pick": functools.partial(_pooling, 1),
+    "max_unpool": functools.partial(_pooling, 2),
+}

@@ -12,7 +12,7 @@ from tensorrt_lite._base.layout import Layout
 from tensorrt_lite._base.shapes import last_two_swapped
 from tensorrt_lite._compiler.cpu.kernels import Launch
 from tensorrt_lite._compiler.cpu.toolchain import read_source, thread_count
-from tensorrt_lite._compiler.loops.lowering import Multiplier
+from tensorrt_lite._compiler.loops.lowering import Target
 from tensorrt_lite._compiler.loops.scalars import stored_type
 from tensorrt_lite._compiler.loops.work import Access, Buffer, Product
 
@@ -35,7 +35,7 @@ THIN_ROWS, MIN_STREAM = 4, 32
 THIN_ROW_BYTES = 1 << 13
 _PACKED = "multiply_block"
 
-MULTIPLIER = Multiplier(lambda node: node.outputs[0].dtype in (dtypes.float32, dtypes.float64), lambda layout: True)
+MULTIPLIER = Target(lambda x, y: x.dtype in (dtypes.float32, dtypes.float64), lambda at: True, lambda *_: False, True)
 
 
 def table(numbers: list[int]) -> tuple[Buffer, int]:

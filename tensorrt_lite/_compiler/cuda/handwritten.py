@@ -13,6 +13,7 @@ from tensorrt_lite._compiler.cuda.geometry import PACK_BYTES
 from tensorrt_lite._compiler.cuda.kernels import Launch
 from tensorrt_lite._compiler.loops.work import Access, Buffer
 from tensorrt_lite._compiler.memory import aligned
+from tensorrt_lite._core.lowering import Builder, Operand
 from tensorrt_lite._core.op import Op
 from tensorrt_lite._ops.families import on_device
 from tensorrt_lite._runtime.backend import Array
@@ -41,7 +42,10 @@ class CudaOp(Op):
         self.launches = launches
         self._feature, self._self_check = feature, self_check
         self._plain_kernel = kernel
-        super().__init__(name, kernel=self._kernel, many_outputs=True, **rest)
+        super().__init__(name, kernel=self._kernel, lower=self._lower, many_outputs=True, **rest)
+
+    def _lower(self, to: Builder, *operands: Operand, **_: Any) -> Operand:
+        return to.custom_call(self, *operands)
 
     def works_on(self, backend: Any) -> bool:
         features, check = backend.features, functools.partial(self._self_check, backend)

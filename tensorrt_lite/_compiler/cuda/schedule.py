@@ -8,7 +8,7 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._compiler.cuda import kernels
 from tensorrt_lite._compiler.cuda.handwritten import CudaOp
 from tensorrt_lite._compiler.cuda.kernels import Launch
-from tensorrt_lite._compiler.loops.lowering import Multiplier, lower
+from tensorrt_lite._compiler.loops.lowering import Target, lower
 from tensorrt_lite._compiler.loops.work import (
     Access,
     Buffer,
@@ -21,7 +21,7 @@ from tensorrt_lite._compiler.loops.work import (
     copy_of,
 )
 from tensorrt_lite._compiler.passes.fusion import Kernel, fuse
-from tensorrt_lite._ir.graph import Graph, Node
+from tensorrt_lite._ir.graph import Graph
 from tensorrt_lite._runtime.gpu import cublas
 
 # Copying this much takes about as long as the launches that a replay saves.
@@ -43,15 +43,16 @@ class Schedule:
     flags: dict[Loop, Buffer]
 
 
-def _cublas_takes(node: Node) -> bool:
-    return cublas.takes(node.outputs[0].dtype, node.inputs[0].shape, node.inputs[1].shape)
-
-
 def schedule(
     graph: Graph, *, uses_cublas: bool = True, replays: bool = True, trusts: Callable[[CudaOp], bool] = bool
 ) -> Schedule:
-    multiplier = Multiplier(lambda node: uses_cublas and _cublas_takes(node), lambda at: bool(cublas.as_matrices(at)))
-    lowered = lower(graph, multiplier, lambda node: isinstance(node.op, CudaOp) and trusts(node.op), takes_turns=False)
+    target = Target(
+        takes_product=lambda x, y: uses_cublas and cublas.takes(x.dtype, x.shape, y.shape),
+        takes_layout=lambda layout: bool(cublas.as_matrices(layout)),
+        has_routine=lambda routine, node: isinstance(routine, CudaOp) and trusts(routine),
+        takes_turns=False,
+    )
+    lowered = lower(graph, target)
     if replays:
         _stage_products(lowered)
     flags = {work: Buffer(1, dtypes.int64) for work in lowered.work if isinstance(work, Loop) and work.check}
@@ -65,8 +66,7 @@ def schedule(
             gemm = cublas.Gemm.of(left.layout, right.layout, result.dtype, result.dtype, step.tf32)
             steps.append(Multiplication(gemm, args))
         elif isinstance(step, Handwritten):
-            assert isinstance(step.node.op, CudaOp)
-            steps += step.node.op.launches(step.operands, step.results, **step.node.params)
+            steps += step.routine.launches(step.operands, step.results, **step.node.params)
         else:
             steps.append(step)
     return Schedule(lowered, steps, flags)

@@ -8,25 +8,24 @@ from tensorrt_lite._base.layout import Axis, Layout, Window
 from tensorrt_lite._base.shapes import broadcast
 from tensorrt_lite._compiler.loops.scalars import expand, from_memory
 from tensorrt_lite._compiler.loops.work import POSITIONS, Access, Buffer, Loop
-from tensorrt_lite._ir.graph import Node, Symbol
+from tensorrt_lite._ir.graph import Symbol
 
 
 def may_collide(indices: Sequence[Access]) -> bool:
     return any(math.prod(index.layout.shape) > 1 for index in indices)
 
 
-def gather(node: Node, table: Access, indices: Sequence[Access]) -> Loop:
-    output = node.outputs[0]
-    place, operands = _indexed(table.layout, indices, node.params["axis"])
+def gather(output: Symbol, table: Access, indices: Sequence[Access], axis: int) -> Loop:
+    place, operands = _indexed(table.layout, indices, axis)
     expression = from_memory(f"{{table}}[{place}]", output.dtype)
     casts, domain = [dtypes.int64] * len(operands), operands[0].layout.shape
     result = Buffer(output.size, output.dtype)
     return Loop(expression, operands, casts, result, domain, table=table.buffer, start=table.layout.offset)
 
 
-def scatter(node: Node, table: Access, new: Access, indices: Sequence[Access], *, adds: bool) -> Loop:
-    place, operands = _indexed(table.layout, indices, node.params["axis"], new)
-    loop = _write(node.outputs[0], table.buffer, place, operands, adds)
+def scatter(output: Symbol, table: Access, new: Access, indices: Sequence[Access], axis: int, *, adds: bool) -> Loop:
+    place, operands = _indexed(table.layout, indices, axis, new)
+    loop = _write(output, table.buffer, place, operands, adds)
     loop.may_collide = may_collide(indices)
     return loop
 

@@ -1,15 +1,16 @@
 """From a graph to work on buffers. Views disappear here: they become the strides that work reads through."""
 
+import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, final
 
 import numpy as np
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.dtypes import DType
-from tensorrt_lite._base.layout import Axis, Layout
-from tensorrt_lite._base.shapes import Shape
+from tensorrt_lite._base.layout import Axis, Layout, Window
+from tensorrt_lite._base.shapes import Shape, broadcast
 from tensorrt_lite._compiler.loops import gather_scatter
 from tensorrt_lite._compiler.loops.scalars import expand, is_generated, narrowing
 from tensorrt_lite._compiler.loops.work import (
@@ -25,47 +26,51 @@ from tensorrt_lite._compiler.loops.work import (
     Product,
 )
 from tensorrt_lite._compiler.passes.donation import write_in_place
+from tensorrt_lite._core.lowering import Scalar, for_kind
+from tensorrt_lite._core.overwriting import Overwriting
 from tensorrt_lite._ir.graph import Graph, Node, Symbol
-from tensorrt_lite._ops.creation import IOTA
-from tensorrt_lite._ops.elementwise.logic import CAST
-from tensorrt_lite._ops.families import Elementwise, Reduction, for_kind
 from tensorrt_lite._ops.handles.views import COMPACT
-from tensorrt_lite._ops.indexing.gather_scatter import ADD_AT, GATHER, SCATTER
-from tensorrt_lite._ops.linalg.products import MATMUL
-from tensorrt_lite._ops.nn.convolution import CONVOLVE
-from tensorrt_lite._ops.shape.shaping import ADD_TO_WINDOW, CONCAT, EMBED, PERMUTE, UPDATE, window_along
-
-# Each part takes a kernel.
-MAX_JOINED_PARTS = 16
-_WRITES = (UPDATE, ADD_TO_WINDOW, SCATTER, ADD_AT)
+from tensorrt_lite._ops.shape.shaping import PERMUTE
 
 
-class Multiplier(NamedTuple):
-    """What a target's matrix product takes. Other products fall back, and other layouts are copied first."""
+class Target(NamedTuple):
+    """What generated code can do on a kind of device."""
 
-    takes_product: Callable[[Node], bool]
+    # Other products fall back, and other layouts are copied first.
+    takes_product: Callable[[Access, Access], bool]
     takes_layout: Callable[[Layout], bool]
+    has_routine: Callable[[Any, Node], bool]
+    # Whether it can run a loop one point after another, as a scatter needs.
+    takes_turns: bool
 
 
-def lower(
-    graph: Graph,
-    multiplier: Multiplier,
-    has_kernel: Callable[[Node], bool] = lambda node: False,
-    *,
-    takes_turns: bool = True,
-) -> Lowered:
-    """`takes_turns` says whether the target can run a loop one point after another, as a scatter needs."""
-    lowered = _Lowering(multiplier, has_kernel, takes_turns).run(graph)
+class _NotGeneratedError(Exception):
+    """The op has to run its own kernel."""
+
+
+def _need(condition: object) -> None:
+    if not condition:
+        raise _NotGeneratedError
+
+
+def lower(graph: Graph, target: Target, has_routine: Any = None) -> Lowered:
+    target = target._replace(has_routine=has_routine or target.has_routine)
+    lowered = _LoopBuilder(target).run(graph)
     write_in_place(lowered)
     return lowered
 
 
-class _Lowering:
-    def __init__(self, multiplier: Multiplier, has_kernel: Callable[[Node], bool], takes_turns: bool) -> None:
-        self.multiplier = multiplier
-        self.has_kernel = has_kernel
-        self.takes_turns = takes_turns
+@final
+class _LoopBuilder:
+    """The `Builder` that ops lower themselves with. It is at one `node` at a time."""
+
+    node: Node
+    result: Symbol
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
         self.returned: set[Buffer] = set()
+        # The order of axes in which each symbol will be read.
         self.orders: dict[Symbol, tuple[int, ...]] = {}
         self.lowered = Lowered()
         self.accesses: dict[Symbol, Access] = {}
@@ -76,14 +81,13 @@ class _Lowering:
         self.lowered.inputs = [self.allocate(symbol) for symbol in graph.inputs]
         self.orders = {node.inputs[0]: node.params["order"] for node in graph.nodes if node.op is PERMUTE}
         for node in reversed(graph.nodes):
-            if node.op in _WRITES and node.outputs[0] in self.orders:
+            if isinstance(node.op, Overwriting) and node.outputs[0] in self.orders:
                 self.orders[node.inputs[0]] = self.orders[node.outputs[0]]
         for node in graph.nodes:
+            self.node, self.result = node, node.outputs[0]
             operands = [self.access(symbol) for symbol in node.inputs]
-            symbols = (*node.inputs, *node.outputs)
-            is_native = all(is_generated(symbol.dtype) and symbol.size for symbol in symbols)
-            if is_native and (result := self.generate(node, operands)) is not None:
-                self.accesses[node.outputs[0]] = result
+            if (generated := self.generate(node, operands)) is not None:
+                self.accesses[self.result] = generated
             else:
                 results = [self.allocate(output) for output in node.outputs]
                 self.returned.update(results)
@@ -91,6 +95,19 @@ class _Lowering:
         outputs = map(self.access, graph.outputs)
         self.lowered.outputs = [output if output.is_whole else self.copy(output) for output in outputs]
         return self.lowered
+
+    def generate(self, node: Node, operands: list[Access]) -> Access | None:
+        op = node.op
+        if not all(is_generated(symbol.dtype) and symbol.size for symbol in (*node.inputs, *node.outputs)):
+            return None
+        if op is COMPACT:
+            return self.copy(operands[0])
+        if op.view is not None:
+            return self.view(operands[0], functools.partial(op.view, **node.params))
+        try:
+            return op.lower(self, *operands, **node.params) if op.lower else None
+        except _NotGeneratedError:
+            return None
 
     def allocate(self, symbol: Symbol) -> Buffer:
         constant = None if symbol.constant is None else np.array(symbol.constant, order="C", copy=None)
@@ -107,123 +124,109 @@ class _Lowering:
         """The same elements, in memory and with plain strides."""
         return self.copy(access) if access.buffer is POSITIONS or access.layout.is_rolled else access
 
-    def copy(self, access: Access) -> Access:
-        if access not in self.copies:
-            dtype = access.buffer.dtype
-            self.copies[access] = self.map("{0}", [access], [dtype], dtype, access.layout.shape)
-        return self.copies[access]
-
-    def generate(self, node: Node, operands: list[Access]) -> Access | None:
-        op, output = node.op, node.outputs[0]
-        if op is IOTA:
-            return Access(POSITIONS, Layout.dense(output.shape))
-        if op.view is not None:
-            (source,) = operands
-            if op.view(source.layout, **node.params) is None:
-                source = self.copy(source)
-            return Access(source.buffer, op.view(source.layout, **node.params))
-        if op is COMPACT:
-            return self.copy(operands[0])
-        if op is GATHER:
-            return self.add(
-                gather_scatter.gather(node, self.strided(operands[0]), operands[1:]), Layout.dense(output.shape)
-            )
-        if op is CONCAT:
-            return self.concat(node, operands)
-        if op is EMBED:
-            zeros = Access(Buffer(1, output.dtype, np.zeros((), output.dtype)), Layout(()).broadcast(output.shape))
-            return self.write(node, zeros, operands)
-        if op in _WRITES:
-            return self.write(node, operands[0], operands[1:])
-        if isinstance(op, Elementwise):
-            return self.elementwise(node, op, operands)
-        if isinstance(op, Reduction):
-            return self.reduction(node, op, operands[0])
-        if op is MATMUL and self.multiplier.takes_product(node):
-            batch = output.shape[:-2]
-            factors = [Access(b, at.broadcast(batch + at.shape[-2:])) for b, at in map(self.strided, operands)]
-            factors = [x if self.multiplier.takes_layout(x.layout) else self.copy(x) for x in factors]
-            self.lowered.work.append(Product(factors, [self.allocate(output)], node.params["tf32"]))
-            return self.accesses[output]
-        return self.handwritten(node, operands) if self.has_kernel(node) else None
-
     def add(self, loop: Loop, layout: Layout) -> Access:
         self.lowered.work.append(loop)
         return Access(loop.result, layout)
 
-    def layout_for(self, symbol: Symbol) -> Layout:
-        """For work that can write in any order: the one in which `symbol` will be read."""
-        order = self.orders.get(symbol, range(len(symbol.shape)))
-        return Layout.dense(tuple(symbol.shape[axis] for axis in order)).permute(np.argsort(order).tolist())
+    def free_layout(self) -> Layout:
+        """For work that can write in any order: the one in which the result will be read."""
+        shape = self.result.shape
+        order = self.orders.get(self.result, range(len(shape)))
+        return Layout.dense(tuple(shape[axis] for axis in order)).permute(np.argsort(order).tolist())
 
-    def concat(self, node: Node, operands: list[Access]) -> Access | None:
-        if len(operands) > MAX_JOINED_PARTS:
-            return None
-        output, axis = node.outputs[0], node.params["axis"]
-        layout, table = self.layout_for(output), None
-        for part, start in zip(operands, node.params["starts"], strict=False):
-            window = window_along(output.shape, axis, start, part.layout.shape[axis])
-            joined = self.add(gather_scatter.write_to_window(output, table, layout, window, part, adds=False), layout)
-            table = joined.buffer
-        return joined
+    def view(self, x: Access, change: Callable[[Layout], Any]) -> Access:
+        x = self.copy(x) if change(x.layout) is None else x
+        return Access(x.buffer, change(x.layout))
 
-    def write(self, node: Node, old: Access, operands: list[Access]) -> Access | None:
-        output, adds = node.outputs[0], node.op in (ADD_TO_WINDOW, ADD_AT)
-        has_indices = node.op in (SCATTER, ADD_AT)
-        if has_indices and gather_scatter.may_collide(operands[1:]) and not self.takes_turns:
-            return None
-        # Halves add up in float32. Only the op's own kernel can tell whether a fallback's result may be changed.
-        if (node.op is ADD_AT and dtypes.is_half(output.dtype)) or (old.buffer in self.returned and node.overwrites):
-            return None
-        layout = self.layout_for(output)
-        if old.is_whole or (old.layout == layout and old.buffer is not POSITIONS and old.buffer.size == output.size):
-            table, layout = old
-        else:
-            source = old.layout.permute(self.orders.get(output, range(len(output.shape))))
-            table = self.map("{0}", [Access(old.buffer, source)], [output.dtype], output.dtype, source.shape).buffer
-        new, *indices = (self.copy(x) if x.buffer is table else x for x in operands)
-        if has_indices:
-            return self.add(gather_scatter.scatter(node, Access(table, layout), new, indices, adds=adds), layout)
-        return self.add(
-            gather_scatter.write_to_window(output, table, layout, node.params["window"], new, adds=adds), layout
-        )
+    def copy(self, x: Access) -> Access:
+        if x not in self.copies:
+            self.copies[x] = self.converted(x, x.dtype)
+        return self.copies[x]
 
-    def handwritten(self, node: Node, operands: list[Access]) -> Access:
-        output = node.outputs[0]
+    def converted(self, x: Access, dtype: DType) -> Access:
+        return self.pointwise("{0}", [x], [x.dtype], dtype, x.shape)
+
+    def cast(self, x: Access) -> Access:
+        return self.map(narrowing(x.dtype, self.result.dtype) or "{x}", {"x": x}, [x.dtype])
+
+    def iota(self) -> Access:
+        return Access(POSITIONS, Layout.dense(self.result.shape))
+
+    def full(self, number: float) -> Access:
+        dtype = self.result.dtype
+        return Access(Buffer(1, dtype, np.array(number, dtype)), Layout(()).broadcast(self.result.shape))
+
+    def gather(self, x: Access, indices: Sequence[Access], axis: int) -> Access:
+        loop = gather_scatter.gather(self.result, self.strided(x), indices, axis)
+        return self.add(loop, Layout.dense(self.result.shape))
+
+    def scatter(self, x: Access, new: Access, indices: Sequence[Access], axis: int, *, adds: bool) -> Access:
+        _need(self.target.takes_turns or not gather_scatter.may_collide(indices))
+        # Halves add up in float32.
+        _need(not (adds and dtypes.is_half(x.dtype)))
+        table, new, *indices = self.writable(x, new, *indices)
+        return self.add(gather_scatter.scatter(self.result, table, new, indices, axis, adds=adds), table.layout)
+
+    def update(self, x: Access | None, new: Access, window: Window, *, adds: bool = False) -> Access:
+        table, layout = None, self.free_layout()
+        if x is not None:
+            (table, layout), new = self.writable(x, new)
+        return self.add(gather_scatter.write_to_window(self.result, table, layout, window, new, adds=adds), layout)
+
+    def writable(self, x: Access, *others: Access) -> list[Access]:
+        """`x` in a buffer that it fills, and then the `others` apart from that."""
+        # Only the op's own kernel can tell whether a fallback's result may be changed.
+        _need(not (x.buffer in self.returned and self.node.overwrites))
+        layout = self.free_layout()
+        if not x.is_whole and (x.layout != layout or x.buffer is POSITIONS or x.buffer.size != self.result.size):
+            source = x.layout.permute(self.orders.get(self.result, range(len(x.shape))))
+            x = Access(self.converted(Access(x.buffer, source), x.dtype).buffer, layout)
+        return [x, *(self.copy(other) if other.buffer is x.buffer else other for other in others)]
+
+    def matmul(self, x: Access, y: Access, tf32: bool) -> Access:
+        _need(self.target.takes_product(x, y))
+        batch = self.result.shape[:-2]
+        factors = [Access(b, at.broadcast(batch + at.shape[-2:])) for b, at in map(self.strided, (x, y))]
+        factors = [each if self.target.takes_layout(each.layout) else self.copy(each) for each in factors]
+        self.lowered.work.append(Product(factors, [self.allocate(self.result)], tf32))
+        return self.accesses[self.result]
+
+    def custom_call(self, routine: object, *operands: Access, is_strided: bool = False) -> Access:
+        node, dtype = self.node, self.result.dtype
+        _need(self.target.has_routine(routine, node))
+        layout = self.free_layout() if is_strided else Layout.dense(self.result.shape)
         if node.op.many_outputs:
             results = list(map(self.allocate, node.outputs))
-            layout = self.accesses[output].layout
-            self.lowered.work.append(Handwritten(node, list(map(self.strided, operands)), results, layout))
-            return self.accesses[output]
-        wide, shape = dtypes.accumulator(output.dtype), output.shape
-        if node.op is CONVOLVE:
-            layout = self.layout_for(output)
-            operands = [self.strided(self.cast(x, wide)) for x in operands]
-        else:
-            layout = Layout.dense(shape)
-            operands = [x if x.layout.is_dense else self.copy(x) for x in (self.cast(x, wide) for x in operands)]
-        result = Buffer(output.size, wide)
-        self.lowered.work.append(Handwritten(node, operands, [result], layout))
-        return self.cast(Access(result, layout), output.dtype)
+            self.lowered.work.append(Handwritten(routine, node, list(map(self.strided, operands)), results, layout))
+            return Access(results[0], layout)
+        wide = dtypes.accumulator(dtype)
+        given = [x if x.dtype == wide else self.converted(x, wide) for x in operands]
+        given = [self.strided(x) if is_strided or x.layout.is_dense else self.copy(x) for x in given]
+        result = Access(Buffer(self.result.size, wide), layout)
+        self.lowered.work.append(Handwritten(routine, node, given, [result.buffer], layout))
+        return result if wide == dtype else self.converted(result, dtype)
 
-    def cast(self, x: Access, dtype: DType) -> Access:
-        return x if x.buffer.dtype == dtype else self.map("{0}", [x], [x.buffer.dtype], dtype, x.layout.shape)
+    def expression(self, scalar: Scalar | None, dtype: DType, words: Mapping[str, str]) -> str:
+        if (template := for_kind(scalar, dtype)) is None:
+            raise _NotGeneratedError
+        return expand(template, dtype, words)
 
-    def elementwise(self, node: Node, op: Elementwise, operands: list[Access]) -> Access | None:
-        *casts, dtype = op.loop(tuple(symbol.dtype for symbol in node.inputs), node.params)
-        common = casts[-1]
-        expression = (op is CAST and narrowing(common, dtype)) or for_kind(op.scalar, common)
-        # NumPy compares signed with unsigned 64-bit integers exactly, which C does not.
-        is_mixed = op.ufunc is not None and len(set(casts)) > 1
-        if expression is None or is_mixed or not all(map(is_generated, casts)):
-            return None
-        names = {name: f"{{{position}}}" for position, name in enumerate(op.input_names)}
-        numbers = {name: f"({value}LL)" for name, value in node.params.items() if type(value) is int}
-        words = numbers | names
-        condition = op.refuses and for_kind(op.refuses.condition, common)
-        check = Check(expand(condition, common, words), node) if condition else None
-        shape = node.outputs[0].shape
-        layouts = [at if at.shape == shape else at.broadcast(shape) for _, at in operands]
+    def map(
+        self,
+        scalar: Scalar | None,
+        operands: Mapping[str, Access | int],
+        casts: Sequence[DType] = (),
+        refused: Scalar | None = None,
+    ) -> Access:
+        arrays = {name: x for name, x in operands.items() if isinstance(x, Access)}
+        words = {name: f"({x}LL)" for name, x in operands.items() if name not in arrays}
+        words |= {name: f"{{{position}}}" for position, name in enumerate(arrays)}
+        casts = casts or [self.result.dtype] * len(arrays)
+        _need(all(map(is_generated, casts)))
+        expression, condition = self.expression(scalar, casts[-1], words), for_kind(refused, casts[-1])
+        check = Check(expand(condition, casts[-1], words), self.node) if condition else None
+        shape = broadcast(self.node.op.name, *[x.shape for x in arrays.values()])
+        layouts = [at if at.shape == shape else at.broadcast(shape) for _, at in arrays.values()]
         # Along an axis that every operand repeats, the result is computed once and repeated too.
         varies = [any(layout.axes[i].stride for layout in layouts) for i in range(len(shape))]
         if not all(varies):
@@ -231,12 +234,11 @@ class _Lowering:
                 Layout(tuple(a if v else Axis(1, 0) for a, v in zip(at.axes, varies, strict=True)), at.offset)
                 for at in layouts
             ]
-        narrowed = [Access(buffer, at) for (buffer, _), at in zip(operands, layouts, strict=True)]
-        domain = narrowed[0].layout.shape
-        result = self.map(expand(expression, common, words), narrowed, casts, dtype, domain, check)
-        return result if domain == shape else Access(result.buffer, result.layout.broadcast(shape))
+        narrowed = [Access(x.buffer, at) for x, at in zip(arrays.values(), layouts, strict=True)]
+        result = self.pointwise(expression, narrowed, casts, self.result.dtype, narrowed[0].shape, check)
+        return result if result.shape == shape else Access(result.buffer, result.layout.broadcast(shape))
 
-    def map(
+    def pointwise(
         self,
         expression: str,
         operands: Sequence[Access],
@@ -254,25 +256,20 @@ class _Lowering:
         self.lowered.work.append(Loop(expression, squeezed, casts, result, domain, check, is_per_row=is_per_row))
         return Access(result, Layout.dense(shape))
 
-    def reduction(self, node: Node, op: Reduction, operand: Access) -> Access | None:
-        output, shape = node.outputs[0], operand.layout.shape
-        combine = for_kind(op.combine, output.dtype)
-        folded = [axis for axis in node.params["axes"] if shape[axis] != 1]
+    def reduce(self, combine: Scalar, identity: float, x: Access, axes: Sequence[int]) -> Access:
+        output, shape = self.result, x.shape
+        expression = self.expression(combine, output.dtype, {"x": "{0}", "y": "{1}"})
+        folded = [axis for axis in axes if shape[axis] != 1]
         kept = [axis for axis, length in enumerate(shape) if length != 1 and axis not in folded]
-        if combine is None:
-            return None
-        identity, expression = op.identity(output.dtype), expand(combine, output.dtype, {"x": "{0}", "y": "{1}"})
         if not folded:
-            start = Access(Buffer(1, output.dtype, np.array(identity, output.dtype)), Layout(()).broadcast(shape))
-            total = self.map(expression, [start, operand], [output.dtype] * 2, output.dtype, shape)
-            return Access(total.buffer, Layout.dense(output.shape))
+            return self.pointwise(expression, [self.full(identity), x], [output.dtype] * 2, output.dtype, output.shape)
         # The last axis stays last, since loops along it are the ones that vectorise.
         fold = Fold.ALL if not kept else Fold.TRAILING if folded[-1] > kept[-1] else Fold.LEADING
-        layout = operand.layout.permute(folded + kept if fold is Fold.LEADING else kept + folded)
+        layout = x.layout.permute(folded + kept if fold is Fold.LEADING else kept + folded)
         result = self.allocate(output)
         if fold is Fold.TRAILING:
             self.per_row.add(result)
-        loop = Loop(expression, [Access(operand.buffer, layout)], [output.dtype], result, layout.shape)
+        loop = Loop(expression, [Access(x.buffer, layout)], [output.dtype], result, layout.shape)
         loop.fold, loop.identity, loop.is_per_row = fold, identity, fold is Fold.TRAILING
         self.lowered.work.append(loop)
         return self.accesses[output]

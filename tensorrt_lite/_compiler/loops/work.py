@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple, TypeAlias, final
+from typing import Any, NamedTuple, TypeAlias, final
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.dtypes import DType
@@ -41,6 +41,14 @@ POSITIONS = Buffer(0, dtypes.int64)
 class Access(NamedTuple):
     buffer: Buffer
     layout: Layout
+
+    @property
+    def shape(self) -> Shape:
+        return self.layout.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.buffer.dtype
 
     @property
     def byte_strides(self) -> tuple[int, ...]:
@@ -126,8 +134,9 @@ class Fallback:
 @final
 @dataclass(slots=True, eq=False)
 class Handwritten:
-    """An op for which the target has a kernel of its own. It writes its first result through `layout`."""
+    """A call of one of the target's own routines. It writes its first result through `layout`."""
 
+    routine: Any
     node: Node
     operands: list[Access]
     results: list[Buffer]

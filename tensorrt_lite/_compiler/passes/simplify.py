@@ -13,15 +13,12 @@ from tensorrt_lite._core.dispatch import COPY
 from tensorrt_lite._core.op import REGISTRY, Op, Params
 from tensorrt_lite._ir.custom_gradient import CUSTOM_GRADIENT
 from tensorrt_lite._ir.graph import Graph, Node, Symbol, bodies_in, without_dead_nodes
-from tensorrt_lite._ops.elementwise.kinks import TimesSlope, stirred, stirred_later
+from tensorrt_lite._ops.elementwise.kinks import TimesSlope
 from tensorrt_lite._ops.families import Elementwise
-from tensorrt_lite._ops.gradient_control import STAND_IN, STOP_GRADIENT
 from tensorrt_lite._ops.linalg.products import MATMUL
-from tensorrt_lite._ops.shape.shaping import ADD_TO_WINDOW, PERMUTE, RESHAPE, UPDATE
+from tensorrt_lite._ops.shape.shaping import PERMUTE, RESHAPE
 from tensorrt_lite._runtime.backend import quietly
 
-# On one device these matter to gradients alone, which are settled by now.
-_PASS_THROUGH = (COPY, STOP_GRADIENT, STAND_IN, stirred, stirred_later, CUSTOM_GRADIENT)
 _ADD, _MULTIPLY, _POWER = REGISTRY["add"], REGISTRY["multiply"], REGISTRY["power"]
 
 
@@ -73,8 +70,8 @@ class _Rewriter:
 
     def rewrite(self, node: Node, inputs: tuple[Symbol, ...]) -> Sequence[Symbol]:
         op, output = node.op, node.outputs[0]
-        writes_nothing = op in (UPDATE, ADD_TO_WINDOW) and any(not count for _, count, _ in node.params["window"])
-        if op in _PASS_THROUGH or writes_nothing:
+        # On one device such an op matters to gradients alone, which are settled by now.
+        if op in (COPY, CUSTOM_GRADIENT) or (op.forwards is not None and op.forwards(*inputs, **node.params)):
             passed = inputs[: len(node.outputs)]
             return [x if x.device in (None, node.device) else self.emit(node, COPY, (x,), {})[0] for x in passed]
         if op is RESHAPE:

@@ -9,6 +9,9 @@ from tensorrt_lite._base.shapes import Shape, Shaped, Spec, broadcast
 from tensorrt_lite._core import order
 from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.op import BROADCASTS, LINEAR, Op, Params, example
+from tensorrt_lite._core.schema import (
+    one_of,
+)
 from tensorrt_lite._core.tensor import Tensor, TensorLike, is_tensor
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.creation import zeros_like
@@ -19,6 +22,7 @@ from tensorrt_lite._ops.families import Elementwise, Kind, Loop, promote
 from tensorrt_lite._ops.handles.views import Change, as_view
 from tensorrt_lite._ops.shortcuts import Unary, binary, unary
 from tensorrt_lite._runtime.backend import Array
+from tensorrt_lite.errors import DTypeError
 
 _POSITIVE = (0.5, 2)
 
@@ -184,6 +188,8 @@ _IMAG = Elementwise("imag", "0", lambda g: g * 1j, compute=_imag, loop=_part_loo
 
 
 def _infer_with_part(x: Shaped, new: Shaped, *, part: str) -> Spec:
+    if x.dtype.kind != "c" or new.dtype.kind == "c":
+        raise DTypeError(f"update_part: expected a complex tensor and a real part, got {x.dtype} and {new.dtype}.")
     return Spec(broadcast("setitem", x.shape, new.shape), x.dtype)
 
 
@@ -197,6 +203,7 @@ def _with_part(xp: ModuleType, x: Array, new: Array, *, part: str) -> Array:
 _WITH_PART: Op = Op(
     "update_part",
     inputs="x new",
+    params={"part": one_of("real", "imag")},
     infer=_infer_with_part,
     kernel=_with_part,
     vjp=[

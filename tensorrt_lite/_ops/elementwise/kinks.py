@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, final
 
 from tensorrt_lite._base import dtypes
-from tensorrt_lite._core.op import Like, Params, Rule, example
+from tensorrt_lite._core.op import Like, Params, Rule, always, example
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.elementwise.logic import cast, keep_where, where
 from tensorrt_lite._ops.families import Elementwise, Kind, Loop, promote
@@ -91,7 +91,14 @@ def _identity(name: str, tangent: Rule) -> Elementwise:
         return promote(x), promote(x)
 
     return Elementwise(
-        name, "{x}", lambda g: g, jvp=[tangent], compute=lambda xp, x: x.copy(), loop=loop, holomorphic=False
+        name,
+        "{x}",
+        lambda g: g,
+        jvp=[tangent],
+        compute=lambda xp, x: x.copy(),
+        loop=loop,
+        holomorphic=False,
+        forwards=always,
     )
 
 

@@ -11,7 +11,7 @@ from tensorrt_lite._core.context import resolve_device
 from tensorrt_lite._core.dispatch import COPY, apply_values, as_tensor, copy_value
 from tensorrt_lite._core.op import example
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
-from tensorrt_lite._ops.families import Elementwise, Kind, Loop, promote
+from tensorrt_lite._ops.families import CAST_DTYPE, Elementwise, Kind, Loop, promote
 from tensorrt_lite._ops.handles.views import acts_as_scalar, as_array
 from tensorrt_lite._ops.shortcuts import binary, unary
 from tensorrt_lite._runtime.backend import Array
@@ -105,6 +105,8 @@ CAST = Elementwise(
     lambda g: g,
     compute=lambda xp, x, dtype: x.astype(dtype),
     loop=_cast_loop,
+    params={"dtype": CAST_DTYPE},
+    lower=lambda to, x, dtype: to.cast(x),
     holomorphic=False,
     domain=(0, 100),
     examples=[example((2, 3), dtype=dtype) for dtype in (dtypes.float64, dtypes.int16, dtypes.bool_)],

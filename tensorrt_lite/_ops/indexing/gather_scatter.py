@@ -4,9 +4,8 @@ The primitives index neighbouring axes, from `axis` on, with int64 tensors that 
 runs them before the host learns of a bad index, which is safe because CuPy wraps positions into range.
 """
 
-import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 
 import numpy as np
@@ -14,16 +13,24 @@ import numpy as np
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shape, Shaped, Spec, broadcast, check_broadcasts_to, replace_axis
 from tensorrt_lite._core.dispatch import apply
-from tensorrt_lite._core.op import LINEAR, Op, example
+from tensorrt_lite._core.op import LINEAR, Op, Rule, example
 from tensorrt_lite._core.overwriting import Overwriting, Patch
+from tensorrt_lite._core.schema import (
+    AXIS,
+    COUNT,
+    INTEGER,
+    SHAPE,
+    one_dtype,
+    require,
+)
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.creation import iota
 from tensorrt_lite._ops.elementwise.logic import keep_where
-from tensorrt_lite._ops.families import Elementwise, Refusal
+from tensorrt_lite._ops.families import Elementwise, Kind, Loop, Refusal, promote
 from tensorrt_lite._ops.shape.shaping import BROADCAST, RESHAPE, batch_size, moveaxis, spread, unbatched, with_rank
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device
-from tensorrt_lite.errors import IndexingError
+from tensorrt_lite.errors import DTypeError, IndexingError
 
 _MANY_TERMS = 1 << 10
 
@@ -32,11 +39,21 @@ def _out_of_range(index: int, *, lowest: int, length: int) -> Exception:
     return IndexingError(f"Index {index} is out of range: expected at least {lowest} and less than {length}.")
 
 
-_CHECK_INDEX = Elementwise(
+def _index_loop(x: Kind, **_: int) -> Loop:
+    if promote(x).kind not in "biu":
+        raise TypeError
+    return dtypes.int64, dtypes.int64
+
+
+CHECK_INDEX = Elementwise(
     "check_index",
     "{x} < 0 ? {x} + {length} : {x}",
     compute=lambda xp, x, lowest, length: xp.where(x < 0, x + length, x),
-    loop=lambda x, **_: (dtypes.int64, dtypes.int64),
+    params={
+        "length": COUNT.where("a length with room for an index", lambda length, x, _: length or 0 in x.shape),
+        "lowest": INTEGER.where("an integer from -length to 0", lambda low, _, params: -params["length"] <= low <= 0),
+    },
+    loop=_index_loop,
     refuses=Refusal(
         "({x} < {lowest}) | ({x} >= {length})", lambda x, lowest, length: (x < lowest) | (x >= length), _out_of_range
     ),
@@ -48,7 +65,7 @@ def check_index(index: Tensor, *, lowest: int, length: int, device: Device | Non
     """`index` as non-negative int64 positions. It fails unless all are from `lowest` up to `length`."""
     if length == 0 and index.size:
         raise IndexingError("Every index is out of range for an axis of length 0.")
-    return _CHECK_INDEX(index, lowest=lowest, length=length, device=device)
+    return CHECK_INDEX(index, lowest=lowest, length=length, device=device)
 
 
 def _index_shape(indices: Sequence[Shaped]) -> Shape:
@@ -134,9 +151,25 @@ def _add_at(xp: ModuleType, x: Array, new: Array, *indices: Array, axis: int) ->
     x[indices] = rows
 
 
+def _selection(shape: Shape, indices: Sequence[Shaped], axis: int) -> Shape:
+    """`selected_shape`, if the indices suit the axes."""
+    lengths = shape[axis : axis + len(indices)]
+    require(indices and len(indices) == len(lengths), "expected one or more indices, each with an axis to index")
+    if one_dtype(*indices) != dtypes.int64:
+        raise DTypeError(f"expected int64 indices, got {indices[0].dtype}")
+    require(0 not in lengths or 0 in _index_shape(indices), "it indexes an axis of length 0")
+    return selected_shape(shape, indices, axis)
+
+
 def _infer_scatter(x: Shaped, new: Shaped, *indices: Shaped, axis: int) -> Spec:
-    check_broadcasts_to("setitem", new.shape, selected_shape(x.shape, indices, axis))
-    return Spec(x.shape, x.dtype)
+    check_broadcasts_to("setitem", new.shape, _selection(x.shape, indices, axis))
+    return Spec(x.shape, one_dtype(x, new))
+
+
+def _infer_last_write(*indices: Shaped, lengths: Shape, shared: int) -> Spec:
+    shape = _selection(lengths, indices, 0)
+    require(len(lengths) == len(indices) and shared <= len(shape), "its indices do not suit its params")
+    return Spec(shape, dtypes.bool_)
 
 
 def _written_gradient(g: Tensor, indices: Sequence[Tensor], axis: int) -> Tensor:
@@ -164,8 +197,8 @@ def _batch_gather(x: Tensor, *indices: Tensor, axis: int) -> Tensor:
     return moveaxis(apply(GATHER, moveaxis(x, 0, axis), *_with_members(indices, x.shape[0]), axis=axis), axis, 0)
 
 
-def _batch_scatter(name: str, x: Tensor, new: Tensor, *indices: Tensor, axis: int) -> Tensor:
-    op, size = SCATTER if name == "scatter" else ADD_AT, batch_size(x, new, *indices)
+def _batch_scatter(op: Op, x: Tensor, new: Tensor, *indices: Tensor, axis: int) -> Tensor:
+    size = batch_size(x, new, *indices)
     each = selected_shape(x.shape[1:], [Spec(index.shape[1:], index.dtype) for index in indices], axis)
     x, new = spread(x, size), with_rank(new, len(each) + 1)
     if batch_size(*indices) == 1:
@@ -184,45 +217,57 @@ _WRITES = [
 GATHER: Op = Op(
     "gather",
     inputs="x *indices",
-    infer=lambda x, *indices, axis: Spec(selected_shape(x.shape, indices, axis), x.dtype),
+    params={"axis": AXIS},
+    infer=lambda x, *indices, axis: Spec(_selection(x.shape, indices, axis), x.dtype),
     kernel=lambda xp, x, *indices, axis: x[(slice(None),) * axis + indices],
     vjp=[lambda g, indices, axis: Patch(ADD_AT, (g, *indices), {"axis": axis}), None],
     jvp=LINEAR,
     batch=_batch_gather,
+    lower=lambda to, x, *indices, axis: to.gather(x, indices, axis),
+    indexes=lambda x, *indices, axis: x.shape[axis : axis + len(indices)],
     examples=[example(x, *indices, **params) for (x, _, *indices), params, _ in _WRITES],
 )
-ADD_AT: Op = Overwriting(
-    "scatter_add",
-    inputs="x new *indices",
-    infer=_infer_scatter,
-    overwrite=_add_at,
-    touches=lambda x, new, *indices, axis: math.prod(selected_shape(x.shape, indices, axis)),
-    vjp=[lambda g: g, lambda g, indices, axis: apply(GATHER, g, *indices, axis=axis), None],
-    batch=functools.partial(_batch_scatter, "scatter_add"),
-    examples=_WRITES,
+
+
+def _scattering(name: str, overwrite: Callable[..., None], by_x: Rule, by_new: Rule, *, adds: bool) -> Op:
+    op: Op = Overwriting(
+        name,
+        inputs="x new *indices",
+        params={"axis": AXIS},
+        infer=_infer_scatter,
+        overwrite=overwrite,
+        touches=lambda x, new, *indices, axis: math.prod(selected_shape(x.shape, indices, axis)),
+        extent=lambda x, new, *indices, axis: selected_shape(x.shape, indices, axis),
+        vjp=[by_x, by_new, None],
+        batch=lambda *inputs, axis: _batch_scatter(op, *inputs, axis=axis),
+        lower=lambda to, x, new, *indices, axis: to.scatter(x, new, indices, axis, adds=adds),
+        indexes=lambda x, new, *indices, axis: x.shape[axis : axis + len(indices)],
+        examples=_WRITES,
+    )
+    return op
+
+
+ADD_AT: Op = _scattering(
+    "scatter_add", _add_at, lambda g: g, lambda g, indices, axis: apply(GATHER, g, *indices, axis=axis), adds=True
 )
-SCATTER: Op = Overwriting(
+SCATTER: Op = _scattering(
     "scatter",
-    inputs="x new *indices",
-    infer=_infer_scatter,
-    overwrite=_scatter,
-    touches=lambda x, new, *indices, axis: math.prod(selected_shape(x.shape, indices, axis)),
-    vjp=[
-        lambda g, indices, axis: Patch(SCATTER, (np.zeros((), g.dtype), *indices), {"axis": axis}, onto=g),
-        _written_gradient,
-        None,
-    ],
-    batch=functools.partial(_batch_scatter, "scatter"),
-    examples=_WRITES,
+    _scatter,
+    lambda g, indices, axis: Patch(SCATTER, (np.zeros((), g.dtype), *indices), {"axis": axis}, onto=g),
+    _written_gradient,
+    adds=False,
 )
 # Writes meet only if they agree in the first `shared` axes of the indices.
 _IS_LAST_WRITE: Op = Op(
     "is_last_write",
     inputs="*indices",
-    infer=lambda *indices, lengths, shared: Spec(_index_shape(indices), dtypes.bool_),
+    params={"lengths": SHAPE, "shared": COUNT},
+    infer=_infer_last_write,
     kernel=_is_last_write,
     batch=lambda *indices, lengths, shared: apply(
         _IS_LAST_WRITE, *_aligned(indices), lengths=lengths, shared=shared + 1
     ),
+    indexes=lambda *indices, lengths, shared: lengths,
+    extent=lambda *indices, lengths, shared: (math.prod(_index_shape(indices)[:shared]), *lengths),
     examples=[example(_ROWS, _COLUMNS, lengths=(3, 2), shared=0)],
 )

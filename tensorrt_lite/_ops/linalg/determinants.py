@@ -12,7 +12,10 @@ import numpy as np
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shaped, Spec
 from tensorrt_lite._core.dispatch import apply
-from tensorrt_lite._core.op import BROADCASTS, Op, example
+from tensorrt_lite._core.op import Op, example
+from tensorrt_lite._core.schema import (
+    require_alike,
+)
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.creation import zeros_like
 from tensorrt_lite._ops.elementwise.arithmetic import conj, imag
@@ -20,7 +23,7 @@ from tensorrt_lite._ops.linalg.helpers import (
     MATRIX_AXES,
     adjoint,
     conjugated,
-    lapack_dtype,
+    lapack_op,
     transposed,
 )
 from tensorrt_lite._ops.linalg.lapack import adjoint_array, are_finite, as_diagonal, unchecked, well_separated
@@ -105,12 +108,18 @@ def _replaced(directions: Sequence[Tensor], position: int, new: Tensor) -> list[
     return [new if place == position - 1 else old for place, old in enumerate(directions)]
 
 
+def _infer_cofactors(a: Shaped, *directions: Shaped) -> Spec:
+    require_alike("directions", directions, [a] * len(directions))
+    return Spec(a.shape, a.dtype)
+
+
 # The gradient of the determinant, differentiated once along each direction. All have one shape. The determinant's
 # derivatives are symmetric in their directions, so this op's own are the op again.
-_COFACTORS: Op = Op(
+_COFACTORS: Op = lapack_op(
     "cofactors",
+    square=True,
     inputs="a *directions",
-    infer=lambda a, *directions: Spec(a.shape, lapack_dtype(a)),
+    infer=_infer_cofactors,
     kernel=_cofactors,
     vjp=[
         lambda g, a, directions: conjugated(apply(_COFACTORS, a, *directions, conjugated(g))),
@@ -125,20 +134,21 @@ _COFACTORS: Op = Op(
     batch=lambda *inputs: apply(_COFACTORS, *spread_all(*inputs)),
     examples=[example((3, 3), (3, 3)), example((2, 2, 2))],
 )
+_COFACTORS.max_inputs = 9
 
-DET = Op(
+DET = lapack_op(
     "det",
-    infer=lambda x: Spec(x.shape[:-2], lapack_dtype(x)),
+    square=True,
+    infer=lambda x: Spec(x.shape[:-2], x.dtype),
     kernel=lambda xp, x: xp.linalg.det(x),
     vjp=[lambda g, x: g[..., None, None] * conjugated(apply(_COFACTORS, x))],
     jvp=[lambda t, x: sum(apply(_COFACTORS, x) * t, MATRIX_AXES)],
-    batch=BROADCASTS,
     examples=[example((3, 3)), example((2, 1, 1)), example((2, 0, 0))],
 )
 
 
 def _infer_slogdet(x: Shaped) -> list[Spec]:
-    return [Spec(x.shape[:-2], lapack_dtype(x)), Spec(x.shape[:-2], dtypes.real_part(x.dtype))]
+    return [Spec(x.shape[:-2], x.dtype), Spec(x.shape[:-2], dtypes.real_part(x.dtype))]
 
 
 def _slogdet_gradient(g: Sequence[Tensor | None], x: Tensor, out: Sequence[Tensor]) -> Tensor:
@@ -154,13 +164,13 @@ def _slogdet_tangent(t: Tensor, x: Tensor, out: Sequence[Tensor]) -> Any:
     return out[0] * (imag(change) * 1j) if x.dtype.kind == "c" else zeros_like(change), change
 
 
-SLOGDET = Op(
+SLOGDET = lapack_op(
     "slogdet",
+    square=True,
     infer=_infer_slogdet,
     kernel=lambda xp, x: [xp.asarray(part) for part in xp.linalg.slogdet(x)],
     vjp=[_slogdet_gradient],
     jvp=[_slogdet_tangent],
-    batch=BROADCASTS,
     many_outputs=True,
     examples=[example(well_separated(3, 3)), example(well_separated(2, 2, 2)), example((0, 0))],
 )

@@ -8,7 +8,7 @@ import numpy as np
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shaped, Spec
 from tensorrt_lite._core.dispatch import apply
-from tensorrt_lite._core.op import BROADCASTS, Op, example
+from tensorrt_lite._core.op import example
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.creation import zeros_like
@@ -24,7 +24,7 @@ from tensorrt_lite._ops.linalg.helpers import (
     constant,
     epsilon,
     from_lower,
-    lapack_dtype,
+    lapack_op,
     nan_where,
     on_diagonal,
     onto_lower,
@@ -97,14 +97,14 @@ def _eigh_gradient(g: Tensor, out: Tensor) -> Tensor:
 
 
 _SQUARES = [well_separated(1, 2, 2), (0, 0)]
-_EIGH = Op(
+_EIGH = lapack_op(
     "eigh",
-    infer=lambda a: packed_spec(a.shape[:-2], [a.shape[-2:]] * 2, lapack_dtype(a)),
+    square=True,
+    infer=lambda a: packed_spec(a.shape[:-2], [a.shape[-2:]] * 2, a.dtype),
     kernel=_eigh,
     vjp=[_eigh_gradient],
     jvp=[_eigh_tangent],
     leeway=lambda out, a: _leeway(out, is_anchored=True),
-    batch=BROADCASTS,
     examples=[example(a, observe=_free_of_scale) for a in _SQUARES],
     **MAY_FAIL,
 )
@@ -125,13 +125,13 @@ def _eigvalsh_gradient(g: Tensor, x: Tensor) -> Tensor:
     return onto_lower(v @ spectrum_gradient(g, m) @ adjoint(v))
 
 
-_EIGVALSH = Op(
+_EIGVALSH = lapack_op(
     "eigvalsh",
-    infer=lambda x: Spec(x.shape[:-1], dtypes.real_part(lapack_dtype(x))),
+    square=True,
+    infer=lambda x: Spec(x.shape[:-1], dtypes.real_part(x.dtype)),
     kernel=_eigvalsh,
     vjp=[_eigvalsh_gradient],
     jvp=[_eigvalsh_tangent],
-    batch=BROADCASTS,
     examples=list(map(example, _SQUARES)),
     **MAY_FAIL,
 )
@@ -152,7 +152,7 @@ def eigvalsh(a: Tensor) -> Tensor:
 
 
 def _infer_eig(a: Shaped) -> Spec:
-    return packed_spec(a.shape[:-2], [a.shape[-2:]] * 2, np.promote_types(lapack_dtype(a), dtypes.complex64))
+    return packed_spec(a.shape[:-2], [a.shape[-2:]] * 2, np.promote_types(a.dtype, dtypes.complex64))
 
 
 def _eig(xp: ModuleType, a: Array) -> Array:
@@ -183,14 +183,14 @@ def _eig_gradient(g: Tensor, out: Tensor) -> Tensor:
 
 
 # The derivatives let the length and the phase of each vector drift.
-_EIG = Op(
+_EIG = lapack_op(
     "eig",
+    square=True,
     infer=_infer_eig,
     kernel=_eig,
     vjp=[_eig_gradient],
     jvp=[_eig_tangent],
     leeway=lambda out, a: _leeway(out, is_anchored=False),
-    batch=BROADCASTS,
     examples=[example(a, observe=_free_of_scale) for a in _SQUARES],
     **MAY_FAIL,
 )

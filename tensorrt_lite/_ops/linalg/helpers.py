@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -14,7 +14,11 @@ from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.layout import Axis, Layout
 from tensorrt_lite._base.shapes import Shape, Shaped, Spec, broadcast, last_two_swapped
 from tensorrt_lite._core.dispatch import apply, apply_values, as_tensor, copy_value
-from tensorrt_lite._core.op import BROADCASTS, LINEAR, Like, Op, example
+from tensorrt_lite._core.op import BROADCASTS, LINEAR, Like, Op, example, like_first
+from tensorrt_lite._core.schema import (
+    between,
+    require,
+)
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.creation import eye, full, home_of
@@ -65,11 +69,23 @@ def as_tolerance(name: str, given: TensorLike, a: Tensor) -> Tensor:
     return in_dtype(limit, dtypes.float64)
 
 
-def lapack_dtype(x: Shaped) -> DType:
-    """For `infer`: the dtype of an operand that needs no conversion."""
-    if x.dtype.kind not in "fc" or dtypes.is_half(x.dtype):
-        raise DTypeError(f"Linear algebra is not defined for {x.dtype}. Convert with astype first.")
-    return x.dtype
+def require_matrices(x: Shaped, *, square: bool = False) -> None:
+    fits = len(x.shape) >= 2 and (not square or x.shape[-2] == x.shape[-1])
+    require(fits, "expected {}matrices, got {}", "square " * square, x)
+
+
+def lapack_op(
+    name: str, *, infer: Callable[..., Any] = like_first, square: bool = False, kind: type[Op] = Op, **rest: Any
+) -> Op:
+    """An op on stacks of matrices, which broadcast. The first has a dtype that LAPACK takes."""
+
+    def checked(a: Shaped, *others: Shaped, **params: Any) -> Any:
+        if a.dtype.kind not in "fc" or dtypes.is_half(a.dtype):
+            raise DTypeError(f"Linear algebra is not defined for {a.dtype}. Convert with astype first.")
+        require_matrices(a, square=square)
+        return infer(a, *others, **params)
+
+    return kind(name, infer=checked, batch=rest.pop("batch", BROADCASTS), **rest)
 
 
 def epsilon(x: Shaped) -> float:
@@ -148,6 +164,11 @@ def _diagonal_length(shape: Shape, offset: int) -> int:
     return max(min(shape[-2] + min(offset, 0), shape[-1] - max(offset, 0)), 0)
 
 
+def _infer_diagonal(x: Shaped, *, offset: int) -> Spec:
+    require_matrices(x)
+    return Spec((*x.shape[:-2], _diagonal_length(x.shape, offset)), x.dtype)
+
+
 def _diagonal_gradient(g: Tensor, like: Like, offset: int) -> Tensor:
     *batch, rows, columns = like.shape
     start = max(offset, -offset * columns) if g.shape[-1] else 0
@@ -166,7 +187,9 @@ def _diagonal_layout(layout: Layout, offset: int) -> Layout | None:
 
 DIAGONAL = Op(
     "diagonal",
-    infer=lambda x, offset: Spec((*x.shape[:-2], _diagonal_length(x.shape, offset)), x.dtype),
+    # NumPy takes it as a C int.
+    params={"offset": between(1 - 2**31, 2**31 - 1)},
+    infer=_infer_diagonal,
     kernel=lambda xp, x, offset: xp.diagonal(x, offset, x.ndim - 2, x.ndim - 1),
     vjp=[_diagonal_gradient],
     jvp=LINEAR,

@@ -11,6 +11,11 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shaped, Spec, as_axes, as_axis, as_integer, broadcast, last_two_swapped
 from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.op import Op, example
+from tensorrt_lite._core.schema import (
+    FLAG,
+    one_dtype,
+    require,
+)
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._ops.elementwise.arithmetic import conj
@@ -23,8 +28,9 @@ from tensorrt_lite.errors import ArgumentError, ShapeError
 
 
 def _infer(x: Shaped, y: Shaped, *, tf32: bool) -> Spec:
+    require(len(x.shape) > 1 < len(y.shape) and x.shape[-1] == y.shape[-2], "it cannot multiply {} by {}", x, y)
     batch = broadcast("matmul", x.shape[:-2], y.shape[:-2])
-    return Spec((*batch, x.shape[-2], y.shape[-1]), x.dtype)
+    return Spec((*batch, x.shape[-2], y.shape[-1]), one_dtype(x, y))
 
 
 def multiply(xp: ModuleType, x: Array, y: Array, dtype: dtypes.DType, tf32: bool) -> Array:
@@ -57,6 +63,7 @@ def _batch(x: Tensor, y: Tensor, *, tf32: bool) -> Tensor:
 MATMUL: Op = Op(
     "matmul",
     inputs="x y",
+    params={"tf32": FLAG},
     infer=_infer,
     kernel=lambda xp, x, y, tf32: multiply(xp, x, y, x.dtype, tf32),
     vjp=[
@@ -65,6 +72,7 @@ MATMUL: Op = Op(
     ],
     jvp=[lambda t, y, tf32: apply(MATMUL, t, y, tf32=tf32), lambda t, x, tf32: apply(MATMUL, x, t, tf32=tf32)],
     batch=_batch,
+    lower=lambda to, x, y, tf32: to.matmul(x, y, tf32),
     examples=[
         example(left, right, tf32=False)
         for left, right in [((3, 4), (4, 2)), ((2, 1, 3, 4), (3, 4, 2)), ((3, 2), (2, 1)), ((2, 0), (0, 3))]

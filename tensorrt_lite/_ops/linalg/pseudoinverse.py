@@ -10,9 +10,13 @@ from types import ModuleType
 
 import numpy as np
 
-from tensorrt_lite._base.shapes import Shape, Shaped, Spec
+from tensorrt_lite._base import dtypes
+from tensorrt_lite._base.shapes import Shape, Shaped, Spec, check_broadcasts_to
 from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.op import Op, example
+from tensorrt_lite._core.schema import (
+    require_alike,
+)
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.elementwise.arithmetic import real
 from tensorrt_lite._ops.elementwise.logic import keep_where
@@ -23,7 +27,7 @@ from tensorrt_lite._ops.linalg.helpers import (
     diagonal_of,
     hermitian_part,
     identity,
-    lapack_dtype,
+    lapack_op,
     pack,
     pack_arrays,
     packed_spec,
@@ -43,6 +47,12 @@ from tensorrt_lite._ops.linalg.singular import factors, values_of
 from tensorrt_lite._ops.shape.shaping import spread_all, with_rank
 from tensorrt_lite._ops.statistics.reductions import sum
 from tensorrt_lite._runtime.backend import Array
+from tensorrt_lite.errors import DTypeError
+
+
+def _infer_stein(c: Shaped, left: Shaped, right: Shaped) -> Spec:
+    require_alike("factors", [left, right], [Spec((*c.shape[:-2], size, size), c.dtype) for size in c.shape[-2:]])
+    return Spec(c.shape, c.dtype)
 
 
 def _stein(xp: ModuleType, c: Array, left: Array, right: Array) -> Array:
@@ -64,10 +74,10 @@ def _by_right(g: Tensor, left: Tensor, right: Tensor, out: Tensor) -> Tensor:
 
 
 # The y for which y - left y right = c. Only the Hermitian parts of the two count, and all have one shape.
-_STEIN: Op = Op(
+_STEIN: Op = lapack_op(
     "solve_stein",
     inputs="c left right",
-    infer=lambda c, left, right: Spec(c.shape, lapack_dtype(c)),
+    infer=_infer_stein,
     kernel=_stein,
     vjp=[lambda g, left, right: apply(_STEIN, g, left, right), _by_left, _by_right],
     jvp=[
@@ -82,6 +92,16 @@ _STEIN: Op = Op(
 
 def _shapes(a: Shaped) -> Sequence[Shape]:
     return a.shape[:-3:-1], a.shape[-2:]
+
+
+def _infer_pinv(a: Shaped, rtol: Shaped, *known: Shaped) -> Spec:
+    (*batch, rows, columns), size = a.shape, min(a.shape[-2:])
+    if rtol.dtype.kind == "c":
+        raise DTypeError(f"pinv: a tolerance is real, got {rtol.dtype}.")
+    check_broadcasts_to("pinv", rtol.shape, (*batch, 1, 1))
+    u, vh = Spec((*batch, rows, size), a.dtype), Spec((*batch, size, columns), a.dtype)
+    require_alike("factors", known, [u, Spec((*batch, size), dtypes.real_part(a.dtype)), vh] if known else ())
+    return packed_spec(a.shape[:-2], _shapes(a), a.dtype)
 
 
 def _pinv(xp: ModuleType, a: Array, rtol: Array, *known: Array) -> Array:
@@ -116,10 +136,10 @@ def _pinv_gradient(g: Tensor, a: Tensor, out: Tensor) -> Tensor:
 
 # `rtol` has two axes of length 1 for each matrix. The SVD of `a` may be `known` already. No rule forms a product
 # with as many columns as `a` has rows, so `a` should not be wide.
-_PINV: Op = Op(
+_PINV: Op = lapack_op(
     "pinv",
     inputs="a rtol *known",
-    infer=lambda a, rtol, *known: packed_spec(a.shape[:-2], _shapes(a), lapack_dtype(a)),
+    infer=_infer_pinv,
     kernel=_pinv,
     vjp=[_pinv_gradient, None, None],
     jvp=[_pinv_tangent, None, None],

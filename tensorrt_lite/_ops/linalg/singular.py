@@ -7,7 +7,10 @@ from types import ModuleType
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shape, Shaped, Spec
 from tensorrt_lite._core.dispatch import apply
-from tensorrt_lite._core.op import BROADCASTS, Like, Op, example
+from tensorrt_lite._core.op import Like, example
+from tensorrt_lite._core.schema import (
+    FLAG,
+)
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.creation import zeros_like
 from tensorrt_lite._ops.elementwise.arithmetic import real
@@ -21,7 +24,7 @@ from tensorrt_lite._ops.linalg.helpers import (
     constant,
     hermitian_part,
     identity,
-    lapack_dtype,
+    lapack_op,
     nan_where,
     on_diagonal,
     pack,
@@ -154,14 +157,14 @@ def _free_of_phase(packed: Tensor, *, shape: Shape, full: bool) -> list[Tensor]:
     return [m, long[..., None, :] * conjugated(short[..., None, :, :]), rest @ adjoint(rest)]
 
 
-_SVD = Op(
+_SVD = lapack_op(
     "svd",
-    infer=lambda a, full: packed_spec(a.shape[:-2], _shapes(a, full), lapack_dtype(a)),
+    params={"full": FLAG},
+    infer=lambda a, full: packed_spec(a.shape[:-2], _shapes(a, full), a.dtype),
     kernel=_svd,
     vjp=[_svd_gradient],
     jvp=[_svd_tangent],
     leeway=_leeway,
-    batch=BROADCASTS,
     examples=[
         example(well_separated(*shape), full=full, observe=functools.partial(_free_of_phase, shape=shape, full=full))
         for shape, full in [((2, 2), False), ((1, 3), True), ((2, 0), True)]
@@ -185,13 +188,12 @@ def _svdvals_gradient(g: Tensor, x: Tensor) -> Tensor:
     return u @ spectrum_gradient(g, m, _zero_repeats(x)) @ adjoint(v)
 
 
-_SVDVALS = Op(
+_SVDVALS = lapack_op(
     "svdvals",
-    infer=lambda x: Spec((*x.shape[:-2], min(x.shape[-2:])), dtypes.real_part(lapack_dtype(x))),
+    infer=lambda x: Spec((*x.shape[:-2], min(x.shape[-2:])), dtypes.real_part(x.dtype)),
     kernel=lambda xp, x: singular_values(xp, "svdvals", x, compute_uv=False),
     vjp=[_svdvals_gradient],
     jvp=[_svdvals_tangent],
-    batch=BROADCASTS,
     examples=[example(well_separated(3, 2)), example(well_separated(2, 2, 3)), example((2, 0))],
     **MAY_FAIL,
 )

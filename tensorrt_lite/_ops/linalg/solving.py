@@ -1,6 +1,5 @@
 """Linear systems and inverses."""
 
-import functools
 import math
 from collections.abc import Sequence
 from types import ModuleType
@@ -11,15 +10,16 @@ import numpy as np
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shaped, Spec, broadcast, pad_left
 from tensorrt_lite._core.dispatch import apply
-from tensorrt_lite._core.op import BROADCASTS, Op, example
+from tensorrt_lite._core.op import Op, example
+from tensorrt_lite._core.schema import FLAG, one_dtype, require, require_alike
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.creation import home_of, iota
 from tensorrt_lite._ops.elementwise.logic import cast
 from tensorrt_lite._ops.inspection import in_dtype
-from tensorrt_lite._ops.linalg.helpers import adjoint, apply_many, constant, expanded, identity, lapack_dtype
+from tensorrt_lite._ops.linalg.helpers import adjoint, apply_many, constant, expanded, identity, lapack_op
 from tensorrt_lite._ops.linalg.lapack import MAY_FAIL, adjoint_array, are_finite, checked, unchecked, well_separated
-from tensorrt_lite._ops.shape.shaping import RESHAPE, moveaxis
+from tensorrt_lite._ops.shape.shaping import RESHAPE, moveaxis, spread_all
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.gpu import cusolver
 from tensorrt_lite.errors import LinAlgError
@@ -48,11 +48,16 @@ def _factor(xp: ModuleType, a: Array) -> tuple[Array, Array]:
     return lu, pivots
 
 
-_LU_FACTOR = Op(
+def _infer_factors(a: Shaped) -> list[Spec]:
+    require(a.shape[-1], "its matrices are empty")
+    return [Spec(a.shape, a.dtype), Spec(a.shape[:-1], dtypes.int32)]
+
+
+_LU_FACTOR = lapack_op(
     "lu_factor",
-    infer=lambda a: [Spec(a.shape, lapack_dtype(a)), Spec(a.shape[:-1], dtypes.int32)],
+    square=True,
+    infer=_infer_factors,
     kernel=_factor,
-    batch=BROADCASTS,
     many_outputs=True,
     examples=[example(well_separated(2, 3, 3))],
     **MAY_FAIL,
@@ -112,40 +117,18 @@ def _broadcasting(op: Op, a: Tensor, b: Tensor, *factors: Tensor, of_adjoint: bo
     return moveaxis(apply(RESHAPE, x, shape=wide.shape), last, shared)
 
 
+def _batch(op: Op, a: Tensor, b: Tensor, *factors: Tensor, of_adjoint: bool) -> Tensor:
+    a, *kept = spread_all(a, *factors)
+    return _broadcasting(op, a, b, *kept, of_adjoint=of_adjoint)
+
+
 def _infer_solve(a: Shaped, b: Shaped, *factors: Shaped, of_adjoint: bool) -> Spec:
-    return Spec(b.shape, lapack_dtype(b))
+    require(a.shape[:-1] == b.shape[:-1], "{} is no right-hand side for {}", b, a)
+    require_alike("factors", factors, _infer_factors(a) if factors else ())
+    return Spec(b.shape, one_dtype(a, b))
 
 
 class _Solve(Op):
-    """Solves `a @ x = b`, or the same for the adjoint of `a`, with the `factors` of `a` if they are given.
-
-    Both stacks have the same leading axes.
-    """
-
-    def __init__(self, name: str, kernel: Any, **failing: Any) -> None:
-        super().__init__(
-            name,
-            inputs="a b *factors",
-            infer=_infer_solve,
-            kernel=kernel,
-            # These say what is read. `backward` does their work, with one system for both.
-            vjp=[lambda g, a, factors, out: None, lambda g, a, factors: None, None],
-            jvp=[
-                lambda t, a, factors, out, of_adjoint: apply(
-                    _SOLVE_OR_NAN, a, -((adjoint(t) if of_adjoint else t) @ out), *factors, of_adjoint=of_adjoint
-                ),
-                lambda t, a, factors, of_adjoint: apply(_SOLVE_OR_NAN, a, t, *factors, of_adjoint=of_adjoint),
-                None,
-            ],
-            batch=functools.partial(_broadcasting, self),
-            examples=[
-                example(well_separated(3, 3), (3, 2), of_adjoint=False),
-                example(well_separated(2, 2, 2), (2, 2, 1), of_adjoint=True),
-                example((0, 0), (0, 2), of_adjoint=False),
-            ],
-            **failing,
-        )
-
     def backward(self, upstream: Any, inputs: Any, outputs: Any, likes: Any, params: Any) -> list[Tensor | None]:
         a, _, *factors = inputs
         by_b, by_a = apply(_SOLVE_OR_NAN, a, upstream[0], *factors, of_adjoint=not params["of_adjoint"]), None
@@ -154,9 +137,43 @@ class _Solve(Op):
         return [by_a, by_b, *[None] * len(factors)]
 
 
-_SOLVE = _Solve("solve", _solve, **MAY_FAIL)
+def _solving(name: str, kernel: Any, **failing: Any) -> Op:
+    """Solves `a @ x = b`, or the same for the adjoint of `a`, with the `factors` of `a` if they are given.
+
+    Both stacks have the same leading axes.
+    """
+    op: Op = lapack_op(
+        name,
+        kind=_Solve,
+        square=True,
+        inputs="a b *factors",
+        params={"of_adjoint": FLAG},
+        infer=_infer_solve,
+        kernel=kernel,
+        # These say what is read. `backward` does their work, with one system for both.
+        vjp=[lambda g, a, factors, out: None, lambda g, a, factors: None, None],
+        jvp=[
+            lambda t, a, factors, out, of_adjoint: apply(
+                _SOLVE_OR_NAN, a, -((adjoint(t) if of_adjoint else t) @ out), *factors, of_adjoint=of_adjoint
+            ),
+            lambda t, a, factors, of_adjoint: apply(_SOLVE_OR_NAN, a, t, *factors, of_adjoint=of_adjoint),
+            None,
+        ],
+        batch=lambda *inputs, of_adjoint: _batch(op, *inputs, of_adjoint=of_adjoint),
+        indexes=lambda a, b, *factors, of_adjoint: a.shape[-1:] if factors else (),
+        examples=[
+            example(well_separated(3, 3), (3, 2), of_adjoint=False),
+            example(well_separated(2, 2, 2), (2, 2, 1), of_adjoint=True),
+            example((0, 0), (0, 2), of_adjoint=False),
+        ],
+        **failing,
+    )
+    return op
+
+
+_SOLVE = _solving("solve", _solve, **MAY_FAIL)
 # For rules, which must not raise where their op did not.
-_SOLVE_OR_NAN: Op = _Solve("solve_or_nan", solve_arrays_or_nan)
+_SOLVE_OR_NAN: Op = _solving("solve_or_nan", solve_arrays_or_nan)
 
 
 def _invert(xp: ModuleType, a: Array) -> Array:
@@ -164,13 +181,12 @@ def _invert(xp: ModuleType, a: Array) -> Array:
         return xp.linalg.inv(a)
 
 
-INV = Op(
+INV = lapack_op(
     "inv",
-    infer=lambda a: Spec(a.shape, lapack_dtype(a)),
+    square=True,
     kernel=_invert,
     vjp=[lambda g, out: -((left := adjoint(out)) @ g @ left)],
     jvp=[lambda t, out: -(out @ t @ out)],
-    batch=BROADCASTS,
     examples=[example(well_separated(2, 3, 3)), example((0, 0))],
     **MAY_FAIL,
 )

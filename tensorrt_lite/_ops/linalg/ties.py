@@ -17,7 +17,12 @@ import numpy as np
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shaped, Spec, broadcast
 from tensorrt_lite._core.dispatch import apply
-from tensorrt_lite._core.op import BROADCASTS, Op, example
+from tensorrt_lite._core.op import Op, example
+from tensorrt_lite._core.schema import (
+    FLAG,
+    one_of,
+    require,
+)
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.creation import zeros_like
 from tensorrt_lite._ops.elementwise.arithmetic import abs
@@ -32,15 +37,17 @@ from tensorrt_lite._ops.linalg.helpers import (
     diagonal_matrix,
     diagonal_of,
     epsilon,
-    lapack_dtype,
+    lapack_op,
     nan_where,
     on_diagonal,
+    require_matrices,
     transposed,
 )
 from tensorrt_lite._ops.linalg.lapack import well_separated
 from tensorrt_lite._ops.shape.shaping import spread_all
 from tensorrt_lite._ops.statistics.reductions import any, max, sum
 from tensorrt_lite._runtime.backend import Array
+from tensorrt_lite.errors import DTypeError
 
 # Zeros, whose derivative by `x` is NaN where `mask` holds. It stands for a term that cannot be known.
 unknown_slope: Elementwise = Elementwise(
@@ -100,6 +107,13 @@ def nan_if_moved(tangent: Tensor, x: Tensor, leeway: Tensor) -> Tensor:
     return nan_where(_is_significant(leeway, epsilon(x) ** (1 / 6) + sizes[0] + sizes[1]), tangent)
 
 
+def _infer_over_gaps(x: Shaped, m: Shaped, apart: Shaped, *, sign: int) -> Spec:
+    require_matrices(m, square=True)
+    if m.dtype.kind not in "fc" or not np.can_cast(m.dtype, x.dtype) or apart.dtype != dtypes.bool_:
+        raise DTypeError(f"divide_by_gaps is not defined for {x.dtype}, {m.dtype} and {apart.dtype}.")
+    return Spec(broadcast("divide_by_gaps", x.shape, m.shape, apart.shape), x.dtype)
+
+
 def _over_gaps(xp: ModuleType, x: Array, m: Array, apart: Array, *, sign: int) -> Array:
     values = xp.diagonal(m, 0, m.ndim - 2, m.ndim - 1)
     return xp.where(apart, x / (values[..., None, :] + sign * values[..., None]), False)
@@ -120,14 +134,14 @@ def _gaps_tangent(t: Tensor, m: Tensor, apart: Tensor, out: Tensor, sign: int) -
     return over_gaps(-(out @ blocks + sign * (blocks @ out)), m, apart, sign)
 
 
-_OVER_GAPS: Op = Op(
+_OVER_GAPS: Op = lapack_op(
     "divide_by_gaps",
     inputs="x m apart",
-    infer=lambda x, m, apart, sign: Spec(broadcast("divide_by_gaps", x.shape, m.shape, apart.shape), lapack_dtype(x)),
+    params={"sign": one_of(1, -1)},
+    infer=_infer_over_gaps,
     kernel=_over_gaps,
     vjp=[lambda g, m, apart, sign: over_gaps(g, adjoint(m), apart, sign), _gaps_gradient, None],
     jvp=[lambda t, m, apart, sign: over_gaps(t, m, apart, sign), _gaps_tangent, None],
-    batch=BROADCASTS,
     examples=[example((2, 3, 3), well_separated(3, 3), ~np.eye(3, dtype=bool), sign=sign) for sign in (-1, 1)],
 )
 
@@ -187,12 +201,16 @@ def _spectrum_gradient(g: Sequence[Tensor | None], m: Tensor, vectors: Sequence[
 
 
 def _infer_spectrum(m: Shaped, *vectors: Shaped, zero_repeats: bool) -> list[Spec]:
-    return [Spec(m.shape[:-1], lapack_dtype(m)), *[Spec(x.shape, x.dtype) for x in vectors]]
+    for x in vectors:
+        require(len(x.shape) >= 2 and x.shape[:-2] == m.shape[:-2], "{} holds no vectors for {}", x, m)
+    return [Spec(m.shape[:-1], m.dtype), *[Spec(x.shape, x.dtype) for x in vectors]]
 
 
-_SPECTRUM: Op = Op(
+_SPECTRUM: Op = lapack_op(
     "spectrum",
+    square=True,
     inputs="m *vectors",
+    params={"zero_repeats": FLAG},
     infer=_infer_spectrum,
     kernel=lambda xp, m, *vectors, **_: [x.copy() for x in (xp.diagonal(m, 0, m.ndim - 2, m.ndim - 1), *vectors)],
     vjp=[_spectrum_gradient, lambda g, position: g[position]],

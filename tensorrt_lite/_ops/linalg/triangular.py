@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from types import ModuleType
 
-from tensorrt_lite._base.shapes import Shape, Shaped, Spec
+from tensorrt_lite._base.shapes import Shape, Shaped
 from tensorrt_lite._core.dispatch import apply
-from tensorrt_lite._core.op import BROADCASTS, Like, Op, example
+from tensorrt_lite._core.op import Like, example
+from tensorrt_lite._core.schema import (
+    FLAG,
+)
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.creation import eye, home_of, iota, zeros
 from tensorrt_lite._ops.elementwise.arithmetic import abs
@@ -17,7 +20,7 @@ from tensorrt_lite._ops.linalg.helpers import (
     epsilon,
     from_lower,
     identity,
-    lapack_dtype,
+    lapack_op,
     on_diagonal,
     onto_lower,
     pack,
@@ -47,13 +50,12 @@ def _between_inverses(r: Tensor, x: Tensor, *, of_adjoint: bool) -> Tensor:
     return solve_upper(r, adjoint(solve_upper(r, x, of_adjoint=of_adjoint)), of_adjoint=of_adjoint)
 
 
-CHOLESKY = Op(
+CHOLESKY = lapack_op(
     "cholesky",
-    infer=lambda a: Spec(a.shape, lapack_dtype(a)),
+    square=True,
     kernel=_cholesky,
     vjp=[lambda g, out: onto_lower(_between_inverses(r := adjoint(out), _lower_half(r @ tril(g)), of_adjoint=False))],
     jvp=[lambda t, out: out @ _lower_half(_between_inverses(adjoint(out), from_lower(t), of_adjoint=True))],
-    batch=BROADCASTS,
     examples=[example(well_separated(3, 3)), example(well_separated(2, 2, 2)), example((0, 0))],
     **MAY_FAIL,
 )
@@ -135,13 +137,13 @@ def _qr_gradient(g: Tensor, like: Like, out: Tensor, complete: bool) -> Tensor:
     return q @ gr + _padded(by_square, -1, r.shape[-1])
 
 
-_QR = Op(
+_QR = lapack_op(
     "qr",
-    infer=lambda a, complete: packed_spec(a.shape[:-2], _qr_shapes(a, complete), lapack_dtype(a)),
+    params={"complete": FLAG},
+    infer=lambda a, complete: packed_spec(a.shape[:-2], _qr_shapes(a, complete), a.dtype),
     kernel=_qr,
     vjp=[_qr_gradient],
     jvp=[_qr_tangent],
-    batch=BROADCASTS,
     examples=[
         example(well_separated(*shape), complete=complete)
         for shape, complete in [((1, 2, 3), False), ((3, 1), True), ((2, 0), True)]

@@ -5,16 +5,23 @@ A window's winner is its last NaN, or else its first greatest element, as in PyT
 """
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any, TypeAlias
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shape, Shaped, Spec
 from tensorrt_lite._core.dispatch import apply
-from tensorrt_lite._core.op import LINEAR, Op, example
+from tensorrt_lite._core.op import LINEAR, Op, Params, example
+from tensorrt_lite._core.schema import (
+    COUNT,
+    one_dtype,
+    require,
+    tuple_of,
+)
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.elementwise.logic import keep_where
+from tensorrt_lite._ops.nn.convolution import STEPS
 from tensorrt_lite._ops.shape.shaping import spread_all
 from tensorrt_lite._ops.statistics.reductions import MAX
 from tensorrt_lite._runtime.backend import Array
@@ -71,53 +78,66 @@ def _unpool(xp: ModuleType, x: Array, values: Array, **geometry: Shape) -> Array
     return totals.astype(values.dtype, copy=False)
 
 
-def _infer(x: Shaped, values: Shaped | None = None, *, lengths: Shape, **_: Shape) -> Spec:
+def _infer_pool(x: Shaped, *, lengths: Shape, **_: Shape) -> Spec:
     if x.dtype.kind == "c":
         raise DTypeError(f"max_pool: expected real numbers, got {x.dtype}.")
-    return Spec((*x.shape[:-2], *lengths), (x if values is None else values).dtype)
+    require(len(x.shape) >= 2, "{} has no height and width", x)
+    return Spec((*x.shape[:-2], *lengths), x.dtype)
 
 
-def _rule(op: Callable[[], Op]) -> Callable[..., Tensor]:
-    def rule(g: Tensor, x: Tensor, lengths: Shape, taps: Shape, stride: Shape, dilation: Shape, padding: Shape) -> Any:
-        return apply(op(), x, g, lengths=lengths, taps=taps, stride=stride, dilation=dilation, padding=padding)
-
-    return rule
+def _infer_pick(x: Shaped, values: Shaped, **geometry: Shape) -> Spec:
+    require(values.shape == x.shape, "expected values like {}, got {}", x, values)
+    return Spec(_infer_pool(x, **geometry).shape, one_dtype(x, values))
 
 
+def _infer_unpool(x: Shaped, values: Shaped, **geometry: Shape) -> Spec:
+    require(values.shape == _infer_pool(x, **geometry).shape, "{} is not a value for each window of {}", values, x)
+    return Spec(x.shape, one_dtype(x, values))
+
+
+_PAIR = tuple_of(COUNT, "two integers from 0 up", count=2)
+_PADDING = _PAIR.where(
+    "at most half a window",
+    lambda padding, _, params: all(by <= n // 2 for by, n in zip(padding, params["taps"], strict=True)),
+)
 _GEOMETRY: Any = {"lengths": (2, 3), "taps": (3, 2), "stride": (2, 1), "dilation": (1, 2), "padding": (1, 0)}
 
-MAX_POOL: Op = Op(
+
+def _pooling(name: str, *shapes: Shape, **rest: Any) -> Op:
+    """`shapes` are those of an example's inputs."""
+    op: Op = Op(
+        name,
+        inputs="x values" if shapes[1:] else "x",
+        params={"lengths": _PAIR, "taps": STEPS, "stride": STEPS, "dilation": STEPS, "padding": _PADDING},
+        batch=lambda *inputs, **geometry: apply(op, *spread_all(*inputs), **geometry),
+        lower=lambda to, *operands, **_: to.custom_call(name, *operands),
+        examples=[example(*shapes, **_GEOMETRY)],
+        **rest,
+    )
+    return op
+
+
+def _picked(g: Tensor, x: Tensor, params: Params) -> Tensor:
+    return apply(MAX_PICK, x, g, **params)
+
+
+def _unpooled(g: Tensor, x: Tensor, params: Params) -> Tensor:
+    return apply(MAX_UNPOOL, x, g, **params)
+
+
+MAX_POOL = _pooling(
     "max_pool",
-    infer=_infer,
+    (2, 4, 5),
+    infer=_infer_pool,
     kernel=_peaks,
-    vjp=[_rule(lambda: MAX_UNPOOL)],
-    jvp=[
-        lambda t, x, lengths, taps, stride, dilation, padding: apply(
-            MAX_PICK, x, t, lengths=lengths, taps=taps, stride=stride, dilation=dilation, padding=padding
-        )
-    ],
-    batch=lambda x, **geometry: apply(MAX_POOL, x, **geometry),
-    examples=[example((2, 4, 5), **_GEOMETRY)],
+    vjp=[_unpooled],
+    jvp=[lambda t, x, params: _picked(t, x, params)],
 )
 # For each window of `x`, the element of `values` at the winner's position.
-MAX_PICK: Op = Op(
-    "max_pick",
-    inputs="x values",
-    infer=_infer,
-    kernel=_pick,
-    vjp=[None, _rule(lambda: MAX_UNPOOL)],
-    jvp=LINEAR,
-    batch=lambda x, values, **geometry: apply(MAX_PICK, *spread_all(x, values), **geometry),
-    examples=[example((2, 4, 5), (2, 4, 5), **_GEOMETRY)],
+MAX_PICK = _pooling(
+    "max_pick", (2, 4, 5), (2, 4, 5), infer=_infer_pick, kernel=_pick, vjp=[None, _unpooled], jvp=LINEAR
 )
 # Zeros like `x`, with each window's element of `values` added at the winner's position.
-MAX_UNPOOL: Op = Op(
-    "max_unpool",
-    inputs="x values",
-    infer=lambda x, values, **geometry: Spec(x.shape, _infer(x, values, **geometry).dtype),
-    kernel=_unpool,
-    vjp=[None, _rule(lambda: MAX_PICK)],
-    jvp=LINEAR,
-    batch=lambda x, values, **geometry: apply(MAX_UNPOOL, *spread_all(x, values), **geometry),
-    examples=[example((2, 4, 5), (2, 2, 3), **_GEOMETRY)],
+MAX_UNPOOL = _pooling(
+    "max_unpool", (2, 4, 5), (2, 2, 3), infer=_infer_unpool, kernel=_unpool, vjp=[None, _picked], jvp=LINEAR
 )

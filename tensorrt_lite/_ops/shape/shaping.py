@@ -24,9 +24,21 @@ from tensorrt_lite._base.shapes import (
     replace_axis,
 )
 from tensorrt_lite._core.dispatch import apply, as_tensor
+from tensorrt_lite._core.lowering import Builder, Operand
 from tensorrt_lite._core.op import ALONG_AXES, LINEAR, Like, Op, Params, example
 from tensorrt_lite._core.order import like, ordered, strides_in
 from tensorrt_lite._core.overwriting import Overwriting, Patch
+from tensorrt_lite._core.schema import (
+    AXES,
+    AXIS,
+    COUNTS,
+    INTEGER,
+    SHAPE,
+    for_each_axis,
+    one_dtype,
+    require,
+    tuple_of,
+)
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.elementwise.logic import cast
@@ -44,6 +56,9 @@ from tensorrt_lite._ops.handles.views import (
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite.errors import ArgumentError, ShapeError
 
+# In generated code each part of a `concat` takes a kernel.
+MAX_JOINED_PARTS = 16
+
 
 def _take_view(x: Tensor, op: Op, put: Put | None, **params: Any) -> Tensor:
     if isinstance(x, Store) and (live := x._view(Origin(x, op, params, put, None))) is not None:
@@ -53,6 +68,9 @@ def _take_view(x: Tensor, op: Op, put: Put | None, **params: Any) -> Tensor:
 
 RESHAPE: Op = Op(
     "reshape",
+    params={
+        "shape": SHAPE.where("a shape that its input fills", lambda shape, x, _: math.prod(shape) == math.prod(x.shape))
+    },
     infer=lambda x, shape: Spec(shape, x.dtype),
     kernel=lambda xp, x, shape: x.reshape(shape),
     vjp=[lambda g, like: apply(RESHAPE, g, shape=like.shape)],
@@ -113,6 +131,7 @@ def _inverse(order: Sequence[int]) -> tuple[int, ...]:
 
 PERMUTE: Op = Op(
     "permute_dims",
+    params={"order": AXES.where("an order of the axes of its input", lambda order, x, _: len(order) == len(x.shape))},
     infer=lambda x, order: Spec(tuple([x.shape[axis] for axis in order]), x.dtype),
     kernel=lambda xp, x, order: x.transpose(order),
     vjp=[lambda g, order: apply(PERMUTE, g, order=_inverse(order))],
@@ -183,6 +202,7 @@ def batch_broadcast(op: Op, x: Tensor, shape: Shape) -> Tensor:
 
 BROADCAST: Op = Op(
     "broadcast_to",
+    params={"shape": SHAPE},
     infer=_infer_broadcast,
     kernel=lambda xp, x, shape: xp.broadcast_to(x, shape),
     vjp=[lambda g: g],
@@ -209,6 +229,21 @@ def _window_shape(window: Window) -> Shape:
     return tuple([count for _, count, _ in window])
 
 
+def _lies_inside(window: Window, shape: Shape) -> bool:
+    return len(window) == len(shape) and all(
+        step and count >= 0 and (0 <= start < n and 0 <= start + (count - 1) * step < n if count else 0 <= start <= n)
+        for (start, count, step), n in zip(window, shape, strict=True)
+    )
+
+
+_ANY_WINDOW = tuple_of(tuple_of(INTEGER, "a start, a count and a step", count=3), "a window")
+_INNER_WINDOW = _ANY_WINDOW.where("a window inside its input", lambda window, x, _: _lies_inside(window, x.shape))
+_FILLED_WINDOW = _ANY_WINDOW.where(
+    "a window inside the shape that its input fills",
+    lambda window, x, params: _lies_inside(window, params["shape"]) and _window_shape(window) == x.shape,
+)
+
+
 def _embed(xp: ModuleType, x: Array, *, window: Window, shape: Shape) -> Array:
     result = xp.zeros(shape, x.dtype)
     result[_slices(window)] = x
@@ -226,14 +261,14 @@ def _add_to_window(xp: ModuleType, x: Array, new: Array, *, window: Window) -> N
 
 def _infer_update(x: Shaped, new: Shaped, *, window: Window) -> Spec:
     check_broadcasts_to("setitem", new.shape, _window_shape(window))
-    return Spec(x.shape, x.dtype)
+    return Spec(x.shape, one_dtype(x, new))
 
 
 def _of_each(x: Tensor, window: Window) -> Window:
     return ((0, x.shape[0], 1), *window)
 
 
-def _writing_to_a_window(name: str, overwrite: Any, gradient: Any) -> Op:
+def _writing_to_a_window(name: str, overwrite: Any, gradient: Any, *, adds: bool) -> Op:
     def batch(x: Tensor, new: Tensor, *, window: Window) -> Tensor:
         x = spread(x, batch_size(x, new))
         return apply(op, x, with_rank(new, x.ndim), window=_of_each(x, window))
@@ -241,11 +276,14 @@ def _writing_to_a_window(name: str, overwrite: Any, gradient: Any) -> Op:
     op = Overwriting(
         name,
         inputs="x new",
+        params={"window": _INNER_WINDOW},
         infer=_infer_update,
         overwrite=overwrite,
         touches=lambda x, new, window: math.prod(_window_shape(window)),
         vjp=[gradient, lambda g, window: apply(COMPACT, apply(SLICE, g, window=window))],
         batch=batch,
+        lower=lambda to, x, new, window: to.update(x, new, window, adds=adds),
+        forwards=lambda x, new, window: 0 in _window_shape(window),
         examples=[example((3, 4), (2,), window=_WINDOW), example((), (), window=())],
     )
     return op
@@ -254,6 +292,7 @@ def _writing_to_a_window(name: str, overwrite: Any, gradient: Any) -> Op:
 _WINDOW = ((1, 2, 1), (3, 2, -2))
 SLICE: Op = Op(
     "slice",
+    params={"window": _INNER_WINDOW},
     infer=lambda x, window: Spec(_window_shape(window), x.dtype),
     kernel=lambda xp, x, window: x[_slices(window)],
     vjp=[lambda g, window: Patch(ADD_TO_WINDOW, (g,), {"window": window})],
@@ -266,17 +305,22 @@ SLICE: Op = Op(
 # Zeros, but for `x` in a window.
 EMBED: Op = Op(
     "embed",
+    params={"shape": SHAPE, "window": _FILLED_WINDOW},
     infer=lambda x, window, shape: Spec(shape, x.dtype),
     kernel=_embed,
     vjp=[lambda g, window: apply(SLICE, g, window=window)],
     jvp=LINEAR,
     batch=lambda x, window, shape: apply(EMBED, x, window=_of_each(x, window), shape=(x.shape[0], *shape)),
+    lower=lambda to, x, window, shape: to.update(to.full(0), x, window),
     examples=[example((2, 2), window=_WINDOW, shape=(3, 4))],
 )
 UPDATE: Op = _writing_to_a_window(
-    "update_slice", _update, lambda g, window: Patch(UPDATE, (np.zeros((), g.dtype),), {"window": window}, onto=g)
+    "update_slice",
+    _update,
+    lambda g, window: Patch(UPDATE, (np.zeros((), g.dtype),), {"window": window}, onto=g),
+    adds=False,
 )
-ADD_TO_WINDOW: Op = _writing_to_a_window("add_to_slice", _add_to_window, lambda g: g)
+ADD_TO_WINDOW: Op = _writing_to_a_window("add_to_slice", _add_to_window, lambda g: g, adds=True)
 
 
 def read_window(x: Tensor, window: Window) -> Tensor:
@@ -311,7 +355,7 @@ def _roll(xp: ModuleType, x: Array, *, shifts: tuple[int, ...]) -> Array:
 
 ROLL: Op = Op(
     "roll",
-    infer=lambda x, shifts: Spec(x.shape, x.dtype),
+    params={"shifts": for_each_axis(INTEGER, "a shift")},
     kernel=_roll,
     vjp=[lambda g, shifts: apply(ROLL, g, shifts=tuple(-shift for shift in shifts))],
     jvp=LINEAR,
@@ -340,14 +384,35 @@ def _part_gradient(g: Tensor, like: Like, position: int, axis: int, starts: tupl
     return apply(SLICE, g, window=window_along(g.shape, axis, starts[position], like.shape[axis]))
 
 
+def _starts(parts: Sequence[Shaped], axis: int) -> tuple[int, ...]:
+    shapes = dict.fromkeys([part.shape for part in parts])
+    if len({(len(shape), replace_axis(shape, axis, 0)) for shape in shapes}) > 1:
+        raise ShapeError(f"concat: shapes may differ on axis {axis} only, got {', '.join(map(str, shapes))}.")
+    return 0, *itertools.accumulate([part.shape[axis] for part in parts])
+
+
+def _infer_concat(*parts: Shaped, axis: int, starts: tuple[int, ...]) -> Spec:
+    require(starts == _starts(parts, axis), "its starts are not those of its parts")
+    return Spec(replace_axis(parts[0].shape, axis, starts[-1]), one_dtype(*parts))
+
+
+def _lower_concat(to: Builder, *parts: Operand, axis: int, starts: tuple[int, ...]) -> Operand | None:
+    joined = None
+    for part, start in zip(parts, starts, strict=False) if len(parts) <= MAX_JOINED_PARTS else ():
+        joined = to.update(joined, part, window_along(to.result.shape, axis, start, part.shape[axis]))
+    return joined
+
+
 CONCAT = Op(
     "concat",
     inputs="*parts",
-    infer=lambda *parts, axis, starts: Spec(replace_axis(parts[0].shape, axis, starts[-1]), parts[0].dtype),
+    params={"axis": AXIS, "starts": COUNTS},
+    infer=_infer_concat,
     kernel=lambda xp, *parts, axis, starts: xp.concatenate(parts, axis=axis),
     vjp=[_part_gradient],
     jvp=LINEAR,
     batch=ALONG_AXES,
+    lower=_lower_concat,
     examples=[example((2, 1), (2, 3), axis=1, starts=(0, 1, 4)), example((0,), (2,), axis=0, starts=(0, 0, 2))],
 )
 
@@ -375,11 +440,7 @@ def concat(arrays: Sequence[TensorLike], /, *, axis: int | None = 0) -> Tensor:
     if not parts:
         raise ArgumentError("concat: expected at least one tensor.")
     along = as_axis("concat", axis or 0, parts[0].ndim)
-    if len({(part.ndim, replace_axis(part.shape, along, 0)) for part in parts}) > 1:
-        shapes = ", ".join(map(str, dict.fromkeys(part.shape for part in parts)))
-        raise ShapeError(f"concat: shapes may differ on axis {along} only, got {shapes}.")
-    dtype = np.result_type(*{part.dtype for part in parts})
-    starts = (0, *itertools.accumulate(part.shape[along] for part in parts))
+    starts, dtype = _starts(parts, along), np.result_type(*{part.dtype for part in parts})
     joined = apply(CONCAT, *[_as_part(part, part.shape, dtype) for part in parts], axis=along, starts=starts)
     if not any(part._strides for part in parts):
         return joined

@@ -7,6 +7,9 @@ import numpy as np
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._core.op import example
+from tensorrt_lite._core.schema import (
+    between,
+)
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.elementwise.logic import keep_where, where
 from tensorrt_lite._ops.elementwise.transcendental import log1p
@@ -49,10 +52,11 @@ def _polygamma(xp: ModuleType, x: Array, *, order: int) -> Array:
     return xp.where(is_reflected, -total - _cotangent_derivative(xp, x, order), total if order % 2 else -total)
 
 
-# `order` is at least 1.
 POLYGAMMA: Elementwise = special(
     "polygamma",
     lambda g, x, order: g * POLYGAMMA(x, order=order + 1),
+    # Beyond it the factorial overflows.
+    params={"order": between(1, 170)},
     compute=_polygamma,
     takes_complex=True,
     domain=_POSITIVE,

@@ -8,15 +8,21 @@ from collections.abc import Callable
 from typing import Any
 
 from tensorrt_lite._base import dtypes
-from tensorrt_lite._base.shapes import Spec, broadcast, replace_axis
+from tensorrt_lite._base.shapes import Shaped, Spec, broadcast, replace_axis
 from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.op import ALONG_AXES, LINEAR, Op, example
+from tensorrt_lite._core.schema import (
+    AXIS,
+    one_dtype,
+    require,
+)
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.creation import full
 from tensorrt_lite._ops.elementwise.arithmetic import conj
 from tensorrt_lite._ops.gradient_control import with_derivatives_of
 from tensorrt_lite._ops.shape.shaping import SLICE, concat, flip, window_along
 from tensorrt_lite._ops.statistics import cumulative_kernels
+from tensorrt_lite.errors import DTypeError
 
 
 def _shifted(x: Tensor, axis: int, by: int, fill: int) -> Tensor:
@@ -42,10 +48,17 @@ def _product_before(x: Tensor, axis: int) -> Tensor:
 
 
 def _derivative(name: str, polynomial: Callable[[Tensor, Tensor, int], Tensor]) -> Callable[..., Tensor]:
+    def infer(weights: Shaped, x: Shaped, *, axis: int) -> Spec:
+        if not dtypes.is_differentiable(one_dtype(weights, x)):
+            raise DTypeError(f"{name} is not defined for {x.dtype}.")
+        require(len(weights.shape) == len(x.shape), "expected inputs of one rank")
+        return Spec(broadcast(name, weights.shape, x.shape), x.dtype)
+
     op = Op(
         name,
         inputs="weights x",
-        infer=lambda weights, x, axis: Spec(broadcast(name, weights.shape, x.shape), x.dtype),
+        params={"axis": AXIS},
+        infer=infer,
         kernel=getattr(cumulative_kernels, name),
         batch=ALONG_AXES,
         examples=[example((2, 5), (2, 5), axis=1)],
@@ -75,7 +88,7 @@ def _running(name: str, vjp: Any, jvp: Any) -> Op:
 
     return Op(
         name,
-        infer=lambda x, axis: Spec(x.shape, x.dtype),
+        params={"axis": AXIS},
         kernel=kernel,
         vjp=[vjp],
         jvp=jvp,

@@ -12,6 +12,10 @@ from tensorrt_lite._base.shapes import Axes, Shape, Shaped, Spec, as_axes, as_ax
 from tensorrt_lite._core import order
 from tensorrt_lite._core.dispatch import apply, apply_values, as_tensor
 from tensorrt_lite._core.op import ALONG_AXES, LINEAR, Like, Op, example
+from tensorrt_lite._core.schema import (
+    AXES,
+    AXIS,
+)
 from tensorrt_lite._core.scope import peek_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._ops.creation import full
@@ -213,6 +217,7 @@ def _infer_length(x: Shaped, *, axes: tuple[int, ...]) -> Spec:
 
 _LENGTH = Op(
     "length",
+    params={"axes": AXES},
     infer=_infer_length,
     kernel=lambda xp, x, axes: xp.sqrt(xp.square(xp.abs(x)).sum(axis=axes, keepdims=True)),
     vjp=[_length_gradient],
@@ -293,7 +298,9 @@ def _position_of(name: str) -> Op:
             found = xp.where(missing.any(axis=axis), missing.argmax(axis=axis), found)
         return found.astype(np.int64, copy=False)
 
-    return Op(name, infer=infer, kernel=kernel, batch=ALONG_AXES, examples=[example((3, 4), axis=1)])
+    return Op(
+        name, params={"axis": AXIS}, infer=infer, kernel=kernel, batch=ALONG_AXES, examples=[example((3, 4), axis=1)]
+    )
 
 
 _ARGMAX, _ARGMIN = _position_of("argmax"), _position_of("argmin")

@@ -10,6 +10,13 @@ from tensorrt_lite._base.shapes import Shaped, Spec, as_axis, broadcast
 from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.op import ALONG_AXES, BROADCASTS, Op, example
 from tensorrt_lite._core.order import like
+from tensorrt_lite._core.schema import (
+    AXIS,
+    FLAG,
+    one_dtype,
+    one_of,
+    require,
+)
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._ops.indexing.subscripts import take, take_along_axis
 from tensorrt_lite._ops.inspection import in_dtype, promoted
@@ -55,6 +62,7 @@ def _sort_gradient(g: Tensor, x: Tensor, axis: int) -> Tensor:
 
 ARGSORT = Op(
     "argsort",
+    params={"axis": AXIS, "stable": FLAG},
     infer=lambda x, axis, stable: Spec(x.shape, dtypes.int64),
     kernel=_argsort,
     batch=ALONG_AXES,
@@ -62,7 +70,7 @@ ARGSORT = Op(
 )
 SORT = Op(
     "sort",
-    infer=lambda x, axis: Spec(x.shape, x.dtype),
+    params={"axis": AXIS},
     kernel=_sort,
     vjp=[_sort_gradient],
     jvp=[lambda t, x, axis: take_along_axis(t, apply(ARGSORT, x, axis=axis, stable=True), axis=axis)],
@@ -92,6 +100,8 @@ def sort(x: TensorLike, /, *, axis: int = -1, descending: bool = False, stable: 
 
 
 def _infer_search(table: Shaped, x: Shaped, *, side: str) -> Spec:
+    one_dtype(table, x)
+    require(table.shape and x.shape, "its inputs need an axis")
     return Spec((*broadcast("searchsorted", table.shape[:-1], x.shape[:-1]), x.shape[-1]), dtypes.int64)
 
 
@@ -119,6 +129,7 @@ def _search(xp: ModuleType, table: Array, x: Array, *, side: str) -> Array:
 SEARCHSORTED = Op(
     "searchsorted",
     inputs="table x",
+    params={"side": one_of("left", "right")},
     infer=_infer_search,
     kernel=_search,
     batch=BROADCASTS,
