@@ -22,28 +22,16 @@ from tensorrt_lite._ops.shape.shaping import EMBED, SLICE, roll
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
 
 __all__ = [
-    "fft",
-    "fftfreq",
-    "fftn",
-    "fftshift",
-    "hfft",
-    "ifft",
-    "ifftn",
-    "ifftshift",
-    "ihfft",
-    "irfft",
-    "irfftn",
-    "rfft",
-    "rfftfreq",
-    "rfftn",
-]
+    "fft", "fftfreq", "fftn", "fftshift", "hfft", "ifft", "ifftn", "ifftshift", "ihfft", "irfft", "irfftn", "rfft",
+    "rfftfreq", "rfftn",
+]  # fmt: skip
 
 _Integers = Sequence[int] | None
 
 
 def _operand(x: TensorLike) -> Tensor:
     x = as_tensor(x)
-    return cast(x, dtypes.accumulator(x.dtype) if dtypes.is_differentiable(x.dtype) else dtypes.float64)
+    return cast(x, dtypes.accumulator(dtypes.inexact(x.dtype)))
 
 
 def _norm(name: str, norm: str | None) -> str:

@@ -1,7 +1,9 @@
 """Special functions, with the names, arguments and values of `scipy.special`."""
 
 import math
+import re
 from collections.abc import Callable
+from inspect import Parameter, Signature
 from typing import Any
 
 import numpy as np
@@ -12,60 +14,23 @@ from tensorrt_lite._base.tracebacks import expose
 from tensorrt_lite._core.dispatch import apply, as_tensor, to_value
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
-from tensorrt_lite._core.value import WeakFloat
 from tensorrt_lite._ops.creation import asarray
 from tensorrt_lite._ops.elementwise import transcendental
 from tensorrt_lite._ops.elementwise.logic import cast, where
-from tensorrt_lite._ops.families import Kind, reduced_shape
+from tensorrt_lite._ops.families import promote, reduced_shape
+from tensorrt_lite._ops.inspection import is_weak, kind_of
 from tensorrt_lite._ops.nn import exponentials
 from tensorrt_lite._ops.shape.shaping import BROADCAST, RESHAPE
 from tensorrt_lite._ops.special import bessel, elementary, incomplete, normal
-from tensorrt_lite._ops.special.family import inexact
 from tensorrt_lite._ops.special.gamma import BETA, BETALN, DIGAMMA, GAMMA, GAMMALN, POLYGAMMA
-from tensorrt_lite.errors import ArgumentError, DTypeError
+from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError
 
 __all__ = [
-    "beta",
-    "betainc",
-    "betaln",
-    "digamma",
-    "entr",
-    "erf",
-    "erfc",
-    "erfcinv",
-    "erfcx",
-    "erfinv",
-    "expit",
-    "exprel",
-    "gamma",
-    "gammainc",
-    "gammaincc",
-    "gammaincinv",
-    "gammaln",
-    "i0",
-    "i0e",
-    "i1",
-    "i1e",
-    "j0",
-    "j1",
-    "kl_div",
-    "log_expit",
-    "log_ndtr",
-    "log_softmax",
-    "logit",
-    "logsumexp",
-    "ndtr",
-    "ndtri",
-    "polygamma",
-    "psi",
-    "rel_entr",
-    "sinc",
-    "softmax",
-    "softplus",
-    "stdtr",
-    "xlog1py",
-    "xlogy",
-]
+    "beta", "betainc", "betaln", "digamma", "entr", "erf", "erfc", "erfcinv", "erfcx", "erfinv", "expit", "exprel",
+    "gamma", "gammainc", "gammaincc", "gammaincinv", "gammaln", "i0", "i0e", "i1", "i1e", "j0", "j1", "kl_div",
+    "log_expit", "log_ndtr", "log_softmax", "logit", "logsumexp", "ndtr", "ndtri", "polygamma", "psi", "rel_entr",
+    "sinc", "softmax", "softplus", "stdtr", "xlog1py", "xlogy",
+]  # fmt: skip
 
 # Those that take complex numbers on every device.
 _COMPLEX = ("digamma", "gamma", "log_softmax", "logsumexp", "sinc", "softmax", "xlog1py", "xlogy")
@@ -74,11 +39,8 @@ _HIGHEST_ORDER = 100
 
 def _operands(name: str, *given: TensorLike) -> tuple[list[Tensor], dtypes.DType]:
     """The operands in the one dtype to compute in, and the result's dtype. Python numbers have no say in either."""
-    operands = [x if type(x) in (int, float, complex) or isinstance(x, WeakFloat) else as_tensor(x) for x in given]
-    kinds: list[Kind] = [
-        x.dtype if isinstance(x, Tensor) else float if isinstance(x, WeakFloat) else type(x) for x in operands
-    ]
-    dtype = inexact(*kinds)
+    operands = [x if is_weak(x) else as_tensor(x) for x in given]
+    dtype = dtypes.inexact(promote(*map(kind_of, operands)))
     if dtype.kind == "c" and name not in _COMPLEX:
         raise DTypeError(f"{name}: expected real numbers, got {dtype}. For complex ones, call SciPy on .numpy().")
     wide = dtypes.accumulator(dtype)
@@ -110,62 +72,70 @@ def _kl_div(x: Tensor, y: Tensor) -> Tensor:
     return where((relative == math.inf) & (y <= 0), relative, relative - x + y)
 
 
-def erf(x: TensorLike, /) -> Tensor:
-    """The error function."""
-    return _call("erf", transcendental.erf, x)
+def _elementwise(call: str, function: Callable[..., Tensor], doc: str) -> Callable[..., Tensor]:
+    """The public form of `function`. `call` names it and its operands, which as a ufunc's are positional."""
+    name, *operands = re.findall(r"\w+", call)
+    signature = Signature([Parameter(operand, Parameter.POSITIONAL_ONLY) for operand in operands])
+
+    def public(*given: TensorLike) -> Tensor:
+        if len(given) != len(operands):
+            raise ArgumentTypeError(f"{name}: expected the arguments of {call}, got {len(given)}.")
+        return _call(name, function, *given)
+
+    public.__name__ = public.__qualname__ = name
+    public.__doc__, public.__dict__["__signature__"] = doc, signature
+    return public
 
 
-def erfc(x: TensorLike, /) -> Tensor:
-    """`1 - erf(x)`, with all its digits for a large `x`."""
-    return _call("erfc", normal.ERFC, x)
+erf = _elementwise("erf(x)", transcendental.erf, "The error function.")
+erfc = _elementwise("erfc(x)", normal.ERFC, "`1 - erf(x)`, with all its digits for a large `x`.")
+erfcx = _elementwise("erfcx(x)", normal.ERFCX, "`exp(x**2) * erfc(x)`.")
+erfinv = _elementwise("erfinv(y)", normal.ERFINV, "The inverse of `erf`.")
+erfcinv = _elementwise("erfcinv(y)", normal.ERFCINV, "The inverse of `erfc`.")
+ndtr = _elementwise("ndtr(x)", normal.NDTR, "The standard normal distribution function.")
+log_ndtr = _elementwise("log_ndtr(x)", normal.LOG_NDTR, "`log(ndtr(x))`, also far out in the tails.")
+ndtri = _elementwise("ndtri(y)", normal.NDTRI, "The inverse of `ndtr`.")
 
-
-def erfcx(x: TensorLike, /) -> Tensor:
-    """`exp(x**2) * erfc(x)`."""
-    return _call("erfcx", normal.ERFCX, x)
-
-
-def erfinv(y: TensorLike, /) -> Tensor:
-    """The inverse of `erf`."""
-    return _call("erfinv", normal.ERFINV, y)
-
-
-def erfcinv(y: TensorLike, /) -> Tensor:
-    """The inverse of `erfc`."""
-    return _call("erfcinv", normal.ERFCINV, y)
-
-
-def ndtr(x: TensorLike, /) -> Tensor:
-    """The standard normal distribution function."""
-    return _call("ndtr", normal.NDTR, x)
-
-
-def log_ndtr(x: TensorLike, /) -> Tensor:
-    """`log(ndtr(x))`, also far out in the tails."""
-    return _call("log_ndtr", normal.LOG_NDTR, x)
-
-
-def ndtri(y: TensorLike, /) -> Tensor:
-    """The inverse of `ndtr`."""
-    return _call("ndtri", normal.NDTRI, y)
-
-
-def gamma(z: TensorLike, /) -> Tensor:
-    """The gamma function, of real or complex numbers."""
-    return _call("gamma", GAMMA, z)
-
-
-def gammaln(x: TensorLike, /) -> Tensor:
-    """`log(abs(gamma(x)))`."""
-    return _call("gammaln", GAMMALN, x)
-
-
-def digamma(z: TensorLike, /) -> Tensor:
-    """The slope of the logarithm of `gamma`, of real or complex numbers."""
-    return _call("digamma", DIGAMMA, z)
-
-
+gamma = _elementwise("gamma(z)", GAMMA, "The gamma function, of real or complex numbers.")
+gammaln = _elementwise("gammaln(x)", GAMMALN, "`log(abs(gamma(x)))`.")
+digamma = _elementwise("digamma(z)", DIGAMMA, "The slope of the logarithm of `gamma`, of real or complex numbers.")
 psi = digamma
+beta = _elementwise("beta(a, b)", BETA, "`gamma(a) * gamma(b) / gamma(a + b)`.")
+betaln = _elementwise("betaln(a, b)", BETALN, "`log(abs(beta(a, b)))`.")
+gammainc = _elementwise("gammainc(a, x)", incomplete.GAMMAINC, "The regularised lower incomplete gamma function.")
+gammaincc = _elementwise(
+    "gammaincc(a, x)", incomplete.GAMMAINCC, "`1 - gammainc(a, x)`, with all its digits for a large `x`."
+)
+gammaincinv = _elementwise("gammaincinv(a, y)", incomplete.GAMMAINCINV, "The `x` at which `gammainc(a, x)` is `y`.")
+betainc = _elementwise(
+    "betainc(a, b, x)", incomplete.BETAINC, "The regularised incomplete beta function. It has a derivative by `x` only."
+)
+stdtr = _elementwise(
+    "stdtr(df, t)", incomplete.STDTR, "Student's distribution function. It has a derivative by `t` only."
+)
+
+expit = _elementwise("expit(x)", transcendental.expit, "`1 / (1 + exp(-x))`.")
+logit = _elementwise("logit(x)", elementary.LOGIT, "The inverse of `expit`.")
+log_expit = _elementwise(
+    "log_expit(x)", lambda x: -transcendental.logaddexp(0, -x), "`log(expit(x))`, also far out in the tails."
+)
+softplus = _elementwise("softplus(x)", lambda x: transcendental.logaddexp(0, x), "`log(1 + exp(x))`, without overflow.")
+xlogy = _elementwise("xlogy(x, y)", elementary.XLOGY, "`x * log(y)`, and 0 where `x` is 0.")
+xlog1py = _elementwise("xlog1py(x, y)", elementary.XLOG1PY, "`x * log1p(y)`, and 0 where `x` is 0.")
+entr = _elementwise("entr(x)", elementary.ENTR, "`-x * log(x)`, which is 0 at 0 and -inf below.")
+rel_entr = _elementwise(
+    "rel_entr(x, y)", elementary.REL_ENTR, "`x * log(x / y)`, which is 0 where `x` is 0 and inf for negative numbers."
+)
+kl_div = _elementwise("kl_div(x, y)", _kl_div, "`rel_entr(x, y) - x + y`.")
+exprel = _elementwise("exprel(x)", elementary.EXPREL, "`expm1(x) / x`, and 1 at 0.")
+sinc = _elementwise("sinc(x)", elementary.SINC, "`sin(pi * x) / (pi * x)`, and 1 at 0.")
+
+j0 = _elementwise("j0(x)", bessel.J0, "The Bessel function of order 0.")
+j1 = _elementwise("j1(x)", bessel.J1, "The Bessel function of order 1.")
+i0 = _elementwise("i0(x)", bessel.I0, "The modified Bessel function of order 0.")
+i1 = _elementwise("i1(x)", bessel.I1, "The modified Bessel function of order 1.")
+i0e = _elementwise("i0e(x)", bessel.I0E, "`exp(-abs(x)) * i0(x)`.")
+i1e = _elementwise("i1e(x)", bessel.I1E, "`exp(-abs(x)) * i1(x)`.")
 
 
 def polygamma(n: TensorLike, x: TensorLike) -> Tensor:
@@ -186,126 +156,6 @@ def polygamma(n: TensorLike, x: TensorLike) -> Tensor:
         return result
 
     return _call("polygamma", of_each_order, x)
-
-
-def beta(a: TensorLike, b: TensorLike, /) -> Tensor:
-    """`gamma(a) * gamma(b) / gamma(a + b)`."""
-    return _call("beta", BETA, a, b)
-
-
-def betaln(a: TensorLike, b: TensorLike, /) -> Tensor:
-    """`log(abs(beta(a, b)))`."""
-    return _call("betaln", BETALN, a, b)
-
-
-def gammainc(a: TensorLike, x: TensorLike, /) -> Tensor:
-    """The regularised lower incomplete gamma function."""
-    return _call("gammainc", incomplete.GAMMAINC, a, x)
-
-
-def gammaincc(a: TensorLike, x: TensorLike, /) -> Tensor:
-    """`1 - gammainc(a, x)`, with all its digits for a large `x`."""
-    return _call("gammaincc", incomplete.GAMMAINCC, a, x)
-
-
-def gammaincinv(a: TensorLike, y: TensorLike, /) -> Tensor:
-    """The `x` at which `gammainc(a, x)` is `y`."""
-    return _call("gammaincinv", incomplete.GAMMAINCINV, a, y)
-
-
-def betainc(a: TensorLike, b: TensorLike, x: TensorLike, /) -> Tensor:
-    """The regularised incomplete beta function. It has a derivative by `x` only."""
-    return _call("betainc", incomplete.BETAINC, a, b, x)
-
-
-def stdtr(df: TensorLike, t: TensorLike, /) -> Tensor:
-    """Student's distribution function. It has a derivative by `t` only."""
-    return _call("stdtr", incomplete.STDTR, df, t)
-
-
-def expit(x: TensorLike, /) -> Tensor:
-    """`1 / (1 + exp(-x))`."""
-    return _call("expit", transcendental.expit, x)
-
-
-def logit(x: TensorLike, /) -> Tensor:
-    """The inverse of `expit`."""
-    return _call("logit", elementary.LOGIT, x)
-
-
-def log_expit(x: TensorLike, /) -> Tensor:
-    """`log(expit(x))`, also far out in the tails."""
-    return _call("log_expit", lambda x: -transcendental.logaddexp(0, -x), x)
-
-
-def softplus(x: TensorLike, /) -> Tensor:
-    """`log(1 + exp(x))`, without overflow."""
-    return _call("softplus", lambda x: transcendental.logaddexp(0, x), x)
-
-
-def xlogy(x: TensorLike, y: TensorLike, /) -> Tensor:
-    """`x * log(y)`, and 0 where `x` is 0."""
-    return _call("xlogy", elementary.XLOGY, x, y)
-
-
-def xlog1py(x: TensorLike, y: TensorLike, /) -> Tensor:
-    """`x * log1p(y)`, and 0 where `x` is 0."""
-    return _call("xlog1py", elementary.XLOG1PY, x, y)
-
-
-def entr(x: TensorLike, /) -> Tensor:
-    """`-x * log(x)`, which is 0 at 0 and -inf below."""
-    return _call("entr", elementary.ENTR, x)
-
-
-def rel_entr(x: TensorLike, y: TensorLike, /) -> Tensor:
-    """`x * log(x / y)`, which is 0 where `x` is 0 and inf for negative numbers."""
-    return _call("rel_entr", elementary.REL_ENTR, x, y)
-
-
-def kl_div(x: TensorLike, y: TensorLike, /) -> Tensor:
-    """`rel_entr(x, y) - x + y`."""
-    return _call("kl_div", _kl_div, x, y)
-
-
-def exprel(x: TensorLike, /) -> Tensor:
-    """`expm1(x) / x`, and 1 at 0."""
-    return _call("exprel", elementary.EXPREL, x)
-
-
-def sinc(x: TensorLike, /) -> Tensor:
-    """`sin(pi * x) / (pi * x)`, and 1 at 0."""
-    return _call("sinc", elementary.SINC, x)
-
-
-def j0(x: TensorLike, /) -> Tensor:
-    """The Bessel function of order 0."""
-    return _call("j0", bessel.J0, x)
-
-
-def j1(x: TensorLike, /) -> Tensor:
-    """The Bessel function of order 1."""
-    return _call("j1", bessel.J1, x)
-
-
-def i0(x: TensorLike, /) -> Tensor:
-    """The modified Bessel function of order 0."""
-    return _call("i0", bessel.I0, x)
-
-
-def i1(x: TensorLike, /) -> Tensor:
-    """The modified Bessel function of order 1."""
-    return _call("i1", bessel.I1, x)
-
-
-def i0e(x: TensorLike, /) -> Tensor:
-    """`exp(-abs(x)) * i0(x)`."""
-    return _call("i0e", bessel.I0E, x)
-
-
-def i1e(x: TensorLike, /) -> Tensor:
-    """`exp(-abs(x)) * i1(x)`."""
-    return _call("i1e", bessel.I1E, x)
 
 
 def softmax(x: TensorLike, axis: Axes = None) -> Tensor:

@@ -70,6 +70,11 @@ def is_differentiable(dtype: DType) -> bool:
     return dtype.kind in INEXACT_KINDS
 
 
+def inexact(dtype: DType) -> DType:
+    """The dtype of a mean or a root. Bools and integers count as float64, as they do in NumPy."""
+    return dtype if dtype.kind in INEXACT_KINDS else float64
+
+
 def accumulator(dtype: DType) -> DType:
     """The dtype in which long computations on `dtype` are carried out."""
     return float32 if is_half(dtype) else dtype

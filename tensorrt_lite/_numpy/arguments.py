@@ -9,17 +9,17 @@ import numpy as np
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.shapes import describe
-from tensorrt_lite._core.dispatch import as_tensor, is_cupy_array
+from tensorrt_lite._core.dispatch import is_cupy_array
 from tensorrt_lite._core.order import fortran_if
 from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.sequences import holds_tensors
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._core.value import WeakFloat
 from tensorrt_lite._ops.creation import asarray, fresh, iota
 from tensorrt_lite._ops.elementwise.logic import cast
 from tensorrt_lite._ops.families import Kind, promote
 from tensorrt_lite._ops.handles.borrowing import viewed
 from tensorrt_lite._ops.handles.views import is_fortran, layout_of, memory_of, origin_of
+from tensorrt_lite._ops.inspection import kind_of
 from tensorrt_lite._runtime.backend import HostArray
 from tensorrt_lite._runtime.device import Device, preferred
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError, UnsupportedError
@@ -38,14 +38,6 @@ def tensor(x: Any) -> Tensor:
 def operand(x: Any) -> Any:
     """What an op takes without going through the host. Plain data stays as it is, so a number stays weak."""
     return asarray(x) if holds_tensors(x) or is_cupy_array(x) else x
-
-
-def is_weak(x: Any) -> bool:
-    return type(x) in (int, float, complex) or isinstance(x, WeakFloat)
-
-
-def kind_of(x: Any) -> Kind:
-    return float if isinstance(x, WeakFloat) else type(x) if is_weak(x) else as_tensor(x).dtype
 
 
 def home_of(*xs: Any) -> Device | None:
@@ -82,12 +74,8 @@ def in_common(*xs: Any, at_least: Kind = dtypes.bool_, near: Tensor | None = Non
     return [cast(x, dtype) if isinstance(x, Tensor) else asarray(x, dtype=dtype, device=home) for x in operands]
 
 
-def inexact_dtype(x: Tensor) -> DType:
-    return x.dtype if dtypes.is_differentiable(x.dtype) else dtypes.float64
-
-
 def inexact(x: Tensor) -> Tensor:
-    return cast(x, inexact_dtype(x))
+    return cast(x, dtypes.inexact(x.dtype))
 
 
 def named(name: str, function: Callable[_P, _R]) -> Callable[_P, _R]:

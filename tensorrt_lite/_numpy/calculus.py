@@ -13,8 +13,6 @@ from tensorrt_lite._numpy.arguments import (
     beside,
     check_cast,
     inexact,
-    is_weak,
-    kind_of,
     one_of,
     operand,
     tensor,
@@ -26,6 +24,7 @@ from tensorrt_lite._ops.elementwise import arithmetic, logic
 from tensorrt_lite._ops.elementwise.logic import cast, keep_where, where
 from tensorrt_lite._ops.families import promote
 from tensorrt_lite._ops.handles.borrowing import viewed
+from tensorrt_lite._ops.inspection import is_weak, kind_of
 from tensorrt_lite._ops.shape import arranging, shaping
 from tensorrt_lite._ops.statistics import sorting
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, ShapeError

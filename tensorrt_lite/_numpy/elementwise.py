@@ -15,7 +15,6 @@ from tensorrt_lite._numpy.arguments import (
     inexact,
     into,
     is_array,
-    is_weak,
     laid_out,
     operand,
     refuse,
@@ -28,6 +27,7 @@ from tensorrt_lite._ops.creation import fresh, full, zeros_like
 from tensorrt_lite._ops.elementwise import arithmetic, logic, transcendental
 from tensorrt_lite._ops.handles.borrowing import viewed
 from tensorrt_lite._ops.handles.views import as_array
+from tensorrt_lite._ops.inspection import is_weak
 from tensorrt_lite._ops.statistics import sets
 from tensorrt_lite.errors import ArgumentError, ShapeError
 

@@ -1,6 +1,5 @@
 """Counting in bins. Gradients reach the weights."""
 
-import functools
 import math
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import as_integer, describe, replace_axis
+from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.sequences import is_sequence
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._numpy.arguments import (
@@ -15,7 +15,6 @@ from tensorrt_lite._numpy.arguments import (
     check_rank,
     in_common,
     inexact,
-    inexact_dtype,
     on_host,
     operand,
     refuse,
@@ -26,7 +25,7 @@ from tensorrt_lite._numpy.shaping import ravel
 from tensorrt_lite._numpy.sorting import searchsorted
 from tensorrt_lite._ops.creation import fresh, linspace, zeros
 from tensorrt_lite._ops.elementwise import logic
-from tensorrt_lite._ops.indexing.subscripts import scatter_add
+from tensorrt_lite._ops.indexing.gather_scatter import ADD_AT
 from tensorrt_lite._ops.requirements import refusing
 from tensorrt_lite.errors import ArgumentError, DTypeError, ShapeError
 
@@ -36,11 +35,13 @@ __all__ = ["bincount", "digitize", "histogram", "histogram2d", "histogram_bin_ed
 def _tally(name: str, places: Tensor, weights: Any, length: int, shape: tuple[int, ...]) -> Tensor:
     """Counts, or sums of weights that have `shape`."""
     if weights is None:
-        return scatter_add(zeros(length, dtype=dtypes.int64, device=places.device), places, 1)
-    if (w := beside(places, weights)).shape != shape:
+        terms = beside(places, 1, dtypes.int64)
+    elif (w := beside(places, weights)).shape == shape:
+        terms = logic.cast(ravel(w), np.promote_types(w.dtype, dtypes.int64))
+    else:
         raise ShapeError(f"{name}: expected weights of shape {shape}, got {w.shape}.")
-    dtype = np.promote_types(w.dtype, dtypes.int64)
-    return scatter_add(zeros(length, dtype=dtype, device=places.device), places, ravel(w))
+    # The places are in range, so they need not pass through indexing's checks.
+    return apply(ADD_AT, zeros(length, dtype=terms.dtype, device=places.device), terms, places, axis=0)
 
 
 def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Tensor:
@@ -81,16 +82,17 @@ def _edges(name: str, x: Tensor, bins: Any, limits: Any) -> Tensor:
     problem = f"{name}: the range must be finite and must not decrease. Pass `range`, or drop NaN and inf."
     low = refusing(low, ~(logic.isfinite(low) & logic.isfinite(high) & (low <= high)), problem)
     low, high = logic.where(low == high, low - 0.5, low), logic.where(low == high, high + 0.5, high)
-    return linspace(low, high, count + 1, dtype=inexact_dtype(x))
+    return linspace(low, high, count + 1, dtype=dtypes.inexact(x.dtype))
 
 
 def _count(name: str, columns: list[Tensor], edges: list[Tensor], weights: Any, density: Any) -> Tensor:
     # Each axis has one more bin at either end, for what lies outside.
-    shape, places = tuple(len(line) + 1 for line in edges), []
-    for axis, (x, line) in enumerate(zip(map(ravel, columns), edges, strict=True)):
-        found = searchsorted(line, x, "right")
-        places.append(logic.where(x == line[-1], len(line) - 1, found) * math.prod(shape[axis + 1 :]))
-    tally = _tally(name, functools.reduce(Tensor.__add__, places), weights, math.prod(shape), columns[0].shape)
+    shape, places = tuple(len(line) + 1 for line in edges), None
+    for x, line in zip(map(ravel, columns), edges, strict=True):
+        found = logic.where(x == line[-1], len(line) - 1, searchsorted(line, x, "right"))
+        places = found if places is None else places * (len(line) + 1) + found
+    assert places is not None
+    tally = _tally(name, places, weights, math.prod(shape), columns[0].shape)
     counts = tally.reshape(shape)[(slice(1, -1),) * len(shape)]
     if not density:
         return fresh(counts)

@@ -15,8 +15,6 @@ from tensorrt_lite._numpy.arguments import (
     editing,
     in_common,
     into,
-    is_weak,
-    kind_of,
     one_of,
     operand,
     order_of,
@@ -31,6 +29,7 @@ from tensorrt_lite._ops.elementwise import arithmetic, logic
 from tensorrt_lite._ops.families import promote
 from tensorrt_lite._ops.handles.borrowing import viewed
 from tensorrt_lite._ops.indexing import subscripts
+from tensorrt_lite._ops.inspection import is_weak, kind_of
 from tensorrt_lite._ops.requirements import refusing
 from tensorrt_lite._ops.shape import arranging, shaping
 from tensorrt_lite._ops.statistics import sets

@@ -7,7 +7,7 @@ from typing import Any
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Axes, as_axes
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._numpy.arguments import beside, inexact_dtype, into, named, tensor
+from tensorrt_lite._numpy.arguments import beside, into, named, tensor
 from tensorrt_lite._ops.creation import full
 from tensorrt_lite._ops.elementwise import arithmetic, logic
 from tensorrt_lite._ops.families import reduced_shape
@@ -47,6 +47,12 @@ def _counted(name: str, x: Tensor, where: Any) -> Tensor | None:
     return mask
 
 
+def _filled_in(name: str, x: Tensor, where: Any, neutral: bool) -> Tensor:
+    """`x`, with `neutral` in place of the elements that take no part."""
+    mask = _counted(name, x, where)
+    return x if mask is None else logic.where(mask, x, neutral)
+
+
 def _total(name: str, fold: Callable[..., Tensor], combine: Callable[..., Tensor], neutral: bool) -> Any:
     def total(
         a: Any,
@@ -57,9 +63,7 @@ def _total(name: str, fold: Callable[..., Tensor], combine: Callable[..., Tensor
         initial: Any = None,
         where: Any = True,
     ) -> Tensor:
-        x = tensor(a)
-        if (mask := _counted(name, x, where)) is not None:
-            x = logic.where(mask, x, neutral)
+        x = _filled_in(name, tensor(a), where, neutral)
         result = fold(x, axis, dtype=dtype, keepdims=keepdims)
         return into(name, out, result if initial is None else combine(result, beside(x, initial, result.dtype)))
 
@@ -112,9 +116,7 @@ argmin, nanargmin = (_position(name, reductions.argmin, math.inf) for name in ("
 
 def _truth(name: str, fold: Callable[..., Tensor], neutral: bool) -> Any:
     def truth(a: Any, axis: Axes = None, out: Any = None, keepdims: bool = False, *, where: Any = True) -> Tensor:
-        x = tensor(a)
-        mask = _counted(name, x, where)
-        return into(name, out, fold(x if mask is None else logic.where(mask, x, neutral), axis, keepdims=keepdims))
+        return into(name, out, fold(_filled_in(name, tensor(a), where, neutral), axis, keepdims=keepdims))
 
     return named(name, truth)
 
@@ -125,8 +127,7 @@ any, all = _truth("any", reductions.any, False), _truth("all", reductions.all, T
 def _running(name: str, accumulate: Callable[..., Tensor], neutral: bool) -> Any:
     def running(a: Any, axis: int | None = None, dtype: Any = None, out: Any = None) -> Tensor:
         x = shaping.reshape(tensor(a), -1) if axis is None else tensor(a)
-        mask = _counted(name, x, True)
-        return into(name, out, accumulate(x if mask is None else logic.where(mask, x, neutral), axis=axis, dtype=dtype))
+        return into(name, out, accumulate(_filled_in(name, x, True, neutral), axis=axis, dtype=dtype))
 
     return named(name, running)
 
@@ -150,7 +151,7 @@ cumulative_sum, cumulative_prod = _cumulative(reductions.cumulative_sum), _cumul
 
 def _widened(x: Tensor, dtype: Any) -> tuple[Tensor, dtypes.DType]:
     """The operand of a moment in the dtype to compute it in, and the result's dtype."""
-    result = inexact_dtype(x) if dtype is None else dtypes.as_dtype(dtype)
+    result = dtypes.inexact(x.dtype) if dtype is None else dtypes.as_dtype(dtype)
     return logic.cast(x, dtypes.accumulator(result)), result
 
 

@@ -1,5 +1,6 @@
 """Sorting and searching, and sets."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -7,13 +8,12 @@ from typing import Any
 import numpy as np
 
 from tensorrt_lite._base.shapes import as_axis, as_integers
-from tensorrt_lite._core.order import fortran_if
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._numpy.arguments import named, one_of, operand, refuse, tensor, tensors
 from tensorrt_lite._numpy.shaping import ravel
 from tensorrt_lite._ops.creation import fresh
 from tensorrt_lite._ops.indexing import subscripts
-from tensorrt_lite._ops.shape import arranging, shaping
+from tensorrt_lite._ops.shape import shaping
 from tensorrt_lite._ops.statistics import sets, sorting
 from tensorrt_lite.errors import ArgumentError, ShapeError
 
@@ -95,24 +95,15 @@ def unique(
     sorted: bool = True,
 ) -> Any:
     x = tensor(ar)
+    if axis is None and not (return_index or return_inverse):
+        values, counts = sets.counted("unique", x, equal_nan)
+        return (values, counts) if return_counts else values
     items = ravel(x) if axis is None else shaping.moveaxis(x, as_axis("unique", axis, x.ndim), 0)
-    rows = items.reshape(len(items), math.prod(items.shape[1:]))
-    order = lexsort(rows.T[::-1])
-    after, before = rows[order[1:]], rows[order[:-1]]
-    differs = after != before
-    if equal_nan and items.ndim == 1:
-        differs = differs & ((after == after) | (before == before))
-    is_first = shaping.concat([np.ones(min(len(rows), 1), bool), differs.any(axis=1)])
-    (starts,) = sets.nonzero(is_first)
-    results = [fresh(shaping.moveaxis(fortran_if(items[order[starts]], False), 0, axis or 0))]
-    if return_index:
-        results.append(order[starts])
-    if return_inverse:
-        inverse = (is_first.cumsum() - 1)[sorting.ranks(order, 0)]
-        results.append(shaping.reshape(inverse, x.shape, copy=True) if axis is None else inverse)
-    if return_counts:
-        results.append(arranging.diff(starts, append=len(rows)))
-    return tuple(results) if len(results) > 1 else results[0]
+    order = lexsort(items.reshape(len(items), math.prod(items.shape[1:])).T[::-1])
+    values, *others = sets.grouped("unique", items, order, x.shape if axis is None else order.shape, equal_nan)
+    values = fresh(shaping.moveaxis(values, 0, axis or 0))
+    wanted = list(itertools.compress(others, (return_index, return_inverse, return_counts)))
+    return (values, *wanted) if wanted else values
 
 
 def unique_values(x: Any) -> Tensor:

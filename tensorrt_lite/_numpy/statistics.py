@@ -13,9 +13,7 @@ from tensorrt_lite._numpy.arguments import (
     beside,
     check_rank,
     inexact,
-    inexact_dtype,
     into,
-    is_weak,
     laid_out,
     named,
     refuse,
@@ -33,6 +31,7 @@ from tensorrt_lite._ops.elementwise.transcendental import sqrt
 from tensorrt_lite._ops.families import reduced_shape
 from tensorrt_lite._ops.handles.views import as_array
 from tensorrt_lite._ops.indexing import subscripts
+from tensorrt_lite._ops.inspection import is_weak
 from tensorrt_lite._ops.requirements import refusing
 from tensorrt_lite._ops.shape import shaping
 from tensorrt_lite._ops.statistics import sorting
@@ -49,7 +48,7 @@ def average(a: Any, axis: Axes = None, weights: Any = None, returned: bool = Fal
         mean = x.mean(axis, keepdims=keepdims)
         return (mean, fresh(full(mean.shape, x.size / max(mean.size, 1), mean.dtype, like=x))) if returned else mean
     x, w = tensors(a, weights)
-    axes, dtype = as_axes("average", axis, x.ndim), np.promote_types(inexact_dtype(x), w.dtype)
+    axes, dtype = as_axes("average", axis, x.ndim), np.promote_types(dtypes.inexact(x.dtype), w.dtype)
     if w.shape != x.shape:
         if axis is None or w.shape != tuple(x.shape[along] for along in axes):
             raise ShapeError(f"average: weights of shape {w.shape} fit neither shape {x.shape} nor its axis={axis}.")
@@ -104,7 +103,7 @@ def _ordered(name: str, a: Any, axis: Axes, keepdims: bool) -> tuple[Tensor, Ten
     axes = as_axes(name, axis, x.ndim)
     rows = sorting.sort(lanes(x, axes))
     if not rows.shape[-1]:
-        rows = full((*rows.shape[:-1], 1), math.nan, inexact_dtype(x), like=x)
+        rows = full((*rows.shape[:-1], 1), math.nan, dtypes.inexact(x.dtype), like=x)
     if name.startswith("nan"):
         count = (rows == rows).sum(-1, keepdims=True)
     else:
@@ -178,7 +177,7 @@ def _quantile(name: str, whole: int) -> Callable[..., Tensor]:
             raise DTypeError(f"{name}: complex numbers have no order. Use real() or abs().")
         if is_weak(q) and not 0 <= q <= whole:
             raise ArgumentError(f"{name}: q must be from 0 to {whole}, got {q}.")
-        dtype = inexact_dtype(x) if is_weak(q) else np.promote_types(x.dtype, inexact_dtype(levels))
+        dtype = dtypes.inexact(x.dtype) if is_weak(q) else np.promote_types(x.dtype, dtypes.inexact(levels.dtype))
         levels = cast(levels / whole, dtypes.float64)
         levels = refusing(levels, ~((levels >= 0) & (levels <= 1)), f"{name}: q must be from 0 to {whole}.")
         rows, count, shape = _ordered(name, x, axis, keepdims)

@@ -19,8 +19,6 @@ from tensorrt_lite._numpy.arguments import (
     editing,
     home_of,
     into,
-    is_weak,
-    kind_of,
     laid_out,
     on_host,
     operand,
@@ -33,6 +31,7 @@ from tensorrt_lite._ops.creation import asarray, fresh, full, iota
 from tensorrt_lite._ops.elementwise import arithmetic, logic
 from tensorrt_lite._ops.gradient_control import STOP_GRADIENT, with_derivatives_of
 from tensorrt_lite._ops.indexing.subscripts import add_at
+from tensorrt_lite._ops.inspection import is_weak, kind_of
 from tensorrt_lite._ops.shape import shaping
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, IndexingError, UnsupportedError
 
@@ -44,6 +43,7 @@ _ASSOCIATIVE |= {f"{kind}_{word}" for kind in ("logical", "bitwise") for word in
 _TOTALS: dict[str, Callable[..., Tensor]] = {"add": reductions.sum, "multiply": reductions.prod}
 _EXTREMA: dict[str, Callable[..., Tensor]] = {"maximum": reductions.max, "minimum": reductions.min}
 _EXTREMA |= {"fmax": reductions.nanmax, "fmin": reductions.nanmin}
+_TRUTHS: dict[str, Callable[..., Tensor]] = {"logical_and": reductions.all, "logical_or": reductions.any}
 _RUNNING: dict[str, Callable[..., Tensor]] = {"add": reductions.cumsum, "multiply": reductions.cumprod}
 
 
@@ -149,6 +149,8 @@ class ufunc:
         name = self._method("reduce")
         if self.__name__ in _TOTALS:
             return _TOTALS[self.__name__](array, axis, dtype, out, keepdims, initial, where)
+        if self.__name__ in _TRUTHS and dtype is None and initial is None:
+            return _TRUTHS[self.__name__](array, axis, out, keepdims, where=where)
         x = self._for_folding(array, dtype)
         if self.__name__ in _EXTREMA:
             return _EXTREMA[self.__name__](x, axis, out, keepdims, initial, where)

@@ -37,14 +37,17 @@ def _dtype_of(thing: Any) -> DType:
     return dtypes.as_dtype(thing.dtype if is_array else thing)
 
 
-def _kind_of(thing: Any) -> Kind:
-    if isinstance(thing, WeakFloat):
-        return float
-    return type(thing) if type(thing) in (bool, int, float, complex) else _dtype_of(thing)
+def is_weak(x: Any) -> bool:
+    """Whether `x` is a Python number, which yields to the dtype of a tensor."""
+    return type(x) in (int, float, complex) or isinstance(x, WeakFloat)
+
+
+def kind_of(x: TensorLike) -> Kind:
+    return float if isinstance(x, WeakFloat) else type(x) if is_weak(x) else as_tensor(x).dtype
 
 
 def _common_dtype(name: str, *things: Any) -> DType:
-    kinds = list(map(_kind_of, things))
+    kinds = [kind_of(x) if is_weak(x) or type(x) is bool else _dtype_of(x) for x in things]
     try:
         return dtypes.as_dtype(promote(*kinds))
     except TypeError:

@@ -1,109 +1,44 @@
 """`numpy.fft` for tensors: NumPy's names and signatures."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorrt_lite import fft as standard
 from tensorrt_lite._base.shapes import Axes
 from tensorrt_lite._base.tracebacks import expose
 from tensorrt_lite._core.tensor import Tensor, TensorLike
-from tensorrt_lite._numpy.arguments import into
+from tensorrt_lite._numpy.arguments import into, named
 from tensorrt_lite._ops.creation import DeviceLike
 
 __all__ = [
-    "fft",
-    "fft2",
-    "fftfreq",
-    "fftn",
-    "fftshift",
-    "hfft",
-    "ifft",
-    "ifft2",
-    "ifftn",
-    "ifftshift",
-    "ihfft",
-    "irfft",
-    "irfft2",
-    "irfftn",
-    "rfft",
-    "rfft2",
-    "rfftfreq",
-    "rfftn",
-]
+    "fft", "fft2", "fftfreq", "fftn", "fftshift", "hfft", "ifft", "ifft2", "ifftn", "ifftshift", "ihfft", "irfft",
+    "irfft2", "irfftn", "rfft", "rfft2", "rfftfreq", "rfftn",
+]  # fmt: skip
 
 _Integers = Sequence[int] | None
 
 
-def fft(a: TensorLike, n: int | None = None, axis: int = -1, norm: str | None = None, out: Any = None) -> Tensor:
-    return into("fft", out, standard.fft(a, n=n, axis=axis, norm=norm))
+def _along_an_axis(transform: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def along(a: TensorLike, n: int | None = None, axis: int = -1, norm: str | None = None, out: Any = None) -> Tensor:
+        return into(transform.__name__, out, transform(a, n=n, axis=axis, norm=norm))
+
+    return named(transform.__name__, along)
 
 
-def ifft(a: TensorLike, n: int | None = None, axis: int = -1, norm: str | None = None, out: Any = None) -> Tensor:
-    return into("ifft", out, standard.ifft(a, n=n, axis=axis, norm=norm))
+def _over_axes(name: str, transform: Callable[..., Tensor], default: _Integers) -> Callable[..., Tensor]:
+    def over(
+        a: TensorLike, s: _Integers = None, axes: _Integers = default, norm: str | None = None, out: Any = None
+    ) -> Tensor:
+        return into(name, out, transform(a, s=s, axes=axes, norm=norm))
+
+    return named(name, over)
 
 
-def rfft(a: TensorLike, n: int | None = None, axis: int = -1, norm: str | None = None, out: Any = None) -> Tensor:
-    return into("rfft", out, standard.rfft(a, n=n, axis=axis, norm=norm))
-
-
-def irfft(a: TensorLike, n: int | None = None, axis: int = -1, norm: str | None = None, out: Any = None) -> Tensor:
-    return into("irfft", out, standard.irfft(a, n=n, axis=axis, norm=norm))
-
-
-def hfft(a: TensorLike, n: int | None = None, axis: int = -1, norm: str | None = None, out: Any = None) -> Tensor:
-    return into("hfft", out, standard.hfft(a, n=n, axis=axis, norm=norm))
-
-
-def ihfft(a: TensorLike, n: int | None = None, axis: int = -1, norm: str | None = None, out: Any = None) -> Tensor:
-    return into("ihfft", out, standard.ihfft(a, n=n, axis=axis, norm=norm))
-
-
-def fft2(
-    a: TensorLike, s: _Integers = None, axes: _Integers = (-2, -1), norm: str | None = None, out: Any = None
-) -> Tensor:
-    return into("fft2", out, standard.fftn(a, s=s, axes=axes, norm=norm))
-
-
-def ifft2(
-    a: TensorLike, s: _Integers = None, axes: _Integers = (-2, -1), norm: str | None = None, out: Any = None
-) -> Tensor:
-    return into("ifft2", out, standard.ifftn(a, s=s, axes=axes, norm=norm))
-
-
-def rfft2(
-    a: TensorLike, s: _Integers = None, axes: _Integers = (-2, -1), norm: str | None = None, out: Any = None
-) -> Tensor:
-    return into("rfft2", out, standard.rfftn(a, s=s, axes=axes, norm=norm))
-
-
-def irfft2(
-    a: TensorLike, s: _Integers = None, axes: _Integers = (-2, -1), norm: str | None = None, out: Any = None
-) -> Tensor:
-    return into("irfft2", out, standard.irfftn(a, s=s, axes=axes, norm=norm))
-
-
-def fftn(
-    a: TensorLike, s: _Integers = None, axes: _Integers = None, norm: str | None = None, out: Any = None
-) -> Tensor:
-    return into("fftn", out, standard.fftn(a, s=s, axes=axes, norm=norm))
-
-
-def ifftn(
-    a: TensorLike, s: _Integers = None, axes: _Integers = None, norm: str | None = None, out: Any = None
-) -> Tensor:
-    return into("ifftn", out, standard.ifftn(a, s=s, axes=axes, norm=norm))
-
-
-def rfftn(
-    a: TensorLike, s: _Integers = None, axes: _Integers = None, norm: str | None = None, out: Any = None
-) -> Tensor:
-    return into("rfftn", out, standard.rfftn(a, s=s, axes=axes, norm=norm))
-
-
-def irfftn(
-    a: TensorLike, s: _Integers = None, axes: _Integers = None, norm: str | None = None, out: Any = None
-) -> Tensor:
-    return into("irfftn", out, standard.irfftn(a, s=s, axes=axes, norm=norm))
+fft, ifft, rfft, irfft = map(_along_an_axis, (standard.fft, standard.ifft, standard.rfft, standard.irfft))
+hfft, ihfft = map(_along_an_axis, (standard.hfft, standard.ihfft))
+_OVER_AXES = standard.fftn, standard.ifftn, standard.rfftn, standard.irfftn
+fftn, ifftn, rfftn, irfftn = (_over_axes(f.__name__, f, None) for f in _OVER_AXES)
+fft2, ifft2, rfft2, irfft2 = (_over_axes(f.__name__.replace("n", "2"), f, (-2, -1)) for f in _OVER_AXES)
 
 
 def fftfreq(n: int, d: TensorLike = 1.0, device: DeviceLike = None) -> Tensor:

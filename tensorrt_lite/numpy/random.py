@@ -14,43 +14,11 @@ from tensorrt_lite.random._parameters import Size
 from tensorrt_lite.random._stream import Seed, first_state
 
 __all__ = [
-    "Generator",
-    "RandomState",
-    "beta",
-    "binomial",
-    "chisquare",
-    "choice",
-    "default_rng",
-    "dirichlet",
-    "exponential",
-    "gamma",
-    "get_state",
-    "gumbel",
-    "laplace",
-    "logistic",
-    "lognormal",
-    "multivariate_normal",
-    "normal",
-    "permutation",
-    "poisson",
-    "rand",
-    "randint",
-    "randn",
-    "random",
-    "random_sample",
-    "ranf",
-    "rayleigh",
-    "sample",
-    "seed",
-    "set_state",
-    "shuffle",
-    "standard_cauchy",
-    "standard_exponential",
-    "standard_gamma",
-    "standard_normal",
-    "standard_t",
-    "uniform",
-]
+    "Generator", "RandomState", "beta", "binomial", "chisquare", "choice", "default_rng", "dirichlet", "exponential",
+    "gamma", "get_state", "gumbel", "laplace", "logistic", "lognormal", "multivariate_normal", "normal", "permutation",
+    "poisson", "rand", "randint", "randn", "random", "random_sample", "ranf", "rayleigh", "sample", "seed", "set_state",
+    "shuffle", "standard_cauchy", "standard_exponential", "standard_gamma", "standard_normal", "standard_t", "uniform",
+]  # fmt: skip
 
 
 class RandomState(Continuous, Discrete, Choosing):

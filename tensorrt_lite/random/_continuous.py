@@ -34,6 +34,25 @@ from tensorrt_lite.random._parameters import (
 from tensorrt_lite.random._stream import Stream, unit_interval
 
 
+def _with_location(name: str, quantile: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    """The method that draws `loc + quantile(levels, scale)`."""
+
+    def draw(
+        self: Any,
+        loc: TensorLike = 0.0,
+        scale: TensorLike = 1.0,
+        size: Size = None,
+        *,
+        dtype: Any = None,
+        device: DeviceLike = None,
+    ) -> Tensor:
+        given = [parameter(name, loc), not_negative(name, "scale", scale)]
+        return self._draw(name, lambda u, loc, scale: loc + quantile(u, scale), given, size, dtype, device)
+
+    draw.__name__ = draw.__qualname__ = name
+    return draw
+
+
 class Continuous(Stream):
     __slots__ = ()
 
@@ -129,47 +148,9 @@ class Continuous(Stream):
         given = [not_negative("exponential", "scale", scale)]
         return self._draw("exponential", lambda u, scale: -scale * log(u), given, size, dtype, device)
 
-    def laplace(
-        self,
-        loc: TensorLike = 0.0,
-        scale: TensorLike = 1.0,
-        size: Size = None,
-        *,
-        dtype: Any = None,
-        device: DeviceLike = None,
-    ) -> Tensor:
-        def formula(u: Tensor, loc: Tensor, scale: Tensor) -> Tensor:
-            return loc + scale * sign(0.5 - u) * log(2 * minimum(u, 1 - u))
-
-        given = [parameter("laplace", loc), not_negative("laplace", "scale", scale)]
-        return self._draw("laplace", formula, given, size, dtype, device)
-
-    def logistic(
-        self,
-        loc: TensorLike = 0.0,
-        scale: TensorLike = 1.0,
-        size: Size = None,
-        *,
-        dtype: Any = None,
-        device: DeviceLike = None,
-    ) -> Tensor:
-        def formula(u: Tensor, loc: Tensor, scale: Tensor) -> Tensor:
-            return loc + scale * (log(u) - log1p(-u))
-
-        given = [parameter("logistic", loc), not_negative("logistic", "scale", scale)]
-        return self._draw("logistic", formula, given, size, dtype, device)
-
-    def gumbel(
-        self,
-        loc: TensorLike = 0.0,
-        scale: TensorLike = 1.0,
-        size: Size = None,
-        *,
-        dtype: Any = None,
-        device: DeviceLike = None,
-    ) -> Tensor:
-        given = [parameter("gumbel", loc), not_negative("gumbel", "scale", scale)]
-        return self._draw("gumbel", lambda u, loc, scale: loc - scale * log(-log(u)), given, size, dtype, device)
+    laplace = _with_location("laplace", lambda u, scale: scale * sign(0.5 - u) * log(2 * minimum(u, 1 - u)))
+    logistic = _with_location("logistic", lambda u, scale: scale * (log(u) - log1p(-u)))
+    gumbel = _with_location("gumbel", lambda u, scale: -scale * log(-log(u)))
 
     def lognormal(
         self,

@@ -79,7 +79,7 @@ def of_matrices(name: str, x: Tensor, axes: tuple[int, ...], order: Any) -> Tens
 
 
 def norm(name: str, of: Norm, x: Tensor, axes: tuple[int, ...], order: Any, keepdims: bool) -> Tensor:
-    dtype = x.dtype if dtypes.is_differentiable(x.dtype) else dtypes.float64
+    dtype = dtypes.inexact(x.dtype)
     x = in_dtype(x, dtypes.accumulator(dtype))
     if (isinstance(order, numbers.Real) and order == 2) if of is of_vectors else order in ("fro", "f"):
         return length(x, axes, keepdims, dtypes.real_part(dtype))

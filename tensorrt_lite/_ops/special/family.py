@@ -16,19 +16,13 @@ from tensorrt_lite.errors import NoGradientError
 Branch: TypeAlias = tuple[Callable[[Tensor], Tensor], float]
 
 
-def inexact(*kinds: Kind) -> dtypes.DType:
-    """The dtype of a special function's result."""
-    dtype = promote(*kinds)
-    return dtype if dtypes.is_differentiable(dtype) else dtypes.float64
-
-
 def special(
     name: str, *partials: Rule, scalar: str | None = None, takes_complex: bool = False, **options: Any
 ) -> Elementwise:
     """Declare an op. Unless `compute` is given, its kernel is the function of this name in SciPy and in CuPy."""
 
     def loop(*kinds: Kind, **_: Any) -> Loop:
-        dtype = dtypes.accumulator(inexact(*kinds))
+        dtype = dtypes.accumulator(dtypes.inexact(promote(*kinds)))
         if dtype.kind == "c" and not takes_complex:
             raise TypeError
         return (dtype,) * (len(kinds) + 1)

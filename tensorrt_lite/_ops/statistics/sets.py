@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorrt_lite._base import dtypes
-from tensorrt_lite._base.shapes import Axes, as_axes
+from tensorrt_lite._base.shapes import Axes, Shape, as_axes
 from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._ops.creation import asarray, full_like, home_of, iota, numbers_of
@@ -15,7 +15,7 @@ from tensorrt_lite._ops.indexing.gather_scatter import GATHER
 from tensorrt_lite._ops.inspection import in_dtype, promoted
 from tensorrt_lite._ops.shape.arranging import diff, flattened, part_along
 from tensorrt_lite._ops.shape.shaping import RESHAPE, concat
-from tensorrt_lite._ops.statistics.reductions import cumulative_sum, sum
+from tensorrt_lite._ops.statistics.reductions import any, cumulative_sum, sum
 from tensorrt_lite._ops.statistics.sorting import argsort, ranks, search, sort
 from tensorrt_lite.errors import ShapeError
 
@@ -79,10 +79,15 @@ class UniqueInverse(NamedTuple):
     inverse_indices: Tensor
 
 
-def _runs(name: str, ordered: Tensor) -> tuple[Tensor, Tensor]:
-    """Which elements of a sorted vector differ from the one before, and their positions."""
-    pairs, lead = max(ordered.size - 1, 0), min(ordered.size, 1)
-    differs = part_along(ordered, 0, lead, pairs) != part_along(ordered, 0, 0, pairs)
+def _runs(name: str, ordered: Tensor, equal_nan: bool) -> tuple[Tensor, Tensor]:
+    """Which of the sorted items along the first axis differ from the one before, and their positions."""
+    pairs, lead = max(len(ordered) - 1, 0), min(len(ordered), 1)
+    after, before = part_along(ordered, 0, lead, pairs), part_along(ordered, 0, 0, pairs)
+    differs = after != before
+    if ordered.ndim > 1:
+        differs = any(differs, range(1, ordered.ndim))
+    elif equal_nan and dtypes.is_differentiable(ordered.dtype):
+        differs = differs & ((after == after) | (before == before))
     is_first = concat([np.ones(lead, dtypes.bool_), differs])
     return is_first, _nonzero(name, is_first)[0]
 
@@ -91,13 +96,23 @@ def _pick(x: Tensor, positions: Tensor) -> Tensor:
     return apply(GATHER, x, positions, axis=0)
 
 
-def _unique_all(name: str, x: Tensor) -> UniqueAll:
-    flat = flattened(x)
-    order = argsort(flat)
-    is_first, starts = _runs(name, _pick(flat, order))
+def grouped(name: str, items: Tensor, order: Tensor, shape: Shape, equal_nan: bool = False) -> UniqueAll:
+    """The distinct items along the first axis, which `order` sorts. `shape` is that of the inverse."""
+    is_first, starts = _runs(name, _pick(items, order), equal_nan)
     indices = _pick(order, starts)
-    inverse = apply(RESHAPE, _pick(cumulative_sum(is_first) - 1, ranks(order, 0)), shape=x.shape)
-    return UniqueAll(_pick(flat, indices), indices, inverse, diff(starts, append=x.size))
+    inverse = apply(RESHAPE, _pick(cumulative_sum(is_first) - 1, ranks(order, 0)), shape=shape)
+    return UniqueAll(_pick(items, indices), indices, inverse, diff(starts, append=len(items)))
+
+
+def counted(name: str, x: Tensor, equal_nan: bool = False) -> UniqueCounts:
+    """Without positions, a sort of the values will do, which is several times as fast."""
+    ordered = sort(flattened(x))
+    _, starts = _runs(name, ordered, equal_nan)
+    return UniqueCounts(_pick(ordered, starts), diff(starts, append=x.size))
+
+
+def _unique_all(name: str, x: Tensor) -> UniqueAll:
+    return grouped(name, flat := flattened(x), argsort(flat), x.shape)
 
 
 def unique_all(x: TensorLike, /) -> UniqueAll:
@@ -113,9 +128,7 @@ def unique_inverse(x: TensorLike, /) -> UniqueInverse:
 
 def unique_counts(x: TensorLike, /) -> UniqueCounts:
     """`unique_values`, and how often each occurs."""
-    ordered = sort(flattened(as_tensor(x)))
-    _, starts = _runs("unique_counts", ordered)
-    return UniqueCounts(_pick(ordered, starts), diff(starts, append=ordered.size))
+    return counted("unique_counts", as_tensor(x))
 
 
 def unique_values(x: TensorLike, /) -> Tensor:
@@ -123,5 +136,4 @@ def unique_values(x: TensorLike, /) -> Tensor:
 
     Every NaN is distinct. A value's gradient goes to its first occurrence.
     """
-    ordered = sort(flattened(as_tensor(x)))
-    return _pick(ordered, _runs("unique_values", ordered)[1])
+    return counted("unique_values", as_tensor(x)).values
