@@ -7,6 +7,7 @@ from typing import Any
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shaped, Spec
+from tensorrt_lite._core.schema import require_alike
 from tensorrt_lite._runtime.backend import HostArray
 from tensorrt_lite._saving import fields, tensor_file
 from tensorrt_lite._saving.chunks import bytes_of
@@ -46,7 +47,7 @@ def read_file(path: str) -> tuple[dict[str, Any], list[HostArray]]:
     need(type(document) is dict and "arrays" in document, "its description does not list its arrays")
     with fields.inside("arrays"):
         specs = list(map(fields.read_spec, fields.items(document.pop("arrays"))))
-        fields.need_alike("stored arrays", stored, list(map(_stored_as, specs)))
+        require_alike("stored arrays", stored, list(map(_stored_as, specs)))
     pairs = zip(stored, specs, strict=True)
     return document, [array.reshape(-1).view(spec.dtype).reshape(spec.shape) for array, spec in pairs]
 

@@ -7,8 +7,9 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any, TypeVar
 
 from tensorrt_lite._base import dtypes
-from tensorrt_lite._base.shapes import Shaped, Spec, describe
-from tensorrt_lite.errors import FormatError
+from tensorrt_lite._base.shapes import Shaped, Spec
+from tensorrt_lite._core.schema import require_alike as need_alike  # noqa: F401
+from tensorrt_lite.errors import FormatError, ShapeError
 
 MAX_FILE_BYTES = 1 << 36
 MAX_HEADER_BYTES = 1 << 26
@@ -32,7 +33,7 @@ def need(condition: object, problem: str) -> None:
         raise FormatError(problem)
 
 
-def within(what: str, count: int, limit: int) -> None:
+def within(what: str, count: int, limit: float) -> None:
     if count > limit:
         raise FormatError(f"{what} is {count:,}, and the limit is {limit:,}")
 
@@ -41,7 +42,7 @@ def within(what: str, count: int, limit: int) -> None:
 def inside(place: str) -> Iterator[None]:
     try:
         yield
-    except FormatError as error:
+    except (FormatError, ShapeError) as error:
         raise FormatError(f"{place}: {error}") from None
 
 
@@ -120,10 +121,3 @@ def read_spec(thing: Any) -> Spec:
 
 def write_spec(like: Shaped) -> list[Any]:
     return [like.dtype.name, list(map(int, like.shape))]
-
-
-def need_alike(what: str, got: Sequence[Shaped], wanted: Sequence[Shaped]) -> None:
-    need(len(got) == len(wanted), f"expected {len(wanted)} {what}, got {len(got)}")
-    for one, other in zip(got, wanted, strict=True):
-        if one.shape != other.shape or one.dtype != other.dtype:
-            raise FormatError(f"expected {describe(other)} among the {what}, got {describe(one)}")

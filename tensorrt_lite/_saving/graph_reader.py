@@ -6,15 +6,16 @@ from typing import Any, final
 from tensorrt_lite._base.callsite import MAX_CALLERS, CallSite
 from tensorrt_lite._compiler.body import Body
 from tensorrt_lite._core.op import Op, Params
+from tensorrt_lite._core.schema import require_alike
 from tensorrt_lite._extension.user_op import UserOp
 from tensorrt_lite._ir.graph import Graph, Node, Symbol
 from tensorrt_lite._ir.recorder import TracedPullback
 from tensorrt_lite._runtime.backend import HostArray
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._saving import fields
-from tensorrt_lite._saving.fields import inside, items, need, need_alike, pick, read_spec, record, text, within
+from tensorrt_lite._saving.fields import inside, items, need, pick, read_spec, record, text, within
 from tensorrt_lite._saving.literals import read_literal
-from tensorrt_lite._saving.positions import with_positions_in_range
+from tensorrt_lite._saving.positions import BoundsChecker
 from tensorrt_lite._saving.user_ops import checked_user_op
 from tensorrt_lite._saving.validation import checked_outputs, find_op
 
@@ -82,10 +83,10 @@ class GraphReader:
         is_own = len(set(outputs)) == len(outputs) and min(outputs, default=first_made) >= first_made
         need(is_own, "its outputs should be distinct results of its nodes")
         if base is not None:
-            need_alike("inputs of a graph that extends another", given, base.graph.inputs)
-            need_alike("outputs that it shares with another", results[: len(base.graph.outputs)], base.graph.outputs)
+            require_alike("inputs of a graph that extends another", given, base.graph.inputs)
+            require_alike("outputs that it shares with another", results[: len(base.graph.outputs)], base.graph.outputs)
         self._extents.append((size, depth))
-        return Body(Graph(given, with_positions_in_range(made), results), self._device, base)
+        return Body(Graph(given, BoundsChecker(made).nodes, results), self._device, base)
 
     def _node(self, node: Any, values: Sequence[Symbol]) -> Node:
         name, inputs, written, outputs, stack, marks = record(
@@ -101,7 +102,7 @@ class GraphReader:
                 self.user_ops.add(op)
             else:
                 op = find_op(name)
-                need_alike("outputs", specs, checked_outputs(op, operands, params))
+                require_alike("outputs", specs, checked_outputs(op, operands, params))
         site = pick(self._stacks, stack, "stacks")._replace(is_derivative="derivative" in marks)
         results = tuple(Symbol(spec, self._device) for spec in specs)
         return Node(op, operands, params, results, self._device, site, "has_run" in marks)

@@ -10,82 +10,56 @@ from typing import final
 
 import numpy as np
 
-from tensorrt_lite._base.shapes import Shape
-from tensorrt_lite._core.op import REGISTRY, Params
+from tensorrt_lite._core.op import Op
 from tensorrt_lite._ir.graph import Node, Symbol
-
-# Where an op's indices start among its inputs.
-_FIRST_INDEX = {"gather": 1, "scatter": 2, "scatter_add": 2, "is_last_write": 0}
-
-
-def with_positions_in_range(nodes: Sequence[Node]) -> list[Node]:
-    guard = _Guard()
-    for node in nodes:
-        guard.add(node)
-    return guard.nodes
-
-
-def _primitive(node: Node) -> str:
-    """A user's op may have any name."""
-    return node.op.name if REGISTRY.get(node.op.name) is node.op else ""
+from tensorrt_lite._ops.creation import IOTA
+from tensorrt_lite._ops.elementwise.arithmetic import CLIP
+from tensorrt_lite._ops.indexing.gather_scatter import CHECK_INDEX
 
 
 @final
-class _Guard:
-    def __init__(self) -> None:
-        self.nodes: list[Node] = []
-        # The symbols whose numbers are known to be from 0 up to a bound. On a GPU a check only reports a bad
-        # index, which CuPy then wraps into range, so pivots need more: to be in range whatever happens.
-        self._checked: dict[Symbol, int] = {}
-        self._certain: dict[Symbol, int] = {}
+class BoundsChecker:
+    """Its `nodes` are those that it is given, with the checks that they lack."""
 
-    def add(self, node: Node) -> None:
-        name, inputs = _primitive(node), node.inputs
-        if name in _FIRST_INDEX and all(index.size for index in inputs[_FIRST_INDEX[name] :]):
-            first = _FIRST_INDEX[name]
-            lengths: Shape = inputs[0].shape[node.params["axis"] :] if first else node.params["lengths"]
-            indices = [self._index(node, x, length) for x, length in zip(inputs[first:], lengths, strict=False)]
-            inputs = (*inputs[:first], *indices)
-        elif name in ("solve", "solve_or_nan") and len(inputs) > 2 and inputs[-1].size:
-            inputs = (*inputs[:-1], self._pivots(node, inputs[-1]))
-        self._keep(dataclasses.replace(node, inputs=inputs))
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self.nodes: list[Node] = []
+        # The symbols whose numbers are known to be from 0 up to a bound.
+        self._bounds: dict[Symbol, int] = {}
+        for node in nodes:
+            lengths = node.op.indexes(*node.inputs, **node.params) if node.op.indexes else ()
+            if lengths and all(x.size for x in node.inputs[-len(lengths) :]):
+                pairs = zip(node.inputs[-len(lengths) :], lengths, strict=True)
+                node.inputs = (*node.inputs[: -len(lengths)], *[self._in_range(node, *pair) for pair in pairs])
+            self._keep(node)
 
     def _keep(self, node: Node) -> None:
         self.nodes.append(node)
-        name, inputs, output = _primitive(node), node.inputs, node.outputs[-1]
-        if name == "check_index":
-            self._checked[output] = node.params["length"]
-        elif name == "iota":
-            self._certain[output] = output.size
-        elif name == "lu_factor":
-            self._certain[output] = output.shape[-1]
-        elif name == "clip" and all(x.dtype == np.int32 for x in inputs) and None not in map(self._bound, inputs[1:]):
-            self._certain[output] = self._bound(inputs[2]) or 0
-        elif node.op.view is not None:
-            for bounds in (self._checked, self._certain):
-                if inputs[0] in bounds:
-                    bounds[output] = bounds[inputs[0]]
+        op, inputs, output = node.op, node.inputs, node.outputs[0]
+        if op is CHECK_INDEX:
+            self._bounds[output] = node.params["length"]
+        elif op is IOTA:
+            self._bounds[output] = output.size
+        elif op is CLIP and output.dtype == np.int32 and None not in map(self._bound, inputs[1:]):
+            self._bounds[output] = self._bounds[inputs[2]]
+        elif op.view is not None and inputs[0] in self._bounds:
+            self._bounds[output] = self._bounds[inputs[0]]
 
     def _bound(self, x: Symbol) -> int | None:
-        if x not in self._certain and x.constant is not None and x.constant.min(initial=0) >= 0:
-            self._certain[x] = int(x.constant.max(initial=0)) + 1
-        return self._certain.get(x)
+        if x not in self._bounds and x.constant is not None and x.constant.min(initial=0) >= 0:
+            self._bounds[x] = int(x.constant.max(initial=0)) + 1
+        return self._bounds.get(x)
 
-    def _before(self, node: Node, name: str, inputs: tuple[Symbol, ...], params: Params) -> Symbol:
+    def _before(self, node: Node, op: Op, *inputs: Symbol, **params: int) -> Symbol:
         output = Symbol(inputs[0], node.device)
-        self._keep(dataclasses.replace(node, op=REGISTRY[name], inputs=inputs, params=params, outputs=(output,)))
+        self._keep(dataclasses.replace(node, op=op, inputs=inputs, params=params, outputs=(output,)))
         return output
 
-    def _index(self, node: Node, index: Symbol, length: int) -> Symbol:
-        bound = self._checked.get(index) or self._bound(index)
-        if bound is not None and bound <= length:
-            return index
-        return self._before(node, "check_index", (index,), {"lowest": -length, "length": length})
-
-    def _pivots(self, node: Node, pivots: Symbol) -> Symbol:
-        """LAPACK exchanges rows at these without looking."""
-        bound, length = self._bound(pivots), pivots.shape[-1]
-        if bound is not None and bound <= length:
-            return pivots
-        ends = [np.array(end, np.int32) for end in (0, length - 1)]
-        return self._before(node, "clip", (pivots, *[Symbol(end, None, constant=end) for end in ends]), {})
+    def _in_range(self, node: Node, positions: Symbol, length: int) -> Symbol:
+        if (bound := self._bound(positions)) is not None and bound <= length:
+            return positions
+        if positions.dtype == np.int64:
+            return self._before(node, CHECK_INDEX, positions, lowest=-length, length=length)
+        # On a GPU a check only reports a bad index, which CuPy then wraps into range. Narrower positions are for a
+        # library, such as LAPACK, which follows them without looking. So they have to be in range whatever happens.
+        ends = [np.array(end, positions.dtype) for end in (0, length - 1)]
+        return self._before(node, CLIP, positions, *[Symbol(end, None, constant=end) for end in ends])

@@ -9,6 +9,7 @@ from tensorrt_lite._base.shapes import Shaped
 from tensorrt_lite._core.cell import Cell, Itself
 from tensorrt_lite._core.context import resolve_device
 from tensorrt_lite._core.eager import EAGER
+from tensorrt_lite._core.schema import require_alike
 from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
@@ -21,7 +22,7 @@ from tensorrt_lite._runtime.device import Device, transfer
 from tensorrt_lite._saving import container
 from tensorrt_lite._saving.control_rules import GENERATOR_STATE
 from tensorrt_lite._saving.earlier import with_assignments_followed
-from tensorrt_lite._saving.fields import flag, inside, items, need, need_alike, pick, read_spec, record, tagged, text
+from tensorrt_lite._saving.fields import flag, inside, items, need, pick, read_spec, record, tagged, text
 from tensorrt_lite._saving.graph_reader import GraphReader, printable, read_stacks
 from tensorrt_lite._saving.literals import read_literal, read_pytree
 from tensorrt_lite._saving.result_reader import ResultReader
@@ -105,7 +106,7 @@ class Reader:
             updated = [pick(self._cells, number, "states") for number in items(part["updates"])]
             need(len(set(updated)) == len(updated) <= len(graph.outputs), "each needs a state and an output of its own")
             outputs = graph.outputs[: len(graph.outputs) - len(updated)]
-            need_alike("new values", graph.outputs[len(outputs) :], updated)
+            require_alike("new values", graph.outputs[len(outputs) :], updated)
         with inside("writes"):
             writes = [_read_write(write, handles, outputs) for write in items(part["writes"])]
             scalars = [_read_scalar(pair, handles) for pair in items(part["scalars"])]
@@ -135,7 +136,7 @@ class Reader:
         kind, payload = tagged(thing, ("variable", "generator"))
         if kind == "generator":
             state = self._value(payload)
-            need_alike("generators' states", [state], [GENERATOR_STATE])
+            require_alike("generators' states", [state], [GENERATOR_STATE])
             return new_cell(state, None, trainable=False)
         name, number, trainable = items(payload, 3)
         variable = Variable(self._value(number), flag(trainable), device=self._device)
@@ -171,11 +172,11 @@ class Reader:
     def _source(self, thing: Any, symbol: Symbol, handles: Sequence[Shaped], log: FloatLog) -> InputSource:
         kind, number = tagged(thing, ("tensor", "state", "number"))
         if kind == "tensor":
-            need_alike("inputs", [symbol], [pick(handles, number, "tensors")])
+            require_alike("inputs", [symbol], [pick(handles, number, "tensors")])
             return "handle", number
         if kind == "state":
             cell = pick(self._cells, number, "states")
-            need_alike("inputs", [symbol], [cell])
+            require_alike("inputs", [symbol], [cell])
             symbol.device = cell.device
             return "cell", cell
         need(type(pick(log.numbers, number, "numbers")) is float and not symbol.shape, "expected a float with no axes")
@@ -195,7 +196,7 @@ def _read_for_their_numbers(graph: Graph) -> set[Symbol]:
 
 def _read_write(write: Any, handles: Sequence[Shaped], outputs: Sequence[Symbol]) -> tuple[int, int]:
     place, position = items(write, 2)
-    need_alike("new values", [pick(outputs, position, "outputs")], [pick(handles, place, "tensors")])
+    require_alike("new values", [pick(outputs, position, "outputs")], [pick(handles, place, "tensors")])
     return place, position
 
 

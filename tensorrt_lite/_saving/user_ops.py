@@ -5,12 +5,13 @@ from typing import Any
 
 from tensorrt_lite._base.shapes import Spec
 from tensorrt_lite._core.op import Params
+from tensorrt_lite._core.schema import require_alike
 from tensorrt_lite._extension.kernels import read_specs
 from tensorrt_lite._extension.names import DEFINED
 from tensorrt_lite._extension.options import Options
 from tensorrt_lite._extension.user_op import UserOp
 from tensorrt_lite._ir.graph import Symbol
-from tensorrt_lite._saving.fields import need, need_alike
+from tensorrt_lite._saving.fields import need
 from tensorrt_lite.errors import ArgumentTypeError, FormatError, NotFoundError
 
 _ADJOINT = ".adjoint"
@@ -41,6 +42,6 @@ def checked_user_op(
         specs, is_single = read_specs(name, defined._like(*given, **options.keywords) if defined._like else given[0])
     except Exception as error:
         raise FormatError(f"the registered op's like raised {type(error).__name__}: {error}") from None
-    need_alike("results that the registered op's like gives", specs, wanted)
+    require_alike("results that the registered op's like gives", specs, wanted)
     need(op.adjoint is None or (is_single and given), "an op with an adjoint has an input, and one output")
     return op, {"options": options, "specs": tuple(outputs), "is_single": is_single}

@@ -124,3 +124,10 @@ def test_degenerate_gradients_are_those_of_the_cpu():
     with rt.Context("cpu"):
         expected = rt.grad(loss)(a)
     assert_close(rt.grad(loss)(a), expected, ulps=64)
+
+
+def test_vmap_gives_each_large_triangular_system_its_pivots():
+    a = np.random.default_rng(0).normal(size=(2, 70, 70))
+    a = a @ a.mT + 70 * np.eye(70)
+    gradient = rt.grad(lambda x: rt.linalg.cholesky(x).sum())
+    assert_close(rt.vmap(gradient)(a), np.stack([gradient(x).numpy() for x in a]))

@@ -24,9 +24,10 @@ from tensorrt_lite._compiler import executable, replay
 from tensorrt_lite._compiler.cpu import products
 from tensorrt_lite._compiler.loops import lowering
 from tensorrt_lite._control import scan, stepping
-from tensorrt_lite._core.op import REGISTRY
+from tensorrt_lite._core.op import REGISTRY, op_names
+from tensorrt_lite._core.schema import require_alike
 from tensorrt_lite._ir.graph import bodies_in
-from tensorrt_lite._saving import fields, validation
+from tensorrt_lite._saving import fields
 from tensorrt_lite._saving.literals import read_literal
 from tensorrt_lite._tracing.call.convention import TensorInput
 from tests.saving.samples import SAMPLES, opened, save, sealed
@@ -182,7 +183,7 @@ class Fuzzer:
 
         def checked_kernel(op, arrays, params, device):
             results, specs = run_kernel(op, arrays, params, device), op.infer(*arrays, **params)
-            fields.need_alike(f"results of {op.name}", results, specs if op.many_outputs else [specs])
+            require_alike(f"results of {op.name}", results, specs if op.many_outputs else [specs])
             return results
 
         def some_steps(positions=None):
@@ -260,7 +261,7 @@ def run(program, numbers, with_gradient):
 
 def main(first, count, share=0.02):
     warnings.simplefilter("ignore")
-    validation.known_ops()
+    op_names()
     rt.set_default_context(rt.Context("cpu", execution="sync", inline_below=1 << 30))
     with tempfile.TemporaryDirectory() as folder:
         fuzzer = Fuzzer(Path(folder), share)

@@ -9,10 +9,9 @@ import safetensors.numpy
 
 import tensorrt_lite as rt
 from tensorrt_lite._core.dispatch import apply
-from tensorrt_lite._core.op import REGISTRY
 from tensorrt_lite._ir.graph import Symbol
 from tensorrt_lite._saving import fields
-from tensorrt_lite._saving.validation import checked_outputs, known_ops
+from tensorrt_lite._saving.validation import checked_outputs, find_op
 from tensorrt_lite.errors import FormatError
 from tests.saving import samples
 from tests.saving.samples import drawn, opened, save, sealed
@@ -35,12 +34,7 @@ def nodes_of(document, op):
     return [node for graph in document["graphs"] for node in graph["nodes"] if node["op"] == op]
 
 
-def test_every_op_has_a_rule():
-    # A call is made of a graph, and is never part of one.
-    assert known_ops().keys() == REGISTRY.keys() - {"call"}
-
-
-def test_every_example_passes_its_rule():
+def test_every_example_passes_its_schema():
     for case in CASES:
         inputs = [Symbol(array, None) for array in sample(case)]
         assert checked_outputs(case.op, inputs, case.params), case.name
@@ -64,40 +58,44 @@ TOTAL = {"keepdims": False, "dtype": rt.float64}
         ("add", [f8(2), f8(3)], {}, "do not broadcast"),
         ("sin", [f8()], {"x": 1}, "expected the params"),
         ("left_shift", [f8(), f8()], {}, "not defined for"),
-        ("slice", [f8(3)], {"window": ((1, 3, 1),)}, "does not lie inside"),
-        ("slice", [f8(3)], {"window": ((0, 2, -1),)}, "does not lie inside"),
-        ("slice", [f8(3)], {"window": ((-1, 0, 1),)}, "does not lie inside"),
-        ("slice", [f8(3)], {"window": ((0, 9, 0),)}, "does not lie inside"),
-        ("slice", [f8(3)], {"window": ((0, True, 1),)}, "three integers"),
-        ("update_slice", [f8(3), f8()], {"window": ()}, "does not fit"),
-        ("embed", [f8(1)], {"window": ((0, 2, 1),), "shape": (3,)}, "does not fill"),
-        ("reshape", [f8(3)], {"shape": (2, 2)}, "cannot take shape"),
+        ("slice", [f8(3)], {"window": ((1, 3, 1),)}, "a window inside its input"),
+        ("slice", [f8(3)], {"window": ((0, 2, -1),)}, "a window inside its input"),
+        ("slice", [f8(3)], {"window": ((-1, 0, 1),)}, "a window inside its input"),
+        ("slice", [f8(3)], {"window": ((0, 9, 0),)}, "a window inside its input"),
+        ("slice", [f8(3)], {"window": ((0, True, 1),)}, "a window inside its input"),
+        ("update_slice", [f8(3), f8()], {"window": ()}, "a window inside its input"),
+        ("embed", [f8(1)], {"window": ((0, 2, 1),), "shape": (3,)}, "that its input fills"),
+        ("reshape", [f8(3)], {"shape": (2, 2)}, "a shape that its input fills"),
         ("reshape", [f8(3)], {"shape": (-1, -3)}, "expected a shape"),
-        ("permute_dims", [f8(2, 3)], {"order": (1, 1)}, "not an order"),
+        ("permute_dims", [f8(2, 3)], {"order": (1, 1)}, "an order of the axes"),
         ("roll", [f8(2, 3)], {"shifts": (1,)}, "a shift for each axis"),
         ("concat", [f8(2), f8(3)], {"axis": 0, "starts": (0, 2, 9)}, "its starts"),
         ("concat", [f8(2), i8(3)], {"axis": 0, "starts": (0, 2, 5)}, "one dtype"),
         ("matmul", [f8(2, 3), f8(4, 2)], {"tf32": False}, "cannot multiply"),
         ("matmul", [f8(2, 2), f8(2, 2).astype("float32")], {"tf32": False}, "one dtype"),
-        ("sum", [f8(2, 3)], {"axes": (1, 0), **TOTAL}, "out of order"),
-        ("sum", [f8(2, 3)], {"axes": (-1,), **TOTAL}, "not distinct axes"),
-        ("max", [i8(2)], {"axes": (0,), **TOTAL}, "cannot take int64 to float64"),
-        ("check_index", [i8(2)], {"lowest": 0, "length": 2**63}, "an integer from 0 up"),
-        ("check_index", [i8(2)], {"lowest": "0); x(", "length": 2}, "an integer as lowest"),
-        ("check_index", [i8(2)], {"lowest": -3, "length": 2}, "no range"),
+        ("sum", [f8(2, 3)], {"axes": (1, 0), **TOTAL}, "in order"),
+        ("sum", [f8(2, 3)], {"axes": (-1,), **TOTAL}, "distinct axes"),
+        ("max", [i8(2)], {"axes": (0,), **TOTAL}, "the dtype of its input"),
+        ("check_index", [i8(2)], {"lowest": 0, "length": 2**63}, "as length"),
+        ("check_index", [i8(2)], {"lowest": "0); x(", "length": 2}, "as lowest"),
+        ("check_index", [i8(2)], {"lowest": -3, "length": 2}, "from -length to 0"),
         ("gather", [f8(3), f8(2)], {"axis": 0}, "int64"),
         ("gather", [f8(0), i8(2)], {"axis": 0}, "length 0"),
-        ("irfft", [f8(2)], {"axes": (0,), "length": 9, "norm": "ortho"}, "no spectrum"),
+        ("irfft", [f8(2)], {"axes": (0,), "length": 9, "norm": "ortho"}, "is the spectrum"),
         ("update_part", [f8(2) * 1j, f8(2)], {"part": "data"}, "real or imag"),
         ("solve", [f8(2, 2), f8(2, 1), f8(2, 2), i8(1)], {"of_adjoint": False}, "among the factors"),
-        ("diagonal", [f8(2, 2)], {"offset": 2**31}, "size of the offset"),
+        ("diagonal", [f8(2, 2)], {"offset": 2**31}, "to 2147483647 as offset"),
+        ("cofactors", [f8(2, 2)] * 10, {}, "number of inputs is 10"),
+        ("concat", [], {"axis": 0, "starts": (0,)}, "at least 1 inputs"),
+        ("is_last_write", [i8(2)] * 2, {"lengths": (2**30, 2**30), "shared": 0}, "elements is .* and the limit is"),
+        ("astype", [f8() * 1j], {"dtype": rt.float64}, "drops no imaginary part"),
         ("polygamma", [f8()], {"order": 10**9}, "from 1 to 170"),
         ("iota", [], {"shape": (0, 2**20, 2**20)}, "elements is .* and the limit is"),
     ],
 )
 def test_an_op_is_held_to_what_its_callers_guarantee(name, inputs, params, text):
     with pytest.raises(FormatError, match=text):
-        checked_outputs(known_ops()[name][0], [Symbol(array, None) for array in inputs], params)
+        checked_outputs(find_op(name), [Symbol(array, None) for array in inputs], params)
 
 
 @pytest.mark.parametrize(
@@ -133,7 +131,7 @@ def test_positions_that_have_passed_no_check_get_one(path):
 
 
 def test_pivots_stay_inside_their_matrix(path):
-    a, b, solve = rt.eye(2), drawn(2, 1), known_ops()["solve_or_nan"][0]
+    a, b, solve = rt.eye(2), drawn(2, 1), find_op("solve_or_nan")
     save(path, lambda at: apply(solve, a, b, a, at, of_adjoint=False), np.zeros(2, np.int32))
     assert_close(rt.load_function(path)(np.array([2**30, 2**30], np.int32)), b[::-1])
 

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import tensorrt_lite as rt
-from tensorrt_lite._saving.rules import param_names
-from tensorrt_lite._saving.validation import known_ops
+from tensorrt_lite._saving.validation import find_op
 from tests.saving import samples  # noqa: F401
 from tests.support import ROOT, assert_close, assert_equal
 
@@ -28,13 +27,10 @@ def step(x, state, *, rate, mode):
 
 
 def test_every_op_keeps_its_name_its_inputs_and_its_params():
-    lines = [
-        " ".join(
-            [name, "".join("*" if x[0] == "*" else "x" for x in op.input_names) or "-", *sorted(param_names(rule))]
-        )
-        for name, (op, rule) in known_ops().items()
-    ]
-    assert sorted(lines) == (FIXTURES / "saved-ops-v1.txt").read_text().splitlines()
+    for line in (FIXTURES / "saved-ops-v1.txt").read_text().splitlines():
+        op = find_op(line.split()[0])
+        inputs = "".join("*" if x[0] == "*" else "x" for x in op.input_names) or "-"
+        assert " ".join([op.name, inputs, *sorted(op.schema)]) == line
 
 
 def test_a_stored_file_runs_and_differentiates():

@@ -149,7 +149,7 @@ maximum = binary("maximum", _MAX, lambda g, x, y: _share(g, x < y, x == y), lamb
 minimum = binary("minimum", _MIN, lambda g, x, y: _share(g, x > y, x == y), lambda g, x, y: _share(g, y > x, x == y))
 
 # Not made of maximum and minimum, because an element on a bound gets the whole gradient.
-_CLIP = Elementwise(
+CLIP = Elementwise(
     "clip",
     "rt_minimum(rt_maximum({x}, {low}), {high})",
     lambda g, x, low, high: keep_where((x >= low) & (x <= high), g),
@@ -165,11 +165,11 @@ def clip(x: TensorLike, /, min: TensorLike = None, max: TensorLike = None) -> Te
     """`x` limited to the range from `min` to `max`. Either may be left out."""
     x = as_tensor(x)
     if x.dtype.kind not in "iu":
-        return _CLIP(x, -np.inf if min is None else min, np.inf if max is None else max)
+        return CLIP(x, -np.inf if min is None else min, np.inf if max is None else max)
     limits = np.iinfo(x.dtype)
     low = limits.min if min is None or (type(min) is int and min < limits.min) else min
     high = limits.max if max is None or (type(max) is int and max > limits.max) else max
-    return _CLIP(x, low, high)
+    return CLIP(x, low, high)
 
 
 conj: Unary = unary("conjugate", "{x}", lambda g: conj(g), holomorphic=False)
