@@ -46,11 +46,15 @@ def cached_property(compute: Callable[[Any], Result]) -> "functools.cached_prope
     return descriptor  # type: ignore[no-any-return]
 
 
+def after_fork(function: Callable[[], Result]) -> Callable[[], Result]:
+    """Have `function` called in each forked child."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=function)
+    return function
+
+
+@after_fork
 def _open_all() -> None:
     for lock in list(_locks):
         if not lock._is_owned():
             lock._at_fork_reinit()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_open_all)

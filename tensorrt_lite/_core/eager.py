@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorrt_lite._base.callsite import call_site
 from tensorrt_lite._base.shapes import Shaped, count_bytes
+from tensorrt_lite._core import donation
 from tensorrt_lite._core.cell import Cell, Locked, store_together
 from tensorrt_lite._core.interpreter import Interpreter
 from tensorrt_lite._core.observer import Compute, Run, Traffic
@@ -106,6 +107,9 @@ def run_op(op: Op, inputs: Sequence[Value], params: Params, device: Device, scop
     given = [(value.data, value.device) for value in inputs]
 
     def compute() -> Sequence[Array]:
+        may_reuse = work >= donation.MIN_DONATED_SIZE and device._is_host
+        if may_reuse and (result := donation.run_over_donor(op, given, needs, params, specs[0])) is not None:
+            return (result,)
         # A compiled call may write in place, and weighs what it does take.
         if work >= _WEIGHED_FROM_SIZE and device._is_host and not op.is_opaque:
             room.weigh(sum(map(count_bytes, specs)))
@@ -133,8 +137,11 @@ def execute(
         work = max(
             [x.size for x in operands if type(x) is not backend.array_type and type(x) is not Pending], default=0
         )
-    is_free = not device._executor.backlog and not (needs and any(pending.running for pending in needs))
-    if (work < settings.inline_below and is_free) or on_executor_thread():
+    is_small = work < settings.inline_below
+    if is_small and device._backlog and device._is_host and not on_executor_thread():
+        device._executor.catch_up()
+    is_free = not device._backlog and not (needs and any(pending.running for pending in needs))
+    if (is_small and is_free) or on_executor_thread():
         outputs = _run_here(op, compute, needs, specs, settings)
     else:
         outputs = [Pending(spec) for spec in specs]

@@ -90,9 +90,9 @@ class NumPyBackend(Backend):
     description = f"NumPy {np.__version__}"
 
     def __init__(self) -> None:
-        # glibc keeps free memory up to twice the largest block that it has had back. With less, each step of a small
-        # model would return its temporaries to the system, and fault them in again.
-        np.empty(4 << 20, np.uint8)
+        # glibc keeps free memory up to twice the largest block that it has had back, if that was below 32 MiB. With
+        # less, each step of a loop would return its temporaries to the system, and fault them in again.
+        np.empty(31 << 20, np.uint8)
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         return quietly().run(function, *args)

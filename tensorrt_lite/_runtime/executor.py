@@ -1,12 +1,13 @@
 """One thread and one bounded first-in, first-out queue for each device."""
 
+import contextlib
 import contextvars
 import math
 import operator
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, ClassVar
 
 from tensorrt_lite._base.blocks import THREADS_INHERIT
@@ -19,6 +20,8 @@ from tensorrt_lite._runtime.failures import Failure, already_seen, explain, next
 
 # The most bytes that queued ops may read and write together. One op is always admitted.
 MAX_BYTES_IN_FLIGHT = 1 << 30
+# How long a small op waits for a busy CPU before it joins the queue.
+CATCH_UP_SECONDS = 0.001
 
 
 class Pending:
@@ -172,6 +175,7 @@ class Executor:
         # Holds the running task too, so an empty backlog means that the device is free.
         self.backlog: deque[Task] = deque()
         self._is_retired = False
+        self._last_waited_behind = -1
         self.reset()
 
     def reset(self) -> None:
@@ -209,6 +213,20 @@ class Executor:
             # A cancelled task is finished, yet keeps its place until the thread reaches it.
             with self._admission:
                 self._drop_finished()
+
+    def catch_up(self) -> None:
+        """Give the thread a moment to empty the queue, once for each op that it runs.
+
+        Queueing a small op costs many times as much as running it, and a caller that keeps doing so starves the thread
+        of the GIL. Without this, one large op would send all the small ones after it through the queue.
+        """
+        with contextlib.suppress(IndexError, Empty):
+            first, last = self.backlog[0], self.backlog[-1]
+            if first.serial != self._last_waited_behind:
+                self._last_waited_behind = first.serial
+                done: SimpleQueue[None] = SimpleQueue()
+                last.when_done(lambda: done.put(None))
+                done.get(timeout=CATCH_UP_SECONDS)
 
     def _admit(self, task: Task, max_in_flight: int) -> Task | None:
         """Append `task`, or return the task to wait for."""

@@ -296,3 +296,22 @@ def test_ctrl_c_while_an_executor_starts_leaves_it_one_thread(monkeypatch, has_s
         thread.join(PATIENCE)
     assert sum(thread.name == "executor test" for thread in threading.enumerate()) == 1
     queue._thread.name = "retired"
+
+
+def test_a_large_op_does_not_send_the_small_ones_after_it_through_the_queue(monkeypatch):
+    configure(inline_below=100)
+    monkeypatch.setattr(executor, "CATCH_UP_SECONDS", PATIENCE)
+    x = rt.ones(1000)
+    assert thread_of(x[:3]) == threading.current_thread().name
+
+
+def test_small_ops_wait_once_for_a_kernel_that_does_not_end(monkeypatch):
+    configure(inline_below=100)
+    x, waits, when_done = made(1000), [], executor.Task.when_done
+    monkeypatch.setattr(executor.Task, "when_done", lambda *args: waits.append(when_done(*args)))
+    with Gate() as gate:
+        total = gate.hold(x)[0]
+        for _ in range(20):
+            total = total + 1
+        assert len(waits) == 1 and not total.is_ready()
+    assert total.item() == 21
