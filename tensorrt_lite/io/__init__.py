@@ -10,7 +10,7 @@ from tensorrt_lite._base.tracebacks import expose
 from tensorrt_lite.errors import ArgumentError, FileChangedError, PathKindError
 from tensorrt_lite.io import _caches, _trees
 from tensorrt_lite.io._buckets import Bucketed
-from tensorrt_lite.io._files import TextWriter, Writer, as_bytes
+from tensorrt_lite.io._files import AtomicWriter, TextWriter, as_bytes
 from tensorrt_lite.io._paths import Path, locate, split
 from tensorrt_lite.io._place import Stat, failure, reporting
 
@@ -48,7 +48,7 @@ def open(path: Path, mode: str = "rb", *, encoding: str = "utf-8", newline: str 
     with reporting("open", place):
         if mode[0] == "r":
             return place.reader() if "b" in mode else TextIOWrapper(place.reader(), encoding, newline=newline)
-        writer = Writer(place, place.draft(exclusive=mode[0] == "x"))
+        writer = AtomicWriter(place, place.draft(exclusive=mode[0] == "x"))
         return cast(IO[bytes], writer) if "b" in mode else TextWriter(writer, encoding, newline)
 
 
@@ -66,7 +66,7 @@ def read(path: Path) -> bytes:
 def write(path: Path, data: Any) -> None:
     """Create or replace a file with bytes, any contiguous buffer, or a str as UTF-8."""
     place, content = locate("write", path), as_bytes(data.encode() if isinstance(data, str) else data)
-    with reporting("write", place), Writer(place, place.draft(exclusive=False)) as file:
+    with reporting("write", place), AtomicWriter(place, place.draft(exclusive=False)) as file:
         file.write(content)
 
 

@@ -10,11 +10,11 @@ from io import BufferedReader
 from typing import Any, ClassVar
 
 from tensorrt_lite.errors import FileChangedError, LibraryError
-from tensorrt_lite.io._caches import caches
+from tensorrt_lite.io._caches import CacheKey, caches
 from tensorrt_lite.io._files import RangedReader
 from tensorrt_lite.io._place import Draft, Place, failure
-from tensorrt_lite.io._progress import Progress
-from tensorrt_lite.io._stores import Details, Stored
+from tensorrt_lite.io._progress import ProgressBar
+from tensorrt_lite.io._stores import Details, FsspecPlace
 
 _READ_AHEAD = 4 << 20
 
@@ -34,7 +34,7 @@ class _LastingPool(ThreadPoolExecutor):
         return done
 
 
-class Bucketed(Stored):
+class Bucketed(FsspecPlace):
     package: ClassVar[str]
     extra: ClassVar[str]
     # The detail that differs between two contents of one name.
@@ -43,9 +43,6 @@ class Bucketed(Stored):
     @abstractmethod
     def get_range(self, version: str, start: int, stop: int) -> bytes | None:
         """These bytes of that version, or None if the object has another."""
-
-    @abstractmethod
-    def abandon(self, upload: Any) -> None: ...
 
     def objection(self) -> str:
         return "" if self.name else f"names no bucket. Write {self.scheme}://bucket/name"
@@ -92,10 +89,11 @@ class Bucketed(Stored):
         return self.filesystem(), self.key
 
     def details(self, *, cached: bool = False) -> Details:
+        if not cached:
+            caches().stats.forget(self.cache_name())
         # A folder can vanish with any file below it, so only files are kept.
-        return caches().stats.get(
-            self.cache_name(), super().details, refresh=not cached, keep=lambda found: found["type"] == "file"
-        )
+        found: Details = caches().stats.get(CacheKey(self.cache_name()), super().details, lambda x: x["type"] == "file")
+        return found
 
     def has_version(self, version: str) -> bool:
         try:
@@ -175,9 +173,6 @@ class S3(Bucketed):
             file.seek(start)
             return file.read(stop - start) if file.details.get("ETag") == version else None
 
-    def abandon(self, upload: Any) -> None:
-        upload.discard()
-
 
 class Gcs(Bucketed):
     scheme, package, extra, time_field, version_field = "gs", "gcsfs", "gcs", "mtime", "generation"
@@ -188,13 +183,10 @@ class Gcs(Bucketed):
         # A generation never comes back, so if it is still there, it is the one that was read.
         return data if self.has_version(version) else None
 
-    def abandon(self, upload: Any) -> None:
-        """An unfinished upload is invisible and expires. To cancel it can take half a minute of retries."""
-
 
 class _Upload:
     def __init__(self, place: Bucketed, exclusive: bool) -> None:
-        self.place, self.exclusive, self.progress = place, exclusive, Progress(place.path)
+        self.place, self.exclusive, self.progress = place, exclusive, ProgressBar(place.path)
         with place.client() as client:
             # Or else fsspec would publish a part of the file when it is collected.
             self.file = client.open(place.key, "xb" if exclusive else "wb", autocommit=False)
@@ -221,7 +213,9 @@ class _Upload:
     def discard(self) -> None:
         self.progress.close()
         self.file.closed = True
-        self.place.abandon(self.file)
+        # GCS's is invisible and expires, and to cancel it can take half a minute of retries.
+        if isinstance(self.place, S3):
+            self.file.discard()
 
     def __del__(self) -> None:
         # A forked child's copy of an open file would try to send its buffer.

@@ -1,4 +1,4 @@
-"""The caches of remote blocks and of remote files' details. Neither holds its lock during a request."""
+"""The caches of remote blocks and of remote files' details."""
 
 import contextlib
 import functools
@@ -8,154 +8,115 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite.errors import ConfigError
-
-Value = TypeVar("Value")
-Clock = Callable[[], float]
 
 # Of one request that bypasses the cache, which is what a read holds beside the caller's buffer.
 MAX_FETCH_BYTES = 32 << 20
 
 
-class _Key(NamedTuple):
+class CacheKey(NamedTuple):
     file: Hashable
     # Being part of the key, it keeps the blocks of two contents apart.
-    version: str
-    start: int
+    version: str = ""
+    start: int = 0
 
 
-class BlockCache:
-    """Aligned blocks, of which the least recently used go. A size of 0 turns it off; a staleness of 0 is no limit."""
+class LruCache:
+    """Answers about files, of a total `weight` of at most `limit`. One that is older than `max_age` drops its file.
 
-    def __init__(self, block_bytes: int, max_bytes: int, max_staleness: float, clock: Clock = time.monotonic) -> None:
+    It does not hold its lock during a request, and threads that need the same answer share one.
+    """
+
+    def __init__(
+        self, limit: float, max_age: float, weight: Callable[[Any], int], clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self.limit, self.max_age, self._weight, self.clock = limit, max_age, weight, clock
+        self.held = 0
+        self._lock = threading.RLock()
+        self._answers: OrderedDict[CacheKey, tuple[Any, float]] = OrderedDict()
+        self._by_file: dict[Hashable, set[CacheKey]] = {}
+        self._requests: dict[CacheKey, threading.Event] = {}
+
+    def get(self, key: CacheKey, ask: Callable[[], Any], keep: Callable[[Any], bool] = lambda _: True) -> Any:
+        if not self.max_age:
+            return ask()
+        while True:
+            mine = threading.Event()
+            try:
+                with self._lock:
+                    if key in self._answers and self.clock() - self._answers[key][1] > self.max_age:
+                        self.forget(key.file)
+                    if key in self._answers:
+                        self._answers.move_to_end(key)
+                        return self._answers[key][0]
+                    request = self._requests.setdefault(key, mine)
+                if request is mine:
+                    answer = ask()
+                    with self._lock:
+                        # An answer that a write has overtaken is not kept.
+                        if self._requests.get(key) is mine and keep(answer):
+                            self._add(key, answer)
+                    return answer
+            finally:
+                with self._lock:
+                    if self._requests.get(key) is mine:
+                        del self._requests[key]
+                mine.set()
+            # If that request fails, one of those who waited tries again.
+            request.wait()
+
+    def forget(self, file: Hashable, *, but: str | None = None) -> None:
+        """Drop a file's answers, and those on their way, unless they are of the version `but`."""
+        with self._lock:
+            for key in [key for key in self._by_file.get(file, ()) if key.version != but]:
+                self._drop(key)
+            for key in [key for key in self._requests if key.file == file and key.version != but]:
+                del self._requests[key]
+
+    def _add(self, key: CacheKey, answer: Any) -> None:
+        self._answers[key] = answer, self.clock()
+        self._by_file.setdefault(key.file, set()).add(key)
+        self.held += self._weight(answer)
+        while self.held > self.limit:
+            self._drop(next(iter(self._answers)))
+
+    def _drop(self, key: CacheKey) -> None:
+        self.held -= self._weight(self._answers.pop(key)[0])
+        self._by_file[key.file].remove(key)
+        if not self._by_file[key.file]:
+            del self._by_file[key.file]
+
+
+class BlockCache(LruCache):
+    """Aligned blocks. A size of 0 turns it off; a staleness of 0 is no limit."""
+
+    def __init__(
+        self, block_bytes: int, max_bytes: int, max_staleness: float, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        super().__init__(max_bytes, max_staleness or math.inf, len, clock)
         # A block that could never stay would be fetched again for each read.
         self.block_bytes = min(block_bytes, max_bytes)
-        self.max_bytes, self.max_staleness, self.clock = max_bytes, max_staleness, clock
-        self.held_bytes = 0
-        self._lock = threading.RLock()
-        self._blocks: OrderedDict[_Key, tuple[bytes, float]] = OrderedDict()
-        self._by_file: dict[Hashable, set[_Key]] = {}
-        self._fetching: dict[_Key, _Fetch] = {}
 
     def read(
         self, file: Hashable, version: str, size: int, start: int, stop: int, fetch: Callable[[int, int], bytes]
     ) -> Iterator[memoryview]:
         """The bytes from `start` to `stop`, in pieces, of a file of `size` bytes. `fetch` takes such a range."""
         stop = min(stop, size)
-        if not self.block_bytes or not 0 < stop - start <= self.max_bytes:
+        if not self.block_bytes or not 0 < stop - start <= self.limit:
             for first in range(start, stop, MAX_FETCH_BYTES):
                 yield memoryview(fetch(first, min(first + MAX_FETCH_BYTES, stop)))
             return
         for first in range(start - start % self.block_bytes, stop, self.block_bytes):
             get = functools.partial(fetch, first, min(first + self.block_bytes, size))
-            yield memoryview(self._block(_Key(file, version, first), get))[max(start - first, 0) : stop - first]
-
-    def forget(self, file: Hashable, *, but: str | None = None) -> None:
-        """Drop a file's blocks, and those on their way, unless they are of the version `but`."""
-        with self._lock:
-            for key in [key for key in self._by_file.get(file, ()) if key.version != but]:
-                self._drop(key)
-            for key in [key for key in self._fetching if key.file == file and key.version != but]:
-                del self._fetching[key]
-
-    def _block(self, key: _Key, get: Callable[[], bytes]) -> bytes:
-        while True:
-            mine = _Fetch()
-            try:
-                with self._lock:
-                    if (data := self._lookup(key)) is not None:
-                        return data
-                    shared = self._fetching.setdefault(key, mine)
-                if shared is mine:
-                    mine.data = get()
-                    return mine.data
-            finally:
-                self._finish(key, mine)
-            shared.done.wait()
-            # If that fetch failed, one of those who waited tries again.
-            if shared.data is not None:
-                return shared.data
-
-    def _lookup(self, key: _Key) -> bytes | None:
-        if key not in self._blocks:
-            return None
-        data, fetched = self._blocks[key]
-        if self.max_staleness and self.clock() - fetched > self.max_staleness:
-            self.forget(key.file)
-            return None
-        self._blocks.move_to_end(key)
-        return data
-
-    def _finish(self, key: _Key, fetch: "_Fetch") -> None:
-        with self._lock:
-            fetch.done.set()
-            if self._fetching.get(key) is not fetch:
-                return
-            del self._fetching[key]
-            if fetch.data is not None:
-                self._blocks[key] = fetch.data, self.clock()
-                self._by_file.setdefault(key.file, set()).add(key)
-                self.held_bytes += len(fetch.data)
-            while self.held_bytes > self.max_bytes:
-                self._drop(next(iter(self._blocks)))
-
-    def _drop(self, key: _Key) -> None:
-        self.held_bytes -= len(self._blocks.pop(key)[0])
-        self._by_file[key.file].remove(key)
-        if not self._by_file[key.file]:
-            del self._by_file[key.file]
-
-
-class _Fetch:
-    def __init__(self) -> None:
-        self.done = threading.Event()
-        self.data: bytes | None = None
-
-
-class ExpiringCache:
-    """Answers that hold for `max_age` seconds. An age of 0 turns it off; 0 entries is no limit."""
-
-    def __init__(self, max_age: float, max_entries: int, clock: Clock = time.monotonic) -> None:
-        self.max_age, self.max_entries, self.clock = max_age, max_entries, clock
-        self._lock = threading.RLock()
-        self._entries: OrderedDict[Hashable, tuple[Any, float]] = OrderedDict()
-        # The latest question about each key. An answer that a write or a later question overtook is not kept.
-        self._asking: dict[Hashable, object] = {}
-
-    def get(
-        self, key: Hashable, ask: Callable[[], Value], *, refresh: bool = False, keep: Callable[[Value], bool] = bool
-    ) -> Value:
-        with self._lock:
-            now, entry = self.clock(), self._entries.pop(key, None)
-            if entry and not refresh and now - entry[1] <= self.max_age:
-                self._entries[key] = entry
-                return entry[0]  # type: ignore[no-any-return]
-            question = self._asking[key] = object()
-        try:
-            answer = ask()
-            with self._lock:
-                if self.max_age and self._asking.get(key) is question and keep(answer):
-                    self._entries[key] = answer, now
-                    if 0 < self.max_entries < len(self._entries):
-                        self._entries.popitem(last=False)
-            return answer
-        finally:
-            with self._lock:
-                if self._asking.get(key) is question:
-                    del self._asking[key]
-
-    def forget(self, key: Hashable) -> None:
-        with self._lock:
-            self._entries.pop(key, None)
-            self._asking.pop(key, None)
+            yield memoryview(self.get(CacheKey(file, version, first), get))[max(start - first, 0) : stop - first]
 
 
 class Caches(NamedTuple):
     blocks: BlockCache
-    stats: ExpiringCache
+    stats: LruCache
 
     def forget(self, file: Hashable) -> None:
         self.blocks.forget(file)
@@ -183,7 +144,7 @@ def caches() -> Caches:
             _current.clear()
             _current[settings] = Caches(
                 BlockCache(math.ceil(block * 2**20), math.ceil(limit * 2**20), staleness),
-                ExpiringCache(age, math.ceil(entries)),
+                LruCache(math.ceil(entries) or math.inf, age, lambda _: 1),
             )
         return _current[settings]
 

@@ -13,7 +13,7 @@ from tensorrt_lite._base.callsite import warn
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, StateError
 from tensorrt_lite.io._place import Draft, Place, failure, reporting
-from tensorrt_lite.io._progress import Progress
+from tensorrt_lite.io._progress import ProgressBar
 
 # Large writes go in pieces, since an upload copies what it is given. Small ones are gathered.
 PIECE_BYTES = 8 << 20
@@ -26,7 +26,7 @@ class RangedReader(io.RawIOBase):
     def __init__(self, place: Place, size: int, pieces: Callable[[int, int], Iterator[memoryview]]) -> None:
         self.name = place.path
         self._place, self._size, self._pieces, self._position = place, size, pieces, 0
-        self._progress = Progress(place.path, size)
+        self._progress = ProgressBar(place.path, size)
 
     def readable(self) -> bool:
         return True
@@ -82,7 +82,7 @@ def as_bytes(data: Any) -> memoryview:
     return view.cast("B") if view.nbytes else memoryview(b"")
 
 
-class Writer(io.BufferedIOBase):
+class AtomicWriter(io.BufferedIOBase):
     """Publishes its draft on a clean close, and in no other way."""
 
     mode = "wb"
@@ -174,7 +174,7 @@ class Writer(io.BufferedIOBase):
 class TextWriter(io.TextIOWrapper):
     """A plain wrapper would close its writer, and so publish it, after an exception and when it is collected."""
 
-    def __init__(self, writer: Writer, encoding: str, newline: str | None) -> None:
+    def __init__(self, writer: AtomicWriter, encoding: str, newline: str | None) -> None:
         self._writer = writer
         super().__init__(writer, encoding, newline=newline, write_through=True)
 

@@ -11,7 +11,7 @@ from io import BufferedReader, FileIO
 from typing import Any, Self
 
 from tensorrt_lite.errors import ArgumentError
-from tensorrt_lite.io._place import Draft, Entry, Place, Stat, failure, translated
+from tensorrt_lite.io._place import Draft, FolderEntry, Place, Stat, failure, translated
 
 # Leaves room for the rest of a temporary name, within the usual 255 bytes.
 _MAX_NAME_BYTES = 230
@@ -36,9 +36,9 @@ class Local(Place):
         is_folder = stat.S_ISDIR(found.st_mode)
         return Stat(0 if is_folder else found.st_size, found.st_mtime, is_folder)
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[FolderEntry]:
         with os.scandir(self.path) as found:
-            return [Entry(each.name, each.is_dir(follow_symlinks=False), each.is_symlink()) for each in found]
+            return [FolderEntry(each.name, each.is_dir(follow_symlinks=False), each.is_symlink()) for each in found]
 
     def reader(self) -> BufferedReader:
         return open(self.path, "rb")
@@ -46,7 +46,7 @@ class Local(Place):
     def draft(self, *, exclusive: bool, like: Place | None = None) -> Draft:
         self.check_target(exclusive=exclusive)
         permissions = os.stat(like.path).st_mode & 0o777 if isinstance(like, Local) else 0o666
-        return _Sibling(self.identity(), exclusive, permissions)
+        return _LocalDraft(self.identity(), exclusive, permissions)
 
     def make_folders(self) -> None:
         if self.has_folder():
@@ -96,7 +96,7 @@ class Local(Place):
         return True
 
 
-class _Sibling:
+class _LocalDraft:
     """A temporary file beside its target, `.<name>.<random>.tmp`."""
 
     def __init__(self, target: str, exclusive: bool, permissions: int) -> None:

@@ -9,11 +9,11 @@ from tensorrt_lite.errors import ArgumentError, ArgumentTypeError
 from tensorrt_lite.io._buckets import S3, Gcs
 from tensorrt_lite.io._local import Local
 from tensorrt_lite.io._place import Place
-from tensorrt_lite.io._stores import Memory, Stored
+from tensorrt_lite.io._stores import FsspecPlace, Memory
 
 Path: TypeAlias = str | os.PathLike[str]
 
-_STORES: dict[str, type[Stored]] = {store.scheme: store for store in (Memory, S3, Gcs)}
+_STORES: dict[str, type[FsspecPlace]] = {store.scheme: store for store in (Memory, S3, Gcs)}
 _URI = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://(.*)", re.DOTALL)
 
 

@@ -28,7 +28,7 @@ class Stat:
     is_directory: bool
 
 
-class Entry(NamedTuple):
+class FolderEntry(NamedTuple):
     name: str
     # A link to a folder is a link, and not a folder.
     is_folder: bool
@@ -61,7 +61,7 @@ class Place(ABC):
     def stat(self, *, cached: bool = False) -> Stat: ...
 
     @abstractmethod
-    def entries(self) -> list[Entry]: ...
+    def entries(self) -> list[FolderEntry]: ...
 
     @abstractmethod
     def reader(self) -> BufferedReader: ...

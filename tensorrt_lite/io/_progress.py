@@ -6,10 +6,10 @@ from typing import Any
 
 QUIET_SECONDS = 2.0
 
-_outermost: ContextVar["Progress | None"] = ContextVar("tensorrt_lite.progress", default=None)
+_outermost: ContextVar["ProgressBar | None"] = ContextVar("tensorrt_lite.progress", default=None)
 
 
-class Progress:
+class ProgressBar:
     """Only time inside `with` counts, so a file that merely stays open shows nothing. A copy shows one bar."""
 
     def __init__(self, path: str, total: int | None = None) -> None:

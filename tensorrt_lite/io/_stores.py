@@ -12,12 +12,12 @@ from io import BufferedReader, BytesIO
 from typing import Any, ClassVar, Self
 
 from tensorrt_lite._base.locks import new_lock
-from tensorrt_lite.io._place import Draft, Entry, Place, Stat, failure, translated
+from tensorrt_lite.io._place import Draft, FolderEntry, Place, Stat, failure, translated
 
 Details = dict[str, Any]
 
 
-class Stored(Place):
+class FsspecPlace(Place):
     scheme: ClassVar[str]
     # What fsspec's names start with, and which of its details is the time of the last write.
     root: ClassVar[str] = ""
@@ -53,14 +53,14 @@ class Stored(Place):
         written = details.get(self.time_field)
         return Stat(details["size"], written.timestamp() if isinstance(written, datetime.datetime) else 0.0, False)
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[FolderEntry]:
         with self.client() as client:
             listing = client.ls(self.key, detail=True)
         if any(each["name"] == self.key and each["type"] == "file" for each in listing):
             raise failure(errno.ENOTDIR)
         # A folder's marker is listed under the folder's own name.
         start = len(self.child("").key)
-        return [Entry(name, each["type"] == "directory") for each in listing if (name := each["name"][start:])]
+        return [FolderEntry(name, each["type"] == "directory") for each in listing if (name := each["name"][start:])]
 
     def make_folders(self) -> None:
         if not self.has_folder():
@@ -95,7 +95,7 @@ class Stored(Place):
 _memory_lock = new_lock()
 
 
-class Memory(Stored):
+class Memory(FsspecPlace):
     scheme, root, time_field = "memory", "/", "created"
 
     @contextlib.contextmanager
@@ -114,7 +114,7 @@ class Memory(Stored):
 
     def draft(self, *, exclusive: bool, like: Place | None = None) -> Draft:
         self.check_target(exclusive=exclusive)
-        return _Buffer(self, exclusive)
+        return _MemoryDraft(self, exclusive)
 
     def put_folder(self) -> None:
         with self.client() as client:
@@ -131,7 +131,7 @@ class Memory(Stored):
         return remaining
 
 
-class _Buffer:
+class _MemoryDraft:
     def __init__(self, place: Memory, exclusive: bool) -> None:
         self.place, self.exclusive, self.content = place, exclusive, BytesIO()
 

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 
 from tensorrt_lite.errors import ArgumentError, RemovalError
-from tensorrt_lite.io._files import PIECE_BYTES, Writer
-from tensorrt_lite.io._place import Entry, Place, reporting
-from tensorrt_lite.io._progress import Progress
+from tensorrt_lite.io._files import PIECE_BYTES, AtomicWriter
+from tensorrt_lite.io._place import FolderEntry, Place, reporting
+from tensorrt_lite.io._progress import ProgressBar
 
 WILDCARD = re.compile(r"[*?[]")
 _MAX_NAMED = 10
@@ -35,7 +35,7 @@ def matches(place: Place, parts: list[str]) -> Iterator[list[str]]:
             yield from ([name, *names] for names in matches(place.child(name), parts if part == "**" else rest))
 
 
-def _entries_if_any(place: Place) -> list[Entry]:
+def _entries_if_any(place: Place) -> list[FolderEntry]:
     try:
         return place.entries()
     except (FileNotFoundError, NotADirectoryError):
@@ -76,8 +76,8 @@ def copy_file(function: str, source: Place, target: Place, *, overwrite: bool) -
     with reporting(function, source), source.reader() as reader:
         size = source.stat(cached=True).size
         with reporting(function, target):
-            writer = Writer(target, target.draft(exclusive=not overwrite, like=source))
-        with contextlib.closing(Progress(source.path, size)) as progress, writer:
+            writer = AtomicWriter(target, target.draft(exclusive=not overwrite, like=source))
+        with contextlib.closing(ProgressBar(source.path, size)) as progress, writer:
             while True:
                 with progress:
                     count = writer.write(reader.read(PIECE_BYTES))

@@ -64,7 +64,7 @@ def test_blocks_are_kept_until_they_are_stale_or_dropped(path, cached, fetches, 
     _caches.caches().blocks.clock = lambda: clock() + 1001
     assert [count_for_a_read(), count_for_a_read()] == [1, 0]
     io.write(path, OLD)
-    assert _caches.caches().blocks.held_bytes == 0
+    assert _caches.caches().blocks.held == 0
 
 
 @pytest.mark.parametrize("new", [NEW, b"short", None], ids=["same size", "shorter", "removed"])

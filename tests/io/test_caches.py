@@ -1,14 +1,16 @@
 """The two caches against simple models, and under threads."""
 
+import math
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 from tensorrt_lite import errors
 from tensorrt_lite.io import _caches
-from tensorrt_lite.io._caches import BlockCache, ExpiringCache
+from tensorrt_lite.io._caches import BlockCache, CacheKey, LruCache
 
 pytestmark = pytest.mark.not_core
 
@@ -70,13 +72,13 @@ def test_the_block_cache_follows_its_model(settings):
         fetched.clear()
         assert b"".join(cache.read(*request, fetch)) == content[start:stop]
         assert fetched == list(model.fetches(*request))
-        assert cache.held_bytes == sum(row[3] for row in model.held) <= settings[1]
+        assert cache.held == sum(row[3] for row in model.held) <= settings[1]
 
 
 @pytest.mark.parametrize(("max_age", "max_entries"), [(0, 3), (4, 0), (4, 3), (100, 1)])
 def test_the_expiring_cache_follows_its_model(max_age, max_entries):
     rng, clock = random.Random(0), Clock()
-    cache, model = ExpiringCache(max_age, max_entries, clock), []
+    cache, model = LruCache(max_entries or math.inf, max_age, lambda _: 1, clock), []
     for answer in range(1, 2000):
         key, refresh = rng.randrange(6), rng.random() < 0.1
         clock.now += rng.random() < 0.3
@@ -88,7 +90,9 @@ def test_the_expiring_cache_follows_its_model(max_age, max_entries):
         if not row or refresh or not max_age or clock() - row[2] > max_age:
             row = (key, answer, clock())
         model = [*model, row][-max_entries:]
-        assert cache.get(key, lambda answer=answer: answer, refresh=refresh) == row[1]
+        if refresh:
+            cache.forget(key)
+        assert cache.get(CacheKey(key), lambda answer=answer: answer) == row[1]
 
 
 def read_all(cache, fetch, file="file"):
@@ -104,11 +108,6 @@ def test_readers_share_a_fetch_which_holds_up_no_other(failures, monkeypatch):
             arrivals.release()
             return super().wait()
 
-    class Fetch(_caches._Fetch):
-        def __init__(self):
-            super().__init__()
-            self.done = Counting()
-
     def fetch(*_):
         calls.append(1)
         assert release.wait(30)
@@ -116,7 +115,7 @@ def test_readers_share_a_fetch_which_holds_up_no_other(failures, monkeypatch):
             raise ConnectionError
         return b"data"
 
-    monkeypatch.setattr(_caches, "_Fetch", Fetch)
+    monkeypatch.setattr(_caches, "threading", SimpleNamespace(Event=Counting, RLock=threading.RLock))
     cache = BlockCache(4, 100, 0)
     with ThreadPoolExecutor(5) as pool:
         reads = [pool.submit(read_all, cache, fetch) for _ in range(5)]
@@ -128,23 +127,23 @@ def test_readers_share_a_fetch_which_holds_up_no_other(failures, monkeypatch):
 
 
 def test_an_answer_that_a_write_overtakes_is_not_kept():
-    blocks, stats = BlockCache(4, 100, 0), ExpiringCache(100, 0)
+    blocks, stats = BlockCache(4, 100, 0), LruCache(100, 100, len)
     assert read_all(blocks, lambda *_: blocks.forget("file") or b"old!") == b"old!"
     assert read_all(blocks, lambda *_: b"new!") == b"new!"
-    assert stats.get("file", lambda: stats.forget("file") or "old") == "old"
-    assert stats.get("file", lambda: "new") == "new"
+    assert stats.get(CacheKey("file"), lambda: stats.forget("file") or "old") == "old"
+    assert stats.get(CacheKey("file"), lambda: "new") == "new"
 
 
 def test_the_variables_set_the_caches(monkeypatch):
     def settings():
         blocks, stats = _caches.caches()
-        return blocks.block_bytes, blocks.max_bytes, blocks.max_staleness, stats.max_age, stats.max_entries
+        return blocks.block_bytes, blocks.limit, blocks.max_age, stats.max_age, stats.limit
 
     for name in _caches._DEFAULTS:
         monkeypatch.delenv(name, raising=False)
-    assert settings() == (0, 0, 0, 5, 1024)
+    assert settings() == (0, 0, math.inf, 5, 1024)
     monkeypatch.setenv("GCS_READ_CACHE_MAX_SIZE_MB", "100")
-    assert settings() == (64 << 20, 100 << 20, 0, 5, 1024)
+    assert settings() == (64 << 20, 100 << 20, math.inf, 5, 1024)
     monkeypatch.setenv("GCS_READ_CACHE_BLOCK_SIZE_MB", "0.5")
     monkeypatch.setenv("GCS_READ_CACHE_MAX_STALENESS", "7")
     monkeypatch.setenv("GCS_STAT_CACHE_MAX_AGE", "0")
