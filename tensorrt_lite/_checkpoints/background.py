@@ -1,6 +1,8 @@
 """Writes that go on while the program does: one at a time for each folder, none lost at exit."""
 
-# Its exit hook must be registered first, and so run after ours: it stops threads that the stores' clients need.
+import atexit
+
+# The stores' clients need it, and it cannot be imported once the main thread has ended.
 import concurrent.futures.thread
 import os
 import sys
@@ -11,20 +13,15 @@ from collections.abc import Callable
 from tensorrt_lite._base import exiting
 
 _writes: dict[str, "concurrent.futures.Future[None]"] = {}
-_is_exiting = False
+
+
+def _is_exiting() -> bool:
+    return not threading.main_thread().is_alive()
 
 
 def start(folder: str, write: Callable[[], None], note: str) -> None:
     """`note` is added to a failure."""
     finish(folder)
-    if _is_exiting:
-        try:
-            write()
-        except Exception:
-            # Python only prints what an exit handler raises.
-            exiting.note_loss(folder)
-            raise
-        return
     future = _writes[folder] = concurrent.futures.Future()
 
     def run() -> None:
@@ -37,8 +34,12 @@ def start(folder: str, write: Callable[[], None], note: str) -> None:
             else:
                 future.set_result(None)
 
+    if _is_exiting():
+        run()
+        return finish(folder)
     try:
-        threading.Thread(target=run, name="checkpoint", daemon=True).start()
+        # Python waits for it before it runs the exit handlers.
+        threading.Thread(target=run, name="checkpoint", daemon=False).start()
     except BaseException:
         if future.cancel():
             del _writes[folder]
@@ -53,10 +54,14 @@ def finish(folder: str) -> None:
         if _writes.get(folder) is future:
             del _writes[folder]
             if failure is not None:
+                if _is_exiting():
+                    # Python only prints what an exit handler raises.
+                    exiting.note_loss(folder)
                 raise failure
 
 
-def _finish_all() -> None:
+@atexit.register
+def _report_failures() -> None:
     for folder in list(_writes):
         try:
             finish(folder)
@@ -66,17 +71,6 @@ def _finish_all() -> None:
             print(f"tensorrt_lite: a save failed, and nothing waited for it.\n{problem}", end="", file=sys.stderr)
 
 
-def _at_exit() -> None:
-    global _is_exiting
-    _is_exiting = True
-    _finish_all()
-
-
-exiting.before_child_ends(_finish_all)
-try:
-    # `atexit` would be too late for those threads.
-    threading._register_atexit(_at_exit)  # type: ignore[attr-defined]
-except RuntimeError:
-    _is_exiting = True
+exiting.before_child_ends(_report_failures)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_writes.clear)

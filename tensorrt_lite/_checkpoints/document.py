@@ -37,7 +37,7 @@ class Progress(NamedTuple):
     generator: list[int]
 
 
-class Slot(NamedTuple):
+class ArraySlot(NamedTuple):
     """The place of an array in a pytree that was read, and the kind of thing that held it."""
 
     kind: str
@@ -103,7 +103,7 @@ _DECODERS: dict[str, Callable[[str], Any]] = {
 }
 
 
-def _read_pytree(thing: Any, slot: Callable[[str, Any], Slot], depth: int) -> Any:
+def _read_pytree(thing: Any, slot: Callable[[str, Any], ArraySlot], depth: int) -> Any:
     if type(thing) is not list:
         need(type(thing) is not dict, "expected a value or a tagged list, got an object")
         return thing
@@ -151,7 +151,7 @@ def may_lack_layers(header: tensor_file.Header) -> bool:
 
 
 def read(header: tensor_file.Header) -> tuple[Any, Progress | None]:
-    """The pytree, with a `Slot` for each array. This gives the header's arrays their CRCs and true dtypes."""
+    """The pytree, with a `ArraySlot` for each array. This gives the header's arrays their CRCs and true dtypes."""
     digest = header.metadata.get(_DIGEST_KEY, "")
     blanked = header.text.replace(digest.encode(errors="replace"), _BLANK.encode(), 1)
     # This comes first, and so must stay as it is in every version, to tell a newer file from a damaged one.
@@ -163,13 +163,13 @@ def read(header: tensor_file.Header) -> tuple[Any, Progress | None]:
         marked = tensor_file.parse_json(header.metadata.get(_ATTRIBUTES_KEY, "{}"), "list of attributes")
         attributes = set(map(fields.text, items(marked.get("arrays", []))))
 
-    def slot(kind: str, name: Any) -> Slot:
+    def slot(kind: str, name: Any) -> ArraySlot:
         if type(name) is not str or name not in header.arrays:
             raise fields.unexpected("the name of an array", name)
         if kind == "generator":
             fields.need_alike("generators' states", [header.arrays[name]], [GENERATOR_STATE])
         unused.discard(name)
-        return Slot(kind, header.arrays[name], name in attributes)
+        return ArraySlot(kind, header.arrays[name], name in attributes)
 
     with fields.inside("its description is wrong"):
         pytree, listed, progress = fields.record(document, "nest", "arrays", "progress")

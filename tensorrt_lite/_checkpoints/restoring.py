@@ -10,7 +10,7 @@ from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.callsite import warn
 from tensorrt_lite._base.shapes import describe
 from tensorrt_lite._checkpoints import pytrees
-from tensorrt_lite._checkpoints.document import Parts, Slot
+from tensorrt_lite._checkpoints.document import ArraySlot, Parts
 from tensorrt_lite._checkpoints.pytrees import Path, has_numbers, leaves_of, name_of
 from tensorrt_lite._checkpoints.sources import Contents
 from tensorrt_lite._core.cell import Cell
@@ -35,16 +35,16 @@ def _tensor(array: StoredArray, device: Device | None) -> Tensor:
 
 
 def _marked(key: Any, child: Any) -> Any:
-    return AttributeName(key) if type(key) is str and type(child) is Slot and child.is_attribute else key
+    return AttributeName(key) if type(key) is str and type(child) is ArraySlot and child.is_attribute else key
 
 
-def _filled(node: Any, fill: Callable[[Slot], Any], kind_of_parts: type) -> Any:
+def _filled(node: Any, fill: Callable[[ArraySlot], Any], kind_of_parts: type) -> Any:
     if type(node) is dict:
         return {_marked(key, child): _filled(child, fill, kind_of_parts) for key, child in node.items()}
     if type(node) in (list, tuple, Parts):
         kind = kind_of_parts if type(node) is Parts else type(node)
         return kind([_filled(child, fill, kind_of_parts) for child in node])
-    return fill(node) if type(node) is Slot else node
+    return fill(node) if type(node) is ArraySlot else node
 
 
 def build(pytree: Any, device: Device | None) -> Any:
@@ -264,7 +264,7 @@ class Restoration:
             warn(f"{self._context} wholly: the file {problem}. All else has been restored.", RuntimeWarning)
 
 
-def _as_arrays(slot: Slot) -> Any:
+def _as_arrays(slot: ArraySlot) -> Any:
     return dict.fromkeys(Generator(0)._cells(), slot.array) if slot.kind == "generator" else slot.array
 
 

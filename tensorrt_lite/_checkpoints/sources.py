@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tensorrt_lite import io
 from tensorrt_lite._checkpoints import document, numpy_files
-from tensorrt_lite._checkpoints.document import Progress, Slot
+from tensorrt_lite._checkpoints.document import ArraySlot, Progress
 from tensorrt_lite._checkpoints.pytrees import name_of
 from tensorrt_lite._saving import container, fields, tensor_file
 from tensorrt_lite._saving.chunks import File, StoredArray
@@ -17,7 +17,7 @@ _INDEX_ENDING, _SINGLE_FILE = ".safetensors.index.json", "model.safetensors"
 
 
 class Contents(NamedTuple):
-    # With a `Slot` for each array.
+    # With a `ArraySlot` for each array.
     pytree: Any
     arrays: list[StoredArray]
     progress: Progress | None = None
@@ -35,7 +35,7 @@ def opened(path: str) -> Iterator[Contents]:
         file.seek(0)
         if start.startswith(numpy_files.NPY_START):
             array = numpy_files.read_npy(name_of(()), lambda: contextlib.nullcontext(file), size)
-            yield Contents(Slot("tensor", array), [array])
+            yield Contents(ArraySlot("tensor", array), [array])
         elif start.startswith(numpy_files.NPZ_STARTS):
             yield _flat(numpy_files.read_npz(file))
         # The length of a safetensors header can look like a brace, but has zeros after it.
@@ -47,7 +47,7 @@ def opened(path: str) -> Iterator[Contents]:
 
 
 def _flat(arrays: dict[str, StoredArray]) -> Contents:
-    return Contents({name: Slot("tensor", array) for name, array in arrays.items()}, list(arrays.values()))
+    return Contents({name: ArraySlot("tensor", array) for name, array in arrays.items()}, list(arrays.values()))
 
 
 def read_safetensors(file: File) -> Contents:

@@ -80,6 +80,11 @@ def test_a_full_disk_leaves_the_earlier_checkpoint_and_is_reported_at_exit(tmp_p
     assert rt.CheckpointManager(tmp_path).restore({"x": (x := rt.zeros(1 << 16))}) == 1 and x.min() == 1
 
 
+def test_a_failure_that_only_an_exit_handler_waits_for_sets_the_status(tmp_path):
+    done = run_python(FULL_DISK.replace("del manager", "import atexit; atexit.register(manager.wait)"), cwd=tmp_path)
+    assert done.returncode == 1 and "File too large" in done.stderr
+
+
 def test_saves_outlast_an_exit_a_fork_and_ctrl_c(tmp_path):
     done = run_python(EXIT, cwd=tmp_path, env={"PYTHONWARNINGS": "ignore::DeprecationWarning"})
     assert (done.returncode, done.stderr) == (7, "")
