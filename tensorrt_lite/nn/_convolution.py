@@ -1,7 +1,9 @@
 """Convolution and transposed convolution, in PyTorch's layout."""
 
-from collections.abc import Sequence
-from typing import TypeAlias
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Concatenate, ParamSpec, TypeAlias
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shape, as_integers
@@ -17,8 +19,23 @@ from tensorrt_lite.nn._functions import as_count
 
 # One integer for every spatial axis, or one for each.
 Sizes: TypeAlias = int | Sequence[int]
+Arguments = ParamSpec("Arguments")
 
 _AXES = {1: "length", 2: "height, width"}
+
+
+def in_1d_and_2d(function: Callable[Concatenate[int, Arguments], Tensor]) -> list[Callable[Arguments, Tensor]]:
+    """The public forms of a function whose first argument is the number of spatial axes. Its docstring is the 2d's."""
+
+    def of_rank(rank: int, doc: str | None) -> Callable[Arguments, Tensor]:
+        def public(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Tensor:
+            return function(rank, *args, **kwargs)
+
+        public.__name__, public.__doc__ = f"{function.__name__}{rank}d", doc
+        vars(public)["__signature__"] = inspect.signature(functools.partial(function, rank))
+        return public
+
+    return [of_rank(1, f"`{function.__name__}2d` for (batch, channels, length)."), of_rank(2, function.__doc__)]
 
 
 def per_axis(name: str, what: str, given: Sizes, rank: int, lowest: int = 1) -> Shape:
@@ -99,72 +116,8 @@ def _with_bias(name: str, rank: int, x: Tensor, result: Tensor, bias: TensorLike
     return result + apply(RESHAPE, bias, shape=(channels, *[1] * rank))
 
 
-def convolution(
+def conv(
     rank: int,
-    x: TensorLike,
-    weight: TensorLike,
-    bias: TensorLike,
-    stride: Sizes,
-    padding: Sizes | str,
-    dilation: Sizes,
-    groups: int,
-) -> Tensor:
-    name = f"conv{rank}d"
-    x, images, filters = _operands(name, rank, x, weight, groups, is_transposed=False)
-    stride, dilation = per_axis(name, "stride", stride, rank), per_axis(name, "dilation", dilation, rank)
-    reach = reach_of(filters.shape[3:], dilation)
-    before, total = convolution_padding(name, padding, stride, reach, rank)
-    lengths = tuple((images.shape[3 + i] + total[i] - reach[i]) // stride[i] + 1 for i in (0, 1))
-    check_output(name, x, lengths, rank)
-    geometry: Params = {"lengths": lengths, "stride": stride, "dilation": dilation, "padding": before}
-    result = apply(CONVOLVE, images, filters, spacing=(1, 1), tf32=current_scope().settings.tf32, **geometry)
-    return _with_bias(name, rank, x, result, bias)
-
-
-def transposed_convolution(
-    rank: int,
-    x: TensorLike,
-    weight: TensorLike,
-    bias: TensorLike,
-    stride: Sizes,
-    padding: Sizes,
-    output_padding: Sizes,
-    groups: int,
-    dilation: Sizes,
-) -> Tensor:
-    name = f"conv_transpose{rank}d"
-    x, images, filters = _operands(name, rank, x, weight, groups, is_transposed=True)
-    stride, dilation = per_axis(name, "stride", stride, rank), per_axis(name, "dilation", dilation, rank)
-    padding, extra = (
-        per_axis(name, "padding", padding, rank, 0),
-        per_axis(name, "output_padding", output_padding, rank, 0),
-    )
-    if any(extra[i] >= max(stride[i], dilation[i]) for i in (0, 1)):
-        raise ArgumentError(
-            f"{name}: output_padding must be less than the stride {stride[-rank:]} or the dilation "
-            f"{dilation[-rank:]}, got {output_padding!r}."
-        )
-    reach = reach_of(filters.shape[3:], dilation)
-    lengths = tuple((images.shape[3 + i] - 1) * stride[i] + reach[i] - 2 * padding[i] + extra[i] for i in (0, 1))
-    check_output(name, x, lengths, rank)
-    geometry = {"lengths": lengths, "stride": stride, "dilation": dilation, "padding": padding, "spacing": (1, 1)}
-    return _with_bias(name, rank, x, transposed(images, filters, tf32=current_scope().settings.tf32, **geometry), bias)
-
-
-def conv1d(
-    x: TensorLike,
-    weight: TensorLike,
-    bias: TensorLike = None,
-    stride: Sizes = 1,
-    padding: Sizes | str = 0,
-    dilation: Sizes = 1,
-    groups: int = 1,
-) -> Tensor:
-    """`conv2d` for (batch, channels, length)."""
-    return convolution(1, x, weight, bias, stride, padding, dilation, groups)
-
-
-def conv2d(
     x: TensorLike,
     weight: TensorLike,
     bias: TensorLike = None,
@@ -177,24 +130,20 @@ def conv2d(
 
     The filters are not flipped. `padding` counts the zeros at each end, or is "same" or "valid".
     """
-    return convolution(2, x, weight, bias, stride, padding, dilation, groups)
+    name = f"conv{rank}d"
+    x, images, filters = _operands(name, rank, x, weight, groups, is_transposed=False)
+    stride, dilation = per_axis(name, "stride", stride, rank), per_axis(name, "dilation", dilation, rank)
+    reach = reach_of(filters.shape[3:], dilation)
+    before, total = convolution_padding(name, padding, stride, reach, rank)
+    lengths = tuple((images.shape[3 + i] + total[i] - reach[i]) // stride[i] + 1 for i in (0, 1))
+    check_output(name, x, lengths, rank)
+    geometry: Params = {"lengths": lengths, "stride": stride, "dilation": dilation, "padding": before}
+    result = apply(CONVOLVE, images, filters, spacing=(1, 1), tf32=current_scope().settings.tf32, **geometry)
+    return _with_bias(name, rank, x, result, bias)
 
 
-def conv_transpose1d(
-    x: TensorLike,
-    weight: TensorLike,
-    bias: TensorLike = None,
-    stride: Sizes = 1,
-    padding: Sizes = 0,
-    output_padding: Sizes = 0,
-    groups: int = 1,
-    dilation: Sizes = 1,
-) -> Tensor:
-    """`conv_transpose2d` for (batch, channels, length)."""
-    return transposed_convolution(1, x, weight, bias, stride, padding, output_padding, groups, dilation)
-
-
-def conv_transpose2d(
+def conv_transpose(
+    rank: int,
     x: TensorLike,
     weight: TensorLike,
     bias: TensorLike = None,
@@ -208,4 +157,22 @@ def conv_transpose2d(
 
     A strided `conv2d` takes several sizes to one. `output_padding` says which of them to return to.
     """
-    return transposed_convolution(2, x, weight, bias, stride, padding, output_padding, groups, dilation)
+    name = f"conv_transpose{rank}d"
+    x, images, filters = _operands(name, rank, x, weight, groups, is_transposed=True)
+    stride, dilation = per_axis(name, "stride", stride, rank), per_axis(name, "dilation", dilation, rank)
+    padding = per_axis(name, "padding", padding, rank, 0)
+    extra = per_axis(name, "output_padding", output_padding, rank, 0)
+    if any(extra[i] >= max(stride[i], dilation[i]) for i in (0, 1)):
+        raise ArgumentError(
+            f"{name}: output_padding must be less than the stride {stride[-rank:]} or the dilation "
+            f"{dilation[-rank:]}, got {output_padding!r}."
+        )
+    reach = reach_of(filters.shape[3:], dilation)
+    lengths = tuple((images.shape[3 + i] - 1) * stride[i] + reach[i] - 2 * padding[i] + extra[i] for i in (0, 1))
+    check_output(name, x, lengths, rank)
+    geometry = {"lengths": lengths, "stride": stride, "dilation": dilation, "padding": padding, "spacing": (1, 1)}
+    return _with_bias(name, rank, x, transposed(images, filters, tf32=current_scope().settings.tf32, **geometry), bias)
+
+
+conv1d, conv2d = in_1d_and_2d(conv)
+conv_transpose1d, conv_transpose2d = in_1d_and_2d(conv_transpose)

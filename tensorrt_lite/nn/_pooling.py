@@ -18,7 +18,7 @@ from tensorrt_lite._ops.nn.pooling import MAX_POOL
 from tensorrt_lite._ops.shape.shaping import BROADCAST, RESHAPE
 from tensorrt_lite._ops.statistics import reductions
 from tensorrt_lite.errors import ArgumentError, DTypeError
-from tensorrt_lite.nn._convolution import Sizes, check_output, image_size, per_axis, reach_of
+from tensorrt_lite.nn._convolution import Sizes, check_output, image_size, in_1d_and_2d, per_axis, reach_of
 from tensorrt_lite.nn._functions import widened
 
 
@@ -41,22 +41,41 @@ def _windows(
 
 
 def max_pool(
-    rank: int, x: TensorLike, taps: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes, ceil_mode: bool
+    rank: int,
+    x: TensorLike,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    *,
+    ceil_mode: bool = False,
 ) -> Tensor:
+    """The greatest element of each window of (batch, channels, height, width). The stride defaults to the kernel.
+
+    A NaN wins. Of equal elements, the first gets the gradient. `ceil_mode` keeps a last window that sticks out.
+    """
     name, x = f"max_pool{rank}d", as_tensor(x)
     if x.dtype.kind == "c":
         raise DTypeError(f"{name}: expected real numbers, got {x.dtype}.")
-    size, geometry = _windows(name, rank, x, taps, stride, padding, dilation, ceil_mode)
+    size, geometry = _windows(name, rank, x, kernel_size, stride, padding, dilation, ceil_mode)
     peaks = apply(MAX_POOL, apply(RESHAPE, x, shape=(*x.shape[:-rank], *size)), **geometry)
     return apply(RESHAPE, peaks, shape=(*x.shape[:-rank], *peaks.shape[-rank:]))
 
 
 def avg_pool(
-    rank: int, x: TensorLike, taps: Sizes, stride: Sizes | None, padding: Sizes, ceil_mode: bool, counts_padding: bool
+    rank: int,
+    x: TensorLike,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    *,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
 ) -> Tensor:
+    """The mean of each window of (batch, channels, height, width). The padding counts as zeros, unless told not to."""
     name = f"avg_pool{rank}d"
     x, dtype = widened(name, x)
-    size, geometry = _windows(name, rank, x, taps, stride, padding, 1, ceil_mode)
+    size, geometry = _windows(name, rank, x, kernel_size, stride, padding, 1, ceil_mode)
     taps, planes = geometry.pop("taps"), math.prod(x.shape[:-rank])
     # Each plane is a group, with one filter of ones.
     images = apply(RESHAPE, x, shape=(1, planes, 1, *size))
@@ -65,7 +84,7 @@ def avg_pool(
     counts = []
     for axis, (length, by) in enumerate(zip(size, geometry["padding"], strict=True)):
         starts = np.arange(geometry["lengths"][axis]) * geometry["stride"][axis] - by
-        margin = by if counts_padding else 0
+        margin = by if count_include_pad else 0
         counts.append(np.minimum(starts + taps[axis], length + margin) - np.maximum(starts, -margin))
     means = totals / np.outer(*counts).astype(x.dtype)
     return cast(apply(RESHAPE, means, shape=(*x.shape[:-rank], *means.shape[-rank:])), dtype)
@@ -84,6 +103,7 @@ def _adaptive_means(x: Tensor, axis: int, count: int) -> Tensor:
 
 
 def adaptive_avg_pool(rank: int, x: TensorLike, output_size: int | Sequence[int | None]) -> Tensor:
+    """The means of as many windows as `output_size` says, spread evenly. None keeps the input's length."""
     name = f"adaptive_avg_pool{rank}d"
     x, dtype = widened(name, x)
     size = image_size(name, x, rank)[-rank:]
@@ -97,66 +117,6 @@ def adaptive_avg_pool(rank: int, x: TensorLike, output_size: int | Sequence[int 
     return cast(x, dtype)
 
 
-def max_pool1d(
-    x: TensorLike,
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Sizes = 0,
-    dilation: Sizes = 1,
-    *,
-    ceil_mode: bool = False,
-) -> Tensor:
-    """`max_pool2d` for (batch, channels, length)."""
-    return max_pool(1, x, kernel_size, stride, padding, dilation, ceil_mode)
-
-
-def max_pool2d(
-    x: TensorLike,
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Sizes = 0,
-    dilation: Sizes = 1,
-    *,
-    ceil_mode: bool = False,
-) -> Tensor:
-    """The greatest element of each window of (batch, channels, height, width). The stride defaults to the kernel.
-
-    A NaN wins. Of equal elements, the first gets the gradient. `ceil_mode` keeps a last window that sticks out.
-    """
-    return max_pool(2, x, kernel_size, stride, padding, dilation, ceil_mode)
-
-
-def avg_pool1d(
-    x: TensorLike,
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Sizes = 0,
-    *,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-) -> Tensor:
-    """`avg_pool2d` for (batch, channels, length)."""
-    return avg_pool(1, x, kernel_size, stride, padding, ceil_mode, count_include_pad)
-
-
-def avg_pool2d(
-    x: TensorLike,
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Sizes = 0,
-    *,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-) -> Tensor:
-    """The mean of each window of (batch, channels, height, width). The padding counts as zeros, unless told not to."""
-    return avg_pool(2, x, kernel_size, stride, padding, ceil_mode, count_include_pad)
-
-
-def adaptive_avg_pool1d(x: TensorLike, output_size: Sizes) -> Tensor:
-    """`adaptive_avg_pool2d` for (batch, channels, length)."""
-    return adaptive_avg_pool(1, x, output_size)
-
-
-def adaptive_avg_pool2d(x: TensorLike, output_size: int | Sequence[int | None]) -> Tensor:
-    """The means of as many windows as `output_size` says, spread evenly. None keeps the input's length."""
-    return adaptive_avg_pool(2, x, output_size)
+max_pool1d, max_pool2d = in_1d_and_2d(max_pool)
+avg_pool1d, avg_pool2d = in_1d_and_2d(avg_pool)
+adaptive_avg_pool1d, adaptive_avg_pool2d = in_1d_and_2d(adaptive_avg_pool)

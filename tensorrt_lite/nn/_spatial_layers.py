@@ -8,7 +8,7 @@ from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._ops.handles.variable import Variable
 from tensorrt_lite.errors import ArgumentError
 from tensorrt_lite.nn import init
-from tensorrt_lite.nn._convolution import Sizes, convolution, convolution_padding, per_axis, transposed_convolution
+from tensorrt_lite.nn._convolution import Sizes, conv, conv_transpose, convolution_padding, per_axis
 from tensorrt_lite.nn._functions import as_count
 from tensorrt_lite.nn._module import Module
 from tensorrt_lite.nn._pooling import adaptive_avg_pool, avg_pool, max_pool
@@ -56,7 +56,7 @@ class _Conv(_Filters):
         self._create((in_channels, out_channels), kernel_size, groups, bias, is_transposed=False)
 
     def forward(self, x: TensorLike) -> Tensor:
-        return convolution(self._rank, x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
+        return conv(self._rank, x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
 
 
 class _ConvTranspose(_Filters):
@@ -80,7 +80,7 @@ class _ConvTranspose(_Filters):
 
     def forward(self, x: TensorLike) -> Tensor:
         geometry = (self.stride, self.padding, self.output_padding, self.groups, self.dilation)
-        return transposed_convolution(self._rank, x, self.weight, self.bias, *geometry)
+        return conv_transpose(self._rank, x, self.weight, self.bias, *geometry)
 
 
 class _Pool(_Spatial):
@@ -104,7 +104,8 @@ class _MaxPool(_Pool):
         self.dilation = self._sizes("dilation", dilation)
 
     def forward(self, x: TensorLike) -> Tensor:
-        return max_pool(self._rank, x, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
+        windows = (self.kernel_size, self.stride, self.padding, self.dilation)
+        return max_pool(self._rank, x, *windows, ceil_mode=self.ceil_mode)
 
 
 class _AvgPool(_Pool):
@@ -121,8 +122,8 @@ class _AvgPool(_Pool):
         self.count_include_pad = count_include_pad
 
     def forward(self, x: TensorLike) -> Tensor:
-        windows = (self.kernel_size, self.stride, self.padding, self.ceil_mode)
-        return avg_pool(self._rank, x, *windows, self.count_include_pad)
+        windows = (self.kernel_size, self.stride, self.padding)
+        return avg_pool(self._rank, x, *windows, ceil_mode=self.ceil_mode, count_include_pad=self.count_include_pad)
 
 
 class _AdaptiveAvgPool(_Spatial):
