@@ -9,18 +9,25 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
 from queue import Empty, SimpleQueue
-from typing import Any, Protocol, final
+from typing import TYPE_CHECKING, Any, Protocol, final
 
 from tensorrt_lite._devices.rendezvous import Peer, new_id
 from tensorrt_lite._runtime import timeline
 from tensorrt_lite._runtime.executor import Executor
 from tensorrt_lite.errors import DeviceLostError, Error
 
+if TYPE_CHECKING:
+    from tensorrt_lite._devices.remote import Connection
+
 # A client waits when it is two such windows ahead of its worker. An instruction counts as 32 KiB.
 WINDOW_BYTES = 1 << 26
 _INSTRUCTION_BYTES = 1 << 15
 # Freed tensors wait this long for an op to travel with.
 _IDLE_SECONDS = 0.1
+
+
+def is_done_after(future: "Future[Any]", seconds: float) -> bool:
+    return bool(concurrent.futures.wait([future], seconds).done)
 
 
 class Endpoint(Protocol):
@@ -30,19 +37,6 @@ class Endpoint(Protocol):
 
     def call(self, method: str, *args: Any) -> "Future[Any]":
         """Call a method of the task's `Server`, without waiting."""
-
-
-class Connection(Protocol):
-    """What a channel needs of its link."""
-
-    task: str
-    endpoint: Endpoint
-    context: str
-    loss: Error | None
-
-    def fail(self, error: Error) -> None: ...
-
-    def tell(self, method: str, *args: Any) -> None: ...
 
 
 @final
@@ -87,7 +81,7 @@ class Reply:
 class Channel:
     """One batch is under way at a time. What is added meanwhile makes the next, so batches grow with the load."""
 
-    def __init__(self, link: Connection, name: str, local_name: str) -> None:
+    def __init__(self, link: "Connection", name: str, local_name: str) -> None:
         self.link, self._local_name = link, local_name
         self.peer = Peer(name, local_name.partition(":")[0], link.endpoint.address, link.context, new_id())
         # Any thread appends, the garbage collector too, and only the sender takes.
@@ -173,7 +167,7 @@ class Channel:
         """Wait for a batch, and stop its loops and collectives if they are given up, since they may never end."""
         link, interruptions = self.link, Executor.interruptions
         # A frozen worker never answers.
-        while link.loss is None and not concurrent.futures.wait([future], _IDLE_SECONDS).done:
+        while link.loss is None and not is_done_after(future, _IDLE_SECONDS):
             is_leaving = Executor.interrupted and not threading.main_thread().is_alive()
             before, interruptions = interruptions, Executor.interruptions
             stops_now = is_leaving or before != interruptions

@@ -19,10 +19,10 @@ from tensorrt_lite._core.op import BROADCASTS, LINEAR
 from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._devices import exchanging, nccl
-from tensorrt_lite._devices.rendezvous import Member, MemberOp, current_member
+from tensorrt_lite._devices.rendezvous import GroupMember, MemberOp, current_member
 from tensorrt_lite._ops.creation import asarray
 from tensorrt_lite._ops.elementwise.logic import cast, keep_where
-from tensorrt_lite._ops.shape.shaping import PERMUTE, RESHAPE, SLICE, concat, moveaxis, unbatched
+from tensorrt_lite._ops.shape.shaping import PERMUTE, RESHAPE, SLICE, concat, moveaxis
 from tensorrt_lite._ops.statistics import reductions
 from tensorrt_lite._runtime.backend import Array, HostArray
 from tensorrt_lite._runtime.device import Device
@@ -31,7 +31,7 @@ from tensorrt_lite.errors import ArgumentError, DTypeError, PlacementError, Shap
 BUCKET_BYTES = 25 << 20
 
 
-def _member(name: str, width: int) -> Member:
+def _member(name: str, width: int) -> GroupMember:
     member = current_member()
     if member is None or len(member.seat.peers) != width:
         raise PlacementError(f"{name} was traced for a parallel device of {width} components, and runs elsewhere.")
@@ -45,7 +45,7 @@ class Collective(MemberOp):
     Between GPUs, `on_gpus` takes its place if it can.
     """
 
-    def __init__(self, name: str, on_host: Callable[..., HostArray], on_gpus: nccl.Call, **rest: Any) -> None:
+    def __init__(self, name: str, on_host: Callable[..., HostArray], on_gpus: nccl.NcclCall, **rest: Any) -> None:
         self._on_host, self._on_gpus = on_host, on_gpus
         super().__init__(name, kernel=self._kernel, jvp=LINEAR, **rest)
 
@@ -61,7 +61,7 @@ class Collective(MemberOp):
         return backend.upload(self._on_host(member, what, backend.download(x), **params))
 
 
-def _unchanged(x: Shaped, **_: Any) -> Spec:
+def like_first(x: Shaped, *_: Shaped, **__: Any) -> Spec:
     return Spec(x.shape, x.dtype)
 
 
@@ -79,7 +79,7 @@ ALL_REDUCE: Collective = Collective(
     "all_reduce",
     exchanging.all_reduce,
     nccl.ALL_REDUCE,
-    infer=_unchanged,
+    infer=like_first,
     vjp=[lambda g, width: apply(ALL_REDUCE, g, width=width)],
     batch=BROADCASTS,
 )
@@ -104,7 +104,7 @@ BROADCAST: Collective = Collective(
     "broadcast_from",
     exchanging.broadcast,
     nccl.BROADCAST,
-    infer=_unchanged,
+    infer=like_first,
     vjp=[lambda g, width, root: only_at(root, apply(ALL_REDUCE, g, width=width))],
     batch=BROADCASTS,
 )
@@ -126,34 +126,27 @@ def _placed(x: TensorLike) -> Tensor:
     return asarray(x, device=device if isinstance(device, Device) and device._width > 1 else current_scope().device)
 
 
-def _meet(op: Collective, x: Tensor, alone: Callable[[], Tensor], **params: Any) -> Tensor:
-    """A device that is not parallel is a group of one."""
-    width = x.device._width
-    return apply(op, x, width=width, **params) if width > 1 else alone()
+def _collective(op: Collective, x: Tensor, **params: Any) -> Tensor:
+    """A device that is not parallel is a group of one, for which each of them only reshapes."""
+    if (width := x.device._width) > 1:
+        return apply(op, x, width=width, **params)
+    return apply(RESHAPE, x, shape=op.infer(x, width=1, **params).shape)
 
 
-def _copy_of(x: Tensor) -> Callable[[], Tensor]:
-    return lambda: apply(RESHAPE, x, shape=x.shape)
-
-
-def _reduced(name: str, x: Tensor, op: str, total: Callable[[Tensor], Tensor]) -> Tensor:
+def _reduced(name: str, x: Tensor, op: str, total: Collective) -> Tensor:
     if x.dtype == dtypes.bool_:
         raise DTypeError(f"{name}: cannot take the {op} of {describe(x)}. Cast it to integers first.")
     if op == "sum":
-        return total(x)
+        return _collective(total, x)
     # A sum of float16 may overflow where the mean does not.
     dtype = x.dtype if dtypes.is_differentiable(x.dtype) else dtypes.float64
-    return cast(total(cast(x, dtypes.accumulator(dtype))) / x.device._width, dtype)
+    return cast(_collective(total, cast(x, dtypes.accumulator(dtype))) / x.device._width, dtype)
 
 
 def _all_reduced(x: Tensor, op: str) -> Tensor:
     if op in ("max", "min"):
-        return getattr(reductions, op)(_gathered(x), 0)  # type: ignore[no-any-return]
-    return _reduced("all_reduce", x, op, lambda x: _meet(ALL_REDUCE, x, _copy_of(x)))
-
-
-def _gathered(x: Tensor) -> Tensor:
-    return _meet(ALL_GATHER, x, lambda: apply(RESHAPE, x, shape=(1, *x.shape)))
+        return getattr(reductions, op)(_collective(ALL_GATHER, x), 0)  # type: ignore[no-any-return]
+    return _reduced("all_reduce", x, op, ALL_REDUCE)
 
 
 def _buckets(tensors: Sequence[Tensor], limit: float) -> Iterator[list[int]]:
@@ -208,7 +201,7 @@ def broadcast(x: Any, /, root: int = 0) -> Any:
     def from_root(x: Tensor) -> Tensor:
         if not 0 <= operator.index(root) < x.device._width:
             raise ArgumentError(f"broadcast: root must be from 0 to {x.device._width - 1} on {x.device}, got {root}.")
-        return _meet(BROADCAST, x, _copy_of(x), root=operator.index(root))
+        return _collective(BROADCAST, x, root=operator.index(root))
 
     return _in_buckets(x, BUCKET_BYTES, from_root)
 
@@ -219,7 +212,7 @@ def all_gather(x: TensorLike, /, axis: int = 0) -> Tensor:
     axis, shape = as_axis("all_gather", axis, max(x.ndim, 1)), x.shape or (1,)
     joined = (*shape[:axis], x.device._width * shape[axis], *shape[axis + 1 :])
     with Override(device=x.device):
-        return apply(RESHAPE, moveaxis(_gathered(x), 0, axis), shape=joined)
+        return apply(RESHAPE, moveaxis(_collective(ALL_GATHER, x), 0, axis), shape=joined)
 
 
 def reduce_scatter(x: TensorLike, /, op: str = "sum", *, axis: int = 0) -> Tensor:
@@ -228,7 +221,7 @@ def reduce_scatter(x: TensorLike, /, op: str = "sum", *, axis: int = 0) -> Tenso
     x = _placed(x)
     with Override(device=x.device):
         parts = in_parts("reduce_scatter", x, axis, x.device._width)
-        return _reduced("reduce_scatter", parts, op, lambda x: _meet(REDUCE_SCATTER, x, lambda: unbatched(x)))
+        return _reduced("reduce_scatter", parts, op, REDUCE_SCATTER)
 
 
 def in_parts(name: str, x: Tensor, axis: int, count: int) -> Tensor:

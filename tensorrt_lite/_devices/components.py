@@ -17,9 +17,17 @@ from tensorrt_lite._control.while_loop import WHILE
 from tensorrt_lite._core.eager import run_kernel
 from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._devices import remote
-from tensorrt_lite._devices.held import Held
+from tensorrt_lite._devices.held import ProxyArray
 from tensorrt_lite._devices.moving import as_one_op, moved_params
-from tensorrt_lite._devices.rendezvous import Mailbox, Member, MemberOp, Peer, Seat, current_member, new_id
+from tensorrt_lite._devices.rendezvous import (
+    GroupMember,
+    Mailbox,
+    MemberOp,
+    Peer,
+    Seat,
+    current_member,
+    new_id,
+)
 from tensorrt_lite._ir.graph import Graph, bodies_in
 from tensorrt_lite._runtime import checks, timeline
 from tensorrt_lite._runtime.backend import Array, Backend, HostArray, Proxy
@@ -50,20 +58,24 @@ class Components(Proxy):
         return [Seat(op, self.group, rank, peers, self.timeout) for rank in range(len(peers))]
 
     def execute(self, op: Op, arrays: Sequence[Array], params: Params) -> Sequence[Array]:
-        inputs = [[x.content[rank] if type(x) is Held else x for x in arrays] for rank in range(len(self.devices))]
-        return [Held(parts[0], parts) for parts in zip(*self._on_each(op, inputs, params), strict=True)]
+        inputs = [
+            [x.content[rank] if type(x) is ProxyArray else x for x in arrays] for rank in range(len(self.devices))
+        ]
+        return [ProxyArray(parts[0], parts) for parts in zip(*self._on_each(op, inputs, params), strict=True)]
 
     def compile(self, graph: Graph) -> Callable[[Sequence[Array]], Sequence[Array]]:
         return as_one_op(graph, self)
 
     def upload(self, host: HostArray) -> Array:
-        return Held(host, tuple(transfer(host, None, device) for device in self.devices))
+        return ProxyArray(host, tuple(transfer(host, None, device) for device in self.devices))
 
     def fetch(self, array: Array, source: Backend) -> Array:
         if isinstance(source, Components):
             return super().fetch(array, source)
         backends = [device._backend for device in self.devices]
-        return Held(array, tuple(array if backend is source else backend.fetch(array, source) for backend in backends))
+        return ProxyArray(
+            array, tuple(array if backend is source else backend.fetch(array, source) for backend in backends)
+        )
 
     def copies(self, array: Array) -> dict[str, HostArray]:
         pairs = zip(self.devices, array.content, strict=True)
@@ -71,7 +83,7 @@ class Components(Proxy):
 
     def download(self, array: Array) -> HostArray:
         first, *others = self.copies(array).values()
-        if not all(_has_same_bits(first, other) for other in others):
+        if not all(np.array_equal(as_bytes(first), as_bytes(other)) for other in others):
             raise PlacementError(
                 f"The components of a parallel tensor ({describe(array)}) differ, so it has no single value. "
                 "Take them apart with its device's unpack(), or combine them with all_reduce or all_gather."
@@ -99,10 +111,6 @@ class Components(Proxy):
 
 def _may_meet(op: Op, params: Params) -> bool:
     return isinstance(op, MemberOp) or bool(bodies_in(params))
-
-
-def _has_same_bits(x: HostArray, y: HostArray) -> bool:
-    return np.array_equal(as_bytes(x), as_bytes(y))
 
 
 @final
@@ -145,7 +153,7 @@ class LocalComponents(Components):
                 if os.getpid() != self._process:
                     self._start()
                 for seat, device, executor in zip(seats, self.devices, self._executors, strict=True):
-                    member = Member(seat, device, self._mailbox, functools.partial(_tell, self._mailbox))
+                    member = GroupMember(seat, device, self._mailbox)
                     work = functools.partial(_take_part, member, op, inputs[seat.rank], params, outcomes)
                     tasks.append(Task(op.name, work, (), (), nbytes=0, site=site, owner=None, group=(*outer, member)))
                     executor.submit(tasks[-1], max_in_flight=1 << 30)
@@ -161,10 +169,6 @@ class LocalComponents(Components):
         return [results for results, _ in outcomes]
 
 
-def _tell(mailbox: Mailbox, peer: Peer, method: str, *args: Any) -> None:
-    getattr(mailbox, method)(*args)
-
-
 def _may_never_end(op: Op, params: Params) -> bool:
     def search(body: Any) -> bool:
         return any(_may_never_end(node.op, node.params) for node in body.graph.nodes)
@@ -173,7 +177,9 @@ def _may_never_end(op: Op, params: Params) -> bool:
     return op is WHILE or any(body.derived("may never end", functools.partial(search, body)) for body in bodies)
 
 
-def _take_part(member: Member, op: Op, arrays: list[Array], params: Params, outcomes: list[Any]) -> Sequence[Array]:
+def _take_part(
+    member: GroupMember, op: Op, arrays: list[Array], params: Params, outcomes: list[Any]
+) -> Sequence[Array]:
     device = member.device
 
     def compute() -> Sequence[Array]:

@@ -13,7 +13,7 @@ from tensorrt_lite._base.shapes import Spec, describe
 from tensorrt_lite._core.eager import run_kernel
 from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._devices.collectives import Collective
-from tensorrt_lite._devices.held import Held
+from tensorrt_lite._devices.held import ProxyArray
 from tensorrt_lite._devices.moving import RUN, moved_params
 from tensorrt_lite._extension.user_op import UserOp
 from tensorrt_lite._runtime import manager
@@ -88,7 +88,7 @@ class _CustomBackend(Proxy):
 
     def upload(self, host: HostArray) -> Array:
         with self._lock:
-            return Held(host, self._device.copy_in(read_only(np.asarray(host))))
+            return ProxyArray(host, self._device.copy_in(read_only(np.asarray(host))))
 
     def download(self, array: Array) -> HostArray:
         with self._lock:
@@ -99,7 +99,7 @@ class _CustomBackend(Proxy):
         return host
 
     def execute(self, op: Op, arrays: Sequence[Array], params: Params) -> Sequence[Array]:
-        inputs = [x if type(x) is Held else self.upload(x) for x in arrays]
+        inputs = [x if type(x) is ProxyArray else self.upload(x) for x in arrays]
         if op is RUN:
             return op.kernel(None, *inputs, **params)  # type: ignore[no-any-return]
         if isinstance(op, Collective):
@@ -110,16 +110,10 @@ class _CustomBackend(Proxy):
         if not isinstance(handles, list | tuple) or len(handles) != len(specs):
             got = f"{len(handles)}" if isinstance(handles, list | tuple) else f"a {type(handles).__name__}"
             raise KernelError(f"execute of {self._name} must give a list of {len(specs)} for {op.name}, got {got}.")
-        return list(map(Held, specs, handles))
+        return list(map(ProxyArray, specs, handles))
 
     def memory_stats(self) -> dict[str, int]:
         raise UnsupportedError(f"memory_stats: {self._name} is a custom device, whose memory is its own affair.")
-
-    def synchronize(self) -> None:
-        pass
-
-    def is_idle(self) -> bool:
-        return True
 
     def check_usable(self) -> None:
         if self._is_closed:

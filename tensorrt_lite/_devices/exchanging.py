@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorrt_lite._base import dtypes
-from tensorrt_lite._devices.rendezvous import Member
+from tensorrt_lite._devices.rendezvous import GroupMember
 from tensorrt_lite._runtime.backend import HostArray, quietly
 
 # Below this, a second exchange costs more than the copies that it saves.
@@ -14,32 +14,32 @@ MIN_SCATTERED_BYTES = 1 << 18
 
 def _total(parts: Sequence[HostArray]) -> HostArray:
     first, *rest = parts
-    total = np.empty(first.shape, dtypes.accumulator(first.dtype))
     if not rest:
         return first
+    total = np.empty(first.shape, dtypes.accumulator(first.dtype))
     for number, part in enumerate(rest):
         quietly().run(np.add, total if number else first, part, out=total, dtype=total.dtype)
     return quietly().run(total.astype, first.dtype, copy=False)
 
 
-def all_reduce(member: Member, what: str, x: HostArray) -> HostArray:
+def all_reduce(member: GroupMember, what: str, x: HostArray) -> HostArray:
     count = len(member.seat.peers)
     if count <= 2 or x.nbytes < MIN_SCATTERED_BYTES:
-        return _total(member.exchange(what, [x] * count))
+        return _total(member.share(what, x))
     own = _total(member.exchange(what, np.array_split(x.reshape(-1), count)))
-    return np.concatenate(member.exchange(what, [own] * count)).reshape(x.shape)
+    return np.concatenate(member.share(what, own)).reshape(x.shape)
 
 
-def all_gather(member: Member, what: str, x: HostArray) -> HostArray:
-    return np.stack(member.exchange(what, [x] * len(member.seat.peers)))
+def all_gather(member: GroupMember, what: str, x: HostArray) -> HostArray:
+    return np.stack(member.share(what, x))
 
 
-def reduce_scatter(member: Member, what: str, x: HostArray) -> HostArray:
+def reduce_scatter(member: GroupMember, what: str, x: HostArray) -> HostArray:
     return _total(member.exchange(what, [x[rank, ...] for rank in range(len(x))]))
 
 
-def broadcast(member: Member, what: str, x: HostArray, root: int) -> HostArray:
+def broadcast(member: GroupMember, what: str, x: HostArray, root: int) -> HostArray:
     is_root = member.seat.rank == root
-    sent: HostArray = member.exchange(what, [x if is_root else None] * len(member.seat.peers))[root]
+    sent: HostArray = member.share(what, x if is_root else None)[root]
     # What comes from another process lies in the transport's memory, which is scarce.
     return x if is_root else sent.copy()

@@ -6,7 +6,7 @@ from typing import Any
 from tensorrt_lite._base.shapes import Shaped
 
 
-class Held:
+class ProxyArray:
     """`content` is whatever its backend needs to find the numbers."""
 
     __slots__ = ("__weakref__", "content", "dtype", "shape", "size")

@@ -6,7 +6,6 @@ kernel stops waiting for its input and may pass junk on to peers that then finis
 A member holds its backend's lock throughout, as every kernel does. Nothing that ends its waits takes that lock.
 """
 
-import concurrent.futures
 import importlib
 import socket
 import threading
@@ -20,7 +19,8 @@ import numpy as np
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.callsite import warn
-from tensorrt_lite._devices.rendezvous import Member
+from tensorrt_lite._devices.channel import is_done_after
+from tensorrt_lite._devices.rendezvous import GroupMember
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.gpu.statuses import is_fatal
 from tensorrt_lite.errors import AbortedError, PerformanceWarning
@@ -36,22 +36,22 @@ _INSTALL = "Install nvidia-nccl-cu12 or nvidia-nccl-cu13, whichever matches CuPy
 _DIAGNOSE = "Run with NCCL_DEBUG=WARN for the reason. The parallel device's reset() tries NCCL again."
 
 
-class Call(NamedTuple):
+class NcclCall(NamedTuple):
     """A method of the communicator, and whether it adds numbers or only moves bytes."""
 
     method: str
     adds: bool
 
 
-ALL_REDUCE, REDUCE_SCATTER = Call("allReduce", adds=True), Call("reduceScatter", adds=True)
-ALL_GATHER, BROADCAST = Call("allGather", adds=False), Call("broadcast", adds=False)
+ALL_REDUCE, REDUCE_SCATTER = NcclCall("allReduce", adds=True), NcclCall("reduceScatter", adds=True)
+ALL_GATHER, BROADCAST = NcclCall("allGather", adds=False), NcclCall("broadcast", adds=False)
 
 
 @final
 class _Transfer:
     """The buffers of one call. They are all allocated here, since a kernel that runs out of memory is run again."""
 
-    def __init__(self, backend: Any, call: Call, x: Array, shape: tuple[int, ...], root: int | None = None) -> None:
+    def __init__(self, backend: Any, call: NcclCall, x: Array, shape: tuple[int, ...], root: int | None = None) -> None:
         self._call, self._root = call, root
         dtype = x.dtype
         if call.adds:
@@ -140,7 +140,7 @@ class _Communicator:
 
 
 @final
-class _Standing:
+class _NcclState:
     """What a member has from earlier collectives of its group: a communicator, or the reason for using the host."""
 
     communicator: _Communicator | None = None
@@ -164,7 +164,7 @@ def _load() -> Any:
     return importlib.import_module("cupy.cuda.nccl")
 
 
-def _worded(member: Member, error: BaseException) -> str:
+def _worded(member: GroupMember, error: BaseException) -> str:
     if is_fatal(error):
         raise error
     first_line = str(error).partition("\n")[0]
@@ -175,25 +175,21 @@ def _first(problems: Iterable[str | None]) -> str | None:
     return next(filter(None, problems), None)
 
 
-def _share(member: Member, what: str, payload: Any) -> list[Any]:
-    return member.exchange(what, [payload] * len(member.seat.peers))
-
-
-def _finish(member: Member, what: str, job: "Future[None]", is_late: Callable[[], bool | None]) -> str | None:
+def _finish(member: GroupMember, what: str, job: "Future[None]", is_late: Callable[[], bool | None]) -> str | None:
     """Wait until all members' jobs are done, or one has a problem. They compare notes in rounds, so all agree."""
     while True:
-        is_done = bool(concurrent.futures.wait([job], _ROUND_SECONDS).done)
+        is_done = is_done_after(job, _ROUND_SECONDS)
         problem = None
         if is_done and (error := job.exception()) is not None:
             problem = _worded(member, error)
         elif not is_done and is_late():
             problem = _worded(member, TimeoutError("it did not answer in time"))
-        dones, problems = zip(*_share(member, what, (is_done, problem)), strict=True)
+        dones, problems = zip(*member.share(what, (is_done, problem)), strict=True)
         if any(problems) or all(dones):
             return _first(problems)
 
 
-def _obstacle(member: Member, what: str) -> str | None:
+def _obstacle(member: GroupMember, what: str) -> str | None:
     """What would keep the group from having communicators, as far as can be told without trying."""
     backend: Any = member.device._backend
     lack = None
@@ -206,7 +202,7 @@ def _obstacle(member: Member, what: str) -> str | None:
         lack = f"NCCL cannot be loaded ({_worded(member, error)}). {_INSTALL}"
     # NCCL tells cards apart like this too. CuPy cuts a UUID short at its first zero byte.
     card = socket.gethostname(), backend.xp.cuda.runtime.deviceGetPCIBusId(backend._device.id)
-    lacks, cards = zip(*_share(member, what, (lack, card)), strict=True)
+    lacks, cards = zip(*member.share(what, (lack, card)), strict=True)
     for rank, card in enumerate(cards):
         if cards.index(card) != rank:
             names = " and ".join(member.seat.peers[each].name for each in (cards.index(card), rank))
@@ -214,7 +210,7 @@ def _obstacle(member: Member, what: str) -> str | None:
     return _first(lacks)
 
 
-def _start(member: Member, what: str, standing: _Standing) -> str | None:
+def _start(member: GroupMember, what: str, state: _NcclState) -> str | None:
     """Give each member a communicator that has got a small sum right, or else all of them a problem."""
     backend, width, rank = member.device._backend, len(member.seat.peers), member.seat.rank
     unique_id = problem = None
@@ -223,47 +219,49 @@ def _start(member: Member, what: str, standing: _Standing) -> str | None:
         unique_id = None if rank else _load().get_unique_id()
     except Exception as error:
         problem = _worded(member, error)
-    ids, problems = zip(*_share(member, what, (unique_id, problem)), strict=True)
+    ids, problems = zip(*member.share(what, (unique_id, problem)), strict=True)
     if any(problems):
         return _first(problems)
-    standing.communicator = communicator = _Communicator(backend, width, ids[0], rank)
+    state.communicator = communicator = _Communicator(backend, width, ids[0], rank)
     deadline = time.monotonic() + min(START_SECONDS, member.seat.timeout)
     if problem := _finish(member, what, communicator.submit(probe), lambda: time.monotonic() > deadline):
         return problem
     is_right = backend.download(probe.result()).tolist() == [width, sum(range(width))]
-    return None if all(_share(member, what, is_right)) else "a test sum came out wrong"
+    return None if all(member.share(what, is_right)) else "a test sum came out wrong"
 
 
-def _agree(member: Member, what: str, standing: _Standing) -> None:
+def _agree(member: GroupMember, what: str, state: _NcclState) -> None:
     """Leave all members with communicators, or none. They ask each time, since a failure may reach only some."""
-    has_one = standing.communicator is not None
-    are_ready, problems = zip(*_share(member, what, (has_one, standing.problem)), strict=True)
+    has_one = state.communicator is not None
+    are_ready, problems = zip(*member.share(what, (has_one, state.problem)), strict=True)
     if all(are_ready):
         return
-    standing.give_up()
+    state.give_up()
     problem = _first(problems) or _obstacle(member, what)
-    if problem is None and (cause := _start(member, what, standing)):
-        standing.give_up()
+    if problem is None and (cause := _start(member, what, state)):
+        state.give_up()
         problem = f"NCCL could not start ({cause}). {_DIAGNOSE}"
-    is_news, standing.problem = problem != standing.problem, problem
+    is_news, state.problem = problem != state.problem, problem
     if is_news and member.seat.rank == 0:
         warn(f"Collectives between these GPUs go through host memory, which is slow: {problem}", PerformanceWarning)
 
 
-def run(member: Member, what: str, call: Call, x: Array, shape: tuple[int, ...], **params: Any) -> Array | None:
+def run(
+    member: GroupMember, what: str, call: NcclCall, x: Array, shape: tuple[int, ...], **params: Any
+) -> Array | None:
     """A member's result, of `shape`. All get None if they are to go through the host."""
     if not x.size or any(peer.kind != "gpu" for peer in member.seat.peers):
         return None
-    standing = member.kept(_Standing)
-    transfer = None if standing.problem else _Transfer(member.device._backend, call, x, shape, **params)
+    state = member.kept(_NcclState)
+    transfer = None if state.problem else _Transfer(member.device._backend, call, x, shape, **params)
     try:
-        _agree(member, what, standing)
-        if standing.communicator is None or transfer is None:
+        _agree(member, what, state)
+        if state.communicator is None or transfer is None:
             return None
         since = time.monotonic()
-        if cause := _finish(member, what, standing.communicator.submit(transfer), lambda: member.check(what, since)):
+        if cause := _finish(member, what, state.communicator.submit(transfer), lambda: member.check(what, since)):
             raise AbortedError(f"{what} failed in NCCL ({cause}). The next collective connects the GPUs anew.")
     except BaseException:
-        standing.give_up()
+        state.give_up()
         raise
     return transfer.result()

@@ -7,15 +7,15 @@ from types import ModuleType
 from typing import Any, Self, TypeAlias, final
 
 from tensorrt_lite._base import tree
-from tensorrt_lite._base.shapes import Shaped, Spec, describe
+from tensorrt_lite._base.shapes import describe
 from tensorrt_lite._core.context import resolve_device
 from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.op import BROADCASTS, LINEAR, Like, Mover
 from tensorrt_lite._core.scope import Override, ScopeBlock, open_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike
-from tensorrt_lite._devices.collectives import ALL_GATHER, ALL_REDUCE, DEVICE_ID, in_parts, only_at
+from tensorrt_lite._devices.collectives import ALL_GATHER, ALL_REDUCE, DEVICE_ID, in_parts, like_first, only_at
 from tensorrt_lite._devices.components import Components, LocalComponents, RemoteComponents
-from tensorrt_lite._devices.held import Held
+from tensorrt_lite._devices.held import ProxyArray
 from tensorrt_lite._devices.rendezvous import aborted, new_id
 from tensorrt_lite._ops.creation import full
 from tensorrt_lite._ops.shape.shaping import BROADCAST, batch_size
@@ -36,7 +36,7 @@ def _part(placed: Placed, parallel: "ParallelDevice", rank: int) -> Array:
 
 def _pack(xp: ModuleType, *inputs: Placed, parallel: "ParallelDevice") -> Array:
     parts = tuple(_part(placed, parallel, rank) for rank, placed in enumerate(inputs))
-    return Held(parts[0], parts)
+    return ProxyArray(parts[0], parts)
 
 
 def _pack_gradient(g: Tensor, like: Like, position: int, parallel: "ParallelDevice") -> Tensor:
@@ -53,14 +53,10 @@ def _unpack_gradient(g: Tensor, parallel: "ParallelDevice", rank: int) -> Tensor
     return parallel._packed([g if i == rank else full(g.shape, 0, dtype=g.dtype, device=x) for i, x in pairs])
 
 
-def _like_first(*inputs: Shaped, **_: Any) -> Spec:
-    return Spec(inputs[0].shape, inputs[0].dtype)
-
-
 PACK = Mover(
     "pack",
     inputs="*inputs",
-    infer=_like_first,
+    infer=like_first,
     kernel=_pack,
     vjp=[_pack_gradient],
     jvp=LINEAR,
@@ -68,7 +64,7 @@ PACK = Mover(
 )
 UNPACK = Mover(
     "unpack",
-    infer=_like_first,
+    infer=like_first,
     kernel=lambda xp, x, *, parallel, rank: _part(x, parallel, rank),
     vjp=[_unpack_gradient],
     jvp=LINEAR,

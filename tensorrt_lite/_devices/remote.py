@@ -4,12 +4,12 @@ An op is only added to its device's channel. If it can fail, its results are in 
 as those of a GPU are until an index has been checked.
 """
 
-import concurrent.futures
 import copy
 import threading
 import uuid
 import weakref
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from time import perf_counter_ns
 from typing import Any, final
 
@@ -22,8 +22,8 @@ from tensorrt_lite._compiler.body import Body
 from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._core.scope import peek_scope
 from tensorrt_lite._devices import wire
-from tensorrt_lite._devices.channel import Channel, Endpoint, Reply
-from tensorrt_lite._devices.held import Held
+from tensorrt_lite._devices.channel import Channel, Endpoint, Reply, is_done_after
+from tensorrt_lite._devices.held import ProxyArray
 from tensorrt_lite._devices.moving import as_one_op, moved_body
 from tensorrt_lite._devices.rendezvous import Seat, new_id
 from tensorrt_lite._extension.user_op import UserOp
@@ -40,8 +40,6 @@ from tensorrt_lite.errors import (
     PerformanceWarning,
 )
 
-__all__ = ["Endpoint", "Link", "abort_groups", "recover"]
-
 # An op with smaller results is taken to find the memory. If it does not, reading them says so.
 MIN_CHECKED_BYTES = 1 << 20
 _NO_PARAMS: Params = {}
@@ -51,13 +49,13 @@ GROUPS: "weakref.WeakSet[Any]" = weakref.WeakSet()
 # Devices that wait for each other, in a collective or a copy, must all see those in one order.
 launching = new_lock()
 _lock = new_lock()
-_links: list["Link"] = []
+_links: list["Connection"] = []
 # A name keeps its device when its task is replaced, so that variables and traced functions stay good.
 _devices: dict[str, Device] = {}
 
 
 @final
-class _Stored:
+class _RemoteHandle:
     """What a worker keeps under `id` for as long as this lives."""
 
     __slots__ = ("channel", "id")
@@ -81,19 +79,19 @@ def _doubt(reply: Reply) -> None:
 
 @final
 class _RemoteBackend(Proxy):
-    array_type = Held
+    array_type = ProxyArray
 
-    def take_over(self, channel: Channel, description: str, link: "Link") -> None:
-        self._definitions: weakref.WeakKeyDictionary[Any, _Stored] = weakref.WeakKeyDictionary()
-        self.channel, self.description, self._link = channel, description, link
+    def take_over(self, channel: Channel, description: str) -> None:
+        self._definitions: weakref.WeakKeyDictionary[Any, _RemoteHandle] = weakref.WeakKeyDictionary()
+        self.channel, self.description, self._link = channel, description, channel.link
 
     def check_usable(self) -> None:
         self.channel.check_process()
         if self._link.loss is not None:
             raise copy.copy(self._link.loss)
 
-    def _id(self, array: Held) -> int:
-        stored: _Stored = array.content
+    def _id(self, array: ProxyArray) -> int:
+        stored: _RemoteHandle = array.content
         if stored.channel is not self.channel:
             raise DeviceLostError(
                 f"This tensor went with an earlier context on {stored.channel.link.task}. Restore it from a "
@@ -101,8 +99,8 @@ class _RemoteBackend(Proxy):
             )
         return stored.id
 
-    def _new(self, like: Shaped) -> Held:
-        return Held(like, _Stored(self.channel))
+    def _new(self, like: Shaped) -> ProxyArray:
+        return ProxyArray(like, _RemoteHandle(self.channel))
 
     def _defined(self, thing: Body | UserOp) -> wire.Defined:
         with _lock:
@@ -110,14 +108,14 @@ class _RemoteBackend(Proxy):
         if stored is None:
             # Moving it simplifies it, which leaves nothing but ops and numbers.
             data = wire.dumps(moved_body(thing, manager.cpu(0)) if isinstance(thing, Body) else thing)
-            stored = _Stored(self.channel)
+            stored = _RemoteHandle(self.channel)
             self.channel.add(("define", [stored.id], data), len(data))
             with _lock:
                 stored = self._definitions.setdefault(thing, stored)
         return wire.Defined(stored.id)
 
     def execute(self, op: Op, arrays: Sequence[Array], params: Params, seat: Seat | None = None) -> Sequence[Array]:
-        inputs = [self._id(x) if type(x) is Held else x for x in arrays]
+        inputs = [self._id(x) if type(x) is ProxyArray else x for x in arrays]
         outputs = list(map(self._new, op.specs(arrays, params)))
         name: Any = op.name
         if op.many_outputs:
@@ -133,11 +131,11 @@ class _RemoteBackend(Proxy):
 
     def shortcut(self, op: Any, operands: list[Any], dtype: Any) -> Array | None:
         self.check_usable()
-        arrays = [x if type(x) is Held else quietly().run(np.array, x, dtype) for x in operands]
+        arrays = [x if type(x) is ProxyArray else quietly().run(np.array, x, dtype) for x in operands]
         result = self._new(op.infer(*arrays))
         if result.nbytes >= MIN_CHECKED_BYTES:
             return None
-        inputs = [self._id(x) if type(x) is Held else x for x in arrays]
+        inputs = [self._id(x) if type(x) is ProxyArray else x for x in arrays]
         self.channel.add(("execute", (result.content.id,), op.name, inputs, _NO_PARAMS, None, None))
         return result
 
@@ -180,7 +178,7 @@ class _RemoteBackend(Proxy):
 
 
 @final
-class Link:
+class Connection:
     """This process's context on one task. Making it opens that, and makes the task's devices known by name."""
 
     def __init__(self, task: str, endpoint: Endpoint, keep_alive_secs: float, timeout: float = 60.0) -> None:
@@ -190,7 +188,7 @@ class Link:
         self._channels: list[Channel] = []
         try:
             offered = endpoint.call("open", self.context, keep_alive_secs).result(timeout)
-        except concurrent.futures.TimeoutError:
+        except TimeoutError:
             raise DeviceLostError(f"{task} did not answer within {timeout:g} s.") from None
         for earlier in [link for link in _links if link.task == task]:
             earlier.close()
@@ -199,7 +197,7 @@ class Link:
                 name = f"{task}/device:{kind}:{index}"
                 self._channels.append(Channel(self, name, f"{kind}:{index}"))
                 backend: Any = _devices[name]._backend if name in _devices else _RemoteBackend()
-                backend.take_over(self._channels[-1], description, self)
+                backend.take_over(self._channels[-1], description)
                 if name not in _devices:
                     _devices[name] = new_device(kind, index, backend, task)
                     manager.adopt(_devices[name])
@@ -213,7 +211,7 @@ class Link:
             self.endpoint.call("tell", self.context, method, *args)
 
     def ping(self) -> None:
-        def notice(future: "concurrent.futures.Future[Any]") -> None:
+        def notice(future: "Future[Any]") -> None:
             if isinstance(error := future.exception(), DeviceLostError):
                 self.fail(error)
 
@@ -245,7 +243,7 @@ class Link:
     def begin_profile(self, origin: int) -> Callable[[], Any] | None:
         def answer(method: str, *args: Any) -> Any:
             future = self.endpoint.call(method, self.context, *args)
-            while self.loss is None and not concurrent.futures.wait([future], 0.1).done:
+            while self.loss is None and not is_done_after(future, 0.1):
                 pass
             if (problem := self.loss or future.exception()) is None:
                 return future.result()

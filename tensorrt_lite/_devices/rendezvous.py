@@ -115,12 +115,16 @@ class Seat(NamedTuple):
 
 
 @final
-class Member:
-    """A component while it runs an op. `tell(peer, method, *args)` calls a method of that peer's mailbox."""
+class GroupMember:
+    """A component while it runs an op. `tell(peer, method, *args)` calls a method of that peer's mailbox.
 
-    def __init__(self, seat: Seat, device: Device, mailbox: Mailbox, tell: Callable[..., None]) -> None:
+    Without `tell`, all share one mailbox.
+    """
+
+    def __init__(self, seat: Seat, device: Device, mailbox: Mailbox, tell: Callable[..., None] | None = None) -> None:
         self.seat, self.device = seat, device
-        self._mailbox, self._tell = mailbox, tell
+        self._mailbox = mailbox
+        self._tell = tell or (lambda _, method, *args: getattr(mailbox, method)(*args))
         self._causes = (seat.group, *(peer.channel for peer in seat.peers))
         self._exchanges = itertools.count()
         self.has_met_others = False
@@ -170,6 +174,10 @@ class Member:
             self._tell_all("end", self.seat.group, aborted(problem))
             raise late
 
+    def share(self, what: str, payload: Any) -> list[Any]:
+        """Give all components the same payload, and get each one's."""
+        return self.exchange(what, [payload] * len(self.seat.peers))
+
     def exchange(self, what: str, payloads: Sequence[Any]) -> list[Any]:
         """Give each component its payload, and get each one's in return. All must agree on `what` they are doing."""
         op, _, own, peers, _ = self.seat
@@ -201,11 +209,11 @@ def _is_shared(error: Exception) -> bool:
 
 
 class _Running(threading.local):
-    member: Member | None = None
+    member: GroupMember | None = None
 
 
 _running = _Running()
 
 
-def current_member() -> Member | None:
+def current_member() -> GroupMember | None:
     return _running.member

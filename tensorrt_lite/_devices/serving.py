@@ -15,7 +15,7 @@ from tensorrt_lite._core.eager import run_kernel
 from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._devices import wire
 from tensorrt_lite._devices.channel import Endpoint
-from tensorrt_lite._devices.rendezvous import Key, Mailbox, Member, Peer, Seat
+from tensorrt_lite._devices.rendezvous import GroupMember, Key, Mailbox, Peer, Seat
 from tensorrt_lite._diagnosis.capture import Capture, Captured
 from tensorrt_lite._runtime import checks, manager, timeline
 from tensorrt_lite._runtime.backend import Array, HostArray
@@ -40,21 +40,21 @@ def _stopped_by(*more: object) -> Iterator[None]:
 
 
 @final
-class _Context:
+class _ClientContext:
     def __init__(self, keep_alive_secs: float) -> None:
         self.keep_alive_secs = keep_alive_secs
         self.last_used = time.monotonic()
         self.mailbox = Mailbox()
-        self.runners: dict[str, _Runner] = {}
+        self.runners: dict[str, _DeviceRunner] = {}
         self.capture: Capture | None = None
         self.is_cancelled = False
 
 
 @final
-class _Runner:
+class _DeviceRunner:
     """One client's instructions for one device. `stored` holds arrays, definitions, and errors in their place."""
 
-    def __init__(self, context: _Context, device: Device, tell: Callable[..., None]) -> None:
+    def __init__(self, context: _ClientContext, device: Device, tell: Callable[..., None]) -> None:
         self.stored: dict[int, Any] = {}
         self._context, self._device, self._backend, self._tell = context, device, device._backend, tell
         # An op goes by the id of its first result.
@@ -111,7 +111,7 @@ class _Runner:
     ) -> Sequence[Array]:
         if seat is None:
             return self._execute(name, inputs, params, site)
-        member = Member(seat, self._device, self._context.mailbox, self._tell)
+        member = GroupMember(seat, self._device, self._context.mailbox, self._tell)
         with _stopped_by(member):
             return member.run(str(name), lambda: self._execute(name, inputs, params, site))
 
@@ -189,9 +189,9 @@ class Server:
 
     def __init__(self, task: str, reach: Callable[[str], Endpoint]) -> None:
         self._task, self._reach = task, reach
-        self._contexts: dict[str, _Context] = {}
+        self._contexts: dict[str, _ClientContext] = {}
 
-    def _context(self, key: str) -> _Context:
+    def _context(self, key: str) -> _ClientContext:
         context = self._contexts.get(key)
         if context is None:
             raise DeviceLostError(
@@ -203,8 +203,8 @@ class Server:
 
     def open(self, key: str, keep_alive_secs: float) -> list[tuple[str, int, str]]:
         """The kind, index and description of each device."""
-        context, devices = _Context(keep_alive_secs), [manager.cpu(0), *manager.gpus().values()]
-        context.runners = {str(device): _Runner(context, device, self._tell_peer) for device in devices}
+        context, devices = _ClientContext(keep_alive_secs), [manager.cpu(0), *manager.gpus().values()]
+        context.runners = {str(device): _DeviceRunner(context, device, self._tell_peer) for device in devices}
         self._contexts[key] = context
         return [(device.kind, device.index, device._backend.description) for device in devices]
 

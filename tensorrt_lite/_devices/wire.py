@@ -13,7 +13,7 @@ from tensorrt_lite._extension.user_op import UserOp
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import NotFoundError, UnsupportedError
 
-# An instruction is a bare id, which frees that, or a tuple that starts with the name of a method of `serving._Runner`.
+# An instruction is a bare id, which frees that, or a tuple whose first item names a method of `serving._DeviceRunner`.
 
 
 class Defined(NamedTuple):

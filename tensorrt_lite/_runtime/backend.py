@@ -71,17 +71,15 @@ class Backend(ABC):
     def bytes_in_use(self) -> int:
         """That figure alone, quickly enough to ask between ops."""
 
-    @abstractmethod
-    def synchronize(self) -> None:
+    def synchronize(self) -> None:  # noqa: B027
         """Wait for the work that `run` has launched."""
 
-    @abstractmethod
-    def check_usable(self) -> None:
+    def check_usable(self) -> None:  # noqa: B027
         """Raise if this process can no longer use the device."""
 
-    @abstractmethod
     def is_idle(self) -> bool:
         """Whether the work that `run` has launched is finished."""
+        return True
 
 
 @final
@@ -122,15 +120,6 @@ class NumPyBackend(Backend):
         import psutil
 
         return int(psutil.Process().memory_info().rss)
-
-    def synchronize(self) -> None:
-        pass
-
-    def check_usable(self) -> None:
-        pass
-
-    def is_idle(self) -> bool:
-        return True
 
 
 class Proxy(Backend):

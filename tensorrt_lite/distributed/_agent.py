@@ -1,12 +1,12 @@
 """Each process's way to the coordination service."""
 
-import concurrent.futures
 import numbers
 import os
 from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Self, TypeVar, final
 
+from tensorrt_lite._devices.channel import is_done_after
 from tensorrt_lite.distributed._service import TaskState
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DeviceLostError, StateError
 
@@ -116,15 +116,6 @@ class Coordinator:
             elif probe is None and silence >= self._heartbeat_timeout / 10:
                 probe = self._actor.call("is_live", "", "")
         return reply.result()
-
-
-def is_done_after(future: "Future[Any]", seconds: float) -> bool:
-    return bool(concurrent.futures.wait([future], seconds).done)
-
-
-def install(agent: Coordinator | None) -> None:
-    global current
-    current = agent
 
 
 def coordinator() -> Coordinator:

@@ -13,12 +13,13 @@ from typing import Any, Self, TypeVar, final
 from tensorrt_lite._base.suggest import choices
 from tensorrt_lite._core.config import CLUSTER_KEYS, cluster_options
 from tensorrt_lite._core.scope import current_scope
+from tensorrt_lite._devices.channel import is_done_after
 from tensorrt_lite._runtime import manager
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._runtime.executor import Executor
 from tensorrt_lite.distributed import _agent
 from tensorrt_lite.distributed._agent import Coordinator
-from tensorrt_lite.distributed._engine import Engine
+from tensorrt_lite.distributed._engine import enter_ray
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, ConfigError, DeadlineExceededError, StateError
 
 Result = TypeVar("Result")
@@ -82,21 +83,19 @@ class Cluster:
     def _open(self, given: dict[str, Any], undo: contextlib.ExitStack) -> None:
         options = _DEFAULTS | given
         self._lock, self._is_closed, self._seconds = threading.RLock(), False, options["start_timeout_secs"]
-        self._engine = Engine()
-        undo.callback(self._engine.close)
-        self._engine.open(options["address"], self._seconds)
+        self._address, is_private = enter_ray(options["address"], self._seconds, undo)
 
         from tensorrt_lite.distributed._actors import Actor
         from tensorrt_lite.distributed._leader import Terms, find_or_start
         from tensorrt_lite.distributed._membership import Membership
 
-        home = os.path.expanduser("~") if self._engine.is_private else None
+        home = os.path.expanduser("~") if is_private else None
         wanted = Terms(*(options[key] for key in Terms._fields[:-1]), home)  # type: ignore[call-arg]
         # A cluster that fails to start is not left behind.
         handle, self._ends_workers = find_or_start(wanted)
         self._leader = leader = Actor(_agent.LABEL, handle)
         undo.callback(lambda: leader.kill() if self._ends_workers else None)
-        if not _agent.is_done_after(description := leader.send("describe"), self._seconds):
+        if not is_done_after(description := leader.send("describe"), self._seconds):
             raise DeadlineExceededError(
                 f"connect: the coordinator of {wanted.name!r} did not answer within {self._seconds:g} s. "
                 "Raise start_timeout_secs, or use another name if it is frozen."
@@ -109,8 +108,8 @@ class Cluster:
         undo.callback(self._membership.close)
         self._update(None if jobs else options["jobs"])
         self._ends_workers &= options["address"] is None
-        _agent.install(self._agent)
-        undo.callback(_agent.install, None)
+        _agent.current = self._agent
+        undo.callback(setattr, _agent, "current", None)
         # This comes before Ray's own handler, which was registered earlier.
         atexit.register(self._close_at_exit)
         undo.callback(atexit.unregister, self._close_at_exit)
@@ -118,7 +117,7 @@ class Cluster:
     @property
     def address(self) -> str:
         """What another process passes to `connect` to join."""
-        return self._engine.address
+        return self._address
 
     @property
     def tasks(self) -> list[str]:

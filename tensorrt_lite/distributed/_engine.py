@@ -36,94 +36,78 @@ _NOT_INHERITED = ("RAY_ADDRESS", "RAY_REDIS_ADDRESS", CONFIG_VARIABLE, DEVICE_VA
 _LONGEST_TEMP_FOLDER = 24
 
 
-class Engine:
-    """This process's tie to a Ray. `close` undoes as much as `open` has done."""
+def enter_ray(address: str | None, seconds: float, undo: contextlib.ExitStack) -> tuple[str, bool]:
+    """The address of this process's Ray, and whether that is a private one. `undo` gets the steps that leave it."""
+    if importlib.util.find_spec("ray") is None:
+        raise LibraryError("connect: a cluster needs Ray. Install it: pip install 'tensorrt-lite[distributed]'.")
+    if "ray" not in sys.modules or not sys.modules["ray"].is_initialized():
+        with _process_kept_as_it_is():
+            return _join(address or _start(seconds, undo), seconds, undo), not address
+    current = sys.modules["ray"].get_runtime_context().gcs_address
+    if address not in (None, "auto") and _endpoints(address).isdisjoint(_endpoints(current)):
+        raise StateError(
+            f"connect: this process is in the Ray at {current}, so it cannot join {address}. Call ray.shutdown() first."
+        )
+    return current, False
 
-    def __init__(self) -> None:
-        self.address = ""
-        self._host: subprocess.Popen[bytes] | None = None
-        self._folder: Path | None = None
-        self._has_joined = False
 
-    @property
-    def is_private(self) -> bool:
-        return self._host is not None
+def _stop(host: "subprocess.Popen[bytes]") -> None:
+    try:
+        host.communicate(b"\n", timeout=30)
+    except subprocess.TimeoutExpired:
+        host.kill()
+        host.wait()
 
-    def open(self, address: str | None, seconds: float) -> None:
-        if importlib.util.find_spec("ray") is None:
-            raise LibraryError("connect: a cluster needs Ray. Install it: pip install 'tensorrt-lite[distributed]'.")
-        if "ray" in sys.modules and sys.modules["ray"].is_initialized():
-            self.address = sys.modules["ray"].get_runtime_context().gcs_address
-            if address not in (None, "auto") and _endpoints(address).isdisjoint(_endpoints(self.address)):
-                raise StateError(
-                    f"connect: this process is in the Ray at {self.address}, so it cannot join {address}. "
-                    "Call ray.shutdown() first."
-                )
-        else:
-            with _process_kept_as_it_is():
-                self._join(address or self._start(seconds), seconds)
 
-    def close(self) -> None:
-        try:
-            if self._has_joined:
-                self._has_joined = False
-                sys.modules["ray"].shutdown()
-        finally:
-            if self._host is not None:
-                try:
-                    self._host.communicate(b"\n", timeout=30)
-                except subprocess.TimeoutExpired:
-                    self._host.kill()
-                    self._host.wait()
-            if self._folder is not None:
-                shutil.rmtree(self._folder, ignore_errors=True)
+def _start(seconds: float, undo: contextlib.ExitStack) -> str:
+    deadline = time.monotonic() + seconds
+    is_short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_FOLDER
+    folder = Path(tempfile.mkdtemp(prefix="rt-", dir=None if is_short else "/tmp"))
+    undo.callback(shutil.rmtree, folder, ignore_errors=True)
+    environment = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED} | _PRIVATE_RAY
+    environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+    command = [sys.executable, "-P", str(Path(__file__).with_name("_host.py")), str(folder), str(os.getpid())]
+    with open(folder / "host.log", "wb") as log:
+        # In a session of its own, it does not get the terminal's Ctrl-C and Ctrl-Z.
+        host = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment, start_new_session=True
+        )
+    undo.callback(_stop, host)
+    # This takes a second, which the host needs too.
+    importlib.import_module("ray")
+    while not (folder / "address").exists():
+        if (has_failed := (folder / "failure").exists()) or host.poll() is not None:
+            cause = (folder / ("failure" if has_failed else "host.log")).read_text(errors="replace")
+            raise StateError(f"connect: Ray failed to start: {cause[-2000:].strip()}")
+        if time.monotonic() > deadline:
+            raise DeadlineExceededError(f"connect: Ray did not start in {seconds:g} s. Raise start_timeout_secs.")
+        time.sleep(0.02)
+    return (folder / "address").read_text()
 
-    def _start(self, seconds: float) -> str:
-        deadline = time.monotonic() + seconds
-        is_short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_FOLDER
-        self._folder = folder = Path(tempfile.mkdtemp(prefix="rt-", dir=None if is_short else "/tmp"))
-        environment = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED} | _PRIVATE_RAY
-        environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
-        command = [sys.executable, "-P", str(Path(__file__).with_name("_host.py")), str(folder), str(os.getpid())]
-        with open(folder / "host.log", "wb") as log:
-            # In a session of its own, it does not get the terminal's Ctrl-C and Ctrl-Z.
-            self._host = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment, start_new_session=True
-            )
-        # This takes a second, which the host needs too.
-        importlib.import_module("ray")
-        while not (folder / "address").exists():
-            if (has_failed := (folder / "failure").exists()) or self._host.poll() is not None:
-                cause = (folder / ("failure" if has_failed else "host.log")).read_text(errors="replace")
-                raise StateError(f"connect: Ray failed to start: {cause[-2000:].strip()}")
-            if time.monotonic() > deadline:
-                raise DeadlineExceededError(f"connect: Ray did not start in {seconds:g} s. Raise start_timeout_secs.")
-            time.sleep(0.02)
-        return (folder / "address").read_text()
 
-    def _join(self, address: str, seconds: float) -> None:
-        import ray
-        from ray._private import ray_constants
+def _join(address: str, seconds: float, undo: contextlib.ExitStack) -> str:
+    import ray
+    from ray._private import ray_constants
 
-        # Ray read this from the environment when it was imported. While it is true, Ray swaps a loopback address for
-        # the one that faces 8.8.8.8.
-        spans_hosts = ray_constants.ENABLE_RAY_CLUSTER
-        ray_constants.ENABLE_RAY_CLUSTER &= not address.startswith(("127.", "localhost:", "[::1]:"))
-        try:
-            if address != "auto":
-                _knock(address, seconds)
-            # Despite its name this counts attempts, each of which may take 40 s.
-            os.environ["RAY_gcs_server_port_wait_time_s"] = str(int(seconds // 40))  # noqa: SIM112
-            self._has_joined = True
-            ray.init(address=address, namespace="tensorrt_lite", logging_level=logging.ERROR)
-        except (OSError, OverflowError, ValueError, RuntimeError) as error:
-            raise ConfigError(
-                f"connect: cannot join a Ray at {address}: {str(error).rstrip('.')}. It takes the address that "
-                "`ray start --head` printed, that cluster's token, and a machine on which `ray start` has run."
-            ) from error
-        finally:
-            ray_constants.ENABLE_RAY_CLUSTER = spans_hosts
-        self.address = ray.get_runtime_context().gcs_address
+    # Ray read this from the environment when it was imported. While it is true, Ray swaps a loopback address for
+    # the one that faces 8.8.8.8.
+    spans_hosts = ray_constants.ENABLE_RAY_CLUSTER
+    ray_constants.ENABLE_RAY_CLUSTER &= not address.startswith(("127.", "localhost:", "[::1]:"))
+    try:
+        if address != "auto":
+            _knock(address, seconds)
+        # Despite its name this counts attempts, each of which may take 40 s.
+        os.environ["RAY_gcs_server_port_wait_time_s"] = str(int(seconds // 40))  # noqa: SIM112
+        undo.callback(ray.shutdown)
+        ray.init(address=address, namespace="tensorrt_lite", logging_level=logging.ERROR)
+    except (OSError, OverflowError, ValueError, RuntimeError) as error:
+        raise ConfigError(
+            f"connect: cannot join a Ray at {address}: {str(error).rstrip('.')}. It takes the address that "
+            "`ray start --head` printed, that cluster's token, and a machine on which `ray start` has run."
+        ) from error
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = spans_hosts
+    return str(ray.get_runtime_context().gcs_address)
 
 
 def _split(address: str) -> tuple[str, int]:

@@ -16,7 +16,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tensorrt_lite.distributed import _shares
 from tensorrt_lite.distributed._actors import cause_of, find_actor, start_actor, worker_address
-from tensorrt_lite.distributed._service import Service, View
+from tensorrt_lite.distributed._service import ClusterView, Service
 from tensorrt_lite.distributed._worker import THREADS, Worker
 from tensorrt_lite.errors import DeadlineExceededError, DeviceLostError
 
@@ -36,12 +36,12 @@ class Terms(NamedTuple):
     home: str | None
 
 
-class _Member(NamedTuple):
+class _WorkerHandle(NamedTuple):
     incarnation: str
     handle: Any
 
 
-class _Witness:
+class _ProcessMonitor:
     """Vouches for the workers of its machine. A kernel that holds Python's lock keeps a worker from answering."""
 
     def is_running(self, pid: int) -> bool:
@@ -56,9 +56,9 @@ class Leader:
         self._terms = terms
         self._service = Service(_SILENCE * terms.heartbeat_timeout_secs, time.monotonic)
         self._jobs: dict[str, int] = {}
-        self._members: dict[str, _Member] = {}
+        self._members: dict[str, _WorkerHandle] = {}
         # One for each other node that has had a worker. Starting one on demand would take too long on a busy machine.
-        self._witnesses: dict[str, Any] = {}
+        self._monitors: dict[str, Any] = {}
         self._updating = asyncio.Lock()
         self._chores: set[asyncio.Task[None]] = set()
 
@@ -71,7 +71,7 @@ class Leader:
         async with self._updating:
             return self._terms, self._jobs
 
-    async def update(self, jobs: dict[str, int] | None, seconds: float) -> View:
+    async def update(self, jobs: dict[str, int] | None, seconds: float) -> ClusterView:
         """Start and end workers until each task of `jobs` has a live one."""
         async with self._updating:
             if not self._chores:
@@ -106,16 +106,16 @@ class Leader:
     def _publish(self) -> None:
         self._service.set_members({task: member.incarnation for task, member in self._members.items()})
 
-    def _start(self, task: str, options: dict[str, Any]) -> _Member:
+    def _start(self, task: str, options: dict[str, Any]) -> _WorkerHandle:
         terms, incarnation = self._terms, uuid.uuid4().hex[:16]
         if terms.home is not None:
             options["runtime_env"]["env_vars"]["HOME"] = terms.home
         name = worker_address(terms.name, task, incarnation)
         args = task, incarnation, ray.get_runtime_context().current_actor, terms.heartbeat_timeout_secs
         handle = start_actor(Worker, name, *args, concurrency_groups=THREADS, scheduling_strategy="SPREAD", **options)
-        return _Member(incarnation, handle)
+        return _WorkerHandle(incarnation, handle)
 
-    async def _await_start(self, new: dict[str, _Member], seconds: float, needs: str) -> list[tuple[str, int]]:
+    async def _await_start(self, new: dict[str, _WorkerHandle], seconds: float, needs: str) -> list[tuple[str, int]]:
         beats = {task: asyncio.ensure_future(member.handle.beat.remote()) for task, member in new.items()}
         if beats:
             await asyncio.wait(beats.values(), timeout=seconds, return_when=asyncio.FIRST_EXCEPTION)
@@ -132,7 +132,7 @@ class Leader:
             "Ask for less, add nodes, or raise start_timeout_secs."
         )
 
-    async def _await_verdict(self, task: str, member: _Member) -> None:
+    async def _await_verdict(self, task: str, member: _WorkerHandle) -> None:
         """Wait until a task has answered or is lost, so that an update sees a death that nobody has noticed yet."""
         deadline = time.monotonic() + self._terms.heartbeat_timeout_secs
         while self._service.is_live(task, member.incarnation) and time.monotonic() < deadline:
@@ -146,7 +146,7 @@ class Leader:
     def _interval(self) -> float:
         return min(0.5, self._terms.heartbeat_timeout_secs / 10)
 
-    async def _take_heartbeats(self, task: str, member: _Member, node: str, pid: int) -> None:
+    async def _take_heartbeats(self, task: str, member: _WorkerHandle, node: str, pid: int) -> None:
         service, incarnation = self._service, member.incarnation
         beat = asyncio.ensure_future(member.handle.beat.remote())
         check: asyncio.Future[bool] | None = None
@@ -170,12 +170,14 @@ class Leader:
 
     async def _is_running(self, node: str, pid: int) -> bool:
         if node == ray.get_runtime_context().get_node_id():
-            return _Witness().is_running(pid)
-        if node not in self._witnesses:
+            return _ProcessMonitor().is_running(pid)
+        if node not in self._monitors:
             there = NodeAffinitySchedulingStrategy(node, soft=False)
-            self._witnesses[node] = start_actor(_Witness, None, num_cpus=0, max_restarts=-1, scheduling_strategy=there)
+            self._monitors[node] = start_actor(
+                _ProcessMonitor, None, num_cpus=0, max_restarts=-1, scheduling_strategy=there
+            )
         try:
-            return bool(await self._witnesses[node].is_running.remote(pid))
+            return bool(await self._monitors[node].is_running.remote(pid))
         except ray.exceptions.RayError:
             return False
 

@@ -4,40 +4,40 @@ import concurrent.futures
 import threading
 from typing import NamedTuple
 
-from tensorrt_lite._devices.remote import Link, abort_groups, recover
+from tensorrt_lite._devices.remote import Connection, abort_groups, recover
 from tensorrt_lite.distributed._actors import Actor, reach, worker_address
 from tensorrt_lite.distributed._agent import Coordinator
-from tensorrt_lite.distributed._service import View, failure_of
+from tensorrt_lite.distributed._service import ClusterView, failure_of
 from tensorrt_lite.errors import AbortedError, DeviceLostError, Error, StateError
 
 _LONGEST_PING_INTERVAL = 10
 _FAREWELL_SECONDS = 2
 
 
-class Member(NamedTuple):
+class TaskConnection(NamedTuple):
     incarnation: str
     actor: Actor
-    link: Link
+    link: Connection
 
 
 class Membership:
     def __init__(self, name: str, agent: Coordinator, keep_alive_secs: float) -> None:
         self._name, self._agent, self._keep_alive = name, agent, keep_alive_secs
         # Replaced whole, so that it can be read without the lock.
-        self.members: dict[str, Member] = {}
-        self._view: View | None = None
+        self.members: dict[str, TaskConnection] = {}
+        self._view: ClusterView | None = None
         self._lock = threading.RLock()
         self._is_closed = threading.Event()
         self._threads: list[threading.Thread] = []
 
-    def adopt(self, view: View, *, afresh: bool = False) -> None:
+    def adopt(self, view: ClusterView, *, afresh: bool = False) -> None:
         """Have a working context on each task of `view`, and on no other."""
         self.learn(view)
         self._drop([task for task, member in self.members.items() if afresh or member.link.loss is not None])
         for task, state in view.tasks.items():
             if task not in self.members:
                 actor = reach(worker_address(self._name, task, state.incarnation))
-                member = Member(state.incarnation, actor, Link(task, actor, self._keep_alive))
+                member = TaskConnection(state.incarnation, actor, Connection(task, actor, self._keep_alive))
                 self.members = self.members | {task: member}
         self.members = {task: self.members[task] for task in view.tasks}
         recover()
@@ -51,7 +51,7 @@ class Membership:
                 self._threads.append(threading.Thread(target=chore, name="tensorrt_lite cluster", daemon=True))
                 self._threads[-1].start()
 
-    def learn(self, view: View) -> None:
+    def learn(self, view: ClusterView) -> None:
         """Act on the newest view that has been seen."""
         with self._lock:
             before = self._view or view
@@ -107,6 +107,6 @@ class Membership:
                 member.link.ping()
 
 
-def _fail(member: Member, error: Error) -> None:
+def _fail(member: TaskConnection, error: Error) -> None:
     member.link.fail(error)
     member.actor.fail(error)

@@ -31,7 +31,7 @@ class TaskState(NamedTuple):
     error: str | None
 
 
-class View(NamedTuple):
+class ClusterView(NamedTuple):
     """The cluster at one moment. `version` grows with each change."""
 
     version: int
@@ -52,7 +52,7 @@ class _Round:
     outcome: "Future[None]" = field(default_factory=Future)
 
 
-class _Reader(NamedTuple):
+class _KeyWaiter(NamedTuple):
     key: str
     seconds: float
     deadline: float
@@ -77,15 +77,15 @@ class Service:
         self._silence: dict[str, float] = {}
         self._version = self._reports = 0
         self._last_report = ""
-        self._change: Future[View] = Future()
+        self._change: Future[ClusterView] = Future()
         self._store: dict[str, str | bytes] = {}
-        self._readers: list[_Reader] = []
+        self._readers: list[_KeyWaiter] = []
         self._barriers: dict[str, list[_Round]] = {}
 
-    def view(self) -> View:
-        return View(self._version, dict(self._tasks), self._reports, self._last_report)
+    def view(self) -> ClusterView:
+        return ClusterView(self._version, dict(self._tasks), self._reports, self._last_report)
 
-    def watch(self, version: int) -> "View | Future[View]":
+    def watch(self, version: int) -> "ClusterView | Future[ClusterView]":
         """The view, once it is newer than `version`."""
         return self.view() if version < self._version else self._change
 
@@ -151,7 +151,7 @@ class Service:
     def get(self, key: str, seconds: float) -> "str | bytes | Future[str | bytes]":
         if key in self._store:
             return self._store[key]
-        self._readers.append(_Reader(key, seconds, self._clock() + seconds, Future()))
+        self._readers.append(_KeyWaiter(key, seconds, self._clock() + seconds, Future()))
         return self._readers[-1].value
 
     def try_get(self, key: str) -> str | bytes:

@@ -26,7 +26,7 @@ class Worker:
     def __init__(self, task: str, incarnation: str, coordinator: Any, heartbeat_timeout: float) -> None:
         self._server = Server(task, functools.lru_cache(maxsize=8192)(reach))
         agent = object.__new__(_agent.Coordinator)
-        _agent.install(agent._set_up(Actor(_agent.LABEL, coordinator), heartbeat_timeout, task, incarnation))
+        _agent.current = agent._set_up(Actor(_agent.LABEL, coordinator), heartbeat_timeout, task, incarnation)
         threading.Thread(target=self._expire, name="tensorrt_lite expiry", daemon=True).start()
 
     def _expire(self) -> None:

@@ -15,7 +15,7 @@ import tensorrt_lite as rt
 from tensorrt_lite import errors
 from tensorrt_lite._devices import nccl, remote
 from tensorrt_lite._devices.collectives import all_gather, all_reduce
-from tensorrt_lite._devices.rendezvous import Mailbox, Member, Peer, Seat
+from tensorrt_lite._devices.rendezvous import GroupMember, Mailbox, Peer, Seat
 from tensorrt_lite._runtime import manager
 from tests.doubles import cupy_double
 from tests.doubles.cupy_double import nccl as double
@@ -253,7 +253,7 @@ def test_communicators_go_with_their_group_their_device_or_their_context(machine
 
 def test_two_clients_with_equal_ids_keep_apart():
     seat = Seat(0, 0, 0, (Peer("gpu:0", "gpu"),), PATIENCE)
-    first, second = (Member(seat, None, Mailbox(), None) for _ in range(2))
+    first, second = (GroupMember(seat, None, Mailbox(), None) for _ in range(2))
     assert first.kept(list) is first.kept(list) is not second.kept(list)
 
 

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 import numpy as np
 
 import tensorrt_lite as rt
-from tensorrt_lite._devices.remote import Link
+from tensorrt_lite._devices.remote import Connection
 from tensorrt_lite._devices.serving import Server
 from tensorrt_lite.errors import DeviceLostError
 
@@ -86,7 +86,7 @@ class Tasks:
     def start(self, index, keep_alive_secs=600):
         task, address = f"/job:worker/task:{index}", str(len(self._everyone))
         self.workers[index] = self._everyone[address] = Worker(task, address, self._everyone.__getitem__)
-        self.links[index] = Link(task, self.workers[index], keep_alive_secs)
+        self.links[index] = Connection(task, self.workers[index], keep_alive_secs)
 
     def lose(self, index):
         self.workers[index].is_frozen = True
