@@ -12,6 +12,7 @@ from tensorrt_lite.errors import ArgumentError
 
 # None for a leaf; otherwise (type, keys, the children's structures). Hashable, so it can key a cache.
 Structure: TypeAlias = tuple[type, Any, tuple[Any, ...]] | None
+IsLeaf: TypeAlias = Callable[[Any], bool] | None
 
 _NONE: Structure = (type(None), None, ())
 _NO_KEYWORDS: Structure = (dict, ((), None, ()), ())
@@ -64,10 +65,6 @@ def kinds_of(keys: Iterable[Any]) -> tuple[Any, ...]:
 _HOLDERS = (tuple, list, dict, set, frozenset, deque, SimpleNamespace, Model)
 
 
-class _LeavesWithNone(list[Any]):
-    pass
-
-
 def too_deep() -> ArgumentError:
     return ArgumentError(f"A list, dict or other container contains itself, or is nested more than {MAX_DEPTH} deep.")
 
@@ -84,14 +81,15 @@ def is_too_deep(tree: Any) -> bool:
     return bool(level)
 
 
-def flatten(tree: Any, *, none_is_leaf: bool = False) -> tuple[list[Any], Structure]:
-    leaves: list[Any] = _LeavesWithNone() if none_is_leaf else []
-    return leaves, _flatten(tree, leaves, 0)
+def flatten(tree: Any, is_leaf: IsLeaf = None, *, none_is_leaf: bool = False) -> tuple[list[Any], Structure]:
+    """`is_leaf` picks the containers that are not to be taken apart."""
+    leaves: list[Any] = []
+    return leaves, _flatten(tree, leaves, 0, (lambda x: x is None) if none_is_leaf else is_leaf)
 
 
-def _flatten(tree: Any, leaves: list[Any], depth: int) -> Structure:
+def _flatten(tree: Any, leaves: list[Any], depth: int, is_leaf: IsLeaf = None) -> Structure:
     kind = type(tree)
-    if kind in _LEAF_TYPES:
+    if kind in _LEAF_TYPES or (is_leaf is not None and is_leaf(tree)):
         leaves.append(tree)
         return None
     if depth > MAX_DEPTH:
@@ -101,7 +99,7 @@ def _flatten(tree: Any, leaves: list[Any], depth: int) -> Structure:
         keys, children = None, tree
     elif kind in _MAPPINGS:
         keys, children = (tuple(tree), getattr(tree, "default_factory", None), kinds_of(tree)), tree.values()
-    elif tree is None and type(leaves) is list:
+    elif tree is None:
         return _NONE
     elif isinstance(tree, tuple) and hasattr(kind, "_fields"):
         keys, children = None, tree
@@ -118,7 +116,7 @@ def _flatten(tree: Any, leaves: list[Any], depth: int) -> Structure:
             leaves.append(child)
             parts.append(None)
         else:
-            parts.append(_flatten(child, leaves, depth + 1))
+            parts.append(_flatten(child, leaves, depth + 1, is_leaf))
     return kind, keys, tuple(parts)
 
 
@@ -167,6 +165,14 @@ def opened(tree: Any) -> Any:
         leaves[place] = {name: x for name, x in leaves[place].parameters().items() if id(x) not in seen}
         seen.update(map(id, leaves[place].values()))
     return unflatten(structure, leaves) if places else tree
+
+
+def nodes(structure: Structure) -> Iterator[tuple[type, Any, tuple[Any, ...]]]:
+    """The structure of each container, outermost first."""
+    if structure is not None:
+        yield structure
+        for part in structure[2]:
+            yield from nodes(part)
 
 
 def containers(tree: Any, structure: Structure) -> list[tuple[Any, list[Any]]]:
@@ -266,7 +272,7 @@ def flatten_like(structure: Structure, tree: Any, name: str) -> list[Any]:
 
 def leaves_in_order_of(model: Structure, tree: Any) -> list[Any]:
     """The leaves of `tree`, None among them. A dict is read in the order of the next like one in `model`."""
-    return _ordered_leaves(tree, list(_key_orders(model)))
+    return _ordered_leaves(tree, [keys[0] for kind, keys, _ in nodes(model) if kind in _MAPPINGS])
 
 
 def _ordered_leaves(tree: Any, orders: list[tuple[Any, ...]]) -> list[Any]:
@@ -279,14 +285,6 @@ def _ordered_leaves(tree: Any, orders: list[tuple[Any, ...]]) -> list[Any]:
         tree = [tree[key] for key in order or tree]
     children = tree if isinstance(tree, tuple | list) else _attributes(tree).values()
     return [leaf for child in children for leaf in _ordered_leaves(child, orders)]
-
-
-def _key_orders(structure: Structure) -> Iterator[tuple[Any, ...]]:
-    if structure is not None:
-        if structure[0] in _MAPPINGS:
-            yield structure[1][0]
-        for part in structure[2]:
-            yield from _key_orders(part)
 
 
 def key_difference(missing: list[Any], extra: list[Any]) -> str:

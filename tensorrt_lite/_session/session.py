@@ -13,9 +13,9 @@ from tensorrt_lite._core.scope import Override, current_scope, read_out
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ir.graph import Symbol
+from tensorrt_lite._ir.pattern import Pattern
 from tensorrt_lite._ops.handles.variable import Variable
 from tensorrt_lite._tracing.builder import Builder, Update, bottom_of
-from tensorrt_lite._tracing.call.signature import Pattern
 from tensorrt_lite._tracing.graph import Graph
 from tensorrt_lite._tracing.pruning import Extract, Target, Unfed
 from tensorrt_lite._tracing.runner import Runner

@@ -16,7 +16,7 @@ from tensorrt_lite._core.scope import Scope, current_scope
 from tensorrt_lite._runtime import timeline
 from tensorrt_lite._tracing.call.arguments import Arguments, Receiver, unwrap
 from tensorrt_lite._tracing.call.routine import Match
-from tensorrt_lite._tracing.call.signature import Signature, positional_parameters
+from tensorrt_lite._tracing.call.signature import Signature
 from tensorrt_lite._tracing.program import Program
 from tensorrt_lite._tracing.recording import Recording
 from tensorrt_lite._tracing.trace import Trace
@@ -153,7 +153,7 @@ class Function(Generic[Parameters, Result]):
         self.trace_count += 1
         if not trace.single_use:
             self._store(arguments.key, trace)
-        self._report(arguments, trace.single_use or reason)
+        self._report(arguments, trace.convention.paths, trace.single_use or reason)
         return trace, recording
 
     def _store(self, key: Any, trace: Trace) -> None:
@@ -161,9 +161,8 @@ class Function(Generic[Parameters, Result]):
         while sum(map(len, self._traces.values())) > MAX_TRACES:
             del self._traces[next(other for other in self._traces if other != key)]
 
-    def _report(self, arguments: Arguments, reason: str | None) -> None:
-        names = [parameter.name for parameter in positional_parameters(self._body)]
-        previous, self._previous = self._previous, arguments.descriptions(names)
+    def _report(self, arguments: Arguments, paths: Sequence[str], reason: str | None) -> None:
+        previous, self._previous = self._previous, arguments.descriptions(paths)
         shapes, self._shapes = self._shapes, [tensor.shape for tensor in arguments.tensors]
         if self._signature is not None and reason is None and shapes != self._shapes:
             return  # The signature says that lengths vary.

@@ -15,11 +15,11 @@ from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ir import graph as internal
 from tensorrt_lite._ir.graph import Subgraph, Symbol
+from tensorrt_lite._ir.pattern import Pattern
 from tensorrt_lite._ops.handles.variable import Variable
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._tracing import printing
 from tensorrt_lite._tracing.builder import Builder, Placeholder, Update, bottom_of, open_update
-from tensorrt_lite._tracing.call.signature import Pattern
 from tensorrt_lite.errors import (
     ArgumentError,
     ArgumentTypeError,

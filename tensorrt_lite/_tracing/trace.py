@@ -59,7 +59,7 @@ class Trace:
         self.routine = _routine_of(recording)
         self._name, self._guards, self._pinned = recording.name, recording.guards, recording.pinned
         # The key knows the fixed arguments by their ids, which stay theirs while this holds them.
-        self._convention = convention_of(recording.function, recording.arguments)
+        self.convention = convention_of(recording.function, recording.arguments)
         self._aliases = aliases_among(recording.handles[: len(recording.handles) - len(self._pinned)])
         self._variables = recording.variables
         # Why this trace serves only the call that made it.
@@ -88,7 +88,7 @@ class Trace:
             reached = []
         held = [*reached, *self._pinned]
         return object.__new__(Program)._set_up(
-            self._name, self.routine, self._convention, held, self._aliases, self._variables, flaw
+            self._name, self.routine, self.convention, held, self._aliases, self._variables, flaw
         )
 
     def _plan_stores(self, recording: Recording) -> None:

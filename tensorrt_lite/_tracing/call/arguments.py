@@ -85,29 +85,18 @@ class Arguments:
         positional = [unwrap(argument) if id(unwrap(argument)) in fixed else MISSING for argument in args]
         pytrees = [argument for argument, known in zip(args, positional, strict=True) if known is MISSING]
         leaves, structure = tree.flatten((pytrees, kwargs))
-        return positional, [*(leaf for leaf in leaves if id(leaf) in fixed), *_record_classes(structure)]
+        kinds = [kind for kind, _, _ in tree.nodes(structure)]
+        records = [kind for kind in kinds if dataclasses.is_dataclass(kind) or hasattr(kind, "_fields")]
+        return positional, [*(leaf for leaf in leaves if id(leaf) in fixed), *records]
 
-    def descriptions(self, names: Sequence[str]) -> dict[str, tuple[Any, str]]:
-        """For each leaf, by its name: what the key holds of it, and a text for people."""
-        assert self.structure is not None
-        positional, keywords = self.structure[2]
-        labels = [names[i] if i < len(names) else f"args[{i}]" for i in range(len(positional[2]))]
-        pairs = [*zip(labels, positional[2], strict=True), *zip(keywords[1][0], keywords[2], strict=True)]
-        paths = [path for label, structure in pairs for path in tree.leaf_paths(structure, label)]
+    def descriptions(self, paths: Sequence[str]) -> dict[str, tuple[Any, str]]:
+        """For each leaf, by its path: what the key holds of it, and a text for people."""
         texts = [describe(x) if isinstance(x, np.ndarray) else show(unwrap(x)) for x in self.leaves]
         return dict(zip(paths, zip(self.key[1], texts, strict=True), strict=True))
 
 
 def unwrap(leaf: Any) -> Any:
     return leaf.instance if type(leaf) is Receiver else leaf
-
-
-def _record_classes(structure: tree.Structure) -> list[type]:
-    if structure is None:
-        return []
-    kind, _, parts = structure
-    inner = [found for part in parts for found in _record_classes(part)]
-    return [kind, *inner] if dataclasses.is_dataclass(kind) or hasattr(kind, "_fields") else inner
 
 
 def _is_array(leaf: Any) -> bool:

@@ -20,6 +20,8 @@ from tensorrt_lite._tracing.guards.checks import show
 from tensorrt_lite._tracing.guards.links import is_array, is_same
 from tensorrt_lite.errors import ArgumentTypeError
 
+_IMMUTABLE = (tuple, type(None))
+
 
 @final
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -44,7 +46,7 @@ class Bound(NamedTuple):
     containers: list[Any]
     tensors: list[Tensor]
     floats: list[Any]
-    tensor_places: Sequence[int] = ()
+    tensor_places: Sequence[int]
 
 
 @final
@@ -64,7 +66,8 @@ class Convention:
         pairs = zip(self._parts, self._labels, strict=True)
         self.paths = [path for part, label in pairs for path in tree.leaf_paths(part, label)]
         self.tensor_places = [place for place, leaf in enumerate(self.leaves) if type(leaf) is TensorInput]
-        self.container_types = _container_types(self.structure)
+        # Of the lists, dicts and dataclasses, in the order of `tree.containers`.
+        self.container_types = [kind for kind, _, _ in tree.nodes(self.structure) if not issubclass(kind, _IMMUTABLE)]
         # A method's `self`, which the caller does not pass.
         self.receiver = [x.value for x in self.leaves[:1] if type(x) is Fixed and type(x.value) is Receiver]
 
@@ -116,14 +119,6 @@ def keys_of(structure: tuple[type, Any, tuple[Any, ...]]) -> tuple[Any, ...] | N
     return keys if keys is None or dataclasses.is_dataclass(kind) else keys[0]  # type: ignore[no-any-return]
 
 
-def _container_types(structure: tree.Structure) -> list[type]:
-    """Of the lists, dicts and dataclasses, in the order of `tree.containers`."""
-    if structure is None:
-        return []
-    inner = [found for part in structure[2] for found in _container_types(part)]
-    return inner if issubclass(structure[0], tuple | type(None)) else [structure[0], *inner]
-
-
 def _take_apart(where: str, structure: tree.Structure, thing: Any, bound: Bound) -> None:
     """Lists and tuples stand for each other, as do dicts and dataclasses, whose order does not matter."""
     if structure is None:
@@ -143,7 +138,7 @@ def _take_apart(where: str, structure: tree.Structure, thing: Any, bound: Bound)
     order = range(len(parts)) if keys is None else keys
     if table is None or table.keys() != set(order):
         raise ArgumentTypeError(f"{where} should be {wanted}, as when it was lowered, got {reprlib.repr(thing)}.")
-    if not issubclass(kind, tuple | type(None)):
+    if not issubclass(kind, _IMMUTABLE):
         bound.containers.append(thing)
     for key, part in zip(order, parts, strict=True):
         _take_apart(f"{where}[{key!r}]", part, table[key], bound)

@@ -156,8 +156,8 @@ def plan_results(recording: Recording, add_output: Callable[[Value], int]) -> Re
         if list(map(id, tree.contents(container))) != list(map(id, held)):
             changed[place] = copy.copy(container)
 
-    leaves: list[Any] = []
-    structure = _flatten_new((recording.result, changed) if changed else recording.result, known, leaves)
+    returned = (recording.result, changed) if changed else recording.result
+    leaves, structure = tree.flatten(returned, lambda x: id(x) in known)
     # How many tensors that the caller can hold have each root.
     holders = {id(x): x for x in (*leaves, *inside) if is_tensor(x)}
     users = Counter(id(root_of(x)) for x in holders.values())
@@ -203,17 +203,3 @@ def plan_results(recording: Recording, add_output: Callable[[Value], int]) -> Re
     return Results(
         structure, list(map(source_of, leaves)), views, arrays_with_no_axes, list(changed), snapshots, strides, notes
     )
-
-
-def _flatten_new(pytree: Any, known: dict[int, Source], leaves: list[Any]) -> tree.Structure:
-    """As `tree.flatten`, except that a container in `known` is a leaf."""
-
-    def prune(thing: Any, structure: tree.Structure) -> tree.Structure:
-        if structure is None or id(thing) in known:
-            leaves.append(thing)
-            return None
-        kind, keys, parts = structure
-        children = tree.contents(thing)[-len(parts) :] if parts else []
-        return kind, keys, tuple(map(prune, children, parts))
-
-    return prune(pytree, tree.flatten(pytree)[1])

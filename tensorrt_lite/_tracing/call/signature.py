@@ -1,4 +1,4 @@
-"""The shapes and dtypes that a function's arguments, or a session's feeds, must have."""
+"""`input_signature`: the shapes and dtypes that a function's arguments are held to."""
 
 import inspect
 import math
@@ -7,74 +7,20 @@ from typing import Any, NamedTuple, final
 
 import numpy as np
 
-from tensorrt_lite._base import dtypes, tree
-from tensorrt_lite._base.shapes import as_integer, describe
+from tensorrt_lite._base import tree
+from tensorrt_lite._base.shapes import describe
 from tensorrt_lite._base.signatures import parameters_of
-from tensorrt_lite._core.dispatch import is_cupy_array
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Abstract, Value
-from tensorrt_lite._ops.creation import asarray
+from tensorrt_lite._ir.pattern import Pattern
 from tensorrt_lite._ops.handles.views import as_array
 from tensorrt_lite._tracing.call.arguments import Receiver
 from tensorrt_lite.errors import (
     ArgumentError,
     ArgumentTypeError,
-    DTypeError,
-    ScalarOverflowError,
-    ShapeError,
     TracingError,
 )
-
-# A number can be converted to a dtype of its own rank or a higher one.
-_RANKS = {"b": 0, "i": 1, "u": 1, "f": 2, "V": 2, "c": 3}
-
-
-class Pattern(NamedTuple):
-    """A dtype, and a shape in which None stands for any length."""
-
-    shape: tuple[Any, ...]
-    dtype: dtypes.DType
-
-    @classmethod
-    def of(cls, where: str, shape: Any, dtype: Any) -> "Pattern":
-        if not isinstance(shape, tuple | list | int | np.integer) or dtype is None:
-            raise ArgumentTypeError(
-                f"{where}: expected a shape such as (2, 3) and a dtype, got {shape!r} and {dtype!r}. The number of "
-                "axes and the dtype cannot be left open."
-            )
-        given = shape if isinstance(shape, tuple | list) else [shape]
-        lengths = tuple(None if length is None else as_integer(where, "a length", length) for length in given)
-        if any(length is not None and length < 0 for length in lengths):
-            raise ShapeError(f"{where}: a shape cannot have a negative length, got {lengths}.")
-        return cls(lengths, dtypes.as_dtype(dtype))
-
-    def fit(self, where: str, given: Any) -> Tensor:
-        """`given` as a tensor of this pattern. Lists and numbers are converted; what has a dtype must have this one."""
-        if isinstance(given, Tensor | np.ndarray) or is_cupy_array(given):
-            tensor = given if isinstance(given, Tensor) else asarray(given)
-        else:
-            tensor = self._converted(where, given)
-        if tensor.dtype != self.dtype:
-            raise self._mismatch(where, f"{describe(tensor)}. Convert it with astype")
-        pairs = zip(self.shape, tensor.shape, strict=False)
-        if len(self.shape) != len(tensor.shape) or any(wanted not in (None, length) for wanted, length in pairs):
-            raise self._mismatch(where, describe(tensor))
-        return tensor
-
-    def _converted(self, where: str, given: Any) -> Tensor:
-        try:
-            natural = asarray(given)
-            if not natural.size or _RANKS[natural.dtype.kind] <= _RANKS[self.dtype.kind]:
-                # Python's integers are checked for overflow, and NumPy's are not.
-                plain = given.item() if isinstance(given, np.integer) else given
-                return wrap(asarray(plain, dtype=self.dtype)._value)
-        except (DTypeError, ShapeError, ScalarOverflowError) as error:
-            raise self._mismatch(where, f"a {type(given).__name__}. {str(error).rstrip('.')}") from None
-        raise self._mismatch(where, f"{describe(natural)}, which that dtype cannot hold")
-
-    def _mismatch(self, where: str, got: str) -> ArgumentTypeError:
-        return ArgumentTypeError(f"{where} should be {describe(self)}, got {got}.")
 
 
 @final
@@ -92,7 +38,8 @@ class _Unknown(Abstract):
 
 class _Parameter(NamedTuple):
     structure: tree.Structure
-    patterns: list[Pattern]
+    # Each with its path within the argument.
+    patterns: list[tuple[str, Pattern]]
 
 
 class Fitted(NamedTuple):
@@ -133,11 +80,7 @@ class Signature:
             )
         self._name = name
         self._declared = positional_parameters(f)
-        self._parameters = []
-        for position, entry in enumerate(entries):
-            patterns: list[Pattern] = []
-            structure = _parse(f"function: input_signature[{position}]", entry, patterns)
-            self._parameters.append(_Parameter(structure, patterns))
+        self._parameters = [_parse(f"function: input_signature[{i}]", entry) for i, entry in enumerate(entries)]
         self.is_of_method = False
 
     def _first(self, args: Sequence[Any]) -> int:
@@ -173,9 +116,12 @@ class Signature:
                 leaves = tree.flatten_like(structure, fitted.args[position], label)
             except ArgumentError as error:
                 raise ArgumentTypeError(str(error)) from None
-            paths = tree.leaf_paths(structure, label)
-            tensors = [pattern.fit(path, leaf) for pattern, path, leaf in zip(patterns, paths, leaves, strict=True)]
-            new = [(path, x) for path, x, leaf in zip(paths, tensors, leaves, strict=True) if x is not leaf]
+            tensors: list[Tensor] = []
+            new: list[tuple[str, Any]] = []
+            for (path, pattern), leaf in zip(patterns, leaves, strict=True):
+                tensors.append(pattern.fit(label + path, leaf))
+                if tensors[-1] is not leaf:
+                    new.append((label + path, tensors[-1]))
             if new:
                 fitted.args[position] = pytree = tree.unflatten(structure, tensors)
                 new += [(label, container) for container, _ in tree.containers(pytree, structure)]
@@ -191,14 +137,14 @@ class Signature:
         scope = current_scope()
         device, fitted = scope.device or scope.settings.device, Fitted(list(args), kwargs, [])
         for position, (structure, patterns) in enumerate(self._parameters, first):
-            for pattern, path in zip(patterns, tree.leaf_paths(structure, self._label(position)), strict=True):
+            for path, pattern in patterns:
                 if None in pattern.shape:
                     raise ArgumentTypeError(
-                        f"{path} is {describe(pattern)}, and lower needs every length. Pass it the arguments."
+                        f"{self._label(position)}{path} is {describe(pattern)}, and lower needs every length. Pass it "
+                        "the arguments."
                     )
-            fitted.args.append(
-                tree.unflatten(structure, [as_array(wrap(Value(_Unknown(x), device))) for x in patterns])
-            )
+            unknown = [as_array(wrap(Value(_Unknown(pattern), device))) for _, pattern in patterns]
+            fitted.args.append(tree.unflatten(structure, unknown))
         return fitted
 
 
@@ -206,18 +152,18 @@ def _is_pair(thing: Any) -> bool:
     return isinstance(thing, tuple | list) and len(thing) == 2 and isinstance(thing[1], str | np.dtype | type)
 
 
-def _parse(where: str, entry: Any, patterns: list[Pattern]) -> tree.Structure:
-    if hasattr(entry, "shape") and hasattr(entry, "dtype") and not isinstance(entry, type):
-        patterns.append(Pattern.of(where, entry.shape, entry.dtype))
-        return None
-    if _is_pair(entry):
-        patterns.append(Pattern.of(where, *entry))
-        return None
-    structure = tree.flatten(entry)[1]
-    if structure is None:
-        raise ArgumentTypeError(
-            f"{where}: expected (shape, dtype) pairs, or things with a shape and a dtype, got {entry!r}."
-        )
-    kind, keys, parts = structure
-    children = tree.contents(entry)[-len(parts) :] if parts else []
-    return kind, keys, tuple(_parse(where, child, patterns) for child in children)
+def _is_shaped(thing: Any) -> bool:
+    return hasattr(thing, "shape") and hasattr(thing, "dtype") and not isinstance(thing, type)
+
+
+def _parse(where: str, entry: Any) -> _Parameter:
+    leaves, structure = tree.flatten(entry, lambda x: _is_shaped(x) or _is_pair(x))
+    patterns = []
+    for leaf in leaves:
+        pair = (leaf.shape, leaf.dtype) if _is_shaped(leaf) else leaf
+        if pair is leaf and not _is_pair(leaf):
+            raise ArgumentTypeError(
+                f"{where}: expected (shape, dtype) pairs, or things with a shape and a dtype, got {leaf!r}."
+            )
+        patterns.append(Pattern.of(where, *pair))
+    return _Parameter(structure, list(zip(tree.leaf_paths(structure, ""), patterns, strict=True)))
