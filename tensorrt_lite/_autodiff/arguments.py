@@ -7,8 +7,12 @@ import numpy as np
 from tensorrt_lite._base import tree
 from tensorrt_lite._base.shapes import describe
 from tensorrt_lite._base.suggest import choices
+from tensorrt_lite._core import order
+from tensorrt_lite._core.dispatch import copy_value
+from tensorrt_lite._core.scope import peek_scope
 from tensorrt_lite._core.tensor import Tensor, is_tensor, wrap
-from tensorrt_lite._ops.creation import asarray, fresh
+from tensorrt_lite._core.value import Value
+from tensorrt_lite._ops.creation import asarray, full
 from tensorrt_lite._ops.handles.views import acts_as_scalar, as_array
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
 
@@ -48,12 +52,29 @@ def check_callable(name: str, f: Any) -> None:
         raise ArgumentTypeError(f"{name}: expected a function, got {type(f).__name__}.")
 
 
+def distinct(value: Value) -> Value:
+    """`copy_value`, which is no op at all where nobody could see one."""
+    if not value.marks and type(value.data) is np.ndarray and value.device is not None and peek_scope().shortcut_below:
+        return Value(value.data, value.device)
+    return copy_value(value)
+
+
+def ones_for(value: Value) -> Tensor:
+    """The gradient of the sum of a target by the target."""
+    data = value.data
+    if type(data) is np.ndarray and not data.shape and value.device is not None and peek_scope().shortcut_below:
+        return wrap(Value(np.array(1, data.dtype), value.device))
+    return full(data.shape, 1, dtype=data.dtype, device=value.device)
+
+
 def private_handle(leaf: Any) -> Any:
     """A tensor's double, which can be written to and watched without touching the original."""
-    if not is_tensor(leaf):
+    if type(leaf) is not Tensor and not is_tensor(leaf):
         return leaf
-    double = fresh(leaf)
-    return double if acts_as_scalar(leaf) else as_array(double)
+    double = wrap(value := distinct(leaf._value))
+    if leaf._strides is not None:
+        order.like(double, leaf)
+    return double if value.data.shape or acts_as_scalar(leaf) else as_array(double)
 
 
 def as_argument(leaf: Any) -> Tensor:

@@ -2,15 +2,13 @@
 
 import contextlib
 import functools
-import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, Self, final
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self, final
 
 from tensorrt_lite._autodiff.arguments import as_gradient, check_unconnected, tensors_in
-from tensorrt_lite._autodiff.assignments import Assignments
+from tensorrt_lite._autodiff.levels import Level, Marking, Tag, add_marks
 from tensorrt_lite._autodiff.linearity import has_our_rules
 from tensorrt_lite._autodiff.nested import Nested
-from tensorrt_lite._autodiff.recording import Holders, Page, add_mark
 from tensorrt_lite._autodiff.transposing import transpose, zeros_for
 from tensorrt_lite._autodiff.watching import slices_of, views_beneath
 from tensorrt_lite._base import dtypes, tree
@@ -39,11 +37,11 @@ class _Tangent:
     `leeway` is how the value moves with the arbitrary choices of the ops before it. See `Op`.
     """
 
-    __slots__ = ("__weakref__", "leeway", "page", "problem", "value", "variables")
+    __slots__ = ("__weakref__", "leeway", "problem", "tag", "value", "variables")
     reads_output = False
 
-    def __init__(self, page: Page, value: Value | None, problem: Error | None, variables: int) -> None:
-        self.page = page
+    def __init__(self, tag: Tag, value: Value | None, problem: Error | None, variables: int) -> None:
+        self.tag = tag
         # A bit for each variable among the primals that it stems from.
         self.variables = variables
         self.value = value
@@ -52,23 +50,11 @@ class _Tangent:
 
 
 @final
-class Tangents:
+class Tangents(Level[_Tangent]):
     """The tangents of one forward derivative."""
 
-    def __init__(self) -> None:
-        self.page = Page()
-        self.variables: dict[Cell, _Tangent] = {}
-        # The tangents of the values that variables hold.
-        self.assigned: Assignments[_Tangent] = Assignments()
-        self.owner: weakref.ref[object] | None = None
-        self.has_leeway = False
-        self._marks = Holders({"value": None, "leeway": None})
-
-    def mark_on(self, value: Value) -> _Tangent | None:
-        for mark in value.marks:
-            if mark.page is self.page:
-                return mark  # type: ignore[no-any-return]
-        return None
+    _emptied: ClassVar = {"value": None, "leeway": None}
+    has_leeway = False
 
     def of(self, value: Value) -> Value | None:
         """The tangent of a result. It is NaN where that depends on an arbitrary choice."""
@@ -95,32 +81,23 @@ class Tangents:
         variables = 0
         for mark in filter(None, map(self.mark_on, inputs)) if self.variables else ():
             variables |= mark.variables
-        add_mark(value, new := self.new_mark(tangent, problem, variables))
+        add_marks(value, new := self.new_mark(tangent, problem, variables))
         return new
 
     def new_mark(self, tangent: Value | None, problem: Error | None, variables: int) -> _Tangent:
-        self._marks.add(mark := _Tangent(self.page, tangent, problem, variables))
+        self.hold(mark := _Tangent(self.tag, tangent, problem, variables))
         return mark
 
     def of_variable(self, cell: Cell, chain: Interpreter) -> _Tangent | None:
-        return (self.assigned and self.assigned.find(cell, chain)) or self.variables.get(cell.base)
-
-    def _releaser(self) -> Callable[[object], object]:
-        return self._marks.releaser(map(setattr, [self.page], ["is_over"], [True]), self.variables, self.assigned)
-
-    def release_with(self, owner: object) -> None:
-        self.owner = weakref.ref(owner, self._releaser())
-
-    def release(self) -> None:
-        self._releaser()(None)
+        return self.assigned_to(cell, chain) or self.variables.get(cell.base)
 
 
 @final
-class Forward(Interpreter):
+class Forward(Marking):
     """Rules run under the parent, so outer transforms see the tangents and inner ones do not."""
 
     def __init__(self, tangents: Tangents, parent: Interpreter) -> None:
-        super().__init__(parent)
+        super().__init__(tangents, parent)
         self.tangents = tangents
 
     def apply(self, op: Op, inputs: Sequence[Value], params: Params, device: Device, scope: Scope) -> list[Value]:
@@ -136,7 +113,7 @@ class Forward(Interpreter):
         if not any(moving):
             return outputs
         if not any(dtypes.is_differentiable(output.dtype) for output in outputs):
-            self.tangents.page.note_cut(f"a conversion to {outputs[0].dtype}")
+            self.tangents.tag.note_cut(f"a conversion to {outputs[0].dtype}")
             return outputs
         with Override(interpreter=self.parent, device=device, placement="silent"):
             terms: list[Sequence[Any]] = []
@@ -178,7 +155,7 @@ class Forward(Interpreter):
     def read(self, cell: Cell) -> Value:
         value = self.parent.read(cell)
         if (mark := self.tangents.of_variable(cell, self)) is not None:
-            add_mark(value, mark)
+            add_marks(value, mark)
         return value
 
     def write(self, cells: Sequence[Cell], values: Sequence[Value], scope: Scope) -> None:
@@ -190,15 +167,7 @@ class Forward(Interpreter):
                 with Override(interpreter=self.parent, device=value.device, placement="silent"):
                     total = add(wrap(mark.value), wrap(own.value))._value
                 mark = self.tangents.new_mark(total, None, mark.variables | own.variables)
-            self.tangents.assigned.leave(cell, mark, self)
-
-    def is_differentiating(self, value: Value) -> bool:
-        return self.tangents.mark_on(value) is not None or self.parent.is_differentiating(value)
-
-    def note_exit(self, value: Value, how: str) -> None:
-        if self.tangents.mark_on(value) is not None:
-            self.tangents.page.note_cut(how)
-        self.parent.note_exit(value, how)
+            self.tangents.note_assignment(cell, mark, self)
 
 
 def _terms(op: Op, tangents: list[Any], inputs: list[Any], outputs: list[Any], params: Params) -> list[Sequence[Any]]:
@@ -298,7 +267,7 @@ class ForwardAccumulator(ScopeBlock):
             if isinstance(target, Variable) and (
                 mark := self._tangents.of_variable(target._cell, peek_scope().interpreter)
             ):
-                add_mark(value, mark)
+                add_marks(value, mark)
             tangent = self._tangents.of(value)
             if tangent is not None:
                 # With its marks, so that outer transforms know it even after their blocks.
@@ -306,7 +275,7 @@ class ForwardAccumulator(ScopeBlock):
             elif unconnected_gradients == "raise":
                 raise NoGradientError(
                     f"{path} ({describe(target)}) has no tangent: no op inside the accumulator's block leads to it "
-                    f"from the primals{self._tangents.page.possible_cuts()}. If that is expected, pass "
+                    f"from the primals{self._tangents.tag.possible_cuts()}. If that is expected, pass "
                     "unconnected_gradients='zero' or 'none'."
                 )
             else:

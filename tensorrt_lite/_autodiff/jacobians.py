@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from tensorrt_lite._autodiff.backward import ancestors
 from tensorrt_lite._autodiff.linearity import has_our_rules
-from tensorrt_lite._autodiff.recording import Node
+from tensorrt_lite._autodiff.recording import TapeNode
 from tensorrt_lite._autodiff.transposing import known, may_go_by_rows, noise_for, transpose
 from tensorrt_lite._autodiff.vmap import vmap
 from tensorrt_lite._base import dtypes
@@ -31,7 +31,11 @@ Blocks: TypeAlias = list[list[Tensor | None]]
 
 
 def jacobian_blocks(
-    pullback: Pullback, targets: Sequence[Tensor], sources: Sequence[Tensor], holomorphic: bool, ends: Sequence[Node]
+    pullback: Pullback,
+    targets: Sequence[Tensor],
+    sources: Sequence[Tensor],
+    holomorphic: bool,
+    ends: Sequence[TapeNode],
 ) -> Blocks:
     """For each target, its Jacobian by each source. `ends` are the targets' nodes."""
     _check_complex(targets, sources, holomorphic)

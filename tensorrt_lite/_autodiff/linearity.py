@@ -5,8 +5,9 @@ from typing import Any, NamedTuple, final
 
 import numpy as np
 
+from tensorrt_lite._autodiff.composites import CompositePullback
+from tensorrt_lite._autodiff.levels import Tag, add_marks
 from tensorrt_lite._autodiff.nested import CONSTANT, CURVED, STRAIGHT, ZERO, Nested, Role
-from tensorrt_lite._autodiff.recording import Page, add_mark
 from tensorrt_lite._base.dtypes import INEXACT_KINDS
 from tensorrt_lite._core.cell import Cell
 from tensorrt_lite._core.interpreter import Interpreter
@@ -29,7 +30,7 @@ def has_our_rules(op: Op, params: Params) -> bool:
         # A compiled call's is a method of its graph's holder.
         graph = getattr(getattr(params["pullback"], "__self__", None), "graph", None)
         return graph is not None and has_only_our_rules(graph)
-    return op.moves_data or REGISTRY.get(op.name) is op
+    return op.moves_data or isinstance(op, CompositePullback) or REGISTRY.get(op.name) is op
 
 
 def has_only_our_rules(graph: Any) -> bool:
@@ -102,7 +103,7 @@ def is_answered_for(value: Value, watcher: Interpreter) -> bool:
 
 
 class _Mark(NamedTuple):
-    page: Page
+    tag: Tag
     role: Role
     reads_output: bool = False
 
@@ -113,7 +114,7 @@ class Linearity(Interpreter):
 
     def __init__(self, parent: Interpreter, arguments: Sequence[Value], *, lets_them_leave: bool = False) -> None:
         super().__init__(parent)
-        self._page, self._lets_them_leave = Page(), lets_them_leave
+        self._tag, self._lets_them_leave = Tag(), lets_them_leave
         # How numbers that depend on the arguments went to Python, if any did.
         self.exit: str | None = None
         # Whether a branch, a loop or a function with a rule of its own was not seen to be linear in them.
@@ -121,14 +122,14 @@ class Linearity(Interpreter):
         # An elementwise op whose slope depends on them.
         self.culprit: str | None = None
         for value in arguments:
-            add_mark(value, _Mark(self._page, STRAIGHT))
+            add_marks(value, _Mark(self._tag, STRAIGHT))
 
     def close(self) -> None:
-        self._page.is_over = True
+        self._tag.is_over = True
 
     def role_of(self, value: Value) -> Role:
         for mark in value.marks:
-            if mark.page is self._page:
+            if mark.tag is self._tag:
                 return mark.role  # type: ignore[no-any-return]
         return _role_of_data(value.data) if value.device is None else CONSTANT
 
@@ -138,7 +139,7 @@ class Linearity(Interpreter):
     def note(self, outputs: Sequence[Value], roles: Sequence[Role]) -> None:
         for value, role in zip(outputs, roles, strict=True):
             if role != CONSTANT:
-                value.marks += (_Mark(self._page, role),)
+                value.marks += (_Mark(self._tag, role),)
 
     def apply(self, op: Op, inputs: Sequence[Value], params: Params, device: Device, scope: Scope) -> list[Value]:
         roles = list(map(self.role_of, inputs))

@@ -9,9 +9,9 @@ from typing import Any, final
 
 from tensorrt_lite._autodiff.backward import ancestors, backpropagate
 from tensorrt_lite._autodiff.custom import attach_gradient
-from tensorrt_lite._autodiff.forward import Forward
+from tensorrt_lite._autodiff.levels import Marking
 from tensorrt_lite._autodiff.linearity import Linearity, is_answered_for
-from tensorrt_lite._autodiff.recording import Ledger, Node, Recording
+from tensorrt_lite._autodiff.recording import Reverse, Tape, TapeNode
 from tensorrt_lite._autodiff.transposing import (
     Map,
     Vector,
@@ -90,7 +90,7 @@ def is_differentiated_again() -> bool:
     """Whether the ops that run now may be differentiated. Those of a trace may be so later."""
     link: Any = peek_scope().interpreter
     while link is not None and not link.is_tracing:
-        if isinstance(link, Forward) or (isinstance(link, Recording) and link.is_recording):
+        if isinstance(link, Marking) and link.level.is_recording:
             return True
         link = getattr(link, "parent", None)
     return link is not None
@@ -224,28 +224,28 @@ class _LinearMap:
         return [y if y is None or verdict is not None else refusing(y, is_bad, problem) for y in scaled]
 
     def _slopes(self, point: Vector, weights: Sequence[Vector], wanted: Sequence[bool]) -> list[list[Tensor | None]]:
-        ledger = Ledger(watches_variables=False)
-        nodes = [*map(ledger.watch, self._strays), *map(ledger.watch_variable, self._cells)]
-        recording = Recording(ledger, peek_scope().interpreter)
+        tape = Tape()
+        nodes = [*map(tape.watch, self._strays), *map(tape.watch_variable, self._cells)]
+        recording = Reverse(tape, peek_scope().interpreter)
         leaving = Linearity(recording, [g._value for g in point if g is not None], lets_them_leave=True)
         try:
-            ledger.is_recording = True
+            tape.is_recording = True
             with Override(interpreter=leaving):
                 values = [None if y is None else y._value for y in self._function(list(point))]
-            ledger.is_recording = False
+            tape.is_recording = False
             sources = [node if want else None for node, want in zip(nodes, wanted, strict=True)]
-            return [backpropagate(seeds_on(ledger, values, each), sources, release=False) for each in weights]
+            return [backpropagate(seeds_on(tape, values, each), sources, release=False) for each in weights]
         finally:
             leaving.close()
-            ledger.release()
+            tape.release()
 
 
 def _at_the_sources(values: Sequence[Value], gradients: Vector) -> list[Tensor | None]:
     """What the gradients of `values` come to for each derivative that follows them."""
     found: list[Tensor | None] = []
     for value, gradient in zip(values, gradients, strict=True):
-        marks = [mark for mark in value.marks if not mark.page.is_over and gradient is not None]
-        nodes = [mark for mark in marks if isinstance(mark, Node)]
+        marks = [mark for mark in value.marks if not mark.tag.is_over and gradient is not None]
+        nodes = [mark for mark in marks if isinstance(mark, TapeNode)]
         tangents = [wrap(mark.value) for mark in marks if getattr(mark, "value", None) is not None]
         for node in nodes:
             roots = [each for each in ancestors([node]) if not each.parents]

@@ -1,17 +1,18 @@
 """The gradient tape."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Self, final
+from typing import Any, Self, TypeAlias, final
 
-from tensorrt_lite._autodiff.arguments import as_gradient, check_unconnected, tensors_in
-from tensorrt_lite._autodiff.backward import backpropagate
+from tensorrt_lite._autodiff.arguments import as_gradient, check_unconnected, ones_for, tensors_in
+from tensorrt_lite._autodiff.backward import Seed, backpropagate
 from tensorrt_lite._autodiff.jacobians import jacobian_blocks, row_jacobian
 from tensorrt_lite._autodiff.labels import labelled, note_sources
-from tensorrt_lite._autodiff.parallel_sources import as_replicas, is_plain, note_summed
-from tensorrt_lite._autodiff.recording import Ledger, Node, Page, Recording
-from tensorrt_lite._autodiff.watching import watch_slices, watch_with_views
+from tensorrt_lite._autodiff.levels import Tag
+from tensorrt_lite._autodiff.parallel_sources import backpropagate_to_replicas
+from tensorrt_lite._autodiff.recording import Reverse, Tape, TapeNode
+from tensorrt_lite._autodiff.watching import watch_all, watch_slices
 from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.shapes import Shape, describe
 from tensorrt_lite._core.scope import ScopeBlock, open_scope, peek_scope
@@ -19,8 +20,10 @@ from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.creation import full
 from tensorrt_lite._ops.handles.variable import Variable
-from tensorrt_lite._ops.handles.views import note_watched
 from tensorrt_lite.errors import ArgumentTypeError, NoGradientError, ShapeError, StateError
+
+# Each target's node, if it has one, and its value.
+Ends: TypeAlias = Sequence[tuple[TapeNode | None, Value]]
 
 
 @final
@@ -32,68 +35,56 @@ class GradientTape(ScopeBlock):
     """
 
     def __init__(self, persistent: bool = False, *, watch_accessed_variables: bool = True) -> None:
-        self._ledger = Ledger(watches_variables=watch_accessed_variables)
-        self._persistent = persistent
+        self._tape = Tape(watches_variables=watch_accessed_variables, is_persistent=persistent)
         self._is_open = False
-        self._watched: dict[int, tuple[Tensor, Node]] = {}
-        self._ledger.release_with(self)
+        self._watched: dict[int, tuple[Tensor, TapeNode]] = {}
+        self._tape.release_with(self)
 
     def __repr__(self) -> str:
-        return f"GradientTape(persistent={self._persistent})"
+        return f"GradientTape(persistent={self._tape.is_persistent})"
 
     def __enter__(self) -> Self:
         if self._is_open:
             raise StateError("This tape is already recording. To nest tapes, make a second one.")
         self._check_not_spent()
         self._watch_slices()
-        open_scope(self, interpreter=Recording(self._ledger, peek_scope().interpreter))
-        self._is_open = self._ledger.is_recording = True
+        open_scope(self, interpreter=Reverse(self._tape, peek_scope().interpreter))
+        self._is_open = self._tape.is_recording = True
         return self
 
     def _watch_slices(self) -> None:
-        if self._ledger.watches_variables:
-            watch_slices(self._ledger, lambda x: x.trainable and dtypes.is_differentiable(x.dtype), self._watched)
+        if self._tape.watches_variables:
+            watch_slices(self._tape, lambda x: x.trainable and dtypes.is_differentiable(x.dtype), self._watched)
 
     def _closed(self) -> None:
-        self._is_open = self._ledger.is_recording = False
+        self._is_open = self._tape.is_recording = False
 
     def _check_not_spent(self) -> None:
-        if self._ledger.page.is_over:
+        if self._tape.tag.is_over:
             raise StateError("This tape has given its one gradient. Use GradientTape(persistent=True) for more.")
 
     def watch(self, tensors: Any) -> None:
         """Record, from now on, the ops that use these tensors or variables. Any pytree of them will do."""
-        ledger, new = self._ledger, set()
-        for tensor in tensors_in("watch", tensors)[0]:
-            if not dtypes.is_differentiable(tensor.dtype):
-                continue  # `gradient` explains this, or gives zeros if asked to.
-            if isinstance(tensor, Variable):
-                ledger.watch_variable(tensor._cell)
-                new.add(tensor._cell)
-            else:
-                self._watched[id(tensor)] = tensor, watch_with_views(ledger, tensor, self._watched)
-                note_watched(tensor)
-        if new:
-            watch_slices(ledger, new.__contains__, self._watched)
+        watch_all(self._tape, tensors_in("watch", tensors)[0], self._watched)
 
     @contextmanager
     def stop_recording(self) -> Iterator[None]:
         """A `with` block that this tape does not record. Other tapes go on."""
-        if not self._ledger.is_recording:
+        if not self._tape.is_recording:
             raise StateError("stop_recording: this tape is not recording.")
-        self._ledger.is_recording = False
+        self._tape.is_recording = False
         try:
             yield
         finally:
-            self._ledger.is_recording = self._is_open and not self._ledger.page.is_over
+            self._tape.is_recording = self._is_open and not self._tape.tag.is_over
 
     def reset(self) -> None:
         """Forget all that was recorded and watched."""
-        ledger = self._ledger
-        records = ledger.is_recording or (self._is_open and ledger.page.is_over)
-        ledger.release()
-        ledger.page, ledger.is_recording = Page(), records
-        ledger.release_with(self)
+        tape = self._tape
+        records = tape.is_recording or (self._is_open and tape.tag.is_over)
+        tape.release()
+        tape.tag, tape.is_recording, tape.has_given_gradient = Tag(), records, False
+        tape.release_with(self)
         self._watched.clear()
         if records:
             self._watch_slices()
@@ -110,15 +101,15 @@ class GradientTape(ScopeBlock):
         targets, target_structure = self._targets(target)
         leaves, structure = tensors_in("sources", sources)
         if output_gradients is None:
-            weights = [full(y.shape, 1, dtype=y.dtype, device=y.device) for y in targets]
+            weights = [ones_for(y._value) for y in targets]
         else:
             given = zip(tree.flatten_like(target_structure, output_gradients, "output_gradients"), targets, strict=True)
             weights = [as_gradient("output_gradients", weight, y) for weight, y in given]
         nodes = [self._node_of(source) for source in leaves]
-        with self._taken_once(targets, nodes) as pullback:
-            pull = functools.partial(pullback, weights, release=not self._persistent)
-            is_parallel = targets[0].device._width > 1 and all(y.device is targets[0].device for y in targets)
-            gradients = self._for_each_component(pull, targets, leaves, nodes) if is_parallel else pull()
+        try:
+            gradients = pull_back(self._ends(targets), leaves, nodes, weights, release=not self._tape.is_persistent)
+        finally:
+            self._spend()
         for position, source in enumerate(leaves):
             if gradients[position] is None:
                 name = tree.leaf_paths(structure, "sources")[position] if unconnected_gradients == "raise" else ""
@@ -127,21 +118,6 @@ class GradientTape(ScopeBlock):
                 )
         note_sources(gradients, leaves)
         return tree.unflatten(labelled(structure, leaves), gradients)
-
-    def _for_each_component(
-        self,
-        pull: Callable[[], Any],
-        targets: Sequence[Tensor],
-        sources: Sequence[Tensor],
-        nodes: Sequence[Node | None],
-    ) -> Any:
-        variables = [node for node, x in zip(nodes, sources, strict=True) if node and isinstance(x, Variable)]
-        with as_replicas([node for node, _ in self._ends(targets) if node], variables, targets[0].device):
-            gradients = pull()
-            for gradient, node in zip(gradients, nodes, strict=True):
-                if gradient is not None and node is not None and is_plain(node):
-                    note_summed(gradient)
-        return gradients
 
     def jacobian(
         self, target: Any, sources: Any, unconnected_gradients: str = "raise", *, holomorphic: bool = False
@@ -155,9 +131,12 @@ class GradientTape(ScopeBlock):
         targets, target_structure = self._targets(target)
         leaves, structure = tensors_in("sources", sources)
         names, nodes = tree.leaf_paths(structure, "sources"), [self._node_of(source) for source in leaves]
-        with self._taken_once(targets, nodes) as pullback:
-            ends = [node for node, _ in self._ends(targets) if node is not None]
-            blocks = jacobian_blocks(pullback, targets, leaves, holomorphic, ends)
+        try:
+            ends = self._ends(targets)
+            pullback = functools.partial(_pull_back, ends, nodes)
+            blocks = jacobian_blocks(pullback, targets, leaves, holomorphic, [node for node, _ in ends if node])
+        finally:
+            self._spend()
         rows = [
             [
                 self._missing(unconnected_gradients, y.shape + source.shape, name, source, node, [y])
@@ -185,8 +164,11 @@ class GradientTape(ScopeBlock):
                 f"batch_jacobian: expected one batch as the first axis of both, got {target.shape} and {source.shape}."
             )
         node = self._node_of(source)
-        with self._taken_once([target], [node]) as pullback:
+        try:
+            pullback = functools.partial(_pull_back, self._ends([target]), [node])
             result = row_jacobian(pullback, target, source, holomorphic)
+        finally:
+            self._spend()
         if result is None:
             shape = target.shape + source.shape[1:]
             return self._missing(unconnected_gradients, shape, "the source", source, node, [target])
@@ -199,34 +181,25 @@ class GradientTape(ScopeBlock):
             raise ArgumentTypeError(f"Expected a tensor as the target, got {target!r}.")
         return targets, structure
 
-    def _ends(self, targets: Sequence[Tensor]) -> list[tuple[Node | None, Value]]:
-        ends = []
+    def _ends(self, targets: Sequence[Tensor]) -> Ends:
+        """The tape's one gradient begins with this, and ends with `_spend`."""
+        tape, ends = self._tape, []
         for y in targets:
-            is_variable, chain = isinstance(y, Variable), peek_scope().interpreter
-            assigned = self._ledger.assigned.find(y._cell, chain) if is_variable else None  # type: ignore[attr-defined]
-            value = y._value
-            ends.append((assigned or (self._node_of(y) if is_variable else self._ledger.node_of(value)), value))
+            if isinstance(y, Variable):
+                ends.append((tape.assigned_to(y._cell, peek_scope().interpreter) or self._node_of(y), y._value))
+            else:
+                ends.append((tape.mark_on(value := y._value), value))
+        tape.is_recording &= tape.is_persistent
         return ends
 
-    @contextmanager
-    def _taken_once(self, targets: Sequence[Tensor], nodes: Sequence[Node | None]) -> Iterator[Callable[..., Any]]:
-        """A pullback for any number of calls, which together count as the tape's one gradient."""
-        ends = self._ends(targets)
-        if not self._persistent:
-            self._ledger.is_recording = False
-        try:
-            yield functools.partial(_pull_back, ends, nodes, release=False)
-        finally:
-            self._spend()
-
     def _spend(self) -> None:
-        self._ledger.has_given_gradient = True
-        if not self._persistent:
-            self._ledger.release()
+        self._tape.has_given_gradient = True
+        if not self._tape.is_persistent:
+            self._tape.release()
             self._watched.clear()
 
     def _missing(
-        self, choice: str, shape: Shape, name: str, source: Tensor, node: Node | None, targets: Sequence[Tensor]
+        self, choice: str, shape: Shape, name: str, source: Tensor, node: TapeNode | None, targets: Sequence[Tensor]
     ) -> Tensor | None:
         if choice == "raise":
             raise NoGradientError(
@@ -236,13 +209,13 @@ class GradientTape(ScopeBlock):
             )
         return full(shape, 0, dtype=source.dtype, device=source.device) if choice == "zero" else None
 
-    def _node_of(self, tensor: Tensor) -> Node | None:
+    def _node_of(self, tensor: Tensor) -> TapeNode | None:
         if isinstance(tensor, Variable):
-            return self._ledger.variables.get(tensor._cell)
+            return self._tape.variables.get(tensor._cell)
         watched = self._watched.get(id(tensor))
-        return watched[1] if watched else self._ledger.node_of(tensor._value)
+        return watched[1] if watched else self._tape.mark_on(tensor._value)
 
-    def _why_unconnected(self, source: Tensor, node: Node | None, targets: Sequence[Tensor]) -> str:
+    def _why_unconnected(self, source: Tensor, node: TapeNode | None, targets: Sequence[Tensor]) -> str:
         if not dtypes.is_differentiable(source.dtype):
             return f"its dtype is {source.dtype}, and only floats and complex numbers have gradients"
         if not any(dtypes.is_differentiable(target.dtype) for target in targets):
@@ -250,19 +223,26 @@ class GradientTape(ScopeBlock):
         if node is None and not isinstance(source, Variable):
             return "it was not watched. Call tape.watch on it before it is used"
         if node is None and isinstance(source, Variable):
-            if source.trainable and self._ledger.watches_variables:
+            if source.trainable and self._tape.watches_variables:
                 return "the variable was not read inside the tape's block"
             return "the variable was not watched (only trainable ones are by default). Call tape.watch on it"
-        return f"no recorded op leads from it to the target{self._ledger.page.possible_cuts()}"
+        return f"no recorded op leads from it to the target{self._tape.tag.possible_cuts()}"
 
 
-def _pull_back(
-    ends: Sequence[tuple[Node | None, Value]],
-    sources: Sequence[Node | None],
-    weights: Sequence[Tensor | None],
-    *,
-    release: bool,
-) -> list[Tensor | None]:
+def _seeds(ends: Ends, weights: Sequence[Tensor | None]) -> list[Seed]:
     pairs = zip(ends, weights, strict=True)
-    seeds = [(node, value, weight) for (node, value), weight in pairs if node is not None and weight is not None]
-    return backpropagate(seeds, sources, release=release)
+    return [(node, value, weight) for (node, value), weight in pairs if node is not None and weight is not None]
+
+
+def _pull_back(ends: Ends, nodes: Sequence[TapeNode | None], weights: Sequence[Tensor | None]) -> list[Tensor | None]:
+    return backpropagate(_seeds(ends, weights), nodes, release=False)
+
+
+def pull_back(
+    ends: Ends, sources: Sequence[Tensor], nodes: Sequence[TapeNode | None], weights: Sequence[Tensor], release: bool
+) -> list[Tensor | None]:
+    """The gradient of each source, whose node is among `nodes`. Parallel targets are losses of their components."""
+    device: Any = ends[0][1].device
+    if device._width > 1 and all(value.device is device for _, value in ends):
+        return backpropagate_to_replicas(_seeds(ends, weights), sources, nodes, device, release)
+    return backpropagate(_seeds(ends, weights), nodes, release=release)

@@ -4,54 +4,69 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensorrt_lite._autodiff.arguments import as_argument, check_callable, keep_writes_inside, private_handle
+from tensorrt_lite._autodiff.arguments import as_argument, check_callable, keep_writes_inside, ones_for, private_handle
 from tensorrt_lite._autodiff.forward import ForwardAccumulator
-from tensorrt_lite._autodiff.labels import labelled
-from tensorrt_lite._autodiff.tape import GradientTape
+from tensorrt_lite._autodiff.labels import labelled, note_sources
+from tensorrt_lite._autodiff.recording import Tape
+from tensorrt_lite._autodiff.tape import GradientTape, pull_back
+from tensorrt_lite._autodiff.watching import watch_all
 from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.shapes import as_integers, describe
 from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.dispatch import apply_values, to_value
 from tensorrt_lite._core.order import like
 from tensorrt_lite._core.tensor import Tensor, wrap
-from tensorrt_lite._ops.creation import asarray
+from tensorrt_lite._ops.creation import asarray, full
 from tensorrt_lite._ops.gradient_control import STOP_GRADIENT
 from tensorrt_lite._ops.handles.variable import Variable
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError
 
 
-def _as_sources(transform: str, name: str, argument: Any) -> Any:
+def _as_sources(transform: str, position: int, argument: Any) -> Any:
     leaves, structure = tree.flatten(argument)
-    sources = [leaf if isinstance(leaf, tree.Model) else as_argument(leaf) for leaf in leaves]
-    for position, source in enumerate(sources):
-        if isinstance(source, Tensor) and not dtypes.is_differentiable(source.dtype):
-            raise DTypeError(
-                f"{transform}: {tree.leaf_paths(structure, name)[position]} is {describe(source)}, and only floats "
-                "and complex numbers have gradients. Convert it, or leave it out of what is differentiated."
-            )
-    return tree.unflatten(structure, sources)
+    for place, leaf in enumerate(leaves):
+        if type(leaf) is Tensor or not isinstance(leaf, tree.Model):
+            leaves[place] = source = as_argument(leaf)
+            if source.dtype.kind not in dtypes.INEXACT_KINDS:
+                raise DTypeError(
+                    f"{transform}: {tree.leaf_paths(structure, f'args[{position}]')[place]} is {describe(source)}, "
+                    "and only floats and complex numbers have gradients. Convert it, or leave it out of what is "
+                    "differentiated."
+                )
+    return leaves[0] if structure is None else tree.unflatten(structure, leaves)
 
 
-class _Call:
+@functools.lru_cache(maxsize=256)
+def _positions(transform: str, argnums: int | tuple[int, ...], count: int) -> list[int]:
+    numbers = as_integers("argnums", argnums)
+    positions = [number % count for number in numbers if -count <= number < count]
+    if len(set(positions)) != len(numbers):
+        raise ArgumentError(f"{transform}: argnums {argnums} must name distinct positional arguments, of {count}.")
+    return positions
+
+
+def _checked_argnums(argnums: int | Sequence[int]) -> int | tuple[int, ...]:
+    numbers = as_integers("argnums", argnums)
+    return numbers if isinstance(argnums, Sequence) or len(numbers) != 1 else numbers[0]
+
+
+class _Differentiated:
     """A call's arguments as private tensors, with the leaves of those that `argnums` names as `sources`."""
 
-    def __init__(self, transform: str, argnums: int | Sequence[int], args: Sequence[Any]) -> None:
-        numbers = as_integers("argnums", argnums)
-        positions = [number % len(args) for number in numbers if -len(args) <= number < len(args)]
-        if len(set(positions)) != len(numbers):
-            raise ArgumentError(
-                f"{transform}: argnums {argnums} must name distinct positional arguments, of {len(args)}."
+    def __init__(self, transform: str, argnums: int | tuple[int, ...], args: Sequence[Any]) -> None:
+        positions = _positions(transform, argnums, len(args))
+        self.arguments = arguments = list(args)
+        for position, x in enumerate(args):
+            arguments[position] = (
+                _as_sources(transform, position, x) if position in positions else keep_writes_inside(x)
             )
-        self.arguments = [
-            _as_sources(transform, f"args[{position}]", argument)
-            if position in positions
-            else keep_writes_inside(argument)
-            for position, argument in enumerate(args)
-        ]
-        chosen = tuple(self.arguments[position] for position in positions)
-        # The function may change the containers that it is given, so the sources are listed first.
-        self.sources, structure = tree.flatten(tree.opened(chosen if isinstance(argnums, Sequence) else chosen[0]))
-        self.structure = labelled(structure, self.sources)
+        chosen = arguments[positions[0]] if type(argnums) is int else tuple(map(arguments.__getitem__, positions))
+        self.sources: list[Any] = [chosen]
+        self.structure: tree.Structure = None
+        if type(chosen) is not Tensor:
+            # The function may change the containers that it is given, so the sources are listed first.
+            self.sources, structure = tree.flatten(tree.opened(chosen))
+            self.structure = labelled(structure, self.sources)
 
 
 def _without_aux(transform: str, result: Any, has_aux: bool) -> tuple[Any, Any]:
@@ -62,9 +77,11 @@ def _without_aux(transform: str, result: Any, has_aux: bool) -> tuple[Any, Any]:
     return result[0], result[1]
 
 
-def _split_result(result: Any, has_aux: bool) -> tuple[Tensor, Any]:
-    result, aux = _without_aux("grad", result, has_aux)
-    if isinstance(result, float | Variable):
+def _scalar_result(f: Callable[..., Any], has_aux: bool, args: Sequence[Any], kwargs: Any) -> tuple[Tensor, Any]:
+    result, aux = f(*args, **(kwargs and keep_writes_inside(kwargs))), None
+    if has_aux:
+        result, aux = _without_aux("grad", result, has_aux)
+    if type(result) is not Tensor and isinstance(result, float | Variable):
         result = asarray(result)
     if not isinstance(result, Tensor) or result.shape or not dtypes.is_float(result.dtype):
         got = describe(result) if isinstance(result, Tensor) else type(result).__name__
@@ -75,24 +92,39 @@ def _split_result(result: Any, has_aux: bool) -> tuple[Tensor, Any]:
     return result, aux
 
 
+def _reverse_mode(f: Callable[..., Any], argnums: int | Sequence[int], has_aux: bool, with_value: bool) -> Any:
+    check_callable("grad", f)
+    numbers = _checked_argnums(argnums)
+
+    @functools.wraps(f, updated=())
+    @entry_point
+    def differentiated(*args: Any, **kwargs: Any) -> Any:
+        call, tape = _Differentiated("grad", numbers, args), Tape()
+        sources = call.sources
+        try:
+            nodes = watch_all(tape, sources, {})
+            result, aux = tape.call(_scalar_result, f, has_aux, call.arguments, kwargs)
+            value = result._value
+            gradients = pull_back([(tape.mark_on(value), value)], sources, nodes, [ones_for(value)], release=True)
+        finally:
+            tape.release()
+        for position, x in enumerate(sources):
+            if gradients[position] is None:
+                gradients[position] = full(x.shape, 0, dtype=x.dtype, device=x.device)
+        note_sources(gradients, sources)
+        gradient = gradients[0] if call.structure is None else tree.unflatten(call.structure, gradients)
+        if with_value:
+            return (result, aux) if has_aux else result, gradient
+        return (gradient, aux) if has_aux else gradient
+
+    return differentiated
+
+
 def value_and_grad(
     f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable[..., tuple[Any, Any]]:
     """As `grad`, but the function gives `(value, gradient)`, or `((value, aux), gradient)`."""
-    check_callable("grad", f)
-    as_integers("argnums", argnums)
-
-    @functools.wraps(f, updated=())
-    @entry_point
-    def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        call = _Call("grad", argnums, args)
-        with GradientTape(watch_accessed_variables=False) as tape:
-            tape.watch(call.sources)
-            value, aux = _split_result(f(*call.arguments, **keep_writes_inside(kwargs)), has_aux)
-        gradients = tree.unflatten(call.structure, tape.gradient(value, call.sources, unconnected_gradients="zero"))
-        return (value, aux) if has_aux else value, gradients
-
-    return differentiated
+    return _reverse_mode(f, argnums, has_aux, with_value=True)  # type: ignore[no-any-return]
 
 
 def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
@@ -102,15 +134,7 @@ def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool 
     `f` returns `(value, aux)` and the result is `(gradient, aux)`. The gradient for a variable covers
     every read of it during the call.
     """
-    both = value_and_grad(f, argnums, has_aux)
-
-    @functools.wraps(f, updated=())
-    @entry_point
-    def gradient(*args: Any, **kwargs: Any) -> Any:
-        value, gradients = both(*args, **kwargs)
-        return (gradients, value[1]) if has_aux else gradients
-
-    return gradient
+    return _reverse_mode(f, argnums, has_aux, with_value=False)  # type: ignore[no-any-return]
 
 
 def jvp(
@@ -120,7 +144,7 @@ def jvp(
     check_callable("jvp", f)
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise ArgumentTypeError("jvp: primals and tangents are tuples, with an entry for each argument of f.")
-    call = _Call("jvp", range(len(primals)), primals)
+    call = _Differentiated("jvp", tuple(range(len(primals))), primals)
     with ForwardAccumulator(tree.unflatten(call.structure, call.sources), tangents) as accumulator:
         result, aux = _without_aux("jvp", f(*call.arguments), has_aux)
         result = tree.map_leaves(asarray, result)
@@ -134,7 +158,7 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
     The function can be called any number of times, and keeps what the backward pass reads for as long as it lives.
     """
     check_callable("vjp", f)
-    call = _Call("vjp", range(len(primals)), primals)
+    call = _Differentiated("vjp", tuple(range(len(primals))), primals)
     with GradientTape(persistent=True, watch_accessed_variables=False) as tape:
         tape.watch(call.sources)
         result, aux = _without_aux("vjp", f(*call.arguments), has_aux)
@@ -158,12 +182,12 @@ def jacobian(
     A complex argument needs `holomorphic`, the promise that `f` has a complex derivative.
     """
     check_callable("jacobian", f)
-    as_integers("argnums", argnums)
+    numbers = _checked_argnums(argnums)
 
     @functools.wraps(f, updated=())
     @entry_point
     def differentiated(*args: Any, **kwargs: Any) -> Any:
-        call = _Call("jacobian", argnums, args)
+        call = _Differentiated("jacobian", numbers, args)
         with GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(call.sources)
             result, aux = _without_aux("jacobian", f(*call.arguments, **keep_writes_inside(kwargs)), has_aux)
@@ -191,7 +215,7 @@ def identity_n(tensors: Any) -> Any:
 def _stop(leaf: Any) -> Tensor:
     value = to_value(leaf)
     for node in value.marks:
-        node.page.note_cut("stop_gradient")
+        node.tag.note_cut("stop_gradient")
     return like(wrap(apply_values(STOP_GRADIENT, (leaf,), [value], {})[0]), leaf)
 
 

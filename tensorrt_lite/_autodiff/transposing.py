@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from tensorrt_lite._autodiff.backward import backpropagate
 from tensorrt_lite._autodiff.linearity import Linearity
-from tensorrt_lite._autodiff.recording import Ledger, Node, Recording
+from tensorrt_lite._autodiff.recording import Reverse, Tape, TapeNode
 from tensorrt_lite._autodiff.vmap import vmap
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.callsite import warn
@@ -117,9 +117,9 @@ def dot(one: Vector, other: Vector) -> Tensor:
     return sum((real(reductions.sum(conj(a) * b)) for a, b in pairs), full((), 0, dtype=dtypes.float32))
 
 
-def seeds_on(ledger: Ledger, values: Sequence[Value | None], weights: Vector) -> list[tuple[Node, Value, Tensor]]:
+def seeds_on(tape: Tape, values: Sequence[Value | None], weights: Vector) -> list[tuple[TapeNode, Value, Tensor]]:
     pairs = [(value, g) for value, g in zip(values, weights, strict=True) if value and g is not None]
-    return [(node, value, g) for value, g in pairs if (node := ledger.node_of(value)) is not None]
+    return [(node, value, g) for value, g in pairs if (node := tape.mark_on(value)) is not None]
 
 
 def transpose(name: str, linear: Map, likes: Sequence[Any], given: Vector, *, is_ours: bool = False) -> list[Any]:
@@ -136,19 +136,19 @@ def transpose(name: str, linear: Map, likes: Sequence[Any], given: Vector, *, is
             None if y is None or g is None else y if y.shape == g.shape else sum_to_shape(y, g.shape) for y, g in pairs
         ]
 
-    ledger = Ledger(watches_variables=False)
+    tape = Tape()
     probes = _for_each(lambda _, like: zeros_for(like), likes) if is_ours else noise_for(likes, 0)
-    nodes = [None if probe is None else ledger.watch(probe._value) for probe in probes]
-    recording = Recording(ledger, peek_scope().interpreter)
+    nodes = [None if probe is None else tape.watch(probe._value) for probe in probes]
+    recording = Reverse(tape, peek_scope().interpreter)
     seen = Linearity(recording, [probe._value for probe in probes if probe is not None], lets_them_leave=True)
     try:
-        ledger.is_recording = True
+        tape.is_recording = True
         with Override(interpreter=recording if is_ours else seen):
             values = [None if y is None else y._value for y in function(probes)]
-        ledger.is_recording = False
+        tape.is_recording = False
 
         def slope(weights: Vector, *, release: bool = True) -> list[Tensor | None]:
-            return backpropagate(seeds_on(ledger, values, weights), nodes, release=release)
+            return backpropagate(seeds_on(tape, values, weights), nodes, release=release)
 
         if is_ours or seen.finds_linear(list(filter(None, values))):
             return slope(given)
@@ -156,7 +156,7 @@ def transpose(name: str, linear: Map, likes: Sequence[Any], given: Vector, *, is
         return _by_trial(name, function, likes, given, seen, slope)
     finally:
         seen.close()
-        ledger.release()
+        tape.release()
 
 
 def _by_trial(

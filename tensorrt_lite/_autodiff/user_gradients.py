@@ -63,7 +63,7 @@ class _BodyObserver(Observer):
             self.parent.note_exit(value, how)
             return
         super().note_exit(value, how)
-        levels = sum(not mark.page.is_over for mark in value.marks)
+        levels = sum(not mark.tag.is_over for mark in value.marks)
         if is_first and self.exit is not None and (not next(self._exits) or levels > 1):
             self.before = inventory(self._call)
 

@@ -3,13 +3,15 @@
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
-from tensorrt_lite._autodiff.recording import Ledger, Node
+from tensorrt_lite._autodiff.recording import Tape, TapeNode
+from tensorrt_lite._base.dtypes import INEXACT_KINDS
 from tensorrt_lite._core.cell import Cell
 from tensorrt_lite._core.scope import peek_scope
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.handles import snapshots
-from tensorrt_lite._ops.handles.views import Origin, origin_of, wake_views
+from tensorrt_lite._ops.handles.variable import Variable
+from tensorrt_lite._ops.handles.views import Origin, note_watched, origin_of, wake_views
 
 
 def views_beneath(tensor: Tensor) -> list[tuple[Tensor, Origin]]:
@@ -35,31 +37,46 @@ def slices_of(is_followed: Callable[[Cell], bool]) -> list[tuple[Cell, list[tupl
     return found
 
 
-def watch_with_views(ledger: Ledger, tensor: Tensor, watched: Container[int]) -> Node:
-    """`watched` has the ids of the tensors that are sources in their own right."""
-    if (node := ledger.node_of(tensor._value)) is not None:
-        return node
-    views, node = views_beneath(tensor), ledger.watch(tensor._value)
-    _link(ledger, tensor._value, views, watched)
-    return node
+def watch_all(
+    tape: Tape, tensors: Sequence[Tensor], watched: dict[int, tuple[Tensor, TapeNode]]
+) -> list[TapeNode | None]:
+    """The node of each. `watched` has the tensors that are sources in their own right, by their ids, and gets these."""
+    nodes: list[TapeNode | None] = []
+    cells = set()
+    for tensor in tensors:
+        if tensor.dtype.kind not in INEXACT_KINDS:
+            node = None  # `gradient` explains this, or gives zeros if asked to.
+        elif type(tensor) is Variable:
+            node = tape.watch_variable(tensor._cell)
+            cells.add(tensor._cell)
+        else:
+            if (node := tape.mark_on(value := tensor._value)) is None:
+                views, node = views_beneath(tensor), tape.watch(value)
+                _link(tape, value, views, watched)
+            watched[id(tensor)] = tensor, node
+            note_watched(tensor)
+        nodes.append(node)
+    if cells:
+        watch_slices(tape, cells.__contains__, watched)
+    return nodes
 
 
-def watch_slices(ledger: Ledger, is_new: Callable[[Cell], bool], watched: Container[int]) -> None:
-    """Follow the slices of the variables that the ledger begins to follow."""
+def watch_slices(tape: Tape, is_new: Callable[[Cell], bool], watched: Container[int]) -> None:
+    """Follow the slices of the variables that the tape begins to follow."""
     for cell, family in slices_of(is_new):
         head = family[0][0]
-        node = ledger.node_of(head._value)
+        node = tape.mark_on(head._value)
         if node is None or (id(head) in watched and node.op is None):
             # The rules of views read no numbers, and a real read would keep the variable's buffer from being reused.
-            _link(ledger, Value(cell, cell.device, (ledger.watch_variable(cell),)), family, watched)
+            _link(tape, Value(cell, cell.device, (tape.watch_variable(cell),)), family, watched)
 
 
-def _link(ledger: Ledger, top: Value, views: Sequence[tuple[Tensor, Origin]], watched: Container[int]) -> None:
+def _link(tape: Tape, top: Value, views: Sequence[tuple[Tensor, Origin]], watched: Container[int]) -> None:
     for view, origin in views:
         value = view._value
-        own = ledger.node_of(value) if id(view) in watched else None
+        own = tape.mark_on(value) if id(view) in watched else None
         taken = value if own is None else Value(value.data, value.device)
         parent = top if origin.parent is views[0][1].parent else origin.parent._value
-        ledger.link(origin.op, [parent, *origin.operands], origin.params, taken)
+        tape.link(origin.op, [parent, *origin.operands], origin.params, taken)
         if own is not None:
-            ledger.link_to_both(taken, own, value)
+            tape.link_to_both(taken, own, value)

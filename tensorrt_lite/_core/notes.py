@@ -10,7 +10,7 @@ SUMS = frozenset({"add", "subtract"})
 KEEPING = SUMS | {"astype", "clip", "divide", "maximum", "minimum", "multiply", "negative"}
 
 
-class _NoPage:
+class _NoTag:
     is_over = True
 
     def note_cut(self, how: str) -> None:
@@ -24,7 +24,7 @@ class Note(NamedTuple):
     owner: int | None = None
     # Whether it is the sum over the components of a parallel device.
     is_summed: bool = False
-    page: _NoPage = _NoPage()
+    tag: _NoTag = _NoTag()
     reads_output: bool = False
 
 

@@ -1,6 +1,7 @@
 """What the `with` blocks around the running code have chosen. It is private to a thread or task."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any, final
 
 from tensorrt_lite._base.blocks import Block, block_variable
@@ -147,6 +148,16 @@ def close_scope(opener: object, *, unwinding: bool = False) -> None:
             "in the same thread or task."
         )
     _scope.set(scope.outer)
+
+
+def call_under(interpreter: Interpreter, f: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call `f` with another chain. That costs half of what a `with` block does, and no Ctrl-C leaves it open either."""
+    outer = _scope.get()
+    try:
+        open_scope(interpreter, interpreter=interpreter)
+        return f(*args, **kwargs)
+    finally:
+        _scope.set(outer)
 
 
 class ScopeBlock(Block):

@@ -10,7 +10,7 @@ from tensorrt_lite._autodiff.custom import attach_gradient
 from tensorrt_lite._autodiff.forward import Forward
 from tensorrt_lite._autodiff.linearity import Linearity, roles_in
 from tensorrt_lite._autodiff.nested import CURVED, Role
-from tensorrt_lite._autodiff.recording import Recording
+from tensorrt_lite._autodiff.recording import Reverse
 from tensorrt_lite._base.locks import cached_property, new_lock
 from tensorrt_lite._compiler.executable import Executable
 from tensorrt_lite._core.eager import EAGER, fail_together
@@ -130,7 +130,7 @@ def draws_in(graph: Graph) -> bool:
 
 
 def _has_only_tapes_and_batches(interpreter: Interpreter) -> bool:
-    while isinstance(interpreter, Recording | Batching):
+    while isinstance(interpreter, Reverse | Batching):
         interpreter = interpreter.parent
     return interpreter is EAGER
 

@@ -4,6 +4,7 @@ import math
 import numbers
 from typing import Any
 
+from tensorrt_lite._autodiff.composites import composite
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Axes, as_integer, describe
 from tensorrt_lite._core.dispatch import apply, as_tensor
@@ -39,12 +40,14 @@ def relu(x: TensorLike) -> Tensor:
     return RELU(x)
 
 
+@composite
 def leaky_relu(x: TensorLike, negative_slope: float = 0.01) -> Tensor:
     """`x` above 0, and `negative_slope * x` below."""
     x, dtype = widened("leaky_relu", x)
     return cast(where(x > 0, x, x * negative_slope), dtype)
 
 
+@composite
 def elu(x: TensorLike, alpha: float = 1.0) -> Tensor:
     """`x` above 0, and `alpha * (exp(x) - 1)` below."""
     x, dtype = widened("elu", x)
@@ -58,18 +61,21 @@ def sigmoid(x: TensorLike) -> Tensor:
     return cast(expit(x), dtype)
 
 
+@composite
 def silu(x: TensorLike) -> Tensor:
     """`x * sigmoid(x)`."""
     x, dtype = widened("silu", x)
     return cast(x * expit(x), dtype)
 
 
+@composite
 def softplus(x: TensorLike) -> Tensor:
     """`log(1 + exp(x))`, without overflow."""
     x, dtype = widened("softplus", x)
     return cast(logaddexp(x, 0), dtype)
 
 
+@composite
 def gelu(x: TensorLike, approximate: bool = False) -> Tensor:
     """`x` times the normal distribution function at `x`, or with `approximate` its tanh form."""
     (x, dtype), approximate = widened("gelu", x), as_flag("gelu", "approximate", approximate)
@@ -77,18 +83,21 @@ def gelu(x: TensorLike, approximate: bool = False) -> Tensor:
     return cast(x * (0.5 + 0.5 * curve), dtype)
 
 
+@composite
 def softmax(x: TensorLike, axis: Axes = -1) -> Tensor:
     """`exp(x)` divided by its sum along `axis`, without overflow. `-inf` masks a class."""
     x, dtype = widened("softmax", x)
     return cast(exponentials.softmax(x, axis), dtype)
 
 
+@composite
 def log_softmax(x: TensorLike, axis: Axes = -1) -> Tensor:
     """`log(softmax(x, axis))`, without underflow."""
     x, dtype = widened("log_softmax", x)
     return cast(exponentials.log_softmax(x, axis), dtype)
 
 
+@composite
 def linear(x: TensorLike, weight: TensorLike, bias: TensorLike | None = None) -> Tensor:
     """`x @ weight.T + bias`, for a weight of shape (outputs, inputs)."""
     x, weight, bias = as_tensor(x), as_tensor(weight), None if bias is None else as_tensor(bias)

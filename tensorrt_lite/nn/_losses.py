@@ -2,6 +2,7 @@
 
 import math
 
+from tensorrt_lite._autodiff.composites import composite
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import as_integer, check_broadcasts_to, describe
 from tensorrt_lite._base.suggest import choices
@@ -110,6 +111,7 @@ def _by_own_axis(logits: Tensor, labels: Tensor, smoothing: float, dtype: dtypes
     return where(is_second, loss(is_second, 1), loss(~is_second, -1))
 
 
+@composite
 def cross_entropy(
     logits: TensorLike,
     labels: TensorLike,
@@ -142,6 +144,7 @@ def cross_entropy(
     return _reduced(name, _smoothed(losses, shifted, smoothing), dtype, reduction, counts)
 
 
+@composite
 def nll_loss(
     log_probabilities: TensorLike,
     labels: TensorLike,
@@ -167,6 +170,7 @@ def _paired(name: str, x: TensorLike, target: TensorLike) -> tuple[Tensor, Tenso
     return x, target, promote(dtype, target_dtype)
 
 
+@composite
 def mse_loss(x: TensorLike, target: TensorLike, *, reduction: str = "mean") -> Tensor:
     """The squared error."""
     x, target, dtype = _paired("mse_loss", x, target)
@@ -174,12 +178,14 @@ def mse_loss(x: TensorLike, target: TensorLike, *, reduction: str = "mean") -> T
     return _reduced("mse_loss", error * error, dtype, reduction)
 
 
+@composite
 def l1_loss(x: TensorLike, target: TensorLike, *, reduction: str = "mean") -> Tensor:
     """The absolute error."""
     x, target, dtype = _paired("l1_loss", x, target)
     return _reduced("l1_loss", abs(x - target), dtype, reduction)
 
 
+@composite
 def huber_loss(x: TensorLike, target: TensorLike, *, delta: float = 1.0, reduction: str = "mean") -> Tensor:
     """Half the squared error up to an error of `delta`, and a straight line from there."""
     x, target, dtype = _paired("huber_loss", x, target)
@@ -188,6 +194,7 @@ def huber_loss(x: TensorLike, target: TensorLike, *, delta: float = 1.0, reducti
     return _reduced("huber_loss", slope * (error - 0.5 * slope), dtype, reduction)
 
 
+@composite
 def binary_cross_entropy_with_logits(
     logits: TensorLike, target: TensorLike, *, pos_weight: TensorLike | None = None, reduction: str = "mean"
 ) -> Tensor:

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from tensorrt_lite._autodiff.composites import composite
 from tensorrt_lite._base.shapes import Shape, as_shape
 from tensorrt_lite._core.cell import Locked
 from tensorrt_lite._core.dispatch import apply, as_tensor
@@ -34,6 +35,7 @@ def rms_norm(x: TensorLike, weight: TensorLike | None = None, eps: float | None 
     return _over_last_axes("rms_norm", x, None, weight, None, eps)
 
 
+@composite
 def _over_last_axes(
     name: str, x: TensorLike, shape: Shape | None, weight: TensorLike, bias: TensorLike, eps: float | None
 ) -> Tensor:

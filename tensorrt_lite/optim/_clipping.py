@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from tensorrt_lite._autodiff.composites import composite
 from tensorrt_lite._base import dtypes, tree
+from tensorrt_lite._core import notes
 from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.scope import Override
 from tensorrt_lite._core.tensor import Tensor
@@ -41,6 +43,18 @@ def _sizes(g: Tensor) -> Tensor:
     return abs(cast(g, dtypes.complex128)) if g.dtype.kind == "c" else cast(g, dtypes.float64)
 
 
+@composite
+def _sum_of_squares(g: Tensor, unit: Tensor | None) -> Tensor:
+    return reductions.sum(square(_sizes(g) if unit is None else _sizes(g) / unit))
+
+
+@composite
+def _scaled_twice(g: Tensor, root: Tensor) -> Tensor:
+    wide = widened(g)
+    factor = cast(root, dtypes.real_part(wide.dtype))
+    return cast(wide * factor * factor, g.dtype)
+
+
 def _norm_in_parts(tensors: list[Tensor]) -> tuple[Tensor | float, Tensor]:
     """A unit, and the norm in that unit, in double precision. Their product may overflow."""
     home, filled = tensors[0].device, [g for g in tensors if g.size]
@@ -49,11 +63,7 @@ def _norm_in_parts(tensors: list[Tensor]) -> tuple[Tensor | float, Tensor]:
         peak = combined(lambda g: reductions.max(abs(_sizes(g))), maximum, filled, home)
         with Override(device=home):
             unit = clip(apply(STOP_GRADIENT, peak), sys.float_info.min, sys.float_info.max)
-
-    def squares(g: Tensor) -> Tensor:
-        return reductions.sum(square(_sizes(g) if unit is None else _sizes(g) / moved(unit, g.device)))
-
-    total = combined(squares, add, tensors, home)
+    total = combined(lambda g: _sum_of_squares(g, None if unit is None else moved(unit, g.device)), add, tensors, home)
     with Override(device=home):
         return 1.0 if unit is None else unit, sqrt(total)
 
@@ -81,9 +91,9 @@ def clip_by_global_norm(grads: Any, max_norm: float) -> Any:
 
     def scaled(g: Tensor) -> Tensor:
         with Override(device=g.device):
-            wide = widened(g)
-            factor = cast(moved(root, g.device), dtypes.real_part(wide.dtype))
-            return cast(wide * factor * factor, g.dtype)
+            result = _scaled_twice(g, moved(root, g.device))
+        notes.carry("multiply", (g,), result._value)
+        return result
 
     return tree.unflatten(structure, map(scaled, tensors))
 

@@ -6,7 +6,6 @@ import numbers
 import operator
 import weakref
 from abc import abstractmethod
-from collections import defaultdict
 from collections.abc import Callable, Iterator, ValuesView
 from typing import Any, ClassVar, TypeAlias
 
@@ -14,10 +13,10 @@ from tensorrt_lite._autodiff.labels import owners_in
 from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.shapes import Spec, describe
 from tensorrt_lite._base.tunable import Tunable
+from tensorrt_lite._compiler.recipes import Recipe, work_limit
 from tensorrt_lite._core.cell import Cell, Locked
 from tensorrt_lite._core.dispatch import as_tensor, copy_value
 from tensorrt_lite._core.eager import EAGER
-from tensorrt_lite._core.recipes import Recipe, work_limit
 from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.stateful import Stateful
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
@@ -37,6 +36,8 @@ Exemption: TypeAlias = Callable[[str, Variable], bool]
 Slots: TypeAlias = dict[str, Variable]
 State: TypeAlias = dict[str, Tensor]
 Keys: TypeAlias = tuple[str, ...]
+
+_VALUE = operator.attrgetter("_value")
 
 
 def in_range(name: str, value: Any, low: float = 0, below: float = math.inf) -> float:
@@ -143,12 +144,13 @@ class Optimizer(Tunable, Stateful):
         self._schedule = lr if callable(lr) else None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_known": [(cell.handle(), known) for cell, known in self._known.items()]}
+        known = [(cell.handle(), known) for cell, known in self._known.items()]
+        return {name: x for name, x in vars(self).items() if name != "_recipes"} | {"_known": known}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = state if "_known" in state else _upgraded(state)
         known = {variable._cell: known for variable, known in state["_known"] if variable is not None}
-        super().__setstate__(state | {"_known": weakref.WeakKeyDictionary(known)})
+        super().__setstate__(state | {"_known": weakref.WeakKeyDictionary(known), "_recipes": {}})
 
     def _current_settings(self) -> list[Any]:
         return list(map(vars(self).get, self._checks))
@@ -176,7 +178,7 @@ class Optimizer(Tunable, Stateful):
         named, exempt = list(zip(keys, params, strict=True)), self.no_decay
         self._decays = [0.0 if exempt and exempt(".".join(keys), x) else self.weight_decay for keys, x in named]
         self._slots = [self._slots_of(*pair) for pair in named]
-        self._recipes: defaultdict[Any, Recipe] = defaultdict(Recipe)
+        self._recipes: dict[Any, Recipe] = {}
         self._is_flat = structure is not None and structure[0] is dict and not any(structure[2])
         self._paths, self._params, self._structure, self._settings = paths, params, structure, self._current_settings()
 
@@ -219,7 +221,7 @@ class Optimizer(Tunable, Stateful):
         gradients = self._gradients(grads)
         with Locked(self._written()):
             updates = self._updates(gradients)
-            commit([variable._cell for variable, _ in updates], [value for _, value in updates])
+            commit([variable._cell for variable, _ in updates], [wrap(value) for _, value in updates])
 
     def _gradients(self, grads: Any) -> list[Tensor | None]:
         """One for each parameter."""
@@ -262,32 +264,37 @@ class Optimizer(Tunable, Stateful):
     def _written(self) -> list[Cell]:
         return [x._cell for x in (self._steps, *self._params, *[x for slots in self._slots for x in slots.values()])]
 
-    def _updates(self, gradients: list[Tensor | None]) -> list[tuple[Variable, Tensor]]:
+    def _updates(self, gradients: list[Tensor | None]) -> list[tuple[Variable, Value]]:
         """The variables that a step changes, with their new values. Nothing is written yet."""
-        with Override(device=self._steps.device):
-            updates = [(self._steps, self._steps + 1)]
-            rate = asarray(self._rate if self._schedule is None else self._schedule(asarray(self._steps)))
+        steps, limit = self._steps, work_limit()
+        with Override(device=steps.device):
+            count = wrap(steps._value)
+            updates = [(steps, (count + 1)._value)]
+            rate = wrap(self._rate._value) if self._schedule is None else asarray(self._schedule(asarray(steps)))
         if rate.shape:
             raise ShapeError(f"update: the schedule must give one learning rate, got {describe(rate)}.")
         rates: dict[tuple[Device, dtypes.DType], Value] = {}
-        limit = work_limit()
         for param, slots, decay, g in zip(self._params, self._slots, self._decays, gradients, strict=True):
             if g is None:
                 continue
-            device, dtype = param.device, param.dtype
-            if (device, dtype) not in rates:
-                with Override(device=device):
-                    rates[device, dtype] = cast(moved(rate, device), dtypes.real_part(dtypes.accumulator(dtype)))._value
-            given = [param._value, g._value, rates[device, dtype], *[slot._value for slot in slots.values()]]
+            cell, gradient = param._cell, g._value
+            device = param.device
+            if (device, cell.dtype) not in rates:
+                wide = dtypes.real_part(dtypes.accumulator(cell.dtype))
+                rates[device, cell.dtype] = cast(moved(rate, device), wide, device)._value
+            given = [param._value, gradient, rates[device, cell.dtype], *map(_VALUE, slots.values())]
             step = functools.partial(self._step_in_own_dtype, decay, tuple(slots))
             new = None
-            if limit and g.device is device:
-                recipe = self._recipes[param.shape, dtype, g.dtype, decay]
-                new = recipe.attempt(step, given, device, limit)
+            if limit and device._is_host and gradient.device is device:
+                key = cell.shape, cell.dtype, gradient.data.dtype, decay
+                recipe = self._recipes.get(key) or self._recipes.setdefault(key, Recipe("update"))
+                if recipe.is_due():
+                    recipe.write(step, given, device)
+                new = recipe.attempt(given, device, limit, may_queue=True)
             if new is None:
                 with Override(device=device):
                     new = [x._value for x in step(*map(wrap, given))]
-            updates += zip((param, *slots.values()), map(wrap, new), strict=True)
+            updates += zip((param, *slots.values()), new, strict=True)
         return updates
 
     def _step_in_own_dtype(

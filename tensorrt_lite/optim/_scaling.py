@@ -96,7 +96,7 @@ class LossScaler(Tunable, Stateful):
             updates = []
             for variable, new in optimizer._updates(gradients):
                 with Override(device=variable.device):
-                    updates.append((variable, where(moved(is_finite, variable.device), new, variable)))
+                    updates.append((variable, where(moved(is_finite, variable.device), wrap(new), variable)))
             with Override(device=home):
                 updates += self._adjusted(is_finite)
             commit([variable._cell for variable, _ in updates], [value for _, value in updates])

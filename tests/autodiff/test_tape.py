@@ -24,7 +24,7 @@ def no_collector():
 def memory_of(tensor):
     """A weak reference to the array behind a tensor."""
     rt.synchronize()
-    return weakref.ref(tensor._value.wait())
+    return weakref.ref(tensor._value.result())
 
 
 def is_freed(memory):

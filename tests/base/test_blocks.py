@@ -117,4 +117,4 @@ def test_a_derivative_that_is_dropped_runs_no_python_to_swallow_an_interrupt(nam
     sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame))
     del block
     sys.setprofile(None)
-    assert not calls and mark.page.is_over and not (mark.inputs if name == "tape" else mark.value)
+    assert not calls and mark.tag.is_over and not (mark.inputs if name == "tape" else mark.value)

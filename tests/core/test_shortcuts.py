@@ -10,7 +10,8 @@ import pytest
 import tensorrt_lite as rt
 from tensorrt_lite._autodiff import backward
 from tensorrt_lite._base import dtypes, tree
-from tensorrt_lite._core import dispatch, eager, recipes
+from tensorrt_lite._compiler import recipes
+from tensorrt_lite._core import dispatch, eager
 from tests.support import assert_equal
 from tests.support.examples import CASES, call, sample
 
@@ -234,11 +235,10 @@ def test_optimizers(make, dtype):
 def test_code_that_needs_numbers_or_state_gets_no_recipe():
     x, variable = rt.ones(3), rt.Variable(1.0)
     for code in [lambda x: [x * rt.sum(x).item()], lambda x: [x * variable], lambda y: [x * y]]:
-        recipe = recipes.Recipe()
-        assert [recipe.attempt(code, [x._value], x.device, 100) for _ in range(CALLS)] == [None] * CALLS
-    recipe = recipes.Recipe()
-    results = [recipe.attempt(lambda x: [x * 2], [x._value], x.device, 100) for _ in range(CALLS)]
-    assert results[-1][0].data.tolist() == [2, 2, 2]
+        (recipe := recipes.Recipe("code")).write(code, [x], x.device)
+        assert recipe.attempt([x._value], x.device, 100, may_queue=True) is None
+    (recipe := recipes.Recipe("code")).write(lambda x: [x * 2], [x], x.device)
+    assert recipe.attempt([x._value], x.device, 100, may_queue=True)[0].data.tolist() == [2, 2, 2]
 
 
 def test_a_traced_call_that_fails_changes_no_variable_and_names_its_index():

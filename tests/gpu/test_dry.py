@@ -67,7 +67,7 @@ def eager_ops(log, dtype):
         try:
             made = outputs(case, *tensors)
             stalls = waits(log)
-            found = [(array.shape, array.dtype) for array in (result._value.wait() for result in made)]
+            found = [(array.shape, array.dtype) for array in (result._value.result() for result in made)]
             if found != expected or (stalls and not case.op.fails_at_call):
                 problems.append(f"{case.name}: {found} with {stalls} waits, not {expected}")
         except Exception as error:
@@ -121,7 +121,7 @@ def replayed_training(log):
     losses.append(step(*batch))
     work = [kind for kind in log.kinds if kind not in ("event_record", "malloc")]
     workspace = losses[0].device._backend.workspace(0)
-    fresh = [rt.asarray(np.zeros(size, np.uint8))._value.wait().data.ptr for size in range(1, 20_000, 400)]
+    fresh = [rt.asarray(np.zeros(size, np.uint8))._value.result().data.ptr for size in range(1, 20_000, 400)]
     for actual, expected in zip([*losses, *trainer.params], [*expected_losses, *expected_params], strict=True):
         assert_close(actual, expected, ulps=64)
     return work, [address for address in fresh if 0 <= address - workspace.ptr < workspace.mem.size]
@@ -178,14 +178,14 @@ def writes(log):
     x, row = rt.zeros((64, 256)), rt.ones(256)
 
     def moves():
-        before = x._value.wait().data.ptr
+        before = x._value.result().data.ptr
         x[1], x[2:4, ::2], x[np.array([5, 6])] = row, 2.0, row
-        return x._value.wait().data.ptr != before
+        return x._value.result().data.ptr != before
 
     def moves_once(holder):
-        before = x._value.wait().data.ptr
+        before = x._value.result().data.ptr
         x[1] = row
-        return x._value.wait().data.ptr != before
+        return x._value.result().data.ptr != before
 
     inner = x[1:-1].T
     shared = [moves_once(hold()) for hold in (x.copy, inner.copy, lambda: x.cupy(copy=False), x.__dlpack__)]

@@ -69,7 +69,7 @@ class _Batch(NamedTuple):
 class Native:
     """Calling it gives the outputs, or None if a kernel met a bad value."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, threads: int | None = None) -> None:
         lowered, steps = _schedule(graph)
         launches = {step: _launch(step) for step in steps}
         generated = {step: launch for step, launch in launches.items() if isinstance(launch, Launch)}
@@ -82,7 +82,7 @@ class Native:
         standalone = [launch.source for step, launch in generated.items() if not isinstance(step, Kernel)]
         addresses = toolchain.load(fused, [*standalone, pool]) if generated else {}
         self._run: Callable[[int, int], int] = _RUNNER(addresses.get(pool, 0))
-        header = [toolchain.thread_count(), scratch_bytes, *_object_offsets()]
+        header = [threads or toolchain.thread_count(), scratch_bytes, *_object_offsets()]
         self._stages = [
             (work if isinstance(work, Fallback) else self._batch(work, header, addresses), finished)
             for work, finished in self._plan.stages
