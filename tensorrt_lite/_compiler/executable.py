@@ -7,8 +7,7 @@ from tensorrt_lite._base.callsite import warn
 from tensorrt_lite._compiler.cpu.program import Native, c_sources
 from tensorrt_lite._compiler.cpu.toolchain import BuildError
 from tensorrt_lite._compiler.cuda import kernels
-from tensorrt_lite._compiler.cuda.program import CudaProgram
-from tensorrt_lite._compiler.cuda.schedule import schedule
+from tensorrt_lite._compiler.cuda.schedule import build, schedule
 from tensorrt_lite._compiler.cuda.self_checks import has_graphs, has_kernels
 from tensorrt_lite._compiler.passes.simplify import simplify
 from tensorrt_lite._compiler.replay import Replay
@@ -56,7 +55,7 @@ def _for_gpu(graph: Graph, device: Device, backend: CuPyBackend) -> Compiled | N
         return None
     uses_cublas = any(node.op is MATMUL for node in graph.nodes) and backend.has_cublas()
     try:
-        return CudaProgram(graph, backend, uses_cublas=uses_cublas, replays=has_graphs(device, backend))
+        return build(graph, backend, uses_cublas=uses_cublas, replays=has_graphs(device, backend))
     except BuildError as error:
         warn(f"A traced function runs op by op on CuPy, because {error}.", PerformanceWarning)
         return None

@@ -22,8 +22,8 @@ MAX_RECYCLED_OF_A_SIZE = 256
 MAX_EXTRA_BYTES = 1 << 31
 
 
-def aligned(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+def aligned(nbytes: int, unit: int = ALIGNMENT) -> int:
+    return -(-nbytes // unit) * unit
 
 
 def plan_offsets(uses: Sequence[Collection[Buffer]], start: int) -> tuple[dict[Buffer, int], int]:

@@ -74,7 +74,7 @@ def test_a_fault_in_generated_code_is_reported_for_c_and_cuda_alone(cupy, monkey
 def test_the_sanitizers_catch_a_planted_fault(target, fault, finding):
     code = f"""
         import numpy as np
-        from tensorrt_lite._compiler import plan
+        from tensorrt_lite._compiler.passes import liveness as plan
         from tensorrt_lite._core.op import REGISTRY
         from tests.doubles import cupy_double
         from tests.generated import sanitizers, targets

@@ -99,7 +99,7 @@ def test_kernels_that_fail_their_self_check_cost_one_warning_and_no_wrong_number
     monkeypatch.setattr(
         cuda, "read_source", lambda name: read(name).replace("by_weight - summary", "by_weight + summary")
     )
-    monkeypatch.setattr(handwritten, "_planned", handwritten._planned.__wrapped__)
+    monkeypatch.setattr(handwritten, "_program", handwritten._program.__wrapped__)
     mask = np.arange(6) != 2
     with pytest.warns(rt.errors.PerformanceWarning, match="attention's kernels failed") as caught:
         check(draw("float32", (2,), 5, 6, 4, 4), way, causal=True, mask=mask)

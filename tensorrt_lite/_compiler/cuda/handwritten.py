@@ -1,24 +1,23 @@
-"""Ops whose CUDA is written by hand. Traced, their launches join the program's; eager, they are launched here."""
+"""Ops whose CUDA is written by hand. Traced, their launches join the program's; eager, they make one of their own."""
 
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from tensorrt_lite._base.layout import Layout
-from tensorrt_lite._compiler.cuda import nvrtc
 from tensorrt_lite._compiler.cuda.geometry import PACK_BYTES
 from tensorrt_lite._compiler.cuda.kernels import Launch
-from tensorrt_lite._compiler.loops.work import Access, Buffer
-from tensorrt_lite._compiler.memory import aligned
+from tensorrt_lite._compiler.cuda.program import CudaProgram, Schedule
+from tensorrt_lite._compiler.loops.work import Access, Buffer, Lowered
 from tensorrt_lite._core.lowering import Builder, Operand
 from tensorrt_lite._core.op import Op
 from tensorrt_lite._ops.families import on_device
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.gpu.features import KERNELS
-from tensorrt_lite._runtime.gpu.streams import as_bytes
 
 
 class CudaOp(Op):
@@ -57,48 +56,28 @@ class CudaOp(Op):
         return self._plain_kernel(xp, *[on_device(xp, x) for x in arrays], **params)
 
     def launch(self, backend: Any, *arrays: Array, **params: Any) -> list[Array]:
-        results = [backend.xp.empty(spec.shape, spec.dtype) for spec in self.specs(arrays, params)]
-        signature = tuple([_signature(x) for x in arrays]), tuple([(x.size, x.dtype) for x in results])
-        buffers, launches = _planned(self, *signature, *params.items())
-        _launch(backend, launches, dict(zip(buffers, [*arrays, *results], strict=True)))
-        return results
+        program = _program(self, backend, tuple([_signature(x) for x in arrays]), *params.items())
+        # Growing the workspace that traced calls share would wait for the GPU.
+        workspace = backend.xp.empty(program.workspace_bytes, np.uint8)
+        return program.run(arrays, workspace.data)
 
 
 def _signature(x: Array) -> tuple[Any, ...]:
-    return x.shape, x.strides, x.dtype, 0 if type(x) is np.ndarray else x.data.ptr % PACK_BYTES
+    """It ends with how far the array is from being aligned, or None if it is a number on the host."""
+    return x.shape, x.strides, x.dtype, None if type(x) is np.ndarray else x.data.ptr % PACK_BYTES
 
 
 @functools.lru_cache(256)
-def _planned(op: CudaOp, inputs: Any, outputs: Any, *params: Any) -> tuple[list[Buffer], list[Launch]]:
-    operands = []
-    for shape, strides, dtype, misalignment in inputs:
+def _program(op: CudaOp, backend: Any, signatures: Any, *params: Any) -> CudaProgram:
+    operands, on_host = [], []
+    for shape, strides, dtype, misalignment in signatures:
         axes = Layout.of(shape, tuple(stride // dtype.itemsize for stride in strides)).axes
-        # A buffer starts aligned, so that the offset tells whether the array does.
-        operands.append(Access(Buffer(0, dtype), Layout(axes, misalignment // dtype.itemsize)))
-    results = [Buffer(*output) for output in outputs]
-    return [*(x.buffer for x in operands), *results], op.launches(operands, results, **dict(params))
-
-
-def _launch(backend: Any, launches: Sequence[Launch], arrays: dict[Buffer, Array]) -> None:
-    """One upload holds the table of addresses, and then the constants and host numbers that it points to."""
-    xp, args = backend.xp, [arg for launch in launches for arg in launch.args]
-    kernels = nvrtc.load([launch.source for launch in launches], backend)
-    pieces, places, used = [], {}, aligned(8 * len(args))
-    for buffer in dict.fromkeys(buffer for buffer, _ in args):
-        if buffer not in arrays:
-            arrays[buffer] = xp.empty(buffer.size, buffer.dtype) if buffer.constant is None else buffer.constant
-        if type(array := arrays[buffer]) is np.ndarray:
-            pieces.append((used, as_bytes(array)))
-            places[buffer], used = used, used + aligned(array.nbytes)
-    header, table = np.zeros(used, np.uint8), xp.empty(used, np.uint8)
-    for start, piece in pieces:
-        header[start : start + piece.size] = piece
-    address = table.data.ptr
-    header[: 8 * len(args)].view(np.int64)[:] = [
-        (address + places[x] if x in places else arrays[x].data.ptr // PACK_BYTES * PACK_BYTES) + at * x.dtype.itemsize
-        for x, at in args
-    ]
-    backend.streams.send(address, header)
-    for launch in launches:
-        kernels[launch.source]((launch.blocks,), (launch.threads,), (np.uint64(address),))
-        address += 8 * len(launch.args)
+        buffer = Buffer(math.prod(shape), dtype)
+        operands.append(Access(buffer, Layout(axes, (misalignment or 0) // dtype.itemsize)))
+        on_host += [buffer] if misalignment is None else []
+    specs = op.specs(operands, dict(params))
+    results = [Access(Buffer(math.prod(spec.shape), spec.dtype), Layout.dense(spec.shape)) for spec in specs]
+    launches = op.launches(operands, [x.buffer for x in results], **dict(params))
+    on_host += dict.fromkeys(x for launch in launches for x, _ in launch.args if x.constant is not None)
+    lowered = Lowered([x.buffer for x in operands], [], results)
+    return CudaProgram(Schedule(lowered, launches, {}, on_host), backend, replays=False)

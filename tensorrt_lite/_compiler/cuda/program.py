@@ -8,20 +8,21 @@ operands of large products, and results are ordinary new arrays that no later ca
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, final
+from typing import Any, NamedTuple, final
 
 import numpy as np
 
 from tensorrt_lite._compiler.cuda import nvrtc
 from tensorrt_lite._compiler.cuda.geometry import PACK_BYTES
 from tensorrt_lite._compiler.cuda.kernels import Launch
-from tensorrt_lite._compiler.cuda.schedule import Multiplication, schedule
-from tensorrt_lite._compiler.loops.work import Access, Fallback
+from tensorrt_lite._compiler.loops.work import Access, Buffer, Fallback, Loop, Lowered
+from tensorrt_lite._compiler.memory import aligned
 from tensorrt_lite._compiler.passes.liveness import Plan
 from tensorrt_lite._compiler.replay import run_node
-from tensorrt_lite._ir.graph import Graph, Node
+from tensorrt_lite._ir.graph import Node
 from tensorrt_lite._runtime.backend import Array, HostArray
 from tensorrt_lite._runtime.failures import explain
+from tensorrt_lite._runtime.gpu import cublas
 from tensorrt_lite._runtime.gpu.backend import CuPyBackend
 from tensorrt_lite._runtime.gpu.features import GRAPHS
 from tensorrt_lite._runtime.gpu.streams import as_bytes
@@ -31,7 +32,22 @@ MIN_REPLAYED_LAUNCHES = 3
 # For one run of launches: the sets of addresses that are remembered, and the captures before it gives up.
 MAX_GRAPHS, MAX_CAPTURES = 8, 64
 MAX_SPOILED_CAPTURES = 3
-_WORD, _SCALAR_BYTES = 8, 16
+_WORD = 8
+
+
+class Multiplication(NamedTuple):
+    gemm: cublas.Gemm
+    # The left factor, the right factor and the result, each a buffer and an offset in elements.
+    args: list[tuple[Buffer, int]]
+
+
+class Schedule(NamedTuple):
+    lowered: Lowered
+    steps: Sequence[Launch | Multiplication | Fallback]
+    # The word in which each loop with a check leaves a refused number.
+    flags: dict[Loop, Buffer]
+    # The inputs and constants that travel from the host in the header.
+    on_host: list[Buffer]
 
 
 @final
@@ -52,25 +68,25 @@ class _Run:
 
 @final
 class CudaProgram:
-    def __init__(self, graph: Graph, backend: CuPyBackend, *, uses_cublas: bool, replays: bool) -> None:
+    def __init__(self, scheduled: Schedule, backend: CuPyBackend, *, replays: bool) -> None:
         self._backend = backend
         self._replays = replays
         self._spoiled_captures = 0
-        scheduled = schedule(graph, uses_cublas=uses_cublas, replays=replays, trusts=lambda op: op.works_on(backend))
-        lowered, steps = scheduled.lowered, scheduled.steps
-        self._errors = [functools.partial(_refusal, loop.check.node) for loop in scheduled.flags if loop.check]
-        fixed = {flag: _WORD * number for number, flag in enumerate(scheduled.flags.values())}
-        used = -(-_WORD * len(fixed) // _SCALAR_BYTES) * _SCALAR_BYTES
-        returned = {output.buffer for output in lowered.outputs}
-        # For each input, its place in the header if it is a Python number.
-        self._scalars: list[int | None] = []
-        for symbol, buffer in zip(graph.inputs, lowered.inputs, strict=True):
-            if symbol.device is None and not symbol.shape and buffer not in returned:
-                fixed[buffer], used = used, used + _SCALAR_BYTES
-            self._scalars.append(fixed.get(buffer))
+        lowered, steps, flags, on_host = scheduled
+        self._errors = [functools.partial(_refusal, loop.check.node) for loop in flags if loop.check]
+        fixed = {flag: _WORD * number for number, flag in enumerate(flags.values())}
+        used = aligned(_WORD * len(fixed), PACK_BYTES)
+        for buffer in on_host:
+            fixed[buffer], used = used, used + aligned(buffer.nbytes, PACK_BYTES)
         self._tables_start = used
-        self._header_bytes = used + _WORD * sum(len(step.args) for step in steps if not isinstance(step, Fallback))
-        self._plan = Plan(lowered, steps, fixed, self._header_bytes)
+        self._header = np.zeros(used + _WORD * sum(len(x.args) for x in steps if not isinstance(x, Fallback)), np.uint8)
+        for buffer in on_host:
+            if buffer.constant is not None:
+                self._header[fixed[buffer] :][: buffer.nbytes] = as_bytes(buffer.constant)
+        # For each input, its place in the header if it has one.
+        self._scalars = list(map(fixed.get, lowered.inputs))
+        self._plan = Plan(lowered, steps, fixed, self._header.size)
+        self.workspace_bytes = self._plan.workspace_bytes
         self._stages: list[tuple[_Run | Fallback, list[int]]] = []
         for work, finished in self._plan.stages:
             stage = work if isinstance(work, Fallback) else _Run(work, self._plan, used)
@@ -81,21 +97,25 @@ class CudaProgram:
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
         """The backend is running this, so its device and stream are current and its lock is held."""
-        backend, plan = self._backend, self._plan
+        inputs = [self._aligned(x) if place is None else x for x, place in zip(inputs, self._scalars, strict=True)]
+        return self.run(inputs, self._backend.workspace(self.workspace_bytes))
+
+    def run(self, inputs: Sequence[Array], workspace: Any) -> list[Array]:
+        """An input's buffer starts at the last aligned address that is not past its first element."""
+        backend, plan, header = self._backend, self._plan, self._header.copy()
         if self._constants is None:
             self._constants = [backend.upload(x.constant) for x in plan.constants if x.constant is not None]
-        workspace = backend.workspace(plan.workspace_bytes)
-        header = np.zeros(self._header_bytes, np.uint8)
         slots: list[Array] = [None]
         for array, place in zip(inputs, self._scalars, strict=True):
             if place is not None:
                 header[place : place + array.itemsize] = as_bytes(
                     array if type(array) is np.ndarray else backend.download(array)
                 )
-            slots.append(self._aligned(array) if place is None else None)
+            slots.append(array if place is None else None)
         slots += [backend.xp.empty(buffer.size, buffer.dtype) for buffer in plan.made]
         slots += [*self._constants, *[None] * len(plan.returned)]
         bases = np.array([workspace.ptr if array is None else array.data.ptr for array in slots], np.int64)
+        bases &= -PACK_BYTES
         sent = 0
         for stage, finished in self._stages:
             end = stage.end if isinstance(stage, _Run) else max(sent, self._tables_start)
@@ -186,7 +206,7 @@ class CudaProgram:
             self._backend.depth = depth
         for buffer, array in zip(step.results, results, strict=True):
             # A view of the workspace would be overwritten.
-            is_view = 0 <= array.data.ptr - workspace.ptr < self._plan.workspace_bytes
+            is_view = 0 <= array.data.ptr - workspace.ptr < self.workspace_bytes
             slot = self._plan.slots[buffer]
             slots[slot] = array.copy() if is_view else self._aligned(array)
             bases[slot] = slots[slot].data.ptr

@@ -1,13 +1,12 @@
-"""A graph as a list of CUDA launches. Making it needs no GPU."""
+"""A graph as a list of CUDA launches. Making that needs no GPU."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple, final
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._compiler.cuda import kernels
 from tensorrt_lite._compiler.cuda.handwritten import CudaOp
 from tensorrt_lite._compiler.cuda.kernels import Launch
+from tensorrt_lite._compiler.cuda.program import CudaProgram, Multiplication, Schedule
 from tensorrt_lite._compiler.loops.lowering import Target, lower
 from tensorrt_lite._compiler.loops.work import (
     Access,
@@ -21,26 +20,16 @@ from tensorrt_lite._compiler.loops.work import (
     copy_of,
 )
 from tensorrt_lite._compiler.passes.fusion import Kernel, fuse
-from tensorrt_lite._ir.graph import Graph
+from tensorrt_lite._ir.graph import Graph, Symbol
 from tensorrt_lite._runtime.gpu import cublas
+from tensorrt_lite._runtime.gpu.backend import CuPyBackend
 
 # Copying this much takes about as long as the launches that a replay saves.
 MAX_STAGED_BYTES = 1 << 22
 
 
-class Multiplication(NamedTuple):
-    gemm: cublas.Gemm
-    # The left factor, the right factor and the result, each a buffer and an offset in elements.
-    args: list[tuple[Buffer, int]]
-
-
-@final
-@dataclass(slots=True)
-class Schedule:
-    lowered: Lowered
-    steps: list[Launch | Multiplication | Fallback]
-    # The word in which each loop with a check leaves a refused number.
-    flags: dict[Loop, Buffer]
+def _is_number(x: Symbol) -> bool:
+    return x.device is None and not x.shape
 
 
 def schedule(
@@ -69,7 +58,14 @@ def schedule(
             steps += step.routine.launches(step.operands, step.results, **step.node.params)
         else:
             steps.append(step)
-    return Schedule(lowered, steps, flags)
+    numbers = [x for symbol, x in zip(graph.inputs, lowered.inputs, strict=True) if _is_number(symbol)]
+    returned = {output.buffer for output in lowered.outputs}
+    return Schedule(lowered, steps, flags, [x for x in numbers if x not in returned])
+
+
+def build(graph: Graph, backend: CuPyBackend, *, uses_cublas: bool, replays: bool) -> CudaProgram:
+    scheduled = schedule(graph, uses_cublas=uses_cublas, replays=replays, trusts=lambda op: op.works_on(backend))
+    return CudaProgram(scheduled, backend, replays=replays)
 
 
 def _stage_products(lowered: Lowered) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.callsite import call_site
 from tensorrt_lite._base.shapes import Spec
-from tensorrt_lite._compiler.cuda.program import CudaProgram
+from tensorrt_lite._compiler.cuda.schedule import build
 from tensorrt_lite._core.op import REGISTRY
 from tensorrt_lite._ir.graph import Graph, Node, Symbol
 from tensorrt_lite._runtime.device import Device
@@ -42,7 +42,7 @@ def _graph(device: Device) -> Graph:
 
 
 def _check(device: Device, backend: CuPyBackend, scales: Sequence[int], *, replays: bool) -> None:
-    program = CudaProgram(_graph(device), backend, uses_cublas=backend.has_cublas(), replays=replays)
+    program = build(_graph(device), backend, uses_cublas=backend.has_cublas(), replays=replays)
     calls = [
         ((np.arange(np.prod(_SHAPE)) * n % 7).astype(np.float32).reshape(_SHAPE), np.array(n, np.float32))
         for n in scales

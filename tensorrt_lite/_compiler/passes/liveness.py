@@ -30,7 +30,8 @@ class Plan(Generic[Launch]):
     ) -> None:
         uses = [dict.fromkeys(_buffers(step)) for step in steps]
         outputs = dict.fromkeys(output.buffer for output in lowered.outputs)
-        self.constants = [x for x in dict.fromkeys(itertools.chain(*uses, outputs)) if x.constant is not None]
+        every = dict.fromkeys(itertools.chain(*uses, outputs))
+        self.constants = [x for x in every if x.constant is not None and x not in fixed]
         self.returned = [buffer for step in steps if isinstance(step, Fallback) for buffer in step.results]
         given = {*lowered.inputs, *self.constants, *self.returned}
         self.made = [buffer for buffer in outputs if buffer not in given]
