@@ -15,11 +15,7 @@ from tensorrt_lite._base.shapes import Shape, Shaped, Spec, broadcast, check_bro
 from tensorrt_lite._compiler.cuda.handwritten import CudaOp
 from tensorrt_lite._core.dispatch import apply_values
 from tensorrt_lite._core.op import BROADCASTS, Params, example
-from tensorrt_lite._core.schema import (
-    FLAG,
-    one_dtype,
-    require,
-)
+from tensorrt_lite._core.schema import FLAG, one_dtype, require
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._ops.shape.shaping import broadcast_to
 from tensorrt_lite._runtime.gpu.features import ATTENTION_KERNELS

@@ -12,9 +12,7 @@ from tensorrt_lite._core import order, sequences
 from tensorrt_lite._core.context import resolve_device
 from tensorrt_lite._core.dispatch import COPY, apply, apply_values, as_tensor, copy_value, is_cupy_array, to_value
 from tensorrt_lite._core.op import LINEAR, Op, example
-from tensorrt_lite._core.schema import (
-    SHAPE,
-)
+from tensorrt_lite._core.schema import SHAPE
 from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike, is_tensor, wrap
 from tensorrt_lite._core.value import Value, WeakFloat

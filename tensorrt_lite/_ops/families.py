@@ -16,12 +16,7 @@ from tensorrt_lite._core import notes, order
 from tensorrt_lite._core.dispatch import apply_values, to_value
 from tensorrt_lite._core.lowering import Builder, Operand, Scalar, for_kind
 from tensorrt_lite._core.op import ALONG_AXES, BROADCASTS, REGISTRY, Example, Like, Op, Params, Rule, Standard, example
-from tensorrt_lite._core.schema import (
-    AXES,
-    DTYPE,
-    FLAG,
-    one_of,
-)
+from tensorrt_lite._core.schema import AXES, DTYPE, FLAG, one_of
 from tensorrt_lite._core.scope import peek_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._core.value import WeakFloat

@@ -10,12 +10,7 @@ from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.shapes import Shaped, Spec, describe, replace_axis
 from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.op import ALONG_AXES, LINEAR, Like, Op, example
-from tensorrt_lite._core.schema import (
-    AXES,
-    COUNT,
-    FLAG,
-    one_of,
-)
+from tensorrt_lite._core.schema import AXES, COUNT, FLAG, one_of
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops import fourier_kernels
 from tensorrt_lite._ops.creation import iota

@@ -6,9 +6,7 @@ import numpy as np
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._core.op import example
-from tensorrt_lite._core.schema import (
-    TEXT,
-)
+from tensorrt_lite._core.schema import TEXT
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.elementwise.logic import where
 from tensorrt_lite._ops.families import Elementwise, Kind, Loop, Refusal, promote

@@ -1,6 +1,6 @@
 """The rules of the ops that hold graphs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorrt_lite._base import dtypes
@@ -21,7 +21,7 @@ _LOOP = {"body": _BODY, "constants": COUNT}
 RULES: dict[str, Any] = {}
 
 
-def rule(name: str, **schema: Param) -> Any:
+def rule(name: str, **schema: Param) -> Callable[[Any], Any]:
     REGISTRY[name].schema = schema
     return lambda function: RULES.setdefault(name, function)
 

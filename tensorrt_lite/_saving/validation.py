@@ -1,8 +1,9 @@
 """Holding one use of an op to its declaration."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from tensorrt_lite._base.shapes import Shaped
+from tensorrt_lite._base.shapes import Shaped, Spec
 from tensorrt_lite._core.op import REGISTRY, Op, Params, op_names
 from tensorrt_lite._saving.control_rules import RULES
 from tensorrt_lite._saving.fields import check_shape, inside, need, unexpected, within
@@ -17,7 +18,7 @@ def find_op(name: str) -> Op:
     return REGISTRY[name]
 
 
-def checked_outputs(op: Op, inputs: Sequence[Shaped], params: Params) -> Sequence[Shaped]:
+def checked_outputs(op: Op, inputs: Sequence[Shaped], params: Params) -> Sequence[Spec]:
     """What the op gives, provided that it can be trusted with these inputs and params."""
     is_open = any(name.startswith("*") for name in op.input_names)
     fewest = max(len(op.input_names) - 1, 1) if is_open else len(op.input_names)
@@ -32,7 +33,7 @@ def checked_outputs(op: Op, inputs: Sequence[Shaped], params: Params) -> Sequenc
     try:
         if op.name in RULES:
             RULES[op.name](*inputs, **params)
-        specs = op.specs(inputs, params)
+        specs: Sequence[Any] = op.specs(inputs, params)
     except Error as error:
         raise FormatError(str(error).rstrip(".")) from None
     need(specs, "it has no output")

@@ -9,9 +9,7 @@ from tensorrt_lite._base.shapes import Shape, Shaped, Spec, broadcast
 from tensorrt_lite._core import order
 from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.op import BROADCASTS, LINEAR, Op, Params, example
-from tensorrt_lite._core.schema import (
-    one_of,
-)
+from tensorrt_lite._core.schema import one_of
 from tensorrt_lite._core.tensor import Tensor, TensorLike, is_tensor
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.creation import zeros_like

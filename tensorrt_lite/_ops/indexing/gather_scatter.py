@@ -15,14 +15,7 @@ from tensorrt_lite._base.shapes import Shape, Shaped, Spec, broadcast, check_bro
 from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.op import LINEAR, Op, Rule, example
 from tensorrt_lite._core.overwriting import Overwriting, Patch
-from tensorrt_lite._core.schema import (
-    AXIS,
-    COUNT,
-    INTEGER,
-    SHAPE,
-    one_dtype,
-    require,
-)
+from tensorrt_lite._core.schema import AXIS, COUNT, INTEGER, SHAPE, one_dtype, require
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.creation import iota
 from tensorrt_lite._ops.elementwise.logic import keep_where

@@ -13,19 +13,11 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shaped, Spec
 from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.op import Op, example
-from tensorrt_lite._core.schema import (
-    require_alike,
-)
+from tensorrt_lite._core.schema import require_alike
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.creation import zeros_like
 from tensorrt_lite._ops.elementwise.arithmetic import conj, imag
-from tensorrt_lite._ops.linalg.helpers import (
-    MATRIX_AXES,
-    adjoint,
-    conjugated,
-    lapack_op,
-    transposed,
-)
+from tensorrt_lite._ops.linalg.helpers import MATRIX_AXES, adjoint, conjugated, lapack_op, transposed
 from tensorrt_lite._ops.linalg.lapack import adjoint_array, are_finite, as_diagonal, unchecked, well_separated
 from tensorrt_lite._ops.linalg.solving import inverse_or_nan, solve_arrays_or_nan
 from tensorrt_lite._ops.shape.shaping import spread_all

@@ -15,10 +15,7 @@ from tensorrt_lite._base.layout import Axis, Layout
 from tensorrt_lite._base.shapes import Shape, Shaped, Spec, broadcast, last_two_swapped
 from tensorrt_lite._core.dispatch import apply, apply_values, as_tensor, copy_value
 from tensorrt_lite._core.op import BROADCASTS, LINEAR, Like, Op, example, like_first
-from tensorrt_lite._core.schema import (
-    between,
-    require,
-)
+from tensorrt_lite._core.schema import between, require
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.creation import eye, full, home_of

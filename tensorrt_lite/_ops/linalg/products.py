@@ -11,11 +11,7 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shaped, Spec, as_axes, as_axis, as_integer, broadcast, last_two_swapped
 from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.op import Op, example
-from tensorrt_lite._core.schema import (
-    FLAG,
-    one_dtype,
-    require,
-)
+from tensorrt_lite._core.schema import FLAG, one_dtype, require
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._ops.elementwise.arithmetic import conj

@@ -14,9 +14,7 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shape, Shaped, Spec, check_broadcasts_to
 from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.op import Op, example
-from tensorrt_lite._core.schema import (
-    require_alike,
-)
+from tensorrt_lite._core.schema import require_alike
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.elementwise.arithmetic import real
 from tensorrt_lite._ops.elementwise.logic import keep_where

@@ -8,9 +8,7 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shape, Shaped, Spec
 from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.op import Like, example
-from tensorrt_lite._core.schema import (
-    FLAG,
-)
+from tensorrt_lite._core.schema import FLAG
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.creation import zeros_like
 from tensorrt_lite._ops.elementwise.arithmetic import real

@@ -18,11 +18,7 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shaped, Spec, broadcast
 from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.op import Op, example
-from tensorrt_lite._core.schema import (
-    FLAG,
-    one_of,
-    require,
-)
+from tensorrt_lite._core.schema import FLAG, one_of, require
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.creation import zeros_like
 from tensorrt_lite._ops.elementwise.arithmetic import abs

@@ -6,9 +6,7 @@ from types import ModuleType
 from tensorrt_lite._base.shapes import Shape, Shaped
 from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.op import Like, example
-from tensorrt_lite._core.schema import (
-    FLAG,
-)
+from tensorrt_lite._core.schema import FLAG
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.creation import eye, home_of, iota, zeros
 from tensorrt_lite._ops.elementwise.arithmetic import abs

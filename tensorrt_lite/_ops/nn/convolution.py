@@ -6,15 +6,7 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shape, Shaped, Spec
 from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.op import Example, Op
-from tensorrt_lite._core.schema import (
-    COUNT,
-    FLAG,
-    INTEGER,
-    between,
-    one_dtype,
-    require,
-    tuple_of,
-)
+from tensorrt_lite._core.schema import COUNT, FLAG, INTEGER, between, one_dtype, require, tuple_of
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.elementwise.arithmetic import conj
 from tensorrt_lite._ops.linalg.products import grouped

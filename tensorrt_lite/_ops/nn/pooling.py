@@ -13,12 +13,7 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shape, Shaped, Spec
 from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.op import LINEAR, Op, Params, example
-from tensorrt_lite._core.schema import (
-    COUNT,
-    one_dtype,
-    require,
-    tuple_of,
-)
+from tensorrt_lite._core.schema import COUNT, one_dtype, require, tuple_of
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.elementwise.logic import keep_where
 from tensorrt_lite._ops.nn.convolution import STEPS

@@ -28,17 +28,7 @@ from tensorrt_lite._core.lowering import Builder, Operand
 from tensorrt_lite._core.op import ALONG_AXES, LINEAR, Like, Op, Params, example
 from tensorrt_lite._core.order import like, ordered, strides_in
 from tensorrt_lite._core.overwriting import Overwriting, Patch
-from tensorrt_lite._core.schema import (
-    AXES,
-    AXIS,
-    COUNTS,
-    INTEGER,
-    SHAPE,
-    for_each_axis,
-    one_dtype,
-    require,
-    tuple_of,
-)
+from tensorrt_lite._core.schema import AXES, AXIS, COUNTS, INTEGER, SHAPE, for_each_axis, one_dtype, require, tuple_of
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.elementwise.logic import cast

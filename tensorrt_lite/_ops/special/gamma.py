@@ -7,9 +7,7 @@ import numpy as np
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._core.op import example
-from tensorrt_lite._core.schema import (
-    between,
-)
+from tensorrt_lite._core.schema import between
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.elementwise.logic import keep_where, where
 from tensorrt_lite._ops.elementwise.transcendental import log1p

@@ -11,11 +11,7 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shaped, Spec, broadcast, replace_axis
 from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.op import ALONG_AXES, LINEAR, Op, example
-from tensorrt_lite._core.schema import (
-    AXIS,
-    one_dtype,
-    require,
-)
+from tensorrt_lite._core.schema import AXIS, one_dtype, require
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.creation import full
 from tensorrt_lite._ops.elementwise.arithmetic import conj

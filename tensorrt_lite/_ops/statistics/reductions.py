@@ -12,10 +12,7 @@ from tensorrt_lite._base.shapes import Axes, Shape, Shaped, Spec, as_axes, as_ax
 from tensorrt_lite._core import order
 from tensorrt_lite._core.dispatch import apply, apply_values, as_tensor
 from tensorrt_lite._core.op import ALONG_AXES, LINEAR, Like, Op, example
-from tensorrt_lite._core.schema import (
-    AXES,
-    AXIS,
-)
+from tensorrt_lite._core.schema import AXES, AXIS
 from tensorrt_lite._core.scope import peek_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._ops.creation import full

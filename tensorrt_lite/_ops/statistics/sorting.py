@@ -10,13 +10,7 @@ from tensorrt_lite._base.shapes import Shaped, Spec, as_axis, broadcast
 from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.op import ALONG_AXES, BROADCASTS, Op, example
 from tensorrt_lite._core.order import like
-from tensorrt_lite._core.schema import (
-    AXIS,
-    FLAG,
-    one_dtype,
-    one_of,
-    require,
-)
+from tensorrt_lite._core.schema import AXIS, FLAG, one_dtype, one_of, require
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._ops.indexing.subscripts import take, take_along_axis
 from tensorrt_lite._ops.inspection import in_dtype, promoted
