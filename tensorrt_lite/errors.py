@@ -3,51 +3,10 @@
 Each error also derives from the built-in that NumPy would raise, so existing handlers keep working.
 """
 
+from typing import TYPE_CHECKING
+
 import numpy.exceptions
 import numpy.linalg
-
-__all__ = [
-    "AbortedError",
-    "ArgumentError",
-    "ArgumentTypeError",
-    "AxisError",
-    "CancelledError",
-    "ConfigError",
-    "DTypeError",
-    "DeadlineExceededError",
-    "DeviceLostError",
-    "DeviceNotFoundError",
-    "Error",
-    "FileChangedError",
-    "FormatError",
-    "GradientCheckError",
-    "GradientCutError",
-    "IndexingError",
-    "KernelError",
-    "LibraryError",
-    "LinAlgError",
-    "NoGradientError",
-    "NotFoundError",
-    "NumericsError",
-    "OutOfMemoryError",
-    "PathExistsError",
-    "PathKindError",
-    "PathNotFoundError",
-    "PathPermissionError",
-    "PerformanceWarning",
-    "PlacementError",
-    "PlacementWarning",
-    "RemovalError",
-    "ScalarOverflowError",
-    "SettingError",
-    "ShapeError",
-    "StateError",
-    "StorageError",
-    "TracingError",
-    "TracingWarning",
-    "TransferError",
-    "UnsupportedError",
-]
 
 
 class Error(Exception):
@@ -217,3 +176,7 @@ class PerformanceWarning(UserWarning):
 
 class TracingWarning(UserWarning):
     """A traced function may not do what the same code does eagerly."""
+
+
+if not TYPE_CHECKING:
+    __all__ = sorted(name for name, thing in globals().items() if isinstance(thing, type))
