@@ -146,6 +146,12 @@ _MIN = "({x} < {y}) | ({x} != {x}) ? {x} : {y}"
 maximum = binary("maximum", _MAX, lambda g, x, y: _share(g, x < y, x == y), lambda g, x, y: _share(g, y < x, x == y))
 minimum = binary("minimum", _MIN, lambda g, x, y: _share(g, x > y, x == y), lambda g, x, y: _share(g, y > x, x == y))
 
+
+def _clip(xp: ModuleType, x: Array, low: Array, high: Array) -> Array:
+    # NumPy's own takes one pass, but of two floats that are equal it may choose the other zero.
+    return np.clip(x, low, high) if xp is np and x.dtype.kind in "iu" else xp.minimum(xp.maximum(x, low), high)
+
+
 # Not made of maximum and minimum, because an element on a bound gets the whole gradient.
 CLIP = Elementwise(
     "clip",
@@ -154,7 +160,7 @@ CLIP = Elementwise(
     lambda g, x, low, high: keep_where((x < low) & (low < high), g),
     lambda g, x, low, high: keep_where((x > high) | (high < low), g),
     inputs="x low high",
-    compute=lambda xp, x, low, high: xp.minimum(xp.maximum(x, low), high),
+    compute=_clip,
     loop=lambda *kinds: (promote(*kinds),) * 4,
 )
 
