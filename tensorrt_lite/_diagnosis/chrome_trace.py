@@ -9,9 +9,8 @@ from typing import Any, NamedTuple, TextIO, TypeAlias, final
 
 from tensorrt_lite._base.callsite import CallSite
 from tensorrt_lite._base.shapes import describe
-from tensorrt_lite._diagnosis.profiler import OpRun, Sample
+from tensorrt_lite._diagnosis.records import OpRun, Sample, Span
 from tensorrt_lite._runtime.device import Device
-from tensorrt_lite._runtime.timeline import Span
 
 VERSION = 1
 

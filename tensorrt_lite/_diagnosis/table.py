@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from tensorrt_lite._diagnosis.profiler import OpRun
+from tensorrt_lite._diagnosis.records import OpRun
 
 MAX_ROWS_SHOWN = 20
 MAX_SOURCE_SHOWN = 70
