@@ -8,6 +8,8 @@ import os
 import sys
 from collections.abc import Callable, Hashable
 
+from tensorrt_lite._base.locks import after_fork
+
 STATUS = 1
 
 _losses: set[Hashable] = set()
@@ -88,7 +90,8 @@ def _follow_child(_: object = None) -> None:
     sys.modules["multiprocessing.util"].Finalize(None, _at_end_of_child, exitpriority=-sys.maxsize)
 
 
-def _after_fork() -> None:
+@after_fork
+def _start_afresh() -> None:
     _losses.clear()
     unfinished.clear()
     if (util := sys.modules.get("multiprocessing.util")) is not None:
@@ -99,8 +102,6 @@ def _after_fork() -> None:
 _fail = _way_to_fail()
 # This is registered before the handlers that note losses, and so runs after them.
 atexit.register(_at_exit)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
 _processes = sys.modules.get("multiprocessing")
 if _processes and _processes.parent_process() and _processes.get_start_method() != "spawn":
     _follow_child()

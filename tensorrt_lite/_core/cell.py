@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from typing import Any, TypeVar, final
 
 from tensorrt_lite._base.blocks import Block
@@ -22,7 +22,7 @@ Result = TypeVar("Result")
 COPIES_BEFORE_WARNING = 8
 
 _serials, _SERIAL = itertools.count(), attrgetter("serial")
-_ACQUIRE, _RELEASE = type(new_lock()).acquire, type(new_lock()).release
+_ACQUIRE, _RELEASE = methodcaller("acquire"), methodcaller("release")
 
 
 class Cell:

@@ -6,14 +6,13 @@ CPU, and a good one costs no wait.
 """
 
 import itertools
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import final
 
 from tensorrt_lite._base.callsite import CallSite
-from tensorrt_lite._base.locks import new_lock
+from tensorrt_lite._base.locks import after_fork, new_lock
 from tensorrt_lite._runtime.failures import Failure, explain
 from tensorrt_lite.errors import DeviceLostError
 
@@ -145,7 +144,7 @@ def collect(
     if not _begun.checks:
         return inherited
     label(name, site)
-    own, _begun.checks = _begun.checks, []
+    own = hand_over()
     _settle_oldest()
     for position, check in enumerate(own):
         check.caller, check.earlier = (thread, owner, serial), (*inherited, *own[:position])
@@ -173,10 +172,7 @@ def settle_all(owner: object = None) -> None:
     _settle_oldest()
 
 
+@after_fork
 def _leave_to_parent() -> None:
     _inherited.extend(_open)
     _open.clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_to_parent)

@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import itertools
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -87,6 +88,11 @@ def test_a_block_that_is_entered_and_left_by_hand_stays_open_until_then():
         assert str(rt.ones(1).device) == "cpu:1"
 
 
+def is_free(lock):
+    with ThreadPoolExecutor(1) as other:
+        return other.submit(lambda: lock.acquire(blocking=False) and not lock.release()).result()
+
+
 @pytest.mark.parametrize("run", [lambda f: f, rt.function], ids=["eager", "traced"])
 def test_no_variable_stays_locked(run):
     variables = [rt.Variable(1.0), rt.Variable(2.0)]
@@ -99,7 +105,7 @@ def test_no_variable_stays_locked(run):
             with interrupted(at):
                 step(gradient)
         except KeyboardInterrupt:
-            assert not any(x._cell.lock._is_owned() for x in variables), at
+            assert all(is_free(x._cell.lock) for x in variables), at
         else:
             break
     assert at > 5

@@ -82,3 +82,23 @@ def test_a_forked_child_never_has_half_of_another_threads_step():
         assert os.wait()[1] == 0
     """
     assert run(code) == (0, ["1", "1.0", "1.0"], "")
+
+
+def test_a_forked_child_finds_the_locks_of_other_threads_open_and_keeps_its_own():
+    code = """
+        from tensorrt_lite._base.locks import new_lock
+        theirs, ours = new_lock(), new_lock()
+        holder = threading.Thread(target=lambda: (theirs.acquire(), taken.set(), time.sleep(30)), daemon=True)
+        taken = threading.Event()
+        holder.start()
+        taken.wait()
+        with ours:
+            if os.fork() == 0:
+                probe = threading.Thread(target=lambda: print(ours.acquire(blocking=False), flush=True))
+                print(theirs.acquire(blocking=False), flush=True)
+                probe.start()
+                probe.join()
+                os._exit(0)
+        assert os.wait()[1] == 0
+    """
+    assert run(code) == (0, ["True", "False"], "")
