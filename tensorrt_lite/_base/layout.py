@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from tensorrt_lite._base.shapes import Shape
 
@@ -139,3 +139,31 @@ class Layout(NamedTuple):
 
 def can_merge(outer: Axis, inner: Axis) -> bool:
     return not outer.shift and not inner.shift and outer.stride == inner.stride * inner.length
+
+
+def steps_between(whole: Layout, part: Layout) -> list[tuple[str, dict[str, Any]]]:
+    """The ops that take `part` from `whole`, if slicing and transposing did: a slice, a permutation and a reshape.
+
+    `whole` may be such a part itself, of a packed buffer. So each of its strides exceeds what the smaller ones span.
+    """
+    window, places = [(0, axis.length, 1) for axis in whole.axes], list(range(len(whole.axes)))
+    longer = sorted((i for i in places if whole.axes[i].length > 1), key=lambda i: -abs(whole.axes[i].stride))
+    taken = []
+    if 0 in part.shape:
+        window = [(0, 0, 1)] * len(window)
+    else:
+        rest = part.offset - whole.offset - sum(min(0, (n - 1) * stride) for n, stride, _ in whole.axes)
+        for i in longer:
+            length, stride, _ = whole.axes[i]
+            start, rest = divmod(rest, abs(stride))
+            window[i] = (start if stride > 0 else length - 1 - start, 1, 1)
+        for count, reach, _ in part.squeeze().axes:
+            taken.append(i := next(i for i in longer if abs(whole.axes[i].stride) <= abs(reach)))
+            window[i] = (window[i][0], count, reach // whole.axes[i].stride)
+    steps: list[tuple[str, dict[str, Any]]] = [("slice", {"window": tuple(window)})]
+    if taken != sorted(taken):
+        places = taken + [i for i in places if i not in taken]
+        steps.append(("permute_dims", {"order": tuple(places)}))
+    if tuple(window[i][1] for i in places) != part.shape:
+        steps.append(("reshape", {"shape": part.shape}))
+    return steps

@@ -34,6 +34,8 @@ from tensorrt_lite.errors import (
 )
 
 MAX_SIGNATURES = 4096
+# Copying fewer elements is faster than finding out who else needs them.
+MIN_REUSED_SIZE = 1 << 13
 _PLAIN = frozenset({int, float, bool, complex, np.float64, np.float32, np.int64})
 # A signature grows with its inputs, and the tape nests it once for each that is not watched.
 _MAX_SIGNED_INPUTS = 16
@@ -41,11 +43,18 @@ _MAX_SIGNED_INPUTS = 16
 _kernels: dict[Any, tuple[Callable[..., Any], int]] = {}
 _launches: dict[Any, Callable[..., Any]] = {}
 
-# Inputs are brought to an op's device before its kernel runs, and gradients back, so nothing is left to do.
+
+def kept(xp: Any, x: Any) -> Any:
+    """`x` for a handle of its own. A small part of a large buffer is copied, so as not to hold all of that."""
+    base = x.base if type(x) is ndarray else None
+    return x.copy("K") if type(base) is ndarray and base.size >= max(MIN_REUSED_SIZE, 4 * x.size) else x
+
+
+# Inputs are brought to an op's device before its kernel runs, and gradients back, so little is left to do.
 COPY = Op(
     "copy",
     infer=lambda x: Spec(x.shape, x.dtype),
-    kernel=lambda xp, x: x,
+    kernel=kept,
     vjp=[lambda g: g],
     jvp=LINEAR,
     batch=BROADCASTS,

@@ -44,6 +44,16 @@ def strides_in(layout: Layout) -> Strides:
     return unless_in_c_order(layout.shape, [axis.stride for axis in layout.axes])
 
 
+@functools.lru_cache(maxsize=1024)
+def _in_elements(shape: Shape, strides: tuple[int, ...], itemsize: int) -> Strides:
+    return unless_in_c_order(shape, [stride // itemsize for stride in strides])
+
+
+def strides_of_array(array: Any) -> Strides:
+    """The order of an array that NumPy itself has made or taken."""
+    return None if array.ndim < 2 else _in_elements(array.shape, array.strides, array.itemsize)
+
+
 def strides_of(operand: Any) -> Strides:
     if isinstance(operand, Tensor):
         return operand._strides

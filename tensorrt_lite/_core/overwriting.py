@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple, final
 
+from tensorrt_lite._core.dispatch import MIN_REUSED_SIZE as MIN_REUSED_SIZE
 from tensorrt_lite._core.dispatch import apply_placed
 from tensorrt_lite._core.eager import arrive, execute, observed, unfinished
 from tensorrt_lite._core.op import LINEAR, Op, Params
@@ -15,9 +16,6 @@ from tensorrt_lite._core.value import Value
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._runtime.ownership import is_exclusive
-
-# Copying fewer elements is faster than finding out who else needs them.
-MIN_REUSED_SIZE = 1 << 13
 
 
 @final

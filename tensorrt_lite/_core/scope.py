@@ -11,6 +11,7 @@ from tensorrt_lite._core.interpreter import Interpreter
 from tensorrt_lite._core.observer import Cancellation, Observer
 from tensorrt_lite._core.settings import Settings
 from tensorrt_lite._core.value import Value
+from tensorrt_lite._runtime import manager
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import StateError
@@ -21,6 +22,7 @@ class Scope:
     __slots__ = (
         "__weakref__",
         "device",
+        "host",
         "interpreter",
         "journal",
         "observers",
@@ -47,6 +49,8 @@ class Scope:
     # The one test of every shortcut: on an idle device, an op of less work than this may skip the chain if it tells
     # `recorders`. It is 0 unless the chain holds nothing but those tapes, and no placement rule applies.
     shortcut_below: int
+    # The CPU whose tensors then need no placing, or else False.
+    host: Any
     recorders: tuple[Any, ...]
 
     def derive(self) -> None:
@@ -57,6 +61,8 @@ class Scope:
         has_rules = self.device is None and self.settings.rules
         is_plain = recorders is not None and not self.observers and not has_rules and self.journal is None
         self.shortcut_below = self.settings.inline_below if is_plain else 0
+        device = self.device or _FIRST_CPU
+        self.host = device if self.shortcut_below and device._is_host else False
 
     def without(self, kind: type[Observer]) -> tuple[Observer, ...]:
         """The `own_observers` of a block in which those of one kind are lifted."""
@@ -67,6 +73,7 @@ class Scope:
         return tuple([observer.manager for observer in self.own_observers if type(observer) is Cancellation])
 
 
+_FIRST_CPU = manager.cpu(0)
 _everywhere: tuple[Observer, ...] = ()
 # The scopes of all threads, for when that changes.
 _alive: set["weakref.ref[Scope]"] = set()
@@ -75,7 +82,7 @@ _ROOT = Scope()
 _ROOT.device = _ROOT.journal = _ROOT.opener = _ROOT.outer = None
 _ROOT.interpreter = EAGER
 _ROOT.own_observers = _ROOT.observers = _ROOT.recorders = ()
-_ROOT.shortcut_below = 0
+_ROOT.shortcut_below, _ROOT.host = 0, False
 _root_is_configured = False
 
 _scope = block_variable("scope", _ROOT)

@@ -7,10 +7,12 @@ from typing import Any, ClassVar, TypeAlias, TypeGuard
 
 import numpy as np
 
-from tensorrt_lite._base import tree
+from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.layout import Strides
+from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.shapes import Shape, describe
+from tensorrt_lite._base.tracebacks import trim, trims
 from tensorrt_lite._core import printing
 from tensorrt_lite._core.scope import peek_scope, read_out
 from tensorrt_lite._core.value import Abstract, Value
@@ -35,6 +37,32 @@ _Unary: TypeAlias = Callable[["Tensor"], "Tensor"]
 _Binary: TypeAlias = Callable[["Tensor", TensorLike], "Tensor"]
 _Method: TypeAlias = Callable[..., "Tensor"]
 
+# Held while a handle passes between a bare array and a value. Nothing is waited for under it.
+handover = new_lock()
+_new = object.__new__
+
+
+def _conversion(convert: Callable[[Any], Any], kinds: str, general: Callable[["Tensor"], Any]) -> Any:
+    """A method that gives a Python number. For a scalar of `kinds` that nothing looks on at, it is NumPy's."""
+    scalars = frozenset(dtype.type for dtype in dtypes.ALL if dtype.kind in kinds)
+
+    def method(x: "Tensor") -> Any:
+        if type(scalar := x._array) in scalars and x._held is None and peek_scope().host:
+            return convert(scalar)
+        try:
+            return general(x)
+        except Exception as error:
+            trim(error)
+            raise
+
+    return trims(method)
+
+
+def _as_index(x: "Tensor") -> int:
+    if x.dtype.kind not in "iu" or x.shape:
+        raise DTypeError(f"Only an integer tensor with no axes is an index, got {describe(x)}.")
+    return int(x)
+
 
 class Tensor:
     """An array on a device. Make one with `asarray`, `zeros` and the like.
@@ -42,35 +70,72 @@ class Tensor:
     It is also the drop-in's `ndarray`, and like NumPy's is called with a shape: `Tensor((2, 3), float32)` is `empty`.
     """
 
-    # Only `_value` and `_strides` are always set. The others belong to `_ops/handles/`.
     __slots__ = (
         "__weakref__",
+        "_array",
+        "_buffer",
+        "_dormancy",
+        "_held",
+        "_home",
         "_is_array",
         "_is_watched",
         "_loan",
         "_origin",
         "_strides",
-        "_value",
         "_views",
     )
-    _value: Value
+    # The value, unless none has been asked for yet.
+    _held: Value | None
+    # What the shortcut works on, or None: a NumPy array or scalar, and the CPU that it lies on.
+    _array: Any
+    _home: Device | None
     # See `_core/order.py`.
     _strides: Strides
+    # These belong to `_ops/handles/`, and only the first two are always set.
+    _buffer: Any
+    _origin: Any
+    _dormancy: Any
+    _views: Any
+    _is_array: bool
+    _is_watched: bool
 
     __array_priority__ = 1000
 
     @property
+    def _value(self) -> Value:
+        return self._held or self._hand_out()
+
+    @_value.setter
+    def _value(self, value: Value) -> None:
+        with handover:
+            if self._buffer is not None:
+                self._buffer.settle()
+            self._held, self._home, self._array = value, None, None
+
+    def _hand_out(self) -> Value:
+        """Make a value of the array, which from then on must not change."""
+        with handover:
+            if self._held is None and self._home is not None:
+                if self._buffer is not None:
+                    self._buffer.share()
+                self._held = Value(np.asarray(self._array), self._home)
+            value = self._held
+        return value or self._dormancy.wake(self)
+
+    @property
     def shape(self) -> Shape:
-        return self._value.data.shape  # type: ignore[no-any-return]
+        array = self._array
+        return (self._value.data if array is None else array).shape  # type: ignore[no-any-return]
 
     @property
     def dtype(self) -> DType:
-        return self._value.data.dtype  # type: ignore[no-any-return]
+        array = self._array
+        return (self._value.data if array is None else array).dtype  # type: ignore[no-any-return]
 
     @property
     def device(self) -> Device:
         """Where the numbers lie."""
-        return self._value.device  # type: ignore[return-value]
+        return self._home or self._value.device  # type: ignore[return-value]
 
     @property
     def ndim(self) -> int:
@@ -78,7 +143,8 @@ class Tensor:
 
     @property
     def size(self) -> int:
-        return self._value.data.size  # type: ignore[no-any-return]
+        array = self._array
+        return (self._value.data if array is None else array).size  # type: ignore[no-any-return]
 
     @property
     def itemsize(self) -> int:
@@ -107,6 +173,8 @@ class Tensor:
         return read_out(value, how), self.device if value.device is None else value.device
 
     def _on_host(self, how: str, *, is_deliberate: bool, copy: bool | None = None) -> HostArray:
+        if copy and self._held is None and (array := self._array) is not None and peek_scope().host:
+            return np.array(array, order="C")
         array, device = self._leave(how, is_deliberate=is_deliberate)
         if type(array) is not np.ndarray:
             return device._backend.download(array)
@@ -156,7 +224,7 @@ class Tensor:
                 f"{how} needs a tensor of one element, got {describe(self)}. Reduce it first, with any(), "
                 "all() or sum()."
             )
-        return self._on_host(how, is_deliberate=is_deliberate).item()
+        return self._on_host(how, is_deliberate=is_deliberate, copy=True).item()
 
     def item(self, *index: Any) -> Any:
         """The only element, or the one at an index or a flat position, as a Python number."""
@@ -171,22 +239,13 @@ class Tensor:
         check_room("tolist", 64 * lists + (32 if self.dtype.kind in "fc" else 8) * self.size)
         return self._on_host(".tolist()", is_deliberate=True).tolist()
 
-    def __bool__(self) -> bool:
-        return bool(self._element("bool()", is_deliberate=True))
-
-    def __int__(self) -> int:
-        return int(self._element("int()", is_deliberate=True))
-
-    def __float__(self) -> float:
-        return float(self._element("float()", is_deliberate=False))
+    __bool__ = _conversion(bool, "biuf", lambda x: bool(x._element("bool()", is_deliberate=True)))
+    __int__ = _conversion(int, "biu", lambda x: int(x._element("int()", is_deliberate=True)))
+    __float__ = _conversion(float, "biuf", lambda x: float(x._element("float()", is_deliberate=False)))
+    __index__ = _conversion(int, "iu", _as_index)
 
     def __complex__(self) -> complex:
         return complex(self._element("complex()", is_deliberate=False))
-
-    def __index__(self) -> int:
-        if self.dtype.kind not in "iu" or self.shape:
-            raise DTypeError(f"Only an integer tensor with no axes is an index, got {describe(self)}.")
-        return int(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
         if copy is False and not self.device._is_host:
@@ -351,7 +410,17 @@ def is_tensor(thing: Any) -> TypeGuard[Tensor]:
 
 
 def wrap(value: Value) -> Tensor:
-    tensor = object.__new__(Tensor)
-    tensor._value = value
-    tensor._strides = None
+    tensor = _new(Tensor)
+    tensor._held = value
+    tensor._array = tensor._home = tensor._strides = tensor._origin = tensor._buffer = None
+    return tensor
+
+
+def bare(array: Any, home: Device | None, strides: Strides) -> Tensor:
+    """A tensor of an array or a scalar that NumPy has just made, and that nothing else holds."""
+    tensor = _new(Tensor)
+    tensor._array, tensor._home, tensor._strides = array, home, strides
+    tensor._held = tensor._origin = tensor._buffer = None
+    if type(array) is np.ndarray and not array.ndim:
+        tensor._is_array = True
     return tensor

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 
 from tensorrt_lite._base.shapes import Shaped, Spec
-from tensorrt_lite._core.dispatch import apply
+from tensorrt_lite._core.dispatch import apply, kept
 from tensorrt_lite._core.op import Op, always, example, identity
 from tensorrt_lite._core.schema import require_alike
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.shape.shaping import spread_all
 
-STOP_GRADIENT = identity("stop_gradient", vjp=(), jvp=(), forwards=always)
+STOP_GRADIENT = identity("stop_gradient", kernel=kept, vjp=(), jvp=(), forwards=always)
 
 
 def _infer_stand_in(x: Shaped, original: Shaped) -> Spec:

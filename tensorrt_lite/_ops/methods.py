@@ -6,6 +6,7 @@ NumPy's methods and protocols are the drop-in's functions. They are imported at 
 
 import functools
 import importlib
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, final
 
@@ -22,30 +23,20 @@ from tensorrt_lite._ops import creation
 from tensorrt_lite._ops.elementwise import arithmetic, logic, transcendental
 from tensorrt_lite._ops.gradient_control import may_be_differentiated
 from tensorrt_lite._ops.handles.views import acts_as_scalar, as_array, prepare_write, write
-from tensorrt_lite._ops.indexing import subscripts
 from tensorrt_lite._ops.linalg.products import matmul
 from tensorrt_lite._ops.shape import shaping
-from tensorrt_lite._ops.shortcuts import Binary, binary_entry
+from tensorrt_lite._ops.shortcut import indexing
+from tensorrt_lite._ops.shortcut.functions import viewing
+from tensorrt_lite._ops.shortcut.ufuncs import Binary, binary_entry, in_place_entry, unary_entry
 from tensorrt_lite._ops.statistics import reductions
 from tensorrt_lite.errors import DTypeError, ShapeError
 
-_MULTIPLY: Any = REGISTRY["multiply"]
-
-
-def _multiply_or_repeat(x1: Any, x2: Any) -> Any:
-    """As in NumPy, an integer scalar leaves a sequence to repeat itself."""
-    for count, other in ((x1, x2), (x2, x1)):
-        if type(count) is Tensor and not isinstance(other, Tensor | float | int | np.ndarray):
-            is_repeatable = isinstance(other, Sequence) and hasattr(other, "__mul__")
-            if is_repeatable and count.dtype.kind in "iu" and acts_as_scalar(count):
-                return NotImplemented
-    return _MULTIPLY(x1, x2)
-
-
+_OPS: Any = REGISTRY
+# Each of Python's operators, with the function that it stands for.
 OPERATORS: dict[str, Binary] = {
     "add": arithmetic.add,
     "sub": arithmetic.subtract,
-    "mul": binary_entry(_MULTIPLY, _multiply_or_repeat),
+    "mul": arithmetic.multiply,
     "truediv": arithmetic.divide,
     "floordiv": arithmetic.floor_divide,
     "mod": arithmetic.remainder,
@@ -57,6 +48,17 @@ OPERATORS: dict[str, Binary] = {
     "lshift": logic.bitwise_left_shift,
     "rshift": logic.bitwise_right_shift,
 }
+_COMPARISONS = {"lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal"}
+
+
+def _multiply_or_repeat(x1: Any, x2: Any) -> Any:
+    """As in NumPy, an integer scalar leaves a sequence to repeat itself."""
+    for count, other in ((x1, x2), (x2, x1)):
+        if type(count) is Tensor and not isinstance(other, Tensor | float | int | np.ndarray):
+            is_repeatable = isinstance(other, Sequence) and hasattr(other, "__mul__")
+            if is_repeatable and count.dtype.kind in "iu" and acts_as_scalar(count):
+                return NotImplemented
+    return _OPS["multiply"](x1, x2)
 
 
 def fit_result(name: str, result: Tensor, target: Tensor) -> Tensor:
@@ -68,11 +70,7 @@ def fit_result(name: str, result: Tensor, target: Tensor) -> Tensor:
     return logic.cast(result, target.dtype, result.device)
 
 
-def _reflected(function: Binary) -> Binary:
-    return lambda x1, x2, /: function(x2, x1)
-
-
-def _in_place(function: Any) -> Binary:
+def _in_place(name: str, function: Any) -> Binary:
     def update(x: Tensor, other: Any, /) -> Any:
         prepare_write(x)
         result: Any = function(x, other)
@@ -82,19 +80,37 @@ def _in_place(function: Any) -> Binary:
         if acts_as_scalar(x):
             peek_scope().interpreter.note_write(x)
             return result
-        write(x, fit_result(function.__name__, result, x)._value)
+        write(x, fit_result(name, result, x)._value)
         return x
 
     return update
 
 
-def _equality(function: Binary) -> Callable[[Tensor, Any], Any]:
+def _operators(word: str, function: Any) -> dict[str, Binary]:
+    """The plain, the reflected and the in-place method of one operator."""
+    name, op = function.__name__, _OPS.get(function.__name__)
+    if type(getattr(op, "on_numpy", None)) is not np.ufunc:
+        plain, reflected = function, lambda x1, x2, /: function(x2, x1)
+        update = _in_place(name, function)
+    else:
+        general, compute = _multiply_or_repeat if word == "mul" else op, getattr(operator, f"__{word}__")
+        plain, reflected = (binary_entry(op, general, compute, is_reflected=flag) for flag in (False, True))
+        update = in_place_entry(op, _in_place(name, plain), compute)
+    return {f"__{word}__": plain, f"__r{word}__": reflected, f"__i{word}__": update}
+
+
+def _equality(op: Any, compute: Callable[[Any, Any], Any]) -> Binary:
     def compare(x: Tensor, other: Any, /) -> Any:
         # Leaving other objects to Python keeps `x == None` and `x in ["a"]` working.
         is_data = isinstance(other, Tensor | int | float | complex | np.ndarray | np.generic | range)
-        return function(x, other) if is_data or is_sequence(other) or is_cupy_array(other) else NotImplemented
+        return op(x, other) if is_data or is_sequence(other) or is_cupy_array(other) else NotImplemented
 
-    return compare
+    return binary_entry(op, compare, compute)
+
+
+@viewing(np.ndarray.transpose)
+def _transposed(x: Tensor) -> Tensor:
+    return shaping.permute_dims(x, range(x.ndim - 1, -1, -1))
 
 
 def _contains(x: Tensor, element: TensorLike) -> bool:
@@ -145,14 +161,15 @@ class _Deferred:
 
 
 @final
-class _UfuncHook:
+class _UfuncHook(property):
     """NumPy asks the class for `__array_ufunc__`. CuPy's operators ask the instance, and None makes them yield.
 
     They would otherwise take the tensor in through `__cupy_get_ndarray__`, and give an array that is off the tape.
     """
 
-    def __get__(self, x: Tensor | None, owner: type | None = None) -> Any:
-        return _load("_numpy.protocols.array_ufunc") if x is None else None
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        _UfuncHook.__call__ = staticmethod(_load("_numpy.protocols.array_ufunc"))  # type: ignore[method-assign]
+        return self(*args, **kwargs)
 
 
 # The modules of `_numpy` that hold a function of each method's name.
@@ -173,32 +190,27 @@ _DEFERRED = {
     "get": "cupy.asnumpy",
 }
 _ATTRIBUTES: dict[str, Any] = {
-    **{f"__{name}__": function for name, function in OPERATORS.items()},
-    **{f"__r{name}__": _reflected(function) for name, function in OPERATORS.items()},
-    **{f"__i{name}__": _in_place(function) for name, function in OPERATORS.items()},
+    **{name: method for word, function in OPERATORS.items() for name, method in _operators(word, function).items()},
+    **{f"__{w}__": binary_entry(_OPS[name], _OPS[name], getattr(operator, w)) for w, name in _COMPARISONS.items()},
     **{name: _Deferred(name, path) for name, path in _DEFERRED.items()},
-    "__array_ufunc__": _UfuncHook(),
+    "__array_ufunc__": _UfuncHook(lambda x: None),
     # The operators of pandas yield to a higher number. They would else ask a tensor for numbers that it cannot give.
     "__pandas_priority__": property(lambda x: 5000 if may_be_differentiated(x) else -1),
     "__divmod__": lambda x, other: (x // other, x % other),
     "__rdivmod__": lambda x, other: (arithmetic.floor_divide(other, x), arithmetic.remainder(other, x)),
-    "__eq__": _equality(logic.equal),
-    "__ne__": _equality(logic.not_equal),
-    "__lt__": logic.less,
-    "__le__": logic.less_equal,
-    "__gt__": logic.greater,
-    "__ge__": logic.greater_equal,
-    "__neg__": arithmetic.negative,
+    "__eq__": _equality(_OPS["equal"], operator.eq),
+    "__ne__": _equality(_OPS["not_equal"], operator.ne),
+    "__neg__": unary_entry(_OPS["negative"], operator.neg),
     "__pos__": arithmetic.positive,
     "__abs__": arithmetic.abs,
     "__invert__": logic.bitwise_invert,
     "__contains__": _contains,
-    "__getitem__": subscripts.getitem,
-    "__setitem__": subscripts.setitem,
+    "__getitem__": indexing.getitem,
+    "__setitem__": indexing.setitem,
     "__new__": staticmethod(_new),
     "__copy__": _copy,
     "__deepcopy__": lambda x, memo: x.__copy__(),
-    "T": property(lambda x: shaping.permute_dims(x, range(x.ndim - 1, -1, -1))),
+    "T": property(_transposed),
     "mT": property(shaping.matrix_transpose),
     "real": _part(arithmetic.real),
     "imag": _part(arithmetic.imag),

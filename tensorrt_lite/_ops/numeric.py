@@ -4,7 +4,7 @@ from types import ModuleType
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._ops.elementwise.arithmetic import round
-from tensorrt_lite._ops.shortcuts import binary, unary
+from tensorrt_lite._ops.shortcut.ufuncs import binary, unary
 from tensorrt_lite._runtime.backend import Array
 
 

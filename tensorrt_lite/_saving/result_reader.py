@@ -7,7 +7,7 @@ from typing import Any, final
 from tensorrt_lite._base.shapes import Spec
 from tensorrt_lite._core.op import REGISTRY
 from tensorrt_lite._ir.graph import Symbol
-from tensorrt_lite._ops.handles.views import Change, Origin, Put
+from tensorrt_lite._ops.handles.views import PUTS, Change, Origin, Put
 from tensorrt_lite._ops.shape import shaping
 from tensorrt_lite._runtime.backend import HostArray
 from tensorrt_lite._runtime.device import Device
@@ -26,8 +26,8 @@ def _put_part(part: str) -> Put:
 
 # The ops that take views, each with how a write travels back, if one can.
 _PUTS: dict[str, Put | None] = {
-    "reshape": shaping._put_reshaped,
-    "permute_dims": shaping._put_permuted,
+    "reshape": PUTS["reshape"],
+    "permute_dims": PUTS["permute_dims"],
     "slice": lambda _, new, params: Change(shaping.UPDATE, [new], params),
     # Each call adds its positions.
     "gather": lambda _, new, params: Change(REGISTRY["scatter"], [new], params),

@@ -1,7 +1,10 @@
 """The ways round dispatch give the very bits that dispatch gives, and step aside when they must."""
 
+import contextlib
 import copy
 import functools
+import itertools
+import operator
 import types
 
 import numpy as np
@@ -12,6 +15,7 @@ from tensorrt_lite._autodiff import backward
 from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._compiler import recipes
 from tensorrt_lite._core import dispatch, eager
+from tensorrt_lite._core.op import REGISTRY
 from tests.support import assert_equal
 from tests.support.examples import CASES, call, sample
 
@@ -280,3 +284,65 @@ def test_a_repeated_traced_call_follows_what_is_replaced_between_calls():
             before = rt.asarray(model.total)
             step(x)
             assert_equal(model.total - before, x * model.scale + model.pair[0] * model.pair[1])
+
+
+def awkward(dtype):
+    """Arrays and elements of `dtype`, its extremes among them."""
+    if dtype.kind in "iu":
+        numbers = [np.iinfo(dtype).min, np.iinfo(dtype).max, 0, 1, 3, 100]
+    else:
+        numbers = [0.1, -0.0, np.inf, -np.inf, 0.5, 1e4 / 3]
+    with np.errstate(all="ignore"):
+        array = np.array(numbers) * (1.1 + 0.7j if dtype.kind == "c" else 1) if dtype.kind in "fc" else numbers
+        return rt.asarray(np.array(array, dtype))
+
+
+def outcome(f, *operands):
+    try:
+        result = f(*operands)
+        # NaNs differ in their signs.
+        return result.dtype, result.shape, repr(result.tolist())
+    except rt.errors.Error as error:
+        return type(error)
+
+
+WORDS = "add sub mul truediv floordiv mod pow matmul and_ or_ xor lshift rshift lt le eq ne iadd imul itruediv iand"
+
+
+@pytest.mark.parametrize("word", WORDS.split())
+def test_operators_on_arrays_elements_and_numbers(word):
+    random, operate = np.random.default_rng(0), getattr(operator, word)
+    numbers = [True, 2, -1, 300, 2**63, 2**70, 0.5, 1e300, 1.5j, np.float32(0.5), np.uint8(3), np.complex64(2 + 1j)]
+    tensors = [awkward(dtype) for dtype in dtypes.ALL]
+
+    def draw():
+        x, place = tensors[random.integers(len(tensors))], int(random.integers(6))
+        number = numbers[random.integers(len(numbers))]
+        return [lambda: x * True, lambda: x[place], lambda: x[place], lambda: number][random.integers(4)]
+
+    for left, right in [(draw(), draw()) for _ in range(250)]:
+        if isinstance(left(), rt.Tensor) or isinstance(right(), rt.Tensor):
+            operands = left(), right()
+            with by_dispatch():
+                expected = outcome(operate, *operands)
+            assert outcome(operate, left(), right()) == expected, (left(), right())
+
+
+def test_products_of_strided_operands():
+    random = np.random.default_rng(0)
+    for dtype in ["float16", "float32", "float64", "complex64", "int8", "bool"]:
+        x = rt.asarray((random.normal(size=(40, 40)) * 3).astype(dtype))
+        parts = [x[3], x[:, 5], x[2, ::-1], x, x.T, x[::-1], x[:1], x[:, :1], x[0, :1] * -0.0, x[0, :1], x[None]]
+        for left, right in itertools.product(parts, parts):
+            with by_dispatch():
+                expected = outcome(operator.matmul, left, right)
+            assert outcome(operator.matmul, left, right) == expected
+
+
+def test_a_ufunc_gives_new_memory():
+    """Its result is written to in place, with no look at who else holds it."""
+    for op in [op for op in REGISTRY.values() if getattr(op, "on_numpy", None)]:
+        for dtype in dtypes.ALL:
+            x = np.ones(3, dtype)
+            with contextlib.suppress(TypeError), np.errstate(all="ignore"):
+                assert not np.shares_memory(op.on_numpy(*[x] * len(op.input_names)), x), op

@@ -18,7 +18,7 @@ from tensorrt_lite._ops.elementwise.kinks import gradient_along, tangent_along
 from tensorrt_lite._ops.elementwise.logic import cast, keep_where, where
 from tensorrt_lite._ops.families import Elementwise, Kind, Loop, promote
 from tensorrt_lite._ops.handles.views import Change, as_view
-from tensorrt_lite._ops.shortcuts import Unary, binary, unary
+from tensorrt_lite._ops.shortcut.ufuncs import Unary, binary, unary
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite.errors import DTypeError
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from tensorrt_lite._ops.creation import zeros_like
 from tensorrt_lite._ops.elementwise.arithmetic import sign
-from tensorrt_lite._ops.shortcuts import binary, unary
+from tensorrt_lite._ops.shortcut.ufuncs import binary, unary
 from tensorrt_lite._runtime.backend import Array
 
 signbit = unary("signbit", "copysign{f}(({T})1, {x}) < 0")

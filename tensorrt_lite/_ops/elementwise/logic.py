@@ -13,7 +13,7 @@ from tensorrt_lite._core.op import example
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._ops.families import CAST_DTYPE, Elementwise, Kind, Loop, promote
 from tensorrt_lite._ops.handles.views import acts_as_scalar, as_array
-from tensorrt_lite._ops.shortcuts import binary, unary
+from tensorrt_lite._ops.shortcut.ufuncs import binary, unary
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import DTypeError

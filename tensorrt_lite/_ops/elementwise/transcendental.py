@@ -13,7 +13,7 @@ from tensorrt_lite._ops.elementwise.arithmetic import square
 from tensorrt_lite._ops.elementwise.kinks import gradient_along, tangent_along
 from tensorrt_lite._ops.elementwise.logic import cast, keep_where, where
 from tensorrt_lite._ops.families import Elementwise, Kind, Loop, Refusal, loop_of
-from tensorrt_lite._ops.shortcuts import Binary, Unary, binary, unary
+from tensorrt_lite._ops.shortcut.ufuncs import Binary, Unary, binary, unary
 from tensorrt_lite._runtime.backend import Array, special_functions
 from tensorrt_lite.errors import ArgumentError
 

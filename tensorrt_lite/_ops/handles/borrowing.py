@@ -27,7 +27,7 @@ from tensorrt_lite._core.interpreter import Interpreter
 from tensorrt_lite._core.overwriting import Overwriting
 from tensorrt_lite._core.scope import Override, current_scope, peek_scope
 from tensorrt_lite._core.sequences import holds_tensors, is_cupy_array
-from tensorrt_lite._core.tensor import Tensor, wrap
+from tensorrt_lite._core.tensor import Tensor, handover, wrap
 from tensorrt_lite._core.value import Value, WeakFloat
 from tensorrt_lite._ops.creation import asarray
 from tensorrt_lite._ops.handles.views import Change, Origin, Store, acts_as_scalar, changed
@@ -92,8 +92,8 @@ class Borrowed(Store):
     def size(self) -> int:
         return self._loan.array.size  # type: ignore[no-any-return]
 
-    @property
-    def _value(self) -> Value:  # type: ignore[override]
+    @property  # type: ignore[misc]
+    def _value(self) -> Value:
         if self._takes_over():
             return self._value
         lineage = self._loan.lineage
@@ -134,8 +134,9 @@ class Borrowed(Store):
             # Or the trace would take it for a tensor from outside, whose writes last from call to call.
             with Override(interpreter=tracer, journal=None):
                 value = copy_value(value)
-        plain.__class__ = Tensor
-        plain._value = value
+        with handover:
+            plain.__class__ = Tensor
+            plain._held, plain._array, plain._home, plain._buffer, plain._origin = value, None, None, None, None
         del plain._loan
         return True
 
@@ -177,6 +178,9 @@ class Borrowed(Store):
         if not overlap(part, array):
             return None
         return self._lent(part, lambda x: wrap(apply_placed(op, [x._value, *operands], params, device)[0]), bool(put))
+
+    def _bare_array(self) -> Array:
+        return None if self._is_differentiated() else self._loan.array
 
     def _memory(self) -> Array:
         return self._loan.array

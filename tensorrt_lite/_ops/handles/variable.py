@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Self, final
 
+import numpy as np
+
 from tensorrt_lite._base import tree
 from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.shapes import Shape, check_broadcasts_to
@@ -15,12 +17,13 @@ from tensorrt_lite._core.dispatch import apply, copy_value
 from tensorrt_lite._core.scope import Override, current_scope, peek_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._core.value import Value, WeakFloat
-from tensorrt_lite._ops.creation import FULL, asarray, full
+from tensorrt_lite._ops.creation import FULL, asarray, fresh, full
 from tensorrt_lite._ops.elementwise.arithmetic import add, subtract
 from tensorrt_lite._ops.families import promote
 from tensorrt_lite._ops.handles import snapshots
 from tensorrt_lite._ops.handles.views import Change, Store, changed
 from tensorrt_lite._ops.methods import OPERATORS, fit_result
+from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._runtime.executor import Pending
 
@@ -46,8 +49,8 @@ class Variable(Store):
         order.like(self, initial)
         self._set_as: str | None = None
 
-    @property
-    def _value(self) -> Value:  # type: ignore[override]
+    @property  # type: ignore[misc]
+    def _value(self) -> Value:
         return peek_scope().interpreter.read(self._cell)
 
     @property
@@ -87,7 +90,7 @@ class Variable(Store):
             new = value if isinstance(value, Tensor) else asarray(value)
             check_broadcasts_to("assign", new.shape, self.shape)
             is_ready = new.shape == self.shape and new.device is self.device
-            return new if is_ready else apply(FULL, new, shape=self.shape)
+            return (new if new._origin is None else fresh(new)) if is_ready else apply(FULL, new, shape=self.shape)
 
         return self._update("assign", compute)
 
@@ -101,6 +104,10 @@ class Variable(Store):
 
     def _lock(self) -> AbstractContextManager[Any]:
         return self._cell.lock
+
+    def _bare_array(self) -> Array:
+        data = self._value.data
+        return data if type(data) is np.ndarray and self._strides is None and data.flags.c_contiguous else None
 
     def _note_snapshot(self, view: Tensor) -> None:
         snapshots.note_taken(view, self._cell)

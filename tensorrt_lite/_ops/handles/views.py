@@ -11,9 +11,8 @@ import sys
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, TypeAlias, cast, final
+from typing import Any, NamedTuple, TypeAlias, TypeVar, final
 
-from tensorrt_lite._base import tree
 from tensorrt_lite._base.layout import Layout, Window
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.shapes import Shape, Spec
@@ -24,12 +23,14 @@ from tensorrt_lite._core.observer import Cancellation
 from tensorrt_lite._core.op import BROADCASTS, LINEAR, REGISTRY, Op, Params, example
 from tensorrt_lite._core.order import strides_in
 from tensorrt_lite._core.scope import Override, peek_scope
-from tensorrt_lite._core.tensor import Tensor, TensorLike
+from tensorrt_lite._core.tensor import Tensor, TensorLike, handover
 from tensorrt_lite._core.value import Abstract, Value
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._runtime.ownership import overlap
 from tensorrt_lite.errors import ArgumentError, GradientCutError
+
+Result = TypeVar("Result")
 
 # With more live views than this, a write leaves them dormant.
 MAX_RETAKEN = 8
@@ -49,6 +50,20 @@ class Change(NamedTuple):
 # Given the parent's shape, the view's new value and the view's params: how the parent changes.
 Put: TypeAlias = Callable[[Shape, Value, Params], Change]
 
+
+def inverse(order: Sequence[int]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
+# The views that NumPy takes by strides alone, and that can be written through.
+PUTS: dict[str, Put] = {
+    "slice": lambda shape, new, params: Change(REGISTRY["update_slice"], [new], params),
+    "reshape": lambda shape, new, params: Change(REGISTRY["reshape"], [new], {"shape": shape}, is_partial=False),
+    "permute_dims": lambda shape, new, params: Change(
+        REGISTRY["permute_dims"], [new], {"order": inverse(params["order"])}, is_partial=False
+    ),
+}
+
 # Threads that write to different parts of one tensor take turns, or one of the writes would be lost.
 _LOCKS = [new_lock() for _ in range(31)]
 _first_view = new_lock()
@@ -66,7 +81,6 @@ COMPACT = Op(
 
 
 _References: TypeAlias = dict[int, "weakref.ref[Tensor]"]
-_VALUE_SLOT: Any = vars(Tensor)["_value"]
 
 
 class Store(Tensor):
@@ -76,6 +90,7 @@ class Store(Tensor):
     """
 
     __slots__ = ()
+    _array = _buffer = _held = _home = _origin = None
 
     def _lock(self) -> AbstractContextManager[Any]:
         raise NotImplementedError
@@ -97,33 +112,33 @@ class Store(Tensor):
     def _note_snapshot(self, view: Tensor) -> None:
         """`view` has just been taken from this, or will be at its next use."""
 
+    def _bare_array(self) -> Array:
+        """A NumPy array of the numbers, if the shortcut may read one at once. It must not keep it."""
+        return None
+
     def _memory(self) -> Array:
         """The caller's array that holds the numbers, if one does."""
         return None
 
 
-@final
-class _Dormant(Tensor):
-    """The class of a view from a write to its next use. Tensors need no check of their own, and so stay fast.
+class _Dormancy(NamedTuple):
+    """What a view has in place of a value, from a write to its next use."""
 
-    The slot of its value holds its device meanwhile.
-    """
+    device: Device
 
-    __slots__ = ()
-
-    @property
-    def _value(self) -> Value:  # type: ignore[override]
-        with write_lock(self):
-            views, chain = _views_of(_head_of(self)), [cast(Tensor, self)]
-            while type(chain[-1]) is _Dormant:
-                chain.append(chain[-1]._origin.parent)  # type: ignore[attr-defined]
-            for view in reversed(chain[:-1]):
-                views.wake(view)
-            return self._value
+    def wake(self, view: Tensor) -> Value:
+        with write_lock(view):
+            views, chain = _views_of(_head_of(view)), [view]
+            while dormant_on(chain[-1]) is not None:
+                chain.append(chain[-1]._origin.parent)
+            for link in reversed(chain[:-1]):
+                views.wake(link)
+            return view._value
 
 
-_Dormant.__name__ = "Tensor"
-tree.register_leaf(_Dormant)
+def dormant_on(view: Tensor) -> Device | None:
+    is_dormant = type(view) is Tensor and view._held is None and view._home is None
+    return view._dormancy.device if is_dormant else None
 
 
 def _enrol(references: _References, view: Tensor) -> None:
@@ -163,16 +178,21 @@ class _Views:
 
     def suspend(self) -> None:
         self.expect_write()
-        views, writer = _alive(self.awake), peek_scope().interpreter
+        views, writer = self.settled(), peek_scope().interpreter
         for view in views:
             writer.note_write(view)
         self.writer = writer if views or self.dormant else None
         for view in reversed(views):
-            device = view.device
+            view._dormancy = _Dormancy(view.device)
             _enrol(self.dormant, view)
-            view.__class__ = _Dormant
-            _VALUE_SLOT.__set__(view, device)
+            view._value = None  # type: ignore[assignment]
             del self.awake[id(view)]
+
+    def settled(self) -> list[Tensor]:
+        """Those that are awake, with the ones that the shortcut has taken from them."""
+        for view in _alive(self.awake):
+            _settle(view)
+        return _alive(self.awake)
 
     def wake(self, view: Tensor) -> None:
         origin = origin_of(view)
@@ -183,15 +203,13 @@ class _Views:
             for tape in paused:
                 tape.is_recording = True
             with Override(interpreter=self.writer, journal=None, own_observers=peek_scope().without(Cancellation)):
-                value = _retaken(origin, origin.parent._value, _VALUE_SLOT.__get__(view))
+                value = _retaken(origin, origin.parent._value, view._dormancy.device)
                 _note_taken(view)
         finally:
             for tape in paused:
                 tape.is_recording = False
-        _VALUE_SLOT.__set__(view, value)
-        _enrol(self.awake, view)
-        view.__class__ = Tensor
-        del self.dormant[id(view)]
+        view._value = value
+        note_awake(view)
 
     def wake_all(self) -> None:
         for view in _alive(self.dormant):
@@ -211,7 +229,35 @@ class Origin(NamedTuple):
 
 
 def origin_of(tensor: Tensor) -> Origin | None:
-    return getattr(tensor, "_origin", None)
+    if type(tensor._origin) is Tensor:
+        _settle(tensor)
+    return tensor._origin  # type: ignore[no-any-return]
+
+
+def _settle(tensor: Tensor) -> None:
+    """See `buffers.py`."""
+    with handover:
+        if tensor._buffer is not None:
+            tensor._buffer.settle()
+        elif tensor._home is not None:
+            tensor._value = tensor._value
+
+
+def settled_family(head: Tensor) -> list[Tensor]:
+    """`head` and the views beneath it that are awake, each after its parent, and none of them a bare array."""
+    _settle(head)
+    views = head._views.settled() if hasattr(head, "_views") else []
+    return [head, *views] if head._origin is None else views
+
+
+def suspend_views(head: Tensor) -> None:
+    _views_of(head).suspend()
+
+
+def note_awake(view: Tensor) -> None:
+    views = _views_of(_head_of(view))
+    _enrol(views.awake, view)
+    del views.dormant[id(view)]
 
 
 def as_view(parent: TensorLike, view: Tensor, op: Op, params: Params, put: Put | None) -> Tensor:
@@ -233,14 +279,29 @@ def as_view(parent: TensorLike, view: Tensor, op: Op, params: Params, put: Put |
 def _views_of(tensor: Tensor) -> _Views:
     if not hasattr(tensor, "_views"):
         with _first_view:
-            tensor._views = getattr(tensor, "_views", _Views())  # type: ignore[attr-defined]
-    return tensor._views  # type: ignore[attr-defined, no-any-return]
+            tensor._views = getattr(tensor, "_views", _Views())
+    return tensor._views  # type: ignore[no-any-return]
 
 
 def write_lock(tensor: Tensor) -> AbstractContextManager[Any]:
     """Hold this from reading `tensor` to writing it, if the write puts back elements that it does not change."""
     root = root_of(tensor)
     return root._lock() if isinstance(root, Store) else _LOCKS[id(root) % len(_LOCKS)]
+
+
+def writing(root: Tensor, write: Callable[..., Result], *args: Any) -> Result:
+    """Call `write` in its turn among the threads, and have those that take a view meanwhile take it again."""
+    with write_lock(root):
+        views = _views_of(root)
+        try:
+            views.epoch = None
+            return write(*args)
+        finally:
+            views.epoch = object()
+
+
+def is_being_written(tensor: Tensor) -> bool:
+    return hasattr(root := root_of(tensor), "_views") and root._views.epoch is None
 
 
 def up_to_date(parent: Tensor, take: Callable[[], Tensor]) -> Tensor:
@@ -256,13 +317,13 @@ def up_to_date(parent: Tensor, take: Callable[[], Tensor]) -> Tensor:
 def tie(view: Tensor, origin: Origin) -> Tensor:
     if isinstance(origin.parent, Store) and (live := origin.parent._view(origin)) is not None:
         return live
-    view._origin = origin  # type: ignore[attr-defined]
+    # The head of a store's family is among its own views.
+    _enrol(_views_of(view if isinstance(origin.parent, Store) else _head_of(origin.parent)).awake, view)
+    view._origin = origin
     if origin.layout is not None and origin.op.name == "slice":
         _shorten(origin.parent)
     if origin.layout is not None:
         view._strides = strides_in(origin.layout)
-    # The head of a store's family is among its own views.
-    _enrol(_views_of(_head_of(view)).awake, view)
     _note_taken(view)
     return view
 
@@ -284,7 +345,7 @@ def _shorten(view: Tensor) -> None:
         return
     pairs = zip(outer.params["window"], inner.params["window"], strict=True)
     window = tuple((at + start * by if n else 0, n, step * by) for (at, _, by), (start, n, step) in pairs)
-    view._origin = inner._replace(parent=outer.parent, params={"window": window})  # type: ignore[attr-defined]
+    view._origin = inner._replace(parent=outer.parent, params={"window": window})
 
 
 def layout_of(tensor: Tensor) -> Layout:
@@ -335,27 +396,30 @@ def is_snapshot(tensor: Tensor) -> bool:
 def as_array(tensor: Tensor) -> Tensor:
     """Make `+=` write to this tensor even if it has no axes, as with an array of NumPy's."""
     if not tensor.shape and not isinstance(tensor, Store):
-        tensor._is_array = True  # type: ignore[attr-defined]
+        tensor._is_array = True
+        _settle(tensor)
     return tensor
 
 
 def acts_as_scalar(tensor: Tensor) -> bool:
-    return not tensor.shape and not hasattr(tensor, "_is_array") and origin_of(tensor) is None
+    return not tensor.shape and not hasattr(tensor, "_is_array") and tensor._origin is None
 
 
 def note_watched(tensor: Tensor) -> None:
     """A tape follows this tensor's own value, whether or not it follows what the tensor is a view of."""
     if origin_of(tensor) is not None:
-        tensor._is_watched = True  # type: ignore[attr-defined]
+        tensor._is_watched = True
 
 
 def wake_views(tensor: Tensor) -> list[Tensor]:
     """The live views that share a head with `tensor`, each after its parent, and none of them dormant."""
-    if (views := getattr(_head_of(tensor), "_views", None)) is None:
+    head = _head_of(tensor)
+    if head._buffer is None and not hasattr(head, "_views"):
         return []
     with write_lock(tensor):
-        views.wake_all()
-        return _alive(views.awake)
+        _settle(head)
+        _views_of(head).wake_all()
+        return head._views.settled()  # type: ignore[no-any-return]
 
 
 def prepare_write(tensor: Tensor) -> None:
@@ -373,7 +437,7 @@ def prepare_write(tensor: Tensor) -> None:
         for view, value in [(x, x._value) for x in _alive(views.awake) if getattr(x, "_is_watched", False)]:
             if interpreter.is_differentiating(value):
                 _pass_to_root(view, value)
-            view._is_watched = False  # type: ignore[attr-defined]
+            view._is_watched = False
     if origin_of(head) is not None:
         with write_lock(head):
             views.suspend()
@@ -391,12 +455,26 @@ def _pass_to_root(watched: Tensor, value: Value) -> None:
     )
 
 
+def _is_unwatched(device: Device | None) -> bool:
+    """Whether the shortcut could take this view or make this write too, in which case both must do alike."""
+    chain = peek_scope().interpreter
+    return chain.recorders == () and device is not None and device._is_host
+
+
+def is_filled(tensor: Tensor) -> bool:
+    while tensor._origin is not None:
+        tensor = tensor._origin if type(tensor._origin) is Tensor else tensor._origin.parent
+    return hasattr(tensor, "_views") and tensor._views.is_filled
+
+
 def detached(part: Value, source: Tensor) -> Value:
     """A slice of `source`. A small one of a tensor that is being filled is copied, so as not to hold its buffer."""
-    root = root_of(source)
-    if not getattr(getattr(root, "_views", None), "is_filled", False) or 4 * part.data.size > root.size:
-        return part
-    return apply_placed(COMPACT, [part], {}, root.device if part.device is None else part.device)[0]
+    root, size = root_of(source), part.data.size
+    if _is_unwatched(part.device) and type(root) is Tensor:
+        is_copied = size == 1 and root.size >= overwriting.MIN_REUSED_SIZE
+    else:
+        is_copied = is_filled(root) and 4 * size <= root.size
+    return apply_placed(COMPACT, [part], {}, part.device or root.device)[0] if is_copied else part
 
 
 def check_writable(tensor: Tensor) -> None:
@@ -425,13 +503,7 @@ def modify(tensor: Tensor, change: Change) -> None:
     """Carry a change of `tensor` to its root, and from there to every live view."""
     check_writable(tensor)
     root, head = root_of(tensor), _head_of(tensor)
-    with write_lock(root):
-        views = _views_of(root)
-        try:
-            views.epoch = None
-            _carry(tensor, root, head, change)
-        finally:
-            views.epoch = object()
+    writing(root, _carry, tensor, root, head, change)
 
 
 def changed(tensor: Tensor, change: Change, family: Sequence[Any]) -> Value:
@@ -445,6 +517,7 @@ def changed(tensor: Tensor, change: Change, family: Sequence[Any]) -> Value:
 
 
 def _carry(tensor: Tensor, root: Tensor, head: Tensor, change: Change) -> None:
+    settled_family(head)
     views = _views_of(head)
     if tensor is not root and (direct := _on_the_root(tensor, root, change)) is not None:
         tensor, change = root, direct
@@ -453,7 +526,7 @@ def _carry(tensor: Tensor, root: Tensor, head: Tensor, change: Change) -> None:
     else:
         views.suspend()
     while True:
-        if change.is_partial:
+        if change.is_partial and (type(root) is not Tensor or not _is_unwatched(root.device)):
             _views_of(root).is_filled = root.size >= overwriting.MIN_REUSED_SIZE
         if isinstance(tensor, Store):
             views.suspend()
@@ -509,7 +582,7 @@ def _rebind(views: _Views, family: Sequence[Tensor], value: Value) -> None:
     # Every op comes first, so that an error leaves all handles as they were.
     values = {id(root): value}
     for view in family[1:]:
-        origin = view._origin  # type: ignore[attr-defined]
+        origin = view._origin
         values[id(view)] = _retaken(origin, values[id(origin.parent)], view.device)
     for handle in family:
         interpreter.note_write(handle)

@@ -18,6 +18,7 @@ from tensorrt_lite._ops.elementwise.arithmetic import conj
 from tensorrt_lite._ops.elementwise.logic import cast
 from tensorrt_lite._ops.inspection import in_dtype, promoted
 from tensorrt_lite._ops.shape.shaping import PERMUTE, RESHAPE, moveaxis, unbatched, with_rank
+from tensorrt_lite._ops.shortcut.ufuncs import like_operator
 from tensorrt_lite._ops.statistics.reductions import sum
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite.errors import ArgumentError, ShapeError
@@ -76,6 +77,21 @@ MATMUL: Op = Op(
 )
 
 
+def small_product(x: Array, y: Array) -> Array:
+    """The shortcut of `matmul`. It raises where the general path has a way of its own."""
+    if x.ndim == 1 == y.ndim and len(x) > 1 and x.strides[0] > 0 < y.strides[0]:
+        # The same call of BLAS, in half the time.
+        product = x.dot(y)
+    elif x.ndim > 2 or y.ndim > 2:
+        raise NotImplementedError
+    else:
+        product = np.matmul(x, y)
+    if product.itemsize == 2:
+        raise NotImplementedError
+    return product
+
+
+@like_operator(small_product)
 def matmul(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """The matrix product. Leading axes broadcast, and a vector stands for a row or a column."""
     x, y = as_tensor(x1), as_tensor(x2)

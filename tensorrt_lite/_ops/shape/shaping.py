@@ -25,7 +25,7 @@ from tensorrt_lite._base.shapes import (
 )
 from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.lowering import Builder, Operand
-from tensorrt_lite._core.op import ALONG_AXES, LINEAR, Like, Op, Params, example
+from tensorrt_lite._core.op import ALONG_AXES, LINEAR, Like, Op, example
 from tensorrt_lite._core.order import like, ordered, strides_in
 from tensorrt_lite._core.overwriting import Overwriting, Patch
 from tensorrt_lite._core.schema import AXES, AXIS, COUNTS, INTEGER, SHAPE, for_each_axis, one_dtype, require, tuple_of
@@ -34,12 +34,13 @@ from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.elementwise.logic import cast
 from tensorrt_lite._ops.handles.views import (
     COMPACT,
-    Change,
+    PUTS,
     Origin,
     Put,
     Store,
     as_view,
     detached,
+    inverse,
     share_memory,
     up_to_date,
 )
@@ -96,10 +97,6 @@ def spread_all(*inputs: Tensor) -> list[Tensor]:
     return [spread(x, batch_size(*inputs)) for x in inputs]
 
 
-def _put_reshaped(shape: Shape, new: Value, params: Params) -> Change:
-    return Change(RESHAPE, [new], {"shape": shape}, is_partial=False)
-
-
 def reshape(x: TensorLike, /, shape: int | Shape, *, copy: bool | None = None) -> Tensor:
     """The same elements in another shape, in which one length may be -1. A view where NumPy's is."""
     x, wanted = as_tensor(x), as_integers("reshape", shape)
@@ -109,14 +106,10 @@ def reshape(x: TensorLike, /, shape: int | Shape, *, copy: bool | None = None) -
         raise ShapeError(f"reshape: the {x.size} elements of shape {x.shape} cannot take shape {wanted}.")
     if copy:
         return apply(RESHAPE, x, shape=lengths)
-    result = _take_view(x, RESHAPE, _put_reshaped, shape=lengths)
+    result = _take_view(x, RESHAPE, PUTS["reshape"], shape=lengths)
     if copy is False and x.size and (x.shape or x.device is None) and not share_memory(result, x):
         raise ArgumentError(f"reshape(copy=False): this input cannot take shape {lengths} without a copy.")
     return result
-
-
-def _inverse(order: Sequence[int]) -> tuple[int, ...]:
-    return tuple(sorted(range(len(order)), key=order.__getitem__))
 
 
 PERMUTE: Op = Op(
@@ -124,7 +117,7 @@ PERMUTE: Op = Op(
     params={"order": AXES.where("an order of the axes of its input", lambda order, x, _: len(order) == len(x.shape))},
     infer=lambda x, order: Spec(tuple([x.shape[axis] for axis in order]), x.dtype),
     kernel=lambda xp, x, order: x.transpose(order),
-    vjp=[lambda g, order: apply(PERMUTE, g, order=_inverse(order))],
+    vjp=[lambda g, order: apply(PERMUTE, g, order=inverse(order))],
     jvp=LINEAR,
     batch=lambda x, order: apply(PERMUTE, x, order=(0, *[axis + 1 for axis in order])),
     view=lambda layout, order: layout.permute(order),
@@ -133,17 +126,13 @@ PERMUTE: Op = Op(
 )
 
 
-def _put_permuted(shape: Shape, new: Value, params: Params) -> Change:
-    return Change(PERMUTE, [new], {"order": _inverse(params["order"])}, is_partial=False)
-
-
 def permute_dims(x: TensorLike, /, axes: Sequence[int]) -> Tensor:
     """A view whose axis `i` is the axis `axes[i]` of `x`."""
     x = as_tensor(x)
     order = as_axes("permute_dims", axes, x.ndim)
     if len(order) != x.ndim:
         raise ArgumentError(f"permute_dims: expected all {x.ndim} axes of shape {x.shape}, got {axes}.")
-    return _take_view(x, PERMUTE, _put_permuted, order=order)
+    return _take_view(x, PERMUTE, PUTS["permute_dims"], order=order)
 
 
 def matrix_transpose(x: TensorLike, /) -> Tensor:
@@ -151,7 +140,7 @@ def matrix_transpose(x: TensorLike, /) -> Tensor:
     x = as_tensor(x)
     if x.ndim < 2:
         raise ShapeError(f"matrix_transpose: expected at least two axes, got shape {x.shape}.")
-    return _take_view(x, PERMUTE, _put_permuted, order=last_two_swapped(x.ndim))
+    return _take_view(x, PERMUTE, PUTS["permute_dims"], order=last_two_swapped(x.ndim))
 
 
 def moveaxis(x: TensorLike, source: int | Sequence[int], destination: int | Sequence[int], /) -> Tensor:
@@ -317,14 +306,11 @@ def read_window(x: Tensor, window: Window) -> Tensor:
     return wrap(detached(apply(SLICE, x, window=window)._value, x))
 
 
-def _put_window(shape: Shape, new: Value, params: Params) -> Change:
-    return Change(UPDATE, [new], params)
-
-
 def take_window(x: Tensor, window: Window) -> Tensor:
-    if isinstance(x, Store) and (live := x._view(Origin(x, SLICE, {"window": window}, _put_window, None))) is not None:
+    params, put = {"window": window}, PUTS["slice"]
+    if isinstance(x, Store) and (live := x._view(Origin(x, SLICE, params, put, None))) is not None:
         return live
-    return up_to_date(x, lambda: as_view(x, read_window(x, window), SLICE, {"window": window}, _put_window))
+    return up_to_date(x, lambda: as_view(x, read_window(x, window), SLICE, params, put))
 
 
 def window_along(shape: Shape, axis: int, start: int, count: int) -> Window:

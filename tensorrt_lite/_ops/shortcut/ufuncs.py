@@ -1,0 +1,257 @@
+"""The shortcut of ufuncs and operators.
+
+The commonest case, small operands that show their arrays, is written out with no call of ours.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, Protocol, cast
+
+import numpy as np
+from numpy import asarray, ndarray
+
+from tensorrt_lite._base.tracebacks import trim, trims
+from tensorrt_lite._core import notes, order
+from tensorrt_lite._core.scope import peek_scope
+from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
+from tensorrt_lite._core.value import Value
+from tensorrt_lite._ops.families import Elementwise
+from tensorrt_lite._ops.handles.buffers import claim, uncover
+from tensorrt_lite._ops.shortcut.functions import NUMBERS, Function, array_of, on_arrays
+from tensorrt_lite._runtime.backend import quietly
+
+_new = object.__new__
+_NO_PARAMS: dict[str, Any] = {}
+# Python and NumPy's scalars round these otherwise than a ufunc does.
+_COMPLEX = frozenset([complex, np.complex64, np.complex128])
+
+
+class Unary(Protocol):
+    def __call__(self, x: TensorLike, /) -> Tensor: ...
+
+
+class Binary(Protocol):
+    def __call__(self, x1: TensorLike, x2: TensorLike, /) -> Tensor: ...
+
+
+def _named(function: Callable[..., Tensor], op: Elementwise) -> Any:
+    function.__name__ = function.__qualname__ = op.name
+    function.__doc__ = f"Elementwise `{op.name}`, with the values and dtypes of `numpy.{op.name}`."
+    return function
+
+
+def _off_the_host(op: Elementwise, operands: tuple[TensorLike, ...]) -> Tensor | None:
+    """The shortcut of a GPU or a remote device, for floats of one dtype."""
+    scope, values, arrays = peek_scope(), [], []
+    for operand in operands:
+        if type(operand) is Tensor:
+            values.append(operand._value)
+            arrays.append(values[-1].data)
+        elif type(operand) is float and not scope.recorders:
+            arrays.append(operand)
+        else:
+            return None
+    device, dtype = values[0].device, values[0].data.dtype
+    if device is None or device._backlog or scope.device not in (None, device):
+        return None
+    backend, limit = device._backend, scope.shortcut_below
+    for value in values:
+        data = value.data
+        is_finished: bool = type(data) is backend.array_type
+        if not is_finished or value.device is not device or data.dtype is not dtype:
+            return None
+        if (0 if backend.is_asynchronous else data.size) >= limit:
+            return None
+    if dtype.char not in "fd" or scope.settings.execution == "sync" or (op.then and len(scope.recorders) > 1):
+        return None
+    try:
+        result = backend.shortcut(op, arrays, dtype)
+    except Exception:
+        result = None
+    if result is None:
+        return None
+    out = Value(result, device)
+    for recorder in scope.recorders:
+        recorder.record(op, values, _NO_PARAMS, (out,))
+    if op.keeps_notes and not scope.recorders and (values[0].marks or values[-1].marks):
+        notes.carry(op.name, operands, out)
+    return order.elementwise(wrap(out), *operands)
+
+
+def _kernels_of(op: Elementwise) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """One that treats NumPy's scalars as the general path does, and the quickest one that does for real scalars."""
+
+    def kernel(*operands: Any) -> Any:
+        result = op.on_numpy(*[asarray(x) if isinstance(x, np.generic) else x for x in operands])
+        return result if result.ndim else result[()]
+
+    return kernel, op.on_numpy if type(op.on_numpy) is np.ufunc else kernel
+
+
+def _missed(
+    entry: Any, is_reflected: bool, op: Elementwise | None, kernel: Any, general: Any, operands: tuple[Any, ...]
+) -> Tensor:
+    """The rest of the shortcut, for other operands, and after it the general path."""
+    try:
+        result, scope = None, peek_scope()
+        first = operands[0] if type(operands[0]) is Tensor else operands[-1]
+        if not scope.shortcut_below:
+            pass
+        elif type(first) is Tensor and (value := first._held) and value.device and not value.device._is_host:
+            result = None if op is None else _off_the_host(op, operands)
+        elif uncover(operands[0]) | uncover(operands[-1]):
+            result = entry(*operands[::-1] if is_reflected else operands)
+        else:
+            result = on_arrays(kernel, operands)
+        return general(*operands) if result is None else result
+    except Exception as error:
+        trim(error)
+        raise
+
+
+def unary(*args: Any, **kwargs: Any) -> Unary:
+    """Declare an `Elementwise` ufunc of one input, and return its entry point."""
+    op = Elementwise(*args, **kwargs)
+    return _named(unary_entry(op), op)  # type: ignore[no-any-return]
+
+
+def unary_entry(op: Elementwise, compute: Callable[[Any], Any] | None = None) -> Unary:
+    """`compute` is Python's operator for the op, which is the quicker on NumPy's scalars."""
+    kernel, ufunc = _kernels_of(op)
+    compute, has_more = compute or ufunc, op.then is not None
+
+    @trims
+    def call(x: TensorLike, /) -> Tensor:
+        scope = peek_scope()
+        try:
+            if type(x) is Tensor and (home := x._home) is scope.host and not home._backlog:
+                array, value = x._array, x._held
+                if array.size < scope.shortcut_below and not (has_more and len(scope.recorders) > 1):
+                    made = quietly().run(compute, array)
+                    if type(made) in _COMPLEX:
+                        made = quietly().run(kernel, array)
+                    result = _new(Tensor)
+                    result._array = made
+                    result._home = home
+                    result._strides = x._strides and order.strides_of_array(made)
+                    result._held = result._origin = result._buffer = None
+                    if value is not None and value.marks:
+                        result._held = out = Value(made if type(made) is ndarray else asarray(made), home)
+                        for recorder in scope.recorders:
+                            recorder.record(op, (value,), _NO_PARAMS, (out,), (op, array.shape, array.dtype))
+                        if op.keeps_notes and not scope.recorders:
+                            notes.carry(op.name, (x,), out)
+                    return result
+        except Exception:
+            pass
+        return _missed(call, False, op, kernel, op, (x,))
+
+    return call
+
+
+def binary(*args: Any, **kwargs: Any) -> Binary:
+    """Declare an `Elementwise` ufunc of two inputs, and return its entry point."""
+    op = Elementwise(*args, **kwargs)
+    return _named(binary_entry(op, op), op)  # type: ignore[no-any-return]
+
+
+def binary_entry(
+    op: Elementwise | None,
+    general: Callable[..., Any],
+    compute: Callable[[Any, Any], Any] | None = None,
+    *,
+    is_reflected: bool = False,
+) -> Binary:
+    """An entry point that leaves to `general` whatever is no shortcut, and with no `op`, what tapes follow."""
+    kernel, ufunc = (cast(Any, compute), cast(Any, compute)) if op is None else _kernels_of(op)
+    compute, most_tapes = compute or ufunc, 0 if op is None else 1 if op.then else math.inf
+
+    @trims
+    def call(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+        scope = peek_scope()
+        try:
+            if type(x1) is Tensor and (home := x1._home) is scope.host and not home._backlog:
+                a, left, strides, limit = x1._array, x1._held, x1._strides, scope.shortcut_below
+                if type(x2) is Tensor:
+                    b, right, strides = x2._array, x2._held, strides or x2._strides
+                    is_small = x2._home is home and b.size < limit
+                else:
+                    b, right, is_small = x2, None, type(x2) in NUMBERS
+                is_marked = (left is not None and left.marks) or (right is not None and right.marks)
+                if is_small and a.size < limit and not (is_marked and len(scope.recorders) > most_tapes):
+                    made = quietly().run(compute, b, a) if is_reflected else quietly().run(compute, a, b)
+                    if type(made) in _COMPLEX:
+                        made = quietly().run(kernel, *((b, a) if is_reflected else (a, b)))
+                    result = _new(Tensor)
+                    result._array = made
+                    result._home = home
+                    result._strides = strides and order.strides_of_array(made)
+                    result._held = result._origin = result._buffer = None
+                    if not is_marked or op is None:
+                        return result
+                    result._held = out = Value(made if type(made) is ndarray else asarray(made), home)
+                    if scope.recorders and op.has_gradient:
+                        left = left or x1._value
+                        if type(x2) is Tensor:
+                            right = right or x2._value
+                        else:
+                            # A tensor on a tape is inexact, so a Python number beside it has taken the result's dtype.
+                            right = Value(b := quietly().run(asarray, b, getattr(b, "dtype", made.dtype)), None)
+                        if is_reflected:
+                            left, right, a, b = right, left, b, a
+                        signature = op, a.shape, a.dtype, b.shape, b.dtype
+                        for recorder in scope.recorders:
+                            recorder.record(op, (left, right), _NO_PARAMS, (out,), signature)
+                    elif op.keeps_notes:
+                        notes.carry(op.name, (x2, x1) if is_reflected else (x1, x2), out)
+                    return result
+        except Exception:
+            pass
+        return _missed(call, is_reflected, op, kernel, general, (x2, x1) if is_reflected else (x1, x2))
+
+    return call
+
+
+def like_operator(compute: Callable[[Any, Any], Any]) -> Callable[[Function], Function]:
+    """`like_numpy`, and quicker, for a function of two operands and nothing else."""
+    return lambda general: functools.wraps(general)(binary_entry(None, general, compute))  # type: ignore[return-value]
+
+
+def in_place_entry(op: Elementwise, general: Callable[..., Any], compute: Callable[[Any, Any], Any] | None) -> Binary:
+    """`+=` and its like, which write to an array and make a new scalar."""
+    ufunc, on_scalar = op.on_numpy, binary_entry(op, general, compute)
+
+    @trims
+    def call(x: Tensor, other: TensorLike, /) -> Tensor:
+        if type(x._array) in NUMBERS:
+            return on_scalar(x, other)
+        scope = peek_scope()
+        try:
+            buffer = x._buffer
+            is_ours = x._home is scope.host and not scope.recorders and buffer is not None and buffer.is_private
+            # If a large buffer is shared, a new result costs less than a copy to work on.
+            if is_ours or claim(x, scope, copies_below=scope.shortcut_below if x._origin is None else math.inf):
+                if type(other) is Tensor and other._home is scope.host:
+                    operand = other._array
+                else:
+                    operand = other if type(other) in NUMBERS else array_of(other, scope)
+                buffer, array = x._buffer, x._array
+                # See `indexing.setitem`.
+                try:
+                    if buffer.lock.acquire(False) and buffer.is_private and operand is not None:
+                        quietly().run(ufunc, array, operand, array)
+                        return x
+                finally:
+                    buffer.lock.release()
+        except Exception:
+            pass
+        # These references would make the buffer look shared.
+        array = operand = None
+        try:
+            return (on_scalar if type(x._array) in NUMBERS else general)(x, other)
+        except Exception as error:
+            trim(error)
+            raise
+
+    return call

@@ -1,0 +1,209 @@
+"""Writes in place: tensors pass between bare arrays and values at any point, and stay NumPy's arrays throughout."""
+
+import gc
+import threading
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import tensorrt_lite as rt
+import tensorrt_lite.numpy as tnp
+from tensorrt_lite._ops.handles import views
+from tests.support import assert_equal
+
+
+def random_key(random, shape):
+    key = []
+    for length in shape[: random.integers(0, len(shape) + 1)]:
+        if random.random() < 0.15:
+            key.append(None)
+        if length and random.random() < 0.3:
+            key.append(int(random.integers(-length, length)))
+        else:
+            ends = [None if random.random() < 0.5 else int(random.integers(-length - 1, length + 2)) for _ in "ab"]
+            key.append(slice(*ends, int(random.choice([1, 1, 1, 2, -1, -2, 3]))))
+    return (*key, ...) if random.random() < 0.3 else tuple(key)
+
+
+class Program:
+    """Takes each step on tensors and on arrays."""
+
+    def __init__(self, seed):
+        self.random = np.random.default_rng(seed)
+        start = self.random.integers(-9, 9, self.random.integers(1, 7, self.random.integers(1, 4))).astype(float)
+        start = np.asfortranarray(start) if seed % 3 == 0 else start
+        self.pairs = [(rt.asarray(start), start.copy("K"))]
+        # What was taken from them and must never change, and what was promised of gradients.
+        self.kept, self.tapes = [], []
+
+    def pick(self):
+        return self.pairs[self.random.integers(len(self.pairs))]
+
+    def add(self, tensor, array):
+        (self.pairs if isinstance(array, np.ndarray) else self.kept).append((tensor, array))
+
+    def take(self, x, a):
+        key = random_key(self.random, a.shape)
+        self.add(x[key], a[key])
+
+    def rearrange(self, x, a):
+        f = [lambda z: z.T, lambda z: z.reshape(-1), lambda z: z.ravel("K"), lambda z: z * 2, lambda z: z.copy()]
+        f = f[self.random.integers(len(f))]
+        self.add(f(x), f(a))
+
+    def assign(self, x, a):
+        key = random_key(self.random, a.shape)
+        new = self.random.integers(-9, 9, np.shape(a[key])).astype(float)
+        x[key], a[key] = [rt.asarray(new), new, 3][choice := self.random.integers(3)], 3 if choice == 2 else new
+
+    def assign_an_alias(self, x, a):
+        for _ in range(20):
+            (y, b), key = self.pick(), random_key(self.random, a.shape)
+            if np.shape(b[other := random_key(self.random, b.shape)]) == np.shape(a[key]):
+                x[key], a[key] = y[other], b[other].copy()
+                return
+
+    def update(self, x, a):
+        key = random_key(self.random, a.shape)
+        x[key] += 1
+        a[key] += 1
+
+    def update_whole(self, x, a):
+        x -= 1
+        a -= 1
+
+    def mask(self, x, a):
+        x[x > 2] = -1
+        a[a > 2] = -1
+
+    def scatter(self, x, a):
+        if a.ndim and len(a):
+            places = self.random.integers(0, len(a), 2)
+            x[rt.asarray(places)] = a[places] = 7
+
+    def keep(self, x, a):
+        self.kept.append(([rt.stop_gradient, rt.Variable, tnp.array][self.random.integers(3)](x), a.copy()))
+
+    def lend(self, x, a):
+        self.kept.append((x.numpy(copy=False), a.copy()))
+
+    def record(self, x, a):
+        key = random_key(self.random, a.shape)
+        earlier, slope = x[key], np.zeros_like(a)
+        with rt.GradientTape() as tape:
+            tape.watch(x)
+            loss = (x * x).sum() + (earlier.sum() if isinstance(a[key], np.ndarray) else 0)
+        slope[key] = isinstance(a[key], np.ndarray)
+        self.tapes.append((tape, loss, x, 2 * a + slope))
+
+    def drop(self, x, a):
+        if len(self.pairs) > 1:
+            self.pairs.pop(self.random.integers(len(self.pairs)))
+
+    def run(self, count):
+        steps = [*[self.take] * 3, *[self.assign, self.update] * 2, self.rearrange, self.assign_an_alias, self.mask]
+        steps += [self.update_whole, self.scatter, self.keep, self.lend, self.record, self.drop]
+        for _ in range(count):
+            # A cancellation manager closes the shortcut.
+            with rt.CancellationManager() if self.random.random() < 0.2 else rt.device(None):
+                steps[self.random.integers(len(steps))](*self.pick())
+            if self.random.random() < 0.2:
+                assert_equal(*self.pick())
+        for tensor, array in self.pairs + self.kept:
+            assert np.array_equal(tensor, array)
+        for tape, loss, x, expected in self.tapes:
+            assert_equal(tape.gradient(loss, x), expected)
+
+
+@pytest.mark.parametrize("batch", range(4))
+def test_random_views_and_writes_on_both_paths(batch):
+    for seed in range(50 * batch, 50 * batch + 50):
+        try:
+            Program(seed).run(40)
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise
+
+
+def test_a_view_keeps_its_place_when_a_bound_of_its_slice_changes():
+    x, start = rt.arange(6.0), rt.asarray(1)
+    part = x[start : start + 2]
+    start += 3
+    with rt.GradientTape():
+        part[...] = -1
+    assert x.tolist() == [0, -1, -1, 3, 4, 5]
+
+
+def test_element_and_slice_writes_run_no_op(monkeypatch):
+    x, rows = rt.zeros((40, 40)), []
+    x[0, 0] = 1
+    monkeypatch.setattr(views, "_carry", None)
+    for i in range(1, 40):
+        rows.append(x[i])
+        x[i, i] = x[i - 1, i - 1] + 1
+        x[i, :i] += x[i - 1, :i]
+    assert rows[-1].tolist() == list(range(1, 41))
+
+
+@pytest.mark.parametrize("keep", [lambda x: x[5], lambda x: x[5:7].copy(), lambda x: rt.stop_gradient(x[5:7]), rt.sum])
+def test_what_is_kept_of_a_large_tensor_does_not_make_writes_copy_it(keep):
+    x, kept = rt.zeros(1 << 20), []
+    x[0] = 0
+    rt.synchronize()
+    tracemalloc.start()
+    try:
+        for i in range(20):
+            kept.append(keep(x))
+            rt.synchronize()
+            x[5] = i + 1
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert [rt.sum(part).item() for part in kept] == list(range(20))
+    assert peak < x.nbytes // 2
+
+
+def test_a_failed_write_leaves_a_tensor_on_its_tape():
+    x = rt.ones(3)
+    with rt.GradientTape() as tape:
+        tape.watch(x)
+        y = 2 * x
+    with pytest.raises(IndexError):
+        y[9] = 0
+    assert tape.gradient(y, x).tolist() == [2, 2, 2]
+
+
+def test_dead_views_are_forgotten():
+    x = rt.arange(5000.0)
+    rest = x
+    for _ in range(4000):
+        rest = rest[1:]
+    gc.collect()
+    assert len(x._buffer.members) < 200
+    rest[0] = -1
+    assert x[4000] == -1 and rt.argmin(x) == 4000
+
+
+def test_threads_lose_no_write_whichever_path_each_takes():
+    x, rounds = rt.zeros((4, 600)), 150
+
+    def work(row):
+        part = x[row]
+        for step in range(rounds):
+            with rt.CancellationManager() if (step + row) % 7 == 0 else rt.device(None):
+                if step % 2:
+                    part += 1
+                else:
+                    x[row, :] += 1
+            if step % 5 == 0:
+                copy = tnp.array(part)
+                results.append((copy, step + 1))
+
+    results, threads = [], [threading.Thread(target=work, args=(row,)) for row in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert_equal(x, np.full((4, 600), float(rounds)))
+    assert len(results) == 4 * rounds // 5 and all((copy == count).all() for copy, count in results)
