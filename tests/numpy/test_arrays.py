@@ -155,7 +155,7 @@ def test_a_part_of_a_view_is_read_and_written_without_a_look_at_the_rest(monkeyp
     monkeypatch.setattr(borrowing.Borrowed, "_copy", lambda x: sizes.append(x.size) or copied(x))
     for i, row in enumerate(view):
         row += view[i - 1, 0] + view[rt.asarray([i - 1])][0] + 1
-    assert max(sizes) == 10 and array[3, 5] == 15
+    assert not sizes and array[3, 5] == 15
 
 
 def test_only_the_drop_in_for_numpy_shares_a_host_array():

@@ -68,6 +68,8 @@ def getitem(x: Tensor, key: Any) -> Tensor:
     if scalars == len(selection.indices) and not selection.is_element:
         return _view_at(*_basic_view(x, selection), selection.indices)
     result = _gather(x, selection)
+    if not selection.is_element:
+        as_array(result)
     if result.ndim < 2 or not (selection.destination or x._strides or any(i._strides for i in selection.indices)):
         return result
     view, axis = _basic_view(x, selection)
