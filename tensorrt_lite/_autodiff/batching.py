@@ -17,6 +17,7 @@ from tensorrt_lite._core.scope import Override, Scope, peek_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Abstract, Value
 from tensorrt_lite._ir.custom_gradient import CUSTOM_GRADIENT
+from tensorrt_lite._ir.graph import Graph, all_nodes, bodies_in
 from tensorrt_lite._ops.creation import iota
 from tensorrt_lite._ops.philox import philox
 from tensorrt_lite._ops.shape.shaping import RESHAPE, spread, with_rank
@@ -67,7 +68,7 @@ class Batching(Interpreter):
 
     def apply(self, op: Op, inputs: Sequence[Value], params: Params, device: Device, scope: Scope) -> list[Value]:
         wholes = [self.whole_of(value) for value in inputs]
-        if not any(wholes) and not (draws(op, params) and self._draws_for_each()):
+        if not any(wholes) and not (_draws(op, params) and self._draws_for_each()):
             return self.parent.apply(op, inputs, params, device, scope)
         # An error should speak of the shapes that the user's function sees.
         op.infer(*inputs, **params)
@@ -155,8 +156,12 @@ class Batching(Interpreter):
         self.parent.note_exit(value, how)
 
 
-def draws(op: Op, params: Params) -> bool:
-    return op is philox or (isinstance(op, Nested) and op.draws(params))
+def _draws(op: Op, params: Params) -> bool:
+    return op is philox or (isinstance(op, Nested) and any(draws_in(body.graph) for body in bodies_in(params)))
+
+
+def draws_in(graph: Graph) -> bool:
+    return any(node.op is philox for node in all_nodes(graph))
 
 
 def _in_front(value: Value) -> Tensor:

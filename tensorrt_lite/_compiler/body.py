@@ -1,48 +1,44 @@
-"""A graph that is a param of an op: a branch, or the step of a loop."""
+"""A graph as a param of an op, and the op that runs one: a traced call, a branch, or the step of a loop."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, final
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Self, final
 
-from tensorrt_lite._base.locks import cached_property, new_lock
+from tensorrt_lite._base.locks import cached_property
 from tensorrt_lite._compiler.executable import Executable
-from tensorrt_lite._ir.graph import Graph, Node, Subgraph, Symbol
-from tensorrt_lite._runtime.backend import Array
+from tensorrt_lite._core.op import Op, Params
+from tensorrt_lite._ir.graph import Graph, Subgraph, Symbol
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import TracingError
 
-Made = TypeVar("Made")
-MAX_DERIVED = 32
 
-
-@final
 class Body(Subgraph):
-    """All of it runs on `device`, wherever its ops were traced, so that a step is one call."""
+    """A graph that runs on `device` in one call, and so `moves` there whole. It is compiled at its first."""
 
-    def __init__(self, graph: Graph, device: Device, extends: "Body | None" = None) -> None:
-        for node in graph.nodes:
-            if node.op.moves_data:
-                raise TracingError(f"{node.op.name} cannot be part of a branch or a loop, which runs on one device.")
-        self.graph = _moved(graph, device)
-        self.device = device
-        self.extends = extends
-        self._derived: dict[Any, Any] = {}
-        self._lock = new_lock()
+    def __init__(self, graph: Graph, device: Device, extends: Subgraph | None = None, *, moves: bool = True) -> None:
+        super().__init__(_moved(graph, device) if moves else graph, device, extends)
+        self.executable: Executable | None = None
+
+    @property
+    def run(self) -> Executable:
+        if self.executable is None:
+            with self._lock:
+                self.executable = self.executable or Executable(self.graph, self.device)
+        return self.executable
 
     @cached_property
-    def run(self) -> Callable[[Sequence[Array]], Sequence[Array]]:
-        return Executable(self.graph, self.device)
+    def size(self) -> int:
+        """Of its largest value."""
+        return max((x.size for node in self.graph.nodes for x in (*node.inputs, *node.outputs)), default=0)
 
-    def derived(self, key: Any, make: Callable[[], Made]) -> Made:
-        """What `make` gives, such as a derivative of this body, made once for each key."""
-        with self._lock:
-            if key not in self._derived:
-                if len(self._derived) >= MAX_DERIVED:
-                    self._derived.clear()
-                self._derived[key] = make()
-            return self._derived[key]  # type: ignore[no-any-return]
+    def like(self, graph: Graph) -> Self:
+        return type(self)(graph, self.device)
 
 
 def _moved(graph: Graph, device: Device) -> Graph:
+    for node in graph.nodes:
+        if node.op.moves_data:
+            raise TracingError(f"{node.op.name} cannot be part of a branch or a loop, which runs on one device.")
     if all(part.device is device for part in (*graph.inputs, *graph.nodes)):  # type: ignore[attr-defined]
         return graph
     twins = {x: Symbol(x, device) for x in (*graph.inputs, *(y for node in graph.nodes for y in node.outputs))}
@@ -56,7 +52,25 @@ def _moved(graph: Graph, device: Device) -> Graph:
             key: Body(x.graph, device) if isinstance(x, Body) and x.device is not device else x
             for key, x in node.params.items()
         }
-        nodes.append(
-            Node(node.op, twins_of(node.inputs), params, twins_of(node.outputs), device, node.site, node.has_run)
-        )
+        inputs, outputs = twins_of(node.inputs), twins_of(node.outputs)
+        nodes.append(replace(node, inputs=inputs, params=params, outputs=outputs, device=device))
     return Graph(twins_of(graph.inputs), nodes, twins_of(graph.outputs))
+
+
+@final
+class _Call(Op):
+    takes_host_scalars = True
+
+    def work(self, inputs: Sequence[Any], outputs: Sequence[Any], params: Params) -> int:
+        return params["body"].size  # type: ignore[no-any-return]
+
+
+CALL = _Call(
+    "call",
+    inputs="*inputs",
+    infer=lambda *inputs, body: body.graph.outputs,
+    kernel=lambda xp, *inputs, body: body.run(inputs),
+    many_outputs=True,
+    is_opaque=True,
+    can_fail=lambda *inputs, body: True,
+)

@@ -1,18 +1,25 @@
 """Tracing users' branches and steps: what they close over becomes inputs, and their effects become state."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, final
 
+import numpy as np
+
 from tensorrt_lite._base import tree
+from tensorrt_lite._base.lists import split
 from tensorrt_lite._base.shapes import Shaped
-from tensorrt_lite._control.bodies import LATEST, at
+from tensorrt_lite._compiler.body import Body
+from tensorrt_lite._control.primitive import at
+from tensorrt_lite._control.steps import Step
 from tensorrt_lite._core.cell import Cell, Locked
-from tensorrt_lite._core.dispatch import apply
+from tensorrt_lite._core.dispatch import COPY, apply
+from tensorrt_lite._core.op import BROADCASTS, Mover
 from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
-from tensorrt_lite._ir.graph import Graph, Symbol
-from tensorrt_lite._ir.recorder import interpret
+from tensorrt_lite._ir.graph import Graph, Node, Symbol, finished
+from tensorrt_lite._ir.recorder import TracedPullback
 from tensorrt_lite._ops.handles.views import origin_of, prepare_write, write
 from tensorrt_lite._runtime import manager
 from tensorrt_lite._runtime.device import Device, preferred, widest
@@ -21,13 +28,21 @@ from tensorrt_lite._tracing.tracer import Tracer
 # A variable's cell, or a value that a function closed over.
 Outside = Cell | Value
 
+# A generator goes on from the component that has drawn most often, so that no draw comes twice.
+_LATEST = Mover(
+    "latest",
+    infer=COPY.infer,
+    kernel=lambda xp, x: np.max(list(x[1]._backend.copies(x[0]).values()), axis=0),
+    batch=BROADCASTS,
+)
+
 
 class Piece(NamedTuple):
     """One traced function. Its graph's outputs are its results, and then the new values of what it `writes`."""
 
     graph: Graph
     arguments: list[Symbol]
-    reads: dict[Symbol, Outside]
+    reads: dict[Outside, Symbol]
     results: Sequence[Symbol]
     writes: list[Outside]
     structure: tree.Structure
@@ -35,7 +50,7 @@ class Piece(NamedTuple):
 
 @final
 class Region:
-    """The functions of one branch or loop. Trace them all, then `close` it, build bodies with `call`, and `run`."""
+    """The functions of one branch or loop. Trace them all, then `close` it, and `run` an op on their steps."""
 
     def __init__(self) -> None:
         self._scope = current_scope()
@@ -62,24 +77,17 @@ class Region:
             self._scope.interpreter.note_copy(cell, destination)
         graph = tracer.finish([*results, *new.values()], self._scope.device or self._scope.settings.device)
         outside: dict[Any, Symbol] = {**tracer.captures, **tracer.cell_inputs}
-        reads = {symbol: thing for thing, symbol in outside.items() if symbol in graph.inputs}
+        reads = {thing: symbol for thing, symbol in outside.items() if symbol in graph.inputs}
         self._pieces.append(Piece(graph, symbols, reads, results, list(new), structure))
         return self._pieces[-1]
 
     def trace_step(
-        self,
-        function: Callable[[list[Tensor]], Any],
-        likes: Sequence[tuple[Shaped, Device]],
-        states: int,
-        skipped: int = 0,
+        self, function: Callable[[list[Tensor]], Any], likes: Sequence[tuple[Shaped, Device]], states: int
     ) -> tuple[Piece, list[Any]]:
-        """Trace a loop's step, whose new state follows `skipped` results. Also gives the devices from there on.
-
-        A state that becomes parallel is so from the start.
-        """
+        """Trace a loop's step, and give its results' devices. A state that becomes parallel is so from the start."""
         while True:
             piece = self.trace(function, likes)
-            old, new = [device for _, device in likes[:states]], [y.device for y in piece.results[skipped:]]
+            old, new = [device for _, device in likes[:states]], [y.device for y in piece.results]
             if (devices := list(map(widest, old, new))) == old:
                 return piece, [*map(widest, new, old), *new[states:]]
             likes = [*((x, device) for (x, _), device in zip(likes, devices, strict=False)), *likes[states:]]
@@ -88,31 +96,37 @@ class Region:
     def close(self, operands: Sequence[Tensor]) -> None:
         pieces = self._pieces
         # What the functions write to is passed from step to step.
-        self.effects: list[Outside] = list(dict.fromkeys(x for piece in pieces for x in piece.writes))
-        reads = dict.fromkeys(x for piece in pieces for x in piece.reads.values())
-        self.constants: list[Outside] = [x for x in reads if x not in self.effects]
+        self._effects: list[Outside] = list(dict.fromkeys(x for piece in pieces for x in piece.writes))
+        reads = dict.fromkeys(x for piece in pieces for x in piece.reads)
+        self._constants: list[Outside] = [x for x in reads if x not in self._effects]
         devices = [node.device for piece in pieces for node in piece.graph.nodes]
         self.device: Device = widest(preferred(devices) or self._scope.settings.device, *(x.device for x in operands))
 
     def streams(self, start: int) -> tuple[int, ...]:
         """Where the random generators' states are, if the effects begin at `start`."""
-        return tuple(i for i, x in enumerate(self.effects, start) if isinstance(x, Cell) and x.device is None)
+        return tuple(i for i, x in enumerate(self._effects, start) if isinstance(x, Cell) and x.device is None)
 
-    def call(
-        self, piece: Piece, constants: Sequence[Tensor], effects: Sequence[Tensor], arguments: Sequence[Tensor]
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        """The piece's results, and the effects after it."""
-        state = dict(zip(self.effects, effects, strict=True))
-        known = dict(zip(self.constants, constants, strict=True)) | state
-        given = dict(zip(piece.arguments, arguments, strict=True)) | {s: known[x] for s, x in piece.reads.items()}
-        outputs = list(map(wrap, interpret(piece.graph, [given[symbol]._value for symbol in piece.graph.inputs])))
-        state.update(zip(piece.writes, outputs[len(piece.results) :], strict=True))
-        return outputs[: len(piece.results)], list(state.values())
+    def step_of(self, piece: Piece, states: int = 0) -> Step:
+        """The effects follow the first `states` arguments and results, as more of the state."""
+        device, count = self.device, len(piece.results)
+        given = {x: piece.reads.get(x) or Symbol(x, device) for x in (*self._constants, *self._effects)}
+        after = given | dict(zip(piece.writes, piece.graph.outputs[count:], strict=True))
+        inputs = [given[x] for x in self._constants] + piece.arguments[:states]
+        inputs += [given[x] for x in self._effects] + piece.arguments[states:]
+        outputs = list(piece.graph.outputs[:count])
+        outputs[states:states] = [after[x] for x in self._effects]
+        # An op needs an output through which to fail.
+        outputs = outputs or [Symbol(nothing := np.array(False), None, constant=nothing)]
+        graph = finished(inputs, piece.graph.nodes, outputs, device)
+        body = _in_parallel(graph, device) if device._width > 1 else Body(graph, device)
+        return Step(body, len(self._constants), states + len(self._effects))
 
-    def run(self, op: Callable[[list[Tensor], list[Tensor]], tuple[list[Tensor], list[Tensor]]]) -> list[Tensor]:
-        """Call `op(constants, effects)`, which gives the results and the effects after it, and carry those out."""
+    def run(
+        self, op: Callable[[list[Tensor]], list[Tensor]], state: Sequence[Tensor] = (), xs: Sequence[Tensor] = ()
+    ) -> list[Tensor]:
+        """Call `op` on a step's inputs, and carry out the effects among its outputs. Gives the others."""
         interpreter = self._scope.interpreter
-        cells = [x for x in self.effects if isinstance(x, Cell)]
+        cells = [x for x in self._effects if isinstance(x, Cell)]
         for handle in self._handles.values():
             prepare_write(handle)
 
@@ -122,19 +136,36 @@ class Region:
             )
 
         with Locked(cells):
-            constants, effects = list(map(now, self.constants)), list(map(now, self.effects))
+            inputs = [*map(now, self._constants), *state, *map(now, self._effects), *xs]
             with Override(device=self.device, placement="silent"):
-                results, effects = op(constants, effects)
-            after = {x: self._brought_home(x, new)._value for x, new in zip(self.effects, effects, strict=True)}
+                state, effects, results = split(op(inputs), len(state), len(self._effects))
+            after = {x: self._brought_home(x, new)._value for x, new in zip(self._effects, effects, strict=True)}
             if cells:
                 interpreter.write(cells, [after[cell] for cell in cells], self._scope)
         for old, handle in self._handles.items():
             if origin_of(handle) is None:
                 write(handle, after[old])
-        return results
+        return [*state, *results]
 
     def _brought_home(self, x: Outside, new: Tensor) -> Tensor:
         if x.device is not None or not isinstance(x, Cell):
             return at(new, x.device)
         home = manager.home_of_streams(self.device)
-        return apply(LATEST, new, device=home) if self.device._width > 1 else at(new, home)
+        return apply(_LATEST, new, device=home) if self.device._width > 1 else at(new, home)
+
+
+def _in_parallel(graph: Graph, device: Device) -> Body:
+    """Custom gradients move along with their ops. Going back and forth would divide and sum their derivatives."""
+
+    def taken_along(param: Any) -> Any:
+        if isinstance(param, TracedPullback):
+            return replace(param, graph=_in_parallel(param.graph, device).graph)
+        return _in_parallel(param.graph, device) if isinstance(param, Body) else param
+
+    def fitted(node: Node) -> Node:
+        # Until the outermost branch or loop ends, each component goes on from its own state of a generator.
+        op = COPY if node.op is _LATEST else node.op
+        return replace(node, op=op, params={key: taken_along(param) for key, param in node.params.items()})
+
+    nodes = [node if node.device is device else fitted(node) for node in graph.nodes]
+    return Body(Graph(graph.inputs, nodes, graph.outputs), device)

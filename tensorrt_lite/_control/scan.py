@@ -8,24 +8,29 @@ from types import ModuleType
 from typing import Any, final
 
 from tensorrt_lite._autodiff.arguments import check_callable
+from tensorrt_lite._autodiff.graph_transforms import (
+    as_mapped,
+    stacked,
+    traced_like,
+    vmap_graph,
+)
 from tensorrt_lite._autodiff.linearity import roles_in_loop
 from tensorrt_lite._autodiff.nested import Batch, Role
 from tensorrt_lite._autodiff.rematerialisation import recompute_grad
 from tensorrt_lite._base import tree
+from tensorrt_lite._base.lists import Flags, chosen, present, split
 from tensorrt_lite._base.shapes import Shaped, Spec, as_shape
 from tensorrt_lite._compiler.body import Body
-from tensorrt_lite._control import bodies, steps
 from tensorrt_lite._control.arguments import as_own, in_order_of, matched, own_leaves
-from tensorrt_lite._control.bodies import Control, Flags, at, call, chosen, present, split, stacked
+from tensorrt_lite._control.primitive import Control, at
 from tensorrt_lite._control.regions import Region
 from tensorrt_lite._control.stepping import steps as each_of
-from tensorrt_lite._control.steps import Step
+from tensorrt_lite._control.steps import Step, loop_with_tangents, step_back
 from tensorrt_lite._core import order
-from tensorrt_lite._core.op import Like, Params
+from tensorrt_lite._core.op import Params
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._ir.graph import Graph
-from tensorrt_lite._ops.creation import full
+from tensorrt_lite._ir.graph import Graph, finished
 from tensorrt_lite._ops.shape.shaping import concat, moveaxis, reshape, stack
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, ShapeError
@@ -55,71 +60,52 @@ def _step_of(params: Params) -> Step:
 def _with_history(step: Step, kept: Flags) -> Body:
     """A body with more results: the `kept` parts of the state that it was given."""
 
-    def trace() -> Body:
-        body = step.body
-        traced = bodies.trace_body(
-            lambda given: [*call(body, given), *chosen(step.parts(given)[1], kept)], body.graph.inputs, body.device
-        )
-        return Body(traced.graph, body.device, extends=body)
+    def make() -> Body:
+        graph, device = step.body.graph, step.body.device
+        outputs = [*graph.outputs, *chosen(step.parts(graph.inputs)[1], kept)]
+        return Body(finished(graph.inputs, graph.nodes, outputs, device), device, extends=step.body)
 
-    return step.body.derived(("history", step[1:], kept), trace)
+    return step.body.derived(("history", step[1:], kept), make)
 
 
 @final
 class _Scan(Control):
     """The inputs are `constants`, then `states`, then tensors that are sliced along their first axis."""
 
-    def _with(self, step: Step, inputs: Sequence[Tensor], params: Params) -> list[Tensor]:
-        return self(inputs, **params | step._asdict())
-
     def roles(self, roles: Sequence[Role], params: Params) -> list[Role]:
         return roles_in_loop(params["body"].graph, *_step_of(params).parts(roles))
 
-    def backward(
-        self,
-        upstream: Sequence[Any],
-        inputs: Sequence[Any],
-        outputs: Sequence[Any],
-        likes: Sequence[Like | None],
-        params: Params,
-    ) -> Sequence[Any]:
+    def backward(self, upstream: Any, inputs: Any, outputs: Any, likes: Any, params: Params) -> Sequence[Any]:
         step = _step_of(params)
-        back = steps.step_back(step, present(likes), present(upstream))
+        back = step_back(step, present(likes), present(upstream))
         if not any(back.wanted):
             return [None] * len(inputs)
-        (constants, _, xs), start = step.parts(inputs), steps.start_back(step, back, inputs, upstream)
+        (constants, _, xs), start = step.parts(inputs), back.first_state(step, inputs, upstream)
         # Each step is computed again from its state, of which only what the gradients read is kept.
-        graph, first = back.body.graph, len(constants) + len(start)
+        graph = back.body.graph
+        before, states, after = split(graph.inputs, len(constants) + len(start), step.states)
         read = {x for node in graph.nodes for x in node.inputs}
-        kept = tuple(x in read for x in graph.inputs[first : first + step.states])
+        kept = tuple(x in read for x in states)
         history = self(inputs, **params | {"body": _with_history(step, kept)})[len(upstream) :] if any(kept) else []
-        given = [
-            *graph.inputs[:first],
-            *chosen(graph.inputs[first : first + step.states], kept),
-            *graph.inputs[first + step.states :],
-        ]
-        body = back.body.derived("lean", lambda: Body(Graph(given, graph.nodes, graph.outputs), back.body.device))
-        slices = [*history, *xs, *chosen(upstream[step.states :], back.seeded)]
-        gradients = self._with(
-            Step(body, len(constants), len(start)),
-            [*constants, *start, *slices],
-            params | {"reverse": not params["reverse"]},
-        )
-        return steps.in_order_of_inputs(step, back, gradients)
+        lean = Graph([*before, *chosen(states, kept), *after], graph.nodes, graph.outputs)
+        body = back.body.derived("lean", lambda: back.body.like(lean))
+        given = [*constants, *start, *history, *xs, *chosen(upstream[step.states :], back.seeded)]
+        gradients = _loop(params["length"], Step(body, len(constants), len(start)), given, not params["reverse"])
+        return back.gradients(step, gradients)
 
     def with_tangents(
         self, inputs: Sequence[Tensor], tangents: Sequence[Tensor | None], params: Params
     ) -> tuple[Sequence[Tensor], Sequence[Tensor | None]]:
-        pushed = steps.step_forward(_step_of(params), inputs, tangents)
-        return pushed.outputs(self._with(pushed.step, pushed.inputs, params), params["states"])
+        loop = functools.partial(_loop, params["length"], reverse=params["reverse"])
+        return loop_with_tangents(loop, _step_of(params), inputs, tangents)
 
     def for_batch(
         self, batch: Batch, inputs: Sequence[Tensor], mapped: Sequence[bool], params: Params
     ) -> tuple[Sequence[Tensor], Sequence[bool]]:
         step = _step_of(params)
-        flags = step.mapped(batch, tuple(mapped))
-        body, wanted = steps.step_for_batch(step, batch, flags)
-        given = _swapped(bodies.as_mapped(inputs, mapped, flags, batch), flags, step.constants + step.states)
+        flags, wanted = step.mapped(batch, tuple(mapped))
+        body, _ = vmap_graph(step.body, batch, flags, wanted)
+        given = _swapped(as_mapped(inputs, mapped, flags, batch), flags, step.constants + step.states)
         return _swapped(self(given, **params | {"body": body}), wanted, step.states), wanted
 
 
@@ -133,34 +119,32 @@ def _swapped(tensors: Sequence[Tensor], mapped: Flags, start: int) -> list[Tenso
 SCAN = _Scan("scan", _infer, _kernel)
 
 
-def _in_one_go(step: Step, length: int, inputs: Sequence[Tensor]) -> list[Tensor]:
-    return SCAN(inputs, **step._asdict(), length=length, reverse=False)
+def _loop(length: int, step: Step, inputs: Sequence[Tensor], reverse: bool = False) -> list[Tensor]:
+    return SCAN(inputs, **step._asdict(), length=length, reverse=reverse)
 
 
-def _in_stretches(step: Step, length: int, inputs: Sequence[Tensor]) -> list[Tensor]:
+def _in_stretches(length: int, step: Step, inputs: Sequence[Tensor]) -> list[Tensor]:
     """A scan of scans. Going back, each computes its steps again, and so only one at a time has their states."""
     root = math.isqrt(length)
     if root < 2:
-        return _in_one_go(step, length, inputs)
+        return _loop(length, step, inputs)
     # A size that leaves no steps over spares a second loop, and a copy of the results.
     size = next((size for size in range(root, 3 * root // 2) if length % size == 0), root)
     (constants, state, xs), count = step.parts(inputs), length // size
     whole = count * size
     stretches = [reshape(x[:whole], (count, size, *x.shape[1:])) for x in xs]
     likes: list[Shaped] = [*constants, *state, *[Spec(x.shape[1:], x.dtype) for x in stretches]]
-    outer = step._replace(body=bodies.trace_body(functools.partial(_in_one_go, step, size), likes, step.body.device))
-    state, ys = split(_in_one_go(outer, count, [*constants, *state, *stretches]), step.states)
+    outer = step._replace(body=traced_like(step.body, functools.partial(_loop, size, step), likes))
+    state, ys = split(_loop(count, outer, [*constants, *state, *stretches]), step.states)
     ys = [reshape(y, (whole, *y.shape[2:])) for y in ys]
     if whole < length:
-        state, rest = split(
-            _in_one_go(step, length - whole, [*constants, *state, *[x[whole:] for x in xs]]), step.states
-        )
+        state, rest = split(_loop(length - whole, step, [*constants, *state, *[x[whole:] for x in xs]]), step.states)
         ys = [concat(parts) for parts in zip(ys, rest, strict=True)]
     return [*state, *ys]
 
 
 @final
-class _Call:
+class _ScanArguments:
     """One call of `scan`, with its arguments taken apart."""
 
     def __init__(self, function: Callable[..., Any], state: Any, xs: Any, length: int | None) -> None:
@@ -220,25 +204,9 @@ class _Call:
         likes: list[Any] = list(zip([*self.state, *slices], [x.device for x in (*self.state, *self.xs)], strict=True))
         piece, homes = region.trace_step(lambda given: self.step(*split(given, count)), likes, count)
         region.close([*self.state, *self.xs])
-        constants, effects = len(region.constants), len(region.effects)
-
-        def function(given: list[Tensor]) -> list[Tensor]:
-            fixed, state, before, xs = split(given, constants, count, effects)
-            results, after = region.call(piece, fixed, before, [*state, *xs])
-            # An op needs an output through which to fail.
-            return [*results[:count], *after, *results[count:]] or [full((), False)]
-
-        body = bodies.trace_body(function, [*region.constants, *self.state, *region.effects, *slices], region.device)
-
-        def run(fixed: list[Tensor], before: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-            loop = _in_stretches if checkpoint else _in_one_go
-            outputs = loop(
-                Step(body, constants, count + effects), self.length, [*fixed, *self.state, *before, *self.xs]
-            )
-            state, after, ys = split(outputs, count, effects)
-            return [*state, *ys], after
-
-        results = [at(as_own(y), home) for y, home in zip(region.run(run), homes, strict=False)]
+        step = region.step_of(piece, count)
+        loop = functools.partial(_in_stretches if checkpoint else _loop, self.length, step)
+        results = [at(as_own(y), home) for y, home in zip(region.run(loop, self.state, self.xs), homes, strict=False)]
         return in_order_of(results[:count], self.orders), results[count:]
 
 
@@ -252,7 +220,7 @@ def scan(
     the square root of the steps' states and not all, at the cost of running the steps once more.
     """
     check_callable("scan", step)
-    this = _Call(step, state, xs, length)
+    this = _ScanArguments(step, state, xs, length)
     # With no steps, only a trace can tell what they would give.
     is_eager = this.length and not current_scope().interpreter.is_tracing
     last, ys = this.eagerly(checkpoint) if is_eager else this.as_one_op(checkpoint)

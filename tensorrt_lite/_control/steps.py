@@ -1,43 +1,50 @@
-"""The derivatives and the batch of a loop's step.
+"""A loop's step under each transform: the transformed graph, with its inputs and outputs in the order of a step's."""
 
-A step takes constants, the state and then slices. It gives the new state, and then results.
-"""
-
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from tensorrt_lite._autodiff.graph_transforms import jvp_graph, moved_by, movers_of, or_zeros, vjp_graph, vmap_graph
 from tensorrt_lite._autodiff.nested import Batch
+from tensorrt_lite._base.lists import Flags, Item, both, chosen, either, placed, present, split
 from tensorrt_lite._compiler.body import Body
-from tensorrt_lite._control import bodies
-from tensorrt_lite._control.bodies import Flags, call, chosen, or_zeros, placed, settled, split
+from tensorrt_lite._core.op import REGISTRY
 from tensorrt_lite._core.tensor import Tensor
+from tensorrt_lite._ir.graph import Graph, Symbol
+from tensorrt_lite._ir.recorder import GraphRecorder
+
+
+def _fixed_point(flags: Flags, reach: Callable[[Flags], Iterable[bool]]) -> Flags:
+    """`flags`, with all that any number of steps can add to them."""
+    while (more := either(flags, reach(flags))) != flags:
+        flags = more
+    return flags
 
 
 class Step(NamedTuple):
+    """The body takes constants, the state and then slices. It gives the new state, and then results."""
+
     body: Body
     constants: int
     states: int
 
-    def parts(self, inputs: Sequence[bodies.Item]) -> list[list[bodies.Item]]:
+    def parts(self, inputs: Sequence[Item]) -> list[list[Item]]:
         return split(inputs, self.constants, self.states)
 
     def with_state(self, flags: Flags, state: Flags) -> Flags:
         return (*flags[: self.constants], *state, *flags[self.constants + self.states :])
 
-    def moving(self, flags: Flags) -> Flags:
-        """The flagged inputs, and the parts of the state whose derivative by them is not zero at some step."""
-        start = tuple(self.parts(flags)[1])
-        state = settled(start, lambda state: bodies.moved_by(self.body, self.with_state(flags, state))[: self.states])
-        return self.with_state(flags, state)
+    def spread(self, flags: Flags, of_outputs: Callable[[Flags], Flags]) -> tuple[Flags, Flags]:
+        """The flags of the inputs and of the outputs, once the state has passed its own on often enough."""
+        flags = _fixed_point(flags, lambda flags: self.with_state(flags, of_outputs(flags)[: self.states]))
+        return flags, (*self.parts(flags)[1], *of_outputs(flags)[self.states :])
 
-    def mapped(self, batch: Batch, flags: Flags) -> Flags:
-        """The mapped inputs, and the parts of the state that are at some step."""
-        start = tuple(self.parts(flags)[1])
-        state = settled(
-            start, lambda state: bodies.mapped_by(self.body, batch, self.with_state(flags, state))[: self.states]
-        )
-        return self.with_state(flags, state)
+    def moving(self, flags: Flags) -> tuple[Flags, Flags]:
+        """The inputs and the outputs whose derivative by the flagged inputs is not zero at some step."""
+        return self.spread(flags, lambda flags: moved_by(self.body.graph, flags))
+
+    def mapped(self, batch: Batch, flags: Flags) -> tuple[Flags, Flags]:
+        """The inputs and the outputs that differ among the members at some step."""
+        return self.spread(flags, lambda flags: vmap_graph(self.body, batch, flags)[1])
 
 
 class Back(NamedTuple):
@@ -52,108 +59,68 @@ class Back(NamedTuple):
     wanted: Flags
     seeded: Flags
 
+    def first_state(self, step: Step, inputs: Sequence[Tensor], cotangents: Sequence[Tensor | None]) -> list[Tensor]:
+        (constants, state, _), (of_constants, of_state, _) = step.parts(inputs), step.parts(self.wanted)
+        given = [*chosen(cotangents[: step.states], of_state), *[None] * sum(of_constants)]
+        return or_zeros(given, [*chosen(state, of_state), *chosen(constants, of_constants)])
 
-def step_back(step: Step, asked: Flags, upstream: Flags) -> Back:
-    """For the gradients of the `asked` inputs of a loop, from those of its `upstream` outputs."""
-    return step.body.derived(("back", step[1:], asked, upstream), lambda: _step_back(step, asked, upstream))
-
-
-def _step_back(step: Step, asked: Flags, upstream: Flags) -> Back:
-    body, moving = step.body, step.moving(asked)
-    results = tuple(has and moves for has, moves in zip(upstream, bodies.moved_by(body, moving), strict=True))[
-        step.states :
-    ]
-    state = settled(upstream[: step.states], lambda state: step.parts(bodies.movers_of(body, (*state, *results)))[1])
-    movers = step.with_state(bodies.movers_of(body, (*state, *results)), state)
-    wanted = tuple(a and b for a, b in zip(moving, movers, strict=True))
-    of_constants, of_state, of_slices = step.parts(wanted)
-    constants, states, slices = step.parts(body.graph.inputs)
-    groups = [constants, chosen(states, of_state), chosen(constants, of_constants), states, slices]
-
-    def back(given: list[Tensor]) -> list[Tensor]:
-        constants, carried, totals, state, slices, seeds = split(given, *map(len, groups))
-        weights = [*placed(carried, of_state), *placed(seeds, results)]
-        gradients = bodies.pull_through(body, [*constants, *state, *slices], wanted, weights)
-        for_constants, for_state, for_slices = step.parts(gradients)
-        sums = [
-            total if g is None else total + g
-            for total, g in zip(totals, chosen(for_constants, of_constants), strict=True)
-        ]
-        return [
-            *or_zeros(chosen(for_state, of_state), carried),
-            *sums,
-            *or_zeros(chosen(for_slices, of_slices), chosen(slices, of_slices)),
-        ]
-
-    likes = [*(like for group in groups for like in group), *chosen(body.graph.outputs[step.states :], results)]
-    return Back(bodies.trace_body(back, likes, body.device), wanted, results)
+    def gradients(self, step: Step, outputs: Sequence[Tensor]) -> list[Tensor | None]:
+        """Each input's gradient, from the outputs of the loop that went backwards."""
+        of_constants, of_state, _ = step.parts(self.wanted)
+        state, constants, slices = split(outputs, sum(of_state), sum(of_constants))
+        return placed([*constants, *state, *slices], self.wanted)
 
 
-def start_back(step: Step, back: Back, inputs: Sequence[Tensor], upstream: Sequence[Tensor | None]) -> list[Tensor]:
-    """The first state of the step that goes backwards."""
-    (constants, state, _), (of_constants, of_state, _) = step.parts(inputs), step.parts(back.wanted)
-    totals = chosen(constants, of_constants)
-    return [
-        *or_zeros(chosen(upstream[: step.states], of_state), chosen(state, of_state)),
-        *or_zeros([None] * len(totals), totals),
-    ]
+def step_back(step: Step, asked: Flags, seeded: Flags) -> Back:
+    """For the gradients of the `asked` inputs of a loop, from the cotangents of its `seeded` outputs."""
+    return step.body.derived(("back", step[1:], asked, seeded), lambda: _step_back(step, asked, seeded))
 
 
-def in_order_of_inputs(step: Step, back: Back, outputs: Sequence[Tensor]) -> list[Tensor | None]:
-    """Each input's gradient, from the outputs of the loop that went backwards."""
-    of_constants, of_state, _ = step.parts(back.wanted)
-    state, constants, slices = split(outputs, sum(of_state), sum(of_constants))
-    return placed([*constants, *state, *slices], back.wanted)
+def _step_back(step: Step, asked: Flags, seeded: Flags) -> Back:
+    body, (moving, moved) = step.body, step.moving(asked)
+    results = both(seeded, moved)[step.states :]
+    state = _fixed_point(seeded[: step.states], lambda state: step.parts(movers_of(body.graph, (*state, *results)))[1])
+    wanted = both(moving, step.with_state(movers_of(body.graph, (*state, *results)), state))
+    of_constants, of_state, _ = step.parts(wanted)
+    graph = vjp_graph(body, wanted, (*of_state, *results), instantiate=True)[0].graph
+    constants, primals, carried, seeds = split(
+        graph.inputs, step.constants, len(wanted) - step.constants, sum(of_state)
+    )
+    for_constants, for_state, for_slices = split(graph.outputs, sum(of_constants), sum(of_state))
+    totals, adder = [Symbol(g, body.device) for g in for_constants], GraphRecorder()
+    sums = [adder.add(REGISTRY["add"], pair, {}, body.device)[0] for pair in zip(totals, for_constants, strict=True)]
+    inputs = [*constants, *carried, *totals, *primals, *seeds]
+    back = body.like(Graph(inputs, [*graph.nodes, *adder.nodes], [*for_state, *sums, *for_slices]))
+    return Back(back, wanted, results)
 
 
-class Pushed(NamedTuple):
-    """A step with tangents. Each group of inputs or outputs is followed by the tangents of its flagged members."""
-
-    step: Step
-    inputs: list[Tensor]
-    moved: Flags
-
-    def outputs(self, outputs: Sequence[Tensor], states: int) -> tuple[list[Tensor], list[Tensor | None]]:
-        state, for_state, results, for_results = split(
-            outputs, states, self.step.states - states, len(self.moved) - states
-        )
-        return [*state, *results], placed([*for_state, *for_results], self.moved)
+def _interleaved(items: Sequence[Item], flags: Flags, *counts: int) -> list[Item]:
+    """From primals and then the flagged ones' tangents, to groups of primals that are each followed by theirs."""
+    primals, tangents = split(items, len(flags))
+    pairs = zip(split(primals, *counts), split(tangents, *map(sum, split(flags, *counts)[:-1])), strict=True)
+    return [item for group, theirs in pairs for item in (*group, *theirs)]
 
 
-def step_forward(step: Step, inputs: Sequence[Tensor], tangents: Sequence[Tensor | None]) -> Pushed:
-    body, moving = step.body, step.moving(bodies.present(tangents))
-    flags = step.parts(moving)
-    moved = (*flags[1], *bodies.moved_by(body, moving)[step.states :])
+def loop_with_tangents(
+    loop: Callable[[Step, list[Tensor]], list[Tensor]],
+    step: Step,
+    inputs: Sequence[Tensor],
+    tangents: Sequence[Tensor | None],
+) -> tuple[list[Tensor], list[Tensor | None]]:
+    """The outputs of `loop(step, inputs)` and their tangents, from one loop that carries both."""
+    moving, moved = step.moving(present(tangents))
+    of_constants, of_state, _ = map(sum, step.parts(moving))
 
-    def doubled(groups: Sequence[Sequence[bodies.Item]]) -> list[list[bodies.Item]]:
-        return [part for group, has in zip(groups, flags, strict=True) for part in (list(group), chosen(group, has))]
+    def make() -> Body:
+        graph = jvp_graph(step.body, moving, moved)[0].graph
+        given = _interleaved(graph.inputs, moving, step.constants, step.states)
+        return step.body.like(Graph(given, graph.nodes, _interleaved(graph.outputs, moved, step.states)))
 
-    likes = doubled(step.parts(body.graph.inputs))
-
-    def forward(given: list[Tensor]) -> list[Tensor]:
-        groups = split(given, *map(len, likes))[:-1]
-        primals, known = ([x for group in groups[start::2] for x in group] for start in (0, 1))
-        ys, pushed = bodies.push(functools.partial(call, body), primals, placed(known, moving))
-        for_state, for_results = split(or_zeros(chosen(pushed, moved), chosen(ys, moved)), sum(flags[1]))
-        return [*ys[: step.states], *for_state, *ys[step.states :], *for_results]
-
-    flat = [like for group in likes for like in group]
-    derived = body.derived(("forward", step[1:], moving), lambda: bodies.trace_body(forward, flat, body.device))
-    given: list[Tensor] = []
-    for group, directions, has in zip(step.parts(inputs), step.parts(tangents), flags, strict=True):
-        given += [*group, *or_zeros(chosen(directions, has), chosen(group, has))]
-    return Pushed(Step(derived, step.constants + sum(flags[0]), step.states + sum(flags[1])), given, moved)
-
-
-def step_for_batch(step: Step, batch: Batch, mapped: Flags) -> tuple[Body, Flags]:
-    """The body for a batch in which `mapped` has settled, and which of its outputs are mapped."""
-    body = step.body
-    wanted = (*step.parts(mapped)[1], *bodies.mapped_by(body, batch, mapped)[step.states :])
-
-    def trace() -> Body:
-        likes = bodies.batch_likes(body.graph.inputs, mapped, batch)
-        return bodies.trace_body(
-            lambda given: bodies.call_for_batch(body, batch, given, mapped, wanted), likes, body.device
-        )
-
-    return body.derived(("batch", batch, mapped, wanted), trace), wanted
+    body = step.body.derived(("forward", step[1:], moving), make)
+    given = [*inputs, *or_zeros(chosen(tangents, moving), chosen(inputs, moving))]
+    outputs = loop(
+        Step(body, step.constants + of_constants, step.states + of_state),
+        _interleaved(given, moving, step.constants, step.states),
+    )
+    state, for_state, results, for_results = split(outputs, step.states, of_state, len(moved) - step.states)
+    return [*state, *results], placed([*for_state, *for_results], moved)

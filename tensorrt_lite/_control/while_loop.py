@@ -6,17 +6,26 @@ from types import ModuleType
 from typing import Any, final
 
 from tensorrt_lite._autodiff.arguments import check_callable
+from tensorrt_lite._autodiff.graph_transforms import (
+    as_mapped,
+    for_each,
+    or_zeros,
+    pull,
+    push,
+    traced_like,
+    vmap_graph,
+)
 from tensorrt_lite._autodiff.linearity import moves, roles_in_loop
 from tensorrt_lite._autodiff.nested import CONSTANT, CURVED, Batch, Role
 from tensorrt_lite._base import tree
-from tensorrt_lite._base.shapes import Shaped, Spec
+from tensorrt_lite._base.lists import Flags, chosen, either, placed, present, split
 from tensorrt_lite._compiler.body import Body
-from tensorrt_lite._control import bodies, stepping, steps
+from tensorrt_lite._control import stepping
 from tensorrt_lite._control.arguments import as_own, as_predicate, in_order_of, is_known, matched, own_leaves
-from tensorrt_lite._control.bodies import Control, Flags, at, chosen, or_zeros, placed, present, split
+from tensorrt_lite._control.primitive import Control, at, call_for_active, select, specs_of
 from tensorrt_lite._control.regions import Region
-from tensorrt_lite._control.steps import Step
-from tensorrt_lite._core.op import Like, Params
+from tensorrt_lite._control.steps import Step, loop_with_tangents, step_back
+from tensorrt_lite._core.op import Params
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.statistics import reductions
 from tensorrt_lite._runtime.backend import Array
@@ -48,10 +57,6 @@ def _kernel_back(xp: ModuleType, *inputs: Array, body: Body, back: Body, constan
     return gradients
 
 
-def _specs(likes: Sequence[Shaped]) -> list[Spec]:
-    return [Spec(like.shape, like.dtype) for like in likes]
-
-
 def _step_of(params: Params) -> Step:
     return Step(params["body"], params["constants"], len(params["body"].graph.outputs))
 
@@ -67,61 +72,47 @@ class _While(Control):
         state = roles_in_loop(params["body"].graph, *_step_of(params).parts(roles))
         return [CURVED] * len(state) if moves(state[0]) else state
 
-    def backward(
-        self,
-        upstream: Sequence[Any],
-        inputs: Sequence[Any],
-        outputs: Sequence[Any],
-        likes: Sequence[Like | None],
-        params: Params,
-    ) -> Sequence[Any]:
+    def backward(self, upstream: Any, inputs: Any, outputs: Any, likes: Any, params: Params) -> Sequence[Any]:
         step = _step_of(params)
-        back = steps.step_back(step, present(likes), present(upstream))
+        back = step_back(step, present(likes), present(upstream))
         if not any(back.wanted):
             return [None] * len(inputs)
-        given = [*inputs, *steps.start_back(step, back, inputs, upstream)]
-        return steps.in_order_of_inputs(step, back, WHILE_BACK(given, **params, back=back.body, wanted=back.wanted))
+        given = [*inputs, *back.first_state(step, inputs, upstream)]
+        return back.gradients(step, WHILE_BACK(given, **params, back=back.body, wanted=back.wanted))
 
     def with_tangents(
         self, inputs: Sequence[Tensor], tangents: Sequence[Tensor | None], params: Params
     ) -> tuple[Sequence[Tensor], Sequence[Tensor | None]]:
-        step = _step_of(params)
-        pushed = steps.step_forward(step, inputs, tangents)
-        outputs = self(pushed.inputs, **params | {"body": pushed.step.body, "constants": pushed.step.constants})
-        return pushed.outputs(outputs, step.states)
+        def loop(step: Step, given: list[Tensor]) -> list[Tensor]:
+            return self(given, body=step.body, constants=step.constants, streams=params["streams"])
+
+        return loop_with_tangents(loop, _step_of(params), inputs, tangents)
 
     def for_batch(
         self, batch: Batch, inputs: Sequence[Tensor], mapped: Sequence[bool], params: Params
     ) -> tuple[Sequence[Tensor], Sequence[bool]]:
         step, streams = _step_of(params), params["streams"]
-        flags = step.mapped(batch, tuple(mapped))
-        if not flags[step.constants]:
-            body, wanted = steps.step_for_batch(step, batch, flags)
-            return self(bodies.as_mapped(inputs, mapped, flags, batch), **params | {"body": body}), wanted
+        flags, wanted = step.mapped(batch, tuple(mapped))
+        if not wanted[0]:
+            body, _ = vmap_graph(step.body, batch, flags, wanted)
+            return self(as_mapped(inputs, mapped, flags, batch), **params | {"body": body}), wanted
         # The members stop at different times. Generators go on for as long as any member does.
-        state = tuple(has or place not in streams for place, has in enumerate(step.parts(flags)[1]))
-        flags = step.mapped(batch, step.with_state(flags, state))
-        constants, start, _ = step.parts(bodies.as_mapped(inputs, mapped, flags, batch))
-        wanted = tuple(step.parts(flags)[1])
+        state = tuple(has or place not in streams for place, has in enumerate(wanted))
+        flags, wanted = step.mapped(batch, step.with_state(flags, state))
+        constants, start, _ = step.parts(as_mapped(inputs, mapped, flags, batch))
         if not batch.size:
             return start, wanted
 
         def for_some(given: list[Tensor]) -> list[Tensor]:
             fixed, _, old = split(given, step.constants, 1)
-            new = bodies.call_for_batch(
-                step.body, batch, bodies.of_active_members([*fixed, *old], flags, old[0]), flags, wanted
-            )
-            pairs = enumerate(zip(new, old, strict=True))
-            merged = [a if place in streams else bodies.select(old[0], a, b) for place, (a, b) in pairs]
+            pairs = zip(call_for_active(step.body, batch, old[0], [*fixed, *old], flags, wanted), old, strict=True)
+            merged = [a if place in streams else select(old[0], a, b) for place, (a, b) in enumerate(pairs)]
             return [reductions.any(merged[0]), *merged]
 
         given = [*constants, reductions.any(start[0]), *start]
-        body = step.body.derived(
-            ("some", batch, flags, streams), lambda: bodies.trace_body(for_some, given, step.body.device)
-        )
-        return self(given, body=body, constants=step.constants, streams=tuple(place + 1 for place in streams))[
-            1:
-        ], wanted
+        body = step.body.derived(("some", batch, flags, streams), lambda: traced_like(step.body, for_some, given))
+        _, *outputs = self(given, body=body, constants=step.constants, streams=tuple(place + 1 for place in streams))
+        return outputs, wanted
 
 
 @final
@@ -142,14 +133,7 @@ class _WhileBack(Control):
         of_constants, of_state, _ = step.parts(params["wanted"])
         return step, functools.partial(WHILE, **loop), tuple(of_constants), tuple(of_state)
 
-    def backward(
-        self,
-        upstream: Sequence[Any],
-        inputs: Sequence[Any],
-        outputs: Sequence[Any],
-        likes: Sequence[Like | None],
-        params: Params,
-    ) -> Sequence[Any]:
+    def backward(self, upstream: Any, inputs: Any, outputs: Any, likes: Any, params: Params) -> Sequence[Any]:
         step, loop, of_constants, of_state = self._parts(params)
         primals, seeds, _ = split(inputs, step.constants + step.states, sum(of_state))
         for_state, for_constants = split(upstream, sum(of_state))
@@ -158,10 +142,10 @@ class _WhileBack(Control):
 
         # The product of `upstream` with this op's result is that of `seeds` with the loop's tangents along it.
         def tangents(given: list[Tensor]) -> list[Tensor]:
-            pushed.extend(or_zeros(chosen(bodies.push(loop, given, directions)[1], of_state), seeds))
+            pushed.extend(or_zeros(chosen(push(loop, given, directions)[1], of_state), seeds))
             return pushed
 
-        return [*bodies.pull(tangents, primals, present(likes[: len(primals)]), seeds), *pushed, *for_constants]
+        return [*pull(tangents, primals, present(likes[: len(primals)]), seeds), *pushed, *for_constants]
 
     def for_batch(
         self, batch: Batch, inputs: Sequence[Tensor], mapped: Sequence[bool], params: Params
@@ -169,23 +153,23 @@ class _WhileBack(Control):
         step, loop, of_constants, of_state = self._parts(params)
         count, wanted = step.constants + step.states, params["wanted"]
         # Each member has a gradient of its own, even for an input that all share.
-        flags = (*bodies.either(mapped[:count], wanted), *[True] * len(inputs[count:]))
-        primals, seeds, totals = split(bodies.as_mapped(inputs, mapped, flags, batch), count, sum(of_state))
+        flags = (*either(mapped[:count], wanted), *[True] * len(inputs[count:]))
+        primals, seeds, totals = split(as_mapped(inputs, mapped, flags, batch), count, sum(of_state))
 
         def loops(given: list[Tensor]) -> list[Tensor]:
-            outputs, are_mapped = bodies.for_each(loop, batch, given, flags[:count])
-            return bodies.as_mapped(outputs, are_mapped, of_state, batch)
+            outputs, are_mapped = for_each(loop, batch, given, flags[:count])
+            return as_mapped(outputs, are_mapped, of_state, batch)
 
         gradients = or_zeros(
-            chosen(bodies.pull(loops, primals, wanted, placed(seeds, of_state)), wanted), chosen(primals, wanted)
+            chosen(pull(loops, primals, wanted, placed(seeds, of_state)), wanted), chosen(primals, wanted)
         )
         for_constants, for_state = split(gradients, sum(of_constants))
         return [*for_state, *(a + b for a, b in zip(totals, for_constants, strict=True))], [True] * len(gradients)
 
 
-WHILE: Control = _While("while_loop", lambda *inputs, body, **_: _specs(body.graph.outputs), _kernel)
+WHILE: Control = _While("while_loop", lambda *inputs, body, **_: specs_of(body.graph.outputs), _kernel)
 WHILE_BACK: Control = _WhileBack(
-    "while_loop_gradient", lambda *inputs, back, **_: _specs(back.graph.outputs), _kernel_back
+    "while_loop_gradient", lambda *inputs, back, **_: specs_of(back.graph.outputs), _kernel_back
 )
 
 
@@ -198,7 +182,7 @@ def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], state: An
     check_callable("while_loop", test)
     check_callable("while_loop", body)
     leaves, structure = own_leaves(state)
-    likes, first = _specs(leaves), [x._strides for x in leaves]
+    likes, first = specs_of(leaves), [x._strides for x in leaves]
 
     def nested(now: Iterable[Tensor]) -> Any:
         return tree.unflatten(structure, in_order_of(now, first))
@@ -220,21 +204,9 @@ def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], state: An
             return nested(leaves)
         going, *leaves = step(leaves)
 
-    region, count = Region(), 1 + len(leaves)
-    piece, homes = region.trace_step(step, [(x, x.device) for x in leaves], len(leaves), skipped=1)
-    region.close([going, *leaves])
-
-    def function(given: list[Tensor]) -> list[Tensor]:
-        constants, now, before = split(given, len(region.constants), count)
-        results, after = region.call(piece, constants, before, now[1:])
-        return [*results, *after]
-
-    traced = bodies.trace_body(function, [*region.constants, going, *leaves, *region.effects], region.device)
-
-    def run(constants: list[Tensor], before: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        outputs = WHILE(
-            [*constants, going, *leaves, *before], body=traced, constants=len(constants), streams=region.streams(count)
-        )
-        return outputs[1:count], outputs[count:]
-
-    return nested([at(y, home) for y, home in zip(region.run(run), homes, strict=True)])
+    region, state = Region(), [going, *leaves]
+    piece, homes = region.trace_step(lambda given: step(given[1:]), [(x, x.device) for x in state], len(state))
+    region.close(state)
+    traced, streams = region.step_of(piece, len(state)), region.streams(len(state))
+    outputs = region.run(functools.partial(WHILE, body=traced.body, constants=traced.constants, streams=streams), state)
+    return nested(map(at, outputs[1:], homes[1:]))

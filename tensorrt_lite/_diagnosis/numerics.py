@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, final
 from tensorrt_lite._autodiff.rematerialisation import values_beneath
 from tensorrt_lite._base import tree
 from tensorrt_lite._base.callsite import CallSite, Mark, call_site, mark
+from tensorrt_lite._compiler.body import CALL
 from tensorrt_lite._compiler.replay import Replay, run_node
 from tensorrt_lite._core.observer import Observer, Run
 from tensorrt_lite._core.op import Op, Params
@@ -22,12 +23,11 @@ from tensorrt_lite._core.value import Forgotten, Value
 from tensorrt_lite._diagnosis import returns
 from tensorrt_lite._diagnosis.blocks import warn_if_tracing
 from tensorrt_lite._diagnosis.findings import Placed, finding, is_finite
-from tensorrt_lite._ir.graph import Graph, Node, Subgraph
+from tensorrt_lite._ir.graph import Node, Subgraph
 from tensorrt_lite._runtime import checks
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._runtime.executor import Pending
-from tensorrt_lite._tracing.runner import CALL
 from tensorrt_lite.errors import NumericsError
 
 
@@ -127,12 +127,13 @@ class _Stepwise:
     # The caller waits for it in any case, so it need not be queued.
     size = 0
 
-    def __init__(self, graph: Graph, device: Device, checker: _Checker, made: dict[Any, "_Stepwise"]) -> None:
-        self.graph, self.device = graph, device
+    def __init__(self, op: Op, body: Subgraph, checker: _Checker, made: dict[Any, "_Stepwise"]) -> None:
+        self.graph = graph = body.graph
+        self.device = body.device
         self._checker, self._made = checker, made
-        self._replay = Replay(graph, device, self._run_node)
-        # An output that the graph reads too may be masked there, and be an output only for the gradient's sake.
-        read = {symbol for node in graph.nodes for symbol in node.inputs}
+        self._replay = Replay(graph, body.device, self._run_node)
+        # An output that a call reads too may be masked there, and be an output only for the gradient's sake.
+        read = {symbol for node in graph.nodes for symbol in node.inputs} if op is CALL else ()
         self._final = [place for place, symbol in enumerate(graph.outputs) if symbol not in read]
 
     def _run_node(self, node: Node, arrays: Sequence[Array]) -> Sequence[Array]:
@@ -147,16 +148,9 @@ class _Stepwise:
             checker.examine(node, call, [(array, self.device) for array in operands], outputs)
         return outputs
 
-    def executable(self, inputs: Sequence[Array]) -> Sequence[Array]:
-        """As a stage."""
+    def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
         outputs = self._replay(inputs)
         self._checker.refuse(outputs[place] for place in self._final)
-        return outputs
-
-    def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
-        """As a body."""
-        outputs = self._replay(inputs)
-        self._checker.refuse(outputs)
         return outputs
 
 
@@ -170,7 +164,7 @@ def _stepwise_params(op: Op, params: Params, checker: _Checker, made: dict[Any, 
     holders = {name: x for name, x in params.items() if op is CALL or _is_local_graph(x)}
     for holder in holders.values():
         if holder not in made:
-            made[holder] = _Stepwise(holder.graph, holder.device, checker, made)
+            made[holder] = _Stepwise(op, holder, checker, made)
     return params | {name: made[holder] for name, holder in holders.items()} if holders else None
 
 

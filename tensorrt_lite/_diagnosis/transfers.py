@@ -9,6 +9,7 @@ from tensorrt_lite._base.callsite import CallSite, call_site
 from tensorrt_lite._base.shapes import count_bytes, describe
 from tensorrt_lite._base.suggest import choices
 from tensorrt_lite._base.tracebacks import entry_points
+from tensorrt_lite._compiler.body import CALL
 from tensorrt_lite._control.branch import COND
 from tensorrt_lite._control.while_loop import WHILE, WHILE_BACK
 from tensorrt_lite._core.dispatch import COPY
@@ -18,9 +19,8 @@ from tensorrt_lite._core.scope import Scope, ScopeBlock, open_scope, peek_scope
 from tensorrt_lite._core.value import Abstract, Value
 from tensorrt_lite._diagnosis.blocks import warn_if_tracing
 from tensorrt_lite._extension.user_op import UserOp
-from tensorrt_lite._ir.graph import Graph, bodies_in
+from tensorrt_lite._ir.graph import bodies_in
 from tensorrt_lite._runtime.device import Device
-from tensorrt_lite._tracing.runner import CALL
 from tensorrt_lite.errors import ArgumentError, StateError, TransferError
 
 LEVELS = ("log", "raise", "allow")
@@ -28,10 +28,6 @@ LEVELS = ("log", "raise", "allow")
 _STAYS_THERE = (".cupy()", "cupy.asarray()", "DLPack")
 
 _logger = logging.getLogger("tensorrt_lite.transfers")
-
-
-def _graphs_of(op: Op, params: Params) -> list[Graph]:
-    return [params["stage"].graph] if op is CALL else [body.graph for body in bodies_in(params)]
 
 
 def _parts(device: Device) -> Sequence[Device]:
@@ -46,8 +42,8 @@ def _waits(op: Op, params: Params, device: Device, site: CallSite | None) -> Ite
         yield f"{op.name} waits for {device}, to read its predicate", site
     elif isinstance(op, UserOp) and any(part.kind not in op.by_kind for part in _parts(device)):
         yield f"{op.name} has no kernel for {device}, so its data goes through the host", site
-    for graph in _graphs_of(op, params):
-        for node in graph.nodes:
+    for body in bodies_in(params):
+        for node in body.graph.nodes:
             yield from _waits(node.op, node.params, node.device, node.site)
 
 
@@ -61,7 +57,7 @@ def _copies(op: Op, inputs: Sequence[Value], params: Params, device: Device) -> 
         site: CallSite | None = None
         reader = op
         if op is CALL and value.device is not None:
-            graph = params["stage"].graph
+            graph = params["body"].graph
             readers = ((node.site, node.op) for node in graph.nodes if graph.inputs[position] in node.inputs)
             site, reader = next(readers, (None, op))
         purpose = "" if reader in (COPY, CALL) else f" for {reader.name}"

@@ -1,18 +1,23 @@
 """A traced computation: pure ops on symbols, in an order in which they can run."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import final
+from typing import Any, Self, TypeVar, final
 
-from tensorrt_lite._base.callsite import CallSite
+from tensorrt_lite._base.callsite import CallSite, call_site
+from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.shapes import Shaped, describe
 from tensorrt_lite._core import overwriting
+from tensorrt_lite._core.dispatch import COPY
 from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._core.value import Abstract
 from tensorrt_lite._runtime.backend import HostArray
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import TracingError
+
+Made = TypeVar("Made")
+MAX_DERIVED = 64
 
 
 @final
@@ -85,13 +90,56 @@ class Graph:
 class Subgraph:
     """A param that holds a graph. It may give all that the one which it `extends` does, and then more."""
 
-    graph: Graph
-    device: Device
-    extends: "Subgraph | None"
+    def __init__(self, graph: Graph, device: Device, extends: "Subgraph | None" = None) -> None:
+        self.graph = graph
+        self.device = device
+        self.extends = extends
+        self._derived: dict[Hashable, Any] = {}
+        self._lock = new_lock()
+
+    def like(self, graph: Graph) -> Self:
+        """Another graph, which runs as this one does."""
+        raise NotImplementedError
+
+    def derived(self, key: Hashable, make: Callable[[], Made]) -> Made:
+        """What `make` gives, such as a derivative of this graph, made once for each key."""
+        with self._lock:
+            if key not in self._derived:
+                if len(self._derived) >= MAX_DERIVED:
+                    self._derived.clear()
+                self._derived[key] = make()
+            return self._derived[key]  # type: ignore[no-any-return]
 
 
 def bodies_in(params: Params) -> list[Subgraph]:
     return [param for param in params.values() if isinstance(param, Subgraph)]
+
+
+def all_nodes(graph: Graph) -> Iterator[Node]:
+    """Its own, and those of its branches and loops."""
+    for node in graph.nodes:
+        yield node
+        for body in bodies_in(node.params) if node.op.many_outputs else ():
+            yield from all_nodes(body.graph)
+
+
+def part_of(nodes: Sequence[Node], needed: Container[Symbol]) -> Graph:
+    """Some nodes as a graph of their own, which gives those of their results that are `needed`."""
+    made = dict.fromkeys(y for node in nodes for y in node.outputs)
+    inputs = dict.fromkeys(x for node in nodes for x in node.inputs if x not in made and x.constant is None)
+    # A part that only checks indices still needs an output to fail.
+    return Graph(list(inputs), nodes, [y for y in made if y in needed] or nodes[-1].outputs)
+
+
+def finished(inputs: Sequence[Symbol], nodes: Sequence[Node], outputs: Sequence[Symbol], fallback: Device) -> Graph:
+    """The graph of what `outputs` need, in which each output is the result of a node of its own."""
+    nodes, distinct, unused = list(nodes), list(outputs), {y for node in nodes for y in node.outputs}
+    for place, output in enumerate(outputs):
+        if output not in unused:
+            distinct[place] = copy = Symbol(output, device := output.device or fallback, output.trace)
+            nodes.append(Node(COPY, (output,), {}, (copy,), device, call_site(with_callers=True)))
+        unused.discard(output)
+    return without_dead_nodes(Graph(list(inputs), nodes, distinct))
 
 
 def without_dead_nodes(graph: Graph) -> Graph:

@@ -7,7 +7,7 @@ from typing import final
 from tensorrt_lite._base.callsite import CallSite, OnBehalf, call_site
 from tensorrt_lite._base.shapes import Shaped, describe
 from tensorrt_lite._core.cell import Cell
-from tensorrt_lite._core.dispatch import COPY, apply_placed
+from tensorrt_lite._core.dispatch import apply_placed
 from tensorrt_lite._core.eager import EAGER
 from tensorrt_lite._core.interpreter import Interpreter
 from tensorrt_lite._core.op import Op, Params
@@ -15,7 +15,7 @@ from tensorrt_lite._core.scope import Override, Scope, peek_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Abstract, Value
 from tensorrt_lite._ir.custom_gradient import CUSTOM_GRADIENT, refusal_of
-from tensorrt_lite._ir.graph import Graph, Node, Symbol, without_dead_nodes
+from tensorrt_lite._ir.graph import Graph, Node, Symbol, finished
 from tensorrt_lite._ops.creation import full
 from tensorrt_lite._ops.gradient_control import STAND_IN
 from tensorrt_lite._runtime.device import Device
@@ -133,13 +133,7 @@ class GraphRecorder(Interpreter):
         return Graph([symbol for symbol in self.inputs if symbol in live], nodes[::-1], outputs)
 
     def finish(self, outputs: Sequence[Symbol], fallback: Device) -> Graph:
-        """The graph from all the inputs to `outputs`, each of which is the result of a node of its own."""
-        unused = {output for node in self.nodes for output in node.outputs}
-        distinct = []
-        for output in outputs:
-            distinct.append(output if output in unused else self.add(COPY, [output], {}, output.device or fallback)[0])
-            unused.discard(output)
-        return without_dead_nodes(Graph(list(self.inputs), self.nodes, distinct))
+        return finished(self.inputs, self.nodes, outputs, fallback)
 
 
 class RefusedError(TracingError):

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorrt_lite._base import dtypes
+from tensorrt_lite._base.lists import chosen, split
 from tensorrt_lite._base.shapes import Shaped, Spec
 from tensorrt_lite._compiler.body import Body
 from tensorrt_lite._control import branch, scan, while_loop  # noqa: F401
-from tensorrt_lite._control.bodies import chosen, split
 from tensorrt_lite._core.op import REGISTRY
 from tensorrt_lite._core.schema import COUNT, COUNTS, FLAG, Param, instance_of, require_alike, tuple_of
 from tensorrt_lite._ir.graph import Symbol

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Self, final
 
 from tensorrt_lite._base.suggest import choices
+from tensorrt_lite._compiler.body import CALL
 from tensorrt_lite._compiler.executable import kernel_sources
 from tensorrt_lite._core.dispatch import check_policy
 from tensorrt_lite._core.scope import Scope, current_scope
@@ -14,7 +15,6 @@ from tensorrt_lite._tracing.call.convention import Bound, Convention, Fixed
 from tensorrt_lite._tracing.call.routine import Match, Routine
 from tensorrt_lite._tracing.definitions import are_alike, parts_of
 from tensorrt_lite._tracing.graph import Graph, finished
-from tensorrt_lite._tracing.runner import CALL
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, TracingError
 
 TARGETS = ("c", "cuda")

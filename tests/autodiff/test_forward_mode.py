@@ -112,7 +112,7 @@ def test_a_traced_function_is_compiled_once_for_its_tangents():
         (_, n), (tangent, _) = rt.jvp(lambda x: f(x, rt.asarray(1)), (x,), (3.0,))
         assert (tangent.item(), n.item()) == (pytest.approx(6 * np.cos(x)), 2)
     assert f.trace_count == 1
-    assert len(f.lower(rt.asarray(0.5) + 0, rt.asarray(1))._routine.runner._pushforwards._known) == 1
+    assert len(f.lower(rt.asarray(0.5) + 0, rt.asarray(1))._routine.runner._derived) == 1
 
 
 @RUNS

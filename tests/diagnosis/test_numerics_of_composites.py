@@ -9,9 +9,9 @@ import pytest
 
 import tensorrt_lite as rt
 import tensorrt_lite.numpy as tnp
+from tensorrt_lite._compiler import body
 from tensorrt_lite._compiler.replay import Replay
 from tensorrt_lite._runtime import failures
-from tensorrt_lite._tracing import runner
 from tensorrt_lite.errors import NumericsError
 
 MATRICES = [
@@ -62,7 +62,7 @@ class OpByOp(Replay):
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_finite_results_never_stop_and_others_from_finite_inputs_always_do(name, monkeypatch):
-    monkeypatch.setattr(runner, "Executable", OpByOp)
+    monkeypatch.setattr(body, "Executable", OpByOp)
     passed = 0
     for label, form in forms_of(FUNCTIONS[name]).items():
         for matrix in MATRICES:

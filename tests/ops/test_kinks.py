@@ -7,7 +7,7 @@ import pytest
 
 import tensorrt_lite as rt
 import tensorrt_lite.numpy as tnp
-from tensorrt_lite._tracing import runner
+from tensorrt_lite._compiler import body
 from tests.diagnosis.test_numerics_of_composites import OpByOp
 from tests.support import assert_close
 
@@ -41,7 +41,7 @@ WAYS = {
 @pytest.fixture
 def uncompiled(monkeypatch):
     """The graphs are what matters here, and each would be a new kernel to build."""
-    monkeypatch.setattr(runner, "Executable", OpByOp)
+    monkeypatch.setattr(body, "Executable", OpByOp)
 
 
 def assert_hessian(f, expected):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tensorrt_lite as rt
-from tensorrt_lite._tracing import runner
+from tensorrt_lite._compiler import body
 from tensorrt_lite.errors import PerformanceWarning, TracingError
 from tests.support import assert_close, assert_equal
 
@@ -327,8 +327,8 @@ def in_threads(work, threads=4):
 
 
 def test_concurrent_calls_trace_and_compile_once_and_lose_no_update(monkeypatch):
-    built, build = [], runner.Executable
-    monkeypatch.setattr(runner, "Executable", lambda *args: built.append(1) or build(*args))
+    built, build = [], body.Executable
+    monkeypatch.setattr(body, "Executable", lambda *args: built.append(1) or build(*args))
     count = rt.Variable(0)
 
     @rt.function

@@ -1,0 +1,81 @@
+"""What the ops of branches and loops have in common."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from tensorrt_lite._autodiff.graph_transforms import call, check_refusals, has_refusals, vmap_graph
+from tensorrt_lite._autodiff.nested import Batch, Nested
+from tensorrt_lite._base.lists import Flags
+from tensorrt_lite._base.shapes import Shaped, Spec
+from tensorrt_lite._compiler.body import Body
+from tensorrt_lite._core.dispatch import apply, apply_placed, copy_value
+from tensorrt_lite._core.op import Params
+from tensorrt_lite._core.scope import peek_scope
+from tensorrt_lite._core.tensor import Tensor, wrap
+from tensorrt_lite._ir.graph import bodies_in
+from tensorrt_lite._ops.creation import iota
+from tensorrt_lite._ops.elementwise.logic import where
+from tensorrt_lite._ops.indexing.gather_scatter import GATHER
+from tensorrt_lite._ops.shape.shaping import with_rank
+from tensorrt_lite._ops.statistics.reductions import argmax
+from tensorrt_lite._runtime.device import Device
+
+
+class Control(Nested):
+    """An op whose params hold bodies, on whose device it runs."""
+
+    def __init__(self, name: str, infer: Callable[..., Any], kernel: Callable[..., Any]) -> None:
+        super().__init__(name, inputs="*inputs", infer=infer, kernel=kernel, many_outputs=True, can_fail=_can_fail)
+        self.has_gradient = True
+
+    def differentiates(self, position: int) -> bool:
+        return True
+
+    def keeps(self, wanted: Flags, params: Params) -> tuple[Flags, bool]:
+        return (True,) * len(wanted), False
+
+    def __call__(self, inputs: Iterable[Tensor], **params: Any) -> list[Tensor]:
+        bodies = bodies_in(params)
+        device = bodies[0].device
+        if device._width > 1:
+            # The rules differentiate by these, and would sum over the components once more.
+            inputs = [at(x, x.device and device) for x in inputs]
+        values, run = [x._value for x in inputs], functools.partial(apply_placed, self, params=params, device=device)
+        if any(has_refusals(body.graph) for body in bodies):
+            moving = list(map(peek_scope().interpreter.is_differentiating, values))
+            if any(moving):
+                check_refusals(run, values, moving)
+        return list(map(wrap, run(values)))
+
+
+def _can_fail(*inputs: Shaped, **params: Any) -> bool:
+    return any(node.can_fail for body in bodies_in(params) for node in body.graph.nodes)
+
+
+def at(x: Tensor, device: Device | None) -> Tensor:
+    """`x` where eager code would have left it."""
+    return x if device in (None, x.device) else wrap(copy_value(x._value, device))
+
+
+def specs_of(likes: Iterable[Shaped]) -> list[Spec]:
+    return [Spec(like.shape, like.dtype) for like in likes]
+
+
+# For batches whose members go different ways
+
+
+def call_for_active(
+    body: Body, batch: Batch, active: Tensor, inputs: Sequence[Tensor], mapped: Flags, wanted: Flags
+) -> list[Tensor]:
+    """Call `body` on a batch in which an active member stands in for each of the others.
+
+    On their own numbers those might fail, run for ever, or spoil the gradient with a NaN.
+    """
+    picks = where(active, iota(active.shape, None), argmax(active))
+    given = [apply(GATHER, x, picks, axis=0) if m else x for x, m in zip(inputs, mapped, strict=True)]
+    return call(vmap_graph(body, batch, mapped, wanted)[0], given)
+
+
+def select(active: Tensor, new: Tensor, old: Tensor) -> Tensor:
+    return where(with_rank(active, new.ndim), new, old)
