@@ -6,7 +6,7 @@ from tensorrt_lite._base.shapes import Axes, as_axes, as_axis, as_integer, broad
 from tensorrt_lite._base.tracebacks import expose
 from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.tensor import Tensor, TensorLike
-from tensorrt_lite._ops.creation import fresh
+from tensorrt_lite._ops.creation import fresh, together
 from tensorrt_lite._ops.elementwise.logic import where
 from tensorrt_lite._ops.handles.views import as_view
 from tensorrt_lite._ops.inspection import in_dtype, promoted
@@ -21,7 +21,6 @@ from tensorrt_lite._ops.linalg.helpers import (
     identity,
     reshaped,
     to_factorise,
-    together,
     transposed,
     working_dtype,
 )

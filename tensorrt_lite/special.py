@@ -12,9 +12,8 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Axes, as_axes, broadcast
 from tensorrt_lite._base.tracebacks import expose
 from tensorrt_lite._core.dispatch import apply, as_tensor, to_value
-from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
-from tensorrt_lite._ops.creation import asarray
+from tensorrt_lite._ops.creation import home_of, together
 from tensorrt_lite._ops.elementwise import transcendental
 from tensorrt_lite._ops.elementwise.logic import cast, where
 from tensorrt_lite._ops.families import promote, reduced_shape
@@ -44,13 +43,12 @@ def _operands(name: str, *given: TensorLike) -> tuple[list[Tensor], dtypes.DType
     if dtype.kind == "c" and name not in _COMPLEX:
         raise DTypeError(f"{name}: expected real numbers, got {dtype}. For complex ones, call SciPy on .numpy().")
     wide = dtypes.accumulator(dtype)
-    placed = [x.device for x in operands if isinstance(x, Tensor) and x.device is not None]
 
     def convert(x: Any) -> Tensor:
         if not isinstance(x, Tensor):
             return wrap(to_value(x, wide))
         # Host data has to follow the tensors beside it.
-        return cast(x, wide, None if x.device or not placed else current_scope().device or placed[0])
+        return cast(x, wide, None if x.device else home_of(*operands))
 
     return list(map(convert, operands)), dtype
 
@@ -60,14 +58,8 @@ def _call(name: str, function: Callable[..., Tensor], *given: TensorLike) -> Ten
     return cast(function(*operands), dtype)
 
 
-def _together(*operands: Tensor) -> list[Tensor]:
-    """For formulas that apply ops to one operand alone, which for host data would run on the default device."""
-    home = current_scope().device or next((x.device for x in operands if x.device is not None), None)
-    return [x if x.device else asarray(x, device=home) for x in operands]
-
-
 def _kl_div(x: Tensor, y: Tensor) -> Tensor:
-    x, y = _together(x, y)
+    x, y = together(x, y)
     relative = elementary.REL_ENTR(x, y)
     return where((relative == math.inf) & (y <= 0), relative, relative - x + y)
 
@@ -174,7 +166,7 @@ def logsumexp(
     """`log(sum(b * exp(a), axis))`, without overflow. With `return_sign`, that of the sum's size, and its sign."""
     operands, dtype = _operands("logsumexp", *([a] if b is None else [a, b]))
     shape = broadcast("logsumexp", *[x.shape for x in operands]) or (1,)
-    x, *weights = [x if x.shape == shape else apply(BROADCAST, x, shape=shape) for x in _together(*operands)]
+    x, *weights = [x if x.shape == shape else apply(BROADCAST, x, shape=shape) for x in together(*operands)]
     axes = as_axes("logsumexp", axis, len(shape))
     results = exponentials.log_sum_exp(x, weights[0] if weights else None, axes, is_signed=return_sign)
     logarithm, sign = (apply(RESHAPE, y, shape=reduced_shape(shape, axes, keepdims)) for y in results)

@@ -11,17 +11,16 @@ from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.shapes import describe
 from tensorrt_lite._core.dispatch import is_cupy_array
 from tensorrt_lite._core.order import fortran_if
-from tensorrt_lite._core.scope import Override, current_scope
+from tensorrt_lite._core.scope import Override
 from tensorrt_lite._core.sequences import holds_tensors
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._ops.creation import asarray, fresh, iota
+from tensorrt_lite._ops.creation import asarray, fresh, home_of, iota
 from tensorrt_lite._ops.elementwise.logic import cast
 from tensorrt_lite._ops.families import Kind, promote
 from tensorrt_lite._ops.handles.borrowing import viewed
 from tensorrt_lite._ops.handles.views import is_fortran, layout_of, memory_of, origin_of
 from tensorrt_lite._ops.inspection import kind_of
 from tensorrt_lite._runtime.backend import HostArray
-from tensorrt_lite._runtime.device import Device, preferred
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError, UnsupportedError
 
 _P = ParamSpec("_P")
@@ -38,12 +37,6 @@ def tensor(x: Any) -> Tensor:
 def operand(x: Any) -> Any:
     """What an op takes without going through the host. Plain data stays as it is, so a number stays weak."""
     return asarray(x) if holds_tensors(x) or is_cupy_array(x) else x
-
-
-def home_of(*xs: Any) -> Device | None:
-    """Where an op on `xs` would run, if any of them has a say."""
-    devices = [x.device for x in xs if isinstance(x, Tensor) and x.device is not None]
-    return current_scope().device or preferred(devices)
 
 
 def tensors(*xs: Any) -> list[Tensor]:

@@ -15,7 +15,6 @@ from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._numpy.arguments import (
     all_viewed,
     check_rank,
-    home_of,
     in_common,
     is_array,
     is_in_order,
@@ -29,7 +28,7 @@ from tensorrt_lite._numpy.arguments import (
     tensor,
 )
 from tensorrt_lite._ops import creation
-from tensorrt_lite._ops.creation import fresh
+from tensorrt_lite._ops.creation import fresh, home_of
 from tensorrt_lite._ops.elementwise import arithmetic, logic, transcendental
 from tensorrt_lite._ops.handles.borrowing import viewed
 from tensorrt_lite._ops.handles.variable import Variable

@@ -10,8 +10,8 @@ from tensorrt_lite._base import tree
 from tensorrt_lite._core.dispatch import is_cupy_array
 from tensorrt_lite._core.scope import Override
 from tensorrt_lite._core.tensor import Tensor, is_tensor
-from tensorrt_lite._numpy.arguments import home_of, is_array, on_host, operand, refuse
-from tensorrt_lite._ops.creation import asarray
+from tensorrt_lite._numpy.arguments import is_array, on_host, operand, refuse
+from tensorrt_lite._ops.creation import asarray, home_of
 from tensorrt_lite._ops.handles.borrowing import viewed
 from tensorrt_lite._ops.handles.views import acts_as_scalar, share_memory
 

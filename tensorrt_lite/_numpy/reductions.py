@@ -10,7 +10,6 @@ from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._numpy.arguments import beside, into, named, tensor
 from tensorrt_lite._ops.creation import full
 from tensorrt_lite._ops.elementwise import arithmetic, logic
-from tensorrt_lite._ops.families import reduced_shape
 from tensorrt_lite._ops.requirements import refusing
 from tensorrt_lite._ops.shape import shaping
 from tensorrt_lite._ops.statistics import reductions
@@ -31,12 +30,6 @@ def as_mask(name: str, mask: Tensor) -> Tensor:
 
 def mask_for(name: str, x: Tensor, where: Any) -> Tensor:
     return shaping.broadcast_to(as_mask(name, beside(x, where)), x.shape)
-
-
-def lanes(x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    """`x` with `axes` merged into one, which comes last."""
-    moved = shaping.moveaxis(x, axes, tuple(range(-len(axes), 0)))
-    return shaping.reshape(moved, (*reduced_shape(x.shape, axes, False), math.prod(x.shape[axis] for axis in axes)))
 
 
 def _counted(name: str, x: Tensor, where: Any) -> Tensor | None:
@@ -82,7 +75,7 @@ def _extremum(name: str, fold: Callable[..., Tensor], worst: float) -> Any:
         mask = _counted(name, x, where)
         if initial is not None:
             axes, first = as_axes(name, axis, x.ndim), beside(x, initial, x.dtype)
-            rows = lanes(x if mask is None else logic.where(mask, x, first), axes)
+            rows = reductions.lanes(x if mask is None else logic.where(mask, x, first), axes)
             result = fold(shaping.concat([rows, full((*rows.shape[:-1], 1), first)], axis=-1), -1)
             return into(name, out, shaping.expand_dims(result, axes) if keepdims else result)
         if where is not True:
@@ -149,12 +142,6 @@ def _cumulative(accumulate: Callable[..., Tensor]) -> Any:
 cumulative_sum, cumulative_prod = _cumulative(reductions.cumulative_sum), _cumulative(reductions.cumulative_prod)
 
 
-def _widened(x: Tensor, dtype: Any) -> tuple[Tensor, dtypes.DType]:
-    """The operand of a moment in the dtype to compute it in, and the result's dtype."""
-    result = dtypes.inexact(x.dtype) if dtype is None else dtypes.as_dtype(dtype)
-    return logic.cast(x, dtypes.accumulator(result)), result
-
-
 def _mean_of(x: Tensor, mask: Tensor, axis: Axes, keepdims: bool) -> Tensor:
     count = reductions.sum(mask, axis, dtype=dtypes.real_part(x.dtype), keepdims=keepdims)
     return reductions.sum(logic.keep_where(mask, x), axis, keepdims=keepdims) / count
@@ -167,7 +154,7 @@ def _mean(name: str) -> Any:
         x = tensor(a)
         if (mask := _counted(name, x, where)) is None:
             return into(name, out, reductions.mean(x, axis, dtype=dtype, keepdims=keepdims))
-        x, dtype = _widened(x, dtype)
+        x, dtype = reductions.widened(x, dtype)
         return into(name, out, logic.cast(_mean_of(x, mask, axis, keepdims), dtype))
 
     return named(name, mean)
@@ -197,7 +184,7 @@ def _spread(name: str) -> Any:
             plain = reductions.std if name.endswith("std") else reductions.var
             return into(name, out, plain(x, axis, correction=lost, keepdims=keepdims))
         mask = mask_for(name, x, True) if mask is None else mask
-        x, dtype = _widened(x, dtype)
+        x, dtype = reductions.widened(x, dtype)
         centred = logic.keep_where(mask, x - (_mean_of(x, mask, axis, True) if mean is None else beside(x, mean)))
         freedom = reductions.sum(mask, axis, dtype=dtypes.real_part(centred.dtype), keepdims=keepdims) - lost
         freedom, dtype = (

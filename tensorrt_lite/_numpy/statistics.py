@@ -22,7 +22,6 @@ from tensorrt_lite._numpy.arguments import (
 )
 from tensorrt_lite._numpy.creation import full
 from tensorrt_lite._numpy.indexing import diagonal
-from tensorrt_lite._numpy.reductions import lanes
 from tensorrt_lite._numpy.shaping import atleast_2d
 from tensorrt_lite._ops.creation import fresh
 from tensorrt_lite._ops.elementwise import arithmetic
@@ -35,6 +34,7 @@ from tensorrt_lite._ops.inspection import is_weak
 from tensorrt_lite._ops.requirements import refusing
 from tensorrt_lite._ops.shape import shaping
 from tensorrt_lite._ops.statistics import sorting
+from tensorrt_lite._ops.statistics.reductions import lanes
 from tensorrt_lite.errors import ArgumentError, DTypeError, ShapeError
 
 __all__ = [

@@ -17,7 +17,6 @@ from tensorrt_lite._numpy.arguments import (
     check_rank,
     check_target,
     editing,
-    home_of,
     into,
     laid_out,
     on_host,
@@ -27,12 +26,13 @@ from tensorrt_lite._numpy.arguments import (
     tensors,
 )
 from tensorrt_lite._numpy.foreign import as_result, is_left_to_numpy
-from tensorrt_lite._ops.creation import asarray, fresh, full, iota
+from tensorrt_lite._ops.creation import asarray, fresh, full, home_of, iota
 from tensorrt_lite._ops.elementwise import arithmetic, logic
 from tensorrt_lite._ops.gradient_control import STOP_GRADIENT, with_derivatives_of
 from tensorrt_lite._ops.indexing.subscripts import add_at
 from tensorrt_lite._ops.inspection import is_weak, kind_of
 from tensorrt_lite._ops.shape import shaping
+from tensorrt_lite._ops.statistics.reductions import lanes
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, IndexingError, UnsupportedError
 
 __all__ = ["ufunc"]
@@ -159,7 +159,7 @@ class ufunc:
         neutral = None if self.identity is None else np.asarray(self.identity).astype(x.dtype)
         if where is not True:
             x = logic.where(reductions.mask_for(name, x, where), x, neutral)
-        rows = shaping.moveaxis(reductions.lanes(x, axes), -1, 0)
+        rows = shaping.moveaxis(lanes(x, axes), -1, 0)
         if initial is not None or neutral is not None:
             first = beside(x, neutral if initial is None else initial, x.dtype)
             rows = shaping.concat([shaping.broadcast_to(first, (1, *rows.shape[1:])), rows])

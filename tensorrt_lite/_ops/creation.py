@@ -1,7 +1,6 @@
 """Making tensors."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -35,6 +34,9 @@ def _infer_full(x: Shaped, *, shape: Shape) -> Spec:
 
 
 def _full(xp: Any, x: Any, *, shape: Shape) -> Any:
+    if xp is np and not x.shape and not any(x.tobytes()):
+        # The system hands out large blocks already cleared.
+        return np.zeros(shape, x.dtype)
     result = xp.empty(shape, x.dtype)
     is_by_value = xp is not np and type(x) is np.ndarray and x != 0
     result[...] = x[()] if is_by_value else on_device(xp, x)
@@ -70,9 +72,16 @@ def iota(shape: Shape, device: Device | None) -> Tensor:
     return apply(IOTA, shape=shape, device=device)
 
 
-def home_of(x: Tensor) -> Device | None:
-    """Where to make the helpers of a function of `x`."""
-    return current_scope().device or x.device
+def home_of(*operands: Any) -> Device | None:
+    """Where an op on these would run, if any of them has a say. A function of them makes its helpers there."""
+    devices = [x.device for x in operands if isinstance(x, Tensor) and x.device is not None]
+    return current_scope().device or (devices[0] if len(devices) == 1 else preferred(devices))
+
+
+def together(*operands: Tensor) -> list[Tensor]:
+    """The operands, with host data put beside the others, which a step on it alone would not do."""
+    home = home_of(*operands)
+    return [wrap(copy_value(x._value, home)) if x.device is None else x for x in operands]
 
 
 def numbers_of(x: Tensor, name: str) -> HostArray:
@@ -210,12 +219,6 @@ def empty_like(x: TensorLike, /, *, dtype: Any = None, device: DeviceLike = None
     return zeros_like(x, dtype=dtype, device=device)
 
 
-def _place_for(ends: Sequence[Any], device: DeviceLike) -> Device | None:
-    """Where a range goes: where it is asked to, or else beside the tensors among its ends."""
-    homes = [home for end in ends if isinstance(end, Tensor) and (home := home_of(end)) is not None]
-    return resolve_device(device) or preferred(homes)
-
-
 def _as_end(end: Any) -> Any:
     return end if isinstance(end, int | float | complex | np.generic) else as_tensor(end)
 
@@ -236,7 +239,7 @@ def arange(
     The length depends on all three, so tensors among them are waited for. Gradients reach `start` and `step`.
     """
     ends = list(map(_as_end, (0, start, step) if stop is None else (start, stop, step)))
-    numbers, home = list(map(_number_in, ends)), _place_for(ends, device)
+    numbers, home = list(map(_number_in, ends)), resolve_device(device) or home_of(*ends)
     if numbers[2] == 0:
         raise ArgumentError("arange: the step cannot be 0.")
     dtype = None if dtype is None else dtypes.as_dtype(dtype)
@@ -273,8 +276,8 @@ def linspace(
             np.floor(values) if dtype is not None and dtype.kind in "iu" else values, dtype=dtype, device=device
         )
     kinds = [end.dtype if isinstance(end, Tensor | np.generic) else end.__class__ for end in ends]
-    natural = common if dtypes.is_differentiable(common := promote(*kinds)) else dtypes.float64
-    with Override(device=_place_for(ends, device)):
+    natural = dtypes.inexact(promote(*kinds))
+    with Override(device=resolve_device(device) or home_of(*ends)):
         first, last = (asarray(end, dtype=dtypes.accumulator(natural)) for end in ends)
         places = iota((num, *[1] * len(broadcast("linspace", first.shape, last.shape))), None)
         step = (last - first) / max(num - bool(endpoint), 1)
@@ -286,11 +289,17 @@ def linspace(
         )
 
 
+def beside_diagonal(name: str, shape: Shape, k: int, device: Device | None) -> tuple[Tensor, Tensor]:
+    """Each column's number, and for each row the column in which diagonal `k` crosses it. They broadcast to `shape`."""
+    rows, columns = shape
+    k = max(-rows, min(as_integer(name, "k", k), columns))
+    return iota((columns,), device), iota((rows, 1), device) + k
+
+
 def eye(
     n_rows: int, n_cols: int | None = None, /, *, k: int = 0, dtype: Any = None, device: DeviceLike = None
 ) -> Tensor:
     """A matrix with ones on its diagonal number `k`, and zeros elsewhere."""
-    rows, columns = as_shape("eye", (n_rows, n_rows if n_cols is None else n_cols))
-    home = resolve_device(device)
-    diagonal = iota((columns,), home) - iota((rows, 1), home) == as_integer("eye", "k", k)
-    return cast(diagonal, dtypes.float64 if dtype is None else dtypes.as_dtype(dtype), home)
+    shape, home = as_shape("eye", (n_rows, n_rows if n_cols is None else n_cols)), resolve_device(device)
+    columns, crossings = beside_diagonal("eye", shape, k, home)
+    return cast(columns == crossings, dtypes.float64 if dtype is None else dtypes.as_dtype(dtype), home)

@@ -17,13 +17,13 @@ from tensorrt_lite._core.dispatch import as_tensor
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._numpy.arguments import BEFORE_NUMPY_2_5
 from tensorrt_lite._numpy.shaping import matrix_transpose
-from tensorrt_lite._ops.creation import fresh
+from tensorrt_lite._ops.creation import fresh, together
 from tensorrt_lite._ops.elementwise.arithmetic import imag, real
 from tensorrt_lite._ops.elementwise.logic import cast, isfinite, isnan, keep_where, where
 from tensorrt_lite._ops.handles.borrowing import viewed
 from tensorrt_lite._ops.inspection import in_dtype
 from tensorrt_lite._ops.linalg import helpers, norms, pseudoinverse, solving
-from tensorrt_lite._ops.linalg.helpers import MATRIX_AXES, reshaped, to_factorise, together
+from tensorrt_lite._ops.linalg.helpers import MATRIX_AXES, reshaped, to_factorise
 from tensorrt_lite._ops.shape.shaping import moveaxis
 from tensorrt_lite._ops.statistics import reductions
 from tensorrt_lite.linalg import (

@@ -12,7 +12,7 @@ from tensorrt_lite._base.shapes import Shape, as_axis
 from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.scope import Override
 from tensorrt_lite._core.tensor import Tensor, TensorLike
-from tensorrt_lite._ops.creation import DeviceLike, iota
+from tensorrt_lite._ops.creation import DeviceLike, home_of, iota
 from tensorrt_lite._ops.elementwise.logic import cast
 from tensorrt_lite._ops.elementwise.transcendental import log
 from tensorrt_lite._ops.indexing.gather_scatter import GATHER
@@ -21,7 +21,7 @@ from tensorrt_lite._ops.requirements import refusing
 from tensorrt_lite._ops.shape.shaping import reshape, roll
 from tensorrt_lite._ops.statistics import reductions, sorting
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, ShapeError
-from tensorrt_lite.random._parameters import Parameter, Size, doubled, home, shape_for, shape_of, without_gradient
+from tensorrt_lite.random._parameters import Parameter, Size, doubled, shape_for, shape_of, without_gradient
 from tensorrt_lite.random._stream import Stream
 
 
@@ -59,7 +59,7 @@ class Choosing(Stream):
     def permutation(self, x: TensorLike, axis: int = 0, *, device: DeviceLike = None) -> Tensor:
         """A copy with the slices along `axis` in random order. An integer stands for its range."""
         elements, along, count = _population("permutation", x, axis)
-        order = self._order((count,), 0, home(device, elements))
+        order = self._order((count,), 0, device or home_of(elements))
         return order if elements is None else apply(GATHER, elements, order, axis=along, device=order.device)
 
     def permuted(self, x: TensorLike, *, axis: int | None = None, out: Tensor | None = None) -> Tensor:
@@ -68,7 +68,7 @@ class Choosing(Stream):
         if out is not None and (not isinstance(out, Tensor) or (out.shape, out.dtype) != (x.shape, x.dtype)):
             raise ArgumentError(f"permuted: out has to be a tensor of shape {x.shape} and dtype {x.dtype}.")
         shape, along = ((x.size,), 0) if axis is None else (x.shape, as_axis("permuted", axis, x.ndim))
-        order = self._order(shape, along, home(None, x))
+        order = self._order(shape, along, home_of(x))
         with Override(device=order.device):
             result = reshape(take_along_axis(reshape(x, shape), order, axis=along), x.shape, copy=True)
         if out is None:
@@ -134,11 +134,11 @@ class Choosing(Stream):
             raise ArgumentError(f"choice: cannot draw {wanted} of {count} elements with replace={replace}.")
         if p is not None:
             p = _probabilities(p, count, 0 if replace else wanted)
-            positions = self._weighted(p, wanted, replace, home(device, elements, p))
+            positions = self._weighted(p, wanted, replace, device or home_of(elements, p))
         elif replace:
-            positions = self._below(count, (wanted,), home(device, elements))
+            positions = self._below(count, (wanted,), device or home_of(elements))
         else:
-            positions = self._distinct(count, wanted, home(device, elements))
+            positions = self._distinct(count, wanted, device or home_of(elements))
         with Override(device=positions.device):
             positions = reshape(cast(positions, dtypes.int64), shape, copy=True)
             return positions if elements is None else apply(GATHER, elements, positions, axis=along)

@@ -10,7 +10,7 @@ from tensorrt_lite._core.context import resolve_device
 from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.scope import Override
 from tensorrt_lite._core.tensor import Tensor, TensorLike
-from tensorrt_lite._ops.creation import DeviceLike
+from tensorrt_lite._ops.creation import DeviceLike, home_of
 from tensorrt_lite._ops.elementwise.arithmetic import clip, maximum, minimum, sign
 from tensorrt_lite._ops.elementwise.floating import nextafter
 from tensorrt_lite._ops.elementwise.logic import cast, isinf, where
@@ -24,7 +24,6 @@ from tensorrt_lite.random._parameters import (
     Size,
     doubled,
     float_dtype,
-    home,
     not_negative,
     parameter,
     positive,
@@ -47,7 +46,7 @@ def _with_location(name: str, quantile: Callable[[Tensor, Tensor], Tensor]) -> C
         device: DeviceLike = None,
     ) -> Tensor:
         given = [parameter(name, loc), not_negative(name, "scale", scale)]
-        return self._draw(name, lambda u, loc, scale: loc + quantile(u, scale), given, size, dtype, device)
+        return Continuous._draw(self, name, lambda u, loc, scale: loc + quantile(u, scale), given, size, dtype, device)
 
     draw.__name__ = draw.__qualname__ = name
     return draw
@@ -83,7 +82,7 @@ class Continuous(Stream):
     ) -> Tensor:
         """Uniform numbers from `low` up to, but without, `high`."""
         low, high, dtype = parameter("uniform", low), parameter("uniform", high), float_dtype("uniform", dtype)
-        shape, device = shape_for("uniform", size, low, high), home(device, low, high)
+        shape, device = shape_for("uniform", size, low, high), device or home_of(low, high)
         unit = self.random(shape, dtypes.accumulator(dtype), device=device)
         with Override(device=unit.device):
             # In halves, since the width may overflow.
@@ -99,7 +98,7 @@ class Continuous(Stream):
         device: DeviceLike = None,
     ) -> Tensor:
         loc, scale = parameter("normal", loc), not_negative("normal", "scale", scale)
-        noise = self.standard_normal(shape_for("normal", size, loc, scale), dtype, device=home(device, loc, scale))
+        noise = self.standard_normal(shape_for("normal", size, loc, scale), dtype, device=device or home_of(loc, scale))
         with Override(device=noise.device):
             return cast(noise * scale + loc, noise.dtype)
 
@@ -114,7 +113,7 @@ class Continuous(Stream):
     ) -> Tensor:
         """`formula(levels, *parameters)`, in double precision so that the tails are whole."""
         dtype = float_dtype(name, dtype)
-        levels = self._levels(shape_for(name, size, *parameters), home(device, *parameters))
+        levels = self._levels(shape_for(name, size, *parameters), device or home_of(*parameters))
         with Override(device=levels.device):
             return cast(formula(levels, *map(doubled, parameters)), dtype)
 
@@ -247,7 +246,7 @@ class Continuous(Stream):
         mean, cov = parameter(name, mean), parameter(name, cov)
         check_options(shape_of(mean), shape_of(cov), check_valid, method)
         shape, dtype = _with_last(name, size, mean), float_dtype(name, dtype)
-        with Override(device=resolve_device(home(device, mean, cov))):
+        with Override(device=resolve_device(device or home_of(mean, cov))):
             factor = factor_of(cov, None if check_valid == "ignore" else tol, is_definite=method == "cholesky")
         noise = self.standard_normal(shape, device=factor.device)
         with Override(device=noise.device):

@@ -8,7 +8,7 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._core.context import resolve_device
 from tensorrt_lite._core.scope import Override
 from tensorrt_lite._core.tensor import Tensor, TensorLike
-from tensorrt_lite._ops.creation import DeviceLike, asarray
+from tensorrt_lite._ops.creation import DeviceLike, asarray, home_of
 from tensorrt_lite._ops.elementwise.logic import cast
 from tensorrt_lite._ops.requirements import refusing
 from tensorrt_lite.errors import ArgumentError, DTypeError
@@ -16,7 +16,6 @@ from tensorrt_lite.random._parameters import (
     Parameter,
     Size,
     doubled,
-    home,
     not_negative,
     parameter,
     shape_for,
@@ -58,7 +57,7 @@ class Discrete(Stream):
         if dtype.kind not in "biu":
             raise DTypeError(f"integers: expected an integer dtype, got {dtype}.")
         first, stop = map(_bound, (0, low) if high is None else (low, high))
-        shape, device = shape_for("integers", size, first, stop), home(device, first, stop)
+        shape, device = shape_for("integers", size, first, stop), device or home_of(first, stop)
         if 0 in shape:
             # As in NumPy, any range will do for no numbers.
             first, stop = 0, 1
@@ -83,7 +82,7 @@ class Discrete(Stream):
         with np.errstate(over="ignore"):  # For a half, the limit is infinity.
             is_bad = (lam < 0) | (lam != lam) | (lam >= _HIGHEST_RATE)
         lam = refusing(lam, is_bad, f"poisson: lam has to be from 0 to {_HIGHEST_RATE}, and not NaN.")
-        levels = self._levels(shape_for("poisson", size, lam), home(device, lam))
+        levels = self._levels(shape_for("poisson", size, lam), device or home_of(lam))
         with Override(device=levels.device):
             return _quantiles.poisson(doubled(lam), levels)
 
@@ -95,6 +94,6 @@ class Discrete(Stream):
         if type(n) is not int and getattr(n, "dtype", dtypes.float64).kind not in "biu":
             n = refusing(n, n % 1 != 0, "binomial: n has to be a whole number.")
         p = refusing(p, (p < 0) | (p > 1) | (p != p), "binomial: p has to be from 0 to 1, and not NaN.")
-        levels = self._levels(shape_for("binomial", size, n, p), home(device, n, p))
+        levels = self._levels(shape_for("binomial", size, n, p), device or home_of(n, p))
         with Override(device=levels.device):
             return _quantiles.binomial(asarray(n, dtype=dtypes.int64), doubled(p), levels)

@@ -8,13 +8,11 @@ from tensorrt_lite._autodiff.custom import refusing_gradient
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shape, as_shape, broadcast, check_broadcasts_to
 from tensorrt_lite._core.dispatch import to_value
-from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._core.value import WeakFloat
-from tensorrt_lite._ops.creation import DeviceLike, asarray
+from tensorrt_lite._ops.creation import asarray
 from tensorrt_lite._ops.elementwise.logic import cast
 from tensorrt_lite._ops.requirements import refusing
-from tensorrt_lite._runtime.device import preferred
 from tensorrt_lite.errors import DTypeError
 
 Size: TypeAlias = int | Shape | None
@@ -69,12 +67,6 @@ def shape_for(name: str, size: Size, *parameters: Parameter) -> Shape:
         return least
     check_broadcasts_to(name, least, as_shape(name, size))
     return as_shape(name, size)
-
-
-def home(device: DeviceLike, *parameters: Parameter) -> DeviceLike:
-    """Like any op, a draw goes where its inputs lie unless it is told otherwise."""
-    devices = [part.device for part in parameters if isinstance(part, Tensor) and part.device is not None]
-    return device or current_scope().device or preferred(devices)
 
 
 def float_dtype(name: str, dtype: Any) -> dtypes.DType:

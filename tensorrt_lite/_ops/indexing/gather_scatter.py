@@ -28,6 +28,11 @@ from tensorrt_lite.errors import DTypeError, IndexingError
 _MANY_TERMS = 1 << 10
 
 
+def _from_start(xp: ModuleType, x: Array, *, lowest: int, length: int) -> Array:
+    # Few indices count from the end, and a CPU finds that out in a fraction of the time.
+    return x if xp is np and x.size >= _MANY_TERMS and x.min() >= 0 else xp.where(x < 0, x + length, x)
+
+
 def _out_of_range(index: int, *, lowest: int, length: int) -> Exception:
     return IndexingError(f"Index {index} is out of range: expected at least {lowest} and less than {length}.")
 
@@ -41,7 +46,7 @@ def _index_loop(x: Kind, **_: int) -> Loop:
 CHECK_INDEX = Elementwise(
     "check_index",
     "{x} < 0 ? {x} + {length} : {x}",
-    compute=lambda xp, x, lowest, length: xp.where(x < 0, x + length, x),
+    compute=_from_start,
     params={
         "length": COUNT.where("a length with room for an index", lambda length, x, _: length or 0 in x.shape),
         "lowest": INTEGER.where("an integer from -length to 0", lambda low, _, params: -params["length"] <= low <= 0),
@@ -107,13 +112,20 @@ def _as_rows(xp: ModuleType, x: Array, new: Array, indices: Sequence[Array], axi
     return (to_front(x, len(indices)), to_front(new, len(_index_shape(indices)))) if axis else (x, new)
 
 
+def _are_rising(indices: Sequence[Array], lengths: Shape) -> bool:
+    """As those of a mask are. Then no place is written to twice."""
+    places = _places(indices, lengths).reshape(-1)
+    return bool((places[1:] > places[:-1]).all())
+
+
 def _scatter(xp: ModuleType, x: Array, new: Array, *indices: Array, axis: int) -> None:
-    if all(index.size <= 1 for index in indices):
+    lengths = x.shape[axis : axis + len(indices)]
+    if all(index.size <= 1 for index in indices) or not new.ndim or (xp is np and _are_rising(indices, lengths)):
         x[(slice(None),) * axis + indices] = new
         return
     # Which of several writes to one place wins is not defined, so they are all made to write the last value.
     x, new = _as_rows(xp, x, new, indices, axis)
-    last = _last_writers(xp, indices, x.shape[: len(indices)])
+    last = _last_writers(xp, indices, lengths)
     x[indices] = new.reshape(last.size, *x.shape[len(indices) :])[last]
 
 

@@ -13,7 +13,7 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.layout import Axis, Layout
 from tensorrt_lite._base.shapes import Shape, Shaped, Spec, broadcast, last_two_swapped
-from tensorrt_lite._core.dispatch import apply, apply_values, as_tensor, copy_value
+from tensorrt_lite._core.dispatch import apply, apply_values, as_tensor
 from tensorrt_lite._core.op import BROADCASTS, LINEAR, Like, Op, example, like_first
 from tensorrt_lite._core.schema import between, require
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
@@ -43,18 +43,12 @@ def working_dtype(name: str, *operands: Shaped) -> DType:
     for x in operands:
         if dtypes.is_half(x.dtype):
             raise DTypeError(f"{name} is not defined for {x.dtype}. Convert with astype(float32) first.")
-    return np.result_type(*[x.dtype if dtypes.is_differentiable(x.dtype) else dtypes.float64 for x in operands])
+    return np.result_type(*[dtypes.inexact(x.dtype) for x in operands])
 
 
 def to_factorise(name: str, x: TensorLike, *, square: bool = False) -> Tensor:
     x = as_matrices(name, x, square=square)
     return in_dtype(x, working_dtype(name, x))
-
-
-def together(*operands: Tensor) -> list[Tensor]:
-    """The operands, with host data put beside the others, which a step on it alone would not do."""
-    home = next(filter(None, map(home_of, operands)), None)
-    return [wrap(copy_value(x._value, home)) if x.device is None else x for x in operands]
 
 
 def as_tolerance(name: str, given: TensorLike, a: Tensor) -> Tensor:

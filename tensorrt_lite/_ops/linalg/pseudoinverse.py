@@ -18,7 +18,7 @@ from tensorrt_lite._core.schema import require_alike
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.elementwise.arithmetic import real
 from tensorrt_lite._ops.elementwise.logic import keep_where
-from tensorrt_lite._ops.gradient_control import STAND_IN
+from tensorrt_lite._ops.gradient_control import STAND_IN, may_be_differentiated
 from tensorrt_lite._ops.linalg.helpers import (
     adjoint,
     constant,
@@ -166,4 +166,6 @@ def least_squares(a: Tensor, b: Tensor, rtol: Tensor) -> tuple[Tensor, Tensor, T
     is_kept = s > rtol * s[..., :1]
     # A product with the pseudo-inverse has the right derivatives, but leaves a residual that grows with cond(a).
     x = v @ keep_where(is_kept[..., None], adjoint(u) @ constant(b) / s[..., None])
-    return apply(STAND_IN, x, pinv(a, rtol, u, s, adjoint(v)) @ b), sum(is_kept, -1), values_of(m, a)
+    if may_be_differentiated(a, b):
+        x = apply(STAND_IN, x, pinv(a, rtol, u, s, adjoint(v)) @ b)
+    return x, sum(is_kept, -1), values_of(m, a)

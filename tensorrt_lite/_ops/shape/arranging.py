@@ -1,22 +1,16 @@
 """Functions that repeat, mask, split and difference tensors. They need no primitive of their own."""
 
+from collections.abc import Callable
+
 import numpy as np
 
-from tensorrt_lite._base.shapes import (
-    Shape,
-    as_axis,
-    as_integer,
-    as_shape,
-    broadcast,
-    pad_left,
-    replace_axis,
-)
+from tensorrt_lite._base.shapes import Shape, as_axis, as_integer, as_shape, broadcast, pad_left, replace_axis
 from tensorrt_lite._core import order
 from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.tensor import Tensor, TensorLike, is_tensor
-from tensorrt_lite._ops.creation import FULL, home_of, iota, numbers_of
+from tensorrt_lite._ops.creation import FULL, beside_diagonal, home_of, numbers_of
 from tensorrt_lite._ops.elementwise.arithmetic import subtract
-from tensorrt_lite._ops.elementwise.logic import keep_where, not_equal
+from tensorrt_lite._ops.elementwise.logic import greater_equal, keep_where, less_equal, not_equal
 from tensorrt_lite._ops.indexing.gather_scatter import GATHER
 from tensorrt_lite._ops.shape.shaping import RESHAPE, SLICE, broadcast_to, concat, moveaxis, window_along
 from tensorrt_lite.errors import ArgumentError, DTypeError, ShapeError
@@ -60,26 +54,20 @@ def meshgrid(*arrays: TensorLike, indexing: str = "xy") -> tuple[Tensor, ...]:
     )
 
 
-def _diagonal_numbers(name: str, x: Tensor, k: int) -> tuple[Tensor, int]:
-    """The diagonal that each element of a matrix lies on, and `k`."""
+def _triangle(name: str, x: Tensor, k: int, keeps: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
     if x.ndim < 2:
         raise ShapeError(f"{name}: expected at least two axes, got shape {x.shape}.")
-    home = home_of(x)
-    return iota(x.shape[-1:], home) - iota((x.shape[-2], 1), home), as_integer(name, "k", k)
+    return keep_where(keeps(*beside_diagonal(name, x.shape[-2:], k, home_of(x))), x)
 
 
 def tril(x: TensorLike, /, *, k: int = 0) -> Tensor:
     """Each matrix with zeros above its diagonal number `k`."""
-    x = as_tensor(x)
-    numbers, k = _diagonal_numbers("tril", x, k)
-    return keep_where(numbers <= k, x)
+    return _triangle("tril", as_tensor(x), k, less_equal)
 
 
 def triu(x: TensorLike, /, *, k: int = 0) -> Tensor:
     """Each matrix with zeros below its diagonal number `k`."""
-    x = as_tensor(x)
-    numbers, k = _diagonal_numbers("triu", x, k)
-    return keep_where(numbers >= k, x)
+    return _triangle("triu", as_tensor(x), k, greater_equal)
 
 
 def _stretched(x: Tensor, pairs: list[tuple[int, int]], shape: Shape) -> Tensor:

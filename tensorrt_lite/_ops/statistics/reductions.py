@@ -37,6 +37,12 @@ def _with_kept_axes(reduced: Tensor, shape: Shape, axes: tuple[int, ...]) -> Ten
     return reduced if reduced.shape == kept else apply(RESHAPE, reduced, shape=kept)
 
 
+def lanes(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """`x` with `axes` merged into one, which comes last."""
+    moved = moveaxis(x, axes, range(-len(axes), 0))
+    return reshape(moved, (*reduced_shape(x.shape, axes, False), math.prod(x.shape[axis] for axis in axes)))
+
+
 def _sum_gradient(g: Tensor, like: Like, axes: tuple[int, ...]) -> Tensor:
     return apply(BROADCAST, _with_kept_axes(g, like.shape, axes), shape=like.shape)
 
@@ -66,12 +72,9 @@ def _product_tangent(t: Tensor, x: Tensor, axes: tuple[int, ...], keepdims: bool
 
 
 def _times_others(weights: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    last = tuple(range(x.ndim - len(axes), x.ndim))
-    moved = [moveaxis(part, axes, last) for part in (weights, x)]
-    rows = [
-        reshape(part, (*part.shape[: x.ndim - len(axes)], math.prod(part.shape[i] for i in last))) for part in moved
-    ]
-    return moveaxis(reshape(prod_slopes(rows[0], rows[1], rows[1].ndim - 1), moved[1].shape), last, axes)
+    kept = reduced_shape(x.shape, axes, keepdims=False)
+    slopes = prod_slopes(lanes(weights, axes), lanes(x, axes), len(kept))
+    return moveaxis(reshape(slopes, (*kept, *[x.shape[axis] for axis in axes])), range(len(kept), x.ndim), axes)
 
 
 def _lowest(dtype: DType) -> float:
@@ -161,16 +164,10 @@ def all(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tenso
     return _reduce(ALL, as_tensor(x), axis, keepdims, dtypes.bool_)
 
 
-def _inexact(x: TensorLike, dtype: Any = None) -> tuple[Tensor, DType]:
+def widened(x: TensorLike, dtype: Any = None) -> tuple[Tensor, DType]:
     """The operand of a statistic in the dtype to compute it in, and the result's dtype."""
     x = as_tensor(x)
-    result = (
-        dtypes.as_dtype(dtype)
-        if dtype is not None
-        else x.dtype
-        if dtypes.is_differentiable(x.dtype)
-        else dtypes.float64
-    )
+    result = dtypes.inexact(x.dtype) if dtype is None else dtypes.as_dtype(dtype)
     return cast(x, dtypes.accumulator(result)), result
 
 
@@ -180,7 +177,7 @@ def _count(name: str, x: Tensor, axis: Axes) -> int:
 
 def mean(x: TensorLike, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
     """The mean along `axis`, by default of all elements. Integers give float64."""
-    x, result = _inexact(x, dtype)
+    x, result = widened(x, dtype)
     count = _count("mean", x, axis)
     return cast(sum(x, axis, keepdims=keepdims) / count, result)
 
@@ -269,14 +266,14 @@ def _as_it_is_summed(x: Tensor, axes: tuple[int, ...]) -> Tensor:
 
 def var(x: TensorLike, /, axis: Axes = None, *, correction: float = 0.0, keepdims: bool = False) -> Tensor:
     """The variance along `axis`: the sum of squared deviations, over their count less `correction`."""
-    x, result = _inexact(x)
+    x, result = widened(x)
     centred, freedom = _centred("var", x, axis, correction)
     return cast(sum_of_squares(centred, axis, keepdims) / freedom, dtypes.real_part(result))
 
 
 def std(x: TensorLike, /, axis: Axes = None, *, correction: float = 0.0, keepdims: bool = False) -> Tensor:
     """The square root of `var`."""
-    x, result = _inexact(x)
+    x, result = widened(x)
     centred, freedom = _centred("std", x, axis, correction)
     return length(centred, as_axes("std", axis, x.ndim), keepdims, dtypes.real_part(result), freedom)
 

@@ -1,8 +1,5 @@
 """Sorting, and searching in what is sorted. NaN is greater than every number."""
 
-import math
-from types import ModuleType
-
 import numpy as np
 
 from tensorrt_lite._base import dtypes
@@ -15,34 +12,8 @@ from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._ops.indexing.subscripts import take, take_along_axis
 from tensorrt_lite._ops.inspection import in_dtype, promoted
 from tensorrt_lite._ops.shape.shaping import RESHAPE
-from tensorrt_lite._runtime.backend import Array
+from tensorrt_lite._ops.statistics import sorting_kernels
 from tensorrt_lite.errors import ArgumentError, ShapeError
-
-
-def _widened(x: Array) -> Array:
-    """CuPy cannot sort bfloat16, and NumPy leaves its NaNs anywhere."""
-    return x.astype(dtypes.accumulator(x.dtype), copy=False)
-
-
-def _keys(xp: ModuleType, x: Array) -> Array:
-    x = _widened(x)
-    # CuPy sorts a vector by its bits, which puts a NaN first if its sign is set.
-    return xp.where(xp.isnan(x), math.nan, x) if xp is not np and x.dtype.kind == "f" else x
-
-
-def _argsort(xp: ModuleType, x: Array, *, axis: int, stable: bool) -> Array:
-    if not x.size:
-        return xp.empty(x.shape, np.int64)
-    return xp.argsort(_keys(xp, x), axis, "stable" if stable else None).astype(np.int64, copy=False)
-
-
-def _sort(xp: ModuleType, x: Array, *, axis: int) -> Array:
-    if not x.size:
-        return x
-    keys = _keys(xp, x)
-    # Equal values differ only in the sign of a zero. Without such, NumPy's far faster unstable sort will do.
-    is_plain = xp is np and (x.dtype.kind in "biu" or (x.dtype.kind != "c" and not np.signbit(keys[keys == 0]).any()))
-    return xp.sort(keys, axis, None if is_plain else "stable").astype(x.dtype, copy=False)
 
 
 def ranks(order: Tensor, axis: int) -> Tensor:
@@ -58,14 +29,14 @@ ARGSORT = Op(
     "argsort",
     params={"axis": AXIS, "stable": FLAG},
     infer=lambda x, axis, stable: Spec(x.shape, dtypes.int64),
-    kernel=_argsort,
+    kernel=sorting_kernels.argsort,
     batch=ALONG_AXES,
     examples=[example((3, 4), axis=0, stable=True), example((5,), axis=0, stable=False)],
 )
 SORT = Op(
     "sort",
     params={"axis": AXIS},
-    kernel=_sort,
+    kernel=sorting_kernels.sort,
     vjp=[_sort_gradient],
     jvp=[lambda t, x, axis: take_along_axis(t, apply(ARGSORT, x, axis=axis, stable=True), axis=axis)],
     batch=ALONG_AXES,
@@ -99,33 +70,13 @@ def _infer_search(table: Shaped, x: Shaped, *, side: str) -> Spec:
     return Spec((*broadcast("searchsorted", table.shape[:-1], x.shape[:-1]), x.shape[-1]), dtypes.int64)
 
 
-def _precedes(xp: ModuleType, x: Array, y: Array) -> Array:
-    return (x < y) | (xp.isnan(y) & ~xp.isnan(x))
-
-
-def _search(xp: ModuleType, table: Array, x: Array, *, side: str) -> Array:
-    shape, length = _infer_search(table, x, side=side).shape, table.shape[-1]
-    table, x = _widened(table), _widened(x)
-    if not table.size or not x.size:
-        return xp.zeros(shape, np.int64)
-    if table.size == length:
-        return xp.searchsorted(table.reshape(-1), x, side).reshape(shape).astype(np.int64, copy=False)
-    # Neither library searches many tables at once, so all answers are found together, one bit at a time.
-    table, found = xp.broadcast_to(table, (*shape[:-1], length)), xp.zeros(shape, np.int64)
-    for bit in reversed(range(length.bit_length())):
-        further = xp.minimum(found + (1 << bit), length)
-        passed = xp.take_along_axis(table, further - 1, -1)
-        found = xp.where(_precedes(xp, passed, x) if side == "left" else ~_precedes(xp, x, passed), further, found)
-    return found
-
-
 # Each row of `x` is looked up in its row of `table`. Both have one dtype.
 SEARCHSORTED = Op(
     "searchsorted",
     inputs="table x",
     params={"side": one_of("left", "right")},
     infer=_infer_search,
-    kernel=_search,
+    kernel=sorting_kernels.search,
     batch=BROADCASTS,
     examples=[
         example(lambda draw: np.sort(draw((5,))), (3,), side="left"),
