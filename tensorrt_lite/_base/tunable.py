@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from tensorrt_lite._base.suggest import choices
+from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite.errors import SettingError
 
 
@@ -17,6 +18,7 @@ class Tunable:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({self._pickled_as.get(name, name): value for name, value in state.items()})
 
+    @entry_point
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._checks:
             value = self._checks[name](name, value)

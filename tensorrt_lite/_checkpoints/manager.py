@@ -12,6 +12,7 @@ from tensorrt_lite import io
 from tensorrt_lite._base.callsite import warn
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.shapes import as_integer
+from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._base.tunable import Tunable
 from tensorrt_lite._checkpoints import background, sources
 from tensorrt_lite._checkpoints.pytrees import refuse_tracing
@@ -48,6 +49,7 @@ class CheckpointManager(Tunable):
     _checks: ClassVar = {"keep": _checked_keep}
     _pickled_as: ClassVar = {"_keep": "keep"}
 
+    @entry_point
     def __init__(self, folder: str | os.PathLike[str], keep: int = 3) -> None:
         self._folder = locate("CheckpointManager", as_path("CheckpointManager", folder)).identity()
         self.keep = keep
@@ -57,6 +59,7 @@ class CheckpointManager(Tunable):
     def __repr__(self) -> str:
         return f"CheckpointManager({self._folder!r}, keep={self.keep})"
 
+    @entry_point
     def save(self, step: int, tree: Any) -> None:
         """Take a snapshot of `tree`, and start to write it. This first waits for the previous save, as `wait` does."""
         step = as_integer("CheckpointManager.save", "step", step)
@@ -73,11 +76,13 @@ class CheckpointManager(Tunable):
             note = f"This happened in the background, while saving step {step} to {self._folder!r}."
             background.start(self._folder, lambda: self._write(step, snapshot), note)
 
+    @entry_point
     def wait(self) -> None:
         """Wait until the last save is durable, or raise the error that it met."""
         with self._turn():
             pass
 
+    @entry_point
     def restore(self, tree: Any) -> int | None:
         """Restore all of `tree` in place from the newest whole checkpoint. Returns its step, or None if there are none.
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self, final
 
 from tensorrt_lite._base.locks import new_lock
+from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.config import load_settings
 from tensorrt_lite._core.library import FunctionLibrary
 from tensorrt_lite._core.observer import Cancellation
@@ -34,6 +35,7 @@ class Context(ScopeBlock):
 
     __slots__ = ("_functions", "_settings")
 
+    @entry_point
     def __init__(
         self,
         device: str | Device | None = None,
@@ -53,6 +55,7 @@ class Context(ScopeBlock):
         self._settings.context = self
 
     @classmethod
+    @entry_point
     def from_config(cls, path: str | os.PathLike[str], **overrides: Any) -> "Context":
         """Read a TOML file, or the shipped profile of that name. `overrides` beat what it says."""
         return _holding(load_settings(overrides, path))
@@ -80,6 +83,7 @@ class Context(ScopeBlock):
         shown = {key: getattr(self, key) for key in DEFAULTS} | {"device": str(self.device)}
         return f"Context({', '.join(f'{key}={value!r}' for key, value in shown.items())})"
 
+    @entry_point
     def __enter__(self) -> Self:
         open_scope(self, settings=self._settings, placement=self._settings.placement)
         return self

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, final
 
 from tensorrt_lite._base.blocks import block_variable
 from tensorrt_lite._base.locks import new_lock
-from tensorrt_lite._base.tracebacks import entry_points
+from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, NotFoundError
 
 MAX_NAMES_SHOWN = 12
@@ -40,7 +40,6 @@ def _check_name(where: str, name: Any) -> None:
 
 
 @final
-@entry_points
 class FunctionLibrary:
     """`Context.functions`. It holds what is added to it and nothing else, and any thread may use it."""
 
@@ -56,6 +55,7 @@ class FunctionLibrary:
     def __contains__(self, name: object) -> bool:
         return name in self.list()
 
+    @entry_point
     def add(self, program: Any, name: str | None = None) -> str:
         """Hold `program` under `name`, by default its own, and return that name.
 
@@ -82,6 +82,7 @@ class FunctionLibrary:
             self._counts[name] += 1
         return name
 
+    @entry_point
     def get(self, name: str) -> Any:
         """The `Program` of this name."""
         with self._lock:
@@ -89,6 +90,7 @@ class FunctionLibrary:
             self._check_has("get", name)
             return self._programs[name]
 
+    @entry_point
     def remove(self, name: str) -> None:
         """Undo one `add`. Whoever has got the program can still call it."""
         with self._lock:

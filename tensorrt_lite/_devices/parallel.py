@@ -8,6 +8,7 @@ from typing import Any, Self, TypeAlias, final
 
 from tensorrt_lite._base import tree
 from tensorrt_lite._base.shapes import describe
+from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.context import resolve_device
 from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.op import BROADCASTS, LINEAR, Like, Mover
@@ -81,6 +82,7 @@ class ParallelDevice(Device, ScopeBlock):
 
     __slots__ = ("_components", "_width")
 
+    @entry_point
     def __init__(self, names: Sequence[str | Device], *, timeout_secs: float = 300.0) -> None:
         if isinstance(names, str) or not isinstance(names, Sequence) or None in names:
             raise ArgumentTypeError(f"ParallelDevice: expected a list such as ['gpu:0', 'gpu:1'], got {names!r}.")
@@ -112,10 +114,12 @@ class ParallelDevice(Device, ScopeBlock):
     def __repr__(self) -> str:
         return f"<ParallelDevice {self} over {', '.join(map(str, self.components))}>"
 
+    @entry_point
     def __enter__(self) -> Self:
         open_scope(self, device=self)
         return self
 
+    @entry_point
     def pack(self, values: Sequence[Any]) -> Any:
         """A parallel tensor of one value for each component, or a pytree of them from like pytrees."""
         if not isinstance(values, list | tuple) or len(values) != self._width:
@@ -126,6 +130,7 @@ class ParallelDevice(Device, ScopeBlock):
         columns = zip(tree.leaf_paths(structure, ""), *pytrees, strict=True)
         return tree.unflatten(structure, [self._packed(_alike(path, leaves)) for path, *leaves in columns])
 
+    @entry_point
     def split(self, x: Any, /, axis: int = 0) -> Any:
         """Cut a tensor, or each in a pytree, into equal parts along `axis`, and pack them."""
 
@@ -137,6 +142,7 @@ class ParallelDevice(Device, ScopeBlock):
 
         return tree.map_leaves(in_pieces, x)
 
+    @entry_point
     def unpack(self, x: Any, /) -> list[Any]:
         """Each component's value of a parallel tensor, on its device, or a pytree for each from a pytree of them."""
         leaves, structure = tree.flatten(x)
@@ -147,10 +153,12 @@ class ParallelDevice(Device, ScopeBlock):
         ranks = range(self._width)
         return [tree.unflatten(structure, [self._component(leaf, rank) for leaf in leaves]) for rank in ranks]
 
+    @entry_point
     def abort(self, reason: str = "abort() was called.") -> None:
         """From any thread, fail the collectives that are waiting, and all later ones until `reset`."""
         self._components.abort(aborted(str(reason)))
 
+    @entry_point
     def reset(self) -> None:
         """Rebuild the group of the collectives. Those that are still waiting fail, and tensors keep their values."""
         self.abort("reset() was called while they were waiting.")

@@ -10,7 +10,7 @@ from typing import Any, Self, TextIO, TypeVar, final
 
 from tensorrt_lite._base.blocks import Block
 from tensorrt_lite._base.callsite import call_site
-from tensorrt_lite._base.tracebacks import entry_point, entry_points
+from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._diagnosis import chrome_trace
 from tensorrt_lite._diagnosis.capture import Capture, Captured
 from tensorrt_lite._diagnosis.table import Row, format_table
@@ -21,11 +21,11 @@ from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DeviceLostErr
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-@entry_points
 @final
 class Profile(Block):
     """After its block, `str` gives the table that was printed, and `rows` all of its rows, the costliest first."""
 
+    @entry_point
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if not isinstance(path, str | os.PathLike):
             raise ArgumentTypeError(f"profile: expected the path of a file to write, got {type(path).__name__}.")
@@ -37,6 +37,7 @@ class Profile(Block):
         self._workers: list[Callable[[], Any] | None] = []
 
     @property
+    @entry_point
     def rows(self) -> list[Row]:
         """The rows of the table, the costliest first."""
         if self._rows is None:
@@ -51,6 +52,7 @@ class Profile(Block):
             return repr(self)
         return format_table(self._rows) + ("" if self._overflow is None else f"\n{self._overflow}")
 
+    @entry_point
     def __enter__(self) -> Self:
         self._capture.begin()
         try:

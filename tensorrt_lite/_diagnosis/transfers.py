@@ -8,7 +8,7 @@ from typing import final
 from tensorrt_lite._base.callsite import CallSite, call_site
 from tensorrt_lite._base.shapes import count_bytes, describe
 from tensorrt_lite._base.suggest import choices
-from tensorrt_lite._base.tracebacks import entry_points
+from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._compiler.body import CALL
 from tensorrt_lite._control.branch import COND
 from tensorrt_lite._control.while_loop import WHILE, WHILE_BACK
@@ -100,9 +100,9 @@ class _Guard(Observer):
             _logger.warning("transfer_guard: these lines waited or copied more than once:%s", "".join(lines))
 
 
-@entry_points
 @final
 class TransferGuard(ScopeBlock):
+    @entry_point
     def __init__(self, level: str) -> None:
         if not isinstance(level, str) or level not in LEVELS:
             raise ArgumentError(f"transfer_guard: there is no level {level!r}. {choices(str(level), LEVELS)}")
@@ -112,6 +112,7 @@ class TransferGuard(ScopeBlock):
     def __repr__(self) -> str:
         return f"transfer_guard({self._level!r})"
 
+    @entry_point
     def __enter__(self) -> None:
         if self._guard is not None:
             raise StateError(f"This {self!r} is already open. Call transfer_guard again for each block.")

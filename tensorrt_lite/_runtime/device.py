@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._runtime import timeline
 from tensorrt_lite._runtime.backend import Array, Backend, Proxy
 from tensorrt_lite._runtime.executor import Executor
@@ -26,6 +27,7 @@ class Device:
     # How many values a tensor here holds side by side.
     _width = 1
 
+    @entry_point
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise ArgumentTypeError("Device is not called directly. Pass a name such as 'gpu:0', or see devices().")
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Self, final
 
 from tensorrt_lite._base.suggest import choices
+from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._compiler.body import CALL
 from tensorrt_lite._compiler.executable import kernel_sources
 from tensorrt_lite._core.dispatch import check_policy
@@ -30,6 +31,7 @@ class Program:
     name: str
     """The name of the function."""
 
+    @entry_point
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise ArgumentTypeError("Program is not called directly. Use function(f).lower(*args) or load_function.")
 
@@ -57,6 +59,7 @@ class Program:
     def __repr__(self) -> str:
         return f"<Program {self.name}>"
 
+    @entry_point
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run it, on arguments that are nested, shaped and typed as those that it was lowered with."""
         self._check_can_run()
@@ -129,12 +132,14 @@ class Program:
         return dict(self._variables)
 
     @property
+    @entry_point
     def graph(self) -> Graph:
         """The ops that are left after simplification. Print it to read them."""
         if self._graph is None:
             self._graph = finished(self._routine.runner.graph)
         return self._graph
 
+    @entry_point
     def kernels(self, target: str) -> list[str]:
         """The complete source of each generated kernel, in the order in which they run.
 

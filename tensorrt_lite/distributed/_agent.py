@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Self, TypeVar, final
 
+from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._devices.channel import is_done_after
 from tensorrt_lite.distributed._service import TaskState
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DeviceLostError, StateError
@@ -42,6 +43,7 @@ class Coordinator:
         """This process's task, such as "/job:worker/task:1", or None on a client."""
         return self._task
 
+    @entry_point
     def set(self, key: str, value: str | bytes, *, overwrite: bool = False) -> None:
         """Store up to 1 MiB. A key that has a value is a `StateError`, unless `overwrite` is true."""
         if not isinstance(value, str | bytes):
@@ -51,37 +53,45 @@ class Coordinator:
             raise ArgumentError(f"set: a value has at most {MAX_VALUE_BYTES} bytes. Store a file's path instead.")
         self._ask("set", _key("set", key), value, bool(overwrite))
 
+    @entry_point
     def get(self, key: str, *, timeout_secs: float = 600) -> str | bytes:
         """The value of a key, once it has one."""
         value: str | bytes = self._ask("get", _key("get", key), _seconds("get", timeout_secs))
         return value
 
+    @entry_point
     def try_get(self, key: str) -> str | bytes:
         """The value of a key, or `NotFoundError` at once."""
         value: str | bytes = self._ask("try_get", _key("try_get", key))
         return value
 
+    @entry_point
     def get_directory(self, key: str) -> dict[str, str | bytes]:
         """Everything under `key/`, by full key and in order. The key "/" gives the whole store."""
         return dict(self._ask("get_directory", _key("get_directory", key, may_be_root=True)))
 
+    @entry_point
     def delete(self, key: str) -> None:
         """Remove a key and everything under it, if there is any."""
         self._ask("delete", _key("delete", key))
 
+    @entry_point
     def barrier(self, name: str, *, tasks: Iterable[str] | None = None, timeout_secs: float = 600) -> None:
         """Wait until each of `tasks`, by default all, has called this. All get the same outcome."""
         members = None if tasks is None else task_names("barrier", tasks)
         self._ask_as_task("barrier", _key("barrier", name), members, _seconds("barrier", timeout_secs))
 
+    @entry_point
     def cancel_barrier(self, name: str) -> None:
         """Raise `CancelledError` in the tasks that wait at a barrier, and in those that are yet to arrive."""
         self._ask("cancel_barrier", _key("cancel_barrier", name))
 
+    @entry_point
     def task_states(self) -> dict[str, TaskState]:
         """The `state`, `incarnation` and `error` of each task."""
         return dict(self._ask("view").tasks)
 
+    @entry_point
     def report_error(self, message: str) -> None:
         """Put this task in error, which fails its barriers and aborts collectives until the cluster is updated."""
         self._ask_as_task("report_error", str(message)[:MAX_REPORT_LENGTH])

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, TypeVar, final
 
 from tensorrt_lite._base.suggest import choices
+from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.config import CLUSTER_KEYS, cluster_options
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._devices.channel import is_done_after
@@ -135,16 +136,19 @@ class Cluster:
         """What `distributed.coordinator()` gives in this process."""
         return self._agent
 
+    @entry_point
     def update(self, jobs: int | Mapping[str, int] | None = None) -> None:
         """Replace lost tasks, clear reports, and add or remove tasks to match `jobs`. The rest keep their state."""
         self._check_open("update")
         self._update(cluster_options("update: ", {"jobs": jobs}).get("jobs"))
 
+    @entry_point
     def reset(self) -> None:
         """Update, and drop all of this client's tensors, variables and functions on every task."""
         self._check_open("reset")
         self._update(None, afresh=True)
 
+    @entry_point
     def run(self, function: Callable[..., Result], *args: Any, tasks: Iterable[str] | None = None) -> list[Result]:
         """Call `function(*args)` on each of `tasks` at once, by default on all. Gives the results in that order.
 
@@ -172,10 +176,12 @@ class Cluster:
         self._catch_up()
         return [results[reply] for reply in replies]
 
+    @entry_point
     def close(self) -> None:
         """Wait for queued ops, drop this client's remote state and disconnect. Workers end if it gave no address."""
         self._close(waits=True)
 
+    @entry_point
     def shutdown(self) -> None:
         """Close, and end the workers and the coordinator for all clients."""
         self._check_open("shutdown")
@@ -186,6 +192,7 @@ class Cluster:
         self._check_open("with")
         return self
 
+    @entry_point
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._close(waits=kind is None)
 

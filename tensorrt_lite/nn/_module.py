@@ -14,6 +14,7 @@ import numpy as np
 from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.shapes import Shape, describe
 from tensorrt_lite._base.signatures import parameters_of
+from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.cell import Cell
 from tensorrt_lite._core.eager import EAGER
 from tensorrt_lite._core.scope import Override, current_scope
@@ -81,13 +82,16 @@ class Module(tree.Model, Stateful):
     def __init__(self) -> None:
         pass
 
+    @entry_point
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """What calling the module computes."""
         raise ArgumentTypeError(f"{type(self).__name__} cannot be called, since it does not define forward.")
 
+    @entry_point
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
 
+    @entry_point
     def __setattr__(self, name: str, value: Any) -> None:
         old = attributes_of(self).get(name)
         is_second = name in self._second_names
@@ -108,12 +112,14 @@ class Module(tree.Model, Stateful):
         )
         return Search(others, is_thorough=False).met.keys() >= set(map(id, variables))
 
+    @entry_point
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise DTypeError(
             f"Expected numbers, got a module ({type(self).__name__}). Its variables change in place, so let a loop's "
             "body close over it. To keep gradients from it, call freeze(); for its numbers, state_dict()."
         )
 
+    @entry_point
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         search = Search(self)
         shadowed = {name.text: name.read() for name, user, _ in search.outside if name.is_on_self and user is self}
@@ -128,6 +134,7 @@ class Module(tree.Model, Stateful):
             vars(twin).update(copy.deepcopy(shadowed, memo))
         return twin
 
+    @entry_point
     def parameters(self) -> dict[str, Variable]:
         """The variables that are trainable and not frozen. A shared one is here once, under its first name."""
         variables, skipped = [], set()
@@ -152,6 +159,7 @@ class Module(tree.Model, Stateful):
                 skipped.add(id(variable))
         return _by_name(parameters)
 
+    @entry_point
     def modules(self) -> "dict[str, Module]":
         """This module, whose name is empty, and all that are inside it."""
         found: dict[int, tuple[str, Module]] = {id(self): ("", self)}
@@ -160,6 +168,7 @@ class Module(tree.Model, Stateful):
                 found.setdefault(id(thing), (name, thing))
         return _by_name(found.values())
 
+    @entry_point
     def state_dict(self) -> dict[str, Tensor]:
         """A snapshot of every variable, tensor and array. A shared one is here under each of its names."""
         state = _by_name([*self._variables().items(), *self._attributes().items()])
@@ -170,6 +179,7 @@ class Module(tree.Model, Stateful):
             for name, x in state.items()
         }
 
+    @entry_point
     def load_state_dict(self, state: Mapping[str, TensorLike], *, strict: bool = True) -> Skipped:
         """Assign to every variable, or to none. Without `strict`, names that only one side has are passed over.
 
@@ -197,14 +207,17 @@ class Module(tree.Model, Stateful):
             write()
         return Skipped(missing, extra)
 
+    @entry_point
     def train(self, mode: bool = True) -> Self:
         """Put this module and all inside it in training mode, or with False in evaluation mode."""
         return self._set_everywhere("training", as_flag("train", "mode", mode))
 
+    @entry_point
     def eval(self) -> Self:
         """The same as `train(False)`."""
         return self.train(False)
 
+    @entry_point
     def freeze(self) -> Self:
         """Leave the variables that this module has now out of `parameters()`, and so out of training."""
         for module in self.modules().values():
@@ -213,14 +226,17 @@ class Module(tree.Model, Stateful):
                 vars(module)["_frozen"] = held
         return self._set_everywhere("_is_frozen", True)
 
+    @entry_point
     def unfreeze(self) -> Self:
         """Undo `freeze`."""
         return self._set_everywhere("_is_frozen", False)
 
+    @entry_point
     def to_device(self, device: str | Device) -> Self:
         """A replica on `device`, with variables of its own."""
         return self._converted(lambda x, _: x.to_device(device))
 
+    @entry_point
     def astype(self, dtype: Any) -> Self:
         """A copy whose real floats have `dtype`."""
         if not dtypes.is_float(target := dtypes.as_dtype(dtype)):

@@ -1,5 +1,6 @@
 """Multi-head attention, with PyTorch's parameters."""
 
+from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.dispatch import as_tensor
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._ops.handles.variable import Variable
@@ -18,6 +19,7 @@ _NAME = "MultiheadAttention"
 class MultiheadAttention(Module):
     """Attention between sequences of shape (..., length, embed_dim). Keys and values may have widths of their own."""
 
+    @entry_point
     def __init__(
         self,
         embed_dim: int,
@@ -45,6 +47,7 @@ class MultiheadAttention(Module):
         self.out_proj = Linear(width, width, bias=False)
         self.out_proj.bias = filled((width,), 0) if bias else None
 
+    @entry_point
     def forward(
         self,
         query: TensorLike,

@@ -6,6 +6,7 @@ import numpy as np
 
 from tensorrt_lite._autodiff.composites import composite
 from tensorrt_lite._base.shapes import Shape, as_shape
+from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.cell import Locked
 from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.scope import Override
@@ -136,6 +137,7 @@ def _normalized_shape(name: str, given: int | Shape) -> Shape:
 class LayerNorm(Module):
     """`layer_norm` over the last axes, which have `normalized_shape`."""
 
+    @entry_point
     def __init__(
         self, normalized_shape: int | Shape, *, eps: float = 1e-5, elementwise_affine: bool = True, bias: bool = True
     ) -> None:
@@ -143,6 +145,7 @@ class LayerNorm(Module):
         self.weight = filled(self.normalized_shape, 1) if elementwise_affine else None
         self.bias = filled(self.normalized_shape, 0) if elementwise_affine and bias else None
 
+    @entry_point
     def forward(self, x: TensorLike) -> Tensor:
         return _over_last_axes("layer_norm", x, self.normalized_shape, self.weight, self.bias, self.eps)
 
@@ -150,12 +153,14 @@ class LayerNorm(Module):
 class RMSNorm(Module):
     """`rms_norm` over the last axes, which have `normalized_shape`."""
 
+    @entry_point
     def __init__(
         self, normalized_shape: int | Shape, *, eps: float | None = None, elementwise_affine: bool = True
     ) -> None:
         self.normalized_shape, self.eps = _normalized_shape("RMSNorm", normalized_shape), eps
         self.weight = filled(self.normalized_shape, 1) if elementwise_affine else None
 
+    @entry_point
     def forward(self, x: TensorLike) -> Tensor:
         return _over_last_axes("rms_norm", x, self.normalized_shape, self.weight, None, self.eps)
 
@@ -164,6 +169,7 @@ class _BatchNorm(Module):
     _accumulators = ("running_mean", "running_var")
     _ranks: tuple[int, ...]
 
+    @entry_point
     def __init__(
         self,
         num_features: int,
@@ -183,6 +189,7 @@ class _BatchNorm(Module):
         self.running_var = filled(shape, 1, trainable=False) if track_running_stats else None
         self.num_batches_tracked = Variable(0, trainable=False) if track_running_stats else None
 
+    @entry_point
     def forward(self, x: TensorLike) -> Tensor:
         x = as_tensor(x)
         if x.ndim not in self._ranks or x.shape[1] != self.num_features:

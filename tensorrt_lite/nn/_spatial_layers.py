@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from tensorrt_lite._base.shapes import Shape
+from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._ops.handles.variable import Variable
 from tensorrt_lite.errors import ArgumentError
@@ -38,6 +39,7 @@ class _Filters(_Spatial):
 
 
 class _Conv(_Filters):
+    @entry_point
     def __init__(
         self,
         in_channels: int,
@@ -55,11 +57,13 @@ class _Conv(_Filters):
         self.padding = padding if isinstance(padding, str) else before[-self._rank :]
         self._create((in_channels, out_channels), kernel_size, groups, bias, is_transposed=False)
 
+    @entry_point
     def forward(self, x: TensorLike) -> Tensor:
         return conv(self._rank, x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
 
 
 class _ConvTranspose(_Filters):
+    @entry_point
     def __init__(
         self,
         in_channels: int,
@@ -78,6 +82,7 @@ class _ConvTranspose(_Filters):
         self.output_padding = self._sizes("output_padding", output_padding, 0)
         self._create((in_channels, out_channels), kernel_size, groups, bias, is_transposed=True)
 
+    @entry_point
     def forward(self, x: TensorLike) -> Tensor:
         geometry = (self.stride, self.padding, self.output_padding, self.groups, self.dilation)
         return conv_transpose(self._rank, x, self.weight, self.bias, *geometry)
@@ -91,6 +96,7 @@ class _Pool(_Spatial):
 
 
 class _MaxPool(_Pool):
+    @entry_point
     def __init__(
         self,
         kernel_size: Sizes,
@@ -103,12 +109,14 @@ class _MaxPool(_Pool):
         self._set_windows(kernel_size, stride, padding, ceil_mode)
         self.dilation = self._sizes("dilation", dilation)
 
+    @entry_point
     def forward(self, x: TensorLike) -> Tensor:
         windows = (self.kernel_size, self.stride, self.padding, self.dilation)
         return max_pool(self._rank, x, *windows, ceil_mode=self.ceil_mode)
 
 
 class _AvgPool(_Pool):
+    @entry_point
     def __init__(
         self,
         kernel_size: Sizes,
@@ -121,6 +129,7 @@ class _AvgPool(_Pool):
         self._set_windows(kernel_size, stride, padding, ceil_mode)
         self.count_include_pad = count_include_pad
 
+    @entry_point
     def forward(self, x: TensorLike) -> Tensor:
         windows = (self.kernel_size, self.stride, self.padding)
         return avg_pool(self._rank, x, *windows, ceil_mode=self.ceil_mode, count_include_pad=self.count_include_pad)
@@ -130,6 +139,7 @@ class _AdaptiveAvgPool(_Spatial):
     def __init__(self, output_size: int | Sequence[int | None]) -> None:
         self.output_size = tuple(output_size) if isinstance(output_size, Sequence) else output_size
 
+    @entry_point
     def forward(self, x: TensorLike) -> Tensor:
         return adaptive_avg_pool(self._rank, x, self.output_size)
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tensorrt_lite._base.tracebacks import expose
+from tensorrt_lite._base.tracebacks import entry_point, expose
 from tensorrt_lite._core.cell import Cell
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._ops.handles.variable import commit
@@ -29,24 +29,31 @@ class RandomState(Continuous, Discrete, Choosing):
     def __reduce__(self) -> tuple[Any, ...]:
         return RandomState, (0,), self.__getstate__()
 
+    @entry_point
     def seed(self, seed: Seed = None) -> None:
         commit([self._state], [first_state(seed)])
 
+    @entry_point
     def get_state(self) -> tuple[int, int, int]:
         return self.__getstate__()
 
+    @entry_point
     def set_state(self, state: tuple[int, int, int]) -> None:
         self.__setstate__(state)
 
+    @entry_point
     def rand(self, *shape: int) -> Tensor:
         return self.random(shape)
 
+    @entry_point
     def randn(self, *shape: int) -> Tensor:
         return self.standard_normal(shape)
 
+    @entry_point
     def random_sample(self, size: Size = None) -> Tensor:
         return self.random(size)
 
+    @entry_point
     def randint(self, low: TensorLike, high: TensorLike = None, size: Size = None, dtype: Any = int) -> Tensor:
         return self.integers(low, high, size, dtype)
 

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, final
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Spec
+from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.elementwise.logic import cast
 from tensorrt_lite._ops.elementwise.transcendental import sqrt
@@ -31,6 +32,7 @@ class SGD(Optimizer):
 
     _checks: ClassVar = Optimizer._checks | {"momentum": _checked_decay, "nesterov": lambda _, flag: bool(flag)}
 
+    @entry_point
     def __init__(
         self,
         params: Any,
@@ -83,6 +85,7 @@ class _Adaptive(Optimizer):
 class Adam(_Adaptive):
     """Adam (Kingma and Ba, 2015), with PyTorch's defaults. Weight decay is added to the gradient, as in `SGD`."""
 
+    @entry_point
     def __init__(
         self,
         params: Any,
@@ -104,6 +107,7 @@ class Adam(_Adaptive):
 class AdamW(_Adaptive):
     """Adam that first shrinks each parameter by `lr * weight_decay`, unless `no_decay(name, variable)` is true."""
 
+    @entry_point
     def __init__(
         self,
         params: Any,

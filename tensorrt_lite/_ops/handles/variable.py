@@ -11,6 +11,7 @@ import numpy as np
 from tensorrt_lite._base import tree
 from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.shapes import Shape, check_broadcasts_to
+from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core import order, overwriting
 from tensorrt_lite._core.cell import Cell
 from tensorrt_lite._core.dispatch import apply, copy_value
@@ -40,6 +41,7 @@ class Variable(Store):
     __slots__ = ("_cell", "_set_as")
     __hash__ = object.__hash__
 
+    @entry_point
     def __init__(
         self, value: TensorLike, trainable: bool = True, *, dtype: Any = None, device: str | Device | None = None
     ) -> None:
@@ -80,6 +82,7 @@ class Variable(Store):
         self._set_as = None
         return self
 
+    @entry_point
     def assign(self, value: TensorLike) -> Self:
         """Replace the value with one that broadcasts to the variable's shape. Gradients of later reads flow into it."""
 
@@ -94,10 +97,12 @@ class Variable(Store):
 
         return self._update("assign", compute)
 
+    @entry_point
     def assign_add(self, value: TensorLike) -> Self:
         """Add `value` in place, as one step that no other thread's update can come between."""
         return self._update("assign_add", lambda: add(self, value))
 
+    @entry_point
     def assign_sub(self, value: TensorLike) -> Self:
         """Subtract `value` in place, as `assign_add` adds it."""
         return self._update("assign_sub", lambda: subtract(self, value))
