@@ -13,7 +13,7 @@ from typing import Any, final
 import numpy as np
 
 from tensorrt_lite._base.shapes import describe
-from tensorrt_lite._base.tracebacks import entry_point
+from tensorrt_lite._base.tracebacks import entry_point, trims
 from tensorrt_lite._core.dispatch import is_cupy_array
 from tensorrt_lite._core.op import REGISTRY
 from tensorrt_lite._core.scope import peek_scope
@@ -26,7 +26,7 @@ from tensorrt_lite._ops.handles.views import acts_as_scalar, as_array, prepare_w
 from tensorrt_lite._ops.linalg.products import matmul
 from tensorrt_lite._ops.shape import shaping
 from tensorrt_lite._ops.shortcut import indexing
-from tensorrt_lite._ops.shortcut.functions import viewing
+from tensorrt_lite._ops.shortcut.functions import NUMBERS, viewing
 from tensorrt_lite._ops.shortcut.ufuncs import Binary, binary_entry, in_place_entry, unary_entry
 from tensorrt_lite._ops.statistics import reductions
 from tensorrt_lite.errors import DTypeError, ShapeError
@@ -95,7 +95,7 @@ def _operators(word: str, function: Any) -> dict[str, Binary]:
     else:
         general, compute = _multiply_or_repeat if word == "mul" else op, getattr(operator, f"__{word}__")
         plain, reflected = (binary_entry(op, general, compute, is_reflected=flag) for flag in (False, True))
-        update = in_place_entry(op, _in_place(name, plain), compute)
+        update = in_place_entry(op, _in_place(name, plain), word)
     return {f"__{word}__": plain, f"__r{word}__": reflected, f"__i{word}__": update}
 
 
@@ -167,9 +167,13 @@ class _UfuncHook(property):
     They would otherwise take the tensor in through `__cupy_get_ndarray__`, and give an array that is off the tape.
     """
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        _UfuncHook.__call__ = staticmethod(_load("_numpy.protocols.array_ufunc"))  # type: ignore[method-assign]
-        return self(*args, **kwargs)
+    @staticmethod
+    @trims
+    def __call__(x: Tensor, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any:
+        # This is how NumPy's scalars hand an operator over.
+        if type(inputs[0]) in NUMBERS and ufunc in _REFLECTED and method == "__call__" and not options:
+            return _REFLECTED[ufunc](inputs[1], inputs[0])
+        return _load("_numpy.protocols.array_ufunc")(x, ufunc, method, *inputs, **options)
 
 
 # The modules of `_numpy` that hold a function of each method's name.
@@ -217,6 +221,10 @@ _ATTRIBUTES: dict[str, Any] = {
     "conj": _conj,
     "conjugate": _conj,
     "to_device": creation.to_device,
+}
+
+_REFLECTED = {
+    getattr(np, OPERATORS[word].__name__): _ATTRIBUTES[f"__r{word}__"] for word in ("add", "sub", "mul", "truediv")
 }
 
 for _name, _attribute in _ATTRIBUTES.items():

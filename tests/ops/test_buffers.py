@@ -180,7 +180,7 @@ def test_dead_views_are_forgotten():
     for _ in range(4000):
         rest = rest[1:]
     gc.collect()
-    assert len(x._buffer.members) < 200
+    assert len(x._buffer.members) < 300
     rest[0] = -1
     assert x[4000] == -1 and rt.argmin(x) == 4000
 

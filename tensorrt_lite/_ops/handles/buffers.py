@@ -25,7 +25,7 @@ from tensorrt_lite._ops.handles.views import PUTS, Origin
 from tensorrt_lite._runtime.executor import Pending
 from tensorrt_lite._runtime.ownership import is_exclusive
 
-_MIN_SWEPT = 64
+_MIN_SWEPT = 128
 # Nothing is waited for under these, so no two threads can hold each other up for good.
 _LOCKS = [new_lock() for _ in range(31)]
 
@@ -55,10 +55,11 @@ class Buffer:
             if (members := self.members) is not None:
                 # Other threads go on appending.
                 count = len(members)
-                for held in members[:count]:
+                alive = [held for held in members[:count] if held() is not None]
+                for held in alive:
                     if held() is not None:
                         _skip_parent(held())
-                members[:count] = alive = [held for held in members[:count] if held() is not None]
+                members[:count] = alive = [held for held in alive if held() is not None]
                 self.sweep_at = 2 * len(alive) + _MIN_SWEPT
 
     def settle(self) -> None:

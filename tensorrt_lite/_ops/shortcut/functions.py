@@ -21,6 +21,7 @@ from tensorrt_lite._runtime.backend import quietly
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 NUMBERS = frozenset([bool, int, float, complex, *[dtype.type for dtype in dtypes.ALL]])
+REALS = NUMBERS - {complex, np.complex64, np.complex128}
 
 
 def is_constant(x: Tensor) -> bool:

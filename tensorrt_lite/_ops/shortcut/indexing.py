@@ -17,11 +17,10 @@ from tensorrt_lite._core.scope import Scope, peek_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike, bare
 from tensorrt_lite._ops.handles.buffers import claim
 from tensorrt_lite._ops.indexing import subscripts
-from tensorrt_lite._ops.shortcut.functions import NUMBERS, array_of, is_constant, view_of
+from tensorrt_lite._ops.shortcut.functions import NUMBERS, REALS, array_of, is_constant, view_of
 from tensorrt_lite._runtime.backend import quietly
 
 _BASIC = frozenset([int, slice, type(None), type(...), *[np.dtype(code).type for code in "bhilqBHILQ"]])
-_REAL = NUMBERS - {complex, np.complex64, np.complex128}
 _new = object.__new__
 _assign = operator.setitem
 
@@ -120,7 +119,7 @@ def setitem(x: Tensor, key: Any, new: TensorLike) -> None:
                     ):
                         source = None
                 else:
-                    source = new if type(new) in _REAL else None
+                    source = new if type(new) in REALS else None
                 if source is not None:
                     lock = buffer.lock
                     # Unlike `with`, this costs little. If another thread has the lock, `release` raises.

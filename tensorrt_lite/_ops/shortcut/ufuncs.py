@@ -5,6 +5,7 @@ The commonest case, small operands that show their arrays, is written out with n
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, Protocol, cast
 
@@ -18,7 +19,7 @@ from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.families import Elementwise
 from tensorrt_lite._ops.handles.buffers import claim, uncover
-from tensorrt_lite._ops.shortcut.functions import NUMBERS, Function, array_of, on_arrays
+from tensorrt_lite._ops.shortcut.functions import NUMBERS, REALS, Function, array_of, on_arrays
 from tensorrt_lite._runtime.backend import quietly
 
 _new = object.__new__
@@ -162,8 +163,12 @@ def binary_entry(
     compute: Callable[[Any, Any], Any] | None = None,
     *,
     is_reflected: bool = False,
+    update: Binary | None = None,
 ) -> Binary:
-    """An entry point that leaves to `general` whatever is no shortcut, and with no `op`, what tapes follow."""
+    """An entry point that leaves to `general` whatever is no shortcut, and with no `op`, what tapes follow.
+
+    With `update`, it leaves to that whatever is no scalar.
+    """
     kernel, ufunc = (cast(Any, compute), cast(Any, compute)) if op is None else _kernels_of(op)
     compute, most_tapes = compute or ufunc, 0 if op is None else 1 if op.then else math.inf
 
@@ -171,13 +176,23 @@ def binary_entry(
     def call(x1: TensorLike, x2: TensorLike, /) -> Tensor:
         scope = peek_scope()
         try:
-            if type(x1) is Tensor and (home := x1._home) is scope.host and not home._backlog:
-                a, left, strides, limit = x1._array, x1._held, x1._strides, scope.shortcut_below
+            if type(x1) is Tensor and (home := x1._home) is scope.host:
+                a, left = x1._array, x1._held
                 if type(x2) is Tensor:
-                    b, right, strides = x2._array, x2._held, strides or x2._strides
-                    is_small = x2._home is home and b.size < limit
+                    b, right = x2._array if x2._home is home else None, x2._held
                 else:
-                    b, right, is_small = x2, None, type(x2) in NUMBERS
+                    b, right = x2, None
+                if type(a) in REALS and type(b) in REALS and left is right is None:
+                    result = _new(Tensor)
+                    result._array = quietly().run(compute, b, a) if is_reflected else quietly().run(compute, a, b)
+                    result._home = home
+                    result._held = result._strides = result._origin = result._buffer = None
+                    return result
+                strides, limit = x1._strides, 0 if update or home._backlog else scope.shortcut_below
+                if type(x2) is Tensor:
+                    strides, is_small = strides or x2._strides, b.size < limit
+                else:
+                    is_small = type(x2) in NUMBERS
                 is_marked = (left is not None and left.marks) or (right is not None and right.marks)
                 if is_small and a.size < limit and not (is_marked and len(scope.recorders) > most_tapes):
                     made = quietly().run(compute, b, a) if is_reflected else quietly().run(compute, a, b)
@@ -208,6 +223,9 @@ def binary_entry(
                     return result
         except Exception:
             pass
+        if update is not None:
+            a = b = left = right = None
+            return update(x1, x2)
         return _missed(call, is_reflected, op, kernel, general, (x2, x1) if is_reflected else (x1, x2))
 
     return call
@@ -218,14 +236,12 @@ def like_operator(compute: Callable[[Any, Any], Any]) -> Callable[[Function], Fu
     return lambda general: functools.wraps(general)(binary_entry(None, general, compute))  # type: ignore[return-value]
 
 
-def in_place_entry(op: Elementwise, general: Callable[..., Any], compute: Callable[[Any, Any], Any] | None) -> Binary:
-    """`+=` and its like, which write to an array and make a new scalar."""
-    ufunc, on_scalar = op.on_numpy, binary_entry(op, general, compute)
+def in_place_entry(op: Elementwise, general: Callable[..., Any], word: str) -> Binary:
+    """`+=` and its like, which write to an array and make a new scalar. `word` is Python's for the operator."""
+    compute, overwrite = getattr(operator, f"__{word}__"), getattr(operator, f"__i{word}__")
+    on_scalar = binary_entry(op, general, compute)
 
-    @trims
-    def call(x: Tensor, other: TensorLike, /) -> Tensor:
-        if type(x._array) in NUMBERS:
-            return on_scalar(x, other)
+    def update(x: Tensor, other: TensorLike, /) -> Tensor:
         scope = peek_scope()
         try:
             buffer = x._buffer
@@ -240,7 +256,7 @@ def in_place_entry(op: Elementwise, general: Callable[..., Any], compute: Callab
                 # See `indexing.setitem`.
                 try:
                     if buffer.lock.acquire(False) and buffer.is_private and operand is not None:
-                        quietly().run(ufunc, array, operand, array)
+                        quietly().run(overwrite, array, operand)
                         return x
                 finally:
                     buffer.lock.release()
@@ -254,4 +270,4 @@ def in_place_entry(op: Elementwise, general: Callable[..., Any], compute: Callab
             trim(error)
             raise
 
-    return call
+    return binary_entry(op, general, compute, update=update)
