@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,9 @@ from numpy import ndarray
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.callsite import warn
-from tensorrt_lite._base.shapes import Spec, describe
+from tensorrt_lite._base.shapes import describe
 from tensorrt_lite._core import sequences
-from tensorrt_lite._core.op import BROADCASTS, LINEAR, Op, Params, example
+from tensorrt_lite._core.op import Op, Params, identity
 from tensorrt_lite._core.order import strides_of
 from tensorrt_lite._core.scope import Scope, current_scope
 from tensorrt_lite._core.sequences import holds_tensors
@@ -40,8 +41,8 @@ _PLAIN = frozenset({int, float, bool, complex, np.float64, np.float32, np.int64}
 # A signature grows with its inputs, and the tape nests it once for each that is not watched.
 _MAX_SIGNED_INPUTS = 16
 # The calls whose shapes and dtypes have passed, each with its kernel and its work.
-_kernels: dict[Any, tuple[Callable[..., Any], int]] = {}
-_launches: dict[Any, Callable[..., Any]] = {}
+_kernels: dict[Any, tuple[Any, float]] = {}
+_NOT_AT_ONCE: tuple[Any, float] = None, math.inf
 
 
 def kept(xp: Any, x: Any) -> Any:
@@ -51,18 +52,7 @@ def kept(xp: Any, x: Any) -> Any:
 
 
 # Inputs are brought to an op's device before its kernel runs, and gradients back, so little is left to do.
-COPY = Op(
-    "copy",
-    infer=lambda x: Spec(x.shape, x.dtype),
-    kernel=kept,
-    vjp=[lambda g: g],
-    jvp=LINEAR,
-    batch=BROADCASTS,
-    view=lambda layout: layout,
-    is_free=True,
-    is_opaque=True,
-    examples=[example((2, 3))],
-)
+COPY = identity("copy", kernel=kept)
 
 
 def to_value(operand: TensorLike, dtype: dtypes.DType | None = None, *, share: bool = False) -> Value:
@@ -130,7 +120,7 @@ def apply_values(
 ) -> list[Value]:
     """Place and run `op` on `values`, which were taken from `operands`."""
     scope = current_scope()
-    if scope.shortcut_below and (outputs := _at_once(op, values, params, device or scope.device, scope)):
+    if scope.shortcut_below and (outputs := _shortcut(op, values, params, device or scope.device, scope)):
         return outputs
     if device is None:
         device = scope.device or choose_device(op, values, params, scope)
@@ -143,79 +133,49 @@ def apply_values(
     return scope.interpreter.apply(op, values, params, device, scope)
 
 
-def _at_once(op: Op, values: list[Value], params: Params, device: Device | None, scope: Scope) -> list[Value] | None:
-    """Run a small op on finished arrays of one idle CPU. None leaves the op, or its error, to the chain."""
+def _shortcut(op: Op, values: list[Value], params: Params, device: Device | None, scope: Scope) -> list[Value] | None:
+    """Run any op on finished arrays of one idle device. None leaves the op, or its error, to the chain."""
     if op.many_outputs or op.moves_data or len(values) > _MAX_SIGNED_INPUTS:
         return None
     arrays: list[Any] = []
     signature: list[Any] = [op, *params.items()]
     for value in values:
-        data = value.data
-        if type(data) is not ndarray:
-            return _launched(op, values, params, device or value.device, scope)
         if value.device is not device and value.device is not None:
             if device is not None:
                 return None
             device = value.device
-        arrays.append(data)
-        signature += data.shape, data.dtype
+        arrays.append(data := value.data)
+        signature += type(data), data.shape, data.dtype
     device = device or scope.settings.device
-    if not device._is_host or device._backlog:
+    is_host = device._is_host
+    if device._backlog or not (is_host or (device._backend.is_asynchronous and scope.settings.execution != "sync")):
         return None
     try:
-        kernel, work = _kernels.get(key := tuple(signature)) or _check_once(key, op, arrays, params)
+        kernel, work = _kernels.get(key := (is_host, *signature)) or _check_once(key, op, arrays, params, device)
         if work >= scope.shortcut_below:
             return None
-        result = quietly().run(kernel, *arrays)
+        result = quietly().run(kernel, *arrays) if is_host else device._backend.run(kernel, device._backend.xp, *arrays)
     except Exception:
         return None
-    outputs = [Value(result if type(result) is ndarray else np.asarray(result), device)]
+    outputs = [Value(np.asarray(result) if is_host and type(result) is not ndarray else result, device)]
     for recorder in scope.recorders:
-        recorder.record(op, values, params, outputs, key)
+        recorder.record(op, values, params, outputs, key if is_host else None)
     return outputs
 
 
-def _launched(op: Op, values: list[Value], params: Params, device: Device | None, scope: Scope) -> list[Value] | None:
-    """The same on an idle GPU, for an op of any size that leaves no check behind."""
-    if device is None or not (backend := device._backend).is_asynchronous or device._backlog:
-        return None
-    arrays: list[Any] = []
-    signature: list[Any] = [op, *params.items()]
-    for value in values:
-        data = value.data
-        if value.device is not device or type(data) is not backend.array_type:
-            is_number = value.device is None and type(data) is ndarray and not data.shape
-            if not (is_number and op.takes_host_scalars):
-                return None
-        arrays.append(data)
-        signature += data.shape, data.dtype
-    try:
-        kernel = _launches.get(key := tuple(signature)) or _check_launch(key, op, arrays, params)
-        if kernel is None or scope.settings.execution == "sync":
-            return None
-        outputs = [Value(backend.run(kernel, backend.xp, *arrays), device)]
-    except Exception:
-        return None
-    for recorder in scope.recorders:
-        recorder.record(op, values, params, outputs)
-    return outputs
-
-
-def _check_launch(key: Any, op: Op, arrays: list[Any], params: Params) -> Callable[..., Any] | None:
-    op.specs(arrays, params)
-    if op.can_fail is not None and op.can_fail(*arrays, **params):
-        return None
-    if len(_launches) >= MAX_SIGNATURES:
-        _launches.clear()
-    _launches[key] = kernel = functools.partial(op.kernel, **params)
-    return kernel
-
-
-def _check_once(key: Any, op: Op, arrays: list[Any], params: Params) -> tuple[Callable[..., Any], int]:
-    work = op.work(arrays, op.specs(arrays, params), params)
+def _check_once(key: Any, op: Op, arrays: list[Any], params: Params, device: Device) -> tuple[Any, float]:
+    """A call's kernel and its work. A launch is no work, but one that leaves a check behind takes the chain."""
+    specs, found = op.specs(arrays, params), _NOT_AT_ONCE
+    if device._is_host:
+        if all(type(x) is ndarray for x in arrays):
+            found = op.on_host(arrays, params), op.work(arrays, specs, params)
+    elif op.can_fail is None or not op.can_fail(*arrays, **params):
+        others = [x for x in arrays if type(x) is not device._backend.array_type]
+        if all(op.takes_host_scalars and type(x) is ndarray and not x.shape for x in others):
+            found = functools.partial(op.kernel, **params), 0
     if len(_kernels) >= MAX_SIGNATURES:
         _kernels.clear()
-    _kernels[key] = found = op.on_host(arrays, params), work
+    _kernels[key] = found
     return found
 
 

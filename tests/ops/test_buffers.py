@@ -207,3 +207,11 @@ def test_threads_lose_no_write_whichever_path_each_takes():
         thread.join()
     assert_equal(x, np.full((4, 600), float(rounds)))
     assert len(results) == 4 * rounds // 5 and all((copy == count).all() for copy, count in results)
+
+
+def test_a_write_to_the_double_of_a_strided_argument():
+    doubles = []
+    rt.grad(lambda x: doubles.append(x) or x.sum())(rt.ones((4, 6)).T[::2, ::-1])
+    for number in range(3):
+        doubles[0][0, 1] = number
+    assert_equal(doubles[0], np.array([[1.0, 2, 1, 1], [1, 1, 1, 1], [1, 1, 1, 1]]))

@@ -184,6 +184,8 @@ def claim(x: Tensor, scope: Scope, *, copies_below: float) -> bool:
         root = origin.parent  # type: ignore[union-attr]
     if type(root) is not Tensor or origin is not None or views.acts_as_scalar(root):
         return False
+    if root._strides is not None and not views.layout_of(root).is_packed:
+        return False
     return views.writing(root, _take_back, root, copies_below) and (x is root or _rejoin(x))
 
 
