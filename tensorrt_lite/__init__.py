@@ -235,7 +235,7 @@ _LAZY = {
     "_saving.writing": "save_function",
     "_session.session": "Session",
     "_tracing.function": "function",
-    "_tracing.gradcheck": "check_gradients",
+    "_diagnosis.gradcheck": "check_gradients",
     "_tracing.graph": "Graph",
     "_tracing.program": "Program",
 }
@@ -274,7 +274,7 @@ if _typing.TYPE_CHECKING:
     from tensorrt_lite._saving.writing import save_function as save_function
     from tensorrt_lite._session.session import Session as Session
     from tensorrt_lite._tracing.function import function as function
-    from tensorrt_lite._tracing.gradcheck import check_gradients as check_gradients
+    from tensorrt_lite._diagnosis.gradcheck import check_gradients as check_gradients
     from tensorrt_lite._tracing.graph import Graph as Graph
     from tensorrt_lite._tracing.program import Program as Program
 

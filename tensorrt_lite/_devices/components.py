@@ -28,7 +28,7 @@ from tensorrt_lite._devices.rendezvous import (
     current_member,
     new_id,
 )
-from tensorrt_lite._ir.graph import Graph, bodies_in
+from tensorrt_lite._ir.graph import Graph, all_nodes, bodies_in
 from tensorrt_lite._runtime import checks, timeline
 from tensorrt_lite._runtime.backend import Array, Backend, HostArray, Proxy
 from tensorrt_lite._runtime.device import Device, transfer
@@ -170,11 +170,7 @@ class LocalComponents(Components):
 
 
 def _may_never_end(op: Op, params: Params) -> bool:
-    def search(body: Any) -> bool:
-        return any(_may_never_end(node.op, node.params) for node in body.graph.nodes)
-
-    bodies: list[Any] = bodies_in(params)
-    return op is WHILE or any(body.derived("may never end", functools.partial(search, body)) for body in bodies)
+    return op is WHILE or any(node.op is WHILE for body in bodies_in(params) for node in all_nodes(body.graph))
 
 
 def _take_part(

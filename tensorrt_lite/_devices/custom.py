@@ -14,7 +14,7 @@ from tensorrt_lite._core.eager import run_kernel
 from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._devices.collectives import Collective
 from tensorrt_lite._devices.held import ProxyArray
-from tensorrt_lite._devices.moving import RUN, moved_params
+from tensorrt_lite._devices.moving import moved_params
 from tensorrt_lite._extension.user_op import UserOp
 from tensorrt_lite._runtime import manager
 from tensorrt_lite._runtime.backend import Array, HostArray, Proxy, read_only
@@ -100,8 +100,6 @@ class _CustomBackend(Proxy):
 
     def execute(self, op: Op, arrays: Sequence[Array], params: Params) -> Sequence[Array]:
         inputs = [x if type(x) is ProxyArray else self.upload(x) for x in arrays]
-        if op is RUN:
-            return op.kernel(None, *inputs, **params)  # type: ignore[no-any-return]
         if isinstance(op, Collective):
             return [op.kernel(None, *inputs, **params)]
         specs = [Spec(like.shape, like.dtype) for like in op.specs(inputs, params)]

@@ -2,34 +2,20 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from weakref import WeakKeyDictionary
 
-from tensorrt_lite._compiler.body import Body
+from tensorrt_lite._compiler.body import CALL, Body
 from tensorrt_lite._compiler.passes.simplify import simplify
 from tensorrt_lite._core.op import Params
 from tensorrt_lite._devices.collectives import Collective
-from tensorrt_lite._devices.rendezvous import MemberOp
-from tensorrt_lite._ir.graph import Graph, Node, Symbol, bodies_in
+from tensorrt_lite._ir.graph import Graph, Node, Symbol, bodies_in, part_of
 from tensorrt_lite._runtime import manager
 from tensorrt_lite._runtime.backend import Array, Proxy
 from tensorrt_lite._runtime.device import Device
 
-# A whole graph as one op.
-RUN = MemberOp(
-    "fused call",
-    inputs="*inputs",
-    infer=lambda *inputs, body: body.graph.outputs,
-    kernel=lambda xp, *inputs, body: body.run(inputs),
-    many_outputs=True,
-    can_fail=lambda *inputs, body: True,
-)
-
-_moved: "WeakKeyDictionary[Body, dict[Device, Body]]" = WeakKeyDictionary()
-
 
 def as_one_op(graph: Graph, backend: Proxy) -> Callable[[Sequence[Array]], Sequence[Array]]:
     params = {"body": Body(graph, manager.cpu(0))}
-    return lambda inputs: backend.execute(RUN, inputs, params)
+    return lambda inputs: backend.execute(CALL, inputs, params)
 
 
 def moved_params(params: Params, device: Device) -> Params:
@@ -40,12 +26,12 @@ def moved_params(params: Params, device: Device) -> Params:
 
 
 def moved_body(body: Body, device: Device) -> Body:
-    known = _moved.setdefault(body, {})
-    if device not in known:
+    def make() -> Body:
         graph = simplify(body.graph)
         nodes = [dataclasses.replace(node, params=moved_params(node.params, device)) for node in graph.nodes]
-        known[device] = Body(_cut_at_collectives(Graph(graph.inputs, nodes, graph.outputs), body.device), device)
-    return known[device]
+        return Body(_cut_at_collectives(Graph(graph.inputs, nodes, graph.outputs), body.device), device)
+
+    return body.derived(("moved", device), make)
 
 
 def _meets(node: Node) -> bool:
@@ -79,9 +65,7 @@ def _cut_at_collectives(graph: Graph, device: Device) -> Graph:
         if turn % 2:
             nodes += group
             continue
-        made = dict.fromkeys(x for node in group for x in node.outputs)
-        inputs = tuple(dict.fromkeys(x for node in group for x in node.inputs if x not in made and x.constant is None))
-        outputs = tuple(x for x in made if last_read.get(x, 0) > turn) or group[-1].outputs
-        piece = Body(Graph(inputs, group, outputs), device)
-        nodes.append(Node(RUN, inputs, {"body": piece}, outputs, device, group[0].site))
+        part = part_of(group, {y for node in group for y in node.outputs if last_read.get(y, 0) > turn})
+        params = {"body": Body(part, device)}
+        nodes.append(Node(CALL, tuple(part.inputs), params, tuple(part.outputs), device, group[0].site))
     return Graph(graph.inputs, nodes, graph.outputs)

@@ -37,18 +37,15 @@ class Runner(Body):
 
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph, graph.nodes[0].device if graph.nodes else manager.cpu(0), moves=False)
-        self._stages = None if (parts := _cut_into_stages(graph)) == [graph] else list(map(Runner, parts))
+        parts = _cut_into_stages(graph)
+        self.is_one_stage = parts == [graph]
+        self._stages = [] if self.is_one_stage else list(map(Runner, parts))
         # For a derived graph, the place of each input among the values on offer.
         self._read: list[int] = []
 
     @property
     def stages(self) -> list["Runner"]:
-        return [self] if self._stages is None else self._stages
-
-    @property
-    def whole(self) -> "Runner | None":
-        """The one stage, if it is the whole graph."""
-        return self if self._stages is None else None
+        return [self] if self.is_one_stage else self._stages
 
     def like(self, graph: Graph) -> Self:
         runner, places = Runner(without_unread_inputs(graph)), {x: place for place, x in enumerate(graph.inputs)}
@@ -73,9 +70,9 @@ class Runner(Body):
                 # Op by op, a missing rule spoils only the tangents that need it.
                 with contextlib.suppress(NoGradientError, GradientCutError):
                     return self._call_with_tangents(inputs, link)
-            if self._stages is not None or not _has_only_tapes_and_batches(link):
+            if not self.is_one_stage or not _has_only_tapes_and_batches(link):
                 return interpret(self.graph, inputs)
-        if self._stages is None:
+        if self.is_one_stage:
             return self._call_as_stage(inputs, scope)
         values = dict(zip(self.graph.inputs, inputs, strict=True))
         witnesses = []

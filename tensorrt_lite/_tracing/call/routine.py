@@ -126,8 +126,8 @@ class Routine:
 
     def _step(self, handles: list[Tensor], numbers: list[Any], scope: Scope) -> Sequence[Value]:
         """Read the inputs, run the graph and commit the variables. The other outputs are returned."""
-        stage = self.runner.whole
-        if stage is not None and stage.size < scope.shortcut_below and not scope.recorders:
+        stage = self.runner
+        if stage.is_one_stage and stage.size < scope.shortcut_below and not scope.recorders:
             outputs: Sequence[Value] | None = self._step_on_arrays(stage, handles, numbers)
             if outputs is not None:
                 return outputs
