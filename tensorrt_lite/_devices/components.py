@@ -141,7 +141,8 @@ class LocalComponents(Components):
             raise StateError("A kernel that runs on a parallel device cannot call ops on one. Use NumPy or CuPy there.")
         with contextlib.ExitStack() as turns:
             for turn in self._turns if _may_meet(op, params) else ():
-                turns.enter_context(turn)
+                turn.acquire()
+                turns.callback(turn.release)
             return self._run_and_join(op, inputs, params)
 
     def _run_and_join(self, op: Op, inputs: list[list[Array]], params: Params) -> list[Sequence[Array]]:
