@@ -10,6 +10,7 @@ import tensorrt_lite as rt
 from tensorrt_lite._compiler import disk_cache
 from tensorrt_lite._compiler.cpu import toolchain
 from tensorrt_lite._compiler.cuda.self_checks import has_graphs, has_kernels
+from tensorrt_lite._compiler.loops.writer import read_source
 from tensorrt_lite._core.config import profiles
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._runtime import manager
@@ -21,7 +22,7 @@ from tensorrt_lite._runtime.gpu.features import CUBLAS, GRAPHS, KERNELS
 def _compiler() -> str:
     try:
         command = toolchain.find_compiler()
-        toolchain.load([], [toolchain.read_source("pool.c")])
+        toolchain.load([], [read_source("cpu/pool.c")])
         version = subprocess.run([*command, "--version"], capture_output=True, text=True, timeout=60, check=False)
     except (toolchain.BuildError, OSError, subprocess.TimeoutExpired) as error:
         return f"none, so traced functions run op by op on NumPy: {error}"

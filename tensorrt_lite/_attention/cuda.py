@@ -9,11 +9,11 @@ from tensorrt_lite._attention.operands import DIGITS, mask_and_dropout
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.layout import Layout
 from tensorrt_lite._base.shapes import Shape, broadcast
-from tensorrt_lite._compiler.cpu.toolchain import read_source
 from tensorrt_lite._compiler.cuda.geometry import PACK_BYTES
 from tensorrt_lite._compiler.cuda.kernels import Launch, with_prelude
+from tensorrt_lite._compiler.loops.ir import Access, Buffer
 from tensorrt_lite._compiler.loops.scalars import from_memory, local_type, stored_type, to_memory
-from tensorrt_lite._compiler.loops.work import Access, Buffer
+from tensorrt_lite._compiler.loops.writer import defines, read_source
 
 MAX_ROW_BYTES, MAX_LENGTH = 512, 1 << 30
 # As in attention.cu: a block's threads and rows, and the order of its arguments after the geometry.
@@ -98,8 +98,7 @@ def _launches(parts: Mapping[str, int], named: Mapping[str, Access], batch: Shap
         "RATE_ELEMENT": stored_type(named["rate"].dtype) if "rate" in named else "f32",
         "DROPPED_DIGITS": DIGITS if "seed" in named else 0,
     }
-    head = "".join(f"#define {name} {value}\n" for name, value in settings.items())
-    body = "\n".join(map(read_source, ("tensor_cores.h", "attention_tiles.h", "attention.cu")))
+    head, body = defines(settings), read_source("cuda/tensor_cores.h", "cuda/attention_tiles.h", "cuda/attention.cu")
     return [
         Launch(
             with_prelude(f"{head}#define PART ({part})\n{body}"), args, math.prod(batch) * -(-rows // _ROWS), _THREADS

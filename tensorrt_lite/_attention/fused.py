@@ -12,7 +12,7 @@ from tensorrt_lite._autodiff.transforms import jvp, vjp
 from tensorrt_lite._autodiff.transposing import zeros_for
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shape, Shaped, Spec, broadcast, check_broadcasts_to
-from tensorrt_lite._compiler.cuda.handwritten import CudaOp
+from tensorrt_lite._compiler.cuda.custom_call import CudaOp
 from tensorrt_lite._core.dispatch import apply_values
 from tensorrt_lite._core.op import BROADCASTS, Params, example
 from tensorrt_lite._core.schema import FLAG, one_dtype, require

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias, final
 
 from tensorrt_lite._base.callsite import warn
-from tensorrt_lite._compiler.cpu.program import Native, c_sources
+from tensorrt_lite._compiler.cpu.program import CpuProgram, c_sources
 from tensorrt_lite._compiler.cpu.toolchain import BuildError
 from tensorrt_lite._compiler.cuda import kernels
 from tensorrt_lite._compiler.cuda.schedule import build, schedule
@@ -38,7 +38,7 @@ def kernel_sources(graph: Graph, target: str) -> list[str]:
 def _for_cpu(graph: Graph) -> Compiled | None:
     global _has_warned
     try:
-        return Native(graph)
+        return CpuProgram(graph)
     except BuildError as error:
         if not _has_warned:
             _has_warned = True
@@ -75,7 +75,7 @@ class Executable:
             else:
                 self._compiled = _for_cpu(graph)
         # This has no effects and calls no Python, so after a failure the whole can be run again.
-        self.native = self._compiled if isinstance(self._compiled, Native) and self._compiled.is_one_call else None
+        self.native = self._compiled if isinstance(self._compiled, CpuProgram) and self._compiled.is_one_call else None
 
     def __call__(self, inputs: Sequence[Array]) -> Sequence[Array]:
         outputs = None if self._compiled is None else self._compiled(inputs)

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from tensorrt_lite._base.locks import new_lock
-from tensorrt_lite._compiler.loops.work import Buffer
+from tensorrt_lite._compiler.loops.ir import Buffer
 from tensorrt_lite._runtime import room
 from tensorrt_lite._runtime.backend import HostArray
 

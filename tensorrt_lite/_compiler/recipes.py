@@ -158,12 +158,12 @@ class _FusedStretch:
         return results
 
     def _compile(self) -> None:
-        from tensorrt_lite._compiler.cpu.program import Native
+        from tensorrt_lite._compiler.cpu.program import CpuProgram
         from tensorrt_lite._compiler.cpu.toolchain import BuildError
 
         # Nobody asked for a compiler. One thread, since a pool would spin while the next product needs the cores.
         with contextlib.suppress(BuildError):
-            self._compiled = Native(self._graph, threads=1)
+            self._compiled = CpuProgram(self._graph, threads=1)
 
 
 class _Statement(NamedTuple):

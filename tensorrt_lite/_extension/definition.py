@@ -9,7 +9,7 @@ from tensorrt_lite._base.tracebacks import entry_points
 from tensorrt_lite._core.dispatch import to_value
 from tensorrt_lite._core.tensor import TensorLike
 from tensorrt_lite._extension.kernels import Kernel, read_specs
-from tensorrt_lite._extension.names import Entry, register
+from tensorrt_lite._extension.names import Definition, register
 from tensorrt_lite._extension.options import Options
 from tensorrt_lite._extension.user_op import UserOp
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError
@@ -100,5 +100,5 @@ def define_op(
         op.adjoint = UserOp(f"{name}.adjoint", _adjoint_kernels(adjoint, cpu, gpu), is_adjoint=True)
         op.adjoint.adjoint = op
     defined = DefinedOp(op, _checked("like", like))
-    register(name, Entry(defined, calling_module()))
+    register(name, Definition(defined, calling_module()))
     return defined

@@ -15,17 +15,17 @@ from tensorrt_lite._core.op import CATALOGUES
 from tensorrt_lite.errors import ArgumentError
 
 
-class Entry(NamedTuple):
+class Definition(NamedTuple):
     op: Any
     module: str
 
 
-DEFINED: dict[str, Entry] = {}
+DEFINED: dict[str, Definition] = {}
 CATALOGUES.append(lambda: list(DEFINED))
 
 _lock = new_lock()
 # The ops of the library that is being loaded.
-_staged: ContextVar[dict[str, Entry] | None] = block_variable("staged", None)
+_staged: ContextVar[dict[str, Definition] | None] = block_variable("staged", None)
 
 
 def _check_free(name: str, module: str) -> None:
@@ -34,7 +34,7 @@ def _check_free(name: str, module: str) -> None:
         raise ArgumentError(f"define_op: {DEFINED[name].module} has an op named {name!r} already. Choose another name.")
 
 
-def register(name: str, entry: Entry) -> None:
+def register(name: str, entry: Definition) -> None:
     staged = _staged.get()
     if staged is not None and name in staged:
         raise ArgumentError(f"define_op: this library defines {name!r} twice.")
@@ -44,9 +44,9 @@ def register(name: str, entry: Entry) -> None:
 
 
 @contextlib.contextmanager
-def all_or_none() -> Iterator[dict[str, Entry]]:
+def all_or_none() -> Iterator[dict[str, Definition]]:
     """Hold back the ops that a block defines, and register them if it ends well."""
-    staged: dict[str, Entry] = {}
+    staged: dict[str, Definition] = {}
     token, known = _staged.set(staged), set(sys.modules)
     try:
         yield staged

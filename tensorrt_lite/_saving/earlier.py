@@ -21,7 +21,7 @@ def _cuts_assignments(node: Node) -> bool:
 
 
 @final
-class _Rewriter:
+class _Upgrader:
     def __init__(self, cells: dict[Symbol, Cell]) -> None:
         self._cells = cells
         # The variables that a derivative flows to each symbol from.
@@ -67,7 +67,7 @@ def with_assignments_followed(
     """The last outputs are the new values of `updated`. A graph of a later release stays as it is."""
     if not updated or not graph.nodes:
         return graph, list(sources)
-    rewriter = _Rewriter({x: cell for x, (kind, cell) in zip(graph.inputs, sources, strict=True) if kind == "cell"})
+    rewriter = _Upgrader({x: cell for x, (kind, cell) in zip(graph.inputs, sources, strict=True) if kind == "cell"})
     for node in graph.nodes:
         rewriter.add(node)
     pairs = zip(graph.outputs[-len(updated) :], updated, strict=True)

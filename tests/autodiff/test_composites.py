@@ -9,7 +9,7 @@ import tensorrt_lite as rt
 from tensorrt_lite import nn
 from tensorrt_lite._autodiff.backward import ancestors
 from tensorrt_lite._compiler import recipes
-from tensorrt_lite._compiler.cpu.program import Native
+from tensorrt_lite._compiler.cpu.program import CpuProgram
 from tests.core.test_shortcuts import CALLS, assert_repeats_dispatch, assert_same_bits, by_dispatch, with_gradients
 from tests.support import assert_equal
 
@@ -119,10 +119,10 @@ def test_a_write_to_an_argument_or_to_the_result_leaves_the_gradient_alone():
 @pytest.fixture
 def compiled_calls(monkeypatch):
     """Large stretches are compiled at once. This lists the calls of their C."""
-    calls, call = [], Native.__call__
+    calls, call = [], CpuProgram.__call__
     monkeypatch.setattr(recipes, "_COMPILED_AFTER_WORK", 0)
     monkeypatch.setattr(recipes, "_COMPILED_AFTER_CALLS", 1)
-    monkeypatch.setattr(Native, "__call__", lambda self, inputs: (calls.append(self), call(self, inputs))[1])
+    monkeypatch.setattr(CpuProgram, "__call__", lambda self, inputs: (calls.append(self), call(self, inputs))[1])
     return calls
 
 
@@ -175,7 +175,7 @@ def test_with_no_compiler_numpy_goes_on_without_a_word(compiled_calls, monkeypat
 
 def test_a_step_that_is_seldom_taken_starts_no_compiler(monkeypatch):
     built = []
-    monkeypatch.setattr(Native, "__init__", lambda *args, **kwargs: built.append(args))
+    monkeypatch.setattr(CpuProgram, "__init__", lambda *args, **kwargs: built.append(args))
     optimizer = rt.optim.Adam(weight := rt.Variable(rt.zeros(200_000, dtype="float32")))
     for _ in range(5):
         optimizer.update(rt.ones_like(weight))

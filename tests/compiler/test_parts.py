@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tensorrt_lite as rt
-from tensorrt_lite._compiler.loops.work import Fallback
+from tensorrt_lite._compiler.loops.ir import Fallback
 from tests.compiler.support import steps
 from tests.support import assert_equal
 

@@ -9,7 +9,7 @@ import pytest
 
 import tensorrt_lite as rt
 from tensorrt_lite._compiler import memory
-from tensorrt_lite._compiler.loops.work import Buffer
+from tensorrt_lite._compiler.loops.ir import Buffer
 from tests.compiler.support import steps
 from tests.support import assert_close, assert_equal
 from tests.support.programs import pointwise, rows

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from tensorrt_lite._base.layout import Axis, Layout
-from tensorrt_lite._compiler.cpu import products, toolchain
-from tensorrt_lite._compiler.loops.work import Access, Buffer, Product
+from tensorrt_lite._compiler.cpu import matmul, toolchain
+from tensorrt_lite._compiler.loops.ir import Access, Buffer, Matmul
 
 KERNEL = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
 LIBC = ctypes.CDLL(None)
@@ -19,7 +19,7 @@ LIBC = ctypes.CDLL(None)
 
 @pytest.fixture(autouse=True)
 def widest_vectors(monkeypatch):
-    monkeypatch.setattr(products, "BRIEF_COST", 0)
+    monkeypatch.setattr(matmul, "BRIEF_COST", 0)
 
 
 def fenced(array, at_end=True):
@@ -39,7 +39,7 @@ def multiply(left, right, at_end=True):
 
     out = fenced(np.full((*left.shape[:-1], right.shape[-1]), np.nan, left.dtype), at_end)
     factors, result = [access(left), access(right)], Buffer(out.size, out.dtype)
-    launch = products.generate(Product(factors, [result], False))
+    launch = matmul.generate(Matmul(factors, [result], False))
     arrays = {factors[0].buffer: left, factors[1].buffer: right, result: out}
     args = np.array([arrays.get(buffer, buffer.constant).ctypes.data for buffer, _ in launch.args])
     scratch = fenced(np.full(launch.scratch_bytes, 255, np.uint8), at_end)

@@ -9,16 +9,16 @@ import os
 
 from tensorrt_lite._base.layout import Layout
 from tensorrt_lite._compiler import memory
-from tensorrt_lite._compiler.cpu.program import Native
+from tensorrt_lite._compiler.cpu.program import CpuProgram
 from tensorrt_lite._compiler.cuda.program import CudaProgram
-from tensorrt_lite._compiler.loops.work import Access
+from tensorrt_lite._compiler.loops.ir import Access
 from tensorrt_lite._compiler.passes import liveness
 from tests.doubles import emulator
 from tests.doubles.cupy_double.memory import MemoryPool
 
 
 def _unshare_workspace():
-    original = liveness.Plan.__init__
+    original = liveness.BufferAssignment.__init__
 
     def with_temporaries_as_outputs(self, lowered, steps, fixed, *args, **kwargs):
         used = dict.fromkeys(x for step in steps for x in liveness._buffers(step))
@@ -29,9 +29,9 @@ def _unshare_workspace():
     def without_temporaries(call):
         return lambda self, inputs: (results := call(self, inputs)) and results[: self._plan.wanted]
 
-    for runner in (Native, CudaProgram):
+    for runner in (CpuProgram, CudaProgram):
         runner.__call__ = without_temporaries(runner.__call__)
-    liveness.Plan.__init__ = with_temporaries_as_outputs
+    liveness.BufferAssignment.__init__ = with_temporaries_as_outputs
     memory.MIN_RECYCLED_BYTES = 1 << 62
 
 

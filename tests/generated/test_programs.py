@@ -74,7 +74,7 @@ def test_a_fault_in_generated_code_is_reported_for_c_and_cuda_alone(cupy, monkey
 def test_the_sanitizers_catch_a_planted_fault(target, fault, finding):
     code = f"""
         import numpy as np
-        from tensorrt_lite._compiler.passes import liveness as plan
+        from tensorrt_lite._compiler.passes import liveness
         from tensorrt_lite._core.op import REGISTRY
         from tests.doubles import cupy_double
         from tests.generated import sanitizers, targets
@@ -86,8 +86,8 @@ def test_the_sanitizers_catch_a_planted_fault(target, fault, finding):
         print([said for _, said in targets.failures([program], gpu, ["{target}"])], flush=True)
         if "{fault}" == "short":
             # Only the temporary v1 has this size. It starts one element late.
-            place = plan.Plan.place
-            plan.Plan.place = lambda self, buffer, start: place(self, buffer, start + (buffer.size == 9))
+            place = liveness.BufferAssignment.place
+            liveness.BufferAssignment.place = lambda self, x, start: place(self, x, start + (x.size == 9))
         else:
             REGISTRY["left_shift"].scalar = "(u64){{x}} << {{y}}"
         print([said for _, said in targets.failures([program], gpu, ["{target}"])])

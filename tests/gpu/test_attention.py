@@ -7,7 +7,7 @@ import pytest
 import tensorrt_lite as rt
 from tensorrt_lite import nn
 from tensorrt_lite._attention import cuda
-from tensorrt_lite._compiler.cuda import handwritten
+from tensorrt_lite._compiler.cuda import custom_call
 from tests.gpu.programs import in_each_order
 from tests.support import assert_all_close, assert_equal
 
@@ -97,9 +97,9 @@ def test_a_function_that_was_saved_on_a_gpu_runs_on_the_cpu(gpu, tmp_path):
 def test_kernels_that_fail_their_self_check_cost_one_warning_and_no_wrong_number(cupy, gpu, monkeypatch, way):
     read = cuda.read_source
     monkeypatch.setattr(
-        cuda, "read_source", lambda name: read(name).replace("by_weight - summary", "by_weight + summary")
+        cuda, "read_source", lambda *names: read(*names).replace("by_weight - summary", "by_weight + summary")
     )
-    monkeypatch.setattr(handwritten, "_program", handwritten._program.__wrapped__)
+    monkeypatch.setattr(custom_call, "_program", custom_call._program.__wrapped__)
     mask = np.arange(6) != 2
     with pytest.warns(rt.errors.PerformanceWarning, match="attention's kernels failed") as caught:
         check(draw("float32", (2,), 5, 6, 4, 4), way, causal=True, mask=mask)

@@ -21,7 +21,7 @@ import tensorrt_lite as rt
 from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.shapes import Spec
 from tensorrt_lite._compiler import executable, replay
-from tensorrt_lite._compiler.cpu import products
+from tensorrt_lite._compiler.cpu.program import TARGET
 from tensorrt_lite._compiler.loops import lowering
 from tensorrt_lite._control import scan, stepping
 from tensorrt_lite._core.op import REGISTRY, op_names
@@ -160,7 +160,7 @@ def damaged(path, chance):
 
 
 def assert_in_bounds(graph):
-    lowered = lowering.lower(graph, products.MULTIPLIER)
+    lowered = lowering.lower(graph, TARGET)
     for buffer, layout in (*lowered.outputs, *[x for work in lowered.work for x in work.operands]):
         if buffer is not lowering.POSITIONS and 0 not in layout.shape:
             reaches = [(axis.length - 1) * axis.stride for axis in layout.axes]

@@ -1,15 +1,16 @@
-"""Launching the convolution of `c/convolution.c` and the max pooling of `c/pooling.c`."""
+"""Launching the convolution of `convolution.c` and the max pooling of `pooling.c`."""
 
 import functools
 import math
 from collections.abc import Callable
 
 from tensorrt_lite._base import dtypes
-from tensorrt_lite._compiler.cpu import depthwise, geometry, products
-from tensorrt_lite._compiler.cpu.kernels import Launch
-from tensorrt_lite._compiler.cpu.products import macros, table
-from tensorrt_lite._compiler.cpu.toolchain import read_source, thread_count
-from tensorrt_lite._compiler.loops.work import Handwritten
+from tensorrt_lite._compiler.cpu import depthwise, geometry, matmul
+from tensorrt_lite._compiler.cpu.kernels import KernelCall
+from tensorrt_lite._compiler.cpu.matmul import macros, table
+from tensorrt_lite._compiler.cpu.toolchain import thread_count
+from tensorrt_lite._compiler.loops.ir import CustomCall
+from tensorrt_lite._compiler.loops.writer import read_source
 from tensorrt_lite._ir.graph import Node
 from tensorrt_lite._ops.nn.convolution_kernels import Sweep, sweeps
 
@@ -24,7 +25,7 @@ MIN_FILTERS = 96
 MAX_POSITION = (1 << 31) - 1
 
 
-def has_kernel(name: object, node: Node) -> bool:
+def has_routine(name: object, node: Node) -> bool:
     if name not in ROUTINES or not dtypes.is_float(node.outputs[0].dtype):
         return False
     x, params = node.inputs[0], node.params
@@ -34,15 +35,11 @@ def has_kernel(name: object, node: Node) -> bool:
     return max(*reaches, math.prod(x.shape[-2:])) <= MAX_POSITION
 
 
-def generate(work: Handwritten) -> Launch:
-    return ROUTINES[work.routine](work)
-
-
 def _blocks(groups: int, filters: int, pixels: int, depth: int, itemsize: int) -> list[int]:
     """How many groups, filters and pixels a block has. No cut changes a sum."""
-    row_unit, column_unit = products.ROW_UNIT, products.COLUMN_UNIT
+    row_unit, column_unit = matmul.ROW_UNIT, matmul.COLUMN_UNIT
     # Gathering patches costs about as much as a few filters do.
-    worthwhile = groups * max(filters, row_unit) * pixels * max(depth, 1) // products.CHUNK_COST
+    worthwhile = groups * max(filters, row_unit) * pixels * max(depth, 1) // matmul.CHUNK_COST
     threads = max(1, min(worthwhile, thread_count()))
     down, across = math.ceil(filters / MAX_FILTERS), math.ceil(pixels * itemsize / PIXEL_BYTES)
     while (blocks := groups * down * across) % threads and blocks < 8 * threads:
@@ -60,7 +57,7 @@ def _blocks(groups: int, filters: int, pixels: int, depth: int, itemsize: int) -
     return [together, min(height, MAX_FILTERS), min(width, PIXEL_BYTES // itemsize)]
 
 
-def _phase(work: Handwritten, down: Sweep, across: Sweep) -> tuple[int, list[int]]:
+def _phase(work: CustomCall, down: Sweep, across: Sweep) -> tuple[int, list[int]]:
     """The number of blocks of one plain convolution, and the rest of its `struct phase`."""
     (source, x), (_, weight), out = *work.operands, work.layout
     images, groups, channels = x.shape[:3]
@@ -77,10 +74,10 @@ def _phase(work: Handwritten, down: Sweep, across: Sweep) -> tuple[int, list[int
     return math.prod(math.ceil(n / size) for n, size in zip((groups, filters, pixels), block, strict=True)), numbers
 
 
-def _convolution(work: Handwritten) -> Launch:
+def _convolution(work: CustomCall) -> KernelCall:
     (x, weight), (result,) = work.operands, work.results
     options = {name: value for name, value in work.node.params.items() if name != "tf32"}
-    phases = list(sweeps(weight.layout.shape[3:], **options))
+    phases = list(sweeps(weight.shape[3:], **options))
     if (launch := depthwise.generate(work, phases)) is not None:
         return launch
     chunks, numbers = 0, []
@@ -89,24 +86,24 @@ def _convolution(work: Handwritten) -> Launch:
         chunks += blocks
         numbers += [blocks, *phase]
     source = macros(result, DEPTH=DEPTH, MAX_FILTERS=MAX_FILTERS, PIXEL_BYTES=PIXEL_BYTES, SCRATCH_BYTES=SCRATCH_BYTES)
-    source += read_source("tiles.c") + read_source("convolution.c")
+    source += read_source("cpu/tiles.c", "cpu/convolution.c")
     args = [table(numbers), (x.buffer, 0), (weight.buffer, 0), (result, 0)]
-    return Launch(source, args, chunks, False, SCRATCH_BYTES)
+    return KernelCall(source, args, chunks, False, SCRATCH_BYTES)
 
 
-def _pooling(mode: int, work: Handwritten) -> Launch:
+def _pooling(mode: int, work: CustomCall) -> KernelCall:
     (x, *values), (result,), params = work.operands, work.results, work.node.params
-    planes = math.prod(x.layout.shape[:-2])
+    planes = math.prod(x.shape[:-2])
     cost = planes * math.prod(params["lengths"]) * math.prod(params["taps"])
     chunks = max(1, min(cost // geometry.CHUNK_COST, planes, geometry.MAX_CHUNKS))
-    pairs = [x.layout.shape[-2:], *(params[name] for name in ("lengths", "taps", "stride", "dilation", "padding"))]
+    pairs = [x.shape[-2:], *(params[name] for name in ("lengths", "taps", "stride", "dilation", "padding"))]
     numbers = [planes, chunks, mode]
     numbers += [pair[axis] for axis in (0, 1) for pair in pairs]
     args = [table(numbers), (result, 0), *[(buffer, layout.offset) for buffer, layout in (x, *values)]]
-    return Launch(macros(result) + read_source("pooling.c"), args, chunks, False, 0)
+    return KernelCall(macros(result) + read_source("cpu/pooling.c"), args, chunks, False, 0)
 
 
-ROUTINES: dict[object, Callable[[Handwritten], Launch]] = {
+ROUTINES: dict[object, Callable[[CustomCall], KernelCall]] = {
     "convolve": _convolution,
     "max_pool": functools.partial(_pooling, 0),
     "max_pick": functools.partial(_pooling, 1),

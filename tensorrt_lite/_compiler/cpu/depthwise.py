@@ -1,14 +1,14 @@
-"""Launching `c/depthwise.c`, for convolutions that have too few channels and filters to fill a product's tiles."""
+"""Launching `depthwise.c`, for convolutions that have too few channels and filters to fill a product's tiles."""
 
 import math
 from collections.abc import Sequence
 
 from tensorrt_lite._base.layout import Layout
 from tensorrt_lite._compiler.cpu.geometry import MAX_CHUNKS
-from tensorrt_lite._compiler.cpu.kernels import Launch
-from tensorrt_lite._compiler.cpu.products import macros, table
-from tensorrt_lite._compiler.cpu.toolchain import read_source
-from tensorrt_lite._compiler.loops.work import Handwritten
+from tensorrt_lite._compiler.cpu.kernels import KernelCall
+from tensorrt_lite._compiler.cpu.matmul import macros, table
+from tensorrt_lite._compiler.loops.ir import CustomCall
+from tensorrt_lite._compiler.loops.writer import read_source
 from tensorrt_lite._ops.nn.convolution_kernels import Sweep
 
 MAX_FILTERS, MAX_TAPS = 4, 256
@@ -19,7 +19,7 @@ SCRATCH_BYTES = 1 << 20
 CHUNK_COST = 1 << 18
 
 
-def generate(work: Handwritten, phases: Sequence[tuple[Sweep, ...]]) -> Launch | None:
+def generate(work: CustomCall, phases: Sequence[tuple[Sweep, ...]]) -> KernelCall | None:
     """None if this is not such a convolution."""
     (source, x), (weights, weight), (result,), out = *work.operands, work.results, work.layout
     images, _, channels, *_ = x.shape
@@ -34,10 +34,10 @@ def generate(work: Handwritten, phases: Sequence[tuple[Sweep, ...]]) -> Launch |
     if not all(tables):
         return None
     sizes = {"MAX_TAPS": MAX_TAPS, "MAX_SHEETS": MAX_SHEETS, "SCRATCH_BYTES": SCRATCH_BYTES}
-    text = macros(result, IS_GRADIENT=int(is_gradient), **sizes) + read_source("tiles.c") + read_source("depthwise.c")
+    text = macros(result, IS_GRADIENT=int(is_gradient), **sizes) + read_source("cpu/tiles.c", "cpu/depthwise.c")
     buffers = (source, weights, result) if is_gradient else (source, result, weights)
     args = [table([n for numbers in tables for n in numbers]), *((buffer, 0) for buffer in buffers)]
-    return Launch(text, args, sum(numbers[0] for numbers in tables), False, SCRATCH_BYTES)
+    return KernelCall(text, args, sum(numbers[0] for numbers in tables), False, SCRATCH_BYTES)
 
 
 def _phase(x: Layout, weight: Layout, out: Layout, sweeps: Sequence[Sweep], *, is_gradient: bool) -> list[int]:

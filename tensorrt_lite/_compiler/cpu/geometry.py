@@ -8,9 +8,9 @@ import re
 from collections.abc import Sequence
 from typing import final
 
-from tensorrt_lite._compiler.loops.loop_nest import Nest
-from tensorrt_lite._compiler.loops.work import Access, Buffer, Fold
-from tensorrt_lite._compiler.passes.fusion import Member
+from tensorrt_lite._compiler.loops.ir import Access, Buffer, Fold
+from tensorrt_lite._compiler.loops.loop_nest import LoopNest
+from tensorrt_lite._compiler.passes.fusion import FusedLoop
 
 # A tile's sum is taken in the elements' dtype. A line's last tile also takes in what would be too short for another.
 TILE, MIN_TILE = 1024, 128
@@ -26,17 +26,17 @@ MIN_PREFETCHED, MIN_LEAD = 1 << 17, 512
 _LONG_CALL = re.compile(r"\b(?!fabs|copysign|floor|ceil|rint|trunc)\w+\(")
 
 
-def long_functions(members: Sequence[Member]) -> int:
+def long_functions(members: Sequence[FusedLoop]) -> int:
     return sum(bool(_LONG_CALL.search(member.loop.expression)) for member in members)
 
 
-def _cost(members: Sequence[Member]) -> int:
+def _cost(members: Sequence[FusedLoop]) -> int:
     return len(members) + 11 * long_functions(members)
 
 
 @final
-class Geometry:
-    def __init__(self, nest: Nest) -> None:
+class Tiling:
+    def __init__(self, nest: LoopNest) -> None:
         self._nest = nest
         self.last = nest.shape[-1]
         self.strip = 2 * VECTOR if self.last >= 4 * VECTOR else VECTOR

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from tensorrt_lite._base import dtypes
-from tensorrt_lite._compiler.cpu.geometry import TILE, VECTOR, Geometry, long_functions
-from tensorrt_lite._compiler.loops.loop_nest import Nest
+from tensorrt_lite._compiler.cpu.geometry import TILE, VECTOR, Tiling, long_functions
+from tensorrt_lite._compiler.loops.ir import Access, Buffer, Fold, Loop
+from tensorrt_lite._compiler.loops.loop_nest import LoopNest
 from tensorrt_lite._compiler.loops.scalars import literal, local_type, offset, stored_type, to_memory
-from tensorrt_lite._compiler.loops.work import POSITIONS, Access, Buffer, Fold, Loop
 from tensorrt_lite._compiler.loops.writer import KernelWriter, combine, stored_total, total_dtype
-from tensorrt_lite._compiler.passes.fusion import Kernel, Member
+from tensorrt_lite._compiler.passes.fusion import FusedLoop, Kernel
 
 _CACHE_LINE = 64
 # Unrolling a strip of more work would only take time to compile.
@@ -20,7 +20,7 @@ _MAX_UNROLLED = 24
 _MAX_NARROW_TERMS = 256
 
 
-class Launch(NamedTuple):
+class KernelCall(NamedTuple):
     """A C function `RT_KERNEL(args, chunk, scratch)`, and how to call it."""
 
     source: str
@@ -32,21 +32,21 @@ class Launch(NamedTuple):
     scratch_bytes: int
 
 
-def generate(kernel: Kernel) -> Launch:
-    return _Writer(Nest(kernel)).launch()
+def generate(kernel: Kernel) -> KernelCall:
+    return _CWriter(LoopNest(kernel)).launch()
 
 
 class _Pass(NamedTuple):
     number: int
-    members: Sequence[Member]
+    members: Sequence[FusedLoop]
     # The operands that vary along a row.
     loads: list[Access]
 
 
-class _Writer(KernelWriter):
-    def __init__(self, nest: Nest) -> None:
+class _CWriter(KernelWriter):
+    def __init__(self, nest: LoopNest) -> None:
         super().__init__(nest)
-        self.geometry = geometry = Geometry(nest)
+        self.geometry = geometry = Tiling(nest)
         self.last = geometry.last
         self.carriers = geometry.carriers()
         self.partials = {loop.result: partial for loop in self.folds if (partial := self.partial_totals(loop))}
@@ -59,7 +59,7 @@ class _Writer(KernelWriter):
         wide = total_dtype(loop) if self.nest.rows > _MAX_NARROW_TERMS * blocks else dtypes.accumulator(dtype)
         return Buffer(blocks * self.nest.row_length, wide) if blocks > 1 or wide != dtype else None
 
-    def launch(self) -> Launch:
+    def launch(self) -> KernelCall:
         # The widest vectors slow the clock for a while, which only a long kernel makes up for.
         if self.geometry.chunks > 1:
             self.emit("RT_WIDE")
@@ -72,7 +72,7 @@ class _Writer(KernelWriter):
             self.emit("int failed = 0;")
             self.body()
             self.emit("return failed;")
-        return Launch(self.text(), args, self.geometry.chunks, bool(self.partials), scratch_bytes)
+        return KernelCall(self.text(), args, self.geometry.chunks, bool(self.partials), scratch_bytes)
 
     def declare_arguments(self) -> list[tuple[Buffer, int]]:
         reads, writes = self.inputs(), list(map(self.output, self.nest.stored))
@@ -99,40 +99,25 @@ class _Writer(KernelWriter):
         for name, count, blocks in [("row", nest.rows, row_blocks), ("segment", geometry.segments, segment_blocks)]:
             self.emit(f"const i64 first_{name} = {name}_block * {count} / {blocks};")
             self.emit(f"const i64 end_{name} = ({name}_block + 1) * {count} / {blocks};")
-        for access in nest.loads:
-            if not any(axis.stride for axis in nest.axes[access]):
-                self.declare_load(access, "0")
+        self.load_invariants()
         self.start_totals(Fold.ALL)
-        if columns := [loop for loop in self.folds if loop.fold is Fold.LEADING]:
+        if columns := self.folds_of(Fold.LEADING):
             with self.each_segment(), self.block("for (i64 j = begin; j < end; j++)"):
                 for loop in columns:
                     self.emit(f"{self.column(loop)} = {literal(loop.identity, loop.result.dtype)};")
         with self.block("for (i64 row = first_row; row < end_row; row++)"):
-            self.row()
-        for loop in self.folds:
-            if loop.fold is Fold.ALL:
-                self.emit(f"part{self.numbers[loop.result]}[chunk] = total{self.numbers[loop.result]};")
+            self.row(nest.split)
+        for loop in self.folds_of(Fold.ALL):
+            self.emit(f"part{self.numbers[loop.result]}[chunk] = {self.total(loop)};")
 
-    def row(self) -> None:
-        nest = self.nest
-        for access in nest.loads:
-            outer, inner = nest.axes[access][: nest.split], nest.axes[access][nest.split :]
-            if any(axis.stride for axis in outer) and not any(axis.stride for axis in inner):
-                self.declare_load(access, offset("row", outer))
-        self.start_totals(Fold.TRAILING)
-        for number, members in enumerate([*nest.passes, []]):
-            for member in nest.before[number]:
-                self.compute(member, "row")
-            if members:
-                self.one_pass(members, number)
-            for loop in (member.loop for member in members if member.loop.fold is Fold.TRAILING):
-                self.define(loop.result, f"total{self.numbers[loop.result]}", "row")
+    def running_dtype(self, loop: Loop) -> dtypes.DType:
+        return total_dtype(loop)
 
-    def start_totals(self, fold: Fold) -> None:
-        for loop in self.folds:
-            if loop.fold is fold:
-                dtype = total_dtype(loop)
-                self.emit(f"{local_type(dtype)} total{self.numbers[loop.result]} = {literal(loop.identity, dtype)};")
+    def row_value(self, member: FusedLoop) -> None:
+        self.compute(member, "row")
+
+    def row_total(self, loop: Loop) -> None:
+        self.define(loop.result, self.total(loop), "row")
 
     @contextmanager
     def each_segment(self) -> Iterator[None]:
@@ -148,7 +133,7 @@ class _Writer(KernelWriter):
             self.emit(f"const i64 end = begin == {(tiles - 1) * TILE} ? {self.last} : begin + {TILE};")
             yield
 
-    def one_pass(self, members: Sequence[Member], number: int) -> None:
+    def one_pass(self, members: Sequence[FusedLoop], number: int) -> None:
         nest, strip = self.nest, self.geometry.strip
         read = dict.fromkeys(access for member in members for access in member.operands)
         loads = [x for x in read if x in nest.axes and any(axis.stride for axis in nest.axes[x][nest.split :])]
@@ -209,7 +194,7 @@ class _Writer(KernelWriter):
             if is_paced:
                 self.emit("RT_TWO_VECTORS")
             for access in work.loads:
-                self.declare_load(access, f"at{self.load_numbers[access]} + j * {nest.axes[access][-1].stride}")
+                self.load(access, f"at{self.load_numbers[access]} + j * {nest.axes[access][-1].stride}")
             for buffer in dict.fromkeys(buffer for member in work.members for buffer, _ in member.operands):
                 if buffer in nest.carried and nest.pass_of[buffer] < work.number:
                     self.emit(f"const {local_type(buffer.dtype)} v{self.numbers[buffer]} = {self.carry(buffer)};")
@@ -224,12 +209,6 @@ class _Writer(KernelWriter):
                 position = f"row * {self.nest.row_length} + line * {self.last} + s + {lead}"
                 self.emit(f"__builtin_prefetch({name} + {position}, 0, 2);")
 
-    def declare_load(self, access: Access, position: str) -> None:
-        is_position = access.buffer is POSITIONS
-        self.define_load(
-            access, f"{access.layout.offset} + {position}" if is_position else f"{self.input(access)[0]}[{position}]"
-        )
-
     def carry(self, buffer: Buffer) -> str:
         return f"carry{self.numbers[self.carriers[buffer]]}[line * {self.last} + j]"
 
@@ -241,7 +220,7 @@ class _Writer(KernelWriter):
             else f"out{k}[{place}]"
         )
 
-    def compute(self, member: Member, position: str, done: int | str = 0) -> None:
+    def compute(self, member: FusedLoop, position: str, done: int | str = 0) -> None:
         loop, operands = member.loop, self.operands(member)
         if loop.check:
             self.emit(f"failed |= {f'(i >= {done}) & ' if done else ''}({loop.check.condition.format(*operands)});")

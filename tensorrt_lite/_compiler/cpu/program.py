@@ -8,44 +8,51 @@ from typing import Any, NamedTuple, final
 
 import numpy as np
 
+from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shape
 from tensorrt_lite._compiler import memory
-from tensorrt_lite._compiler.cpu import convolution, kernels, products, toolchain
-from tensorrt_lite._compiler.cpu.kernels import Launch
-from tensorrt_lite._compiler.loops.lowering import lower
-from tensorrt_lite._compiler.loops.work import Access, Buffer, Fallback, Handwritten, Lowered
+from tensorrt_lite._compiler.cpu import convolution, kernels, matmul, toolchain
+from tensorrt_lite._compiler.cpu.kernels import KernelCall
+from tensorrt_lite._compiler.loops.ir import Buffer, CustomCall, Fallback, LoopProgram
+from tensorrt_lite._compiler.loops.lowering import Target, lower
+from tensorrt_lite._compiler.loops.writer import read_source
 from tensorrt_lite._compiler.passes.donation import reuse_operands
 from tensorrt_lite._compiler.passes.fusion import Kernel, Step, fuse
-from tensorrt_lite._compiler.passes.liveness import Plan
-from tensorrt_lite._compiler.replay import run_node
+from tensorrt_lite._compiler.passes.liveness import BufferAssignment
 from tensorrt_lite._ir.graph import Graph
 from tensorrt_lite._runtime.backend import HostArray
 
 _RUNNER = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
 # Contiguous, aligned and writeable.
 _IS_PLAIN = operator.attrgetter("flags.carray")
+TARGET = Target(
+    takes_product=lambda x, y: x.dtype in (dtypes.float32, dtypes.float64),
+    takes_layout=lambda layout: True,
+    has_routine=convolution.has_routine,
+    takes_turns=True,
+)
 
 
-def _schedule(graph: Graph) -> tuple[Lowered, list[Step]]:
-    lowered = lower(graph, products.MULTIPLIER, convolution.has_kernel)
+def _schedule(graph: Graph) -> tuple[LoopProgram, list[Step]]:
+    lowered = lower(graph, TARGET)
     return lowered, reuse_operands(fuse(lowered), lowered)
 
 
-def _launch(step: Step) -> Launch | Fallback:
+def _launch(step: Step) -> KernelCall | Fallback:
     if isinstance(step, Fallback):
         return step
-    if isinstance(step, Handwritten):
-        return convolution.generate(step)
-    return kernels.generate(step) if isinstance(step, Kernel) else products.generate(step)
+    if isinstance(step, CustomCall):
+        return convolution.ROUTINES[step.routine](step)
+    return kernels.generate(step) if isinstance(step, Kernel) else matmul.generate(step)
 
 
 def c_sources(graph: Graph) -> list[str]:
-    launches = [x for x in map(_launch, _schedule(graph)[1]) if isinstance(x, Launch)]
+    launches = [x for x in map(_launch, _schedule(graph)[1]) if isinstance(x, KernelCall)]
     return [f"{toolchain.prelude()}\n#define RT_KERNEL rt_kernel\n{launch.source}" for launch in launches]
 
 
 def _object_offsets() -> tuple[int, int]:
-    """Where a tuple keeps its items and an array its address, which `c/pool.c` reads without Python."""
+    """Where a tuple keeps its items and an array its address, which `pool.c` reads without Python."""
     probe = (np.zeros(1),)
     items, address = tuple.__basicsize__, object.__basicsize__
     found = [ctypes.c_size_t.from_address(at).value for at in (id(probe) + items, id(probe[0]) + address)]
@@ -66,18 +73,18 @@ class _Batch(NamedTuple):
 
 
 @final
-class Native:
+class CpuProgram:
     """Calling it gives the outputs, or None if a kernel met a bad value."""
 
     def __init__(self, graph: Graph, threads: int | None = None) -> None:
         lowered, steps = _schedule(graph)
         launches = {step: _launch(step) for step in steps}
-        generated = {step: launch for step, launch in launches.items() if isinstance(launch, Launch)}
+        generated = {step: launch for step, launch in launches.items() if isinstance(launch, KernelCall)}
         scratch_bytes = max((launch.scratch_bytes for launch in generated.values()), default=0)
-        self._plan = Plan(lowered, list(launches.values()), {}, scratch_bytes)
+        self._plan = BufferAssignment(lowered, list(launches.values()), {}, scratch_bytes)
         self._tail = [buffer.constant for buffer in (*self._plan.constants, *self._plan.returned)]
 
-        pool = toolchain.read_source("pool.c")
+        pool = read_source("cpu/pool.c")
         fused = [launch.source for step, launch in generated.items() if isinstance(step, Kernel)]
         standalone = [launch.source for step, launch in generated.items() if not isinstance(step, Kernel)]
         addresses = toolchain.load(fused, [*standalone, pool]) if generated else {}
@@ -102,7 +109,7 @@ class Native:
         memory.expect_results(self, sum(buffer.nbytes for buffer in made.values()))
         self._makers = [_maker(buffer, shapes[slot]) for slot, buffer in made.items()]
 
-    def _batch(self, launches: Sequence[Launch], header: list[int], addresses: dict[str, int]) -> _Batch:
+    def _batch(self, launches: Sequence[KernelCall], header: list[int], addresses: dict[str, int]) -> _Batch:
         numbers = [len(launches), *header]
         for launch in launches:
             numbers += [addresses[launch.source], launch.chunks, launch.has_finish, len(launch.args)]
@@ -139,17 +146,8 @@ class Native:
     def _launch(self, batch: _Batch, arrays: tuple[Any, ...]) -> bool:
         return not self._run(batch.address, id(arrays))
 
-    def _view(self, access: Access, slots: list[Any]) -> HostArray:
-        buffer, layout = access
-        if not buffer.size:
-            return np.empty(layout.shape, buffer.dtype)
-        slot, start = self._plan.place(buffer, layout.offset)
-        return np.ndarray(layout.shape, buffer.dtype, slots[slot], start, access.byte_strides)
-
     def _fall_back(self, step: Fallback, slots: list[Any]) -> None:
-        spent = self._plan.take_spent(step, slots)
-        operands = [self._view(access, slots) for access in step.operands[len(spent) :]]
-        for buffer, array in zip(step.results, run_node(step.node, operands, spent), strict=True):
+        for slot, array in self._plan.fall_back(step, slots, np, lambda slot, start: (slots[slot], start)):
             # A view of the workspace would be overwritten.
             is_safe = array.flags.c_contiguous and not np.may_share_memory(array, slots[0])
-            slots[self._plan.slots[buffer]] = array if is_safe else array.copy()
+            slots[slot] = array if is_safe else array.copy()

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._compiler import disk_cache
+from tensorrt_lite._compiler.loops.writer import read_source
 from tensorrt_lite._runtime import timeline
 from tensorrt_lite._runtime.forking import no_fork
 from tensorrt_lite.errors import ConfigError
@@ -44,14 +45,8 @@ class BuildError(Exception):
     """There is no compiler, or it failed."""
 
 
-@functools.cache
-def read_source(name: str) -> str:
-    with open(os.path.join(os.path.dirname(os.path.dirname(__file__)), "c", name), encoding="utf-8") as file:
-        return file.read()
-
-
 def prelude() -> str:
-    return "\n".join(map(read_source, ("types.h", "cpu.h", "helpers.h")))
+    return read_source("loops/types.h", "cpu/cpu.h", "loops/helpers.h")
 
 
 def cores() -> int:

@@ -9,8 +9,8 @@ import math
 from typing import final
 
 from tensorrt_lite._base import dtypes
-from tensorrt_lite._compiler.loops.loop_nest import Nest
-from tensorrt_lite._compiler.loops.work import POSITIONS, Access, Buffer, Fold
+from tensorrt_lite._compiler.loops.ir import POSITIONS, Access, Buffer, Fold
+from tensorrt_lite._compiler.loops.loop_nest import LoopNest
 from tensorrt_lite._compiler.passes.fusion import MAX_REVISITED_ROW
 
 BLOCK = 256
@@ -34,8 +34,8 @@ def _registers(buffers: list[Buffer]) -> int:
 
 
 @final
-class Geometry:
-    def __init__(self, nest: Nest) -> None:
+class LaunchGeometry:
+    def __init__(self, nest: LoopNest) -> None:
         self._nest = nest
         folds = [member.loop for member in nest.members if member.loop.fold]
         columns = [loop.result for loop in folds if loop.fold is Fold.LEADING]

@@ -2,17 +2,23 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
 from tensorrt_lite._base import dtypes
-from tensorrt_lite._compiler.cpu.toolchain import read_source
-from tensorrt_lite._compiler.cuda.geometry import BLOCK, WARP, Geometry
-from tensorrt_lite._compiler.loops.loop_nest import Nest
+from tensorrt_lite._compiler.cuda.geometry import BLOCK, WARP, LaunchGeometry
+from tensorrt_lite._compiler.loops.ir import Buffer, Fold, Loop
+from tensorrt_lite._compiler.loops.loop_nest import LoopNest
 from tensorrt_lite._compiler.loops.scalars import literal, local_type, offset, stored_type, to_memory
-from tensorrt_lite._compiler.loops.work import POSITIONS, Access, Buffer, Fold, Loop
-from tensorrt_lite._compiler.loops.writer import KernelWriter, Writer, combine, stored_total, total_dtype
-from tensorrt_lite._compiler.passes.fusion import Kernel, Member
+from tensorrt_lite._compiler.loops.writer import (
+    KernelWriter,
+    SourceWriter,
+    combine,
+    read_source,
+    stored_total,
+    total_dtype,
+)
+from tensorrt_lite._compiler.passes.fusion import FusedLoop, Kernel
 
 NAME = "rt_kernel"
 # The addresses come from device memory, so that a captured launch can be given new ones. Without the
@@ -30,28 +36,28 @@ class Launch(NamedTuple):
 
 def generate(kernel: Kernel, flags: Mapping[Loop, Buffer]) -> list[Launch]:
     """`flags` holds, for each loop with a check, a zeroed word in which to leave a refused number."""
-    writer = _MainWriter(Nest(kernel), flags)
+    writer = _CudaWriter(LoopNest(kernel), flags)
     return [writer.launch(), *([_finish(writer.partials)] if writer.partials else [])]
 
 
 def with_prelude(body: str) -> str:
     halves = ["#include <cuda_fp16.h>\n"] if "_f16(" in body else []
-    return "\n".join([*halves, *map(read_source, ("types.h", "cuda.h", "helpers.h")), body])
+    return "\n".join([*halves, read_source("loops/types.h", "cuda/cuda.h", "loops/helpers.h"), body])
 
 
-def _declare(writer: Writer, arguments: Sequence[tuple[str, Buffer, int]]) -> list[tuple[Buffer, int]]:
+def _declare(writer: SourceWriter, arguments: Sequence[tuple[str, Buffer, int]]) -> list[tuple[Buffer, int]]:
     for position, (name, buffer, _) in enumerate(arguments):
         kind = ("const " if name.startswith(("in", "table")) else "") + stored_type(buffer.dtype)
         writer.emit(f"{kind} *__restrict__ {name} = rt_global<{kind}>(args[{position}]);")
     return [(buffer, start) for _, buffer, start in arguments]
 
 
-class _MainWriter(KernelWriter):
-    def __init__(self, nest: Nest, flags: Mapping[Loop, Buffer]) -> None:
+class _CudaWriter(KernelWriter):
+    def __init__(self, nest: LoopNest, flags: Mapping[Loop, Buffer]) -> None:
         super().__init__(nest)
         self.flags = flags
-        self.geometry = geometry = Geometry(nest)
-        self.columns = [loop for loop in self.folds if loop.fold is Fold.LEADING]
+        self.geometry = geometry = LaunchGeometry(nest)
+        self.columns = self.folds_of(Fold.LEADING)
         self.partials = {
             loop: Buffer(geometry.partial_count(loop.fold) * loop.result.size, dtypes.accumulator(loop.result.dtype))
             for loop in self.folds
@@ -76,9 +82,7 @@ class _MainWriter(KernelWriter):
 
     def body(self) -> None:
         nest, geometry = self.nest, self.geometry
-        for access in nest.loads:
-            if not any(axis.stride for axis in nest.axes[access]):
-                self.load(access, "0")
+        self.load_invariants()
         self.start_totals(Fold.ALL)
         if self.columns:
             self.start_columns()
@@ -86,36 +90,26 @@ class _MainWriter(KernelWriter):
         with self.block(f"for (ix first_row = 0; first_row < {geometry.rows}; first_row += {geometry.row_groups})"):
             self.emit(f"const bool is_active = is_live && first_row + row_group < {geometry.rows};")
             self.emit("const ix row = is_active ? first_row + row_group : 0;")
-            self.row()
+            for x in nest.carried if geometry.keeps_row else ():
+                self.emit(f"{local_type(x.dtype)} carry{self.numbers[x]}[{geometry.turns * geometry.pack}];")
+            self.row(geometry.split)
         if self.columns and geometry.keeps_row:
             with self.each_pack("is_live"), self.each_element(geometry.pack):
                 for loop in self.columns:
                     self.store_total(loop, self.column(loop), "row_group", "p + e")
-        for loop in self.folds:
-            if loop.fold is Fold.ALL:
-                self.reduce_across(loop, BLOCK)
-                with self.block("if (threadIdx.x == 0)"):
-                    self.store_total(loop, f"total{self.numbers[loop.result]}", "blockIdx.x", "0")
+        for loop in self.folds_of(Fold.ALL):
+            self.reduce_across(loop, BLOCK)
+            with self.block("if (threadIdx.x == 0)"):
+                self.store_total(loop, self.total(loop), "blockIdx.x", "0")
 
-    def row(self) -> None:
-        nest, geometry = self.nest, self.geometry
-        for access in nest.loads:
-            outer, inner = nest.axes[access][: geometry.split], nest.axes[access][geometry.split :]
-            if any(axis.stride for axis in outer) and not any(axis.stride for axis in inner):
-                self.load(access, offset("row", outer))
-        self.start_totals(Fold.TRAILING)
-        for buffer in nest.carried if geometry.keeps_row else ():
-            self.emit(f"{local_type(buffer.dtype)} carry{self.numbers[buffer]}[{geometry.turns * geometry.pack}];")
-        for number, members in enumerate([*nest.passes, []]):
-            for member in nest.before[number]:
-                self.compute(member, "is_active && ")
-                self.store_row_value(member.loop)
-            if members:
-                self.one_pass(members, number)
-            for loop in (member.loop for member in members if member.loop.fold is Fold.TRAILING):
-                self.reduce_across(loop, geometry.group)
-                self.define_result(loop.result, f"total{self.numbers[loop.result]}")
-                self.store_row_value(loop)
+    def row_value(self, member: FusedLoop) -> None:
+        self.compute(member, "is_active && ")
+        self.store_row_value(member.loop)
+
+    def row_total(self, loop: Loop) -> None:
+        self.reduce_across(loop, self.geometry.group)
+        self.define_result(loop.result, self.total(loop))
+        self.store_row_value(loop)
 
     def store_row_value(self, loop: Loop) -> None:
         if loop.result in self.nest.stored:
@@ -129,12 +123,6 @@ class _MainWriter(KernelWriter):
             self.emit(f"part{k}[(i64){part} * {loop.result.size} + {position}] = {total};")
         else:
             self.emit(f"out{k}[{position}] = {stored_total(total, loop)};")
-
-    def start_totals(self, fold: Fold) -> None:
-        for loop in self.folds:
-            if loop.fold is fold:
-                dtype = loop.result.dtype
-                self.emit(f"{local_type(dtype)} total{self.numbers[loop.result]} = {literal(loop.identity, dtype)};")
 
     def start_columns(self) -> None:
         geometry = self.geometry
@@ -162,12 +150,10 @@ class _MainWriter(KernelWriter):
             with self.block(f"if ({condition} && p < {geometry.row_length // geometry.pack * geometry.pack})"):
                 yield
 
-    @contextmanager
-    def each_element(self, pack: int) -> Iterator[None]:
-        with self.block(f"RT_UNROLL for (int e = 0; e < {pack}; e++)"):
-            yield
+    def each_element(self, pack: int) -> AbstractContextManager[None]:
+        return self.block(f"RT_UNROLL for (int e = 0; e < {pack}; e++)")
 
-    def one_pass(self, members: Sequence[Member], number: int) -> None:
+    def one_pass(self, members: Sequence[FusedLoop], number: int) -> None:
         geometry = self.geometry
         with self.each_pack("is_active"):
             self.one_pack(members, number, geometry.pack)
@@ -176,7 +162,7 @@ class _MainWriter(KernelWriter):
                 self.emit(f"const ix p = {geometry.row_length - left_over} + lane;")
                 self.one_pack(members, number, 1)
 
-    def earlier_members(self, members: Sequence[Member], number: int) -> list[Member]:
+    def earlier_members(self, members: Sequence[FusedLoop], number: int) -> list[FusedLoop]:
         """The members of earlier passes whose results this pass has to fetch, or to compute again."""
         nest = self.nest
         needed = {buffer for member in members for buffer, _ in member.operands}
@@ -188,7 +174,7 @@ class _MainWriter(KernelWriter):
                 needed.update(() if self.geometry.keeps_row else (buffer for buffer, _ in member.operands))
         return earlier[::-1]
 
-    def one_pack(self, members: Sequence[Member], number: int, pack: int) -> None:
+    def one_pack(self, members: Sequence[FusedLoop], number: int, pack: int) -> None:
         nest, geometry = self.nest, self.geometry
         earlier = self.earlier_members(members, number)
         computed = members if geometry.keeps_row else [*earlier, *members]
@@ -201,7 +187,7 @@ class _MainWriter(KernelWriter):
             outer, inner = axes[: geometry.split], axes[geometry.split : -1]
             self.emit(f"const ix at{k} = {offset('row', outer)} + {offset('line', inner)};")
             if geometry.is_packed(access, pack):
-                kind = f"Pack<{stored_type(access.buffer.dtype)}, {pack}>"
+                kind = f"Pack<{stored_type(access.dtype)}, {pack}>"
                 self.emit(f"const {kind} loaded{k} = *(const {kind} *)(in{k} + at{k} + j);")
         for buffer in stores:
             self.emit(f"Pack<{stored_type(buffer.dtype)}, {pack}> made{self.numbers[buffer]};")
@@ -229,13 +215,7 @@ class _MainWriter(KernelWriter):
             k, kind = self.numbers[buffer], f"Pack<{stored_type(buffer.dtype)}, {pack}>"
             self.emit(f"*({kind} *)(out{k} + row * {geometry.row_length} + p) = made{k};")
 
-    def load(self, access: Access, position: str) -> None:
-        if access.buffer is POSITIONS:
-            self.define_load(access, f"{access.layout.offset}LL + {position}")
-        else:
-            self.define_load(access, f"in{self.load_numbers[access]}[{position}]")
-
-    def compute(self, member: Member, guard: str) -> None:
+    def compute(self, member: FusedLoop, guard: str) -> None:
         loop, operands = member.loop, self.operands(member)
         k = self.numbers[loop.result]
         if loop.check:
@@ -247,7 +227,7 @@ class _MainWriter(KernelWriter):
 
     def reduce_across(self, loop: Loop, threads: int) -> None:
         """Give each of `threads` adjacent threads the total of them all."""
-        total, kind = f"total{self.numbers[loop.result]}", local_type(loop.result.dtype)
+        total, kind = self.total(loop), local_type(loop.result.dtype)
         with self.block(f"RT_UNROLL for (int reach = {min(threads, WARP) // 2}; reach > 0; reach /= 2)"):
             self.emit(f"const {kind} other = __shfl_xor_sync(0xFFFFFFFFu, +{total}, reach);")
             self.emit(combine(loop, total, "other"))
@@ -268,7 +248,7 @@ class _MainWriter(KernelWriter):
 
 def _finish(partials: Mapping[Loop, Buffer]) -> Launch:
     """Each block adds up the partial totals of a few adjacent elements of one result."""
-    writer, blocks = Writer(), 0
+    writer, blocks = SourceWriter(), 0
     arguments = [(f"in{k}", partial, 0) for k, partial in enumerate(partials.values())]
     arguments += [(f"out{k}", loop.result, 0) for k, loop in enumerate(partials)]
     with writer.block(_SIGNATURE):

@@ -15,10 +15,9 @@ import numpy as np
 from tensorrt_lite._compiler.cuda import nvrtc
 from tensorrt_lite._compiler.cuda.geometry import PACK_BYTES
 from tensorrt_lite._compiler.cuda.kernels import Launch
-from tensorrt_lite._compiler.loops.work import Access, Buffer, Fallback, Loop, Lowered
+from tensorrt_lite._compiler.loops.ir import Buffer, Fallback, Loop, LoopProgram
 from tensorrt_lite._compiler.memory import aligned
-from tensorrt_lite._compiler.passes.liveness import Plan
-from tensorrt_lite._compiler.replay import run_node
+from tensorrt_lite._compiler.passes.liveness import BufferAssignment
 from tensorrt_lite._ir.graph import Node
 from tensorrt_lite._runtime.backend import Array, HostArray
 from tensorrt_lite._runtime.failures import explain
@@ -42,7 +41,7 @@ class Multiplication(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    lowered: Lowered
+    lowered: LoopProgram
     steps: Sequence[Launch | Multiplication | Fallback]
     # The word in which each loop with a check leaves a refused number.
     flags: dict[Loop, Buffer]
@@ -54,7 +53,7 @@ class Schedule(NamedTuple):
 class _Run:
     """Launches with no fallback between them. Their addresses fill the header from `start` to `end`."""
 
-    def __init__(self, launches: Sequence[Launch | Multiplication], plan: Plan[Any], start: int) -> None:
+    def __init__(self, launches: Sequence[Launch | Multiplication], plan: BufferAssignment[Any], start: int) -> None:
         places = [plan.place(*arg) for launch in launches for arg in launch.args]
         self.slots, self.offsets = np.array(places, np.int64).reshape(-1, 2).T.copy()
         self.start, self.end = start, start + _WORD * len(places)
@@ -85,7 +84,7 @@ class CudaProgram:
                 self._header[fixed[buffer] :][: buffer.nbytes] = as_bytes(buffer.constant)
         # For each input, its place in the header if it has one.
         self._scalars = list(map(fixed.get, lowered.inputs))
-        self._plan = Plan(lowered, steps, fixed, self._header.size)
+        self._plan = BufferAssignment(lowered, steps, fixed, self._header.size)
         self.workspace_bytes = self._plan.workspace_bytes
         self._stages: list[tuple[_Run | Fallback, list[int]]] = []
         for work, finished in self._plan.stages:
@@ -186,28 +185,19 @@ class CudaProgram:
             return None
         return graph
 
-    def _view(self, access: Access, slots: list[Array], workspace: Any) -> Array:
-        (buffer, layout), xp = access, self._backend.xp
-        if not buffer.size:
-            return xp.empty(layout.shape, buffer.dtype)
-        slot, start = self._plan.place(buffer, layout.offset)
-        pointer = slots[slot].data if slot else workspace
-        return xp.ndarray(layout.shape, buffer.dtype, pointer + start, access.byte_strides)
-
     def _fall_back(self, step: Fallback, slots: list[Array], bases: HostArray, workspace: Any) -> None:
-        spent = self._plan.take_spent(step, slots)
-        operands = [self._view(access, slots, workspace) for access in step.operands[len(spent) :]]
-        depth = self._backend.depth
+        backend, depth = self._backend, self._backend.depth
         try:
             # The op may run programs in turn, while this one's workspace is in use.
-            self._backend.depth = depth + 1
-            results = run_node(step.node, operands, spent)
+            backend.depth = depth + 1
+            results = self._plan.fall_back(
+                step, slots, backend.xp, lambda slot, start: [(slots[slot].data if slot else workspace) + start]
+            )
         finally:
-            self._backend.depth = depth
-        for buffer, array in zip(step.results, results, strict=True):
+            backend.depth = depth
+        for slot, array in results:
             # A view of the workspace would be overwritten.
             is_view = 0 <= array.data.ptr - workspace.ptr < self.workspace_bytes
-            slot = self._plan.slots[buffer]
             slots[slot] = array.copy() if is_view else self._aligned(array)
             bases[slot] = slots[slot].data.ptr
 

@@ -4,21 +4,21 @@ from collections.abc import Callable
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._compiler.cuda import kernels
-from tensorrt_lite._compiler.cuda.handwritten import CudaOp
+from tensorrt_lite._compiler.cuda.custom_call import CudaOp
 from tensorrt_lite._compiler.cuda.kernels import Launch
 from tensorrt_lite._compiler.cuda.program import CudaProgram, Multiplication, Schedule
-from tensorrt_lite._compiler.loops.lowering import Target, lower
-from tensorrt_lite._compiler.loops.work import (
+from tensorrt_lite._compiler.loops.ir import (
     Access,
     Buffer,
+    CustomCall,
     Fallback,
-    Handwritten,
     Loop,
-    Lowered,
-    Product,
+    LoopProgram,
+    Matmul,
     Work,
     copy_of,
 )
+from tensorrt_lite._compiler.loops.lowering import Target, lower
 from tensorrt_lite._compiler.passes.fusion import Kernel, fuse
 from tensorrt_lite._ir.graph import Graph, Symbol
 from tensorrt_lite._runtime.gpu import cublas
@@ -49,12 +49,12 @@ def schedule(
     for step in fuse(lowered):
         if isinstance(step, Kernel):
             steps += kernels.generate(step, flags)
-        elif isinstance(step, Product):
+        elif isinstance(step, Matmul):
             (left, right), (result,) = step.operands, step.results
             args = [(left.buffer, left.layout.offset), (right.buffer, right.layout.offset), (result, 0)]
             gemm = cublas.Gemm.of(left.layout, right.layout, result.dtype, result.dtype, step.tf32)
             steps.append(Multiplication(gemm, args))
-        elif isinstance(step, Handwritten):
+        elif isinstance(step, CustomCall):
             steps += step.routine.launches(step.operands, step.results, **step.node.params)
         else:
             steps.append(step)
@@ -68,7 +68,7 @@ def build(graph: Graph, backend: CuPyBackend, *, uses_cublas: bool, replays: boo
     return CudaProgram(scheduled, backend, replays=replays)
 
 
-def _stage_products(lowered: Lowered) -> None:
+def _stage_products(lowered: LoopProgram) -> None:
     """Keep small products inside the workspace.
 
     A captured product is tied to its addresses, while a call's inputs and outputs have new ones each time.
@@ -80,7 +80,7 @@ def _stage_products(lowered: Lowered) -> None:
     twins: dict[Buffer, Buffer] = {}
     staged: list[Work] = []
     for work in lowered.work:
-        if not isinstance(work, Product):
+        if not isinstance(work, Matmul):
             staged.append(work)
             continue
         for buffer, _ in work.operands:

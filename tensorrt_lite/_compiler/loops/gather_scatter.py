@@ -6,19 +6,19 @@ from collections.abc import Sequence
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.layout import Axis, Layout, Window
 from tensorrt_lite._base.shapes import broadcast
+from tensorrt_lite._compiler.loops.ir import POSITIONS, Access, Buffer, Loop
 from tensorrt_lite._compiler.loops.scalars import expand, from_memory
-from tensorrt_lite._compiler.loops.work import POSITIONS, Access, Buffer, Loop
 from tensorrt_lite._ir.graph import Symbol
 
 
 def may_collide(indices: Sequence[Access]) -> bool:
-    return any(math.prod(index.layout.shape) > 1 for index in indices)
+    return any(math.prod(index.shape) > 1 for index in indices)
 
 
 def gather(output: Symbol, table: Access, indices: Sequence[Access], axis: int) -> Loop:
     place, operands = _indexed(table.layout, indices, axis)
     expression = from_memory(f"{{table}}[{place}]", output.dtype)
-    casts, domain = [dtypes.int64] * len(operands), operands[0].layout.shape
+    casts, domain = [dtypes.int64] * len(operands), operands[0].shape
     result = Buffer(output.size, output.dtype)
     return Loop(expression, operands, casts, result, domain, table=table.buffer, start=table.layout.offset)
 
@@ -47,13 +47,13 @@ def _write(output: Symbol, table: Buffer | None, place: str, operands: list[Acce
     dtype, new = output.dtype, f"{{{len(operands) - 1}}}"
     old = from_memory(f"{{table}}[{place}]", dtype)
     expression = expand("{W}{x} + {y}", dtype, {"x": old, "y": new}) if adds else new
-    casts, domain = [dtypes.int64] * (len(operands) - 1) + [dtype], operands[0].layout.shape
+    casts, domain = [dtypes.int64] * (len(operands) - 1) + [dtype], operands[0].shape
     return Loop(expression, operands, casts, Buffer(output.size, dtype), domain, table=table, place=place)
 
 
 def _indexed(table: Layout, indices: Sequence[Access], axis: int, *others: Access) -> tuple[str, list[Access]]:
     """The place that indices name, and its operands and then `others`, over all that is selected."""
-    picks, end = broadcast("indexing", *[index.layout.shape for index in indices]), axis + len(indices)
+    picks, end = broadcast("indexing", *[index.shape for index in indices]), axis + len(indices)
     after = table.axes[end:]
     places = Layout((*table.axes[:axis], *(Axis(length, 0) for length in picks), *after))
     ones = (Axis(1, 0),) * len(after)

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import final
 
 from tensorrt_lite._base.layout import Axis, Layout, can_merge
-from tensorrt_lite._compiler.loops.work import Access, Buffer, Fold
-from tensorrt_lite._compiler.passes.fusion import Kernel, Member
+from tensorrt_lite._compiler.loops.ir import Access, Buffer, Fold
+from tensorrt_lite._compiler.passes.fusion import FusedLoop, Kernel
 
 
 @final
-class Nest:
+class LoopNest:
     """`axes[access]` gives an access's axes: `split` that number the rows, then at least one within a row.
 
     A row is visited in `passes`. The members of `before[n]` are computed once a row, ahead of pass `n`;
@@ -65,8 +65,8 @@ class Nest:
                 first_read[buffer] = min(first_read.get(buffer, self.pass_of[result]), self.pass_of[result])
         in_passes = [member for member in self.members if member.loop.fold or not member.is_row_value]
         count = 1 + max(self.pass_of[member.loop.result] for member in in_passes)
-        self.passes: list[list[Member]] = [[] for _ in range(count)]
-        self.before: list[list[Member]] = [[] for _ in range(count + 1)]
+        self.passes: list[list[FusedLoop]] = [[] for _ in range(count)]
+        self.before: list[list[FusedLoop]] = [[] for _ in range(count + 1)]
         self.last_read: dict[Buffer, int] = {}
         for member in self.members:
             number = self.pass_of[member.loop.result]

@@ -12,19 +12,19 @@ from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.layout import Axis, Layout, Window
 from tensorrt_lite._base.shapes import Shape, broadcast
 from tensorrt_lite._compiler.loops import gather_scatter
-from tensorrt_lite._compiler.loops.scalars import expand, is_generated, narrowing
-from tensorrt_lite._compiler.loops.work import (
+from tensorrt_lite._compiler.loops.ir import (
     POSITIONS,
     Access,
+    Assertion,
     Buffer,
-    Check,
+    CustomCall,
     Fallback,
     Fold,
-    Handwritten,
     Loop,
-    Lowered,
-    Product,
+    LoopProgram,
+    Matmul,
 )
+from tensorrt_lite._compiler.loops.scalars import expand, is_generated, narrowing
 from tensorrt_lite._compiler.passes.donation import write_in_place
 from tensorrt_lite._core.lowering import Scalar, for_kind
 from tensorrt_lite._core.overwriting import Overwriting
@@ -53,8 +53,7 @@ def _need(condition: object) -> None:
         raise _NotGeneratedError
 
 
-def lower(graph: Graph, target: Target, has_routine: Any = None) -> Lowered:
-    target = target._replace(has_routine=has_routine or target.has_routine)
+def lower(graph: Graph, target: Target) -> LoopProgram:
     lowered = _LoopBuilder(target).run(graph)
     write_in_place(lowered)
     return lowered
@@ -72,12 +71,12 @@ class _LoopBuilder:
         self.returned: set[Buffer] = set()
         # The order of axes in which each symbol will be read.
         self.orders: dict[Symbol, tuple[int, ...]] = {}
-        self.lowered = Lowered()
+        self.lowered = LoopProgram()
         self.accesses: dict[Symbol, Access] = {}
         self.copies: dict[Access, Access] = {}
         self.per_row: set[Buffer] = set()
 
-    def run(self, graph: Graph) -> Lowered:
+    def run(self, graph: Graph) -> LoopProgram:
         self.lowered.inputs = [self.allocate(symbol) for symbol in graph.inputs]
         self.orders = {node.inputs[0]: node.params["order"] for node in graph.nodes if node.op is PERMUTE}
         for node in reversed(graph.nodes):
@@ -188,7 +187,7 @@ class _LoopBuilder:
         batch = self.result.shape[:-2]
         factors = [Access(b, at.broadcast(batch + at.shape[-2:])) for b, at in map(self.strided, (x, y))]
         factors = [each if self.target.takes_layout(each.layout) else self.copy(each) for each in factors]
-        self.lowered.work.append(Product(factors, [self.allocate(self.result)], tf32))
+        self.lowered.work.append(Matmul(factors, [self.allocate(self.result)], tf32))
         return self.accesses[self.result]
 
     def custom_call(self, routine: object, *operands: Access, is_strided: bool = False) -> Access:
@@ -197,13 +196,13 @@ class _LoopBuilder:
         layout = self.free_layout() if is_strided else Layout.dense(self.result.shape)
         if node.op.many_outputs:
             results = list(map(self.allocate, node.outputs))
-            self.lowered.work.append(Handwritten(routine, node, list(map(self.strided, operands)), results, layout))
+            self.lowered.work.append(CustomCall(routine, node, list(map(self.strided, operands)), results, layout))
             return Access(results[0], layout)
         wide = dtypes.accumulator(dtype)
         given = [x if x.dtype == wide else self.converted(x, wide) for x in operands]
         given = [self.strided(x) if is_strided or x.layout.is_dense else self.copy(x) for x in given]
         result = Access(Buffer(self.result.size, wide), layout)
-        self.lowered.work.append(Handwritten(routine, node, given, [result.buffer], layout))
+        self.lowered.work.append(CustomCall(routine, node, given, [result.buffer], layout))
         return result if wide == dtype else self.converted(result, dtype)
 
     def expression(self, scalar: Scalar | None, dtype: DType, words: Mapping[str, str]) -> str:
@@ -224,7 +223,7 @@ class _LoopBuilder:
         casts = casts or [self.result.dtype] * len(arrays)
         _need(all(map(is_generated, casts)))
         expression, condition = self.expression(scalar, casts[-1], words), for_kind(refused, casts[-1])
-        check = Check(expand(condition, casts[-1], words), self.node) if condition else None
+        check = Assertion(expand(condition, casts[-1], words), self.node) if condition else None
         shape = broadcast(self.node.op.name, *[x.shape for x in arrays.values()])
         layouts = [at if at.shape == shape else at.broadcast(shape) for _, at in arrays.values()]
         # Along an axis that every operand repeats, the result is computed once and repeated too.
@@ -245,14 +244,14 @@ class _LoopBuilder:
         casts: Sequence[DType],
         dtype: DType,
         shape: Shape,
-        check: Check | None = None,
+        check: Assertion | None = None,
     ) -> Access:
         result = Buffer(math.prod(shape), dtype)
         squeezed = [Access(buffer, layout.squeeze()) for buffer, layout in operands]
         is_per_row = any(buffer in self.per_row and buffer.size == result.size for buffer, _ in operands)
         if is_per_row:
             self.per_row.add(result)
-        domain = squeezed[0].layout.shape
+        domain = squeezed[0].shape
         self.lowered.work.append(Loop(expression, squeezed, casts, result, domain, check, is_per_row=is_per_row))
         return Access(result, Layout.dense(shape))
 

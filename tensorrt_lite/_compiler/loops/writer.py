@@ -1,14 +1,31 @@
-"""What the writers of C and of CUDA have in common: names, indentation, and one element's work."""
+"""What the writers of C and of CUDA have in common: names, indentation, and the order of a row's work."""
 
-from collections.abc import Iterator
+import functools
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.dtypes import DType
-from tensorrt_lite._compiler.loops.loop_nest import Nest
-from tensorrt_lite._compiler.loops.scalars import convert, from_memory, local_type, to_memory
-from tensorrt_lite._compiler.loops.work import POSITIONS, Access, Buffer, Loop
-from tensorrt_lite._compiler.passes.fusion import Member
+from tensorrt_lite._compiler.loops.ir import POSITIONS, Access, Buffer, Fold, Loop
+from tensorrt_lite._compiler.loops.loop_nest import LoopNest
+from tensorrt_lite._compiler.loops.scalars import convert, from_memory, literal, local_type, offset, to_memory
+from tensorrt_lite._compiler.passes.fusion import FusedLoop
+
+
+@functools.cache
+def read_source(*names: str) -> str:
+    """Files of C or CUDA, by their paths in the compiler's package."""
+    texts = []
+    for name in names:
+        with open(os.path.join(os.path.dirname(os.path.dirname(__file__)), name), encoding="utf-8") as file:
+            texts.append(file.read())
+    return "\n".join(texts)
+
+
+def defines(macros: Mapping[str, object]) -> str:
+    return "".join(f"#define {name} {value}\n" for name, value in macros.items())
 
 
 def total_dtype(loop: Loop) -> DType:
@@ -24,7 +41,7 @@ def stored_total(total: str, loop: Loop) -> str:
     return to_memory(convert(total, loop.result.dtype), loop.result.dtype)
 
 
-class Writer:
+class SourceWriter:
     def __init__(self) -> None:
         self._lines: list[str] = []
         self._depth = 0
@@ -44,30 +61,30 @@ class Writer:
         return "\n".join(self._lines) + "\n"
 
 
-class KernelWriter(Writer):
-    """Load `k` reads `in{k}` into `x{k}`. Member `k` computes `v{k}`, and stores it in `out{k}`."""
+class KernelWriter(SourceWriter, ABC):
+    """Load `k` reads `in{k}` into `x{k}`. FusedLoop `k` computes `v{k}`, and stores it in `out{k}`."""
 
-    def __init__(self, nest: Nest) -> None:
+    def __init__(self, nest: LoopNest) -> None:
         super().__init__()
         self.nest = nest
         self.numbers = {member.loop.result: number for number, member in enumerate(nest.members)}
         self.load_numbers = {access: number for number, access in enumerate(nest.loads)}
         self.folds = [member.loop for member in nest.members if member.loop.fold]
 
-    def operands(self, member: Member) -> list[str]:
+    def operands(self, member: FusedLoop) -> list[str]:
         texts = []
         for access, cast in zip(member.operands, member.loop.casts, strict=True):
             is_own = access.buffer in self.numbers
             name = f"v{self.numbers[access.buffer]}" if is_own else f"x{self.load_numbers[access]}"
-            texts.append(name if access.buffer.dtype == cast else convert(name, cast))
+            texts.append(name if access.dtype == cast else convert(name, cast))
         return texts
 
-    def value(self, member: Member) -> str:
+    def value(self, member: FusedLoop) -> str:
         loop = member.loop
         table = f"{'out' if loop.place else 'table'}{self.numbers[loop.result]}"
         return loop.expression.format(*self.operands(member), table=table)
 
-    def place(self, member: Member) -> str | None:
+    def place(self, member: FusedLoop) -> str | None:
         return member.loop.place and member.loop.place.format(*self.operands(member))
 
     def input(self, access: Access) -> tuple[str, Buffer, int]:
@@ -87,8 +104,58 @@ class KernelWriter(Writer):
         return f"out{self.numbers[result]}", result, loop.start if loop.place else 0
 
     def define_load(self, access: Access, element: str) -> None:
-        dtype = access.buffer.dtype
+        dtype = access.dtype
         self.emit(f"const {local_type(dtype)} x{self.load_numbers[access]} = {from_memory(element, dtype)};")
+
+    def load(self, access: Access, position: str) -> None:
+        element = f"{self.input(access)[0]}[{position}]"
+        self.define_load(access, f"{access.layout.offset}LL + {position}" if access.buffer is POSITIONS else element)
+
+    def load_invariants(self) -> None:
+        for access in self.nest.loads:
+            if not any(axis.stride for axis in self.nest.axes[access]):
+                self.load(access, "0")
+
+    def total(self, loop: Loop) -> str:
+        return f"total{self.numbers[loop.result]}"
+
+    def running_dtype(self, loop: Loop) -> DType:
+        """That of a thread's own total."""
+        return loop.result.dtype
+
+    def start_totals(self, fold: Fold) -> None:
+        for loop in self.folds_of(fold):
+            dtype = self.running_dtype(loop)
+            self.emit(f"{local_type(dtype)} {self.total(loop)} = {literal(loop.identity, dtype)};")
+
+    def folds_of(self, fold: Fold) -> list[Loop]:
+        return [loop for loop in self.folds if loop.fold is fold]
+
+    def row(self, split: int) -> None:
+        """All the work on the row numbered `row`, which the first `split` axes give."""
+        nest = self.nest
+        for access in nest.loads:
+            outer, inner = nest.axes[access][:split], nest.axes[access][split:]
+            if any(axis.stride for axis in outer) and not any(axis.stride for axis in inner):
+                self.load(access, offset("row", outer))
+        self.start_totals(Fold.TRAILING)
+        for number, members in enumerate([*nest.passes, []]):
+            for member in nest.before[number]:
+                self.row_value(member)
+            if members:
+                self.one_pass(members, number)
+            for member in members:
+                if member.loop.fold is Fold.TRAILING:
+                    self.row_total(member.loop)
+
+    @abstractmethod
+    def row_value(self, member: FusedLoop) -> None: ...
+
+    @abstractmethod
+    def one_pass(self, members: Sequence[FusedLoop], number: int) -> None: ...
+
+    @abstractmethod
+    def row_total(self, loop: Loop) -> None: ...
 
     def define_result(self, result: Buffer, value: str) -> None:
         # Not `const`: GCC 12's parser would put a zero in its place, and then take `0 - fabs(x)` for `-fabs(x)`.

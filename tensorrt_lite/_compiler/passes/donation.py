@@ -3,21 +3,21 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from tensorrt_lite._compiler.loops.loop_nest import Nest
-from tensorrt_lite._compiler.loops.work import Access, Buffer, Fallback, Loop, Lowered, Work, buffers_read, copy_of
+from tensorrt_lite._compiler.loops.ir import Access, Buffer, Fallback, Loop, LoopProgram, Work, buffers_read, copy_of
+from tensorrt_lite._compiler.loops.loop_nest import LoopNest
 from tensorrt_lite._compiler.passes.fusion import Kernel, Step
 
 # A smaller operand stays in the cache anyway.
 MIN_REUSED_SIZE = 1 << 10
 
 
-def _never_overwritten(lowered: Lowered) -> set[Buffer]:
+def _never_overwritten(lowered: LoopProgram) -> set[Buffer]:
     # What a fallback returns may be a view of anything.
     returned = (x for work in lowered.work if isinstance(work, Fallback) for x in work.results)
     return {*lowered.inputs, *(x.buffer for x in lowered.outputs), *returned}
 
 
-def write_in_place(lowered: Lowered) -> None:
+def write_in_place(lowered: LoopProgram) -> None:
     """Let each write to a part change its table, which is copied first if later work needs it."""
     fallbacks = [work for work in lowered.work if isinstance(work, Fallback)]
     needed = _never_overwritten(lowered)
@@ -40,7 +40,7 @@ def write_in_place(lowered: Lowered) -> None:
             lowered.outputs[position] = Access(copy.result, layout)
 
 
-def reuse_operands(steps: list[Step], lowered: Lowered) -> list[Step]:
+def reuse_operands(steps: list[Step], lowered: LoopProgram) -> list[Step]:
     """Let kernels store results over what they have just read, which saves fetching other memory into the cache."""
     needed = _never_overwritten(lowered)
     needed.update(x.buffer.home for step in steps if isinstance(step, Fallback) for x in step.operands)
@@ -58,7 +58,7 @@ def reuse_operands(steps: list[Step], lowered: Lowered) -> list[Step]:
 
 def _pair(kernel: Kernel, spent: Sequence[Access]) -> None:
     # With no row values there is one pass.
-    nest = Nest(kernel) if any(member.is_row_value for member in kernel.members) else None
+    nest = LoopNest(kernel) if any(member.is_row_value for member in kernel.members) else None
     results = [x.loop.result for x in kernel.members if not (x.is_row_value or x.loop.fold or x.loop.place)]
     free = [result for result in results if result in kernel.results]
     for operand in spent:

@@ -16,15 +16,15 @@ from typing import NamedTuple, TypeAlias, final
 
 from tensorrt_lite._base.layout import Axis, Layout
 from tensorrt_lite._base.shapes import Shape
-from tensorrt_lite._compiler.loops.work import (
+from tensorrt_lite._compiler.loops.ir import (
     Access,
     Buffer,
+    CustomCall,
     Fallback,
     Fold,
-    Handwritten,
     Loop,
-    Lowered,
-    Product,
+    LoopProgram,
+    Matmul,
     Work,
     buffers_read,
 )
@@ -43,7 +43,7 @@ MAX_HELD, MIN_HELD_BYTES = 3, 1 << 15
 _COSTLY = re.compile(r"\w\(|[/%]")
 
 
-class Member(NamedTuple):
+class FusedLoop(NamedTuple):
     loop: Loop
     # The loop's operands over the kernel's whole domain.
     operands: list[Access]
@@ -57,7 +57,7 @@ class Kernel:
     domain: Shape
     # How many leading axes number the rows, if any member cares.
     split: int | None = None
-    members: list[Member] = field(default_factory=list)
+    members: list[FusedLoop] = field(default_factory=list)
     # The members' results that go to memory.
     results: list[Buffer] = field(default_factory=list)
     # Operands that are not needed again, and the results that overwrite them.
@@ -75,14 +75,14 @@ class Kernel:
         )
 
 
-Step: TypeAlias = Kernel | Product | Handwritten | Fallback
+Step: TypeAlias = Kernel | Matmul | CustomCall | Fallback
 
 
 def per_row(layout: Layout, domain: Shape) -> Layout:
     return Layout(layout.axes + tuple(Axis(length, 0) for length in domain[len(layout.axes) :]), layout.offset)
 
 
-def fuse(lowered: Lowered) -> list[Step]:
+def fuse(lowered: LoopProgram) -> list[Step]:
     """The steps in the order in which they run."""
     return _Fusion(lowered).run()
 
@@ -92,7 +92,7 @@ _Reads: TypeAlias = dict[Step, list[Layout | None]]
 
 
 class _Fusion:
-    def __init__(self, lowered: Lowered) -> None:
+    def __init__(self, lowered: LoopProgram) -> None:
         self.works = reordered(lowered.work)
         self.returned = {output.buffer for output in lowered.outputs}
         self.sources = _large_sources(self.works)
@@ -204,7 +204,7 @@ def _large_sources(works: Sequence[Work]) -> dict[Buffer, list[Buffer]]:
 class _Fit(NamedTuple):
     kernel: Kernel
     split: int | None
-    member: Member
+    member: FusedLoop
 
 
 def _fit(kernel: Step, loop: Loop, reads: list[Layout | None]) -> _Fit | None:
@@ -240,4 +240,4 @@ def _fit(kernel: Step, loop: Loop, reads: list[Layout | None]) -> _Fit | None:
     own = Kernel(domain, split).own_layout(is_row_value)
     if any(layout != own for layout in reads):
         return None
-    return _Fit(kernel, split, Member(loop, operands, is_row_value))
+    return _Fit(kernel, split, FusedLoop(loop, operands, is_row_value))

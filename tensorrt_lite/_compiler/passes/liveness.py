@@ -1,11 +1,13 @@
 """Where each buffer of a program lies during a call, on any target."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
 from typing import Any, Generic, Protocol, TypeVar, final
 
 from tensorrt_lite._compiler import memory
-from tensorrt_lite._compiler.loops.work import Buffer, Fallback, Lowered
+from tensorrt_lite._compiler.loops.ir import Buffer, Fallback, LoopProgram
+from tensorrt_lite._compiler.replay import run_node
 
 
 class HasArguments(Protocol):
@@ -17,7 +19,7 @@ Launch = TypeVar("Launch", bound=HasArguments)
 
 
 @final
-class Plan(Generic[Launch]):
+class BufferAssignment(Generic[Launch]):
     """A call has a list of slots: the workspace, the inputs, the outputs that launches write (`made`), the
     `constants`, and what fallbacks have `returned`. Every other buffer lies in the workspace, either where
     `fixed` says or, for its lifetime only, past the first `reserved` bytes.
@@ -26,7 +28,7 @@ class Plan(Generic[Launch]):
     """
 
     def __init__(
-        self, lowered: Lowered, steps: Sequence[Launch | Fallback], fixed: Mapping[Buffer, int], reserved: int
+        self, lowered: LoopProgram, steps: Sequence[Launch | Fallback], fixed: Mapping[Buffer, int], reserved: int
     ) -> None:
         uses = [dict.fromkeys(_buffers(step)) for step in steps]
         outputs = dict.fromkeys(output.buffer for output in lowered.outputs)
@@ -37,12 +39,13 @@ class Plan(Generic[Launch]):
         self.made = [buffer for buffer in outputs if buffer not in given]
         in_slots = [*lowered.inputs, *self.made, *self.constants, *self.returned]
         self.slots = {buffer: slot for slot, buffer in enumerate(in_slots, start=1) if buffer not in fixed}
-        self.outputs = [(self.slots[output.buffer], output.layout.shape) for output in lowered.outputs]
+        self.outputs = [(self.slots[output.buffer], output.shape) for output in lowered.outputs]
         temporaries = [[x for x in used if x not in self.slots and x not in fixed] for used in uses]
         offsets, self.workspace_bytes = memory.plan_offsets(temporaries, memory.aligned(reserved))
         self._offsets = {**offsets, **fixed}
 
         last_use = {buffer: number for number, used in enumerate(uses) for buffer in used}
+        # The slot of each fallback's first operand, if it may overwrite that.
         self._spent: dict[Fallback, int] = {}
         droppable = set(self.returned) - set(outputs)
         self.stages: list[tuple[list[Launch] | Fallback, list[int]]] = []
@@ -61,13 +64,20 @@ class Plan(Generic[Launch]):
                 self.stages.append(([step], []))
             self.stages[-1][1].extend(self.slots[x] for x in uses[number] if x in droppable and last_use[x] == number)
 
-    def take_spent(self, step: Fallback, slots: list[Any]) -> list[Any]:
-        """The first operand of `step`, taken out of its slot, if the step may overwrite it. Otherwise nothing."""
-        slot = self._spent.get(step)
-        if slot is None:
-            return []
-        spent, slots[slot] = [slots[slot].reshape(step.operands[0].layout.shape)], None
-        return spent
+    def fall_back(
+        self, step: Fallback, slots: list[Any], xp: ModuleType, memory_at: Callable[[int, int], Sequence[Any]]
+    ) -> list[tuple[int, Any]]:
+        """Run an op's own kernel, and give each result with its slot. `memory_at` words a place for `xp.ndarray`."""
+        spent = []
+        if (slot := self._spent.get(step)) is not None:
+            spent, slots[slot] = [slots[slot].reshape(step.operands[0].shape)], None
+        operands = [
+            xp.ndarray(x.shape, x.dtype, *memory_at(*self.place(x.buffer, x.layout.offset)), x.byte_strides)
+            if x.buffer.size
+            else xp.empty(x.shape, x.dtype)
+            for x in step.operands[len(spent) :]
+        ]
+        return list(zip(map(self.slots.__getitem__, step.results), run_node(step.node, operands, spent), strict=True))
 
     def place(self, buffer: Buffer, start: int) -> tuple[int, int]:
         """The slot and the byte offset of a buffer's element."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tensorrt_lite._compiler.loops.work import Buffer, Fold, Loop, Work, buffers_read
+from tensorrt_lite._compiler.loops.ir import Buffer, Fold, Loop, Work, buffers_read
 
 
 def reordered(works: Sequence[Work]) -> list[Work]:

@@ -24,7 +24,7 @@ _ADD, _MULTIPLY, _POWER = REGISTRY["add"], REGISTRY["multiply"], REGISTRY["power
 
 def simplify(graph: Graph) -> Graph:
     """Merge equal nodes, fold constants and drop dead code."""
-    graph = without_dead_nodes(_Rewriter().run(_with_extended_loops(graph)))
+    graph = without_dead_nodes(_Simplifier().run(_with_extended_loops(graph)))
     return _with_transposed_products(graph)
 
 
@@ -46,7 +46,7 @@ def _with_extended_loops(graph: Graph) -> Graph:
     return Graph(graph.inputs, nodes, graph.outputs)
 
 
-class _Rewriter:
+class _Simplifier:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.known: dict[Any, tuple[Symbol, ...]] = {}

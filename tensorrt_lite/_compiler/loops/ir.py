@@ -1,4 +1,4 @@
-"""Work on buffers: what lowering makes of a graph, and fusion groups into kernels."""
+"""The loop IR. It is work on buffers: what lowering makes of a graph, and fusion groups into kernels."""
 
 import math
 from collections.abc import Sequence
@@ -52,7 +52,7 @@ class Access(NamedTuple):
 
     @property
     def byte_strides(self) -> tuple[int, ...]:
-        return tuple(axis.stride * self.buffer.dtype.itemsize for axis in self.layout.axes)
+        return tuple(axis.stride * self.dtype.itemsize for axis in self.layout.axes)
 
     @property
     def is_whole(self) -> bool:
@@ -62,7 +62,7 @@ class Access(NamedTuple):
         return self.buffer is not POSITIONS and is_dense and math.prod(shape) == self.buffer.size
 
 
-class Check(NamedTuple):
+class Assertion(NamedTuple):
     """A C condition under which `node` refuses its last operand."""
 
     condition: str
@@ -95,7 +95,7 @@ class Loop:
     casts: Sequence[DType]
     result: Buffer
     domain: Shape
-    check: Check | None = None
+    check: Assertion | None = None
     fold: Fold | None = None
     identity: float = 0
     # Whether this is a total of trailing axes, or is computed from such totals at their size.
@@ -113,7 +113,7 @@ class Loop:
 
 @final
 @dataclass(slots=True, eq=False)
-class Product:
+class Matmul:
     """A matrix product. Both operands have all of the result's batch axes."""
 
     operands: list[Access]
@@ -133,7 +133,7 @@ class Fallback:
 
 @final
 @dataclass(slots=True, eq=False)
-class Handwritten:
+class CustomCall:
     """A call of one of the target's own routines. It writes its first result through `layout`."""
 
     routine: Any
@@ -143,7 +143,7 @@ class Handwritten:
     layout: Layout
 
 
-Work: TypeAlias = Loop | Product | Handwritten | Fallback
+Work: TypeAlias = Loop | Matmul | CustomCall | Fallback
 
 
 def buffers_read(work: Work) -> list[Buffer]:
@@ -158,7 +158,7 @@ def copy_of(source: Buffer, target: Buffer) -> Loop:
 
 @final
 @dataclass(slots=True)
-class Lowered:
+class LoopProgram:
     inputs: list[Buffer] = field(default_factory=list)
     work: list[Work] = field(default_factory=list)
     outputs: list[Access] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""Launching the matrix product of `c/product.c`."""
+"""Launching the matrix product of `matmul.c`."""
 
 import functools
 import math
@@ -10,11 +10,11 @@ import numpy as np
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.layout import Layout
 from tensorrt_lite._base.shapes import last_two_swapped
-from tensorrt_lite._compiler.cpu.kernels import Launch
-from tensorrt_lite._compiler.cpu.toolchain import read_source, thread_count
-from tensorrt_lite._compiler.loops.lowering import Target
+from tensorrt_lite._compiler.cpu.kernels import KernelCall
+from tensorrt_lite._compiler.cpu.toolchain import thread_count
+from tensorrt_lite._compiler.loops.ir import Access, Buffer, Matmul
 from tensorrt_lite._compiler.loops.scalars import stored_type
-from tensorrt_lite._compiler.loops.work import Access, Buffer, Product
+from tensorrt_lite._compiler.loops.writer import defines, read_source
 
 # A block of the right factor is packed once, and then stays in the second-level cache.
 DEPTH = 256
@@ -35,8 +35,6 @@ THIN_ROWS, MIN_STREAM = 4, 32
 THIN_ROW_BYTES = 1 << 13
 _PACKED = "multiply_block"
 
-MULTIPLIER = Target(lambda x, y: x.dtype in (dtypes.float32, dtypes.float64), lambda at: True, lambda *_: False, True)
-
 
 def table(numbers: list[int]) -> tuple[Buffer, int]:
     """An argument that a kernel reads as a struct."""
@@ -45,7 +43,7 @@ def table(numbers: list[int]) -> tuple[Buffer, int]:
 
 def macros(result: Buffer, **others: object) -> str:
     types = {"T": stored_type(result.dtype), "LANE": f"i{8 * result.dtype.itemsize}"}
-    return "".join(f"#define {name} {value}\n" for name, value in (types | others).items())
+    return defines(types | others)
 
 
 class _Cut(NamedTuple):
@@ -78,7 +76,7 @@ def _best_cut(batches: int, rows: int, columns: int, widest: int, left_cost: int
 
 
 def _form(left: Layout, right: Layout) -> str:
-    """The function of `c/product.c` that suits these factors."""
+    """The function of `matmul.c` that suits these factors."""
     (rows, depth), (right_depth, columns) = left.axes[-2:], right.axes[-2:]
     if rows.length <= THIN_ROWS and columns.stride == 1 and columns.length >= MIN_STREAM:
         return "stream_rows"
@@ -91,9 +89,9 @@ def _transposed(x: Access) -> Access:
     return Access(x.buffer, x.layout.permute(last_two_swapped(len(x.layout.axes))))
 
 
-def generate(product: Product) -> Launch:
+def generate(product: Matmul) -> KernelCall:
     (left, right), (result,) = product.operands, product.results
-    if right.layout.shape[-1] == 1:
+    if right.shape[-1] == 1:
         # One column of results lies in memory as one row does.
         left, right = _transposed(right), _transposed(left)
     *left_batch, rows, depth = left.layout.axes
@@ -116,6 +114,6 @@ def generate(product: Product) -> Launch:
     for on_left, on_right in zip(left_batch, right_batch, strict=True):
         plan += [on_left.length, on_left.stride, on_right.stride]
     source = macros(result, DEPTH=DEPTH, MULTIPLY=form, IS_BRIEF=int(cost < BRIEF_COST))
-    source += read_source("tiles.c") + read_source("product.c")
+    source += read_source("cpu/tiles.c", "cpu/matmul.c")
     args = [table(plan), (left.buffer, left.layout.offset), (right.buffer, right.layout.offset), (result, 0)]
-    return Launch(source, args, chunks, False, 2 * BLOCK_BYTES)
+    return KernelCall(source, args, chunks, False, 2 * BLOCK_BYTES)

@@ -12,7 +12,7 @@ from tensorrt_lite._base.layout import Layout
 from tensorrt_lite._compiler.cuda.geometry import PACK_BYTES
 from tensorrt_lite._compiler.cuda.kernels import Launch
 from tensorrt_lite._compiler.cuda.program import CudaProgram, Schedule
-from tensorrt_lite._compiler.loops.work import Access, Buffer, Lowered
+from tensorrt_lite._compiler.loops.ir import Access, Buffer, LoopProgram
 from tensorrt_lite._core.lowering import Builder, Operand
 from tensorrt_lite._core.op import Op
 from tensorrt_lite._ops.families import on_device
@@ -79,5 +79,5 @@ def _program(op: CudaOp, backend: Any, signatures: Any, *params: Any) -> CudaPro
     results = [Access(Buffer(math.prod(spec.shape), spec.dtype), Layout.dense(spec.shape)) for spec in specs]
     launches = op.launches(operands, [x.buffer for x in results], **dict(params))
     on_host += dict.fromkeys(x for launch in launches for x, _ in launch.args if x.constant is not None)
-    lowered = Lowered([x.buffer for x in operands], [], results)
+    lowered = LoopProgram([x.buffer for x in operands], [], results)
     return CudaProgram(Schedule(lowered, launches, {}, on_host), backend, replays=False)
