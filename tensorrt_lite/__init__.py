@@ -236,7 +236,7 @@ _LAZY = {
     "_session.session": "Session",
     "_tracing.function": "function",
     "_diagnosis.gradcheck": "check_gradients",
-    "_tracing.graph": "Graph",
+    "_session.graph": "Graph",
     "_tracing.program": "Program",
 }
 _HOMES = {name: module for module, names in _LAZY.items() for name in names.split()}
@@ -275,7 +275,7 @@ if _typing.TYPE_CHECKING:
     from tensorrt_lite._session.session import Session as Session
     from tensorrt_lite._tracing.function import function as function
     from tensorrt_lite._diagnosis.gradcheck import check_gradients as check_gradients
-    from tensorrt_lite._tracing.graph import Graph as Graph
+    from tensorrt_lite._session.graph import Graph as Graph
     from tensorrt_lite._tracing.program import Program as Program
 
     bfloat16: _dtypes.DType

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, final
 
 from tensorrt_lite._autodiff.batching import draws_in
+from tensorrt_lite._autodiff.runner import Runner
 from tensorrt_lite._base.shapes import Shaped
 from tensorrt_lite._core.cell import Cell, Itself
 from tensorrt_lite._core.context import resolve_device
@@ -33,7 +34,6 @@ from tensorrt_lite._tracing.call.routine import Routine
 from tensorrt_lite._tracing.floats import FloatLog
 from tensorrt_lite._tracing.program import Program
 from tensorrt_lite._tracing.recording import InputSource
-from tensorrt_lite._tracing.runner import Runner
 from tensorrt_lite.errors import FormatError, PlacementError
 
 _PARTS = (

@@ -1,1 +1,1 @@
-"""TensorFlow's `Graph` and `Session`, over the tracer and the compiler of traced functions."""
+"""TensorFlow's `Graph`, which a user builds op by op or a `Program` shows, and `Session`, which runs parts of one."""

@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self, final
 
+from tensorrt_lite._autodiff.runner import Runner
 from tensorrt_lite._base import tree
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.shapes import describe
@@ -15,17 +16,16 @@ from tensorrt_lite._core.value import Value
 from tensorrt_lite._ir.graph import Symbol
 from tensorrt_lite._ir.pattern import Pattern
 from tensorrt_lite._ops.handles.variable import Variable
-from tensorrt_lite._tracing.builder import Builder, Update, bottom_of
-from tensorrt_lite._tracing.graph import Graph
-from tensorrt_lite._tracing.pruning import Extract, Target, Unfed
-from tensorrt_lite._tracing.runner import Runner
+from tensorrt_lite._session.builder import GraphBuilder, Update
+from tensorrt_lite._session.graph import Graph
+from tensorrt_lite._session.pruning import PrunedGraph, Target, UnfedError
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, StateError, TracingError
 
 MAX_PLANS = 64
 
 
 class _Plan(NamedTuple):
-    part: Extract
+    part: PrunedGraph
     runner: Runner
     # Where each fetch is among the outputs.
     places: dict[Target, int]
@@ -72,8 +72,8 @@ class Session:
         tensors, variables or names to the values that take their places in this run.
         """
         self._check_open()
-        bottom = bottom_of(current_scope().interpreter)
-        if bottom.is_tracing and not isinstance(bottom, Builder):
+        bottom = current_scope().interpreter.bottom
+        if bottom.is_tracing and not isinstance(bottom, GraphBuilder):
             raise TracingError("Session.run inside a traced function would run only while tracing. Call it outside.")
         leaves, structure = tree.flatten(fetches)
         with Override(interpreter=EAGER, journal=None):
@@ -116,7 +116,7 @@ class Session:
         for key, given in feeds.items():
             # After a write to a placeholder, a feed is still what it held before.
             placeholder = builder.placeholders.get(id(key))
-            target = self._target("feeds", key) if placeholder is None else placeholder.symbol
+            target = self._target("feeds", key) if placeholder is None else placeholder[1]
             if isinstance(target, Update):
                 raise ArgumentError(f"run: the update {target.name!r} has no value, and cannot be fed.")
             name = repr(builder.names[target]) if isinstance(target, Symbol) else "a variable"
@@ -141,8 +141,8 @@ class Session:
         builder = self._graph._builder
         wanted = [x for x in targets if not isinstance(x, Update)]
         try:
-            part = builder.extract(wanted, _writes_of([x for x in targets if isinstance(x, Update)]), fed)
-        except Unfed as unfed:
+            part = builder.prune(wanted, _writes_of([x for x in targets if isinstance(x, Update)]), fed)
+        except UnfedError as unfed:
             name, site = builder.names[unfed.symbol], builder.sites.get(unfed.symbol)
             raise ArgumentError(
                 f"run: the fetches need the placeholder {name!r} ({describe(unfed.symbol)}), which is not fed. Add it "

@@ -12,10 +12,10 @@ from tensorrt_lite._core.dispatch import check_policy
 from tensorrt_lite._core.scope import Scope, current_scope
 from tensorrt_lite._core.tensor import Tensor, is_tensor
 from tensorrt_lite._ops.handles.variable import Variable
+from tensorrt_lite._session.graph import Graph, readable
 from tensorrt_lite._tracing.call.convention import Bound, Convention, Fixed
 from tensorrt_lite._tracing.call.routine import Match, Routine
 from tensorrt_lite._tracing.definitions import are_alike, parts_of
-from tensorrt_lite._tracing.graph import Graph, finished
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, TracingError
 
 TARGETS = ("c", "cuda")
@@ -136,7 +136,7 @@ class Program:
     def graph(self) -> Graph:
         """The ops that are left after simplification. Print it to read them."""
         if self._graph is None:
-            self._graph = finished(self._routine.runner.graph)
+            self._graph = readable(self._routine.runner.graph)
         return self._graph
 
     @entry_point

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, final
 
+from tensorrt_lite._autodiff.runner import Runner
 from tensorrt_lite._base.layout import Strides
 from tensorrt_lite._core.library import Lookup
 from tensorrt_lite._core.scope import Scope
@@ -20,7 +21,6 @@ from tensorrt_lite._tracing.guards.checks import LibraryGuard, is_replaceable, s
 from tensorrt_lite._tracing.guards.links import ATOMS, Link, is_same
 from tensorrt_lite._tracing.program import Program
 from tensorrt_lite._tracing.recording import Recording
-from tensorrt_lite._tracing.runner import Runner
 from tensorrt_lite.errors import TracingError
 
 

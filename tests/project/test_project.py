@@ -17,8 +17,8 @@ from tests.support import ROOT, code_of, run_python
 PACKAGE = ROOT / "tensorrt_lite"
 SNAPSHOT = ROOT / "tests" / "fixtures" / "api.txt"
 # Each layer may import those before it.
-LAYERS = ["errors", "_base", "io", "_runtime", "_core", "_ops", "_ir", "_compiler", "_autodiff", "_tracing"]
-LAYERS += ["_control", "_attention", "_extension", "_session", "_saving", "_diagnosis", "_devices"]
+LAYERS = ["errors", "_base", "io", "_runtime", "_core", "_ops", "_ir", "_compiler", "_autodiff", "_session"]
+LAYERS += ["_tracing", "_control", "_attention", "_extension", "_saving", "_diagnosis", "_devices"]
 LAYERS += ["linalg", "fft", "special", "random", "nn", "optim", "_checkpoints", "_numpy", "numpy", "cupy"]
 LAYERS += ["distributed", "__init__", "__main__"]
 

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias, final
 
 from numpy import ndarray
 
+from tensorrt_lite._autodiff.runner import Runner
 from tensorrt_lite._core.cell import Cell, Locked, store_arrays
 from tensorrt_lite._core.dispatch import to_value
 from tensorrt_lite._core.scope import Scope
@@ -28,7 +29,6 @@ from tensorrt_lite._tracing.floats import FloatLog
 from tensorrt_lite._tracing.guards.checks import Slot
 from tensorrt_lite._tracing.guards.links import is_array
 from tensorrt_lite._tracing.recording import InputSource, gather
-from tensorrt_lite._tracing.runner import Runner
 
 # What a call supplies: its tensors, in the order of `Recording.handles`, and the floats.
 Match: TypeAlias = tuple[list[Tensor], list[Any]]

@@ -4,13 +4,11 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias, final
 
-from tensorrt_lite._base.callsite import call_site
 from tensorrt_lite._core.cell import Cell, Locked
-from tensorrt_lite._core.dispatch import COPY
 from tensorrt_lite._core.eager import EAGER, fail_together
 from tensorrt_lite._core.scope import Scope
 from tensorrt_lite._core.value import Value
-from tensorrt_lite._ir.graph import Graph, Node, Symbol
+from tensorrt_lite._ir.graph import Graph, Node, Symbol, finished
 from tensorrt_lite._runtime.device import Device
 
 # What can be fetched or fed: a tensor of the graph, or a variable.
@@ -35,12 +33,12 @@ class Sources(NamedTuple):
     inputs: dict[Symbol, Cell | Value | Draw]
 
 
-class Unfed(Exception):
+class UnfedError(Exception):
     def __init__(self, symbol: Symbol) -> None:
         self.symbol = symbol
 
 
-class Extract(NamedTuple):
+class PrunedGraph(NamedTuple):
     """The outputs of `graph` are what was wanted, and then the new values of the `written`."""
 
     graph: Graph
@@ -79,7 +77,7 @@ def _needed(sources: Sources, ends: Sequence[Symbol], fed: set[Target]) -> tuple
             positions.add(sources.makers[symbol])
             stack += sources.nodes[sources.makers[symbol]].inputs
         elif symbol not in sources.inputs:
-            raise Unfed(symbol)
+            raise UnfedError(symbol)
         elif isinstance(draw := sources.inputs[symbol], Draw) and draw.after is not None:
             draws.append((sources.makers[draw.after], draw))
             stack.append(draw.after)
@@ -87,9 +85,9 @@ def _needed(sources: Sources, ends: Sequence[Symbol], fed: set[Target]) -> tuple
     return [sources.nodes[position] for position in sorted(positions)], [draw for _, draw in draws]
 
 
-def extract(
+def prune(
     sources: Sources, wanted: Sequence[Target], writes: Mapping[Cell, Symbol], fed: Sequence[Target], fallback: Device
-) -> Extract:
+) -> PrunedGraph:
     cut = set(fed)
     nodes, draws = _needed(sources, [x for x in (*wanted, *writes.values()) if isinstance(x, Symbol)], cut)
     written, chained = dict(writes), {}
@@ -114,11 +112,8 @@ def extract(
         return inputs[origin]
 
     nodes = [dataclasses.replace(node, inputs=tuple(map(resolved, node.inputs))) for node in nodes]
-    outputs = []
-    # A program's outputs are each the result of a node of its own.
-    for symbol in map(resolved, (*wanted, *written.values())):
-        device = symbol.device or fallback
-        outputs.append(Symbol(symbol, device))
-        nodes.append(Node(COPY, (symbol,), {}, (outputs[-1],), device, call_site()))
+    outputs = list(map(resolved, (*wanted, *written.values())))
     cells = {x for x in (*inputs, *written) if isinstance(x, Cell)}
-    return Extract(Graph(list(inputs.values()), nodes, outputs), list(inputs), list(written), list(cells))
+    return PrunedGraph(
+        finished(list(inputs.values()), nodes, outputs, fallback), list(inputs), list(written), list(cells)
+    )

@@ -13,7 +13,7 @@ from tensorrt_lite._ir.graph import Subgraph, Symbol
 from tensorrt_lite._runtime.backend import HostArray
 
 if TYPE_CHECKING:
-    from tensorrt_lite._tracing.graph import Graph, Node, TensorInfo
+    from tensorrt_lite._session.graph import Graph, Node, TensorInfo
 
 MAX_PARAM_LENGTH = 48
 MAX_LABEL_LENGTH = 160
@@ -76,7 +76,7 @@ def _changes(graph: "Graph") -> Iterator[tuple[str, list[tuple[str, Symbol]]]]:
     """Each update's name, and the names of its variables with their new values."""
     builder = graph._builder
     for update in builder.updates:
-        yield _name(update.name), [(_use(graph, builder.cell_inputs[x]), new) for x, new in update._writes.items()]
+        yield _name(update.name), [(_use(graph, builder.variables[x]), new) for x, new in update._writes.items()]
 
 
 def call_of(node: "Node") -> str:

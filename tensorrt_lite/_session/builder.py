@@ -1,4 +1,4 @@
-"""The tracer behind a public `Graph`: it names what it records, stays open, and serves many threads.
+"""The recorder behind a public `Graph`: it names what it records, stays open, and serves many threads.
 
 Any part of such a graph may be run alone, so its effects cannot hang on program order as a function's do. A
 variable is read as it was when the run began, and written only by an `Update`. Each draw reads a state of its own,
@@ -7,7 +7,7 @@ and a run chains the draws that it needs.
 
 from collections.abc import Sequence
 from contextvars import ContextVar
-from typing import NamedTuple, final
+from typing import final
 
 from tensorrt_lite._base.blocks import block_variable
 from tensorrt_lite._base.callsite import CallSite, call_site
@@ -15,16 +15,14 @@ from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.shapes import Shaped, describe
 from tensorrt_lite._core.cell import Cell
 from tensorrt_lite._core.eager import EAGER
-from tensorrt_lite._core.interpreter import Interpreter
 from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._core.scope import Override, Scope, current_scope
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ir.graph import Graph, Node, OfUsersGraph, Symbol
-from tensorrt_lite._ir.recorder import interpret
+from tensorrt_lite._ir.recorder import GraphRecorder, interpret
 from tensorrt_lite._runtime.device import Device
-from tensorrt_lite._tracing.pruning import Draw, Extract, Sources, Unfed, extract
-from tensorrt_lite._tracing.tracer import Tracer
+from tensorrt_lite._session.pruning import Draw, PrunedGraph, Sources, UnfedError, prune
 from tensorrt_lite.errors import ArgumentError, StateError, TracingError
 
 
@@ -34,7 +32,7 @@ class Update:
 
     __slots__ = ("_builder", "_is_complete", "_name", "_writes")
 
-    def __init__(self, builder: "Builder", name: str) -> None:
+    def __init__(self, builder: "GraphBuilder", name: str) -> None:
         self._builder, self._name = builder, name
         self._writes: dict[Cell, Symbol] = {}
         self._is_complete = False
@@ -51,21 +49,10 @@ class Update:
 open_update: ContextVar[Update | None] = block_variable("update", None)
 
 
-class Placeholder(NamedTuple):
-    handle: Tensor
-    symbol: Symbol
-
-
-def bottom_of(interpreter: Interpreter) -> Interpreter:
-    while hasattr(interpreter, "parent"):
-        interpreter = interpreter.parent
-    return interpreter
-
-
 @final
-class Builder(Tracer):
+class GraphBuilder(GraphRecorder):
     def __init__(self) -> None:
-        super().__init__(EAGER)
+        super().__init__()
         self._token = OfUsersGraph()
         self.lock = new_lock()
         self.is_finalized = False
@@ -75,19 +62,20 @@ class Builder(Tracer):
         self.named: dict[str, Symbol | Node | Update] = {}
         self.updates: list[Update] = []
         # By the ids of their handles, which a write gives other symbols.
-        self.placeholders: dict[int, Placeholder] = {}
+        self.placeholders: dict[int, tuple[Tensor, Symbol]] = {}
+        self.variables: dict[Cell, Symbol] = {}
         self.sites: dict[Symbol, CallSite] = {}
         self.sources = Sources(self.nodes, {}, {})
         self._suffixes: dict[str, int] = {}
         self._open_draws: dict[Cell, Draw] = {}
 
     @classmethod
-    def holding(cls, graph: Graph) -> "Builder":
+    def holding(cls, graph: Graph) -> "GraphBuilder":
         """A finished one, with the nodes of a program or a body."""
         builder = cls()
         for position, symbol in enumerate(graph.inputs):
-            builder.inputs.append(symbol)
             builder.give_name(symbol, f"x{position}")
+        builder.inputs.extend(graph.inputs)
         builder.nodes.extend(graph.nodes)
         for position in range(len(graph.nodes)):
             builder._enter_node(position)
@@ -161,9 +149,6 @@ class Builder(Tracer):
                 "choose by a tensor use where or cond; to loop on one, while_loop or scan."
             )
 
-    def is_differentiating(self, value: Value) -> bool:
-        return False
-
     def note_write(self, tensor: Tensor) -> None:
         if not self.owns(tensor._value):
             raise TracingError(
@@ -177,14 +162,15 @@ class Builder(Tracer):
         update = open_update.get()
         return update if update is not None and update._builder is self and not update._is_complete else None
 
-    def _enter_variable(self, cell: Cell) -> None:
+    def _input_for(self, cell: Cell) -> Symbol:
         with self.lock:
-            if cell not in self.cell_inputs:
-                self.cell_inputs[cell] = self.add_input(cell, cell.device, "variable", cell)
+            if cell not in self.variables:
+                self.variables[cell] = self.add_input(cell, cell.device, "variable", cell)
+            return self.variables[cell]
 
-    def content_of(self, cell: Cell) -> object:
+    def content_of(self, cell: Cell) -> Symbol | None:
         update = self._update()
-        return update and update._writes.get(cell)
+        return None if update is None else update._writes.get(cell)
 
     def read(self, cell: Cell) -> Value:
         cell = cell.base
@@ -194,9 +180,8 @@ class Builder(Tracer):
                     symbol = self.add_input(cell, None, "random_state", cell)
                     self._open_draws[cell] = self.sources.inputs[symbol] = Draw(cell, symbol)
                 return Value(self._open_draws[cell].before, None)
-            self._enter_variable(cell)
-            update = self._update()
-            return self._read(cell, None if update is None else update._writes.get(cell))
+            symbol = self.content_of(cell) or self._input_for(cell)
+            return Value(symbol, symbol.device)
 
     def write(self, cells: Sequence[Cell], values: Sequence[Value], scope: Scope) -> None:
         self.check_open()
@@ -210,7 +195,7 @@ class Builder(Tracer):
             elif cell.device is None:
                 raise TracingError("A generator cannot be seeded inside a graph. Seed it before Session.run.")
             elif update is not None:
-                self._enter_variable(cell)
+                self._input_for(cell)
                 update._writes[cell] = symbol
             else:
                 raise TracingError(
@@ -221,8 +206,8 @@ class Builder(Tracer):
     def _initialise(self, cell: Cell, symbol: Symbol) -> None:
         """Give a variable that is made inside the graph its first value now, so that it needs no initializer."""
         try:
-            part = self.extract([], {cell: symbol}, [])
-        except Unfed as unfed:
+            part = self.prune([], {cell: symbol}, [])
+        except UnfedError as unfed:
             raise ArgumentError(
                 f"A new variable's first value depends on the placeholder {self.names[unfed.symbol]!r}. Give it "
                 "another, and assign this one inside `with graph.update():`."
@@ -230,8 +215,8 @@ class Builder(Tracer):
         with Override(interpreter=EAGER, journal=None):
             part.run(lambda inputs: interpret(part.graph, inputs), {}, current_scope())
 
-    def extract(
+    def prune(
         self, wanted: Sequence[Symbol | Cell], writes: dict[Cell, Symbol], fed: Sequence[Symbol | Cell]
-    ) -> Extract:
+    ) -> PrunedGraph:
         with self.lock:
-            return extract(self.sources, wanted, writes, fed, current_scope().settings.device)
+            return prune(self.sources, wanted, writes, fed, current_scope().settings.device)

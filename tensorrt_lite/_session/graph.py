@@ -18,8 +18,8 @@ from tensorrt_lite._ir.graph import Subgraph, Symbol
 from tensorrt_lite._ir.pattern import Pattern
 from tensorrt_lite._ops.handles.variable import Variable
 from tensorrt_lite._runtime.device import Device
-from tensorrt_lite._tracing import printing
-from tensorrt_lite._tracing.builder import Builder, Placeholder, Update, bottom_of, open_update
+from tensorrt_lite._session import printing
+from tensorrt_lite._session.builder import GraphBuilder, Update, open_update
 from tensorrt_lite.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -78,7 +78,7 @@ class Node:
     @property
     def bodies(self) -> dict[str, "Graph"]:
         """The branches of a `cond`, or the step of a loop."""
-        return {key: finished(x.graph) for key, x in self._node.params.items() if isinstance(x, Subgraph)}
+        return {key: readable(x.graph) for key, x in self._node.params.items() if isinstance(x, Subgraph)}
 
     @property
     def stack(self) -> traceback.StackSummary:
@@ -97,7 +97,7 @@ class Graph(ScopeBlock):
     """
 
     def __init__(self) -> None:
-        self._builder = Builder()
+        self._builder = GraphBuilder()
 
     def __repr__(self) -> str:
         return self.to_text()
@@ -106,10 +106,10 @@ class Graph(ScopeBlock):
 
     def __enter__(self) -> Self:
         scope = current_scope()
-        bottom = bottom_of(scope.interpreter)
+        bottom = scope.interpreter.bottom
         if bottom is self._builder:
             open_scope(self)  # The tapes that are open stay so.
-        elif bottom.is_tracing and not isinstance(bottom, Builder):
+        elif bottom.is_tracing and not isinstance(bottom, GraphBuilder):
             raise TracingError("A Graph is entered inside a traced function, branch or loop. Enter it outside.")
         else:
             open_scope(self, interpreter=self._builder, journal=None)
@@ -131,7 +131,7 @@ class Graph(ScopeBlock):
         device = scope.device or scope.settings.device
         symbol = self._builder.add_input(like, device, _checked("placeholder", "placeholder" if name is None else name))
         handle = wrap(Value(symbol, device))
-        self._builder.placeholders[id(handle)] = Placeholder(handle, symbol)
+        self._builder.placeholders[id(handle)] = handle, symbol
         return handle
 
     @contextlib.contextmanager
@@ -218,7 +218,7 @@ class Graph(ScopeBlock):
         if not isinstance(tensor, Tensor):
             raise ArgumentTypeError(f"{where}: expected a tensor of the graph, got {type(tensor).__name__}.")
         builder = self._builder
-        symbol = builder.cell_inputs.get(tensor._cell) if isinstance(tensor, Variable) else tensor._value.recalled()
+        symbol = builder.variables.get(tensor._cell) if isinstance(tensor, Variable) else tensor._value.recalled()
         if type(symbol) is not Symbol or symbol not in builder.names:
             raise ArgumentError(
                 f"{where}: this tensor ({describe(tensor)}) is not of this graph. Compute it inside `with graph:`."
@@ -257,10 +257,10 @@ class Graph(ScopeBlock):
             return printing.dot(self, sources)
 
 
-def finished(graph: internal.Graph) -> Graph:
+def readable(graph: internal.Graph) -> Graph:
     """What is left of a compiler's graph after simplification, for users to read."""
     public = object.__new__(Graph)
-    public._builder = Builder.holding(simplify(graph))
+    public._builder = GraphBuilder.holding(simplify(graph))
     return public
 
 
