@@ -17,7 +17,7 @@ from tensorrt_lite._runtime.executor import Pending
 from tensorrt_lite._runtime.ownership import is_exclusive
 
 # A new buffer for fewer elements costs less than the search for a donor.
-MIN_DONATED_SIZE = 1 << 16
+MIN_DONATED_SIZE = 1 << 19
 
 
 def _array_of(data: Any) -> Any:
