@@ -6,6 +6,8 @@ frame, so the entry point itself disappears too.
 
 import functools
 import os
+import sys
+import weakref
 from collections.abc import Callable
 from types import FunctionType, TracebackType
 from typing import Any, TypeVar
@@ -15,9 +17,12 @@ from tensorrt_lite._base.callsite import PACKAGE_FOLDER, call_site
 from tensorrt_lite.errors import ConfigError, Error
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Result = TypeVar("Result")
 
 # These run at every op, and raise nothing.
 _LEFT_ALONE = ("shape", "dtype", "device", "ndim", "size", "_value", "__hash__", "__getattr__")
+# Those who want to see what an entry point hands to the user: one for each open `check_numerics` block.
+result_checks: set["weakref.ref[Any]"] = set()
 
 
 def trim(error: Exception) -> None:
@@ -38,8 +43,23 @@ def trim(error: Exception) -> None:
     )
 
 
+def call_checked(function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
+    """How an entry point calls its work while there are `result_checks`."""
+    result, frame = function(*args, **kwargs), sys._getframe().f_back
+    while frame is not None and frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
+        if frame.f_code is call_checked.__code__:
+            # The result goes to another function of ours.
+            return result
+        frame = frame.f_back
+    for held in result_checks.copy():
+        if (check := held()) is not None:
+            # A function that returns nothing has written to an argument.
+            check.note_result((args, kwargs) if result is None else result)
+    return result
+
+
 def trims(function: Function) -> Function:
-    """Mark a function that calls `trim` itself."""
+    """Mark a function that does the work of `entry_point` itself, to save a call."""
     function.__dict__["_trims"] = True
     return function
 
@@ -51,7 +71,7 @@ def entry_point(function: Function) -> Function:
     @functools.wraps(function)
     def entry(*args: Any, **kwargs: Any) -> Any:
         try:
-            return function(*args, **kwargs)
+            return call_checked(function, *args, **kwargs) if result_checks else function(*args, **kwargs)
         except Exception as error:
             # Even the `repr` in an error's message would fail on such an argument.
             if type(error) is RecursionError and tree.is_too_deep((args, kwargs)):

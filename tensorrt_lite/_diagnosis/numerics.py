@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, final
 from tensorrt_lite._autodiff.rematerialisation import values_beneath
 from tensorrt_lite._base import tree
 from tensorrt_lite._base.callsite import CallSite, Mark, call_site, mark
+from tensorrt_lite._base.tracebacks import result_checks
 from tensorrt_lite._compiler.body import CALL
 from tensorrt_lite._compiler.replay import Replay, run_node
 from tensorrt_lite._core.observer import Observer, Run
@@ -20,7 +21,6 @@ from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._core.scope import Override, Scope, ScopeBlock, open_scope, peek_scope
 from tensorrt_lite._core.tensor import is_tensor
 from tensorrt_lite._core.value import Forgotten, Value
-from tensorrt_lite._diagnosis import returns
 from tensorrt_lite._diagnosis.blocks import warn_if_tracing
 from tensorrt_lite._diagnosis.findings import Placed, finding, is_finite
 from tensorrt_lite._ir.graph import Node, Subgraph
@@ -57,6 +57,7 @@ class _Checker(Observer):
     def __init__(self) -> None:
         # By the ids of their arrays. A tape may keep a masked one for the gradient, which may then get out.
         self._suspects: dict[int, _Suspect] = {}
+        result_checks.add(weakref.ref(self, result_checks.discard))
 
     def _among(self, arrays: Iterable[Array]) -> list[_Suspect]:
         return [suspect for array in arrays if (suspect := self._suspects.get(id(array))) is not None]
@@ -74,9 +75,10 @@ class _Checker(Observer):
         if self._suspects:
             self.refuse(map(_finished, values))
 
-    def refuse_returned(self, result: Any) -> None:
-        handles = [leaf for leaf in tree.flatten(result)[0] if is_tensor(leaf)]
-        self.note_store(value for handle in handles for value in values_beneath(handle._value))
+    def note_result(self, result: Any) -> None:
+        if self._suspects and self in peek_scope().observers:
+            handles = [leaf for leaf in tree.flatten(result)[0] if is_tensor(leaf)]
+            self.note_store(value for handle in handles for value in values_beneath(handle._value))
 
     def examine(self, node: Node, call: CallSite | Mark, inputs: Sequence[Placed], outputs: Sequence[Array]) -> None:
         """Note which outputs of an op that has just run are suspect."""
@@ -92,8 +94,8 @@ class _Checker(Observer):
                 self._suspect(array, call, message)
 
     def _suspect(self, array: Array, call: CallSite | Mark, message: str) -> None:
-        key = id(array)
-        self._suspects[key] = _Suspect(weakref.ref(array, lambda _: self._suspects.pop(key, None)), call, message)
+        key, suspects = id(array), self._suspects
+        suspects[key] = _Suspect(weakref.ref(array, lambda _: suspects.pop(key, None)), call, message)
 
     def apply(
         self, run: Run, op: Op, inputs: Sequence[Value], params: Params, device: Device, scope: Scope
@@ -115,8 +117,6 @@ class _Checker(Observer):
             return values
         if stepwise is None:
             self.examine(Node(op, (), params, (), device, call_site()), call, given, outputs)
-        if self._among(outputs):
-            returns.on_return(self.refuse_returned)
         return values
 
 
@@ -178,13 +178,6 @@ class NumericsCheck(ScopeBlock):
         observers = peek_scope().own_observers
         is_checked = any(type(observer) is _Checker for observer in observers)
         open_scope(self, own_observers=observers if is_checked else (*observers, _Checker()))
-
-    def _leave(self, kind: type[BaseException] | None) -> None:
-        inner = peek_scope().own_observers
-        super()._leave(kind)
-        for observer in inner:
-            if type(observer) is _Checker and observer not in peek_scope().own_observers:
-                returns.cancel(observer.refuse_returned)
 
 
 def check_numerics() -> NumericsCheck:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorrt_lite._base.tracebacks import trim, trims
+from tensorrt_lite._base.tracebacks import call_checked, result_checks, trim, trims
 from tensorrt_lite._core.sequences import holds_tensors, is_cupy_array
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._core.value import WeakFloat
@@ -57,7 +57,7 @@ def deferring(name: str, ours: Callable[..., Any]) -> Callable[..., Any]:
     def entry(*args: Any, **kwargs: Any) -> Any:
         try:
             if (args and type(args[0]) is Tensor) or not is_left_to_numpy(name, (*args, *kwargs.values())):
-                return ours(*args, **kwargs)
+                return call_checked(ours, *args, **kwargs) if result_checks else ours(*args, **kwargs)
             return as_result(getattr(np, name)(*args, **kwargs))
         except Exception as error:
             trim(error)

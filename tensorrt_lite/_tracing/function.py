@@ -10,7 +10,7 @@ from typing import Any, Generic, ParamSpec, TypeVar, final, overload
 from tensorrt_lite._base.callsite import warn
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.shapes import Shape
-from tensorrt_lite._base.tracebacks import entry_point, trim, trims
+from tensorrt_lite._base.tracebacks import call_checked, entry_point, result_checks, trim, trims
 from tensorrt_lite._core.library import Lookup, lookups
 from tensorrt_lite._core.scope import Scope, current_scope
 from tensorrt_lite._runtime import timeline
@@ -76,9 +76,10 @@ class Function(Generic[Parameters, Result]):
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         try:
             if self._signature is None:
-                return self._call(args, kwargs)
+                return call_checked(self._call, args, kwargs) if result_checks else self._call(args, kwargs)
             fitted = self._signature.fit(args, kwargs)
-            result = self._call(tuple(fitted.args), fitted.kwargs)
+            args, kwargs = tuple(fitted.args), fitted.kwargs
+            result = call_checked(self._call, args, kwargs) if result_checks else self._call(args, kwargs)
             fitted.check_copies()
             return result
         except Exception as error:

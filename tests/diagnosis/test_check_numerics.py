@@ -43,6 +43,21 @@ def test_the_message_has_the_op_the_shapes_and_the_first_bad_element(wrap):
     assert isinstance(error, FloatingPointError)
 
 
+def _updated(x):
+    x /= 0
+    return x
+
+
+def _stored(x):
+    x.astype("float16")[0] = x[0] * 1e9
+
+
+@pytest.mark.parametrize("call", [lambda x: x / 0, lambda x: 1 / (x - x), lambda x: x[0] / 0, _updated, _stored])
+def test_an_operator_raises_at_once(call):
+    error = failure_of(lambda: call(rt.asarray([1.0])))
+    assert {frame.filename for frame in traceback.extract_tb(error.__traceback__)} == {__file__}
+
+
 def test_it_is_raised_by_the_very_call():
     x, reached = rt.asarray([-1.0]), []
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy import ndarray
 
 from tensorrt_lite._base import dtypes
-from tensorrt_lite._base.tracebacks import trim, trims
+from tensorrt_lite._base.tracebacks import call_checked, result_checks, trim, trims
 from tensorrt_lite._core.notes import note_on
 from tensorrt_lite._core.order import strides_of_array
 from tensorrt_lite._core.scope import Scope, peek_scope
@@ -89,7 +89,9 @@ def like_numpy(compute: Callable[..., Any], operands: int = 1) -> Callable[[Func
             try:
                 is_whole = len(args) >= operands
                 result = on_arrays(compute, args[:operands], *args[operands:], **kwargs) if is_whole else None
-                return general(*args, **kwargs) if result is None else result
+                if result is None:
+                    return call_checked(general, *args, **kwargs) if result_checks else general(*args, **kwargs)
+                return result
             except Exception as error:
                 trim(error)
                 raise

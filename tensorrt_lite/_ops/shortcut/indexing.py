@@ -11,7 +11,7 @@ from weakref import ref
 import numpy as np
 from numpy import ndarray
 
-from tensorrt_lite._base.tracebacks import trim, trims
+from tensorrt_lite._base.tracebacks import call_checked, result_checks, trim, trims
 from tensorrt_lite._core.order import strides_of_array
 from tensorrt_lite._core.scope import Scope, peek_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike, bare
@@ -137,7 +137,9 @@ def setitem(x: Tensor, key: Any, new: TensorLike) -> None:
     # These references would make the buffer look shared.
     array = source = None
     try:
-        if not _write(x, key, new, peek_scope()):
+        if result_checks and peek_scope().observers:
+            call_checked(subscripts.setitem, x, key, new)
+        elif not _write(x, key, new, peek_scope()):
             subscripts.setitem(x, key, new)
     except Exception as error:
         trim(error)

@@ -12,7 +12,7 @@ from typing import Any, Protocol, cast
 import numpy as np
 from numpy import asarray, ndarray
 
-from tensorrt_lite._base.tracebacks import trim, trims
+from tensorrt_lite._base.tracebacks import call_checked, result_checks, trim, trims
 from tensorrt_lite._core import notes, order
 from tensorrt_lite._core.scope import peek_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
@@ -94,21 +94,17 @@ def _missed(
     entry: Any, is_reflected: bool, op: Elementwise | None, kernel: Any, general: Any, operands: tuple[Any, ...]
 ) -> Tensor:
     """The rest of the shortcut, for other operands, and after it the general path."""
-    try:
-        result, scope = None, peek_scope()
-        first = operands[0] if type(operands[0]) is Tensor else operands[-1]
-        if not scope.shortcut_below:
-            pass
-        elif type(first) is Tensor and (value := first._held) and value.device and not value.device._is_host:
-            result = None if op is None else _off_the_host(op, operands)
-        elif uncover(operands[0]) | uncover(operands[-1]):
-            result = entry(*operands[::-1] if is_reflected else operands)
-        else:
-            result = on_arrays(kernel, operands)
-        return general(*operands) if result is None else result
-    except Exception as error:
-        trim(error)
-        raise
+    scope = peek_scope()
+    first = operands[0] if type(operands[0]) is Tensor else operands[-1]
+    if not scope.shortcut_below:
+        return call_checked(general, *operands) if result_checks else general(*operands)
+    if type(first) is Tensor and (value := first._held) and value.device and not value.device._is_host:
+        result = None if op is None else _off_the_host(op, operands)
+    elif uncover(operands[0]) | uncover(operands[-1]):
+        result = entry(*operands[::-1] if is_reflected else operands)
+    else:
+        result = on_arrays(kernel, operands)
+    return general(*operands) if result is None else result
 
 
 def unary(*args: Any, **kwargs: Any) -> Unary:
@@ -146,7 +142,11 @@ def unary_entry(op: Elementwise, compute: Callable[[Any], Any] | None = None) ->
                     return result
         except Exception:
             pass
-        return _missed(call, False, op, kernel, op, (x,))
+        try:
+            return _missed(call, False, op, kernel, op, (x,))
+        except Exception as error:
+            trim(error)
+            raise
 
     return call
 
@@ -223,10 +223,14 @@ def binary_entry(
                     return result
         except Exception:
             pass
-        if update is not None:
-            a = b = left = right = None
-            return update(x1, x2)
-        return _missed(call, is_reflected, op, kernel, general, (x2, x1) if is_reflected else (x1, x2))
+        try:
+            if update is not None:
+                a = b = left = right = None
+                return update(x1, x2)
+            return _missed(call, is_reflected, op, kernel, general, (x2, x1) if is_reflected else (x1, x2))
+        except Exception as error:
+            trim(error)
+            raise
 
     return call
 
@@ -264,10 +268,7 @@ def in_place_entry(op: Elementwise, general: Callable[..., Any], word: str) -> B
             pass
         # These references would make the buffer look shared.
         array = operand = None
-        try:
-            return (on_scalar if type(x._array) in NUMBERS else general)(x, other)
-        except Exception as error:
-            trim(error)
-            raise
+        rest = on_scalar if type(x._array) in NUMBERS else general
+        return call_checked(rest, x, other) if result_checks else rest(x, other)
 
     return binary_entry(op, general, compute, update=update)
