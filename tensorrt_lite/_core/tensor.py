@@ -12,7 +12,7 @@ from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.layout import Strides
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.shapes import Shape, describe
-from tensorrt_lite._base.tracebacks import trim, trims
+from tensorrt_lite._base.tracebacks import entry_point, trim, trims
 from tensorrt_lite._core import printing
 from tensorrt_lite._core.scope import peek_scope, read_out
 from tensorrt_lite._core.value import Abstract, Value
@@ -154,6 +154,7 @@ class Tensor:
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
+    @entry_point
     def is_ready(self) -> bool:
         """Whether reading this tensor would give its numbers, or its error, without waiting."""
         data = self._value.data
@@ -180,10 +181,12 @@ class Tensor:
             return device._backend.download(array)
         return array.copy() if copy else read_only(array)
 
+    @entry_point
     def numpy(self, copy: bool = True) -> HostArray:
         """Wait for the numbers. With `copy=False`, a tensor on the CPU gives a read-only view of them."""
         return self._on_host(".numpy()", is_deliberate=True, copy=copy)
 
+    @entry_point
     def cupy(self, copy: bool = True) -> Any:
         """A CuPy array that is ready for the current stream.
 
@@ -195,6 +198,7 @@ class Tensor:
         return backend.release(self._leave(".cupy()", is_deliberate=True)[0], copy=copy)
 
     @property
+    @entry_point
     def __cupy_get_ndarray__(self) -> Callable[[], Any]:
         """What `cupy.asarray` looks for. Without it, CuPy takes a tensor through the host."""
         backend = self.device._backend
@@ -205,6 +209,7 @@ class Tensor:
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.code_of(self.device)
 
+    @entry_point
     def __dlpack__(
         self,
         /,
@@ -226,12 +231,14 @@ class Tensor:
             )
         return self._on_host(how, is_deliberate=is_deliberate, copy=True).item()
 
+    @entry_point
     def item(self, *index: Any) -> Any:
         """The only element, or the one at an index or a flat position, as a Python number."""
         key = index[0] if len(index) == 1 else index
         chosen = self if not index else self[key] if isinstance(key, tuple) else self.flat[key]
         return chosen._element(".item()", is_deliberate=True)
 
+    @entry_point
     def tolist(self) -> Any:
         """Wait for the numbers, and give them as nested lists."""
         # Each list takes 56 bytes and each item 8, and a float is an object of its own.
@@ -244,9 +251,11 @@ class Tensor:
     __float__ = _conversion(float, "biuf", lambda x: float(x._element("float()", is_deliberate=False)))
     __index__ = _conversion(int, "iu", _as_index)
 
+    @entry_point
     def __complex__(self) -> complex:
         return complex(self._element("complex()", is_deliberate=False))
 
+    @entry_point
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
         if copy is False and not self.device._is_host:
             raise ArgumentError(f"np.asarray(copy=False): a tensor on {self.device} has to be copied.")
@@ -261,20 +270,24 @@ class Tensor:
             raise TypeError("unhashable type: 'Tensor'")
         return object.__hash__(self)
 
+    @entry_point
     def __len__(self) -> int:
         if not self.shape:
             raise ArgumentTypeError("A tensor with no axes has no length.")
         return self.shape[0]
 
+    @entry_point
     def __iter__(self) -> Iterator["Tensor"]:
         return (self[position] for position in range(len(self)))
 
+    @entry_point
     def __repr__(self) -> str:
         name, value = type(self).__name__, self._value
         if isinstance(value.data, Abstract):
             return f"{name}(traced {describe(self)}, device='{self.device}')"
         return printing.as_call(name, value)
 
+    @entry_point
     def __str__(self) -> str:
         value = self._value
         if isinstance(value.data, Abstract):
@@ -282,6 +295,7 @@ class Tensor:
         is_scalar = not self.shape and (value.device is None or value.device._width == 1)
         return str(printing.shown(value)) if is_scalar else printing.as_text(value)
 
+    @entry_point
     def __format__(self, spec: str) -> str:
         value = self._value
         if not spec or isinstance(value.data, Abstract):

@@ -10,6 +10,7 @@ import numpy as np
 
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.shapes import Spec, describe
+from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.eager import run_kernel
 from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._devices.collectives import Collective
@@ -67,6 +68,7 @@ class CustomDevice(ABC):
     def copy_out(self, handle: Any) -> HostArray:
         """The numbers as a NumPy array, with the shape and dtype that they came in or were computed with."""
 
+    @entry_point
     def execute(self, op: DeviceOp, inputs: Sequence[Any]) -> Sequence[Any]:
         """A handle for each of `op.outputs`. This version goes through the CPU: call it for ops that you lack."""
         return [self.copy_in(read_only(result)) for result in op.run(*map(self.copy_out, inputs))]

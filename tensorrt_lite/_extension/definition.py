@@ -5,7 +5,7 @@ from typing import Any, final
 
 from tensorrt_lite._base.callsite import calling_module
 from tensorrt_lite._base.shapes import Spec
-from tensorrt_lite._base.tracebacks import entry_points
+from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.dispatch import to_value
 from tensorrt_lite._core.tensor import TensorLike
 from tensorrt_lite._extension.kernels import Kernel, read_specs
@@ -18,7 +18,6 @@ MAX_NAME_LENGTH = 100
 
 
 @final
-@entry_points
 class DefinedOp:
     """Call it with arrays by position and constants by keyword."""
 
@@ -30,6 +29,7 @@ class DefinedOp:
     def __repr__(self) -> str:
         return f"<op {self.__name__}>"
 
+    @entry_point
     def __call__(self, *inputs: TensorLike, **keywords: Any) -> Any:
         name, values = self.__name__, list(map(to_value, inputs))
         options, likes = Options(name, keywords), [Spec(value.shape, value.dtype) for value in values]

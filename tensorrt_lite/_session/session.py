@@ -8,6 +8,7 @@ from tensorrt_lite._autodiff.runner import Runner
 from tensorrt_lite._base import tree
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.shapes import describe
+from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.cell import Cell
 from tensorrt_lite._core.eager import EAGER
 from tensorrt_lite._core.scope import Override, current_scope, read_out
@@ -35,6 +36,7 @@ class _Plan(NamedTuple):
 class Session:
     """Runs a `Graph`, also from several threads and while it grows. Leaving its `with` block closes it."""
 
+    @entry_point
     def __init__(self, graph: Graph) -> None:
         if not isinstance(graph, Graph):
             raise ArgumentTypeError(f"Session: expected a Graph, got {type(graph).__name__}.")
@@ -48,13 +50,16 @@ class Session:
         """The graph that it runs."""
         return self._graph
 
+    @entry_point
     def __enter__(self) -> Self:
         self._check_open()
         return self
 
+    @entry_point
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @entry_point
     def close(self) -> None:
         """Free the compiled programs. Runs that have begun finish, and variables keep their values."""
         with self._lock:
@@ -65,6 +70,7 @@ class Session:
         if self._is_closed:
             raise StateError("This session is closed. Make another with Session(graph).")
 
+    @entry_point
     def run(self, fetches: Any, feeds: Mapping[Any, Any] | None = None) -> Any:
         """Compute `fetches`, a pytree of tensors, variables, updates and names, and nothing else.
 

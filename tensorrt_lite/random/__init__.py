@@ -3,7 +3,7 @@
 import operator
 from typing import Any, final
 
-from tensorrt_lite._base.tracebacks import expose
+from tensorrt_lite._base.tracebacks import entry_point, expose
 from tensorrt_lite._core.eager import EAGER
 from tensorrt_lite._core.scope import Override
 from tensorrt_lite._ops.creation import zeros_like
@@ -25,6 +25,7 @@ class Generator(Continuous, Discrete, Choosing):
 
     __slots__ = ()
 
+    @entry_point
     def spawn(self, n_children: int) -> "list[Generator]":
         """Independent generators. Their keys are one draw of this one."""
         if operator.index(n_children) < 0:

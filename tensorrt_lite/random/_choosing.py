@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shape, as_axis
+from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.scope import Override
 from tensorrt_lite._core.tensor import Tensor, TensorLike
@@ -56,12 +57,14 @@ class Choosing(Stream):
         with Override(device=keys.device):
             return sorting.argsort(keys, axis=axis)
 
+    @entry_point
     def permutation(self, x: TensorLike, axis: int = 0, *, device: DeviceLike = None) -> Tensor:
         """A copy with the slices along `axis` in random order. An integer stands for its range."""
         elements, along, count = _population("permutation", x, axis)
         order = self._order((count,), 0, device or home_of(elements))
         return order if elements is None else apply(GATHER, elements, order, axis=along, device=order.device)
 
+    @entry_point
     def permuted(self, x: TensorLike, *, axis: int | None = None, out: Tensor | None = None) -> Tensor:
         """A copy in which each line along `axis` has an order of its own. With no axis, all elements mix."""
         x = as_tensor(x)
@@ -76,6 +79,7 @@ class Choosing(Stream):
         out[...] = result
         return out
 
+    @entry_point
     def shuffle(self, x: Any, axis: int = 0) -> None:
         """`permutation` in place, of a tensor, a NumPy array or a list."""
         if isinstance(x, Tensor):
@@ -116,6 +120,7 @@ class Choosing(Stream):
             places = sorting.search(totals[:-1], levels * totals[-1], "left")
             return apply(GATHER, order, places, axis=0)
 
+    @entry_point
     def choice(
         self,
         a: TensorLike,

@@ -6,6 +6,7 @@ from typing import Any
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import as_shape
+from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.context import resolve_device
 from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.scope import Override
@@ -55,6 +56,7 @@ def _with_location(name: str, quantile: Callable[[Tensor, Tensor], Tensor]) -> C
 class Continuous(Stream):
     __slots__ = ()
 
+    @entry_point
     def random(self, size: Size = None, dtype: Any = None, *, device: DeviceLike = None) -> Tensor:
         """Uniform numbers from 0 up to, but without, 1."""
         dtype = float_dtype("random", dtype)
@@ -62,6 +64,7 @@ class Continuous(Stream):
         with Override(device=bits.device):
             return unit_interval(bits, dtype)
 
+    @entry_point
     def standard_normal(self, size: Size = None, dtype: Any = None, *, device: DeviceLike = None) -> Tensor:
         dtype, shape = float_dtype("standard_normal", dtype), shape_for("standard_normal", size)
         wide, bits = dtypes.accumulator(dtype), self._bits(shape, device)
@@ -71,6 +74,7 @@ class Continuous(Stream):
             radius = sqrt(-2 * log(1 - unit_interval(bits, wide)))
             return cast(radius * cos(2 * math.pi * unit_interval(more_bits, wide)), dtype)
 
+    @entry_point
     def uniform(
         self,
         low: TensorLike = 0.0,
@@ -88,6 +92,7 @@ class Continuous(Stream):
             # In halves, since the width may overflow.
             return rounded_into((unit * (high / 2 - low / 2) + low / 2) * 2, low, high, dtype)
 
+    @entry_point
     def normal(
         self,
         loc: TensorLike = 0.0,
@@ -138,9 +143,11 @@ class Continuous(Stream):
     def _normal(self, levels: Tensor) -> Tensor:
         return sqrt(-2 * log(levels)) * cos(2 * math.pi * self._another(levels))
 
+    @entry_point
     def standard_exponential(self, size: Size = None, dtype: Any = None, *, device: DeviceLike = None) -> Tensor:
         return self._draw("standard_exponential", lambda u: -log(u), [], size, dtype, device)
 
+    @entry_point
     def exponential(
         self, scale: TensorLike = 1.0, size: Size = None, *, dtype: Any = None, device: DeviceLike = None
     ) -> Tensor:
@@ -151,6 +158,7 @@ class Continuous(Stream):
     logistic = _with_location("logistic", lambda u, scale: scale * (log(u) - log1p(-u)))
     gumbel = _with_location("gumbel", lambda u, scale: -scale * log(-log(u)))
 
+    @entry_point
     def lognormal(
         self,
         mean: TensorLike = 0.0,
@@ -166,21 +174,25 @@ class Continuous(Stream):
         given = [parameter("lognormal", mean), not_negative("lognormal", "sigma", sigma)]
         return self._draw("lognormal", formula, given, size, dtype, device)
 
+    @entry_point
     def rayleigh(
         self, scale: TensorLike = 1.0, size: Size = None, *, dtype: Any = None, device: DeviceLike = None
     ) -> Tensor:
         given = [not_negative("rayleigh", "scale", scale)]
         return self._draw("rayleigh", lambda u, scale: scale * sqrt(-2 * log(u)), given, size, dtype, device)
 
+    @entry_point
     def standard_cauchy(self, size: Size = None, *, dtype: Any = None, device: DeviceLike = None) -> Tensor:
         return self._draw("standard_cauchy", lambda u: tan(math.pi * (u - 0.5)), [], size, dtype, device)
 
+    @entry_point
     def standard_gamma(
         self, shape: TensorLike, size: Size = None, dtype: Any = None, *, device: DeviceLike = None
     ) -> Tensor:
         given = [not_negative("standard_gamma", "shape", shape)]
         return self._draw("standard_gamma", self._gamma, given, size, dtype, device)
 
+    @entry_point
     def gamma(
         self,
         shape: TensorLike,
@@ -196,10 +208,12 @@ class Continuous(Stream):
         given = [not_negative("gamma", "shape", shape), not_negative("gamma", "scale", scale)]
         return self._draw("gamma", formula, given, size, dtype, device)
 
+    @entry_point
     def chisquare(self, df: TensorLike, size: Size = None, *, dtype: Any = None, device: DeviceLike = None) -> Tensor:
         given = [positive("chisquare", "df", df)]
         return self._draw("chisquare", lambda u, df: 2 * self._gamma(u, df / 2), given, size, dtype, device)
 
+    @entry_point
     def beta(
         self, a: TensorLike, b: TensorLike, size: Size = None, *, dtype: Any = None, device: DeviceLike = None
     ) -> Tensor:
@@ -209,6 +223,7 @@ class Continuous(Stream):
         given = [positive("beta", "a", a), positive("beta", "b", b)]
         return self._draw("beta", formula, given, size, dtype, device)
 
+    @entry_point
     def standard_t(self, df: TensorLike, size: Size = None, *, dtype: Any = None, device: DeviceLike = None) -> Tensor:
         def formula(u: Tensor, df: Tensor) -> Tensor:
             return self._normal(u) * exp((log(df / 2) - self._log_gamma(self._another(u), df / 2)) / 2)
@@ -216,6 +231,7 @@ class Continuous(Stream):
         given = [positive("standard_t", "df", df)]
         return self._draw("standard_t", formula, given, size, dtype, device)
 
+    @entry_point
     def dirichlet(
         self, alpha: TensorLike, size: Size = None, *, dtype: Any = None, device: DeviceLike = None
     ) -> Tensor:
@@ -229,6 +245,7 @@ class Continuous(Stream):
 
         return self._draw("dirichlet", formula, [alpha], _with_last("dirichlet", size, alpha), dtype, device)
 
+    @entry_point
     def multivariate_normal(
         self,
         mean: TensorLike,

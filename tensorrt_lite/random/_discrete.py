@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from tensorrt_lite._base import dtypes
+from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.context import resolve_device
 from tensorrt_lite._core.scope import Override
 from tensorrt_lite._core.tensor import Tensor, TensorLike
@@ -42,6 +43,7 @@ def _wrapped(bound: Parameter) -> Tensor:
 class Discrete(Stream):
     __slots__ = ()
 
+    @entry_point
     def integers(
         self,
         low: TensorLike,
@@ -74,6 +76,7 @@ class Discrete(Stream):
         with Override(device=start.device):
             return cast(self._below(_wrapped(stop) + int(bool(endpoint)) - start, shape, None) + start, dtype)
 
+    @entry_point
     def poisson(self, lam: TensorLike = 1.0, size: Size = None, *, device: DeviceLike = None) -> Tensor:
         """Counts of events whose mean is `lam`, as int64."""
         from tensorrt_lite.random import _quantiles
@@ -86,6 +89,7 @@ class Discrete(Stream):
         with Override(device=levels.device):
             return _quantiles.poisson(doubled(lam), levels)
 
+    @entry_point
     def binomial(self, n: TensorLike, p: TensorLike, size: Size = None, *, device: DeviceLike = None) -> Tensor:
         """Counts of successes in `n` trials that each have the chance `p`, as int64."""
         from tensorrt_lite.random import _quantiles

@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shape
+from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.cell import Cell
 from tensorrt_lite._core.context import resolve_device
 from tensorrt_lite._core.dispatch import copy_value
@@ -75,6 +76,7 @@ class Stream(Stateful):
 
     __slots__ = ("_state",)
 
+    @entry_point
     def __init__(self, seed: Seed = None) -> None:
         self._state = new_cell(first_state(seed), None, trainable=False)
 
