@@ -78,8 +78,8 @@ class Function(Generic[Parameters, Result]):
             if self._signature is None:
                 return call_checked(self._call, args, kwargs) if result_checks else self._call(args, kwargs)
             fitted = self._signature.fit(args, kwargs)
-            args, kwargs = tuple(fitted.args), fitted.kwargs
-            result = call_checked(self._call, args, kwargs) if result_checks else self._call(args, kwargs)
+            given = tuple(fitted.args), fitted.kwargs
+            result = call_checked(self._call, *given) if result_checks else self._call(*given)
             fitted.check_copies()
             return result
         except Exception as error:

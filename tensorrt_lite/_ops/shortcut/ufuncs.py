@@ -91,7 +91,12 @@ def _kernels_of(op: Elementwise) -> tuple[Callable[..., Any], Callable[..., Any]
 
 
 def _missed(
-    entry: Any, is_reflected: bool, op: Elementwise | None, kernel: Any, general: Any, operands: tuple[Any, ...]
+    entry: Any,
+    is_reflected: bool,
+    op: Elementwise | None,
+    kernel: Any,
+    general: Callable[..., Tensor],
+    operands: tuple[Any, ...],
 ) -> Tensor:
     """The rest of the shortcut, for other operands, and after it the general path."""
     scope = peek_scope()
