@@ -17,9 +17,9 @@ from tensorrt_lite._ops.handles.variable import Variable
 from tensorrt_lite._ops.handles.views import acts_as_scalar
 from tensorrt_lite._saving import fields, tensor_file
 from tensorrt_lite._saving.chunks import StoredArray
-from tensorrt_lite._saving.control_rules import GENERATOR_STATE
 from tensorrt_lite._saving.fields import items, need, within
 from tensorrt_lite._saving.literals import read_literal, write_literal
+from tensorrt_lite._saving.validation import GENERATOR_STATE
 from tensorrt_lite.random import Generator
 
 VERSION = 1

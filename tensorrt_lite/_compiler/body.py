@@ -6,7 +6,7 @@ from typing import Any, Self, final
 
 from tensorrt_lite._base.locks import cached_property
 from tensorrt_lite._compiler.executable import Executable
-from tensorrt_lite._core.op import Op, Params
+from tensorrt_lite._core.op import Op, Params, always
 from tensorrt_lite._ir.graph import Graph, Subgraph, Symbol
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import TracingError
@@ -72,5 +72,5 @@ CALL = _Call(
     kernel=lambda xp, *inputs, body: body.run(inputs),
     many_outputs=True,
     is_opaque=True,
-    can_fail=lambda *inputs, body: True,
+    can_fail=always,
 )

@@ -26,12 +26,22 @@ from tensorrt_lite._base.lists import Flags, both, chosen, either, placed, prese
 from tensorrt_lite._base.shapes import Shaped, Spec
 from tensorrt_lite._compiler.body import Body
 from tensorrt_lite._control.arguments import as_predicate, in_order_of, is_known, matched, own_leaves
-from tensorrt_lite._control.primitive import Control, at, call_for_active, select, specs_of
+from tensorrt_lite._control.primitive import (
+    BODY,
+    PREDICATE,
+    Control,
+    at,
+    call_for_active,
+    require_streams,
+    select,
+    specs_of,
+)
 from tensorrt_lite._control.regions import Region
 from tensorrt_lite._control.stepping import is_true
 from tensorrt_lite._control.steps import Step
 from tensorrt_lite._core.dispatch import is_cupy_array
 from tensorrt_lite._core.op import Params
+from tensorrt_lite._core.schema import COUNTS, require_alike
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ir.graph import all_nodes
 from tensorrt_lite._ops.creation import iota
@@ -44,6 +54,11 @@ from tensorrt_lite._runtime.device import widest
 
 
 def _infer(predicate: Shaped, *inputs: Shaped, if_true: Body, if_false: Body, streams: tuple[int, ...]) -> list[Spec]:
+    require_alike("predicates", [predicate], [PREDICATE])
+    for branch in (if_true, if_false):
+        require_alike("inputs of a branch", branch.graph.inputs, inputs)
+    require_alike("outputs of if_false", if_false.graph.outputs, if_true.graph.outputs)
+    require_streams(streams, if_true.graph.outputs)
     return specs_of(if_true.graph.outputs)
 
 
@@ -115,7 +130,7 @@ class _Cond(Control):
         return [maximum(a, b) if i in streams else select(predicate, a, b) for i, (a, b) in enumerate(pairs)], wanted
 
 
-COND = _Cond("cond", _infer, _kernel)
+COND = _Cond("cond", params={"if_true": BODY, "if_false": BODY, "streams": COUNTS}, infer=_infer, kernel=_kernel)
 
 
 def _private(operand: Any) -> Any:

@@ -1,16 +1,18 @@
 """What the ops of branches and loops have in common."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tensorrt_lite._autodiff.graph_transforms import call, check_refusals, has_refusals, vmap_graph
 from tensorrt_lite._autodiff.nested import Batch, Nested
+from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.lists import Flags
 from tensorrt_lite._base.shapes import Shaped, Spec
 from tensorrt_lite._compiler.body import Body
 from tensorrt_lite._core.dispatch import apply, apply_placed, copy_value
 from tensorrt_lite._core.op import Params
+from tensorrt_lite._core.schema import instance_of, require
 from tensorrt_lite._core.scope import peek_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._ir.graph import bodies_in
@@ -21,12 +23,15 @@ from tensorrt_lite._ops.shape.shaping import with_rank
 from tensorrt_lite._ops.statistics.reductions import argmax
 from tensorrt_lite._runtime.device import Device
 
+BODY = instance_of(Body, "a body")
+PREDICATE = Spec((), dtypes.bool_)
+
 
 class Control(Nested):
     """An op whose params hold bodies, on whose device it runs."""
 
-    def __init__(self, name: str, infer: Callable[..., Any], kernel: Callable[..., Any]) -> None:
-        super().__init__(name, inputs="*inputs", infer=infer, kernel=kernel, many_outputs=True, can_fail=_can_fail)
+    def __init__(self, name: str, **rest: Any) -> None:
+        super().__init__(name, inputs="*inputs", many_outputs=True, can_fail=_can_fail, **rest)
         self.has_gradient = True
 
     def differentiates(self, position: int) -> bool:
@@ -51,6 +56,11 @@ class Control(Nested):
 
 def _can_fail(*inputs: Shaped, **params: Any) -> bool:
     return any(node.can_fail for body in bodies_in(params) for node in body.graph.nodes)
+
+
+def require_streams(streams: Sequence[int], outputs: Sequence[Shaped]) -> None:
+    is_sound = all(place < len(outputs) and outputs[place].dtype == dtypes.uint64 for place in streams)
+    require(is_sound, "its streams are not the places of generators' states")
 
 
 def at(x: Tensor, device: Device | None) -> Tensor:

@@ -22,12 +22,13 @@ from tensorrt_lite._base.lists import Flags, chosen, present, split
 from tensorrt_lite._base.shapes import Shaped, Spec, as_shape
 from tensorrt_lite._compiler.body import Body
 from tensorrt_lite._control.arguments import as_own, in_order_of, matched, own_leaves
-from tensorrt_lite._control.primitive import Control, at
+from tensorrt_lite._control.primitive import BODY, Control, at, specs_of
 from tensorrt_lite._control.regions import Region
 from tensorrt_lite._control.stepping import steps as each_of
 from tensorrt_lite._control.steps import Step, loop_with_tangents, step_back
 from tensorrt_lite._core import order
 from tensorrt_lite._core.op import Params
+from tensorrt_lite._core.schema import COUNT, FLAG, require, require_alike
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ir.graph import Graph, finished
@@ -37,9 +38,12 @@ from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, ShapeError
 
 
 def _infer(*inputs: Shaped, body: Body, constants: int, states: int, length: int, reverse: bool) -> list[Spec]:
-    return [
-        Spec(y.shape, y.dtype) if place < states else stacked(y, length) for place, y in enumerate(body.graph.outputs)
-    ]
+    require(constants + states <= len(inputs), "it has fewer inputs than constants and states")
+    (fixed, state, xs), (new, ys) = split(inputs, constants, states), split(body.graph.outputs, states)
+    require(all(x.shape[:1] == (length,) for x in xs), "what it goes along should have length {}", length)
+    require_alike("inputs of the body", body.graph.inputs, [*fixed, *state, *[Spec(x.shape[1:], x.dtype) for x in xs]])
+    require_alike("new states", new, state)
+    return [*specs_of(new), *[stacked(y, length) for y in ys]]
 
 
 def _kernel(xp: ModuleType, *inputs: Array, body: Body, constants: int, states: int, length: int, reverse: bool) -> Any:
@@ -116,7 +120,8 @@ def _swapped(tensors: Sequence[Tensor], mapped: Flags, start: int) -> list[Tenso
     ]
 
 
-SCAN = _Scan("scan", _infer, _kernel)
+_PARAMS = {"body": BODY, "constants": COUNT, "states": COUNT, "length": COUNT, "reverse": FLAG}
+SCAN = _Scan("scan", params=_PARAMS, infer=_infer, kernel=_kernel)
 
 
 def _loop(length: int, step: Step, inputs: Sequence[Tensor], reverse: bool = False) -> list[Tensor]:

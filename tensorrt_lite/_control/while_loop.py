@@ -19,17 +19,47 @@ from tensorrt_lite._autodiff.linearity import moves, roles_in_loop
 from tensorrt_lite._autodiff.nested import CONSTANT, CURVED, Batch, Role
 from tensorrt_lite._base import tree
 from tensorrt_lite._base.lists import Flags, chosen, either, placed, present, split
+from tensorrt_lite._base.shapes import Shaped, Spec
 from tensorrt_lite._compiler.body import Body
 from tensorrt_lite._control import stepping
 from tensorrt_lite._control.arguments import as_own, as_predicate, in_order_of, is_known, matched, own_leaves
-from tensorrt_lite._control.primitive import Control, at, call_for_active, select, specs_of
+from tensorrt_lite._control.primitive import (
+    BODY,
+    PREDICATE,
+    Control,
+    at,
+    call_for_active,
+    require_streams,
+    select,
+    specs_of,
+)
 from tensorrt_lite._control.regions import Region
 from tensorrt_lite._control.steps import Step, loop_with_tangents, step_back
 from tensorrt_lite._core.op import Params
+from tensorrt_lite._core.schema import COUNT, COUNTS, FLAG, require, require_alike, tuple_of
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.statistics import reductions
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import widest
+
+
+def _infer(*inputs: Shaped, body: Body, constants: int, streams: tuple[int, ...]) -> list[Spec]:
+    state = inputs[constants:]
+    require_alike("predicates", state[:1], [PREDICATE])
+    require_alike("inputs of the body", body.graph.inputs, inputs)
+    require_alike("new states", body.graph.outputs, state)
+    require_streams(streams, state)
+    return specs_of(state)
+
+
+def _infer_back(*inputs: Shaped, body: Body, constants: int, streams: Any, back: Body, wanted: Flags) -> list[Spec]:
+    fixed, state, gradients = split(inputs, constants, len(body.graph.outputs))
+    _infer(*fixed, *state, body=body, constants=constants, streams=streams)
+    require(len(wanted) == len(fixed) + len(state), "expected a flag for each input of the loop")
+    require_alike("gradients", gradients, [*chosen(state, wanted[constants:]), *chosen(fixed, wanted[:constants])])
+    require_alike("inputs of the step back", back.graph.inputs, [*fixed, *gradients, *state])
+    require_alike("outputs of the step back", back.graph.outputs, gradients)
+    return specs_of(gradients)
 
 
 def _repeat(
@@ -167,10 +197,10 @@ class _WhileBack(Control):
         return [*for_state, *(a + b for a, b in zip(totals, for_constants, strict=True))], [True] * len(gradients)
 
 
-WHILE: Control = _While("while_loop", lambda *inputs, body, **_: specs_of(body.graph.outputs), _kernel)
-WHILE_BACK: Control = _WhileBack(
-    "while_loop_gradient", lambda *inputs, back, **_: specs_of(back.graph.outputs), _kernel_back
-)
+_PARAMS = {"body": BODY, "constants": COUNT, "streams": COUNTS}
+_BACK_PARAMS = _PARAMS | {"back": BODY, "wanted": tuple_of(FLAG, "flags")}
+WHILE: Control = _While("while_loop", params=_PARAMS, infer=_infer, kernel=_kernel)
+WHILE_BACK: Control = _WhileBack("while_loop_gradient", params=_BACK_PARAMS, infer=_infer_back, kernel=_kernel_back)
 
 
 def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], state: Any) -> Any:

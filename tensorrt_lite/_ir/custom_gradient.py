@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, final
 
-from tensorrt_lite._base.shapes import describe
+from tensorrt_lite._base.shapes import Spec, describe
 from tensorrt_lite._core.op import Like, Op, Params
+from tensorrt_lite._core.schema import COUNT, Param, instance_of, tuple_of
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ir.graph import Node
 from tensorrt_lite.errors import GradientCutError
@@ -51,6 +52,13 @@ class _CustomGradient(Op):
 CUSTOM_GRADIENT = _CustomGradient(
     "custom_gradient",
     inputs="*inputs",
+    params={
+        "results": tuple_of(instance_of(Spec, "a spec"), "shapes and dtypes"),
+        "sources": COUNT,
+        "strays": COUNT,
+        # A file holds only the `TracedPullback` that a recorder makes of it.
+        "pullback": Param("a gradient", lambda pullback, *_: hasattr(pullback, "has_gradient")),
+    },
     infer=lambda *inputs, results, **_: results,
     kernel=lambda xp, *inputs, results, **_: inputs[: len(results)],
     many_outputs=True,

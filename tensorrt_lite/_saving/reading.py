@@ -22,13 +22,13 @@ from tensorrt_lite._ops.handles.views import as_array
 from tensorrt_lite._runtime.backend import HostArray
 from tensorrt_lite._runtime.device import Device, transfer
 from tensorrt_lite._saving import container
-from tensorrt_lite._saving.control_rules import GENERATOR_STATE
 from tensorrt_lite._saving.earlier import with_assignments_followed
 from tensorrt_lite._saving.fields import flag, inside, items, need, pick, read_spec, record, tagged, text
 from tensorrt_lite._saving.graph_reader import GraphReader, printable, read_stacks
 from tensorrt_lite._saving.literals import read_literal, read_pytree
 from tensorrt_lite._saving.result_reader import ResultReader
 from tensorrt_lite._saving.tensor_file import as_path, loading
+from tensorrt_lite._saving.validation import GENERATOR_STATE
 from tensorrt_lite._tracing.call.convention import Convention, Fixed, TensorInput
 from tensorrt_lite._tracing.call.routine import Routine
 from tensorrt_lite._tracing.floats import FloatLog
