@@ -33,10 +33,7 @@ _MIN_REUSED_SIZE = 1 << 10
 _MIN_FUSED_SIZE = 1 << 14
 # A stretch is compiled once it has cost about what the compiler will, in elements, and has proved to recur.
 _COMPILED_AFTER_WORK, _COMPILED_AFTER_CALLS = 1 << 26, 8
-# IEEE 754 settles every bit of these ops in these dtypes, so C and NumPy agree.
-_EXACT_OPS = {"add", "subtract", "multiply", "divide", "negative", "square", "sqrt", "add_square", "root_of_mean"}
-_EXACT_OPS |= {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
-_EXACT_OPS |= {"astype", "where", "keep_where", "relu"}
+# In these, an op that `is_exact` gives the same bits in C as in NumPy.
 _EXACT_DTYPES = "?fd"
 # Stands for an argument or a result that is None.
 _ABSENT = Symbol(Spec((), np.dtype(bool)), None)
@@ -177,7 +174,7 @@ def _statement(node: Node) -> _Statement:
 
 
 def _is_fused(node: Node) -> bool:
-    is_exact = node.op.name in _EXACT_OPS and all(x.dtype.char in _EXACT_DTYPES for x in (*node.inputs, *node.outputs))
+    is_exact = node.op.is_exact and all(x.dtype.char in _EXACT_DTYPES for x in (*node.inputs, *node.outputs))
     return is_exact and node.outputs[0].size >= _MIN_FUSED_SIZE
 
 

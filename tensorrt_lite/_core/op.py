@@ -103,6 +103,8 @@ class Op:
       result. A loaded function is held to both.
     - `is_free` says that the kernel returns a view, so its cost does not grow with its size.
     - `is_opaque` says that the kernel passes its inputs on unread, so it takes the data of any device.
+    - `is_exact` says that IEEE 754 settles every bit of a result, so that generated C and NumPy agree.
+    - `is_stepped` says that its values do not follow its slopes, though those read nothing, as a linear op's do.
     - `can_fail(*inputs, **params)` says whether the kernel may raise on account of the numbers that it meets.
       With `fails_at_call`, eager code waits for the op, so that the caller can catch that.
 
@@ -136,6 +138,8 @@ class Op:
         many_outputs: bool = False,
         is_free: bool = False,
         is_opaque: bool = False,
+        is_exact: bool = False,
+        is_stepped: bool = False,
         can_fail: Callable[..., bool] | None = None,
         fails_at_call: bool = False,
         examples: Sequence[Example] = (),
@@ -154,6 +158,8 @@ class Op:
         self.many_outputs = many_outputs
         self.is_free = is_free
         self.is_opaque = is_opaque
+        self.is_exact = is_exact
+        self.is_stepped = is_stepped
         self.can_fail = can_fail
         self.fails_at_call = fails_at_call
         self.examples = tuple(examples)

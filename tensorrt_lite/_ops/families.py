@@ -31,7 +31,6 @@ Loop: TypeAlias = tuple[DType, ...]
 # NumPy's sum in pairs adds so many terms one after another.
 _MAX_UNPAIRED = 8
 _WEAK = (int, float, complex)
-_FOLDS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
 class Refusal(NamedTuple):
@@ -290,7 +289,7 @@ _SORTED_AXES = AXES.where("distinct axes of its input, in order", lambda axes, *
 
 
 class Reduction(Op):
-    """An op that folds `axes` with the C expression `combine`, starting from `identity(dtype)`.
+    """An op that folds `axes` as `ufunc` does, and in C with `combine`, starting from `identity(dtype)`.
 
     The input is cast to the `dtype` param first. With `needs_elements` it picks one of them, so
     folding nothing is an error.
@@ -299,6 +298,7 @@ class Reduction(Op):
     def __init__(
         self,
         name: str,
+        ufunc: np.ufunc,
         combine: Scalar,
         identity: Callable[[DType], float],
         vjp: Rule | None = None,
@@ -307,6 +307,7 @@ class Reduction(Op):
         needs_elements: bool = False,
         dtype: DType = dtypes.float64,
     ) -> None:
+        self.ufunc = ufunc
         self.identity = identity
         self.needs_elements = needs_elements
         examples = [
@@ -334,11 +335,11 @@ class Reduction(Op):
         return Spec(reduced_shape(x.shape, axes, keepdims), dtype)
 
     def on_host(self, inputs: Sequence[Shaped], params: Params) -> Callable[..., Any]:
-        fold, dtype = _FOLDS.get(self.name), params["dtype"]
-        if fold is None or dtype != inputs[0].dtype or dtypes.is_half(dtype):
+        dtype = params["dtype"]
+        if dtype != inputs[0].dtype or dtypes.is_half(dtype):
             return super().on_host(inputs, params)
         axes, keepdims = params["axes"], params["keepdims"]
-        reduce = functools.partial(fold.reduce, axis=axes, keepdims=keepdims, dtype=dtype)
+        reduce = functools.partial(self.ufunc.reduce, axis=axes, keepdims=keepdims, dtype=dtype)
         count = self._paired_axes(inputs[0], axes, dtype)
         return (lambda x: reduce(_in_runs(x, axes, count))) if count else reduce
 
@@ -346,11 +347,11 @@ class Reduction(Op):
         """How many last axes NumPy adds up in pairs, if `x` is in C's order. It is 0 where that makes no difference."""
         last = list(itertools.takewhile(lambda axis: axis in axes or x.shape[axis] == 1, range(len(x.shape))[::-1]))
         is_long = math.prod(x.shape[axis] for axis in last) > _MAX_UNPAIRED
-        is_rounded = self.name == "sum" and dtypes.is_differentiable(dtype) and dtype == x.dtype
+        is_rounded = self.ufunc is np.add and dtypes.is_differentiable(dtype) and dtype == x.dtype
         return len(last) if is_rounded and is_long and len(x.shape) > 1 else 0
 
     def _kernel(self, xp: ModuleType, x: Array, *, axes: tuple[int, ...], keepdims: bool, dtype: DType) -> Array:
-        if self.name not in ("sum", "prod"):
+        if self.ufunc not in (np.add, np.multiply):
             return getattr(x, self.name)(axis=axes, keepdims=keepdims)
         if count := self._paired_axes(x, axes, dtype):
             x = _in_runs(x, axes, count)

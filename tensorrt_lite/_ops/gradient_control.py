@@ -31,6 +31,7 @@ STAND_IN: Op = Op(
     is_free=True,
     is_opaque=True,
     examples=[example((2, 3), (2, 3))],
+    is_stepped=True,
 )
 
 # It keeps a compiler from merging what is computed from it with equal, earlier work.

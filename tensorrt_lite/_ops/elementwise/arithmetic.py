@@ -30,9 +30,11 @@ def _flat(g: Tensor) -> Tensor:
     return zeros_like(g)
 
 
-add = binary("add", "{W}{x} + {y}", lambda g: g, lambda g: g, holomorphic=False)
-subtract = binary("subtract", "{W}{x} - {y}", lambda g: g, lambda g: -g, holomorphic=False)
-multiply = binary("multiply", "{W}{x} * {y}", lambda g, y: g * y, lambda g, x: g * x, then=roots.after_multiply)
+add = binary("add", "{W}{x} + {y}", lambda g: g, lambda g: g, holomorphic=False, is_exact=True)
+subtract = binary("subtract", "{W}{x} - {y}", lambda g: g, lambda g: -g, holomorphic=False, is_exact=True)
+multiply = binary(
+    "multiply", "{W}{x} * {y}", lambda g, y: g * y, lambda g, x: g * x, then=roots.after_multiply, is_exact=True
+)
 divide = binary(
     "divide",
     "{x} / {y}",
@@ -40,10 +42,11 @@ divide = binary(
     lambda g, y, out: -(g / y) * out,
     then=roots.after_divide,
     domain=_POSITIVE,
+    is_exact=True,
 )
-negative = unary("negative", "-{W}{x}", lambda g: -g, then=roots.after_negative, holomorphic=False)
+negative = unary("negative", "-{W}{x}", lambda g: -g, then=roots.after_negative, holomorphic=False, is_exact=True)
 positive = unary("positive", "{x}", lambda g: g, holomorphic=False)
-square = unary("square", "{W}{x} * {x}", lambda g, x: g * (2 * x), then=roots.after_power)
+square = unary("square", "{W}{x} * {x}", lambda g, x: g * (2 * x), then=roots.after_power, is_exact=True)
 reciprocal = unary("reciprocal", {"f": "1 / {x}"}, lambda g, out: -(g * out) * out, domain=_POSITIVE)
 
 
@@ -91,6 +94,7 @@ floor_divide = binary(
     on_cupy=_exact_quotient,
     on_numpy=_floored_quotient,
     domain=_POSITIVE,
+    is_stepped=True,
 )
 remainder = binary(
     "remainder",
@@ -105,10 +109,10 @@ remainder = binary(
     domain=_POSITIVE,
 )
 
-floor = unary("floor", {"f": "floor{f}({x})", "iub": "{x}"}, _flat)
-ceil = unary("ceil", {"f": "ceil{f}({x})", "iub": "{x}"}, _flat)
-trunc = unary("trunc", {"f": "trunc{f}({x})", "iub": "{x}"}, _flat)
-_rint = unary("rint", "rint{f}({x})", _flat)
+floor = unary("floor", {"f": "floor{f}({x})", "iub": "{x}"}, _flat, is_stepped=True)
+ceil = unary("ceil", {"f": "ceil{f}({x})", "iub": "{x}"}, _flat, is_stepped=True)
+trunc = unary("trunc", {"f": "trunc{f}({x})", "iub": "{x}"}, _flat, is_stepped=True)
+_rint = unary("rint", "rint{f}({x})", _flat, is_stepped=True)
 
 
 def round(x: TensorLike, /) -> Tensor:
@@ -126,7 +130,13 @@ def _sign_gradient(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
 
 # Only bfloat16 keeps the sign of a zero.
 _SIGN = "{x} > 0 ? 1 : {x} < 0 ? -1 : "
-sign = unary("sign", {"fiu": _SIGN + "{x} == 0 ? 0 : {x}", "V": _SIGN + "{x}"}, _sign_gradient, holomorphic=False)
+sign = unary(
+    "sign",
+    {"fiu": _SIGN + "{x} == 0 ? 0 : {x}", "V": _SIGN + "{x}"},
+    _sign_gradient,
+    holomorphic=False,
+    is_stepped=True,
+)
 abs = unary(
     "absolute",
     {"f": "fabs{f}({x})", "i": "{x} < 0 ? ({T})-{W}{x} : {x}", "ub": "{x}"},

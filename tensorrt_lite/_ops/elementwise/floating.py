@@ -43,4 +43,5 @@ nextafter = binary(
     lambda g: zeros_like(g),
     on_cupy=_next_by_bits,
     on_numpy=_next_on_numpy,
+    is_stepped=True,
 )

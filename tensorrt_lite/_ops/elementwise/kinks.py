@@ -41,6 +41,7 @@ class TimesSlope(Elementwise):
             inputs="weight slope x length",
             compute=lambda xp, weight, slope, x, length: xp.broadcast_arrays(weight * slope, x, length)[0],
             loop=_loop,
+            is_stepped=True,
             examples=[example((2, 3), (3,), (2, 3), (2, 1))],
         )
 

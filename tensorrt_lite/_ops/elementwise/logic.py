@@ -18,12 +18,12 @@ from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import DTypeError
 
-equal = binary("equal", "{x} == {y}")
-not_equal = binary("not_equal", "{x} != {y}")
-less = binary("less", "{x} < {y}")
-less_equal = binary("less_equal", "{x} <= {y}")
-greater = binary("greater", "{x} > {y}")
-greater_equal = binary("greater_equal", "{x} >= {y}")
+equal = binary("equal", "{x} == {y}", is_exact=True)
+not_equal = binary("not_equal", "{x} != {y}", is_exact=True)
+less = binary("less", "{x} < {y}", is_exact=True)
+less_equal = binary("less_equal", "{x} <= {y}", is_exact=True)
+greater = binary("greater", "{x} > {y}", is_exact=True)
+greater_equal = binary("greater_equal", "{x} >= {y}", is_exact=True)
 
 logical_and = binary("logical_and", "({x} != 0) & ({y} != 0)")
 logical_or = binary("logical_or", "({x} != 0) | ({y} != 0)")
@@ -74,6 +74,7 @@ keep_where: Elementwise = Elementwise(
     loop=lambda keep, x: (dtypes.bool_, promote(x), promote(x)),
     holomorphic=False,
     examples=[example(_MASK, (3,))],
+    is_exact=True,
 )
 
 _WHERE = Elementwise(
@@ -87,6 +88,7 @@ _WHERE = Elementwise(
     loop=lambda condition, x, y: (dtypes.bool_, *[promote(x, y)] * 3),
     holomorphic=False,
     examples=[example(_MASK, (3,), (2, 1))],
+    is_exact=True,
 )
 
 
@@ -110,6 +112,7 @@ CAST = Elementwise(
     holomorphic=False,
     domain=(0, 100),
     examples=[example((2, 3), dtype=dtype) for dtype in (dtypes.float64, dtypes.int16, dtypes.bool_)],
+    is_exact=True,
 )
 
 

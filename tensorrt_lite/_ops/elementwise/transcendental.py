@@ -34,7 +34,7 @@ def _complex_expm1(xp: ModuleType, x: Array) -> Array:
     return xp.where(xp.isfinite(x) & xp.isfinite(result), result, xp.exp(x) - 1)
 
 
-sqrt = unary("sqrt", "sqrt{f}({x})", lambda g, out: g / (2 * out), domain=_POSITIVE)
+sqrt = unary("sqrt", "sqrt{f}({x})", lambda g, out: g / (2 * out), domain=_POSITIVE, is_exact=True)
 exp = unary("exp", "rt_exp{f}({x})", lambda g, out: g * out)
 expm1 = unary("expm1", "expm1{f}({x})", lambda g, x: g * exp(x), on_complex=_complex_expm1)
 log = unary("log", "rt_log{f}({x})", lambda g, x: g / x, domain=_POSITIVE)

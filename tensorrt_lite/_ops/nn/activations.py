@@ -28,4 +28,5 @@ RELU = Elementwise(
     lambda g, out: keep_where(out != 0, g),
     compute=_relu,
     loop=lambda x: np.floor.resolve_dtypes((promote(x), None)),
+    is_exact=True,
 )

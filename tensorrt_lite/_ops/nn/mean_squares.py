@@ -66,6 +66,7 @@ add_square = Elementwise(
     loop=_loop,
     domain=(0.5, 1),
     examples=[example((2, 3), (), (3,))],
+    is_exact=True,
 )
 root_of_mean = Elementwise(
     "root_of_mean",
@@ -74,4 +75,5 @@ root_of_mean = Elementwise(
     compute=_root,
     loop=_loop,
     domain=(0.5, 2),
+    is_exact=True,
 )

@@ -90,12 +90,16 @@ def _extremum(beats: str) -> str:
     return f"{{x}} != {{x}} ? {{x}} : {{x}} {beats} {{y}} ? {{x}} : {{y}}"
 
 
-SUM = Reduction("sum", {"fiu": "{W}{x} + {y}", "b": "{x} | {y}"}, lambda dtype: 0, _sum_gradient, LINEAR)
-PROD = Reduction("prod", "{W}{x} * {y}", lambda dtype: 1, _product_gradient, [_product_tangent])
-MAX = Reduction("max", _extremum(">"), _lowest, _extremum_gradient, [_extremum_tangent], needs_elements=True)
-MIN = Reduction("min", _extremum("<"), _highest, _extremum_gradient, [_extremum_tangent], needs_elements=True)
-ANY = Reduction("any", "{x} | {y}", lambda dtype: 0, dtype=dtypes.bool_)
-ALL = Reduction("all", "{x} & {y}", lambda dtype: 1, dtype=dtypes.bool_)
+SUM = Reduction("sum", np.add, {"fiu": "{W}{x} + {y}", "b": "{x} | {y}"}, lambda dtype: 0, _sum_gradient, LINEAR)
+PROD = Reduction("prod", np.multiply, "{W}{x} * {y}", lambda dtype: 1, _product_gradient, [_product_tangent])
+MAX = Reduction(
+    "max", np.maximum, _extremum(">"), _lowest, _extremum_gradient, [_extremum_tangent], needs_elements=True
+)
+MIN = Reduction(
+    "min", np.minimum, _extremum("<"), _highest, _extremum_gradient, [_extremum_tangent], needs_elements=True
+)
+ANY = Reduction("any", np.logical_or, "{x} | {y}", lambda dtype: 0, dtype=dtypes.bool_)
+ALL = Reduction("all", np.logical_and, "{x} & {y}", lambda dtype: 1, dtype=dtypes.bool_)
 
 
 def _reduce(op: Reduction, x: Tensor, axis: Axes, keepdims: bool, dtype: DType) -> Tensor:
