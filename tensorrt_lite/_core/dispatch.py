@@ -13,7 +13,7 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.callsite import warn
 from tensorrt_lite._base.shapes import describe
 from tensorrt_lite._core import sequences
-from tensorrt_lite._core.op import Op, Params, identity
+from tensorrt_lite._core.op import Op, Params, always, identity
 from tensorrt_lite._core.order import strides_of
 from tensorrt_lite._core.scope import Scope, current_scope
 from tensorrt_lite._core.sequences import holds_tensors
@@ -52,7 +52,7 @@ def kept(xp: Any, x: Any) -> Any:
 
 
 # Inputs are brought to an op's device before its kernel runs, and gradients back, so little is left to do.
-COPY = identity("copy", kernel=kept)
+COPY = identity("copy", kernel=kept, forwards=always)
 
 
 def to_value(operand: TensorLike, dtype: dtypes.DType | None = None, *, share: bool = False) -> Value:

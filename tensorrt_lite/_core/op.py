@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import KW_ONLY, InitVar, dataclass
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
@@ -76,99 +77,81 @@ def always(*inputs: Shaped, **params: Any) -> bool:
     return True
 
 
+@dataclass(eq=False)
 class Op:
-    """All there is to a primitive.
+    """All there is to a primitive. Its functions also get its params as keywords, except where said."""
 
-    - `params` is the schema of its params, which is what lets a saved function hold the op.
-    - `infer(*inputs, **params)` checks shapes and dtypes, and gives the result's `Spec`, by default the first input's.
-      Whatever passes it and the schema may come from a damaged file, and must be safe for the kernel and the lowering.
-    - `kernel(xp, *arrays, **params)` computes with NumPy or CuPy, and leaves its inputs alone.
-    - `inputs` names the inputs. A last name such as `*rest` takes any number.
-    - `vjp` has a rule for each name, or None where no gradient flows. A rule calls ops only, and asks for
-      what it reads by naming its parameters: `g` (the upstream gradient), `out`, an input, a param, all
-      `params`, `like` (its own input's shape and dtype) or `position` (its own input's). The tape keeps nothing else.
-      The engine sums a result back to the input's shape, and gives it the input's dtype and device.
-    - `jvp` is `LINEAR`, or has such a rule for each name, which gets its input's tangent as `t`. The engine
-      adds up the results, and gives the sum the output's shape and dtype. With none, it transposes `vjp`.
-    - `leeway(out, *inputs, **params)` gives a direction in which the result could as well have been chosen. Forward
-      mode follows it beside the tangent, and answers NaN for whatever moves with it.
-    - `batch` is `BROADCASTS`, `ALONG_AXES` or a function `(*inputs, **params)` that does the op's work on a
-      batch. Every input has one more axis in front, whose length is 1 if the whole batch shares the input.
-    - `view(layout, **params)` tells the compiler that the result is the input seen through other strides.
-    - `lower(to, *operands, **params)` builds any other result with the `Builder` that it is given. Without it, or if
-      it gives None, compiled code calls the kernel.
-    - `forwards(*inputs, **params)` says whether the results are the leading inputs, so that a compiler can drop the op.
-    - `indexes(*inputs, **params)` gives a length for each of the last inputs that hold positions below one.
-    - `extent(*inputs, **params)` is the shape that the kernel works on, where that may be larger than any input or
-      result. A loaded function is held to both.
-    - `is_free` says that the kernel returns a view, so its cost does not grow with its size.
-    - `is_opaque` says that the kernel passes its inputs on unread, so it takes the data of any device.
-    - `is_exact` says that IEEE 754 settles every bit of a result, so that generated C and NumPy agree.
-    - `is_stepped` says that its values do not follow its slopes, though those read nothing, as a linear op's do.
-    - `can_fail(*inputs, **params)` says whether the kernel may raise on account of the numbers that it meets.
-      With `fails_at_call`, eager code waits for the op, so that the caller can catch that.
+    name: str
+    _: KW_ONLY
+    # Computes on `(xp, *arrays)` with NumPy or CuPy, and leaves its inputs alone.
+    kernel: Callable[..., Any]
+    # Their names. A last one such as `*rest` takes any number.
+    inputs: InitVar[str] = "x"
+    # What each may be, which is kept as `schema`.
+    params: InitVar[Schema | None] = None
+    # Checks the inputs' shapes and dtypes, and gives the result's `Spec`. Whatever passes it and the schema may come
+    # from a damaged file, and must be safe for the kernel and the lowering.
+    infer: Callable[..., Any] = like_first
+    # Whether each result, `g` and `out` is a sequence, in which a missing derivative is None.
+    many_outputs: bool = False
+    examples: Sequence[Example] = ()
 
-    With `many_outputs`, each result, `g` and `out` is a sequence, in which a missing derivative is None.
-    """
+    # A rule for each input's name, or None where no gradient flows. A rule calls ops only, and asks for what it reads
+    # by naming its parameters: `g` (the cotangent), `out`, an input, a param, all `params`, `like` (its own input's
+    # shape and dtype) or `position` (its own input's). The tape keeps nothing else. The engine sums a result back to
+    # the input's shape, and gives it the input's dtype and device.
+    vjp: Sequence[Rule | None] = ()
+    # `LINEAR`, or such a rule for each name, which gets its input's tangent as `t`. The engine adds up the results,
+    # and gives the sum the output's shape and dtype. With none, it transposes `vjp`.
+    jvp: Sequence[Rule | None] | Standard = ()
+    # Of `(out, *inputs)`: a direction in which the result could as well have been chosen. Forward mode follows it
+    # beside the tangent, and answers NaN for whatever moves with it.
+    leeway: Rule | None = None
+    # Whether its values do not follow its slopes, though those read nothing, as a linear op's do.
+    is_stepped: bool = False
+    # `BROADCASTS`, `ALONG_AXES` or a function of the inputs that does the op's work on a batch. Every input has one
+    # more axis in front, whose length is 1 if the whole batch shares the input.
+    batch: Rule | Standard | None = None
+
+    # If the result is the input seen through other strides: its layout, given the input's.
+    view: Callable[..., Any] | None = None
+    # Builds any other result from `(to, *operands)`, where `to` is a `Builder`. Without it, or if it gives None,
+    # compiled code calls the kernel.
+    lower: Callable[..., Any] | None = None
+    # Says of the inputs whether the leading ones are the results, so that the compiler can drop the op.
+    forwards: Callable[..., bool] | None = None
+    # Whether IEEE 754 settles every bit of a result, so that generated C and NumPy agree.
+    is_exact: bool = False
+
+    # Whether the kernel returns a view, so that its cost does not grow with its size.
+    is_free: bool = False
+    # Whether the kernel passes its inputs on unread, so that it takes the data of any device.
+    is_opaque: bool = False
+    # Says of the inputs whether the kernel may raise on account of the numbers that it meets.
+    can_fail: Callable[..., bool] | None = None
+    # Whether eager code waits for the op, so that the caller can catch that.
+    fails_at_call: bool = False
+    # For a result that is a view: given the input's shape, a new value and the params, the `Change` to the input.
+    write_back: Callable[..., Any] | None = None
+
+    # A loaded function is held to these three. The first gives a length for each of the last inputs that are positions.
+    indexes: Callable[..., Sequence[int]] | None = None
+    # Gives the shape that the kernel works on, where that may be larger than any input or result.
+    extent: Callable[..., Sequence[int]] | None = None
+    max_inputs: float = math.inf
 
     # Whether the kernel takes a host array with no axes on any device, which spares a GPU the upload.
     takes_host_scalars = False
     # Whether the kernel is given each input where it lies, as a pair of its array and its device.
     moves_data = False
-    # The most inputs that a file may give it, if each multiplies its work.
-    max_inputs = math.inf
 
-    def __init__(
-        self,
-        name: str,
-        *,
-        kernel: Callable[..., Any],
-        inputs: str = "x",
-        params: Schema | None = None,
-        infer: Callable[..., Any] = like_first,
-        vjp: Sequence[Rule | None] = (),
-        jvp: Sequence[Rule | None] | Standard = (),
-        leeway: Rule | None = None,
-        batch: Rule | Standard | None = None,
-        view: Callable[..., Any] | None = None,
-        lower: Callable[..., Any] | None = None,
-        forwards: Callable[..., bool] | None = None,
-        indexes: Callable[..., Sequence[int]] | None = None,
-        extent: Callable[..., Sequence[int]] | None = None,
-        many_outputs: bool = False,
-        is_free: bool = False,
-        is_opaque: bool = False,
-        is_exact: bool = False,
-        is_stepped: bool = False,
-        can_fail: Callable[..., bool] | None = None,
-        fails_at_call: bool = False,
-        examples: Sequence[Example] = (),
-    ) -> None:
-        self.name = name
+    def __post_init__(self, inputs: str, params: Schema | None) -> None:
         self.schema = params or {}
-        self.infer = infer
-        self.kernel = kernel
-        self.leeway = leeway
-        self.batch = batch
-        self.view = view
-        self.lower = lower
-        self.forwards = forwards
-        self.indexes = indexes
-        self.extent = extent
-        self.many_outputs = many_outputs
-        self.is_free = is_free
-        self.is_opaque = is_opaque
-        self.is_exact = is_exact
-        self.is_stepped = is_stepped
-        self.can_fail = can_fail
-        self.fails_at_call = fails_at_call
-        self.examples = tuple(examples)
         self.input_names = inputs.split()
-        self.vjp = tuple(vjp) or (None,) * len(self.input_names)
-        self.jvp = jvp
+        self.vjp = tuple(self.vjp) or (None,) * len(self.input_names)
         self.has_gradient = any(self.vjp)
         self._reads = [self._parameters(rule) for rule in self.vjp]
-        self._jvp_reads = [] if isinstance(jvp, Standard) else [self._parameters(rule) for rule in jvp]
+        self._jvp_reads = [] if isinstance(self.jvp, Standard) else [self._parameters(rule) for rule in self.jvp]
         self._keeps: dict[tuple[bool, ...], tuple[tuple[bool, ...], bool]] = {}
         self._register()
 

@@ -71,7 +71,7 @@ class _Simplifier:
     def rewrite(self, node: Node, inputs: tuple[Symbol, ...]) -> Sequence[Symbol]:
         op, output = node.op, node.outputs[0]
         # On one device such an op matters to gradients alone, which are settled by now.
-        if op in (COPY, CUSTOM_GRADIENT) or (op.forwards is not None and op.forwards(*inputs, **node.params)):
+        if op is CUSTOM_GRADIENT or (op.forwards is not None and op.forwards(*inputs, **node.params)):
             passed = inputs[: len(node.outputs)]
             return [x if x.device in (None, node.device) else self.emit(node, COPY, (x,), {})[0] for x in passed]
         if op is RESHAPE:

@@ -141,7 +141,7 @@ abs = unary(
     "absolute",
     {"f": "fabs{f}({x})", "i": "{x} < 0 ? ({T})-{W}{x} : {x}", "ub": "{x}"},
     lambda g, x: gradient_along(g, sign(x), x, x),
-    jvp=[lambda t, x: tangent_along(conj(t) if t.dtype.kind == "c" else t, sign(x), x, x)],
+    jvp=[lambda t, x: tangent_along(conjugated(t), sign(x), x, x)],
     then=roots.after_length,
     holomorphic=False,
 )
@@ -187,6 +187,11 @@ def clip(x: TensorLike, /, min: TensorLike = None, max: TensorLike = None) -> Te
 
 
 conj: Unary = unary("conjugate", "{x}", lambda g: conj(g), holomorphic=False)
+
+
+def conjugated(x: Tensor) -> Tensor:
+    """`conj`, with no op for a real tensor."""
+    return conj(x) if x.dtype.kind == "c" else x
 
 
 def _part_loop(x: Kind) -> Loop:

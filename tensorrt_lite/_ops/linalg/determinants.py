@@ -16,8 +16,8 @@ from tensorrt_lite._core.op import Op, example
 from tensorrt_lite._core.schema import require_alike
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.creation import zeros_like
-from tensorrt_lite._ops.elementwise.arithmetic import conj, imag
-from tensorrt_lite._ops.linalg.helpers import MATRIX_AXES, adjoint, conjugated, lapack_op, transposed
+from tensorrt_lite._ops.elementwise.arithmetic import conj, conjugated, imag
+from tensorrt_lite._ops.linalg.helpers import MATRIX_AXES, adjoint, lapack_op, transposed
 from tensorrt_lite._ops.linalg.lapack import adjoint_array, are_finite, as_diagonal, unchecked, well_separated
 from tensorrt_lite._ops.linalg.solving import inverse_or_nan, solve_arrays_or_nan
 from tensorrt_lite._ops.shape.shaping import spread_all
@@ -113,6 +113,8 @@ _COFACTORS: Op = lapack_op(
     inputs="a *directions",
     infer=_infer_cofactors,
     kernel=_cofactors,
+    # Each direction multiplies the work.
+    max_inputs=9,
     vjp=[
         lambda g, a, directions: conjugated(apply(_COFACTORS, a, *directions, conjugated(g))),
         lambda g, a, directions, position: conjugated(
@@ -126,7 +128,6 @@ _COFACTORS: Op = lapack_op(
     batch=lambda *inputs: apply(_COFACTORS, *spread_all(*inputs)),
     examples=[example((3, 3), (3, 3)), example((2, 2, 2))],
 )
-_COFACTORS.max_inputs = 9
 
 DET = lapack_op(
     "det",

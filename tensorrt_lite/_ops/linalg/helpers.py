@@ -19,7 +19,8 @@ from tensorrt_lite._core.schema import between, require
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.creation import eye, full, home_of
-from tensorrt_lite._ops.elementwise.arithmetic import conj, real
+from tensorrt_lite._ops.elementwise.arithmetic import conjugated as conjugated
+from tensorrt_lite._ops.elementwise.arithmetic import real
 from tensorrt_lite._ops.elementwise.logic import keep_where, where
 from tensorrt_lite._ops.gradient_control import STOP_GRADIENT
 from tensorrt_lite._ops.inspection import finfo, in_dtype
@@ -104,10 +105,6 @@ def expanded(x: Tensor, shape: Shape) -> Tensor:
 
 def transposed(x: Tensor) -> Tensor:
     return apply(PERMUTE, x, order=last_two_swapped(x.ndim))
-
-
-def conjugated(x: Tensor) -> Tensor:
-    return conj(x) if x.dtype.kind == "c" else x
 
 
 def adjoint(x: Tensor) -> Tensor:

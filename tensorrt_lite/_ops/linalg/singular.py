@@ -11,14 +11,13 @@ from tensorrt_lite._core.op import Like, example
 from tensorrt_lite._core.schema import FLAG
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.creation import zeros_like
-from tensorrt_lite._ops.elementwise.arithmetic import real
+from tensorrt_lite._ops.elementwise.arithmetic import conjugated, real
 from tensorrt_lite._ops.elementwise.logic import keep_where, where
 from tensorrt_lite._ops.linalg.bases import arbitrary_changes, handed_out, scattered
 from tensorrt_lite._ops.linalg.eigen import will_need_vectors
 from tensorrt_lite._ops.linalg.helpers import (
     MATRIX_AXES,
     adjoint,
-    conjugated,
     constant,
     hermitian_part,
     identity,

@@ -21,14 +21,13 @@ from tensorrt_lite._core.op import Op, example
 from tensorrt_lite._core.schema import FLAG, one_of, require
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.creation import zeros_like
-from tensorrt_lite._ops.elementwise.arithmetic import abs
+from tensorrt_lite._ops.elementwise.arithmetic import abs, conjugated
 from tensorrt_lite._ops.elementwise.logic import greater, isfinite, keep_where, where
 from tensorrt_lite._ops.families import Elementwise, promote
 from tensorrt_lite._ops.linalg.helpers import (
     MATRIX_AXES,
     adjoint,
     apply_many,
-    conjugated,
     constant,
     diagonal_matrix,
     diagonal_of,

@@ -8,7 +8,7 @@ from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.op import Example, Op
 from tensorrt_lite._core.schema import COUNT, FLAG, INTEGER, between, one_dtype, require, tuple_of
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._ops.elementwise.arithmetic import conj
+from tensorrt_lite._ops.elementwise.arithmetic import conjugated
 from tensorrt_lite._ops.linalg.products import grouped
 from tensorrt_lite._ops.nn.convolution_kernels import convolve
 from tensorrt_lite._ops.shape.shaping import PERMUTE, RESHAPE, SLICE
@@ -44,10 +44,6 @@ def transposed(x: Tensor, weight: Tensor, *, stride: Shape, padding: Shape, spac
     return apply(CONVOLVE, x, flipped, **params, stride=spacing, padding=padding, spacing=stride)
 
 
-def _conjugate(x: Tensor) -> Tensor:
-    return conj(x) if x.dtype.kind == "c" else x
-
-
 def _weight_gradient(g: Tensor, x: Tensor, *, stride: Shape, dilation: Shape, **params: Any) -> Tensor:
     """Each channel is an image whose channels are the batch, and `g` holds the filters."""
     images, filters = apply(PERMUTE, x, order=(2, 1, 0, 3, 4)), apply(PERMUTE, g, order=(1, 2, 0, 3, 4))
@@ -79,8 +75,8 @@ CONVOLVE: Op = Op(
     infer=_infer,
     kernel=convolve,
     vjp=[
-        lambda g, weight, like, params: transposed(g, _conjugate(weight), **params | {"lengths": like.shape[3:]}),
-        lambda g, x, like, params: _weight_gradient(g, _conjugate(x), **params | {"lengths": like.shape[3:]}),
+        lambda g, weight, like, params: transposed(g, conjugated(weight), **params | {"lengths": like.shape[3:]}),
+        lambda g, x, like, params: _weight_gradient(g, conjugated(x), **params | {"lengths": like.shape[3:]}),
     ],
     jvp=[
         lambda t, weight, params: apply(CONVOLVE, t, weight, **params),

@@ -14,7 +14,7 @@ from tensorrt_lite._core.op import ALONG_AXES, LINEAR, Op, example
 from tensorrt_lite._core.schema import AXIS, one_dtype, require
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.creation import full
-from tensorrt_lite._ops.elementwise.arithmetic import conj
+from tensorrt_lite._ops.elementwise.arithmetic import conjugated
 from tensorrt_lite._ops.gradient_control import with_derivatives_of
 from tensorrt_lite._ops.shape.shaping import SLICE, concat, flip, window_along
 from tensorrt_lite._ops.statistics import cumulative_kernels
@@ -96,6 +96,6 @@ def _running(name: str, vjp: Any, jvp: Any) -> Op:
 CUMSUM: Op = _running("cumsum", lambda g, axis: flip(apply(CUMSUM, flip(g, axis=axis), axis=axis), axis=axis), LINEAR)
 CUMPROD: Op = _running(
     "cumprod",
-    lambda g, x, axis: _cumprod_gradient(g, conj(x) if x.dtype.kind == "c" else x, axis),
+    lambda g, x, axis: _cumprod_gradient(g, conjugated(x), axis),
     [lambda t, x, axis: _cumprod_tangent(t, x, axis)],
 )

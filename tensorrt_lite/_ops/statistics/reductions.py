@@ -16,7 +16,7 @@ from tensorrt_lite._core.schema import AXES, AXIS
 from tensorrt_lite._core.scope import peek_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._ops.creation import full
-from tensorrt_lite._ops.elementwise.arithmetic import conj, real
+from tensorrt_lite._ops.elementwise.arithmetic import conj, conjugated, real
 from tensorrt_lite._ops.elementwise.kinks import gradient_along, tangent_along
 from tensorrt_lite._ops.elementwise.logic import cast, isnan, keep_where, where
 from tensorrt_lite._ops.elementwise.roots import as_root, square_at_zero
@@ -204,7 +204,7 @@ def _length_gradient(g: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
 
 def _length_tangent(t: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
     direction, peak = _direction(x, axes)
-    return sum(tangent_along(conj(t) if t.dtype.kind == "c" else t, direction, x, peak), axes, keepdims=True)
+    return sum(tangent_along(conjugated(t), direction, x, peak), axes, keepdims=True)
 
 
 def _infer_length(x: Shaped, *, axes: tuple[int, ...]) -> Spec:
