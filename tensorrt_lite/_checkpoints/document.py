@@ -12,6 +12,7 @@ import numpy as np
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Spec
 from tensorrt_lite._checkpoints.pytrees import Path, check_key, is_key, is_plain, is_scalar, name_of, parts_of
+from tensorrt_lite._core.schema import require_alike
 from tensorrt_lite._core.tensor import is_tensor
 from tensorrt_lite._ops.handles.variable import Variable
 from tensorrt_lite._ops.handles.views import acts_as_scalar
@@ -167,7 +168,7 @@ def read(header: tensor_file.Header) -> tuple[Any, Progress | None]:
         if type(name) is not str or name not in header.arrays:
             raise fields.unexpected("the name of an array", name)
         if kind == "generator":
-            fields.need_alike("generators' states", [header.arrays[name]], [GENERATOR_STATE])
+            require_alike("generators' states", [header.arrays[name]], [GENERATOR_STATE])
         unused.discard(name)
         return ArraySlot(kind, header.arrays[name], name in attributes)
 
@@ -184,7 +185,7 @@ def read(header: tensor_file.Header) -> tuple[Any, Progress | None]:
 def _complete(array: StoredArray, dtype: Any, crc: Any) -> None:
     dtype = fields.read_dtype(dtype)
     spec = Spec(array.shape[:-1] if dtype == dtypes.complex128 else array.shape, dtype)
-    fields.need_alike("arrays", [array], [tensor_file.stored_as(spec)])
+    require_alike("arrays", [array], [tensor_file.stored_as(spec)])
     array.shape, array.dtype, array.crc = spec.shape, spec.dtype, fields.integer(crc, 0, 2**32 - 1)
 
 

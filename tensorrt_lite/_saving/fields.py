@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shaped, Spec
-from tensorrt_lite._core.schema import require_alike
 from tensorrt_lite.errors import FormatError, ShapeError
 
 MAX_FILE_BYTES = 1 << 36
@@ -26,7 +25,6 @@ MAX_ITEMS = 200_000
 MAX_TEXT = 1024
 
 Item = TypeVar("Item")
-need_alike = require_alike
 
 
 def need(condition: object, problem: str) -> None:
