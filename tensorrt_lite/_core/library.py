@@ -1,16 +1,14 @@
 """A context's function library: programs by name."""
 
 import builtins
-from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, final
 
 from tensorrt_lite._base.blocks import block_variable
 from tensorrt_lite._base.locks import new_lock
+from tensorrt_lite._base.suggest import among
 from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, NotFoundError
-
-MAX_NAMES_SHOWN = 12
 
 
 class Lookup(NamedTuple):
@@ -23,15 +21,6 @@ class Lookup(NamedTuple):
 
 # A function that is being traced collects these, since its graph depends on them.
 lookups: ContextVar[list[Lookup] | None] = block_variable("lookups", None)
-
-
-def among(name: str, names: Sequence[str]) -> str:
-    """The nearest of many `names`, and the first few."""
-    import difflib
-
-    hint = "".join(f"Did you mean {near!r}? " for near in difflib.get_close_matches(name, names, n=1))
-    shown = ", ".join(map(repr, names[:MAX_NAMES_SHOWN])) + (", ..." if len(names) > MAX_NAMES_SHOWN else "")
-    return f"{hint}It has {shown}." if names else "It is empty."
 
 
 def _check_name(where: str, name: Any) -> None:

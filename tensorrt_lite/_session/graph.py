@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Self, final
 
 from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.shapes import Shape, describe
+from tensorrt_lite._base.suggest import among
 from tensorrt_lite._base.tracebacks import entry_points
 from tensorrt_lite._compiler.passes.simplify import simplify
-from tensorrt_lite._core.library import among
 from tensorrt_lite._core.scope import ScopeBlock, current_scope, open_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value

@@ -128,7 +128,7 @@ class Trace:
         if isinstance(reached, str):
             return reached
         handles = arguments.tensors + reached
-        if aliases_among(handles) != self._aliases:
+        if len(handles) > 1 and aliases_among(handles) != self._aliases:
             return "other arguments are now one and the same tensor"
         numbers = self.routine.floats.evaluate(arguments.floats) if arguments.floats else []
         if numbers is None:

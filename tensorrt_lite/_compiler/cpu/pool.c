@@ -156,29 +156,40 @@ static int launch(kernel function, char *const *args, i64 chunks, char *scratch,
 }
 
 struct program {
-    i64 steps, threads, scratch_bytes;
-    /* Where a tuple keeps its items, and a NumPy array its address. */
-    i64 items_offset, address_offset;
+    i64 steps, places, threads, scratch_bytes;
+    /* Where a NumPy array keeps its address, and three functions of Python's stable ABI. */
+    i64 address_offset;
+    const char *(*list_item)(void *list, i64 index);
+    void *(*release_interpreter)(void);
+    void (*resume_interpreter)(void *state);
+    /* The scratch and then each step's arguments. The steps follow. */
+    struct { i64 slot, offset; } place[];
 };
 
-struct step {
-    i64 function, chunks, has_finish, count;
-    struct { i64 slot, offset; } args[];
-};
+struct step { i64 function, chunks, has_finish, count; };
 
-/* `arrays` is a tuple of NumPy arrays. The first is the workspace, which starts with the caller's scratch.
- * Reading their addresses here costs nanoseconds; in Python each would cost a microsecond. */
-int RT_KERNEL(const struct program *program, const char *arrays) {
-    const char *const *items = (const void *)(arrays + program->items_offset);
-    char *const scratch = *(char *const *)(items[0] + program->address_offset);
-    const struct step *step = (const void *)(program + 1);
-    for (i64 n = 0; n < program->steps; n++, step = (const void *)&step->args[step->count]) {
-        char *args[step->count + 1];
-        for (i64 i = 0; i < step->count; i++)
-            args[i] = *(char *const *)(items[step->args[i].slot] + program->address_offset) + step->args[i].offset;
+static int run_steps(const struct program *program, char *scratch, char *const *args) {
+    const struct step *step = (const void *)&program->place[program->places];
+    for (i64 n = 0; n < program->steps; n++, args += step++->count) {
         const kernel function = (kernel)(size_t)step->function;
         if (launch(function, args, step->chunks, scratch, program->scratch_bytes, program->threads)) return 1;
         if (step->has_finish) function(args, -1, scratch);
     }
     return 0;
+}
+
+/* `slots` is a list of NumPy arrays. Reading their addresses here costs nanoseconds; in Python each would cost a
+ * microsecond. Other threads may run Python once that is done. */
+int RT_KERNEL(const struct program *program, void *slots) {
+    char **const addresses = malloc(program->places * sizeof *addresses);
+    if (!addresses) return 1;
+    for (i64 i = 0; i < program->places; i++) {
+        const char *const array = program->list_item(slots, program->place[i].slot);
+        addresses[i] = *(char *const *)(array + program->address_offset) + program->place[i].offset;
+    }
+    void *const state = program->release_interpreter();
+    const int failed = run_steps(program, addresses[0], addresses + 1);
+    free(addresses);
+    program->resume_interpreter(state);
+    return failed;
 }

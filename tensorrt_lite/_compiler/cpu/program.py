@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, final
@@ -22,9 +23,7 @@ from tensorrt_lite._compiler.passes.liveness import BufferAssignment
 from tensorrt_lite._ir.graph import Graph
 from tensorrt_lite._runtime.backend import HostArray
 
-_RUNNER = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
-# Contiguous, aligned and writeable.
-_IS_PLAIN = operator.attrgetter("flags.carray")
+_RUNNER = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.py_object)
 TARGET = Target(
     takes_product=lambda x, y: x.dtype in (dtypes.float32, dtypes.float64),
     takes_layout=lambda layout: True,
@@ -51,14 +50,13 @@ def c_sources(graph: Graph) -> list[str]:
     return [f"{toolchain.prelude()}\n#define RT_KERNEL rt_kernel\n{launch.source}" for launch in launches]
 
 
-def _object_offsets() -> tuple[int, int]:
-    """Where a tuple keeps its items and an array its address, which `pool.c` reads without Python."""
-    probe = (np.zeros(1),)
-    items, address = tuple.__basicsize__, object.__basicsize__
-    found = [ctypes.c_size_t.from_address(at).value for at in (id(probe) + items, id(probe[0]) + address)]
-    if found != [id(probe[0]), probe[0].ctypes.data]:
-        raise toolchain.BuildError("this Python lays out its objects in an unknown way")
-    return items, address
+def _python_interface() -> list[Any]:
+    """What `pool.c` needs to read a list of arrays, and to let other threads run. It is built with no headers."""
+    probe, offset = np.zeros(1), object.__basicsize__
+    if ctypes.c_size_t.from_address(id(probe) + offset).value != probe.ctypes.data:
+        raise toolchain.BuildError("this NumPy lays out its arrays in an unknown way")
+    names = "PyList_GetItem", "PyEval_SaveThread", "PyEval_RestoreThread"
+    return [offset, *(ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value for name in names)]
 
 
 def _maker(buffer: Buffer, shape: Shape) -> Callable[[], HostArray]:
@@ -88,16 +86,13 @@ class CpuProgram:
         fused = [launch.source for step, launch in generated.items() if isinstance(step, Kernel)]
         standalone = [launch.source for step, launch in generated.items() if not isinstance(step, Kernel)]
         addresses = toolchain.load(fused, [*standalone, pool]) if generated else {}
-        self._run: Callable[[int, int], int] = _RUNNER(addresses.get(pool, 0))
-        header = [threads or toolchain.thread_count(), scratch_bytes, *_object_offsets()]
+        self._run: Callable[[int, list[Any]], int] = _RUNNER(addresses.get(pool, 0))
+        header = [threads or toolchain.thread_count(), scratch_bytes, *_python_interface()]
         self._stages = [
             (work if isinstance(work, Fallback) else self._batch(work, header, addresses), finished)
             for work, finished in self._plan.stages
         ]
-        batches = [work for work, _ in self._stages if isinstance(work, _Batch)]
-        # The table of the one native call, if that is all there is to do.
-        self._whole = batches[0].address if len(batches) == len(self._stages) == 1 else None
-        self.is_one_call = self._whole is not None
+        self.is_one_call = [type(work) for work, _ in self._stages] == [_Batch]
 
         # A result is made in the shape of the first output that shows it.
         made = {self._plan.slots[buffer]: buffer for buffer in self._plan.made}
@@ -110,41 +105,29 @@ class CpuProgram:
         self._makers = [_maker(buffer, shapes[slot]) for slot, buffer in made.items()]
 
     def _batch(self, launches: Sequence[KernelCall], header: list[int], addresses: dict[str, int]) -> _Batch:
-        numbers = [len(launches), *header]
-        for launch in launches:
-            numbers += [addresses[launch.source], launch.chunks, launch.has_finish, len(launch.args)]
-            for buffer, start in launch.args:
-                numbers += self._plan.place(buffer, start)
-        table = np.array(numbers, np.int64)
+        places = [(0, 0), *(self._plan.place(*arg) for launch in launches for arg in launch.args)]
+        steps = [(addresses[x.source], x.chunks, x.has_finish, len(x.args)) for x in launches]
+        table = np.array([len(steps), len(places), *header, *itertools.chain(*places, *steps)], np.int64)
         return _Batch(table, table.ctypes.data)
 
     def __call__(self, inputs: Sequence[HostArray]) -> list[HostArray] | None:
-        if not all(map(_IS_PLAIN, inputs)):
-            inputs = [x if x.flags.c_contiguous and x.flags.aligned else x.copy() for x in inputs]
-        workspace = memory.take_workspace(self._plan.workspace_bytes)
-        slots: Any = (workspace, *inputs, *map(operator.call, self._makers), *self._tail)
+        slots: list[Any] = [workspace := memory.take_workspace(self._plan.workspace_bytes)]
         try:
-            if self._whole is not None:
-                if self._run(self._whole, id(slots)):
+            for array in inputs:
+                flags = array.flags
+                slots.append(array if flags.c_contiguous and flags.aligned else array.copy())
+            slots += map(operator.call, self._makers)
+            slots += self._tail
+            for work, finished in self._stages:
+                if isinstance(work, Fallback):
+                    self._fall_back(work, slots)
+                elif self._run(work.address, slots):
                     return None
-            elif not self._run_stages(slots := list(slots)):
-                return None
+                for slot in finished:
+                    slots[slot] = None
         finally:
             memory.return_workspace(workspace)
         return [slots[slot] if shape is None else slots[slot].reshape(shape) for slot, shape in self._outputs]
-
-    def _run_stages(self, slots: list[Any]) -> bool:
-        for work, finished in self._stages:
-            if isinstance(work, Fallback):
-                self._fall_back(work, slots)
-            elif not self._launch(work, tuple(slots)):
-                return False
-            for slot in finished:
-                slots[slot] = None
-        return True
-
-    def _launch(self, batch: _Batch, arrays: tuple[Any, ...]) -> bool:
-        return not self._run(batch.address, id(arrays))
 
     def _fall_back(self, step: Fallback, slots: list[Any]) -> None:
         for slot, array in self._plan.fall_back(step, slots, np, lambda slot, start: (slots[slot], start)):

@@ -59,7 +59,7 @@ class View(NamedTuple):
         return as_view(parent, view, op, params, self.origin.put)
 
 
-class Snapshot(NamedTuple):
+class VariablePart(NamedTuple):
     """An output that is a part of a variable, which writes to it must reach."""
 
     position: int
@@ -88,7 +88,7 @@ class Results:
     views: list[View]
     arrays_with_no_axes: list[int]
     changed_containers: list[int]
-    snapshots: list[Snapshot] = field(default_factory=list)
+    snapshots: list[VariablePart] = field(default_factory=list)
     # Of the outputs that are not in C's order.
     strides: dict[int, Strides] = field(default_factory=dict)
     notes: dict[int, Note] = field(default_factory=dict)
@@ -163,7 +163,7 @@ def plan_results(recording: Recording, add_output: Callable[[Value], int]) -> Re
     users = Counter(id(root_of(x)) for x in holders.values())
     views: list[View] = []
     arrays_with_no_axes: list[int] = []
-    snapshots: list[Snapshot] = []
+    snapshots: list[VariablePart] = []
     strides: dict[int, Strides] = {}
     notes: dict[int, Note] = {}
 
@@ -194,7 +194,7 @@ def plan_results(recording: Recording, add_output: Callable[[Value], int]) -> Re
                 strides[known[id(leaf)][1]] = order.elementwise(wrap(leaf._value), leaf)._strides
             if type(root) is Variable:
                 snapshots.append(
-                    Snapshot(known[id(leaf)][1], root, steps_to(leaf), is_unchanged(leaf, recording.tracer))
+                    VariablePart(known[id(leaf)][1], root, steps_to(leaf), is_unchanged(leaf, recording.tracer))
                 )
             if not leaf.shape and not acts_as_scalar(leaf):
                 arrays_with_no_axes.append(known[id(leaf)][1])

@@ -24,10 +24,14 @@ from tensorrt_lite._tracing.guards.links import (
     read_keys,
 )
 
-# What a trace holds of a tensor.
-signature = operator.attrgetter("_value.data.shape", "_value.data.dtype", "_value.device", "_strides")
 # `read(holder, key)` is compared with the last.
 _Check: TypeAlias = tuple[Callable[[Any, Any], Any], Any, Any, Any]
+
+
+def signature(tensor: Tensor) -> tuple[Any, ...]:
+    """What a trace holds of a tensor."""
+    value = tensor._value
+    return value.data.shape, value.data.dtype, value.device, tensor._strides
 
 
 def show(thing: Any) -> str:
