@@ -155,10 +155,14 @@ static int launch(kernel function, char *const *args, i64 chunks, char *scratch,
     return failed;
 }
 
+/* What follows the object's header in NumPy's `PyArrayObject`. */
+struct array { char *address; int ndim; void *shape, *strides, *base, *dtype; int flags; };
+
+enum { CONTIGUOUS_AND_ALIGNED = 0x101, FAILED = 1, NOT_PACKED = 2 };
+
 struct program {
-    i64 steps, places, threads, scratch_bytes;
-    /* Where a NumPy array keeps its address, and three functions of Python's stable ABI. */
-    i64 address_offset;
+    i64 steps, places, inputs, threads, scratch_bytes, header_bytes;
+    /* These are of Python's stable ABI. */
     const char *(*list_item)(void *list, i64 index);
     void *(*release_interpreter)(void);
     void (*resume_interpreter)(void *state);
@@ -172,21 +176,25 @@ static int run_steps(const struct program *program, char *scratch, char *const *
     const struct step *step = (const void *)&program->place[program->places];
     for (i64 n = 0; n < program->steps; n++, args += step++->count) {
         const kernel function = (kernel)(size_t)step->function;
-        if (launch(function, args, step->chunks, scratch, program->scratch_bytes, program->threads)) return 1;
+        if (launch(function, args, step->chunks, scratch, program->scratch_bytes, program->threads)) return FAILED;
         if (step->has_finish) function(args, -1, scratch);
     }
     return 0;
 }
 
-/* `slots` is a list of NumPy arrays. Reading their addresses here costs nanoseconds; in Python each would cost a
- * microsecond. Other threads may run Python once that is done. */
+static const struct array *array_in(const struct program *program, void *slots, i64 slot) {
+    return (const void *)(program->list_item(slots, slot) + program->header_bytes);
+}
+
+/* `slots` is a list of NumPy arrays: the workspace, the inputs, and others. Looking at them here costs nanoseconds; in
+ * Python each would cost a microsecond. Other threads may run Python once that is done. */
 int RT_KERNEL(const struct program *program, void *slots) {
+    for (i64 slot = 1; slot <= program->inputs; slot++)
+        if (~array_in(program, slots, slot)->flags & CONTIGUOUS_AND_ALIGNED) return NOT_PACKED;
     char **const addresses = malloc(program->places * sizeof *addresses);
-    if (!addresses) return 1;
-    for (i64 i = 0; i < program->places; i++) {
-        const char *const array = program->list_item(slots, program->place[i].slot);
-        addresses[i] = *(char *const *)(array + program->address_offset) + program->place[i].offset;
-    }
+    if (!addresses) return FAILED;
+    for (i64 i = 0; i < program->places; i++)
+        addresses[i] = array_in(program, slots, program->place[i].slot)->address + program->place[i].offset;
     void *const state = program->release_interpreter();
     const int failed = run_steps(program, addresses[0], addresses + 1);
     free(addresses);

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import itertools
 import operator
+import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, final
 
@@ -24,6 +25,10 @@ from tensorrt_lite._ir.graph import Graph
 from tensorrt_lite._runtime.backend import HostArray
 
 _RUNNER = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.py_object)
+# What `pool.c` answers, before it does anything, to an input with gaps or in another order.
+_NOT_PACKED = 2
+# Those of `struct array` there.
+_ARRAY_FIELDS = "PiPPPPi"
 TARGET = Target(
     takes_product=lambda x, y: x.dtype in (dtypes.float32, dtypes.float64),
     takes_layout=lambda layout: True,
@@ -53,10 +58,15 @@ def c_sources(graph: Graph) -> list[str]:
 def _python_interface() -> list[Any]:
     """What `pool.c` needs to read a list of arrays, and to let other threads run. It is built with no headers."""
     probe, offset = np.zeros(1), object.__basicsize__
-    if ctypes.c_size_t.from_address(id(probe) + offset).value != probe.ctypes.data:
+    fields = struct.unpack(_ARRAY_FIELDS, ctypes.string_at(id(probe) + offset, struct.calcsize(_ARRAY_FIELDS)))
+    if (fields[0], fields[-1]) != (probe.ctypes.data, probe.flags.num):
         raise toolchain.BuildError("this NumPy lays out its arrays in an unknown way")
     names = "PyList_GetItem", "PyEval_SaveThread", "PyEval_RestoreThread"
     return [offset, *(ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value for name in names)]
+
+
+def _packed(arrays: Sequence[HostArray]) -> list[HostArray]:
+    return [x if x.flags.c_contiguous and x.flags.aligned else x.copy() for x in arrays]
 
 
 def _maker(buffer: Buffer, shape: Shape) -> Callable[[], HostArray]:
@@ -87,7 +97,7 @@ class CpuProgram:
         standalone = [launch.source for step, launch in generated.items() if not isinstance(step, Kernel)]
         addresses = toolchain.load(fused, [*standalone, pool]) if generated else {}
         self._run: Callable[[int, list[Any]], int] = _RUNNER(addresses.get(pool, 0))
-        header = [threads or toolchain.thread_count(), scratch_bytes, *_python_interface()]
+        header = [len(lowered.inputs), threads or toolchain.thread_count(), scratch_bytes, *_python_interface()]
         self._stages = [
             (work if isinstance(work, Fallback) else self._batch(work, header, addresses), finished)
             for work, finished in self._plan.stages
@@ -111,18 +121,19 @@ class CpuProgram:
         return _Batch(table, table.ctypes.data)
 
     def __call__(self, inputs: Sequence[HostArray]) -> list[HostArray] | None:
-        slots: list[Any] = [workspace := memory.take_workspace(self._plan.workspace_bytes)]
+        if not self.is_one_call:
+            # A fallback may be the first to read them.
+            inputs = _packed(inputs)
+        workspace = memory.take_workspace(self._plan.workspace_bytes)
+        slots: list[Any] = [workspace, *inputs, *map(operator.call, self._makers), *self._tail]
         try:
-            for array in inputs:
-                flags = array.flags
-                slots.append(array if flags.c_contiguous and flags.aligned else array.copy())
-            slots += map(operator.call, self._makers)
-            slots += self._tail
             for work, finished in self._stages:
                 if isinstance(work, Fallback):
                     self._fall_back(work, slots)
-                elif self._run(work.address, slots):
-                    return None
+                elif status := self._run(work.address, slots):
+                    slots[1 : 1 + len(inputs)] = _packed(inputs)
+                    if status != _NOT_PACKED or self._run(work.address, slots):
+                        return None
                 for slot in finished:
                     slots[slot] = None
         finally:

@@ -126,23 +126,23 @@ class Routine:
 
     def _step(self, handles: list[Tensor], numbers: list[Any], scope: Scope) -> Sequence[Value]:
         """Read the inputs, run the graph and commit the variables. The other outputs are returned."""
-        stage = self.runner
-        if stage.is_one_stage and stage.size < scope.shortcut_below and not scope.recorders:
-            outputs: Sequence[Value] | None = self._step_on_arrays(stage, handles, numbers)
+        runner = self.runner
+        if runner.is_one_stage and runner.size < scope.shortcut_below and not scope.recorders:
+            outputs: Sequence[Value] | None = self._step_on_arrays(handles, numbers)
             if outputs is not None:
                 return outputs
-        outputs = self.runner.call(self._read(gather, self.sources, handles, numbers, scope.interpreter), scope)
+        outputs = runner.call(self._read(gather, self.sources, handles, numbers, scope.interpreter), scope)
         if self.written_cells:
             scope.interpreter.write(self.written_cells, outputs[self._first_update :], scope)
         return outputs[: self._first_update]
 
-    def _step_on_arrays(self, stage: Any, handles: list[Tensor], numbers: list[Any]) -> list[Value] | None:
+    def _step_on_arrays(self, handles: list[Tensor], numbers: list[Any]) -> list[Value] | None:
         """The shortcut: one native call on the finished arrays of an idle CPU.
 
         None leaves the call to the chain, which alone compiles, waits and words errors.
         """
-        device, native = stage.device, stage.executable and stage.executable.native
-        if native is None or device._backlog:
+        device, executable = self.runner.device, self.runner.executable
+        if executable is None or (native := executable.native) is None or device._backlog:
             return None
         for cell in self.written_cells:
             value = cell._value
