@@ -14,6 +14,8 @@ from tensorrt_lite._saving.fields import check_shape, inside, need, unexpected, 
 from tensorrt_lite.errors import Error, FormatError
 
 GENERATOR_STATE = Spec((2,), dtypes.uint64)
+# Stands for the first input of an op that has none.
+_NO_AXES = Spec((), dtypes.bool_)
 
 
 def find_op(name: str) -> Op:
@@ -27,14 +29,14 @@ def find_op(name: str) -> Op:
 def checked_outputs(op: Op, inputs: Sequence[Shaped], params: Params) -> Sequence[Spec]:
     """What the op gives, provided that it can be trusted with these inputs and params."""
     is_open = any(name.startswith("*") for name in op.input_names)
-    fewest = max(len(op.input_names) - 1, 1) if is_open else len(op.input_names)
-    is_enough = len(inputs) >= fewest if is_open else len(inputs) == fewest
-    need(is_enough, f"expected {'at least ' * is_open}{fewest} inputs, got {len(inputs)}")
+    fixed = len(op.input_names) - is_open
+    is_enough = len(inputs) >= fixed if is_open else len(inputs) == fixed
+    need(is_enough, f"expected {'at least ' * is_open}{fixed} inputs, got {len(inputs)}")
     within("the number of inputs", len(inputs), op.max_inputs)
     if params.keys() != op.schema.keys():
         raise unexpected(f"the params {list(op.schema)}", list(params))
     for name, (wanted, accepts) in op.schema.items():
-        if not accepts(params[name], inputs[0] if inputs else None, params):
+        if not accepts(params[name], inputs[0] if inputs else _NO_AXES, params):
             raise unexpected(f"{wanted} as {name}", params[name])
     try:
         if op is CUSTOM_GRADIENT:

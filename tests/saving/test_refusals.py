@@ -86,7 +86,7 @@ TOTAL = {"keepdims": False, "dtype": rt.float64}
         ("solve", [f8(2, 2), f8(2, 1), f8(2, 2), i8(1)], {"of_adjoint": False}, "among the factors"),
         ("diagonal", [f8(2, 2)], {"offset": 2**31}, "to 2147483647 as offset"),
         ("cofactors", [f8(2, 2)] * 10, {}, "number of inputs is 10"),
-        ("concat", [], {"axis": 0, "starts": (0,)}, "at least 1 inputs"),
+        ("concat", [], {"axis": 0, "starts": (0,)}, "an axis of its input"),
         ("is_last_write", [i8(2)] * 2, {"lengths": (2**30, 2**30), "shared": 0}, "elements is .* and the limit is"),
         ("astype", [f8() * 1j], {"dtype": rt.float64}, "drops no imaginary part"),
         ("polygamma", [f8()], {"order": 10**9}, "from 1 to 170"),
@@ -120,6 +120,11 @@ def test_a_changed_node_is_refused(path, make, op, change, text):
     node = nodes_of(document, op)[0]
     (node["params"] if change.keys() <= node["params"].keys() else node).update(change)
     assert_refused(path, sealed(document, arrays), f"graph .*: node .*{text}")
+
+
+def test_a_loop_needs_no_input(path):
+    save(path, lambda x: x + rt.scan(lambda state, _: (None, rt.ones(2)), None, length=3)[1], np.ones(2))
+    assert_close(rt.load_function(path)(np.ones(2)), np.full((3, 2), 2.0))
 
 
 def test_positions_that_have_passed_no_check_get_one(path):
