@@ -7,7 +7,7 @@ import numpy as np
 
 from tensorrt_lite._attention import arrays, cuda
 from tensorrt_lite._attention.blocks import in_blocks
-from tensorrt_lite._attention.operands import Dropout, mask_and_dropout, saved_width
+from tensorrt_lite._attention.operands import DropoutInputs, mask_and_dropout, saved_width
 from tensorrt_lite._autodiff.transforms import jvp, vjp
 from tensorrt_lite._autodiff.transposing import zeros_for
 from tensorrt_lite._base import dtypes
@@ -141,7 +141,7 @@ class _Attention(_Fused):
 
 
 _SCALE = np.array(0.7)
-_DROPOUT = Dropout(np.array(5, np.uint64), np.zeros((1, 1), np.int64), np.array(0.3, np.float32), np.array(1.5))
+_DROPOUT = DropoutInputs(np.array(5, np.uint64), np.zeros((1, 1), np.int64), np.array(0.3, np.float32), np.array(1.5))
 _GIVEN = (*np.sin(np.arange(18.0)).reshape(3, 3, 2), _SCALE)
 
 # Only the gradient reads the second result.

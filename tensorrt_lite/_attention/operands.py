@@ -10,7 +10,7 @@ _DROPOUT_INPUTS = 4
 DIGITS = 24
 
 
-class Dropout(NamedTuple):
+class DropoutInputs(NamedTuple):
     """What is dropped depends on one draw and on a weight's place, so any block can find it again."""
 
     seed: Any
@@ -21,10 +21,10 @@ class Dropout(NamedTuple):
     gain: Any
 
 
-def mask_and_dropout(others: Sequence[Any]) -> tuple[Any, Dropout | None]:
+def mask_and_dropout(others: Sequence[Any]) -> tuple[Any, DropoutInputs | None]:
     """`others` is the mask, if there is one, and then the fields of the dropout, if there is one."""
     mask = others[0] if len(others) % _DROPOUT_INPUTS else None
-    return mask, Dropout(*others[-_DROPOUT_INPUTS:]) if len(others) >= _DROPOUT_INPUTS else None
+    return mask, DropoutInputs(*others[-_DROPOUT_INPUTS:]) if len(others) >= _DROPOUT_INPUTS else None
 
 
 def saved_width(v: Shaped) -> int:

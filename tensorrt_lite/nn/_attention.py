@@ -4,7 +4,7 @@ import math
 
 from tensorrt_lite._attention.blocks import in_blocks
 from tensorrt_lite._attention.fused import fused, has_kernels_for
-from tensorrt_lite._attention.operands import Dropout
+from tensorrt_lite._attention.operands import DropoutInputs
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shape, broadcast, check_broadcasts_to, describe
 from tensorrt_lite._core.dispatch import as_tensor, to_value
@@ -52,7 +52,7 @@ def attention(
         operands.append(mask)
     if dropout:
         rate, gain = _number(dropout, dtypes.float32), _number(1 / (1 - dropout) if dropout < 1 else 0, wide)
-        operands += Dropout(generator._bits((), q.device), iota((*batch, 1, 1), home), rate, gain)
+        operands += DropoutInputs(generator._bits((), q.device), iota((*batch, 1, 1), home), rate, gain)
     is_on_gpus = all(device.kind == "gpu" for device in getattr(home, "components", [home]))
     return (fused if is_on_gpus and has_kernels_for(*operands[:3]) else in_blocks)(*operands, causal=bool(causal))
 
