@@ -226,7 +226,7 @@ def check_refusals(run: Callable[[list[Value]], Any], inputs: Sequence[Value], m
     for value in chosen(given, moving):
         tangents.attach(value, recorder.placeholder(value, value.device))
     try:
-        with Override(interpreter=Forward(tangents, recorder), journal=None):
+        with Override(interpreter=Forward(tangents, recorder)):
             run(given)
     except RefusedError as error:
         raise NoGradientError(*error.args) from None

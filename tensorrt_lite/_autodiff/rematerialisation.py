@@ -8,96 +8,77 @@ to variables, random streams and Python's state.
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, final
+from typing import Any, final
 
 from tensorrt_lite._autodiff.arguments import check_callable
 from tensorrt_lite._autodiff.batching import Member
 from tensorrt_lite._base import tree
+from tensorrt_lite._base.callsite import call_site
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.tracebacks import entry_point
+from tensorrt_lite._core.dispatch import apply_placed
+from tensorrt_lite._core.eager import EAGER
 from tensorrt_lite._core.interpreter import Interpreter
-from tensorrt_lite._core.observer import Cancellation
+from tensorrt_lite._core.observer import Cancellation, Observer, Run
 from tensorrt_lite._core.op import Op, Params
-from tensorrt_lite._core.scope import Override, current_scope
+from tensorrt_lite._core.scope import Override, Scope, current_scope
 from tensorrt_lite._core.tensor import is_tensor
 from tensorrt_lite._core.value import Forgotten, Value
+from tensorrt_lite._ir.graph import Graph, Node, Symbol, without_dead_nodes, without_unread_inputs
+from tensorrt_lite._ir.recorder import interpret
 from tensorrt_lite._ops.gradient_control import BARRIER
 from tensorrt_lite._runtime.device import Device
 
 
-class _Step(NamedTuple):
-    op: Op
-    # An earlier result by its number, or a value from outside.
-    inputs: list[int | Value]
-    params: Params
-    device: Device
-    outputs: range
-
-
 @final
-class _Journal:
-    """The ops that `bottom`, the end of the chain, ran or traced."""
+class _Rematerialiser(Observer):
+    """Keeps, as a graph, the ops that `bottom`, the end of the chain, runs or traces."""
 
-    def __init__(self, bottom: Interpreter, outer: "_Journal | None") -> None:
-        self._bottom = bottom
-        self._outer = outer
-        self._steps: list[_Step] = []
-        self._numbers: weakref.WeakKeyDictionary[Value, int] = weakref.WeakKeyDictionary()
-        self._count = 0
-        self._forgotten: weakref.WeakValueDictionary[int, Forgotten] = weakref.WeakValueDictionary()
-        self._lock = new_lock()
+    keeps_inputs = True
 
-    def note(
-        self, bottom: Interpreter, op: Op, inputs: Sequence[Value], params: Params, device: Device, outputs: list[Value]
+    def __init__(self, bottom: Interpreter) -> None:
+        self._bottom, self._lock = bottom, new_lock()
+        self._nodes: list[Node] = []
+        # Values from outside are kept, and results are not.
+        self._inputs: dict[Value, Symbol] = {}
+        self._results: weakref.WeakKeyDictionary[Value, Symbol] = weakref.WeakKeyDictionary()
+        self._forgotten: weakref.WeakValueDictionary[Symbol, Forgotten] = weakref.WeakValueDictionary()
+
+    def apply(
+        self, run: Run, op: Op, inputs: Sequence[Value], params: Params, device: Device, scope: Scope
+    ) -> list[Value]:
+        outputs = run(op, inputs, params, device, scope)
+        self.note_recorded(EAGER, op, inputs, params, device, outputs)
+        return outputs
+
+    def note_recorded(
+        self, bottom: object, op: Op, inputs: Sequence[Value], params: Params, device: Device, outputs: Sequence[Value]
     ) -> None:
-        if self._outer is not None:
-            self._outer.note(bottom, op, inputs, params, device, outputs)
-        if bottom is not self._bottom:
-            return
-        numbers = range(self._count, self._count + len(outputs))
-        self._steps.append(_Step(op, [self._numbers.get(value, value) for value in inputs], params, device, numbers))
-        self._numbers.update(zip(outputs, numbers, strict=True))
-        self._count = numbers.stop
+        if bottom is self._bottom:
+            given = [self._results.get(x) or self._inputs.setdefault(x, Symbol(x, x.device)) for x in inputs]
+            made = tuple([Symbol(y, device) for y in outputs])
+            self._nodes.append(Node(op, tuple(given), params, made, device, call_site(), has_run=True))
+            self._results.update(zip(outputs, made, strict=True))
 
     def forget(self, kept: set[Value]) -> None:
         """Drop the data of the results that something still holds, other than `kept`."""
-        for value, number in list(self._numbers.items()):
+        for value, symbol in list(self._results.items()):
             if value not in kept and type(value.data) is not Forgotten:
-                value.data = self._forgotten[number] = Forgotten(value, self._restore)
-        self._numbers.clear()
-        self._outer = None
+                value.data = self._forgotten[symbol] = Forgotten(value, self._restore)
+        self._results.clear()
 
     def _restore(self) -> None:
-        with self._lock, Override(journal=None, own_observers=current_scope().without(Cancellation)):
-            wanted = dict(self._forgotten)
-            values: dict[int | Value, Value] = {}
-            for step, finished in self._steps_to(set(wanted)):
-                for given in step.inputs:
-                    if isinstance(given, Value) and given not in values:
-                        is_traced = self._bottom.is_tracing and given.device is not None
-                        home: Any = given.device if step.op.moves_data else step.device
-                        values[given] = self._run(BARRIER, [given], {}, home)[0] if is_traced else given
-                outputs = self._run(step.op, [values[given] for given in step.inputs], step.params, step.device)
-                values.update(zip(step.outputs, outputs, strict=True))
-                for number in finished:
-                    del values[number]
-            for number, forgotten in wanted.items():
-                forgotten.data, forgotten.restore = values[number].data, None
+        observers = current_scope().without(Cancellation | _Rematerialiser)
+        with self._lock, Override(interpreter=self._bottom, own_observers=observers):
+            wanted, values = dict(self._forgotten), {symbol: value for value, symbol in self._inputs.items()}
+            graph = without_unread_inputs(without_dead_nodes(Graph(list(values), self._nodes, list(wanted))))
+            inputs = [values[symbol] for symbol in graph.inputs]
+            if self._bottom.is_tracing:
+                inputs = [x if x.device is None else apply_placed(BARRIER, [x], {}, x.device)[0] for x in inputs]
+            for forgotten, value in zip(wanted.values(), interpret(graph, inputs), strict=True):
+                forgotten.data, forgotten.restore = value.data, None
             self._forgotten.clear()
-            self._steps.clear()
-
-    def _run(self, op: Op, inputs: Sequence[Value], params: Params, device: Device) -> list[Value]:
-        return self._bottom.apply(op, inputs, params, device, current_scope())
-
-    def _steps_to(self, wanted: set[int]) -> list[tuple[_Step, set[int]]]:
-        """The steps that `wanted` needs, each with the results that it is the last to read."""
-        steps = []
-        for step in reversed(self._steps):
-            if not wanted.isdisjoint(step.outputs):
-                finished = {given for given in step.inputs if isinstance(given, int)} - wanted
-                steps.append((step, finished))
-                wanted |= finished
-        return steps[::-1]
+            self._nodes, self._inputs = [], {}
 
 
 def values_beneath(value: Value) -> Iterator[Value]:
@@ -125,11 +106,11 @@ def recompute_grad(f: Callable[..., Any]) -> Callable[..., Any]:
         bottom = scope.interpreter.bottom
         if bottom is scope.interpreter:
             return f(*args, **kwargs)
-        journal = _Journal(bottom, scope.journal)
-        with Override(journal=journal):
+        rematerialiser = _Rematerialiser(bottom)
+        with Override(own_observers=(rematerialiser, *scope.own_observers)):
             result = f(*args, **kwargs)
         handles = [leaf for leaf in tree.flatten((result, args, kwargs))[0] if is_tensor(leaf)]
-        journal.forget({value for handle in handles for value in values_beneath(handle._value)})
+        rematerialiser.forget({value for handle in handles for value in values_beneath(handle._value)})
         return result
 
     return forgetting

@@ -45,10 +45,7 @@ class Eager(Interpreter):
     def apply(self, op: Op, inputs: Sequence[Value], params: Params, device: Device, scope: "Scope") -> list[Value]:
         if op.many_outputs:
             inputs = inputs[: op.reads(params)]
-        values = (observed(run_op, scope) if scope.observers else run_op)(op, inputs, params, device, scope)
-        if scope.journal is not None:
-            scope.journal.note(self, op, inputs, params, device, values)
-        return values
+        return (observed(run_op, scope) if scope.observers else run_op)(op, inputs, params, device, scope)
 
     def read(self, cell: Cell) -> Value:
         return cell.snapshot()

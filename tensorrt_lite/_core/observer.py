@@ -1,4 +1,4 @@
-"""The links beneath `Eager`: the profiler, `check_numerics`, the transfer guard and cancellation.
+"""The links beneath `Eager`: the profiler, `check_numerics`, the transfer guard, cancellation, `recompute_grad`.
 
 They hang from the scope and not from an interpreter's `parent`, since a rule runs under the links below its own
 and a tape's backward pass under any. So they see every op that runs, whichever transforms it has come through.
@@ -28,10 +28,18 @@ Traffic: TypeAlias = tuple[Sequence[Any], Sequence[Shaped]]
 class Observer:
     """Changes no number. A subclass takes notes, or raises."""
 
+    # Whether it reads the inputs of ops again later, so that none may be overwritten.
+    keeps_inputs = False
+
     def apply(
         self, run: Run, op: Op, inputs: Sequence[Value], params: Params, device: Device, scope: "Scope"
     ) -> list[Value]:
         return run(op, inputs, params, device, scope)
+
+    def note_recorded(
+        self, bottom: object, op: Op, inputs: Sequence[Value], params: Params, device: Device, outputs: Sequence[Value]
+    ) -> None:
+        """`bottom` has put an op into a graph, and not run it."""
 
     def instrument(self, name: str, compute: Compute, traffic: Traffic, device: Device) -> Compute:
         """What to call or queue in place of `compute`."""

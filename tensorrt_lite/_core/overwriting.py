@@ -74,7 +74,7 @@ def _is_needed_later(handle: Any) -> bool:
 def overwrite(op: Op, target: Tensor, operands: Sequence[Value], params: Params, family: Sequence[Any]) -> Value:
     """`op` on `target` and `operands`. It and each handle or cell of `family` are about to get a new value."""
     scope, device = current_scope(), target.device
-    is_direct = scope.interpreter.recorders is not None and scope.journal is None
+    is_direct = scope.interpreter.recorders is not None and not any(x.keeps_inputs for x in scope.observers)
     is_direct = is_direct and not (device is not None and device._is_proxy)
     if not is_direct or not isinstance(op, Overwriting) or target.size < MIN_REUSED_SIZE or _is_needed_later(target):
         return apply_placed(op, [target._value, *operands], params, device)[0]

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from types import UnionType
 from typing import Any, final
 
 from tensorrt_lite._base.blocks import Block, block_variable
@@ -42,8 +43,6 @@ class Scope:
     # Those of this thread or task, outermost first. `observers` adds the ones that watch every thread.
     own_observers: tuple[Observer, ...]
     observers: tuple[Observer, ...]
-    # Told of each op that reaches the bottom of the chain, under `recompute_grad`.
-    journal: Any
     opener: object
     outer: "Scope | None"
     # The one test of every shortcut: on an idle device, an op of less work than this may skip the chain if it tells
@@ -59,12 +58,12 @@ class Scope:
         self.recorders = recorders or ()
         self.observers = self.own_observers + _everywhere
         has_rules = self.device is None and self.settings.rules
-        is_plain = recorders is not None and not self.observers and not has_rules and self.journal is None
+        is_plain = recorders is not None and not self.observers and not has_rules
         self.shortcut_below = self.settings.inline_below if is_plain else 0
         device = self.device or _FIRST_CPU
         self.host = device if self.shortcut_below and device._is_host else False
 
-    def without(self, kind: type[Observer]) -> tuple[Observer, ...]:
+    def without(self, kind: type[Observer] | UnionType) -> tuple[Observer, ...]:
         """The `own_observers` of a block in which those of one kind are lifted."""
         return tuple(observer for observer in self.own_observers if not isinstance(observer, kind))
 
@@ -79,7 +78,7 @@ _everywhere: tuple[Observer, ...] = ()
 _alive: set["weakref.ref[Scope]"] = set()
 
 _ROOT = Scope()
-_ROOT.device = _ROOT.journal = _ROOT.opener = _ROOT.outer = None
+_ROOT.device = _ROOT.opener = _ROOT.outer = None
 _ROOT.interpreter = EAGER
 _ROOT.own_observers = _ROOT.observers = _ROOT.recorders = ()
 _ROOT.shortcut_below, _ROOT.host = 0, False
@@ -128,7 +127,6 @@ def open_scope(opener: object, **changes: Any) -> None:
     scope.settings = changes.get("settings") or outer.settings
     scope.placement = changes.get("placement") or outer.placement
     scope.device, scope.interpreter, scope.own_observers = outer.device, outer.interpreter, outer.own_observers
-    scope.journal = outer.journal
     for name in changes:
         setattr(scope, name, changes[name])
     scope.opener, scope.outer = opener, outer

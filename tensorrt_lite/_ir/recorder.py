@@ -72,8 +72,8 @@ class GraphRecorder(Interpreter):
             pullback, captures = self._trace_pullback(params, inputs[saved_from:], device)
             inputs, params = [*inputs[:saved_from], *captures], params | {"pullback": pullback}
         outputs = [Value(x, device) for x in self.add(op, list(map(self.symbol_of, inputs)), params, device)]
-        if scope.journal is not None:
-            scope.journal.note(self, op, inputs, params, device, outputs)
+        for observer in scope.observers:
+            observer.note_recorded(self, op, inputs, params, device, outputs)
         return outputs
 
     def _trace_pullback(
@@ -146,6 +146,7 @@ def interpret(graph: Graph, inputs: Sequence[Value], known: dict[Symbol, Value] 
     A value in `known` takes its symbol's place, while its gradient still flows through the symbol's op.
     """
     values = dict(zip(graph.inputs, inputs, strict=True))
+    last_use = {x: node for node in graph.nodes for x in node.inputs} | dict.fromkeys(graph.outputs)
     with OnBehalf() as behalf:
         for node in graph.nodes:
             behalf.place = node.site
@@ -157,6 +158,9 @@ def interpret(graph: Graph, inputs: Sequence[Value], known: dict[Symbol, Value] 
                 if known and symbol in known:
                     (value,) = apply_placed(STAND_IN, [known[symbol], value], {}, node.device)
                 values[symbol] = value
+            for symbol in node.inputs:
+                if last_use[symbol] is node:
+                    values.pop(symbol, None)
     return [values[output] for output in graph.outputs]
 
 

@@ -212,7 +212,7 @@ class GraphBuilder(GraphRecorder):
                 f"A new variable's first value depends on the placeholder {self.names[unfed.symbol]!r}. Give it "
                 "another, and assign this one inside `with graph.update():`."
             ) from None
-        with Override(interpreter=EAGER, journal=None):
+        with Override(interpreter=EAGER):
             part.run(lambda inputs: interpret(part.graph, inputs), {}, current_scope())
 
     def prune(

@@ -82,7 +82,7 @@ class Session:
         if bottom.is_tracing and not isinstance(bottom, GraphBuilder):
             raise TracingError("Session.run inside a traced function would run only while tracing. Call it outside.")
         leaves, structure = tree.flatten(fetches)
-        with Override(interpreter=EAGER, journal=None):
+        with Override(interpreter=EAGER):
             targets, scope = [self._target("fetches", leaf) for leaf in leaves], current_scope()
             values = self._fed_values({} if feeds is None else feeds)
             part, runner, places = self._plan(targets, list(values))

@@ -120,7 +120,7 @@ class Borrowed(Store):
         else:
             # Comparing would wait for the GPU, and copying does not.
             seen, value = None, to_value(loan.array)
-        with Override(interpreter=EAGER, journal=None):
+        with Override(interpreter=EAGER):
             loan.value, loan.seen = copy_value(value, loan.device), seen
         return loan.value
 
@@ -132,7 +132,7 @@ class Borrowed(Store):
         value, plain = self._copy(), cast(Any, self)
         if peek_scope().interpreter.is_tracing and (tracer := loan.tracer and loan.tracer()) is not None:
             # Or the trace would take it for a tensor from outside, whose writes last from call to call.
-            with Override(interpreter=tracer, journal=None):
+            with Override(interpreter=tracer):
                 value = copy_value(value)
         with handover:
             plain.__class__ = Tensor

@@ -202,7 +202,7 @@ class _Views:
         try:
             for tape in paused:
                 tape.is_recording = True
-            with Override(interpreter=self.writer, journal=None, own_observers=peek_scope().without(Cancellation)):
+            with Override(interpreter=self.writer, own_observers=peek_scope().without(Cancellation)):
                 value = _retaken(origin, origin.parent._value, view._dormancy.device)
                 _note_taken(view)
         finally:
