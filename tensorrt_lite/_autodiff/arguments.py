@@ -13,9 +13,12 @@ from tensorrt_lite._core.scope import peek_scope
 from tensorrt_lite._core.tensor import Tensor, is_tensor, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.creation import asarray, full
+from tensorrt_lite._ops.handles.buffers import uncover
+from tensorrt_lite._ops.handles.variable import Variable
 from tensorrt_lite._ops.handles.views import acts_as_scalar, as_array
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
 
+_PLAIN = {Tensor, Variable}
 _UNCONNECTED = ("raise", "zero", "none")
 
 
@@ -25,6 +28,9 @@ def check_unconnected(choice: str) -> None:
 
 
 def tensors_in(name: str, pytree: Any) -> tuple[list[Tensor], tree.Structure]:
+    leaves, structure = tree.flatten(pytree)
+    if _PLAIN.issuperset(map(type, leaves)):
+        return leaves, structure
     leaves, structure = tree.flatten(tree.opened(pytree))
     for position, leaf in enumerate(leaves):
         if not isinstance(leaf, Tensor):
@@ -72,6 +78,12 @@ def private_handle(leaf: Any) -> Any:
     if type(leaf) is not Tensor and not is_tensor(leaf):
         return leaf
     double = wrap(value := distinct(leaf._value))
+    if leaf._home is None and peek_scope().host:
+        uncover(leaf)
+    if leaf._array is value.data and leaf._origin is None and value.data.shape:
+        # It shows the same array, so that its first op need not find out whether it may.
+        double._array, double._home, double._strides = value.data, value.device, leaf._strides
+        return double
     if leaf._strides is not None:
         order.like(double, leaf)
     return double if value.data.shape or acts_as_scalar(leaf) else as_array(double)

@@ -10,7 +10,7 @@ from tensorrt_lite._autodiff.custom import Pullback, attach_gradient
 from tensorrt_lite._autodiff.nested import Batch, Nested
 from tensorrt_lite._base.shapes import describe
 from tensorrt_lite._core.cell import Cell
-from tensorrt_lite._core.dispatch import apply, apply_placed, copy_value
+from tensorrt_lite._core.dispatch import apply, apply_values, copy_value
 from tensorrt_lite._core.interpreter import Interpreter
 from tensorrt_lite._core.op import ALONG_AXES, BROADCASTS, Op, Params
 from tensorrt_lite._core.scope import Override, Scope, peek_scope
@@ -92,10 +92,12 @@ class Batching(Interpreter):
         pairs = list(zip(inputs, wholes, strict=True))
         if op.batch is BROADCASTS:
             rank = 1 + max(len(value.shape) for value in inputs)
-            return apply_placed(op, [with_rank(wrap(w), rank)._value if w else x for x, w in pairs], params, device)
+            given = [with_rank(wrap(w), rank)._value if w else x for x, w in pairs]
+            return apply_values(op, given, given, params, device)
         if op.batch is ALONG_AXES:
             moved = {"axis": params["axis"] + 1} if "axis" in params else {"axes": tuple(i + 1 for i in params["axes"])}
-            return apply_placed(op, [self.stacked(value)._value for value in inputs], params | moved, device)
+            given = [self.stacked(value)._value for value in inputs]
+            return apply_values(op, given, given, params | moved, device)
         if not callable(op.batch):
             raise TracingError(f"vmap: {op.name} has no batching rule. Call it in a loop.")
         results = op.batch(*[_in_front(x) if w is None else wrap(w) for x, w in pairs], **params)

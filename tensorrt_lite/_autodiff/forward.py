@@ -97,8 +97,8 @@ class Forward(Marking):
     """Rules run under the parent, so outer transforms see the tangents and inner ones do not."""
 
     def __init__(self, tangents: Tangents, parent: Interpreter) -> None:
-        super().__init__(tangents, parent)
-        self.tangents = tangents
+        super().__init__(parent)
+        self.level = self.tangents = tangents
 
     def apply(self, op: Op, inputs: Sequence[Value], params: Params, device: Device, scope: Scope) -> list[Value]:
         if isinstance(op, Nested) and any(map(self.tangents.mark_on, inputs)):

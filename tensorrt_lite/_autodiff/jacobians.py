@@ -12,16 +12,16 @@ from tensorrt_lite._autodiff.transposing import known, may_go_by_rows, noise_for
 from tensorrt_lite._autodiff.vmap import vmap
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shape, describe
-from tensorrt_lite._core.dispatch import copy_value
+from tensorrt_lite._core.dispatch import apply, copy_value
 from tensorrt_lite._core.scope import Override
 from tensorrt_lite._core.tensor import Tensor, wrap
-from tensorrt_lite._ops.creation import eye, full, iota
+from tensorrt_lite._ops.creation import full, iota
 from tensorrt_lite._ops.elementwise.arithmetic import conj
 from tensorrt_lite._ops.elementwise.logic import cast, isfinite, isnan, keep_where, where
 from tensorrt_lite._ops.families import promote
 from tensorrt_lite._ops.inspection import finfo
 from tensorrt_lite._ops.requirements import refusing
-from tensorrt_lite._ops.shape.shaping import broadcast_to, moveaxis, reshape, stack
+from tensorrt_lite._ops.shape.shaping import RESHAPE, broadcast_to, moveaxis, reshape, stack
 from tensorrt_lite._ops.statistics import reductions
 from tensorrt_lite.errors import DTypeError, GradientCutError, NoGradientError, TracingError
 
@@ -125,7 +125,7 @@ def _for_one(function: Callable[..., Any], place: int, count: int, given: Tensor
 
 def _basis(like: Tensor, shape: Shape) -> Tensor:
     size = math.prod(shape)
-    return reshape(eye(size, dtype=like.dtype, device=like.device), (size, *shape))
+    return cast(iota((size, *[1] * len(shape)), like.device) == iota(shape, like.device), like.dtype, like.device)
 
 
 def _for_each(function: Callable[[Tensor], Sequence[Any]], basis: Tensor) -> list[Any]:
@@ -187,4 +187,4 @@ def _finished(block: Tensor | None, target: Tensor, source: Tensor, shape: Shape
     if block is None:
         return None
     dtype = promote(dtypes.accumulator(source.dtype), complex) if target.dtype.kind == "c" else source.dtype
-    return wrap(copy_value(cast(reshape(block, shape), dtype)._value, source.device))
+    return wrap(copy_value(cast(apply(RESHAPE, block, shape=shape), dtype)._value, source.device))

@@ -41,12 +41,15 @@ def _labelled(structure: tree.Structure, sources: Iterator[Any], met: list[int])
 def note_sources(gradients: Sequence[Any], sources: Sequence[Any]) -> None:
     """In a list a gradient has no key, so it knows its variable itself."""
     for gradient, source in zip(gradients, sources, strict=True):
-        if type(source) is Variable and gradient is not None:
-            is_summed = bool(gradient._value.marks) and (note := note_on(gradient)) is not None and note.is_summed
-            set_note(gradient._value, _note_for(source._cell.serial, is_summed))
-        elif (note := note_on(gradient)) is not None and note.owner is not None:
+        if gradient is None:
+            continue
+        value = gradient._value
+        note = note_on(gradient) if value.marks else None
+        if type(source) is Variable:
+            set_note(value, _note_for(source._cell.serial, note is not None and note.is_summed))
+        elif note is not None and note.owner is not None:
             # It has come down from the output gradients.
-            set_note(gradient._value, None)
+            set_note(value, None)
 
 
 _note_for = functools.lru_cache(maxsize=4096)(Note)

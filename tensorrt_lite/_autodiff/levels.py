@@ -109,9 +109,7 @@ class Level(Generic[Marked]):
 class Marking(Interpreter):
     """A level's link of the chain. It works on tensors that exist already."""
 
-    def __init__(self, level: Level[Any], parent: Interpreter) -> None:
-        super().__init__(parent)
-        self.level = level
+    level: Level[Any]
 
     def follows(self, value: Value) -> bool:
         return self.level.is_recording and self.level.mark_on(value) is not None

@@ -112,9 +112,9 @@ class _Mark(NamedTuple):
 class Linearity(Interpreter):
     """Follows what becomes of a function's `arguments`, until it is closed."""
 
-    def __init__(self, parent: Interpreter, arguments: Sequence[Value], *, lets_them_leave: bool = False) -> None:
+    def __init__(self, parent: Interpreter, arguments: Sequence[Value]) -> None:
         super().__init__(parent)
-        self._tag, self._lets_them_leave = Tag(), lets_them_leave
+        self._tag = Tag()
         # How numbers that depend on the arguments went to Python, if any did.
         self.exit: str | None = None
         # Whether a branch, a loop or a function with a rule of its own was not seen to be linear in them.
@@ -158,7 +158,8 @@ class Linearity(Interpreter):
         self.parent.write(cells, values, scope)
 
     def is_differentiating(self, value: Value) -> bool:
-        return not (self._lets_them_leave and moves(self.role_of(value))) and self.parent.is_differentiating(value)
+        # The arguments may leave for NumPy, since that is noted.
+        return not moves(self.role_of(value)) and self.parent.is_differentiating(value)
 
     def note_exit(self, value: Value, how: str) -> None:
         if moves(self.role_of(value)) and not is_answered_for(value, self):

@@ -137,7 +137,7 @@ class Tape(Level[TapeNode]):
         finally:
             self.is_recording = False
 
-    def _new_root(self, like: Shaped, device: Device | None) -> TapeNode:
+    def new_root(self, like: Shaped, device: Device | None) -> TapeNode:
         node = TapeNode(self.tag, like, device)
         self.tag.roots.add(node.serial)
         return node
@@ -145,13 +145,13 @@ class Tape(Level[TapeNode]):
     def watch(self, value: Value) -> TapeNode:
         node = self.mark_on(value)
         if node is None:
-            add_marks(value, node := self._new_root(value.data, value.device))
+            add_marks(value, node := self.new_root(value.data, value.device))
         return node
 
     def watch_variable(self, cell: Cell) -> TapeNode:
         node = self.variables.get(cell)
         if node is None:
-            node = self.variables[cell] = self._new_root(cell, cell.device)
+            node = self.variables[cell] = self.new_root(cell, cell.device)
         return node
 
     def record(
@@ -235,8 +235,8 @@ class Reverse(Marking):
     level: Tape
 
     def __init__(self, tape: Tape, parent: Interpreter) -> None:
-        super().__init__(tape, parent)
-        self.tapes = (*parent.tapes, tape)
+        super().__init__(parent)
+        self.level, self.tapes = tape, (*parent.tapes, tape)
         self.recorders = None if parent.recorders is None else (*parent.recorders, tape)
 
     def apply(self, op: Op, inputs: Sequence[Value], params: Params, device: Device, scope: Scope) -> list[Value]:

@@ -68,7 +68,7 @@ def inventory(root: Any) -> Inventory:
     return {id(thing): thing for thing in _holders(root) if _is_unchanged(thing)}
 
 
-def has_keepsakes(rule: Any, before: Inventory, suspects: Container[Any]) -> bool:
+def has_hidden_residuals(rule: Any, before: Inventory, suspects: Container[Any]) -> bool:
     """Whether `rule` reaches floats that were not there `before`, or a tensor whose value is among the `suspects`."""
     for thing in _holders(rule):
         if is_tensor(thing) and thing._value in suspects:

@@ -5,13 +5,14 @@ through NumPy come back as constants.
 """
 
 from collections.abc import Sequence
+from contextlib import closing
 from typing import Any, final
 
 from tensorrt_lite._autodiff.backward import ancestors, backpropagate
 from tensorrt_lite._autodiff.custom import attach_gradient
 from tensorrt_lite._autodiff.levels import Marking
 from tensorrt_lite._autodiff.linearity import Linearity, is_answered_for
-from tensorrt_lite._autodiff.recording import Reverse, Tape, TapeNode
+from tensorrt_lite._autodiff.recording import Tape, TapeNode
 from tensorrt_lite._autodiff.transposing import (
     Map,
     Vector,
@@ -20,10 +21,10 @@ from tensorrt_lite._autodiff.transposing import (
     is_not_linear,
     known,
     largest,
+    linearize,
     noise_for,
     plus,
     precision,
-    seeds_on,
     transpose,
 )
 from tensorrt_lite._base.dtypes import INEXACT_KINDS
@@ -42,7 +43,7 @@ from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import GradientCutError
 
 
-class Observer(Interpreter):
+class CaptureTracker(Interpreter):
     """Notes what a user's function takes from outside, and whether numbers leave it."""
 
     def __init__(self, parent: Interpreter, arguments: Sequence[Value]) -> None:
@@ -105,21 +106,18 @@ def call_rule(name: str, rule: Map, given: Vector, hidden: Sequence[Value] = ())
     if not is_differentiated_again():
         return rule(list(given))
     arguments = [None if g is None or g.dtype.kind not in INEXACT_KINDS else copy_value(g._value) for g in given]
-    observer = Observer(peek_scope().interpreter, list(filter(None, arguments)))
-    seen = Linearity(observer, list(filter(None, arguments)), lets_them_leave=True)
-    try:
+    tracker = CaptureTracker(peek_scope().interpreter, list(filter(None, arguments)))
+    with closing(Linearity(tracker, list(filter(None, arguments)))) as seen:
         with Override(interpreter=seen):
             answers = rule([g if value is None else wrap(value) for g, value in zip(given, arguments, strict=True)])
             results = [None if y is None else y._value for y in answers]
         is_plain = seen.finds_linear(list(filter(None, results)))
-    finally:
-        seen.close()
     # In a trace there are no numbers to try it on, so only a rule with a loop is expected to be linear all the same.
-    is_hopeful = seen.has_loops or not observer.is_tracing
+    is_hopeful = seen.has_loops or not tracker.is_tracing
     # Whoever else is following the arguments has seen the same, and sees to it.
-    if not is_plain and is_hopeful and any(results) and not isinstance(observer.parent, Linearity):
-        results = _LinearMap(name, rule, arguments, observer, seen).attached_to(results)
-    if lost := [*hidden, *observer.exposed]:
+    if not is_plain and is_hopeful and any(results) and not isinstance(tracker.parent, Linearity):
+        results = _LinearMap(name, rule, arguments, tracker, seen).attached_to(results)
+    if lost := [*hidden, *tracker.exposed]:
         one = _one_without_gradient(name, lost)
         return [None if y is None else cast(wrap(y) * one, y.dtype) for y in results]
     return [None if y is None else wrap(y) for y in results]
@@ -141,13 +139,13 @@ class _LinearMap:
     """The derivative of a rule whose ops are not all linear, by its arguments and by what else it uses."""
 
     def __init__(
-        self, name: str, rule: Map, arguments: Sequence[Value | None], observer: Observer, seen: Linearity
+        self, name: str, rule: Map, arguments: Sequence[Value | None], tracker: CaptureTracker, seen: Linearity
     ) -> None:
         self._name, self._rule, self._seen = name, rule, seen
         self._arguments = [None if value is None else wrap(value) for value in arguments]
-        self._strays, self._cells, self._exit = list(observer.strays), dict(observer.cells), observer.exit
-        self._others = observer.taken
-        seen.parent = observer.parent  # The observer holds every value that the rule made.
+        self._strays, self._cells, self._exit = list(tracker.strays), dict(tracker.cells), tracker.exit
+        self._others = tracker.taken
+        seen.parent = tracker.parent  # The tracker holds every value that the rule made.
 
     def attached_to(self, results: Sequence[Value | None]) -> list[Value | None]:
         self._present = [y is not None for y in results]
@@ -226,17 +224,11 @@ class _LinearMap:
     def _slopes(self, point: Vector, weights: Sequence[Vector], wanted: Sequence[bool]) -> list[list[Tensor | None]]:
         tape = Tape()
         nodes = [*map(tape.watch, self._strays), *map(tape.watch_variable, self._cells)]
-        recording = Reverse(tape, peek_scope().interpreter)
-        leaving = Linearity(recording, [g._value for g in point if g is not None], lets_them_leave=True)
+        sources = [node if want else None for node, want in zip(nodes, wanted, strict=True)]
         try:
-            tape.is_recording = True
-            with Override(interpreter=leaving):
-                values = [None if y is None else y._value for y in self._function(list(point))]
-            tape.is_recording = False
-            sources = [node if want else None for node, want in zip(nodes, wanted, strict=True)]
-            return [backpropagate(seeds_on(tape, values, each), sources, release=False) for each in weights]
+            _, slope = linearize(tape, self._function, point)
+            return [slope(each, sources) for each in weights]
         finally:
-            leaving.close()
             tape.release()
 
 

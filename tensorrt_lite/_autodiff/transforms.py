@@ -9,7 +9,7 @@ from tensorrt_lite._autodiff.forward import ForwardAccumulator
 from tensorrt_lite._autodiff.labels import labelled, note_sources
 from tensorrt_lite._autodiff.recording import Tape
 from tensorrt_lite._autodiff.tape import GradientTape, pull_back
-from tensorrt_lite._autodiff.watching import watch_all
+from tensorrt_lite._autodiff.watching import watch_private
 from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.shapes import as_integers, describe
 from tensorrt_lite._base.tracebacks import entry_point
@@ -23,9 +23,11 @@ from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError
 
 
 def _as_sources(transform: str, position: int, argument: Any) -> Any:
+    if type(argument) is Tensor and argument.dtype.kind in dtypes.INEXACT_KINDS:
+        return private_handle(argument)
     leaves, structure = tree.flatten(argument)
     for place, leaf in enumerate(leaves):
-        if type(leaf) is Tensor or not isinstance(leaf, tree.Model):
+        if not isinstance(leaf, tree.Model):
             leaves[place] = source = as_argument(leaf)
             if source.dtype.kind not in dtypes.INEXACT_KINDS:
                 raise DTypeError(
@@ -33,7 +35,7 @@ def _as_sources(transform: str, position: int, argument: Any) -> Any:
                     "and only floats and complex numbers have gradients. Convert it, or leave it out of what is "
                     "differentiated."
                 )
-    return leaves[0] if structure is None else tree.unflatten(structure, leaves)
+    return tree.unflatten(structure, leaves)
 
 
 @functools.lru_cache(maxsize=256)
@@ -57,9 +59,8 @@ class _Differentiated:
         positions = _positions(transform, argnums, len(args))
         self.arguments = arguments = list(args)
         for position, x in enumerate(args):
-            arguments[position] = (
-                _as_sources(transform, position, x) if position in positions else keep_writes_inside(x)
-            )
+            is_source = position in positions
+            arguments[position] = _as_sources(transform, position, x) if is_source else keep_writes_inside(x)
         chosen = arguments[positions[0]] if type(argnums) is int else tuple(map(arguments.__getitem__, positions))
         self.sources: list[Any] = [chosen]
         self.structure: tree.Structure = None
@@ -83,7 +84,7 @@ def _scalar_result(f: Callable[..., Any], has_aux: bool, args: Sequence[Any], kw
         result, aux = _without_aux("grad", result, has_aux)
     if type(result) is not Tensor and isinstance(result, float | Variable):
         result = asarray(result)
-    if not isinstance(result, Tensor) or result.shape or not dtypes.is_float(result.dtype):
+    if not isinstance(result, Tensor) or (data := result._value.data).shape or not dtypes.is_float(data.dtype):
         got = describe(result) if isinstance(result, Tensor) else type(result).__name__
         raise ArgumentTypeError(
             f"grad: the function must return a real scalar, got {got}. Reduce it with sum or mean, or pass "
@@ -102,7 +103,7 @@ def _reverse_mode(f: Callable[..., Any], argnums: int | Sequence[int], has_aux: 
         call, tape = _Differentiated("grad", numbers, args), Tape()
         sources = call.sources
         try:
-            nodes = watch_all(tape, sources, {})
+            nodes = watch_private(tape, sources)
             result, aux = tape.call(_scalar_result, f, has_aux, call.arguments, kwargs)
             value = result._value
             gradients = pull_back([(tape.mark_on(value), value)], sources, nodes, [ones_for(value)], release=True)
@@ -111,7 +112,8 @@ def _reverse_mode(f: Callable[..., Any], argnums: int | Sequence[int], has_aux: 
         for position, x in enumerate(sources):
             if gradients[position] is None:
                 gradients[position] = full(x.shape, 0, dtype=x.dtype, device=x.device)
-        note_sources(gradients, sources)
+        if Variable in map(type, sources):
+            note_sources(gradients, sources)
         gradient = gradients[0] if call.structure is None else tree.unflatten(call.structure, gradients)
         if with_value:
             return (result, aux) if has_aux else result, gradient

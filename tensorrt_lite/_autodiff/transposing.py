@@ -1,13 +1,15 @@
 """The derivative in one mode from a rule for the other, which is the transpose of the linear map that the rule is."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 from tensorrt_lite._autodiff.backward import backpropagate
 from tensorrt_lite._autodiff.linearity import Linearity
-from tensorrt_lite._autodiff.recording import Reverse, Tape, TapeNode
+from tensorrt_lite._autodiff.recording import Tape, TapeNode
 from tensorrt_lite._autodiff.vmap import vmap
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.callsite import warn
@@ -29,6 +31,7 @@ from tensorrt_lite.errors import GradientCutError, PerformanceWarning, Placement
 # A tensor for each place of a function's arguments or results, where None stands for zeros.
 Vector: TypeAlias = Sequence[Tensor | None]
 Map: TypeAlias = Callable[[list[Any]], Sequence[Any]]
+Slope: TypeAlias = Callable[..., list[Tensor | None]]
 
 # Off where the caller has a better way than calling a rule once for each element.
 may_go_by_rows = ContextVar("tensorrt_lite.may_go_by_rows", default=True)
@@ -117,9 +120,23 @@ def dot(one: Vector, other: Vector) -> Tensor:
     return sum((real(reductions.sum(conj(a) * b)) for a, b in pairs), full((), 0, dtype=dtypes.float32))
 
 
-def seeds_on(tape: Tape, values: Sequence[Value | None], weights: Vector) -> list[tuple[TapeNode, Value, Tensor]]:
-    pairs = [(value, g) for value, g in zip(values, weights, strict=True) if value and g is not None]
-    return [(node, value, g) for value, g in pairs if (node := tape.mark_on(value)) is not None]
+def linearize(tape: Tape, function: Map, point: Vector, *, is_ours: bool = False) -> tuple[Linearity | None, Slope]:
+    """Record `function` at `point`. Gives what its ops showed, unless they proved it linear, and its pullback."""
+
+    def run() -> tuple[Linearity | None, list[Value | None]]:
+        arguments = [x._value for x in point if x is not None]
+        with closing(Linearity(peek_scope().interpreter, arguments)) as seen:
+            with Override(interpreter=seen.parent if is_ours else seen):
+                values = [None if y is None else y._value for y in function(list(point))]
+            return None if is_ours or seen.finds_linear(list(filter(None, values))) else seen, values
+
+    def slope(weights: Vector, sources: Sequence[TapeNode | None], *, release: bool = False) -> list[Tensor | None]:
+        pairs = [(value, g) for value, g in zip(values, weights, strict=True) if value and g is not None]
+        seeds = [(node, value, g) for value, g in pairs if (node := tape.mark_on(value)) is not None]
+        return backpropagate(seeds, sources, release=release)
+
+    seen, values = tape.call(run)
+    return seen, slope
 
 
 def transpose(name: str, linear: Map, likes: Sequence[Any], given: Vector, *, is_ours: bool = False) -> list[Any]:
@@ -139,28 +156,16 @@ def transpose(name: str, linear: Map, likes: Sequence[Any], given: Vector, *, is
     tape = Tape()
     probes = _for_each(lambda _, like: zeros_for(like), likes) if is_ours else noise_for(likes, 0)
     nodes = [None if probe is None else tape.watch(probe._value) for probe in probes]
-    recording = Reverse(tape, peek_scope().interpreter)
-    seen = Linearity(recording, [probe._value for probe in probes if probe is not None], lets_them_leave=True)
     try:
-        tape.is_recording = True
-        with Override(interpreter=recording if is_ours else seen):
-            values = [None if y is None else y._value for y in function(probes)]
-        tape.is_recording = False
-
-        def slope(weights: Vector, *, release: bool = True) -> list[Tensor | None]:
-            return backpropagate(seeds_on(tape, values, weights), nodes, release=release)
-
-        if is_ours or seen.finds_linear(list(filter(None, values))):
-            return slope(given)
-        seen.close()
-        return _by_trial(name, function, likes, given, seen, slope)
+        seen, pullback = linearize(tape, function, probes, is_ours=is_ours)
+        slope = functools.partial(pullback, sources=nodes, release=True)
+        return slope(given) if seen is None else _by_trial(name, function, likes, given, seen, slope)
     finally:
-        seen.close()
         tape.release()
 
 
 def _by_trial(
-    name: str, function: Map, likes: Sequence[Any], given: Vector, seen: Linearity, slope: Callable[..., Any]
+    name: str, function: Map, likes: Sequence[Any], given: Vector, seen: Linearity, slope: Slope
 ) -> list[Any]:
     problem = f"The other mode of {name} is derived from the rule that it has, but that rule"
     culprit = f", to which it applies {seen.culprit}" if seen.culprit else ""

@@ -10,8 +10,8 @@ from typing import Any, final
 from tensorrt_lite._autodiff.arguments import as_gradient, private_handle
 from tensorrt_lite._autodiff.custom import Pullback, attach_gradient, with_zeros
 from tensorrt_lite._autodiff.nested import Nested
-from tensorrt_lite._autodiff.residuals import Inventory, has_keepsakes, inventory
-from tensorrt_lite._autodiff.rules import Observer, call_rule, detached, is_differentiated_again
+from tensorrt_lite._autodiff.residuals import Inventory, has_hidden_residuals, inventory
+from tensorrt_lite._autodiff.rules import CaptureTracker, call_rule, detached, is_differentiated_again
 from tensorrt_lite._autodiff.transposing import Map
 from tensorrt_lite._base import tree
 from tensorrt_lite._base.dtypes import INEXACT_KINDS
@@ -30,7 +30,7 @@ from tensorrt_lite.errors import ArgumentError, ArgumentTypeError
 
 
 @final
-class _BodyObserver(Observer):
+class _BodyTracker(CaptureTracker):
     """Also notes what could keep a higher order from following the body's ops."""
 
     def __init__(self, parent: Interpreter, arguments: Sequence[Value], call: Any, exits: Iterator[int]) -> None:
@@ -42,13 +42,13 @@ class _BodyObserver(Observer):
         # The values that may stem from floats that have left.
         self.suspects: weakref.WeakSet[Value] = weakref.WeakSet()
         # Whether it iterates, branches, leaves, or compares or detaches floats, as a bisection does.
-        self.is_winding = False
+        self.is_opaque = False
 
     def apply(self, op: Op, inputs: Sequence[Value], params: Params, device: Device, scope: Scope) -> list[Value]:
         is_suspect = self.exit is not None and any(x not in self.inside or x in self.suspects for x in inputs)
         outputs = super().apply(op, inputs, params, device, scope)
-        self.is_winding |= op.many_outputs and isinstance(op, Nested)
-        self.is_winding |= not op.has_gradient and any(x.device and x.dtype.kind in INEXACT_KINDS for x in inputs)
+        self.is_opaque |= op.many_outputs and isinstance(op, Nested)
+        self.is_opaque |= not op.has_gradient and any(x.device and x.dtype.kind in INEXACT_KINDS for x in inputs)
         if is_suspect:
             self.suspects.update(outputs)
         return outputs
@@ -58,7 +58,7 @@ class _BodyObserver(Observer):
         return value not in self.inside and self.parent.is_differentiating(value)
 
     def note_exit(self, value: Value, how: str) -> None:
-        is_first, self.is_winding = self.exit is None, True
+        is_first, self.is_opaque = self.exit is None, True
         if value not in self.inside and value not in self.reads and not self.parent.is_differentiating(value):
             self.parent.note_exit(value, how)
             return
@@ -73,7 +73,7 @@ def _pull_back(title: str, rule: Map, given: Sequence[Tensor | None], *_: Any) -
 
 
 @final
-class _WindingBody:
+class _OpaqueBody:
     """The pullback of a body whose own ops do not show the derivative of its results.
 
     Where the rule uses a result, a higher order goes through the rule again.
@@ -84,13 +84,13 @@ class _WindingBody:
         title: str,
         rule: Map,
         grad_fn: Any,
-        observer: _BodyObserver,
+        tracker: _BodyTracker,
         handles: Sequence[Tensor | None],
         results: Sequence[Value],
         inputs: tuple[Sequence[Value], Sequence[Value]],
     ) -> None:
         self._title, self._rule, self._grad_fn = title, rule, grad_fn
-        self._has_left, self._before, self._suspects = observer.exit is not None, observer.before, observer.suspects
+        self._has_left, self._before, self._suspects = tracker.exit is not None, tracker.before, tracker.suspects
         self._handles, self._results, (self._sources, self._strays) = handles, results, inputs
         self._suspects -= {x._value for x in handles if x is not None}
 
@@ -113,7 +113,7 @@ class _WindingBody:
                 for x, value in originals:
                     x._value = value
 
-        is_hiding = self._has_left and has_keepsakes(self._grad_fn, self._before, self._suspects)
+        is_hiding = self._has_left and has_hidden_residuals(self._grad_fn, self._before, self._suspects)
         return call_rule(self._title, rule, given, [*self._sources, *self._strays] if is_hiding else ())
 
 
@@ -151,23 +151,23 @@ def custom_gradient(f: Callable[..., Any]) -> Callable[..., Any]:
             for leaf, value in zip(leaves, values, strict=True)
         ]
         arguments = [leaf._value for leaf in doubles if isinstance(leaf, Tensor)]
-        observer = _BodyObserver(peek_scope().interpreter, arguments, (f, args, kwargs), exits)
-        with Override(interpreter=observer):
+        tracker = _BodyTracker(peek_scope().interpreter, arguments, (f, args, kwargs), exits)
+        with Override(interpreter=tracker):
             returned = f(*tree.unflatten(structure, doubles), **kwargs)
             if not isinstance(returned, tuple) or len(returned) != 2 or not callable(returned[1]):
                 raise ArgumentTypeError(f"custom_gradient: expected (result, grad_fn), got {returned!r}.")
             leaves, result_structure = tree.flatten(returned[0])
             results = [to_value(leaf if isinstance(leaf, Tensor) and leaf.device else asarray(leaf)) for leaf in leaves]
         for value in results:
-            observer.note_use(value)
+            tracker.note_use(value)
         grad_fn = returned[1]
         takes_variables, needs_variables = _variables_parameter(grad_fn)
         # Every read counts, also one behind `stop_gradient`: giving that a gradient is what `grad_fn` is for.
-        reads = {cell: value for value, cell in observer.reads.items() if takes_variables and cell.trainable}
+        reads = {cell: value for value, cell in tracker.reads.items() if takes_variables and cell.trainable}
         reads = {cell: value for cell, value in reads.items() if cell.handle() is not None}
         variables = [cell.handle() for cell in reads]
         sources += reads.values()
-        strays = [*observer.strays, *[value for cell, value in observer.cells.items() if cell not in reads]]
+        strays = [*tracker.strays, *[value for cell, value in tracker.cells.items() if cell not in reads]]
         likes = [value and Spec(value.shape, value.dtype) for value in values]
         specs = [Spec(value.shape, value.dtype) for value in results]
 
@@ -183,9 +183,9 @@ def custom_gradient(f: Callable[..., Any]) -> Callable[..., Any]:
         if not results:
             return returned[0]
         plain = list(map(detached, results))
-        if observer.is_winding:
+        if tracker.is_opaque:
             made = [x if is_tensor(x) and x._value not in arguments else None for x in leaves]
-            pullback: Pullback = _WindingBody(title, rule, grad_fn, observer, made, plain, (sources, strays))
+            pullback: Pullback = _OpaqueBody(title, rule, grad_fn, tracker, made, plain, (sources, strays))
         else:
             pullback = functools.partial(_pull_back, title, rule)
         return tree.unflatten(result_structure, map(wrap, attach_gradient(plain, pullback, sources, strays=strays)))

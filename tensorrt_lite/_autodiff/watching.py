@@ -37,27 +37,37 @@ def slices_of(is_followed: Callable[[Cell], bool]) -> list[tuple[Cell, list[tupl
     return found
 
 
-def watch_all(
-    tape: Tape, tensors: Sequence[Tensor], watched: dict[int, tuple[Tensor, TapeNode]]
-) -> list[TapeNode | None]:
-    """The node of each. `watched` has the tensors that are sources in their own right, by their ids, and gets these."""
-    nodes: list[TapeNode | None] = []
+def watch_all(tape: Tape, tensors: Sequence[Tensor], watched: dict[int, tuple[Tensor, TapeNode]]) -> None:
+    """`watched` has the tensors that are sources in their own right, by their ids, and gets these too."""
     cells = set()
     for tensor in tensors:
         if tensor.dtype.kind not in INEXACT_KINDS:
-            node = None  # `gradient` explains this, or gives zeros if asked to.
-        elif type(tensor) is Variable:
-            node = tape.watch_variable(tensor._cell)
+            continue  # `gradient` explains this, or gives zeros if asked to.
+        if type(tensor) is Variable:
+            tape.watch_variable(tensor._cell)
             cells.add(tensor._cell)
-        else:
-            if (node := tape.mark_on(value := tensor._value)) is None:
-                views, node = views_beneath(tensor), tape.watch(value)
-                _link(tape, value, views, watched)
-            watched[id(tensor)] = tensor, node
-            note_watched(tensor)
-        nodes.append(node)
+            continue
+        if (node := tape.mark_on(value := tensor._value)) is None:
+            views, node = views_beneath(tensor), tape.watch(value)
+            _link(tape, value, views, watched)
+        watched[id(tensor)] = tensor, node
+        note_watched(tensor)
     if cells:
         watch_slices(tape, cells.__contains__, watched)
+
+
+def watch_private(tape: Tape, sources: Sequence[Tensor]) -> list[TapeNode]:
+    """The nodes of variables, and of tensors that no view and no other thread can know of."""
+    nodes = []
+    for x in sources:
+        if type(x) is Variable:
+            node = tape.watch_variable(x._cell)
+        else:
+            value = x._value
+            value.marks += (node := tape.new_root(value.data, value.device),)
+        nodes.append(node)
+    if tape.variables:
+        watch_slices(tape, tape.variables.__contains__, ())
     return nodes
 
 

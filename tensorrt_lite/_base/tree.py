@@ -266,6 +266,8 @@ def flatten_like(structure: Structure, tree: Any, name: str) -> list[Any]:
     else:
         wanted = f"the keys {list(keys[0])}" if kind in _MAPPINGS else f"{len(parts)} items"
         raise ArgumentError(f"{name} should be a {kind.__name__} with {wanted}, got {_outline(tree)}.")
+    if not any(parts):
+        return list(children)
     triples = zip(parts, children, _labels(structure), strict=True)
     return [leaf for part, child, label in triples for leaf in flatten_like(part, child, name + label)]
 

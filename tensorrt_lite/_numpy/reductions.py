@@ -47,6 +47,8 @@ def _filled_in(name: str, x: Tensor, where: Any, neutral: bool) -> Tensor:
 
 
 def _total(name: str, fold: Callable[..., Tensor], combine: Callable[..., Tensor], neutral: bool) -> Any:
+    counts_nan = not name.startswith("nan")
+
     def total(
         a: Any,
         axis: Axes = None,
@@ -56,6 +58,8 @@ def _total(name: str, fold: Callable[..., Tensor], combine: Callable[..., Tensor
         initial: Any = None,
         where: Any = True,
     ) -> Tensor:
+        if type(a) is Tensor and where is True and initial is None and out is None and counts_nan:
+            return fold(a, axis, dtype=dtype, keepdims=keepdims)
         x = _filled_in(name, tensor(a), where, neutral)
         result = fold(x, axis, dtype=dtype, keepdims=keepdims)
         return into(name, out, result if initial is None else combine(result, beside(x, initial, result.dtype)))

@@ -24,7 +24,7 @@ from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.creation import asarray, zeros
 from tensorrt_lite._ops.elementwise.arithmetic import from_parts, imag, real
 from tensorrt_lite._ops.elementwise.logic import cast, where
-from tensorrt_lite._ops.handles.variable import Variable, commit
+from tensorrt_lite._ops.handles.variable import Variable
 from tensorrt_lite._ops.requirements import refusing
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
@@ -37,7 +37,7 @@ Slots: TypeAlias = dict[str, Variable]
 State: TypeAlias = dict[str, Tensor]
 Keys: TypeAlias = tuple[str, ...]
 
-_VALUE = operator.attrgetter("_value")
+_CELL = operator.attrgetter("_cell")
 
 
 def in_range(name: str, value: Any, low: float = 0, below: float = math.inf) -> float:
@@ -93,6 +93,14 @@ def _checked_exemption(name: str, exemption: Any) -> Any:
     if exemption is not None and not callable(exemption):
         raise ArgumentTypeError(f"{name} is a function of a name and a variable, got {type(exemption).__name__}.")
     return exemption
+
+
+def _counted(steps: Tensor) -> list[Tensor]:
+    return [steps + 1]
+
+
+def _rate_for(dtype: dtypes.DType, rate: Tensor) -> list[Tensor]:
+    return [cast(rate, dtypes.real_part(dtypes.accumulator(dtype)))]
 
 
 def _is_among(names: set[str], name: str, _: Variable) -> bool:
@@ -158,7 +166,7 @@ class Optimizer(Tunable, Stateful):
     def _follow(self) -> None:
         """Catch up with changes to the pytree and to the settings."""
         params, structure = tree.flatten(self._nest)
-        if any(type(leaf) is not Variable for leaf in params):
+        if set(map(type, params)) != {Variable}:
             params, structure = tree.flatten(tree.opened(self._nest))
         is_same = structure == self._structure and all(map(operator.is_, params, self._params))
         if not is_same or self._current_settings() != self._settings:
@@ -219,9 +227,11 @@ class Optimizer(Tunable, Stateful):
     def update(self, grads: Any) -> None:
         """Take a step. `grads` is nested as `params` is now; a variable whose gradient is None is left alone."""
         gradients = self._gradients(grads)
-        with Locked(self._written()):
-            updates = self._updates(gradients)
-            commit([variable._cell for variable, _ in updates], [wrap(value) for _, value in updates])
+        Locked(self._written()).call(self._take_step, gradients)
+
+    def _take_step(self, gradients: list[Tensor | None]) -> None:
+        scope, updates = current_scope(), self._updates(gradients)
+        scope.interpreter.write(list(updates), list(updates.values()), scope)
 
     def _gradients(self, grads: Any) -> list[Tensor | None]:
         """One for each parameter."""
@@ -235,9 +245,9 @@ class Optimizer(Tunable, Stateful):
             leaves = list(grads.values())
         else:
             leaves = self._matched(grads)
-        gradients = [g if g is None else as_tensor(g) for g in leaves]
+        gradients = [g if g is None or type(g) is Tensor else as_tensor(g) for g in leaves]
         for path, param, g in zip(self._paths, self._params, gradients, strict=True):
-            if g is not None and g.shape != param.shape:
+            if g is not None and g.shape != param._cell.shape:
                 raise ShapeError(f"update: {path} has shape {param.shape}, but its gradient has {g.shape}.")
         return gradients
 
@@ -264,38 +274,48 @@ class Optimizer(Tunable, Stateful):
     def _written(self) -> list[Cell]:
         return [x._cell for x in (self._steps, *self._params, *[x for slots in self._slots for x in slots.values()])]
 
-    def _updates(self, gradients: list[Tensor | None]) -> list[tuple[Variable, Value]]:
-        """The variables that a step changes, with their new values. Nothing is written yet."""
-        steps, limit = self._steps, work_limit()
-        with Override(device=steps.device):
-            count = wrap(steps._value)
-            updates = [(steps, (count + 1)._value)]
-            rate = wrap(self._rate._value) if self._schedule is None else asarray(self._schedule(asarray(steps)))
-        if rate.shape:
-            raise ShapeError(f"update: the schedule must give one learning rate, got {describe(rate)}.")
-        rates: dict[tuple[Device, dtypes.DType], Value] = {}
+    def _updates(self, gradients: list[Tensor | None]) -> dict[Cell, Value]:
+        """The new values of the variables that a step changes. Nothing is written yet."""
+        read, limit, steps = current_scope().interpreter.read, work_limit(), self._steps._cell
+        updates = {steps: self._compute(limit, _counted, (), [read(steps)])[0]}
+        rate = wrap(read(self._rate._cell)) if self._schedule is None else self._scheduled_rate(self._schedule)
+        rates: dict[tuple[Device | None, dtypes.DType], Value] = {}
         for param, slots, decay, g in zip(self._params, self._slots, self._decays, gradients, strict=True):
             if g is None:
                 continue
-            cell, gradient = param._cell, g._value
-            device = param.device
-            if (device, cell.dtype) not in rates:
-                wide = dtypes.real_part(dtypes.accumulator(cell.dtype))
-                rates[device, cell.dtype] = cast(moved(rate, device), wide, device)._value
-            given = [param._value, gradient, rates[device, cell.dtype], *map(_VALUE, slots.values())]
-            step = functools.partial(self._step_in_own_dtype, decay, tuple(slots))
-            new = None
-            if limit and device._is_host and gradient.device is device:
-                key = cell.shape, cell.dtype, gradient.data.dtype, decay
-                recipe = self._recipes.get(key) or self._recipes.setdefault(key, Recipe("update"))
-                if recipe.is_due():
-                    recipe.write(step, given, device)
-                new = recipe.attempt(given, device, limit, may_queue=True)
-            if new is None:
-                with Override(device=device):
-                    new = [x._value for x in step(*map(wrap, given))]
-            updates += zip((param, *slots.values()), new, strict=True)
+            cell = param._cell
+            if (kind := (cell.device, cell.dtype)) not in rates:
+                (rates[kind],) = self._compute(limit, _rate_for, (cell.dtype,), [moved(rate, cell.device)._value])
+            state = list(map(_CELL, slots.values()))
+            given = [read(cell), g._value, rates[kind], *map(read, state)]
+            new = self._compute(limit, self._step_in_own_dtype, (decay, tuple(slots)), given)
+            updates.update(zip((cell, *state), new, strict=True))
         return updates
+
+    def _scheduled_rate(self, schedule: Schedule) -> Tensor:
+        with Override(device=self._steps.device):
+            rate = asarray(schedule(asarray(self._steps)))
+        if rate.shape:
+            raise ShapeError(f"update: the schedule must give one learning rate, got {describe(rate)}.")
+        return rate
+
+    def _compute(
+        self, limit: int, code: Callable[..., list[Tensor]], settings: tuple[Any, ...], given: list[Value]
+    ) -> list[Value]:
+        """`code(*settings, *given)` where the first value lies, by a recipe if one may stand in."""
+        first = given[0]
+        device: Any = first.device
+        # Only the second, a gradient, may lie elsewhere or have a dtype that the first does not settle.
+        other = given[len(given) > 1]
+        if limit and device._is_host and other.device is first.device:
+            key = code.__name__, settings, first.data.shape, first.data.dtype, other.data.dtype
+            recipe = self._recipes.get(key) or self._recipes.setdefault(key, Recipe("update"))
+            if recipe.is_due():
+                recipe.write(functools.partial(code, *settings), given, device)
+            if (results := recipe.attempt(given, device, limit, may_queue=True)) is not None:
+                return results
+        with Override(device=device):
+            return [x._value for x in code(*settings, *map(wrap, given))]
 
     def _step_in_own_dtype(
         self, decay: float, names: tuple[str, ...], param: Tensor, g: Tensor, rate: Tensor, *state: Tensor

@@ -61,9 +61,20 @@ class SGD(Optimizer):
 
 
 class _Adaptive(Optimizer):
-    betas: tuple[float, float]
-    eps: float
     _checks: ClassVar = Optimizer._checks | {"betas": _checked_betas, "eps": in_range}
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float | Schedule = 1e-3,
+        *,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        no_decay: Exemption | None = None,
+    ) -> None:
+        self.betas, self.eps = betas, eps
+        super().__init__(params, lr, weight_decay, no_decay)
 
     def _slot_specs(self, param: Variable) -> dict[str, Spec]:
         moments = dict.fromkeys(("first_moment", "second_moment"), Spec(param.shape, param.dtype))
@@ -86,19 +97,6 @@ class Adam(_Adaptive):
     """Adam (Kingma and Ba, 2015), with PyTorch's defaults. Weight decay is added to the gradient, as in `SGD`."""
 
     @entry_point
-    def __init__(
-        self,
-        params: Any,
-        lr: float | Schedule = 1e-3,
-        *,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0.0,
-        no_decay: Exemption | None = None,
-    ) -> None:
-        self.betas, self.eps = betas, eps
-        super().__init__(params, lr, weight_decay, no_decay)
-
     def _step(self, param: Tensor, g: Tensor, rate: Tensor, decay: float, slots: State) -> tuple[Tensor, State]:
         return self._descend(param, g + decay * param if decay else g, rate, slots)
 
@@ -118,8 +116,7 @@ class AdamW(_Adaptive):
         weight_decay: float = 1e-2,
         no_decay: Exemption | None = None,
     ) -> None:
-        self.betas, self.eps = betas, eps
-        super().__init__(params, lr, weight_decay, no_decay)
+        super().__init__(params, lr, betas=betas, eps=eps, weight_decay=weight_decay, no_decay=no_decay)
 
     def _step(self, param: Tensor, g: Tensor, rate: Tensor, decay: float, slots: State) -> tuple[Tensor, State]:
         return self._descend(param * (1 - rate * decay) if decay else param, g, rate, slots)

@@ -9,7 +9,7 @@ import numpy as np
 from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.tunable import Tunable
 from tensorrt_lite._core.cell import Cell, Locked
-from tensorrt_lite._core.scope import Override
+from tensorrt_lite._core.scope import Override, peek_scope
 from tensorrt_lite._core.stateful import Stateful
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._ops.creation import asarray
@@ -93,23 +93,24 @@ class LossScaler(Tunable, Stateful):
                     # It may be a collective, which hands one replica's overflow to all.
                     is_finite = home._everywhere(is_finite)  # type: ignore[attr-defined]
                 gradients = optimizer._gradients(transform(tree.unflatten(optimizer._structure, gradients)))
-            updates = []
-            for variable, new in optimizer._updates(gradients):
-                with Override(device=variable.device):
-                    updates.append((variable, where(moved(is_finite, variable.device), wrap(new), variable)))
+            updates = {}
+            for cell, new in optimizer._updates(gradients).items():
+                with Override(device=cell.device):
+                    old = wrap(peek_scope().interpreter.read(cell))
+                    updates[cell] = where(moved(is_finite, cell.device), wrap(new), old)
             with Override(device=home):
-                updates += self._adjusted(is_finite)
-            commit([variable._cell for variable, _ in updates], [value for _, value in updates])
+                updates[self._scale._cell], updates[self._good_steps._cell] = self._adjusted(is_finite)
+            commit(list(updates), list(updates.values()))
         return is_finite
 
-    def _adjusted(self, is_finite: Tensor) -> list[tuple[Variable, Tensor]]:
+    def _adjusted(self, is_finite: Tensor) -> tuple[Tensor, Tensor]:
         streak = keep_where(is_finite, self._good_steps + 1)
         grows = streak >= self.growth_interval
         factor = where(is_finite, where(grows, self.growth_factor, 1.0), self.backoff_factor)
         new = self._scale * cast(factor, dtypes.float32)
         # From zero or infinity there would be no way back.
         new = where((new >= _SMALLEST) & (new <= _LARGEST), new, self._scale)
-        return [(self._scale, new), (self._good_steps, where(grows, 0, streak))]
+        return new, where(grows, 0, streak)
 
     def _cells(self) -> dict[str, Cell]:
         own = {"loss_scale": self._scale._cell, "good_steps": self._good_steps._cell}

@@ -40,16 +40,14 @@ def _warmup(lr: float | Schedule, start: float, steps: int, step: TensorLike) ->
 
 def linear_decay(lr: float, steps: int, *, end: float = 0.0) -> Schedule:
     """A straight line from `lr` to `end`, which it reaches after `steps` and then keeps."""
-    return functools.partial(
-        _linear, in_range("lr", lr), in_range("end", end), as_count("linear_decay", "steps", steps)
-    )
+    steps = as_count("linear_decay", "steps", steps)
+    return functools.partial(_linear, in_range("lr", lr), in_range("end", end), steps)
 
 
 def cosine_decay(lr: float, steps: int, *, end: float = 0.0) -> Schedule:
     """Half a cosine wave from `lr` to `end`, which it reaches after `steps` and then keeps."""
-    return functools.partial(
-        _cosine, in_range("lr", lr), in_range("end", end), as_count("cosine_decay", "steps", steps)
-    )
+    steps = as_count("cosine_decay", "steps", steps)
+    return functools.partial(_cosine, in_range("lr", lr), in_range("end", end), steps)
 
 
 def exponential_decay(lr: float, factor: float, *, every: int = 1) -> Schedule:

@@ -179,11 +179,24 @@ def batch_broadcast(op: Op, x: Tensor, shape: Shape) -> Tensor:
     return apply(op, with_rank(x, len(shape) + 1), shape=(x.shape[0], *shape))
 
 
+def _broadcast(xp: ModuleType, x: Array, shape: Shape) -> Array:
+    if xp is not np or x.dtype.kind != "f" or not x.flags.c_contiguous or not x.size:
+        return xp.broadcast_to(x, shape)
+    # The gradient of every sum begins so, and NumPy's function takes several times as long.
+    strides = [0] * len(shape)
+    for axis in range(-x.ndim, 0) if x.size > 1 else ():
+        if x.shape[axis] != 1:
+            strides[axis] = x.strides[axis]
+    view = np.ndarray(shape, x.dtype, x, 0, strides)
+    view.setflags(write=False)
+    return view
+
+
 BROADCAST: Op = Op(
     "broadcast_to",
     params={"shape": SHAPE},
     infer=_infer_broadcast,
-    kernel=lambda xp, x, shape: xp.broadcast_to(x, shape),
+    kernel=_broadcast,
     vjp=[lambda g: g],
     jvp=LINEAR,
     batch=lambda x, shape: batch_broadcast(BROADCAST, x, shape),

@@ -19,6 +19,7 @@ from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.families import Elementwise
 from tensorrt_lite._ops.handles.buffers import claim, uncover
+from tensorrt_lite._ops.handles.views import Store
 from tensorrt_lite._ops.shortcut.functions import NUMBERS, REALS, Function, array_of, on_arrays
 from tensorrt_lite._runtime.backend import quietly
 
@@ -105,6 +106,8 @@ def _missed(
         return call_checked(general, *operands) if result_checks else general(*operands)
     if type(first) is Tensor and (value := first._held) and value.device and not value.device._is_host:
         result = None if op is None else _off_the_host(op, operands)
+    elif scope.recorders and (isinstance(operands[0], Store) or isinstance(operands[-1], Store)):
+        result = None  # A tape has to see a variable being read.
     elif uncover(operands[0]) | uncover(operands[-1]):
         result = entry(*operands[::-1] if is_reflected else operands)
     else:
