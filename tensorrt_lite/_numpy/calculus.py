@@ -19,6 +19,7 @@ from tensorrt_lite._numpy.arguments import (
     tensors,
 )
 from tensorrt_lite._numpy.shaping import ravel
+from tensorrt_lite._numpy.shortcuts import shortened
 from tensorrt_lite._ops.creation import fresh
 from tensorrt_lite._ops.elementwise import arithmetic, logic
 from tensorrt_lite._ops.elementwise.logic import cast, keep_where, where
@@ -32,6 +33,7 @@ from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, ShapeError
 __all__ = ["diff", "ediff1d", "gradient", "interp", "trapezoid", "unwrap"]
 
 
+@shortened
 def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Tensor:
     if n == 0:
         return viewed(a)

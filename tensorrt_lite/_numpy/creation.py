@@ -27,6 +27,7 @@ from tensorrt_lite._numpy.arguments import (
     refuse,
     tensor,
 )
+from tensorrt_lite._numpy.shortcuts import shortened
 from tensorrt_lite._ops import creation
 from tensorrt_lite._ops.creation import fresh, home_of
 from tensorrt_lite._ops.elementwise import arithmetic, logic, transcendental
@@ -47,6 +48,7 @@ def _place(device: Any, like: Any) -> Any:
     return like.device if device is None and isinstance(like, Tensor) else device
 
 
+@shortened
 def array(
     object: Any,
     dtype: Any = None,
@@ -97,6 +99,7 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> T
     return creation.from_dlpack(x, device=device, copy=copy)
 
 
+@shortened
 def copy(a: Any, order: str = "K", subok: bool = False) -> Tensor:
     return array(a, order=order)
 
@@ -137,7 +140,7 @@ def _filled(name: str, value: float) -> tuple[Callable[..., Tensor], Callable[..
     ) -> Tensor:
         return full_like(a, value, dtype, order, subok, shape, device=device)
 
-    return named(name, new), named(f"{name}_like", alike)
+    return shortened(named(name, new)), shortened(named(f"{name}_like", alike))
 
 
 zeros, zeros_like = _filled("zeros", 0.0)
@@ -176,6 +179,7 @@ def tri(N: int, M: int | None = None, k: int = 0, dtype: Any = float, *, like: A
     return arranging.tril(ones((N, N if M is None else M), dtype, like=like), k=k)
 
 
+@shortened
 def arange(
     start: Any = None, stop: Any = None, step: Any = 1, dtype: Any = None, *, device: Any = None, like: Any = None
 ) -> Tensor:

@@ -22,6 +22,7 @@ from tensorrt_lite._numpy.arguments import (
     tensors,
 )
 from tensorrt_lite._numpy.reductions import as_mask
+from tensorrt_lite._numpy.shortcuts import shortened
 from tensorrt_lite._ops import inspection
 from tensorrt_lite._ops.creation import fresh, full, zeros_like
 from tensorrt_lite._ops.elementwise import arithmetic, logic, transcendental
@@ -70,6 +71,7 @@ def fix(x: Any, out: Any = None) -> Tensor:
     return into("fix", out, arithmetic.trunc(tensor(x)))
 
 
+@shortened
 def clip(
     a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None, **kwargs: Any
 ) -> Tensor:
@@ -130,6 +132,7 @@ def real_if_close(a: Any, tol: float = 100) -> Tensor:
     return x.real if (abs(x.imag) < (tol * inspection.finfo(x).eps if tol > 1 else tol)).all() else x
 
 
+@shortened
 def where(condition: Any, x: Any = None, y: Any = None, /) -> Any:
     if x is None and y is None:
         return sets.nonzero(tensor(condition))

@@ -26,6 +26,7 @@ from tensorrt_lite._numpy.arguments import (
 )
 from tensorrt_lite._numpy.creation import array, full, plain_slice
 from tensorrt_lite._numpy.shaping import atleast_1d, atleast_2d, atleast_3d, ravel
+from tensorrt_lite._numpy.shortcuts import shortened
 from tensorrt_lite._ops.elementwise import logic
 from tensorrt_lite._ops.handles.borrowing import viewed
 from tensorrt_lite._ops.handles.views import is_fortran
@@ -53,6 +54,7 @@ def _join(name: str, join: Any, arrays: Any, axis: int | None, out: Any, dtype: 
     return into(name, out, join(parts, axis=axis), casting)
 
 
+@shortened
 def concatenate(
     arrays: Any, /, axis: int | None = 0, out: Any = None, *, dtype: Any = None, casting: str = "same_kind"
 ) -> Tensor:
@@ -62,14 +64,17 @@ def concatenate(
 concat = concatenate
 
 
+@shortened
 def stack(arrays: Any, axis: int = 0, out: Any = None, *, dtype: Any = None, casting: str = "same_kind") -> Tensor:
     return _join("stack", shaping.stack, arrays, axis, out, dtype, casting)
 
 
+@shortened
 def vstack(tup: Any, *, dtype: Any = None, casting: str = "same_kind") -> Tensor:
     return concatenate(map(atleast_2d, tensors(*tup)), dtype=dtype, casting=casting)
 
 
+@shortened
 def hstack(tup: Any, *, dtype: Any = None, casting: str = "same_kind") -> Tensor:
     parts = [atleast_1d(x) for x in tensors(*tup)]
     return concatenate(parts, 1 if parts and parts[0].ndim > 1 else 0, dtype=dtype, casting=casting)

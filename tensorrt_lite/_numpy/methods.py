@@ -12,6 +12,7 @@ from tensorrt_lite._numpy.arguments import check_cast, laid_out, positions
 from tensorrt_lite._ops.creation import fresh
 from tensorrt_lite._ops.elementwise import logic
 from tensorrt_lite._ops.handles.views import acts_as_scalar, as_array
+from tensorrt_lite._ops.shortcut.functions import like_numpy
 from tensorrt_lite.errors import ArgumentError
 
 
@@ -39,6 +40,7 @@ def compress(x: Tensor, /, condition: Any, axis: int | None = None, out: Any = N
     return indexing.compress(condition, x, axis, out)
 
 
+@like_numpy(lambda x: x.copy() if x.ndim else None)
 def copy(x: Tensor, /, order: str = "C") -> Tensor:
     result = fresh(x)
     return laid_out("copy", result if acts_as_scalar(x) else as_array(result), order, x)

@@ -21,6 +21,7 @@ from tensorrt_lite._numpy.arguments import (
 )
 from tensorrt_lite._numpy.indexing import diagonal
 from tensorrt_lite._numpy.shaping import atleast_1d, ravel
+from tensorrt_lite._numpy.shortcuts import shortened
 from tensorrt_lite._ops import inspection
 from tensorrt_lite._ops.creation import fresh
 from tensorrt_lite._ops.elementwise import logic
@@ -42,6 +43,7 @@ def _scaled(x: Tensor, y: Tensor) -> Tensor:
     return order.fortran_if(product, False) if product.ndim == 2 and product.dtype.char in "fdFD" else product
 
 
+@shortened
 def dot(a: Any, b: Any, out: Any = None) -> Tensor:
     x, y = tensors(a, b)
     if not x.ndim or not y.ndim:
@@ -59,6 +61,7 @@ def inner(a: Any, b: Any, /) -> Tensor:
     return products.tensordot(x, y, axes=(-1, -1)) if x.ndim and y.ndim else _scaled(x, y)
 
 
+@shortened
 def outer(a: Any, b: Any, out: Any = None) -> Tensor:
     x, y = map(ravel, tensors(a, b))
     return into("outer", out, x[:, None] * y)
@@ -91,6 +94,7 @@ def kron(a: Any, b: Any) -> Tensor:
     return order.ordered(result, np.kron, [x, y])
 
 
+@shortened
 def cross(a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None) -> Tensor:
     axisa, axisb, axisc = (axisa, axisb, axisc) if axis is None else (axis,) * 3
     x, y = (shaping.moveaxis(z, along, -1) for z, along in zip(tensors(a, b), (axisa, axisb), strict=True))
@@ -104,6 +108,7 @@ def cross(a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axi
     return fresh(shaping.moveaxis(laid_out("cross", shaping.stack(parts, axis=-1), "C"), -1, axisc))
 
 
+@shortened
 def trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None, out: Any = None) -> Tensor:
     return diagonal(a, offset, axis1, axis2).sum(-1, dtype, out)
 

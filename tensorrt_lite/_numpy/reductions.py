@@ -8,6 +8,7 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Axes, as_axes
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._numpy.arguments import beside, into, named, tensor
+from tensorrt_lite._numpy.shortcuts import shortened
 from tensorrt_lite._ops.creation import full
 from tensorrt_lite._ops.elementwise import arithmetic, logic
 from tensorrt_lite._ops.requirements import refusing
@@ -64,7 +65,7 @@ def _total(name: str, fold: Callable[..., Tensor], combine: Callable[..., Tensor
         result = fold(x, axis, dtype=dtype, keepdims=keepdims)
         return into(name, out, result if initial is None else combine(result, beside(x, initial, result.dtype)))
 
-    return named(name, total)
+    return shortened(named(name, total))
 
 
 sum, nansum = (_total(name, reductions.sum, arithmetic.add, False) for name in ("sum", "nansum"))
@@ -89,7 +90,7 @@ def _extremum(name: str, fold: Callable[..., Tensor], worst: float) -> Any:
         result = fold(logic.where(mask, x, worst), axis, keepdims=keepdims)
         return into(name, out, logic.where(reductions.any(mask, axis, keepdims=keepdims), result, math.nan))
 
-    return named(name, extremum)
+    return shortened(named(name, extremum))
 
 
 max, amax, nanmax = (_extremum(name, reductions.max, -math.inf) for name in ("max", "amax", "nanmax"))
@@ -104,7 +105,7 @@ def _position(name: str, find: Callable[..., Tensor], worst: float) -> Any:
             x = refusing(logic.where(mask, x, worst), is_empty, f"{name} has no answer for a slice that is all NaN.")
         return into(name, out, find(x, axis, keepdims=keepdims))
 
-    return named(name, position)
+    return shortened(named(name, position))
 
 
 argmax, nanargmax = (_position(name, reductions.argmax, -math.inf) for name in ("argmax", "nanargmax"))
@@ -115,7 +116,7 @@ def _truth(name: str, fold: Callable[..., Tensor], neutral: bool) -> Any:
     def truth(a: Any, axis: Axes = None, out: Any = None, keepdims: bool = False, *, where: Any = True) -> Tensor:
         return into(name, out, fold(_filled_in(name, tensor(a), where, neutral), axis, keepdims=keepdims))
 
-    return named(name, truth)
+    return shortened(named(name, truth))
 
 
 any, all = _truth("any", reductions.any, False), _truth("all", reductions.all, True)
@@ -126,7 +127,7 @@ def _running(name: str, accumulate: Callable[..., Tensor], neutral: bool) -> Any
         x = shaping.reshape(tensor(a), -1) if axis is None else tensor(a)
         return into(name, out, accumulate(_filled_in(name, x, True, neutral), axis=axis, dtype=dtype))
 
-    return named(name, running)
+    return shortened(named(name, running))
 
 
 cumsum, nancumsum = (_running(name, reductions.cumulative_sum, False) for name in ("cumsum", "nancumsum"))
@@ -161,7 +162,7 @@ def _mean(name: str) -> Any:
         x, dtype = reductions.widened(x, dtype)
         return into(name, out, logic.cast(_mean_of(x, mask, axis, keepdims), dtype))
 
-    return named(name, mean)
+    return shortened(named(name, mean))
 
 
 mean, nanmean = _mean("mean"), _mean("nanmean")
@@ -199,7 +200,7 @@ def _spread(name: str) -> Any:
             return into(name, out, reductions.length(centred, as_axes(name, axis, x.ndim), keepdims, dtype, freedom))
         return into(name, out, logic.cast(reductions.sum_of_squares(centred, axis, keepdims) / freedom, dtype))
 
-    return named(name, spread)
+    return shortened(named(name, spread))
 
 
 var, std, nanvar, nanstd = (_spread(name) for name in ("var", "std", "nanvar", "nanstd"))

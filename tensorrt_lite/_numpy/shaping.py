@@ -23,6 +23,7 @@ from tensorrt_lite._numpy.arguments import (
     refuse,
     tensor,
 )
+from tensorrt_lite._numpy.shortcuts import shortened
 from tensorrt_lite._ops.creation import fresh, zeros
 from tensorrt_lite._ops.handles.borrowing import viewed
 from tensorrt_lite._ops.handles.views import Origin, as_array, layout_of, tie
@@ -53,6 +54,7 @@ def ravel(a: Any, order: str | None = "C") -> Tensor:
     return shaping.reshape(x, -1, copy=None if layout_of(x).is_dense else True)
 
 
+@shortened
 def transpose(a: Any, axes: Any = None) -> Tensor:
     x = viewed(a)
     return shaping.permute_dims(x, range(x.ndim - 1, -1, -1) if axes is None else axes)
@@ -69,6 +71,7 @@ def moveaxis(a: Any, source: Any, destination: Any) -> Tensor:
     return shaping.moveaxis(viewed(a), source, destination)
 
 
+@shortened
 def swapaxes(a: Any, axis1: int, axis2: int) -> Tensor:
     x = viewed(a)
     first, second = as_axis("swapaxes", axis1, x.ndim), as_axis("swapaxes", axis2, x.ndim)
@@ -116,6 +119,7 @@ def broadcast_arrays(*args: Any, subok: bool = False) -> tuple[Any, ...]:
     return tuple(x if x.shape == shape else shaping.broadcast_to(x, shape) for x in parts)
 
 
+@shortened
 def flip(m: Any, axis: Axes = None) -> Tensor:
     return shaping.flip(viewed(m), axis=axis)
 
@@ -136,6 +140,7 @@ def rot90(m: Any, k: int = 1, axes: Any = (0, 1)) -> Tensor:
     return swapaxes(flipped, *plane) if turns % 2 else flipped
 
 
+@shortened
 def roll(a: Any, shift: Any, axis: Axes = None) -> Tensor:
     return shaping.roll(tensor(a), shift, axis)
 
@@ -144,6 +149,7 @@ def tile(A: Any, reps: Any) -> Tensor:
     return arranging.tile(tensor(A), reps)
 
 
+@shortened
 def repeat(a: Any, repeats: Any, axis: int | None = None) -> Tensor:
     return arranging.repeat(tensor(a), repeats, axis=axis)
 
@@ -166,7 +172,7 @@ def _triangle(name: str, keep: Callable[..., Tensor]) -> Callable[..., Tensor]:
         x = tensor(m)
         return keep(shaping.broadcast_to(x, x.shape * 2) if x.ndim == 1 else x, k=k)
 
-    return named(name, triangle)
+    return shortened(named(name, triangle))
 
 
 tril, triu = _triangle("tril", arranging.tril), _triangle("triu", arranging.triu)

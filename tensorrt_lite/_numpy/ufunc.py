@@ -201,7 +201,7 @@ class ufunc:
         if self.nin != 2 or self._model.signature is not None:
             self._method("outer")
         x, y = tensors(A, B)
-        return self(shaping.reshape(x, x.shape + (1,) * y.ndim), y, **options)
+        return self(x[(..., *[None] * y.ndim)], y, **options)
 
     def at(self, a: Any, indices: Any, b: Any = None, /) -> None:
         """`a[indices] = f(a[indices], b)`, applied again each time that a position is named."""

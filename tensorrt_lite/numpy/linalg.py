@@ -17,6 +17,7 @@ from tensorrt_lite._core.dispatch import as_tensor
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._numpy.arguments import BEFORE_NUMPY_2_5
 from tensorrt_lite._numpy.shaping import matrix_transpose
+from tensorrt_lite._numpy.shortcuts import shortened
 from tensorrt_lite._ops.creation import fresh, together
 from tensorrt_lite._ops.elementwise.arithmetic import imag, real
 from tensorrt_lite._ops.elementwise.logic import cast, isfinite, isnan, keep_where, where
@@ -190,6 +191,7 @@ def lstsq(a: TensorLike, b: TensorLike, rcond: float | None = None) -> tuple[Ten
     )
 
 
+@shortened
 def norm(x: TensorLike, ord: float | str | None = None, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """A vector norm over one axis, or a matrix norm over two. By default it is the 2-norm of all elements."""
     x = as_tensor(x)
