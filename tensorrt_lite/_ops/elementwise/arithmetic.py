@@ -159,7 +159,9 @@ minimum = binary("minimum", _MIN, lambda g, x, y: _share(g, x > y, x == y), lamb
 
 def _clip(xp: ModuleType, x: Array, low: Array, high: Array) -> Array:
     # NumPy's own takes one pass, but of two floats that are equal it may choose the other zero.
-    return np.clip(x, low, high) if xp is np and x.dtype.kind in "iu" else xp.minimum(xp.maximum(x, low), high)
+    if xp is np and x.dtype.kind in "iuf" and (x.dtype.kind != "f" or (low.size == high.size == 1 and low and high)):
+        return x.clip(low, high)
+    return xp.minimum(xp.maximum(x, low), high)
 
 
 # Not made of maximum and minimum, because an element on a bound gets the whole gradient.
