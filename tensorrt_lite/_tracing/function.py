@@ -15,7 +15,6 @@ from tensorrt_lite._core.library import Lookup, lookups
 from tensorrt_lite._core.scope import Scope, current_scope
 from tensorrt_lite._runtime import timeline
 from tensorrt_lite._tracing.call.arguments import Arguments, Receiver, unwrap
-from tensorrt_lite._tracing.call.routine import Match
 from tensorrt_lite._tracing.call.signature import Signature
 from tensorrt_lite._tracing.program import Program
 from tensorrt_lite._tracing.recording import Recording
@@ -93,21 +92,18 @@ class Function(Generic[Parameters, Result]):
             return self._body(*map(unwrap, args), **kwargs)  # type: ignore[no-any-return]
         arguments = Arguments(args, kwargs, scope)
         self._calls += 1
-        found = self._find(arguments, scope)
-        if not isinstance(found, tuple):
+        if not isinstance(trace := self._find(arguments, scope), Trace):
             with self._lock:
-                found = self._find(arguments, scope)
-                if not isinstance(found, tuple):
-                    trace, recording = self._trace(arguments, scope, found)
+                if not isinstance(trace := self._find(arguments, scope), Trace):
+                    trace, recording = self._trace(arguments, scope, trace)
                     # The guards may no longer hold, since the body can change what they read.
-                    found = trace, (recording.handles, recording.numbers())
+                    arguments.handles, arguments.numbers = recording.handles, recording.numbers()
                     # Another thread must not trace until any variables that were made have their values.
-                    if recording.tracer.new_cells and not trace.routine.writes_to_shared_memory(found[1][0], arguments):
-                        return trace.routine.run(found[1], arguments, scope)  # type: ignore[no-any-return]
+                    if recording.tracer.new_cells and not trace.routine.writes_to_shared_memory(arguments):
+                        return trace.routine.run(arguments, scope)  # type: ignore[no-any-return]
                     recording.initialise_variables()
-        routine, match = found[0].routine, found[1]
-        if not (routine.changes_inputs and routine.writes_to_shared_memory(match[0], arguments)):
-            return routine.run(match, arguments, scope)  # type: ignore[no-any-return]
+        if not (trace.routine.changes_inputs and trace.routine.writes_to_shared_memory(arguments)):
+            return trace.routine.run(arguments, scope)  # type: ignore[no-any-return]
         self._warn_once("views", f"{self.name} runs eagerly, since it writes to one of two inputs that share memory.")
         return self._body(*map(unwrap, args), **kwargs)  # type: ignore[no-any-return]
 
@@ -125,21 +121,18 @@ class Function(Generic[Parameters, Result]):
             args, kwargs = tuple(fitted.args), fitted.kwargs
         arguments = Arguments(args, kwargs, scope)
         with self._lock:
-            found = self._find(arguments, scope)
-            if isinstance(found, tuple):
-                return found[0].program
-            trace, recording = self._trace(arguments, scope, found)
-            recording.initialise_variables()
+            if not isinstance(trace := self._find(arguments, scope), Trace):
+                trace, recording = self._trace(arguments, scope, trace)
+                recording.initialise_variables()
             return trace.program
 
-    def _find(self, arguments: Arguments, scope: Scope) -> tuple[Trace, Match] | str | None:
+    def _find(self, arguments: Arguments, scope: Scope) -> Trace | str | None:
         """A trace that holds, or else why the latest one of this signature does not."""
         reason = None
         for trace in self._traces.get(arguments.key, ()):
-            match = trace.match(arguments, scope)
-            if not isinstance(match, str):
-                return trace, match
-            reason = reason or match
+            if (objection := trace.match(arguments, scope)) is None:
+                return trace
+            reason = reason or objection
         return reason
 
     def _trace(self, arguments: Arguments, scope: Scope, reason: str | None) -> tuple[Trace, Recording]:

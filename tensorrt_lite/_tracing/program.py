@@ -13,8 +13,9 @@ from tensorrt_lite._core.scope import Scope, current_scope
 from tensorrt_lite._core.tensor import Tensor, is_tensor
 from tensorrt_lite._ops.handles.variable import Variable
 from tensorrt_lite._session.graph import Graph, readable
-from tensorrt_lite._tracing.call.convention import Bound, Convention, Fixed
-from tensorrt_lite._tracing.call.routine import Match, Routine
+from tensorrt_lite._tracing.call.arguments import Call
+from tensorrt_lite._tracing.call.convention import Convention, Fixed
+from tensorrt_lite._tracing.call.routine import Routine
 from tensorrt_lite._tracing.definitions import are_alike, parts_of
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, TracingError
 
@@ -63,35 +64,37 @@ class Program:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run it, on arguments that are nested, shaped and typed as those that it was lowered with."""
         self._check_can_run()
-        scope, bound = current_scope(), self._convention.bind(self.name, args, kwargs)
-        return self._routine.run(self._match(bound, scope), bound, scope)
+        scope, call = current_scope(), self._convention.bind(self.name, args, kwargs)
+        self._match(call, scope)
+        return self._routine.run(call, scope)
 
-    def _match(self, bound: Bound, scope: Scope) -> Match:
+    def _match(self, call: Call, scope: Scope) -> None:
         """As `Trace.match`, but where a function would make another trace, this raises."""
-        routine, convention, handles = self._routine, self._convention, bound.tensors + self._held
+        routine, convention = self._routine, self._convention
+        call.handles = call.tensors + self._held
         if self._aliases or routine.changes_inputs:
-            self._check_identities(bound, handles)
-        if (objection := routine.objection_to(handles, scope)) is not None:
+            self._check_identities(call)
+        if (objection := routine.objection_to(call.handles, scope)) is not None:
             raise ArgumentTypeError(f"{self.name} has to be lowered again, since {objection}.")
-        numbers = routine.floats.evaluate(bound.floats)
+        numbers = routine.floats.evaluate(call.floats)
         if numbers is None:
             paths = [path for path, leaf in zip(convention.paths, convention.leaves, strict=True) if leaf is float]
-            triples = zip(paths, map(repr, routine.floats.arguments()), map(repr, bound.floats), strict=True)
+            triples = zip(paths, map(repr, routine.floats.arguments()), map(repr, call.floats), strict=True)
             changes = ", ".join(f"{path} was {old} and is now {new}" for path, old, new in triples if old != new)
             raise ArgumentTypeError(
                 f"{self.name} depends on the values of its float arguments: {changes}. Lower the function with these."
             )
-        for position, tensor in enumerate(bound.tensors):
-            device = convention.leaves[bound.tensor_places[position]].device
+        for position, tensor in enumerate(call.tensors):
+            device = convention.leaves[call.tensor_places[position]].device
             if device is not None and tensor.device is not device:
                 check_policy(CALL, position, tensor._value, device, scope)
-        return handles, numbers
+        call.numbers = numbers
 
-    def _check_identities(self, bound: Bound, handles: list[Tensor]) -> None:
+    def _check_identities(self, call: Call) -> None:
         """What was one tensor must be one, and what is written to must be of its own and able to take the write."""
         name, routine, convention, aliases = self.name, self._routine, self._convention, self._aliases
-        given = [*(bound.leaves[place] for place in bound.tensor_places), *self._held]
-        paths = [convention.paths[place] for place in bound.tensor_places]
+        handles, given = call.handles, [*(call.leaves[place] for place in call.tensor_places), *self._held]
+        paths = [convention.paths[place] for place in call.tensor_places]
         paths += ["a tensor that it reaches by name"] * len(self._held)
         for place, first in enumerate(aliases):
             if given[place] is not given[first]:
@@ -108,12 +111,12 @@ class Program:
             twins = [other for other, handle in enumerate(handles) if handle is handles[place] and other != place]
             is_shared |= any(max(other, place) >= len(aliases) or aliases[other] != aliases[place] for other in twins)
         for place in routine.results.changed_containers:
-            if type(bound.containers[place]) is not convention.container_types[place]:
+            if type(call.containers[place]) is not convention.container_types[place]:
                 raise ArgumentTypeError(
                     f"{name} changes an argument that should be a {convention.container_types[place].__name__}, "
-                    f"got {type(bound.containers[place]).__name__}."
+                    f"got {type(call.containers[place]).__name__}."
                 )
-        if is_shared or routine.writes_to_shared_memory(handles, bound):
+        if is_shared or routine.writes_to_shared_memory(call):
             raise ArgumentError(f"{name} writes to one of two inputs that share memory. Pass a copy of one.")
 
     def _has_definition_of(self, other: "Program") -> bool:

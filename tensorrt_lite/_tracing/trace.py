@@ -15,7 +15,7 @@ from tensorrt_lite._ops.handles.views import acts_as_scalar, layout_of, origin_o
 from tensorrt_lite._tracing.call.arguments import Arguments
 from tensorrt_lite._tracing.call.convention import convention_of
 from tensorrt_lite._tracing.call.results import plan_results
-from tensorrt_lite._tracing.call.routine import Match, Routine, aliases_among
+from tensorrt_lite._tracing.call.routine import Routine, aliases_among
 from tensorrt_lite._tracing.floats import TracedFloat
 from tensorrt_lite._tracing.guards.checks import LibraryGuard, is_replaceable, slot_of
 from tensorrt_lite._tracing.guards.links import ATOMS, Link, is_same
@@ -122,8 +122,8 @@ class Trace:
         # A `__getattr__` may make an array or a tensor anew at each read.
         return (is_tensor(old) or is_replaceable(link)) and link.read(link.holder, link.key) is not new
 
-    def match(self, arguments: Arguments, scope: Scope) -> Match | str:
-        """What to call this trace with, or why it does not hold."""
+    def match(self, arguments: Arguments, scope: Scope) -> str | None:
+        """Give the call its handles and numbers, or say why this trace does not hold for it."""
         reached = self._guards.check()
         if isinstance(reached, str):
             return reached
@@ -138,7 +138,8 @@ class Trace:
         for objection in self._conditions:
             if (reason := objection(handles, scope)) is not None:
                 return reason
-        return handles, numbers
+        arguments.handles, arguments.numbers = handles, numbers
+        return None
 
 
 def _layouts(handles: list[Tensor]) -> list[Strides]:

@@ -34,18 +34,28 @@ class Receiver:
 tree.register_leaf(Receiver)
 
 
-@final
-class Arguments:
-    """Tensors and arrays are `tensors`, and Python floats are `floats`. The rest is part of the key."""
+class Call:
+    """What a call supplies. Its tensors and arrays are `tensors`, and its Python floats are `floats`."""
 
-    __slots__ = ("float_places", "floats", "key", "leaves", "pytree", "structure", "tensor_places", "tensors")
+    leaves: list[Any]
+    tensors: list[Tensor]
+    tensor_places: list[int]
+    floats: list[Any]
+    # Its lists, dicts and dataclasses, in the order of `tree.containers`.
+    containers: list[Any]
+    # Once it is matched with a trace: all tensors, as `Recording.handles` has them, and the `FloatLog`'s numbers.
+    handles: list[Tensor]
+    numbers: list[Any]
+
+
+@final
+class Arguments(Call):
+    """The call of a traced function. What is neither a tensor nor a float is part of the `key` that picks a trace."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], scope: Scope) -> None:
         self.pytree = (args, kwargs)
         self.leaves, self.structure = tree.flatten_call(args, kwargs)
-        self.tensors: list[Tensor] = []
-        self.tensor_places: list[int] = []
-        self.floats: list[float] = []
+        self.tensors, self.tensor_places, self.floats = [], [], []
         self.float_places: list[int] = []
         parts: list[Any] = []
         for place, leaf in enumerate(self.leaves):
@@ -68,7 +78,7 @@ class Arguments:
         self.key = (self.structure, tuple(parts), scope.settings.key, scope.device, scope.placement)
 
     @property
-    def containers(self) -> list[Any]:
+    def containers(self) -> list[Any]:  # type: ignore[override]
         return [container for container, _ in tree.containers(self.pytree, self.structure)]
 
     def fixed(self) -> list[Any]:

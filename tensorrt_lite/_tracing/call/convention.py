@@ -3,7 +3,7 @@
 import dataclasses
 import reprlib
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, final
+from typing import Any, final
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from tensorrt_lite._base.shapes import Shape, describe
 from tensorrt_lite._core.dispatch import as_tensor, copy_value
 from tensorrt_lite._core.tensor import Tensor, is_tensor, wrap
 from tensorrt_lite._runtime.device import Device
-from tensorrt_lite._tracing.call.arguments import Arguments, Receiver
+from tensorrt_lite._tracing.call.arguments import Arguments, Call, Receiver
 from tensorrt_lite._tracing.call.signature import positional_parameters
 from tensorrt_lite._tracing.floats import TracedFloat
 from tensorrt_lite._tracing.guards.checks import show
@@ -39,16 +39,6 @@ class Fixed:
     value: Any
 
 
-class Bound(NamedTuple):
-    """A call's arguments, in the order of the convention."""
-
-    leaves: list[Any]
-    containers: list[Any]
-    tensors: list[Tensor]
-    floats: list[Any]
-    tensor_places: Sequence[int]
-
-
 @final
 @dataclasses.dataclass(eq=False, repr=False)
 class Convention:
@@ -71,7 +61,7 @@ class Convention:
         # A method's `self`, which the caller does not pass.
         self.receiver = [x.value for x in self.leaves[:1] if type(x) is Fixed and type(x.value) is Receiver]
 
-    def bind(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Bound:
+    def bind(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         names, keywords = self.names[len(self.receiver) :], self._labels[len(self.names) :]
         if len(args) != len(names) or kwargs.keys() != set(keywords):
             wanted = ", ".join([*names, *(f"{key}=..." for key in keywords)])
@@ -79,15 +69,17 @@ class Convention:
                 f"{name}: expected the arguments ({wanted}), as when it was lowered, got {len(args)} by position"
                 + (f" and {', '.join(kwargs)} by name." if kwargs else ".")
             )
-        bound = Bound([], [], [], [], self.tensor_places)
+        call = Call()
+        call.leaves, call.containers, call.tensors, call.floats = [], [], [], []
+        call.tensor_places = self.tensor_places
         given = [*self.receiver, *args, *(kwargs[key] for key in keywords)]
         for place in range(len(given) + 1):
             # The keywords' dict is one of the containers that a trace counts.
             if place == len(self.names):
-                bound.containers.append(kwargs)
+                call.containers.append(kwargs)
             if place < len(given):
-                _take_apart(f"{name}: {self._labels[place]}", self._parts[place], given[place], bound)
-        for leaf, expected, path in zip(bound.leaves, self.leaves, self.paths, strict=True):
+                _take_apart(f"{name}: {self._labels[place]}", self._parts[place], given[place], call)
+        for leaf, expected, path in zip(call.leaves, self.leaves, self.paths, strict=True):
             if not _fits(leaf, expected):
                 got = describe(leaf) if _is_tensor_like(leaf) else f"{type(leaf).__name__} {show(leaf)}"
                 raise ArgumentTypeError(
@@ -95,10 +87,10 @@ class Convention:
                     "Lower the function again for other arguments."
                 )
             if type(expected) is TensorInput:
-                bound.tensors.append(_as_handle(leaf, expected.device))
+                call.tensors.append(_as_handle(leaf, expected.device))
             elif expected is float:
-                bound.floats.append(leaf)
-        return bound
+                call.floats.append(leaf)
+        return call
 
 
 def convention_of(function: Callable[..., Any], arguments: Arguments) -> Convention:
@@ -119,10 +111,10 @@ def keys_of(structure: tuple[type, Any, tuple[Any, ...]]) -> tuple[Any, ...] | N
     return keys if keys is None or dataclasses.is_dataclass(kind) else keys[0]  # type: ignore[no-any-return]
 
 
-def _take_apart(where: str, structure: tree.Structure, thing: Any, bound: Bound) -> None:
+def _take_apart(where: str, structure: tree.Structure, thing: Any, call: Call) -> None:
     """Lists and tuples stand for each other, as do dicts and dataclasses, whose order does not matter."""
     if structure is None:
-        bound.leaves.append(thing)
+        call.leaves.append(thing)
         return
     (kind, _, parts), keys = structure, keys_of(structure)
     table: Any = None
@@ -139,9 +131,9 @@ def _take_apart(where: str, structure: tree.Structure, thing: Any, bound: Bound)
     if table is None or table.keys() != set(order):
         raise ArgumentTypeError(f"{where} should be {wanted}, as when it was lowered, got {reprlib.repr(thing)}.")
     if not issubclass(kind, _IMMUTABLE):
-        bound.containers.append(thing)
+        call.containers.append(thing)
     for key, part in zip(order, parts, strict=True):
-        _take_apart(f"{where}[{key!r}]", part, table[key], bound)
+        _take_apart(f"{where}[{key!r}]", part, table[key], call)
 
 
 def _is_tensor_like(thing: Any) -> bool:

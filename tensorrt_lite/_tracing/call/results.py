@@ -29,15 +29,13 @@ from tensorrt_lite._ops.handles.views import (
 )
 from tensorrt_lite._ops.indexing.gather_scatter import SCATTER
 from tensorrt_lite._runtime.device import Device
-from tensorrt_lite._tracing.call.arguments import Arguments
-from tensorrt_lite._tracing.call.convention import Bound
+from tensorrt_lite._tracing.call.arguments import Call
 from tensorrt_lite._tracing.floats import TracedFloat
 from tensorrt_lite._tracing.guards.links import is_array
 from tensorrt_lite._tracing.recording import Recording
 
 # The name of one of the pools in `Results.build` and a place in it, or "object" or "array" and the thing itself.
 Source: TypeAlias = tuple[str, Any]
-Given: TypeAlias = Arguments | Bound
 
 
 class View(NamedTuple):
@@ -108,27 +106,27 @@ class Results:
             set_note(outputs[position], note)
         return tensors
 
-    def build(self, outputs: Sequence[Value], handles: list[Tensor], numbers: list[Any], arguments: Given) -> Any:
+    def build(self, outputs: Sequence[Value], call: Call) -> Any:
         if self._is_in_order:
             if self.structure is None and not self.strides and not self.notes:
                 return wrap(outputs[0])
             return tree.unflatten(self.structure, self._tensors(outputs))
         pools: dict[str, list[Any]] = {
             "output": self._tensors(outputs),
-            "handle": handles,
-            "argument": arguments.leaves,
-            "number": numbers,
+            "handle": call.handles,
+            "argument": call.leaves,
+            "number": call.numbers,
         }
         if self._needs_containers:
-            pools["container"] = arguments.containers
+            pools["container"] = call.containers
         for position in self.arrays_with_no_axes:
             as_array(pools["output"][position])
         for snapshot in self.snapshots:
             pools["output"][snapshot.position] = snapshot.take(outputs)
-        places = arguments.tensor_places
+        places = call.tensor_places
         for view in self.views:
             kind, place = view.parent
-            if kind == "handle" and place < len(places) and is_array(arguments.leaves[places[place]]):
+            if kind == "handle" and place < len(places) and is_array(call.leaves[places[place]]):
                 kind, place = "argument", places[place]
             pools.setdefault("view", []).append(view.take(viewed(pools[kind][place]), outputs))
         leaves = [
@@ -185,20 +183,17 @@ def plan_results(recording: Recording, add_output: Callable[[Value], int]) -> Re
         origin, root = origin_of(leaf), root_of(leaf)
         if origin is not None and users[id(root)] > 1 and not is_snapshot(leaf):
             views.append(step_to(leaf, origin, source_of(origin.parent)))
-            known[id(leaf)] = ("view", len(views) - 1)
-        else:
-            known[id(leaf)] = ("output", add_output(leaf._value))
-            if (note := note_on(leaf)) is not None:
-                notes[known[id(leaf)][1]] = note
-            if leaf._strides:
-                strides[known[id(leaf)][1]] = order.elementwise(wrap(leaf._value), leaf)._strides
-            if type(root) is Variable:
-                snapshots.append(
-                    VariablePart(known[id(leaf)][1], root, steps_to(leaf), is_unchanged(leaf, recording.tracer))
-                )
-            if not leaf.shape and not acts_as_scalar(leaf):
-                arrays_with_no_axes.append(known[id(leaf)][1])
-        return known[id(leaf)]
+            return known.setdefault(id(leaf), ("view", len(views) - 1))
+        position = add_output(leaf._value)
+        if (note := note_on(leaf)) is not None:
+            notes[position] = note
+        if leaf._strides:
+            strides[position] = order.elementwise(wrap(leaf._value), leaf)._strides
+        if type(root) is Variable:
+            snapshots.append(VariablePart(position, root, steps_to(leaf), is_unchanged(leaf, recording.tracer)))
+        if not leaf.shape and not acts_as_scalar(leaf):
+            arrays_with_no_axes.append(position)
+        return known.setdefault(id(leaf), ("output", position))
 
     return Results(
         structure, list(map(source_of, leaves)), views, arrays_with_no_axes, list(changed), snapshots, strides, notes

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias, final
+from typing import Any, final
 
 from numpy import ndarray
 
@@ -24,14 +24,12 @@ from tensorrt_lite._ops.handles.views import (
 )
 from tensorrt_lite._runtime.backend import HostArray
 from tensorrt_lite._runtime.device import Device
-from tensorrt_lite._tracing.call.results import Given, Results
+from tensorrt_lite._tracing.call.arguments import Call
+from tensorrt_lite._tracing.call.results import Results
 from tensorrt_lite._tracing.floats import FloatLog
 from tensorrt_lite._tracing.guards.checks import Slot
 from tensorrt_lite._tracing.guards.links import is_array
 from tensorrt_lite._tracing.recording import InputSource, gather
-
-# What a call supplies: its tensors, in the order of `Recording.handles`, and the floats.
-Match: TypeAlias = tuple[list[Tensor], list[Any]]
 
 
 def aliases_among(handles: Sequence[Tensor]) -> tuple[int, ...] | None:
@@ -47,7 +45,7 @@ def aliases_among(handles: Sequence[Tensor]) -> tuple[int, ...] | None:
 class Routine:
     """The graph's outputs are, in order: tensors that were written to, results, and variables' new values.
 
-    A tensor is known by its place among the handles of a `Match`.
+    A tensor is known by its place among the handles of a `Call`.
     """
 
     runner: Runner
@@ -77,7 +75,7 @@ class Routine:
         # With nothing to commit, other threads wait only while the variables are read.
         self._read: Callable[..., Any] = self._lock.call if self.cells and not self.written_cells else operator.call
 
-    def objection_to(self, handles: Sequence[Tensor], scope: Scope) -> str | None:
+    def objection_to(self, handles: list[Tensor], scope: Scope) -> str | None:
         for place, value, is_implicit in self.seen_values:
             if handles[place]._value is not value or (is_implicit and scope.interpreter.is_differentiating(value)):
                 return "a tensor whose numbers it reads in Python has changed"
@@ -89,25 +87,25 @@ class Routine:
                 return "a tensor with no axes that it updates is now of the other kind, scalar or array"
         return None
 
-    def writes_to_shared_memory(self, handles: Sequence[Tensor], arguments: Given) -> bool:
+    def writes_to_shared_memory(self, call: Call) -> bool:
         """Whether a write would show in another input, through a view or a container that the trace saw as two."""
         if changed := self.results.changed_containers:
-            ids = [id(container) for container in arguments.containers]
+            ids = [id(container) for container in call.containers]
             if any(ids.count(ids[place]) > 1 or self.reaches(ids[place]) for place in changed):
                 return True
         traced = {id(handle) for _, handle in self.identities}
         for place, _ in self.writes:
-            written = handles[place]
+            written = call.handles[place]
             if getattr(root_of(written), "_cell", None) in self.cells:
                 return True
-            arrays = [x for x in arguments.leaves if is_array(x)] if memory_of(written) is not None else []
-            for other in (*handles, *arrays):
+            arrays = [x for x in call.leaves if is_array(x)] if memory_of(written) is not None else []
+            for other in (*call.handles, *arrays):
                 if other is not written and share_memory(other, written) and {id(other), id(written)} - traced:
                     return True
         return False
 
-    def run(self, match: Match, arguments: Given, scope: Scope) -> Any:
-        handles, numbers = match
+    def run(self, call: Call, scope: Scope) -> Any:
+        handles, numbers = call.handles, call.numbers
         for place, _ in self.writes:
             # Before any state has changed.
             check_writable(handles[place])
@@ -122,7 +120,7 @@ class Routine:
             write(handles[place], outputs[position])
         for (store, holder, key), kind, source in self.stores:
             store(holder, key, handles[source] if kind == "handle" else numbers[source] if kind == "number" else source)
-        return self.results.build(outputs, handles, numbers, arguments)
+        return self.results.build(outputs, call)
 
     def _step(self, handles: list[Tensor], numbers: list[Any], scope: Scope) -> Sequence[Value]:
         """Read the inputs, run the graph and commit the variables. The other outputs are returned."""
