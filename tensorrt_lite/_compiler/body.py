@@ -7,6 +7,7 @@ from typing import Any, Self, final
 from tensorrt_lite._base.locks import cached_property
 from tensorrt_lite._compiler.executable import Executable
 from tensorrt_lite._core.op import Op, Params, always
+from tensorrt_lite._core.schema import require
 from tensorrt_lite._ir.graph import Graph, Subgraph, Symbol
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import TracingError
@@ -73,4 +74,5 @@ CALL = _Call(
     many_outputs=True,
     is_opaque=True,
     can_fail=always,
+    admit=lambda *inputs: require(False, "a call is made of a graph, and is never part of one"),
 )

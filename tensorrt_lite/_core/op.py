@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import KW_ONLY, InitVar, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
@@ -86,9 +86,9 @@ class Op:
     # Computes on `(xp, *arrays)` with NumPy or CuPy, and leaves its inputs alone.
     kernel: Callable[..., Any]
     # Their names. A last one such as `*rest` takes any number.
-    inputs: InitVar[str] = "x"
-    # What each may be, which is kept as `schema`.
-    params: InitVar[Schema | None] = None
+    inputs: str = "x"
+    # The schema of its params.
+    params: Schema = field(default_factory=dict)
     # Checks the inputs' shapes and dtypes, and gives the result's `Spec`. Whatever passes it and the schema may come
     # from a damaged file, and must be safe for the kernel and the lowering.
     infer: Callable[..., Any] = like_first
@@ -131,6 +131,8 @@ class Op:
     can_fail: Callable[..., bool] | None = None
     # Whether eager code waits for the op, so that the caller can catch that.
     fails_at_call: bool = False
+    # Why else the kernel waits for its GPU, if it does.
+    waits_to: str | None = None
     # For a result that is a view: given the input's shape, a new value and the params, the `Change` to the input.
     write_back: Callable[..., Any] | None = None
 
@@ -138,16 +140,16 @@ class Op:
     indexes: Callable[..., Sequence[int]] | None = None
     # Gives the shape that the kernel works on, where that may be larger than any input or result.
     extent: Callable[..., Sequence[int]] | None = None
-    max_inputs: float = math.inf
+    # Raises for inputs that the library's own callers may give it, but a file may not.
+    admit: Callable[..., None] | None = None
 
     # Whether the kernel takes a host array with no axes on any device, which spares a GPU the upload.
     takes_host_scalars = False
     # Whether the kernel is given each input where it lies, as a pair of its array and its device.
     moves_data = False
 
-    def __post_init__(self, inputs: str, params: Schema | None) -> None:
-        self.schema = params or {}
-        self.input_names = inputs.split()
+    def __post_init__(self) -> None:
+        self.input_names = self.inputs.split()
         self.vjp = tuple(self.vjp) or (None,) * len(self.input_names)
         self.has_gradient = any(self.vjp)
         self._reads = [self._parameters(rule) for rule in self.vjp]
@@ -277,7 +279,9 @@ class Mover(Op):
 
     moves_data = True
 
-    def __init__(self, name: str, **rest: Any) -> None:
+    def __init__(self, name: str, *, stays: Callable[[int, Any, Any], bool] = lambda *_: False, **rest: Any) -> None:
+        """`stays(position, source, device)` says whether an input that lies on `source` is used without a copy."""
+        self.stays = stays
         super().__init__(name, is_free=True, is_opaque=True, **rest)
 
     def _register(self) -> None:

@@ -14,7 +14,7 @@ from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.op import BROADCASTS, LINEAR, Like, Mover
 from tensorrt_lite._core.scope import Override, ScopeBlock, open_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike
-from tensorrt_lite._devices.collectives import ALL_GATHER, ALL_REDUCE, DEVICE_ID, in_parts, like_first, only_at
+from tensorrt_lite._devices.collectives import ALL_GATHER, ALL_REDUCE, DEVICE_ID, in_parts, only_at
 from tensorrt_lite._devices.components import Components, LocalComponents, RemoteComponents
 from tensorrt_lite._devices.held import ProxyArray
 from tensorrt_lite._devices.rendezvous import aborted, new_id
@@ -57,15 +57,15 @@ def _unpack_gradient(g: Tensor, parallel: "ParallelDevice", rank: int) -> Tensor
 PACK = Mover(
     "pack",
     inputs="*inputs",
-    infer=like_first,
     kernel=_pack,
+    stays=lambda position, source, parallel: source is parallel.components[position],
     vjp=[_pack_gradient],
     jvp=LINEAR,
     batch=_pack_batch,
 )
 UNPACK = Mover(
     "unpack",
-    infer=like_first,
+    stays=lambda *_: True,
     kernel=lambda xp, x, *, parallel, rank: _part(x, parallel, rank),
     vjp=[_unpack_gradient],
     jvp=LINEAR,

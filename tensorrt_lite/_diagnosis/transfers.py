@@ -14,7 +14,7 @@ from tensorrt_lite._control.branch import COND
 from tensorrt_lite._control.while_loop import WHILE, WHILE_BACK
 from tensorrt_lite._core.dispatch import COPY
 from tensorrt_lite._core.observer import Observer, Run
-from tensorrt_lite._core.op import Op, Params
+from tensorrt_lite._core.op import Mover, Op, Params
 from tensorrt_lite._core.scope import Scope, ScopeBlock, open_scope, peek_scope
 from tensorrt_lite._core.value import Abstract, Value
 from tensorrt_lite._diagnosis.blocks import warn_if_tracing
@@ -52,7 +52,7 @@ def _copies(op: Op, inputs: Sequence[Value], params: Params, device: Device) -> 
         # A single number of the host's travels with the launch.
         if value.device is device or (value.device is None and value.data.size <= 1):
             continue
-        if op.moves_data and (op.name == "unpack" or (op.name == "pack" and value.device is _parts(device)[position])):
+        if isinstance(op, Mover) and op.stays(position, value.device, device):
             continue
         site: CallSite | None = None
         reader = op

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, final
 
-from tensorrt_lite._base.shapes import Spec, describe
-from tensorrt_lite._core.op import Like, Op, Params
-from tensorrt_lite._core.schema import COUNT, Param, instance_of, tuple_of
+from tensorrt_lite._base.lists import chosen, split
+from tensorrt_lite._base.shapes import Shaped, Spec, describe
+from tensorrt_lite._core.op import Like, Op, Params, always
+from tensorrt_lite._core.schema import COUNT, Param, instance_of, require, require_alike, tuple_of
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ir.graph import Node
 from tensorrt_lite.errors import GradientCutError
@@ -49,6 +50,18 @@ class _CustomGradient(Op):
         return [*[None] * len(upstream), *gradients, *[None] * (len(likes) - strays_from)]
 
 
+def _admit(*inputs: Shaped, results: Sequence[Spec], sources: int, strays: int, pullback: Any) -> None:
+    """Outside a file a pullback is any Python function, which `infer` could not look into."""
+    require(len(results) + sources + strays <= len(inputs), "it has fewer inputs than results, sources and strays")
+    passed, differentiated, _, saved = split(inputs, len(results), sources, strays)
+    require_alike("results", passed, results)
+    require_alike("inputs of the gradient", pullback.graph.inputs, [*results, *saved])
+    require(len(pullback.has_gradient) == sources, "expected a flag for each source")
+    require(not pullback.refusal or (len(results), sources) == (1, 1), "a refusal is for one result of one source")
+    shapes = [x.shape for x in chosen(differentiated, pullback.has_gradient)]
+    require([g.shape for g in pullback.graph.outputs] == shapes, "its gradients do not have the shapes of its sources")
+
+
 CUSTOM_GRADIENT = _CustomGradient(
     "custom_gradient",
     inputs="*inputs",
@@ -64,6 +77,8 @@ CUSTOM_GRADIENT = _CustomGradient(
     many_outputs=True,
     is_free=True,
     is_opaque=True,
+    forwards=always,
+    admit=_admit,
 )
 CUSTOM_GRADIENT.has_gradient = True
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from tensorrt_lite._base.shapes import Shaped, Spec
 from tensorrt_lite._core.dispatch import apply, kept
 from tensorrt_lite._core.op import Op, always, example, identity
 from tensorrt_lite._core.schema import require_alike
@@ -13,16 +12,11 @@ from tensorrt_lite._ops.shape.shaping import spread_all
 STOP_GRADIENT = identity("stop_gradient", kernel=kept, vjp=(), jvp=(), forwards=always)
 
 
-def _infer_stand_in(x: Shaped, original: Shaped) -> Spec:
-    require_alike("inputs", [original], [x])
-    return Spec(x.shape, x.dtype)
-
-
 # Has the numbers of `x`, and gives its gradient to `original`, which has the same shape and dtype.
 STAND_IN: Op = Op(
     "stand_in",
     inputs="x original",
-    infer=_infer_stand_in,
+    admit=lambda x, original: require_alike("inputs", [original], [x]),
     kernel=lambda xp, x, original: x,
     vjp=[None, lambda g: g],
     jvp=[None, lambda t: t],

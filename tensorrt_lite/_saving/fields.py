@@ -32,7 +32,7 @@ def need(condition: object, problem: str) -> None:
         raise FormatError(problem)
 
 
-def within(what: str, count: int, limit: float) -> None:
+def within(what: str, count: int, limit: int) -> None:
     if count > limit:
         raise FormatError(f"{what} is {count:,}, and the limit is {limit:,}")
 

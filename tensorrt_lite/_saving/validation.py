@@ -4,13 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorrt_lite._base import dtypes
-from tensorrt_lite._base.lists import chosen, split
 from tensorrt_lite._base.shapes import Shaped, Spec
 from tensorrt_lite._core.op import REGISTRY, Op, Params, op_names
-from tensorrt_lite._core.schema import require_alike
-from tensorrt_lite._ir.custom_gradient import CUSTOM_GRADIENT
-from tensorrt_lite._ir.recorder import TracedPullback
-from tensorrt_lite._saving.fields import check_shape, inside, need, unexpected, within
+from tensorrt_lite._saving.fields import check_shape, inside, need, unexpected
 from tensorrt_lite.errors import Error, FormatError
 
 GENERATOR_STATE = Spec((2,), dtypes.uint64)
@@ -21,8 +17,7 @@ _NO_AXES = Spec((), dtypes.bool_)
 def find_op(name: str) -> Op:
     if name not in REGISTRY:
         op_names()  # It declares those that wait for their first use.
-    is_known = name in REGISTRY and name != "call"
-    need(is_known, f"there is no op {name!r}. If a newer release saved this file, upgrade tensorrt_lite")
+    need(name in REGISTRY, f"there is no op {name!r}. If a newer release saved this file, upgrade tensorrt_lite")
     return REGISTRY[name]
 
 
@@ -32,15 +27,14 @@ def checked_outputs(op: Op, inputs: Sequence[Shaped], params: Params) -> Sequenc
     fixed = len(op.input_names) - is_open
     is_enough = len(inputs) >= fixed if is_open else len(inputs) == fixed
     need(is_enough, f"expected {'at least ' * is_open}{fixed} inputs, got {len(inputs)}")
-    within("the number of inputs", len(inputs), op.max_inputs)
-    if params.keys() != op.schema.keys():
-        raise unexpected(f"the params {list(op.schema)}", list(params))
-    for name, (wanted, accepts) in op.schema.items():
+    if params.keys() != op.params.keys():
+        raise unexpected(f"the params {list(op.params)}", list(params))
+    for name, (wanted, accepts) in op.params.items():
         if not accepts(params[name], inputs[0] if inputs else _NO_AXES, params):
             raise unexpected(f"{wanted} as {name}", params[name])
     try:
-        if op is CUSTOM_GRADIENT:
-            _check_pullback(inputs, **params)
+        if op.admit is not None:
+            op.admit(*inputs, **params)
         specs: Sequence[Any] = op.specs(inputs, params)
     except Error as error:
         raise FormatError(str(error).rstrip(".")) from None
@@ -51,17 +45,3 @@ def checked_outputs(op: Op, inputs: Sequence[Shaped], params: Params) -> Sequenc
         for spec in specs:
             check_shape(spec.shape)
     return specs
-
-
-def _check_pullback(
-    inputs: Sequence[Shaped], results: Sequence[Spec], sources: int, strays: int, pullback: TracedPullback
-) -> None:
-    """Its op's `infer` cannot, since outside a file a pullback is any Python function."""
-    need(len(results) + sources + strays <= len(inputs), "it has fewer inputs than results, sources and strays")
-    passed, differentiated, _, saved = split(inputs, len(results), sources, strays)
-    require_alike("results", passed, results)
-    require_alike("inputs of the gradient", pullback.graph.inputs, [*results, *saved])
-    need(len(pullback.has_gradient) == sources, "expected a flag for each source")
-    need(not pullback.refusal or (len(results), sources) == (1, 1), "a refusal is for one result of one source")
-    shapes = [x.shape for x in chosen(differentiated, pullback.has_gradient)]
-    need([g.shape for g in pullback.graph.outputs] == shapes, "its gradients do not have the shapes of its sources")

@@ -19,7 +19,7 @@ from tensorrt_lite._numpy.arguments import BEFORE_NUMPY_2_5
 from tensorrt_lite._numpy.shaping import matrix_transpose
 from tensorrt_lite._numpy.shortcuts import shortened
 from tensorrt_lite._ops.creation import fresh, together
-from tensorrt_lite._ops.elementwise.arithmetic import imag, real
+from tensorrt_lite._ops.elementwise.arithmetic import conjugated, imag, real
 from tensorrt_lite._ops.elementwise.logic import cast, isfinite, isnan, keep_where, where
 from tensorrt_lite._ops.handles.borrowing import viewed
 from tensorrt_lite._ops.inspection import in_dtype
@@ -182,7 +182,7 @@ def lstsq(a: TensorLike, b: TensorLike, rcond: float | None = None) -> tuple[Ten
         rcond = helpers.epsilon(a) / 2
     x, rank, values = pseudoinverse.least_squares(a, columns, helpers.as_tolerance("lstsq", rcond, a))
     misses = columns - a @ x if _has_residuals(a, rank) else x[:, :0]
-    residuals = reductions.sum(real(misses * helpers.conjugated(misses)), 0)
+    residuals = reductions.sum(real(misses * conjugated(misses)), 0)
     return (
         fresh(cast(x if b.ndim == 2 else x[:, 0], dtype)),
         cast(residuals, dtypes.real_part(dtype)),

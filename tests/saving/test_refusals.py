@@ -85,7 +85,8 @@ TOTAL = {"keepdims": False, "dtype": rt.float64}
         ("update_part", [f8(2) * 1j, f8(2)], {"part": "data"}, "real or imag"),
         ("solve", [f8(2, 2), f8(2, 1), f8(2, 2), i8(1)], {"of_adjoint": False}, "among the factors"),
         ("diagonal", [f8(2, 2)], {"offset": 2**31}, "to 2147483647 as offset"),
-        ("cofactors", [f8(2, 2)] * 10, {}, "number of inputs is 10"),
+        ("call", [f8()], {}, "never part of one"),
+        ("cofactors", [f8(2, 2)] * 10, {}, "more than 8 directions"),
         ("concat", [], {"axis": 0, "starts": (0,)}, "an axis of its input"),
         ("is_last_write", [i8(2)] * 2, {"lengths": (2**30, 2**30), "shared": 0}, "elements is .* and the limit is"),
         ("astype", [f8() * 1j], {"dtype": rt.float64}, "drops no imaginary part"),
@@ -101,7 +102,7 @@ def test_an_op_is_held_to_what_its_callers_guarantee(name, inputs, params, text)
 @pytest.mark.parametrize(
     ("make", "op", "change", "text"),
     [
-        (samples.windows, "roll", {"op": "call"}, "there is no op 'call'"),
+        (samples.windows, "roll", {"op": "other"}, "there is no op 'other'"),
         (samples.windows, "roll", {"inputs": [10_000]}, "values before it"),
         (samples.windows, "roll", {"inputs": [-1]}, "values before it"),
         (samples.windows, "roll", {"outputs": [["float32", [3, 4]]]}, r"expected float64\[3, 4\] among the outputs"),

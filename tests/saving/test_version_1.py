@@ -30,7 +30,7 @@ def test_every_op_keeps_its_name_its_inputs_and_its_params():
     for line in (FIXTURES / "saved-ops-v1.txt").read_text().splitlines():
         op = find_op(line.split()[0])
         inputs = "".join("*" if x[0] == "*" else "x" for x in op.input_names) or "-"
-        assert " ".join([op.name, inputs, *sorted(op.schema)]) == line
+        assert " ".join([op.name, inputs, *sorted(op.params)]) == line
 
 
 def test_a_stored_file_runs_and_differentiates():

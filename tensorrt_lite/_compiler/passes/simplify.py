@@ -11,7 +11,6 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import last_two_swapped
 from tensorrt_lite._core.dispatch import COPY
 from tensorrt_lite._core.op import REGISTRY, Op, Params
-from tensorrt_lite._ir.custom_gradient import CUSTOM_GRADIENT
 from tensorrt_lite._ir.graph import Graph, Node, Symbol, bodies_in, without_dead_nodes
 from tensorrt_lite._ops.elementwise.kinks import TimesSlope
 from tensorrt_lite._ops.families import Elementwise
@@ -71,7 +70,7 @@ class _Simplifier:
     def rewrite(self, node: Node, inputs: tuple[Symbol, ...]) -> Sequence[Symbol]:
         op, output = node.op, node.outputs[0]
         # On one device such an op matters to gradients alone, which are settled by now.
-        if op is CUSTOM_GRADIENT or (op.forwards is not None and op.forwards(*inputs, **node.params)):
+        if op.forwards is not None and op.forwards(*inputs, **node.params):
             passed = inputs[: len(node.outputs)]
             return [x if x.device in (None, node.device) else self.emit(node, COPY, (x,), {})[0] for x in passed]
         if op is RESHAPE:

@@ -13,7 +13,7 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shaped, Spec
 from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.op import Op, example
-from tensorrt_lite._core.schema import require_alike
+from tensorrt_lite._core.schema import require, require_alike
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.creation import zeros_like
 from tensorrt_lite._ops.elementwise.arithmetic import conj, conjugated, imag
@@ -114,7 +114,7 @@ _COFACTORS: Op = lapack_op(
     infer=_infer_cofactors,
     kernel=_cofactors,
     # Each direction multiplies the work.
-    max_inputs=9,
+    admit=lambda a, *directions: require(len(directions) <= 8, "it has more than 8 directions"),
     vjp=[
         lambda g, a, directions: conjugated(apply(_COFACTORS, a, *directions, conjugated(g))),
         lambda g, a, directions, position: conjugated(

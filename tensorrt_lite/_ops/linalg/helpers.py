@@ -19,8 +19,7 @@ from tensorrt_lite._core.schema import between, require
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.creation import eye, full, home_of
-from tensorrt_lite._ops.elementwise.arithmetic import conjugated as conjugated
-from tensorrt_lite._ops.elementwise.arithmetic import real
+from tensorrt_lite._ops.elementwise.arithmetic import conjugated, real
 from tensorrt_lite._ops.elementwise.logic import keep_where, where
 from tensorrt_lite._ops.gradient_control import STOP_GRADIENT
 from tensorrt_lite._ops.inspection import finfo, in_dtype
