@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Axes, as_axes, as_axis, check_broadcasts_to
+from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._numpy import reductions
@@ -77,6 +78,7 @@ class ufunc:
     def __repr__(self) -> str:
         return f"<ufunc {self.__name__!r} of tensorrt_lite>"
 
+    @entry_point
     def __call__(self, /, *args: Any, **options: Any) -> Any:
         if args and type(args[0]) is not Tensor and is_left_to_numpy(self.__name__, (*args, *options.values())):
             return as_result(getattr(np, self.__name__)(*args, **options))
@@ -135,6 +137,7 @@ class ufunc:
                 raise DTypeError(f"{self.__name__} gives bools, so it cannot fold {x.dtype}.")
         return logic.cast(x, dtypes.as_dtype(dtype))
 
+    @entry_point
     def reduce(
         self,
         array: Any,
@@ -170,6 +173,7 @@ class ufunc:
         result = functools.reduce(self._function, rows)
         return into(name, out, shaping.expand_dims(result, axes) if keepdims else result)
 
+    @entry_point
     def accumulate(self, array: Any, /, axis: int = 0, dtype: Any = None, out: Any = None) -> Tensor:
         name = self._method("accumulate")
         x = check_rank(name, tensor(array), 1)
@@ -188,6 +192,7 @@ class ufunc:
                 rows[row] = self._function(rows[row - 1], rows[row])
         return into(name, out, shaping.moveaxis(rows, 0, along))
 
+    @entry_point
     def reduceat(self, array: Any, /, indices: Any, axis: int = 0, dtype: Any = None, out: Any = None) -> Tensor:
         name = self._method("reduceat")
         rows, starts = shaping.moveaxis(tensor(array), axis, 0), on_host(name, indices).tolist()
@@ -197,12 +202,14 @@ class ufunc:
         parts = [self.reduce(rows[start : max(stop, start + 1)], 0, dtype) for start, stop in bounds]
         return into(name, out, shaping.stack(parts, axis=axis))
 
+    @entry_point
     def outer(self, A: Any, B: Any, /, **options: Any) -> Any:
         if self.nin != 2 or self._model.signature is not None:
             self._method("outer")
         x, y = tensors(A, B)
         return self(x[(..., *[None] * y.ndim)], y, **options)
 
+    @entry_point
     def at(self, a: Any, indices: Any, b: Any = None, /) -> None:
         """`a[indices] = f(a[indices], b)`, applied again each time that a position is named."""
         name = self._method("at")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self, final
 from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.shapes import Shape, describe
 from tensorrt_lite._base.suggest import among
-from tensorrt_lite._base.tracebacks import entry_points
+from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._compiler.passes.simplify import simplify
 from tensorrt_lite._core.scope import ScopeBlock, current_scope, open_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
@@ -89,7 +89,6 @@ class Node:
 
 
 @final
-@entry_points
 class Graph(ScopeBlock):
     """Ops that are called inside `with graph:` are recorded and not run. A `Session` runs them.
 
@@ -104,6 +103,7 @@ class Graph(ScopeBlock):
 
     # Building
 
+    @entry_point
     def __enter__(self) -> Self:
         scope = current_scope()
         bottom = scope.interpreter.bottom
@@ -119,6 +119,7 @@ class Graph(ScopeBlock):
         """`with graph.as_default():` is TensorFlow's spelling of `with graph:`."""
         return self
 
+    @entry_point
     def placeholder(self, shape: Any, dtype: Any, name: str | None = None) -> Tensor:
         """A tensor that gets its numbers from the feeds of each run."""
         like = Pattern.of("placeholder", shape, dtype)
@@ -166,6 +167,7 @@ class Graph(ScopeBlock):
 
     # Names
 
+    @entry_point
     def set_name(self, tensor: Tensor, name: str) -> str:
         """Name a tensor of this graph. The result is `name`, with a suffix such as `_1` if that is taken."""
         builder = self._builder
@@ -177,10 +179,12 @@ class Graph(ScopeBlock):
             builder.names[symbol] = name
             return name
 
+    @entry_point
     def name_of(self, tensor: Tensor) -> str:
         """The name of a tensor of this graph."""
         return self._builder.names[self._symbol_of("name_of", tensor)]
 
+    @entry_point
     def tensor(self, name: str) -> Tensor:
         """The tensor of this name."""
         found = self._look_up("tensor", name)
@@ -188,6 +192,7 @@ class Graph(ScopeBlock):
             raise ArgumentError(f"tensor: {name!r} is an update. Fetch it by that name.")
         return wrap(Value(found, found.device))
 
+    @entry_point
     def node(self, name: str) -> Node:
         """The node of this name, or the one that makes the tensor of this name."""
         sources = self._builder.sources

@@ -63,6 +63,7 @@ class SGD(Optimizer):
 class _Adaptive(Optimizer):
     _checks: ClassVar = Optimizer._checks | {"betas": _checked_betas, "eps": in_range}
 
+    @entry_point
     def __init__(
         self,
         params: Any,

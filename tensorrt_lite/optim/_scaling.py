@@ -7,6 +7,7 @@ from typing import Any, ClassVar, final
 import numpy as np
 
 from tensorrt_lite._base import dtypes, tree
+from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._base.tunable import Tunable
 from tensorrt_lite._core.cell import Cell, Locked
 from tensorrt_lite._core.scope import Override, peek_scope
@@ -45,6 +46,7 @@ class LossScaler(Tunable, Stateful):
     _pickled_as: ClassVar = {"_growth": "growth_factor", "_backoff": "backoff_factor", "_interval": "growth_interval"}
     _python_state = ("_optimizer", *_checks)
 
+    @entry_point
     def __init__(
         self,
         optimizer: Optimizer,
@@ -67,11 +69,13 @@ class LossScaler(Tunable, Stateful):
         """The factor that `scale` multiplies by now."""
         return wrap(self._scale._value)
 
+    @entry_point
     def scale(self, loss: TensorLike) -> Tensor:
         """`loss` times the scale, in at least single precision."""
         loss = loss if isinstance(loss, Tensor) else asarray(loss)
         return widened(loss) * moved(self.loss_scale, loss.device)
 
+    @entry_point
     def update(self, grads: Any, *, transform: Callable[[Any], Any] | None = None) -> Tensor:
         """Divide `grads` by the scale, pass them through `transform`, such as a clipping, and step the optimizer.
 
