@@ -8,7 +8,14 @@ from typing import Self, final
 from tensorrt_lite._autodiff.batching import Batching, draws_in
 from tensorrt_lite._autodiff.custom import attach_gradient
 from tensorrt_lite._autodiff.forward import Forward
-from tensorrt_lite._autodiff.graph_transforms import check_refusals, has_refusals, jvp_graph, vjp_graph, vmap_graph
+from tensorrt_lite._autodiff.graph_transforms import (
+    check_refusals,
+    has_refusals,
+    jvp_graph,
+    moved_by,
+    vjp_graph,
+    vmap_graph,
+)
 from tensorrt_lite._autodiff.linearity import Linearity, roles_in
 from tensorrt_lite._autodiff.nested import CURVED
 from tensorrt_lite._autodiff.recording import Reverse
@@ -92,10 +99,19 @@ class Runner(Body):
     def _call_as_stage(self, inputs: Sequence[Value], scope: Scope) -> Sequence[Value]:
         if self.graph.nodes[0].op.moves_data:
             return interpret(self.graph, inputs)
-        if scope.interpreter is EAGER or not any(map(scope.interpreter.is_differentiating, inputs)):
+        if scope.interpreter is EAGER or not any(moving := tuple(map(scope.interpreter.is_differentiating, inputs))):
             return self._call_unrecorded(inputs, scope)
-        outputs, residuals = split(self._with_residuals._call_unrecorded(inputs, scope), len(self.graph.outputs))
-        return attach_gradient(outputs, self._pull_back, inputs, saved=[*inputs, *residuals])
+        part, moved = self.derived(("moved", moving), lambda: self._moved_by(moving))
+        if not any(moved):
+            return self._call_unrecorded(inputs, scope)
+        outputs, residuals = split(self._with_residuals._call_unrecorded(inputs, scope), len(moved))
+        followed = iter(attach_gradient(chosen(outputs, moved), part._pull_back, inputs, saved=[*inputs, *residuals]))
+        return [next(followed) if is_moved else output for output, is_moved in zip(outputs, moved, strict=True)]
+
+    def _moved_by(self, moving: Flags) -> tuple["Runner", Flags]:
+        """The outputs that can have a gradient. Giving one to the others would make a batch of a generator's state."""
+        graph, moved = self.graph, moved_by(self.graph, moving)
+        return Runner(Graph(graph.inputs, graph.nodes, chosen(graph.outputs, moved))), moved
 
     def _call_unrecorded(self, inputs: Sequence[Value], scope: Scope) -> Sequence[Value]:
         if scope.interpreter.recorders is None:
