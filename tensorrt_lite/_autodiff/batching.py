@@ -7,7 +7,6 @@ from typing import Any, final
 import numpy as np
 
 from tensorrt_lite._autodiff.custom import Pullback, attach_gradient
-from tensorrt_lite._autodiff.nested import Batch, Nested
 from tensorrt_lite._base.shapes import describe
 from tensorrt_lite._core.cell import Cell
 from tensorrt_lite._core.dispatch import apply, apply_values, copy_value
@@ -18,6 +17,7 @@ from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Abstract, Value
 from tensorrt_lite._ir.custom_gradient import CUSTOM_GRADIENT
 from tensorrt_lite._ir.graph import Graph, all_nodes, bodies_in
+from tensorrt_lite._ir.higher_order import Batch, HigherOrderOp
 from tensorrt_lite._ops.creation import iota
 from tensorrt_lite._ops.philox import philox
 from tensorrt_lite._ops.shape.shaping import RESHAPE, spread, with_rank
@@ -73,7 +73,7 @@ class Batching(Interpreter):
         # An error should speak of the shapes that the user's function sees.
         op.infer(*inputs, **params)
         with Override(interpreter=self.parent, device=device, placement="silent"):
-            if isinstance(op, Nested):
+            if isinstance(op, HigherOrderOp):
                 given = [wrap(whole or value) for whole, value in zip(wholes, inputs, strict=True)]
                 results, flags = op.for_batch(self.batch, given, [whole is not None for whole in wholes], params)
                 values = [copy_value(result._value) for result in results]
@@ -159,7 +159,7 @@ class Batching(Interpreter):
 
 
 def _draws(op: Op, params: Params) -> bool:
-    return op is philox or (isinstance(op, Nested) and any(draws_in(body.graph) for body in bodies_in(params)))
+    return op is philox or (isinstance(op, HigherOrderOp) and any(draws_in(body.graph) for body in bodies_in(params)))
 
 
 def draws_in(graph: Graph) -> bool:

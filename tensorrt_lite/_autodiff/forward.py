@@ -8,7 +8,6 @@ from typing import Any, ClassVar, Self, final
 from tensorrt_lite._autodiff.arguments import as_gradient, check_unconnected, tensors_in
 from tensorrt_lite._autodiff.levels import Level, Marking, Tag, add_marks
 from tensorrt_lite._autodiff.linearity import has_our_rules
-from tensorrt_lite._autodiff.nested import Nested
 from tensorrt_lite._autodiff.transposing import transpose, zeros_for
 from tensorrt_lite._autodiff.watching import slices_of, views_beneath
 from tensorrt_lite._base import dtypes, tree
@@ -20,6 +19,7 @@ from tensorrt_lite._core.op import LINEAR, Op, Params
 from tensorrt_lite._core.scope import Override, Scope, ScopeBlock, open_scope, peek_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
+from tensorrt_lite._ir.higher_order import HigherOrderOp
 from tensorrt_lite._ops.creation import full
 from tensorrt_lite._ops.elementwise.arithmetic import add, real
 from tensorrt_lite._ops.elementwise.logic import cast
@@ -101,7 +101,7 @@ class Forward(Marking):
         self.level = self.tangents = tangents
 
     def apply(self, op: Op, inputs: Sequence[Value], params: Params, device: Device, scope: Scope) -> list[Value]:
-        if isinstance(op, Nested) and any(map(self.tangents.mark_on, inputs)):
+        if isinstance(op, HigherOrderOp) and any(map(self.tangents.mark_on, inputs)):
             # With a rule missing, the way below leaves the problem on the outputs.
             with contextlib.suppress(NoGradientError, GradientCutError):
                 if (outputs := self._jointly(op, inputs, params, device)) is not None:
@@ -141,7 +141,9 @@ class Forward(Marking):
                         mark.leeway = _total(parts, output)
         return outputs
 
-    def _jointly(self, op: Nested, inputs: Sequence[Value], params: Params, device: Device) -> list[Value] | None:
+    def _jointly(
+        self, op: HigherOrderOp, inputs: Sequence[Value], params: Params, device: Device
+    ) -> list[Value] | None:
         given = [value and wrap(value) for value in map(self.tangents.of, inputs)]
         with Override(interpreter=self.parent, device=device, placement="silent"):
             both = op.with_tangents(list(map(wrap, inputs)), given, params)

@@ -10,18 +10,18 @@ from typing import Any, TypeAlias, TypeVar
 
 from tensorrt_lite._autodiff.batching import Batching
 from tensorrt_lite._autodiff.forward import Forward, Tangents
-from tensorrt_lite._autodiff.nested import Batch
 from tensorrt_lite._autodiff.tape import GradientTape
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.lists import Flags, chosen, either, placed, present, split
 from tensorrt_lite._base.shapes import Shaped, Spec
-from tensorrt_lite._core.dispatch import apply, copy_value
+from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.op import Op
 from tensorrt_lite._core.scope import Override, peek_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ir.custom_gradient import refusal_of
 from tensorrt_lite._ir.graph import Graph, Subgraph, Symbol, all_nodes
+from tensorrt_lite._ir.higher_order import Batch
 from tensorrt_lite._ir.recorder import GraphRecorder, RefusedError, interpret
 from tensorrt_lite._ops.creation import full
 from tensorrt_lite._ops.shape.shaping import BROADCAST
@@ -51,20 +51,14 @@ def or_zeros(given: Iterable[Tensor | None], likes: Iterable[Shaped]) -> list[Te
     return [full(like.shape, 0, dtype=like.dtype) if x is None else x for x, like in zip(given, likes, strict=True)]
 
 
-def _distinct(inputs: Sequence[Tensor], flags: Sequence[bool]) -> list[Tensor]:
-    """One tensor may be several of the inputs, each with a derivative of its own."""
-    return [wrap(copy_value(x._value)) if flag else x for x, flag in zip(inputs, flags, strict=True)]
-
-
 # Reverse mode
 
 
 def pull(
     function: FlatFunction, inputs: Sequence[Tensor], wanted: Flags, cotangents: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
-    """Each wanted input's gradient, from running `function` again."""
-    inputs, seeded = _distinct(inputs, wanted), present(cotangents)
-    sources = chosen(inputs, wanted)
+    """Each wanted input's gradient, from running `function` again. No tensor may be two of the inputs."""
+    sources, seeded = chosen(inputs, wanted), present(cotangents)
     with GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(sources)
         outputs = function(list(inputs))
@@ -112,8 +106,8 @@ def vjp_graph(
 def push(
     function: FlatFunction, inputs: Sequence[Tensor], tangents: Sequence[Tensor | None]
 ) -> tuple[list[Tensor], list[Tensor | None]]:
-    """The outputs of `function`, and their tangents."""
-    state, inputs = Tangents(), _distinct(inputs, present(tangents))
+    """The outputs of `function`, and their tangents. No tensor may be two of the inputs."""
+    state = Tangents()
     for x, t in zip(inputs, tangents, strict=True):
         if t is not None:
             state.attach(x._value, t._value)

@@ -7,7 +7,6 @@ import numpy as np
 
 from tensorrt_lite._autodiff.composites import CompositePullback
 from tensorrt_lite._autodiff.levels import Tag, add_marks
-from tensorrt_lite._autodiff.nested import CONSTANT, CURVED, STRAIGHT, ZERO, Nested, Role
 from tensorrt_lite._base.dtypes import INEXACT_KINDS
 from tensorrt_lite._core.cell import Cell
 from tensorrt_lite._core.interpreter import Interpreter
@@ -15,6 +14,8 @@ from tensorrt_lite._core.op import BROADCASTS, REGISTRY, Op, Params
 from tensorrt_lite._core.scope import Scope, peek_scope
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ir.custom_gradient import CUSTOM_GRADIENT
+from tensorrt_lite._ir.graph import Graph, bodies_in
+from tensorrt_lite._ir.higher_order import CONSTANT, CURVED, STRAIGHT, ZERO, HigherOrderOp, Role
 from tensorrt_lite._runtime.device import Device
 
 # Their slopes read nothing, as those of linear ops do, but their values do not follow their slopes.
@@ -24,8 +25,8 @@ _STEPPED |= {"gradient_along", "stand_in", "tangent_along"}
 
 def has_our_rules(op: Op, params: Params) -> bool:
     """Whether all of an op's rules are built in, and so known to be linear."""
-    if isinstance(op, Nested):
-        return all(map(has_only_our_rules, op.graphs(params)))
+    if isinstance(op, HigherOrderOp):
+        return all(has_only_our_rules(body.graph) for body in bodies_in(params))
     if op is CUSTOM_GRADIENT:
         # A compiled call's is a method of its graph's holder.
         graph = getattr(getattr(params["pullback"], "__self__", None), "graph", None)
@@ -33,7 +34,7 @@ def has_our_rules(op: Op, params: Params) -> bool:
     return op.moves_data or isinstance(op, CompositePullback) or REGISTRY.get(op.name) is op
 
 
-def has_only_our_rules(graph: Any) -> bool:
+def has_only_our_rules(graph: Graph) -> bool:
     return all(has_our_rules(node.op, node.params) for node in graph.nodes)
 
 
@@ -59,7 +60,7 @@ def _is_linear(op: Op, subject: tuple[bool, ...], roles: Sequence[Role], params:
 
 def roles_after(op: Op, roles: Sequence[Role], params: Params, outputs: Sequence[Any]) -> list[Role]:
     is_moving = any(map(moves, roles))
-    if isinstance(op, Nested):
+    if isinstance(op, HigherOrderOp):
         return op.roles(roles, params) if is_moving else [CONSTANT] * len(outputs)
     if op is CUSTOM_GRADIENT:
         return [CURVED] * len(outputs) if is_moving else list(roles[: len(outputs)])
@@ -69,7 +70,7 @@ def roles_after(op: Op, roles: Sequence[Role], params: Params, outputs: Sequence
     return [kept if is_linear and y.dtype.kind in INEXACT_KINDS else otherwise for y in outputs]
 
 
-def roles_in(graph: Any, roles: Sequence[Role]) -> list[Role]:
+def roles_in(graph: Graph, roles: Sequence[Role]) -> list[Role]:
     """The roles of a graph's outputs, given those of its inputs."""
     known = dict(zip(graph.inputs, roles, strict=True))
 
@@ -82,7 +83,7 @@ def roles_in(graph: Any, roles: Sequence[Role]) -> list[Role]:
     return list(map(role_of, graph.outputs))
 
 
-def roles_in_loop(graph: Any, before: Sequence[Role], state: Sequence[Role], after: Sequence[Role]) -> list[Role]:
+def roles_in_loop(graph: Graph, before: Sequence[Role], state: Sequence[Role], after: Sequence[Role]) -> list[Role]:
     """The roles of a step's outputs after any number of steps. They begin with the state."""
     while True:
         outputs = roles_in(graph, [*before, *state, *after])
@@ -147,7 +148,7 @@ class Linearity(Interpreter):
         self.note(outputs, after := roles_after(op, roles, params, outputs))
         if CURVED in after:
             self.has_doubts |= op.many_outputs
-            self.has_loops |= isinstance(op, Nested)
+            self.has_loops |= isinstance(op, HigherOrderOp)
             if CURVED not in roles and op.has_gradient and op.batch is BROADCASTS:
                 self.culprit = self.culprit or op.name
         return outputs

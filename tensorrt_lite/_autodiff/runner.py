@@ -17,7 +17,6 @@ from tensorrt_lite._autodiff.graph_transforms import (
     vmap_graph,
 )
 from tensorrt_lite._autodiff.linearity import Linearity, roles_in
-from tensorrt_lite._autodiff.nested import CURVED
 from tensorrt_lite._autodiff.recording import Reverse
 from tensorrt_lite._base.lists import Flags, chosen, placed, present, split
 from tensorrt_lite._base.locks import cached_property
@@ -28,6 +27,7 @@ from tensorrt_lite._core.scope import Override, Scope, current_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ir.graph import Graph, Node, Symbol, part_of, without_unread_inputs
+from tensorrt_lite._ir.higher_order import CURVED
 from tensorrt_lite._ir.recorder import interpret
 from tensorrt_lite._ops.families import Elementwise
 from tensorrt_lite._runtime import manager

@@ -9,7 +9,6 @@ from typing import Any, final
 
 from tensorrt_lite._autodiff.arguments import as_gradient, private_handle
 from tensorrt_lite._autodiff.custom import Pullback, attach_gradient, with_zeros
-from tensorrt_lite._autodiff.nested import Nested
 from tensorrt_lite._autodiff.residuals import Inventory, has_hidden_residuals, inventory
 from tensorrt_lite._autodiff.rules import CaptureTracker, call_rule, detached, is_differentiated_again
 from tensorrt_lite._autodiff.transposing import Map
@@ -24,6 +23,7 @@ from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._core.scope import Override, Scope, peek_scope
 from tensorrt_lite._core.tensor import Tensor, is_tensor, wrap
 from tensorrt_lite._core.value import Value
+from tensorrt_lite._ir.higher_order import HigherOrderOp
 from tensorrt_lite._ops.creation import asarray
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError
@@ -47,7 +47,7 @@ class _BodyTracker(CaptureTracker):
     def apply(self, op: Op, inputs: Sequence[Value], params: Params, device: Device, scope: Scope) -> list[Value]:
         is_suspect = self.exit is not None and any(x not in self.inside or x in self.suspects for x in inputs)
         outputs = super().apply(op, inputs, params, device, scope)
-        self.is_opaque |= op.many_outputs and isinstance(op, Nested)
+        self.is_opaque |= op.many_outputs and isinstance(op, HigherOrderOp)
         self.is_opaque |= not op.has_gradient and any(x.device and x.dtype.kind in INEXACT_KINDS for x in inputs)
         if is_suspect:
             self.suspects.update(outputs)

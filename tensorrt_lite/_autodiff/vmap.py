@@ -6,7 +6,6 @@ from typing import Any
 
 from tensorrt_lite._autodiff.arguments import check_callable, private_handle
 from tensorrt_lite._autodiff.batching import RANDOMNESS, Batching
-from tensorrt_lite._autodiff.nested import Batch
 from tensorrt_lite._base import tree
 from tensorrt_lite._base.shapes import as_axis
 from tensorrt_lite._base.suggest import choices
@@ -15,6 +14,7 @@ from tensorrt_lite._core import order
 from tensorrt_lite._core.dispatch import copy_value
 from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
+from tensorrt_lite._ir.higher_order import Batch
 from tensorrt_lite._ops.creation import asarray
 from tensorrt_lite._ops.shape.shaping import moveaxis
 from tensorrt_lite.errors import ArgumentError, ShapeError

@@ -19,7 +19,6 @@ from tensorrt_lite._autodiff.graph_transforms import (
     vmap_graph,
 )
 from tensorrt_lite._autodiff.linearity import moves, roles_in
-from tensorrt_lite._autodiff.nested import CURVED, Batch, Role
 from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.layout import Strides
 from tensorrt_lite._base.lists import Flags, both, chosen, either, placed, present, split
@@ -44,6 +43,7 @@ from tensorrt_lite._core.op import Params
 from tensorrt_lite._core.schema import COUNTS, require_alike
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ir.graph import all_nodes
+from tensorrt_lite._ir.higher_order import CURVED, Batch, Role
 from tensorrt_lite._ops.creation import iota
 from tensorrt_lite._ops.elementwise.arithmetic import maximum
 from tensorrt_lite._ops.elementwise.logic import cast

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tensorrt_lite._autodiff.graph_transforms import call, check_refusals, has_refusals, vmap_graph
-from tensorrt_lite._autodiff.nested import Batch, Nested
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.lists import Flags
 from tensorrt_lite._base.shapes import Shaped, Spec
@@ -16,6 +15,7 @@ from tensorrt_lite._core.schema import instance_of, require
 from tensorrt_lite._core.scope import peek_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._ir.graph import bodies_in
+from tensorrt_lite._ir.higher_order import Batch, HigherOrderOp
 from tensorrt_lite._ops.creation import iota
 from tensorrt_lite._ops.elementwise.logic import where
 from tensorrt_lite._ops.indexing.gather_scatter import GATHER
@@ -27,7 +27,7 @@ BODY = instance_of(Body, "a body")
 PREDICATE = Spec((), dtypes.bool_)
 
 
-class Control(Nested):
+class Control(HigherOrderOp):
     """An op whose params hold bodies, on whose device it runs."""
 
     def __init__(self, name: str, **rest: Any) -> None:

@@ -15,7 +15,6 @@ from tensorrt_lite._autodiff.graph_transforms import (
     vmap_graph,
 )
 from tensorrt_lite._autodiff.linearity import roles_in_loop
-from tensorrt_lite._autodiff.nested import Batch, Role
 from tensorrt_lite._autodiff.rematerialisation import recompute_grad
 from tensorrt_lite._base import tree
 from tensorrt_lite._base.lists import Flags, chosen, present, split
@@ -32,6 +31,7 @@ from tensorrt_lite._core.schema import COUNT, FLAG, require, require_alike
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ir.graph import Graph, finished
+from tensorrt_lite._ir.higher_order import Batch, Role
 from tensorrt_lite._ops.shape.shaping import concat, moveaxis, reshape, stack
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, ShapeError

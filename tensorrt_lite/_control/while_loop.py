@@ -16,8 +16,8 @@ from tensorrt_lite._autodiff.graph_transforms import (
     vmap_graph,
 )
 from tensorrt_lite._autodiff.linearity import moves, roles_in_loop
-from tensorrt_lite._autodiff.nested import CONSTANT, CURVED, Batch, Role
 from tensorrt_lite._base import tree
+from tensorrt_lite._base.dtypes import INEXACT_KINDS
 from tensorrt_lite._base.lists import Flags, chosen, either, placed, present, split
 from tensorrt_lite._base.shapes import Shaped, Spec
 from tensorrt_lite._compiler.body import Body
@@ -38,6 +38,7 @@ from tensorrt_lite._control.steps import Step, loop_with_tangents, step_back
 from tensorrt_lite._core.op import Params
 from tensorrt_lite._core.schema import COUNT, COUNTS, FLAG, require, require_alike, tuple_of
 from tensorrt_lite._core.tensor import Tensor
+from tensorrt_lite._ir.higher_order import CONSTANT, CURVED, Batch, Role
 from tensorrt_lite._ops.statistics import reductions
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import widest
@@ -145,6 +146,11 @@ class _While(Control):
         return outputs, wanted
 
 
+def _copies(inputs: Sequence[Tensor]) -> list[Tensor]:
+    """One tensor may be several of the inputs, each with a derivative of its own."""
+    return [x.copy() if x.dtype.kind in INEXACT_KINDS else x for x in inputs]
+
+
 @final
 class _WhileBack(Control):
     """The inputs are those of a while loop, and then the first state of its step `back`. It gives the last one.
@@ -172,10 +178,10 @@ class _WhileBack(Control):
 
         # The product of `upstream` with this op's result is that of `seeds` with the loop's tangents along it.
         def tangents(given: list[Tensor]) -> list[Tensor]:
-            pushed.extend(or_zeros(chosen(push(loop, given, directions)[1], of_state), seeds))
+            pushed.extend(or_zeros(chosen(push(loop, _copies(given), directions)[1], of_state), seeds))
             return pushed
 
-        return [*pull(tangents, primals, present(likes[: len(primals)]), seeds), *pushed, *for_constants]
+        return [*pull(tangents, _copies(primals), present(likes[: len(primals)]), seeds), *pushed, *for_constants]
 
     def for_batch(
         self, batch: Batch, inputs: Sequence[Tensor], mapped: Sequence[bool], params: Params
@@ -190,9 +196,8 @@ class _WhileBack(Control):
             outputs, are_mapped = for_each(loop, batch, given, flags[:count])
             return as_mapped(outputs, are_mapped, of_state, batch)
 
-        gradients = or_zeros(
-            chosen(pull(loops, primals, wanted, placed(seeds, of_state)), wanted), chosen(primals, wanted)
-        )
+        found = pull(loops, _copies(primals), wanted, placed(seeds, of_state))
+        gradients = or_zeros(chosen(found, wanted), chosen(primals, wanted))
         for_constants, for_state = split(gradients, sum(of_constants))
         return [*for_state, *(a + b for a, b in zip(totals, for_constants, strict=True))], [True] * len(gradients)
 

@@ -142,16 +142,16 @@ def finished(inputs: Sequence[Symbol], nodes: Sequence[Node], outputs: Sequence[
     return without_dead_nodes(Graph(list(inputs), nodes, distinct))
 
 
-def without_dead_nodes(graph: Graph) -> Graph:
+def without_dead_nodes(graph: Graph, *, keeps_errors: bool = True) -> Graph:
     """Drop what no output needs. An op that can fail stays, so that its error is not lost."""
     live, kept = set(graph.outputs), []
     for node in reversed(graph.nodes):
-        if not live.isdisjoint(node.outputs) or node.can_fail:
+        if not live.isdisjoint(node.outputs) or (keeps_errors and node.can_fail):
             kept.append(node)
             live.update(node.inputs)
     return Graph(graph.inputs, kept[::-1], graph.outputs)
 
 
 def without_unread_inputs(graph: Graph) -> Graph:
-    read = {symbol for node in graph.nodes for symbol in node.inputs}
+    read = {symbol for node in graph.nodes for symbol in node.inputs}.union(graph.outputs)
     return Graph([symbol for symbol in graph.inputs if symbol in read], graph.nodes, graph.outputs)

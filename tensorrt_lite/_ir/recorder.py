@@ -123,15 +123,6 @@ class GraphRecorder(Interpreter):
     def note_copy(self, cell: Cell, destination: Device) -> None:
         pass
 
-    def needed_by(self, outputs: Sequence[Symbol]) -> Graph:
-        """The graph of `outputs` alone, without the other ops that can fail and the inputs that it does not read."""
-        live, nodes = set(outputs), []
-        for node in reversed(self.nodes):
-            if not live.isdisjoint(node.outputs):
-                nodes.append(node)
-                live.update(node.inputs)
-        return Graph([symbol for symbol in self.inputs if symbol in live], nodes[::-1], outputs)
-
     def finish(self, outputs: Sequence[Symbol], fallback: Device) -> Graph:
         return finished(self.inputs, self.nodes, outputs, fallback)
 

@@ -5,7 +5,6 @@ from typing import NamedTuple, TypeAlias
 
 from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._ir.graph import Graph, bodies_in
 
 # What a value is to a function's arguments: zero, linear in them, independent of them, or anything else.
 # A value that may have either of two roles has their bitwise or.
@@ -20,11 +19,8 @@ class Batch(NamedTuple):
     randomness: str
 
 
-class Nested(Op):
+class HigherOrderOp(Op):
     """Its rules replace the op, and are not computed beside it, since each would repeat all of its work."""
-
-    def graphs(self, params: Params) -> list[Graph]:
-        return [body.graph for body in bodies_in(params)]
 
     def roles(self, roles: Sequence[Role], params: Params) -> list[Role]:
         """The roles of the outputs, given those of the inputs."""
