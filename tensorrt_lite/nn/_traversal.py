@@ -17,7 +17,7 @@ from tensorrt_lite._core.stateful import Stateful
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.handles.variable import Variable
 from tensorrt_lite._tracing.guards.authorship import UserCode, is_ours
-from tensorrt_lite._tracing.guards.bytecode import Root, Step, chains
+from tensorrt_lite._tracing.guards.bytecode import Accessor, Root, chains
 from tensorrt_lite._tracing.guards.links import SEQUENCES, SETS, TABLES, is_array
 from tensorrt_lite._tracing.program import Program
 from tensorrt_lite.errors import ArgumentTypeError
@@ -26,7 +26,7 @@ from tensorrt_lite.random import Generator
 
 PLAIN = frozenset({bool, int, float, str, type(None)})
 
-# Attributes and keys, as `Step`s or plain pairs.
+# Attributes and keys, as `Accessor`s or plain pairs.
 Steps: TypeAlias = tuple[tuple[bool, Any], ...]
 # What a holder adds to a name, the way from it to a thing, and the thing. A wrapper adds nothing to a name, so a
 # module's checkpoints fit with it and without it.
@@ -135,7 +135,7 @@ def captured_by(function: FunctionType) -> Iterator[tuple[int, Any, list[Held]]]
             yield position, captured, [_followed(start, steps) for steps in uses]
 
 
-def _followed(start: Held, steps: tuple[Step, ...]) -> Held:
+def _followed(start: Held, steps: tuple[Accessor, ...]) -> Held:
     """As far along `steps` as things are simply stored."""
     name, way, thing = start
     for is_attribute, key in steps:

@@ -32,7 +32,7 @@ class Use(Enum):
     WRITTEN = auto()
 
 
-class Step(NamedTuple):
+class Accessor(NamedTuple):
     is_attribute: bool
     key: Any
 
@@ -40,12 +40,12 @@ class Step(NamedTuple):
 class Chain(NamedTuple):
     root: Root
     name: str
-    steps: tuple[Step, ...]
+    steps: tuple[Accessor, ...]
     use: Use
 
 
 # `d.get(key)` is this step and then the key.
-GET = Step(True, "get")
+GET = Accessor(True, "get")
 
 _SKIPPED = frozenset({"EXTENDED_ARG", "NOP", "PUSH_NULL", "NOT_TAKEN"})
 _ATTRIBUTE = frozenset({"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"})
@@ -98,7 +98,7 @@ def _is_call_with_constants(code: list[_Instruction], at: int, *, first: int) ->
     return False
 
 
-def _read_steps(code: list[_Instruction], at: int, steps: list[Step]) -> tuple[list[Step], Use, int]:
+def _read_steps(code: list[_Instruction], at: int, steps: list[Accessor]) -> tuple[list[Accessor], Use, int]:
     """Follow the instructions from `at` that go on from the object on top of the stack, adding to `steps`."""
 
     def ahead(*kinds: str) -> bool:
@@ -106,28 +106,28 @@ def _read_steps(code: list[_Instruction], at: int, steps: list[Step]) -> tuple[l
 
     while True:
         if ahead("attribute"):
-            steps.append(Step(True, code[at].argument))
+            steps.append(Accessor(True, code[at].argument))
             at += 1
         elif ahead("constant", "BINARY_SUBSCR") and type(code[at].argument) is not slice:
-            steps.append(Step(False, code[at].argument))
+            steps.append(Accessor(False, code[at].argument))
             at += 2
         elif steps[-1:] == [GET] and _is_call_with_constants(code, at, first=0):
-            return [*steps, Step(False, code[at].argument)], Use.WHOLE, at
+            return [*steps, Accessor(False, code[at].argument)], Use.WHOLE, at
         elif ahead("COPY", "attribute"):
-            return [*steps, Step(True, code[at + 1].argument)], Use.WRITTEN, at + 2
+            return [*steps, Accessor(True, code[at + 1].argument)], Use.WRITTEN, at + 2
         elif ahead("constant", "COPY", "COPY", "BINARY_SUBSCR"):
-            return [*steps, Step(False, code[at].argument)], Use.WRITTEN, at + 4
+            return [*steps, Accessor(False, code[at].argument)], Use.WRITTEN, at + 4
         else:
             keys = ("constant", "LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL")
             is_stored_into = ahead("STORE_ATTR") or any(ahead(key, "STORE_SUBSCR") for key in keys)
             return steps, Use.WRITTEN if is_stored_into else Use.WHOLE, at
 
 
-def _looked_up(code: list[_Instruction], at: int) -> tuple[Step, Use]:
+def _looked_up(code: list[_Instruction], at: int) -> tuple[Accessor, Use]:
     """What `getattr`, `hasattr` or `vars` reads from its first argument, which ends before `at`."""
     if _is_call_with_constants(code, at, first=1) and isinstance(code[at].argument, str):
-        return Step(True, code[at].argument), Use.PROBED
-    return Step(True, "__dict__"), Use.WHOLE
+        return Accessor(True, code[at].argument), Use.PROBED
+    return Accessor(True, "__dict__"), Use.WHOLE
 
 
 def _unnamed_reads(code: CodeType, instructions: list[_Instruction]) -> Iterator[tuple[str, Use]]:
@@ -169,7 +169,7 @@ def _chains(code: CodeType, roots: dict[str, Root], assigned: set[str]) -> Itera
         if root is None:
             at, is_looked_into = at + 1, False
             continue
-        steps, use, at = _read_steps(instructions, at + 1, [Step(True, name)] if kind == "attribute" else [])
+        steps, use, at = _read_steps(instructions, at + 1, [Accessor(True, name)] if kind == "attribute" else [])
         if not steps and (name, position) in augmented:
             use = Use.WRITTEN
         endings = [(tuple(steps), use)]
@@ -181,7 +181,7 @@ def _chains(code: CodeType, roots: dict[str, Root], assigned: set[str]) -> Itera
         for start in (root, Root.UNKNOWN) if name in assigned else (root,):
             yield from (Chain(start, name, *ending) for ending in endings)
     for name, use in _unnamed_reads(code, instructions):
-        yield Chain(Root.UNKNOWN, "", (Step(True, name),), use)
+        yield Chain(Root.UNKNOWN, "", (Accessor(True, name),), use)
     for inner in _nested(code):
         shared = {name: roots[name] for name in inner.co_freevars if name in roots}
         yield from _chains(inner, shared, assigned)

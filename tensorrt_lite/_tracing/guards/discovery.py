@@ -20,7 +20,7 @@ import numpy as np
 from tensorrt_lite._base.tree import Model
 from tensorrt_lite._core.tensor import Tensor, is_tensor
 from tensorrt_lite._tracing.guards.authorship import UserCode, is_ours
-from tensorrt_lite._tracing.guards.bytecode import GET, Chain, Root, Step, Use, chains, stored_names
+from tensorrt_lite._tracing.guards.bytecode import GET, Accessor, Chain, Root, Use, chains, stored_names
 from tensorrt_lite._tracing.guards.introspection import (
     ADDS_WITHOUT_READING,
     CALLABLES,
@@ -47,7 +47,7 @@ from tensorrt_lite._tracing.guards.links import (
     read_keys,
 )
 
-Steps: TypeAlias = tuple[Step, ...]
+Steps: TypeAlias = tuple[Accessor, ...]
 
 _WRITERS = ("__setitem__", "__setattr__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
 _THE_FUNCTION, _AN_ARGUMENT = "the function", "an argument"
@@ -191,7 +191,7 @@ class Reach:
     def _loosen_after_stores(self) -> None:
         """Where the code may put another object in the middle of a chain, the rest of it is loose too."""
         for _, name, steps, use in self._chains:
-            for start, step in enumerate((Step(True, name), *steps)):
+            for start, step in enumerate((Accessor(True, name), *steps)):
                 if not step.is_attribute or step.key in self._stored:
                     self._add_loose(steps[start:], use)
 
