@@ -13,7 +13,7 @@ from tensorrt_lite._ops.creation import full
 from tensorrt_lite._ops.elementwise import arithmetic, logic
 from tensorrt_lite._ops.requirements import refusing
 from tensorrt_lite._ops.shape import shaping
-from tensorrt_lite._ops.statistics import reductions
+from tensorrt_lite._ops.statistics import reductions, sets
 from tensorrt_lite.errors import ArgumentError, DTypeError
 
 __all__ = [
@@ -212,4 +212,4 @@ def ptp(a: Any, axis: Axes = None, out: Any = None, keepdims: bool = False) -> T
 
 
 def count_nonzero(a: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    return reductions.sum(tensor(a) != 0, axis, keepdims=keepdims)
+    return sets.count_nonzero(tensor(a), axis=axis, keepdims=keepdims)

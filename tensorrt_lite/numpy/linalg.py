@@ -27,17 +27,7 @@ from tensorrt_lite._ops.linalg import helpers, norms, pseudoinverse, solving
 from tensorrt_lite._ops.linalg.helpers import MATRIX_AXES, reshaped, to_factorise
 from tensorrt_lite._ops.shape.shaping import moveaxis
 from tensorrt_lite._ops.statistics import reductions
-from tensorrt_lite.linalg import (
-    cross,
-    matmul,
-    matrix_norm,
-    outer,
-    svdvals,
-    tensordot,
-    trace,
-    vecdot,
-    vector_norm,
-)
+from tensorrt_lite.linalg import cross, matmul, matrix_norm, outer, svdvals, tensordot, trace, vecdot, vector_norm
 
 __all__ = [
     "LinAlgError", "cholesky", "cond", "cross", "det", "diagonal", "eig", "eigh", "eigvals", "eigvalsh", "inv", "lstsq",
