@@ -12,6 +12,7 @@ from tensorrt_lite._autodiff.transposing import transpose, zeros_for
 from tensorrt_lite._autodiff.watching import slices_of, views_beneath
 from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.shapes import describe
+from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.cell import Cell
 from tensorrt_lite._core.dispatch import apply, apply_placed, copy_value
 from tensorrt_lite._core.interpreter import Interpreter
@@ -205,6 +206,7 @@ class ForwardAccumulator(ScopeBlock):
     around a tape gives products of the Hessian with a vector.
     """
 
+    @entry_point
     def __init__(self, primals: Any, tangents: Any) -> None:
         leaves, structure = tensors_in("primals", primals)
         if len(set(map(id, leaves))) != len(leaves):
@@ -245,6 +247,7 @@ class ForwardAccumulator(ScopeBlock):
     def __repr__(self) -> str:
         return "ForwardAccumulator()"
 
+    @entry_point
     def __enter__(self) -> Self:
         if self._is_open:
             raise StateError("This accumulator is already at work. To nest accumulators, make a second one.")
@@ -255,6 +258,7 @@ class ForwardAccumulator(ScopeBlock):
     def _closed(self) -> None:
         self._is_open = False
 
+    @entry_point
     def jvp(self, targets: Any, unconnected_gradients: str = "raise") -> Any:
         """The tangent of each tensor in a pytree, during the block or after it.
 
