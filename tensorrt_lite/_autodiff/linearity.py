@@ -18,10 +18,6 @@ from tensorrt_lite._ir.graph import Graph, bodies_in
 from tensorrt_lite._ir.higher_order import CONSTANT, CURVED, STRAIGHT, ZERO, HigherOrderOp, Role
 from tensorrt_lite._runtime.device import Device
 
-# Their slopes read nothing, as those of linear ops do, but their values do not follow their slopes.
-_STEPPED = {"ceil", "floor", "floor_divide", "nextafter", "rint", "round", "sign", "trunc"}
-_STEPPED |= {"gradient_along", "stand_in", "tangent_along"}
-
 
 def has_our_rules(op: Op, params: Params) -> bool:
     """Whether all of an op's rules are built in, and so known to be linear."""
@@ -48,7 +44,7 @@ def _role_of_data(data: Any) -> Role:
 
 def _is_linear(op: Op, subject: tuple[bool, ...], roles: Sequence[Role], params: Params) -> bool:
     """Whether `op` is linear in the `subject` inputs. The others have to be factors, indices or zeros."""
-    if not op.has_gradient or op.name in _STEPPED:
+    if not op.has_gradient or op.is_stepped:
         return False
     kept, reads_output = op.keeps(subject, params)
     for place, (is_subject, is_kept, role) in enumerate(zip(subject, kept, roles, strict=True)):

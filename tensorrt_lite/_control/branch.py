@@ -28,6 +28,7 @@ from tensorrt_lite._control.arguments import as_predicate, in_order_of, is_known
 from tensorrt_lite._control.primitive import (
     BODY,
     PREDICATE,
+    READING,
     Control,
     at,
     call_for_active,
@@ -130,7 +131,13 @@ class _Cond(Control):
         return [maximum(a, b) if i in streams else select(predicate, a, b) for i, (a, b) in enumerate(pairs)], wanted
 
 
-COND = _Cond("cond", params={"if_true": BODY, "if_false": BODY, "streams": COUNTS}, infer=_infer, kernel=_kernel)
+COND = _Cond(
+    "cond",
+    params={"if_true": BODY, "if_false": BODY, "streams": COUNTS},
+    infer=_infer,
+    kernel=_kernel,
+    waits_to=READING,
+)
 
 
 def _private(operand: Any) -> Any:

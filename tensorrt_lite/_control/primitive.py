@@ -25,6 +25,7 @@ from tensorrt_lite._runtime.device import Device
 
 BODY = instance_of(Body, "a body")
 PREDICATE = Spec((), dtypes.bool_)
+READING = "read its predicate"
 
 
 class Control(HigherOrderOp):

@@ -26,6 +26,7 @@ from tensorrt_lite._control.arguments import as_own, as_predicate, in_order_of, 
 from tensorrt_lite._control.primitive import (
     BODY,
     PREDICATE,
+    READING,
     Control,
     at,
     call_for_active,
@@ -204,8 +205,10 @@ class _WhileBack(Control):
 
 _PARAMS = {"body": BODY, "constants": COUNT, "streams": COUNTS}
 _BACK_PARAMS = _PARAMS | {"back": BODY, "wanted": tuple_of(FLAG, "flags")}
-WHILE: Control = _While("while_loop", params=_PARAMS, infer=_infer, kernel=_kernel)
-WHILE_BACK: Control = _WhileBack("while_loop_gradient", params=_BACK_PARAMS, infer=_infer_back, kernel=_kernel_back)
+WHILE: Control = _While("while_loop", params=_PARAMS, infer=_infer, kernel=_kernel, waits_to=READING)
+WHILE_BACK: Control = _WhileBack(
+    "while_loop_gradient", params=_BACK_PARAMS, infer=_infer_back, kernel=_kernel_back, waits_to=READING
+)
 
 
 def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], state: Any) -> Any:

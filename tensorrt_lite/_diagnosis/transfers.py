@@ -10,8 +10,6 @@ from tensorrt_lite._base.shapes import count_bytes, describe
 from tensorrt_lite._base.suggest import choices
 from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._compiler.body import CALL
-from tensorrt_lite._control.branch import COND
-from tensorrt_lite._control.while_loop import WHILE, WHILE_BACK
 from tensorrt_lite._core.dispatch import COPY
 from tensorrt_lite._core.observer import Observer, Run
 from tensorrt_lite._core.op import Mover, Op, Params
@@ -38,8 +36,8 @@ def _waits(op: Op, params: Params, device: Device, site: CallSite | None) -> Ite
     """Where the host waits while `op` runs, and its graphs if it has any."""
     if op.fails_at_call:
         yield f"{op.name} waits for {device}, to learn whether it has failed", site
-    elif op in (COND, WHILE, WHILE_BACK):
-        yield f"{op.name} waits for {device}, to read its predicate", site
+    elif op.waits_to:
+        yield f"{op.name} waits for {device}, to {op.waits_to}", site
     elif isinstance(op, UserOp) and any(part.kind not in op.by_kind for part in _parts(device)):
         yield f"{op.name} has no kernel for {device}, so its data goes through the host", site
     for body in bodies_in(params):
