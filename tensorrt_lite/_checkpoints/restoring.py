@@ -19,7 +19,7 @@ from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.stateful import AttributeName, Stateful
 from tensorrt_lite._core.tensor import Tensor, is_tensor, wrap
 from tensorrt_lite._core.value import Value
-from tensorrt_lite._ops.handles import views
+from tensorrt_lite._ops.handles import views, writes
 from tensorrt_lite._ops.handles.variable import Variable, commit
 from tensorrt_lite._runtime import manager
 from tensorrt_lite._runtime.device import Device
@@ -189,7 +189,7 @@ class Restoration:
             is_writable = getattr(getattr(leaf, "flags", None), "writeable", True)
             if is_tensor(leaf):
                 try:
-                    views.check_writable(leaf)
+                    writes.check_writable(leaf)
                 except ArgumentError:
                     is_writable = False
                 owner = views.root_of(leaf)
@@ -243,7 +243,7 @@ class Restoration:
         if not self._in_place:
             self._loaded |= dict.fromkeys(names, new)
         elif is_tensor(leaf):
-            self._writes.append(functools.partial(views.write, leaf, new._value))
+            self._writes.append(functools.partial(writes.write, leaf, new._value))
         else:
             self._writes.append(functools.partial(leaf.__setitem__, ..., new))
 

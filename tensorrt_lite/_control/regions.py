@@ -20,7 +20,8 @@ from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ir.graph import Graph, Node, Symbol, finished
 from tensorrt_lite._ir.recorder import TracedPullback
-from tensorrt_lite._ops.handles.views import origin_of, prepare_write, write
+from tensorrt_lite._ops.handles.views import origin_of
+from tensorrt_lite._ops.handles.writes import prepare_write, write
 from tensorrt_lite._runtime import manager
 from tensorrt_lite._runtime.device import Device, preferred, widest
 from tensorrt_lite._tracing.tracer import Tracer

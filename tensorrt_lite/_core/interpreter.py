@@ -68,6 +68,11 @@ class Interpreter:
         """The handle `tensor` may be about to get a new value."""
         self.parent.note_write(tensor)
 
+    def note_reshape(self, tensor: "Tensor") -> None:
+        """The handle `tensor` is about to get another shape."""
+        if self.depth:
+            self.parent.note_reshape(tensor)
+
     def note_unfollowed(self, slices: Sequence[Value]) -> None:
         """Tell the bottom of a chain that a derivative by their variable cannot follow these."""
 

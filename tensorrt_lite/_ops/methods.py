@@ -14,7 +14,7 @@ import numpy as np
 
 from tensorrt_lite._base.shapes import describe
 from tensorrt_lite._base.tracebacks import entry_point, trims
-from tensorrt_lite._core.dispatch import is_cupy_array
+from tensorrt_lite._core.dispatch import apply, is_cupy_array
 from tensorrt_lite._core.op import REGISTRY
 from tensorrt_lite._core.scope import peek_scope
 from tensorrt_lite._core.sequences import is_sequence
@@ -22,14 +22,16 @@ from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._ops import creation
 from tensorrt_lite._ops.elementwise import arithmetic, logic, transcendental
 from tensorrt_lite._ops.gradient_control import may_be_differentiated
-from tensorrt_lite._ops.handles.views import acts_as_scalar, as_array, prepare_write, write
+from tensorrt_lite._ops.handles import views
+from tensorrt_lite._ops.handles.views import acts_as_scalar, as_array
+from tensorrt_lite._ops.handles.writes import prepare_write, write
 from tensorrt_lite._ops.linalg.products import matmul
 from tensorrt_lite._ops.shape import shaping
 from tensorrt_lite._ops.shortcut import indexing
 from tensorrt_lite._ops.shortcut.functions import NUMBERS, viewing
 from tensorrt_lite._ops.shortcut.ufuncs import Binary, binary_entry, in_place_entry, unary_entry
 from tensorrt_lite._ops.statistics import reductions
-from tensorrt_lite.errors import DTypeError, ShapeError
+from tensorrt_lite.errors import DTypeError, SettingError, ShapeError
 
 _OPS: Any = REGISTRY
 # Each of Python's operators, with the function that it stands for.
@@ -111,6 +113,23 @@ def _equality(op: Any, compute: Callable[[Any, Any], Any]) -> Binary:
 @viewing(np.ndarray.transpose)
 def _transposed(x: Tensor) -> Tensor:
     return shaping.permute_dims(x, range(x.ndim - 1, -1, -1))
+
+
+def _set_shape(x: Tensor, shape: Any) -> None:
+    """As in NumPy, the handle becomes a reshaped view of what it was. Other views keep their shapes."""
+    prepare_write(x)
+    lengths = shaping.lengths_for(x, shape)
+    origin = views.origin_of(x)
+    if type(x) is not Tensor or acts_as_scalar(x) or (origin is not None and isinstance(origin.parent, views.Store)):
+        raise SettingError("A variable, a slice of one, a view of an array and a scalar keep their shape. Use reshape.")
+    if views.layout_of(x).reshape(lengths) is None:
+        raise SettingError(f"The elements of {describe(x)} cannot take shape {lengths} in place. Use reshape.")
+    peek_scope().interpreter.note_reshape(x)
+    value = apply(shaping.RESHAPE, x, shape=lengths, device=x.device)._value
+    with views.write_lock(x):
+        parent = views.step_aside(x)
+        x._value = value
+        views.as_view(parent, x, shaping.RESHAPE, {"shape": lengths}, views.PUTS["reshape"])
 
 
 def _contains(x: Tensor, element: TensorLike) -> bool:
@@ -214,6 +233,7 @@ _ATTRIBUTES: dict[str, Any] = {
     "__new__": staticmethod(_new),
     "__copy__": _copy,
     "__deepcopy__": lambda x, memo: x.__copy__(),
+    "shape": vars(Tensor)["shape"].setter(entry_point(_set_shape)),
     "T": property(_transposed),
     "mT": property(shaping.matrix_transpose),
     "real": _part(arithmetic.real),
@@ -223,8 +243,11 @@ _ATTRIBUTES: dict[str, Any] = {
     "to_device": creation.to_device,
 }
 
-_REFLECTED = {
-    getattr(np, OPERATORS[word].__name__): _ATTRIBUTES[f"__r{word}__"] for word in ("add", "sub", "mul", "truediv")
+_REFLECTED: dict[np.ufunc, Any] = {
+    np.add: _ATTRIBUTES["__radd__"],
+    np.subtract: _ATTRIBUTES["__rsub__"],
+    np.multiply: _ATTRIBUTES["__rmul__"],
+    np.divide: _ATTRIBUTES["__rtruediv__"],
 }
 
 for _name, _attribute in _ATTRIBUTES.items():

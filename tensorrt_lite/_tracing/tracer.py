@@ -106,6 +106,10 @@ class Tracer(GraphRecorder):
                 )
             self.touched.setdefault(id(tensor), (tensor, tensor._value))
 
+    def note_reshape(self, tensor: Tensor) -> None:
+        if id(tensor) in self.arguments or id(tensor) in self.touched or not self.owns(tensor._value):
+            raise TracingError("Traced code cannot set the shape of a tensor that it did not make. Use reshape.")
+
     def undo_writes(self) -> list[tuple[Tensor, Value, Value]]:
         """Give the handles from outside their old values back. Returns each with that and its last value."""
         for handle, _ in self.touched.values():

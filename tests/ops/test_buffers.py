@@ -9,7 +9,7 @@ import pytest
 
 import tensorrt_lite as rt
 import tensorrt_lite.numpy as tnp
-from tensorrt_lite._ops.handles import views
+from tensorrt_lite._ops.handles import writes
 from tests.support import assert_equal
 
 
@@ -82,6 +82,19 @@ class Program:
             places = self.random.integers(0, len(a), 2)
             x[rt.asarray(places)] = a[places] = 7
 
+    def set_shape(self, x, a):
+        shape = [(-1,), (1, *a.shape), a.shape[::-1]][self.random.integers(3)]
+        # A tape's gradient has the shape that was watched.
+        if a.size and not any(x is watched for _, _, watched, _ in self.tapes):
+            try:
+                b = a.reshape(shape, copy=False)
+            except ValueError:
+                with pytest.raises(AttributeError, match="in place"):
+                    x.shape = shape
+            else:
+                x.shape = shape
+                self.pairs = [(y, b if y is x else c) for y, c in self.pairs]
+
     def keep(self, x, a):
         self.kept.append(([rt.stop_gradient, rt.Variable, tnp.array][self.random.integers(3)](x), a.copy()))
 
@@ -103,7 +116,7 @@ class Program:
 
     def run(self, count):
         steps = [*[self.take] * 3, *[self.assign, self.update] * 2, self.rearrange, self.assign_an_alias, self.mask]
-        steps += [self.update_whole, self.scatter, self.keep, self.lend, self.record, self.drop]
+        steps += [self.update_whole, self.scatter, self.keep, self.lend, self.record, self.drop, self.set_shape]
         for _ in range(count):
             # A cancellation manager closes the shortcut.
             with rt.CancellationManager() if self.random.random() < 0.2 else rt.device(None):
@@ -138,7 +151,7 @@ def test_a_view_keeps_its_place_when_a_bound_of_its_slice_changes():
 def test_element_and_slice_writes_run_no_op(monkeypatch):
     x, rows = rt.zeros((40, 40)), []
     x[0, 0] = 1
-    monkeypatch.setattr(views, "_carry", None)
+    monkeypatch.setattr(writes, "_carry", None)
     for i in range(1, 40):
         rows.append(x[i])
         x[i, i] = x[i - 1, i - 1] + 1
@@ -215,3 +228,29 @@ def test_a_write_to_the_double_of_a_strided_argument():
     for number in range(3):
         doubles[0][0, 1] = number
     assert_equal(doubles[0], np.array([[1.0, 2, 1, 1], [1, 1, 1, 1], [1, 1, 1, 1]]))
+
+
+@pytest.mark.parametrize("run", [lambda f: f, rt.function])
+def test_setting_a_shape_is_differentiable(run):
+    def loss(x):
+        y = x * x
+        row = y[1]
+        y.shape = 3, 2
+        row *= 2
+        return (y * rt.asarray([1.0, 10.0])).sum()
+
+    slope = 2 * np.array([[1, 10, 1], [20, 2, 20]]) * (x := np.arange(6.0).reshape(2, 3))
+    assert_equal(run(rt.grad(loss))(rt.asarray(x)), slope)
+
+
+def test_what_keeps_its_shape():
+    outside = rt.ones(4)
+    for f in [lambda x: setattr(x, "shape", (2, 2)), lambda x: setattr(outside, "shape", (2, 2))]:
+        with pytest.raises(rt.errors.TracingError, match="Use reshape"):
+            rt.function(f)(rt.ones(4))
+    for x in [rt.Variable(outside), rt.Variable(outside)[:], outside.sum()]:
+        with pytest.raises(AttributeError):
+            x.shape = (-1, 1)
+    with pytest.raises(ValueError, match="cannot take shape"):
+        outside.shape = 3
+    assert outside.shape == (4,)

@@ -16,14 +16,9 @@ from tests.support import assert_close, assert_equal
 
 
 @pytest.fixture
-def dormant(monkeypatch):
-    monkeypatch.setattr(views, "MAX_RETAKEN", 0)
-
-
-@pytest.fixture
 def slices(monkeypatch):
     taken = []
-    monkeypatch.setattr(views, "_retaken", lambda *args, retaken=views._retaken: taken.append(None) or retaken(*args))
+    monkeypatch.setattr(views.Family, "wake", lambda *args, wake=views.Family.wake: taken.append(None) or wake(*args))
     return taken
 
 
@@ -77,7 +72,7 @@ def test_writes_through_slices_of_slices(keeps_all, slices):
     assert len(slices) < (1300 if keeps_all else 500)
 
 
-def test_dormant_views_under_every_transform(dormant):
+def test_dormant_views_under_every_transform():
     for seed in range(6):
         start, way = np.random.default_rng(seed).random((2, 2, 3, 4))
 
@@ -100,7 +95,7 @@ def test_dormant_views_under_every_transform(dormant):
             assert np.vdot(gradient(start).numpy(), way) == pytest.approx(slope)
 
 
-def test_a_view_that_is_first_used_after_its_tape_has_closed(dormant):
+def test_a_view_that_is_first_used_after_its_tape_has_closed():
     u, w = rt.ones((2, 3)), rt.Variable(3.0)
     row = u[1]
     with rt.GradientTape() as tape:
@@ -108,7 +103,7 @@ def test_a_view_that_is_first_used_after_its_tape_has_closed(dormant):
     assert tape.gradient(row, w).item() == 3 * 6
 
 
-def test_a_view_that_is_first_used_after_its_forward_derivative(dormant):
+def test_a_view_that_is_first_used_after_its_forward_derivative():
     kept = []
 
     def double(x):
@@ -122,7 +117,7 @@ def test_a_view_that_is_first_used_after_its_forward_derivative(dormant):
 
 
 @RUNS
-def test_dormant_views_from_outside_follow_traced_writes(run, dormant):
+def test_dormant_views_from_outside_follow_traced_writes(run):
     u = rt.zeros((3, 2))
     first, hidden = u[0], {"last": u[2]}
     u += 1
@@ -137,7 +132,7 @@ def test_dormant_views_from_outside_follow_traced_writes(run, dormant):
     assert (first.tolist(), hidden["last"].tolist()) == ([16, 16], [31, 31])
 
 
-def test_a_dormant_view_is_a_tensor_like_any(dormant):
+def test_a_dormant_view_is_a_tensor_like_any():
     u = rt.zeros((2, 2))
     row, twice = u[0], rt.function(lambda x: 2 * x)
     uses = [rt.asarray, rt.real, lambda x: x.to_device(x.device), rt.function(lambda x: x)]

@@ -197,7 +197,7 @@ def _take_back(root: Tensor, copies_below: float) -> bool:
         holdings, device = [_finished(root._value)], root.device
         if holdings[0] is None or device._backlog:
             return False
-        views.suspend_views(root)
+        views.family_of(root).suspend()
         is_in_order = _lies_in_order(root, holdings[0])
         try:
             root._held = None

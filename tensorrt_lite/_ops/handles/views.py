@@ -1,39 +1,34 @@
-"""Writes to handles, and the views through which they travel as they do in NumPy.
+"""Views: handles that remember their parent and how they were taken, so that writes show in both as in NumPy.
 
-A view remembers its parent and how it was taken. A write becomes a new value of the root, from which the live
-views are taken again: at once if they are few, or else each at its next use. Ops know nothing of this, so tapes and
+A write leaves the live views dormant, and each is taken again at its next use. Ops know nothing of this, so tapes and
 traces see ordinary pure ops.
 """
 
 import functools
-import math
 import sys
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeAlias, TypeVar, final
 
-from tensorrt_lite._base.layout import Layout, Window
+from tensorrt_lite._base.layout import Layout
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.shapes import Shape, Spec
 from tensorrt_lite._core import overwriting
-from tensorrt_lite._core.dispatch import apply_placed, copy_value
+from tensorrt_lite._core.dispatch import apply_placed
 from tensorrt_lite._core.interpreter import Interpreter
 from tensorrt_lite._core.observer import Cancellation
 from tensorrt_lite._core.op import BROADCASTS, LINEAR, REGISTRY, Op, Params, example
 from tensorrt_lite._core.order import strides_in
 from tensorrt_lite._core.scope import Override, peek_scope
-from tensorrt_lite._core.tensor import Tensor, TensorLike, handover
+from tensorrt_lite._core.tensor import Tensor, TensorLike, handover, wrap
 from tensorrt_lite._core.value import Abstract, Value
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._runtime.ownership import overlap
-from tensorrt_lite.errors import ArgumentError, GradientCutError
 
 Result = TypeVar("Result")
 
-# With more live views than this, a write leaves them dormant.
-MAX_RETAKEN = 8
 # What other ops take from a tensor in C's order is in that order too, so its layout can wait until it is asked for.
 _REORDERING = ("permute_dims", "broadcast_to", "diagonal")
 
@@ -128,7 +123,7 @@ class _Dormancy(NamedTuple):
 
     def wake(self, view: Tensor) -> Value:
         with write_lock(view):
-            views, chain = _views_of(_head_of(view)), [view]
+            views, chain = family_of(head_of(view)), [view]
             while dormant_on(chain[-1]) is not None:
                 chain.append(chain[-1]._origin.parent)
             for link in reversed(chain[:-1]):
@@ -146,7 +141,7 @@ def _enrol(references: _References, view: Tensor) -> None:
     references[id(view)] = weakref.ref(view, functools.partial(references.pop, id(view)))
 
 
-def _note_taken(view: Any) -> None:
+def note_taken(view: Any) -> None:
     if isinstance(parent := view._origin.parent, Store):
         parent._note_snapshot(view)
 
@@ -156,7 +151,7 @@ def _alive(references: _References) -> list[Tensor]:
 
 
 @final
-class _Views:
+class Family:
     """The live views beneath one head. Among those that are awake, each comes after its parent."""
 
     __slots__ = ("awake", "dormant", "epoch", "is_filled", "writer")
@@ -203,8 +198,12 @@ class _Views:
             for tape in paused:
                 tape.is_recording = True
             with Override(interpreter=self.writer, own_observers=peek_scope().without(Cancellation)):
-                value = _retaken(origin, origin.parent._value, view._dormancy.device)
-                _note_taken(view)
+                parent, op, params, _, _, operands = origin
+                (value,) = apply_placed(op, [parent._value, *operands], params, view._dormancy.device)
+                # A tape may keep the view's value, and a snapshot keeps its own. Neither must hold the root's buffer.
+                if op.name == "slice" and (value.marks or isinstance(parent, Store)):
+                    value = detached(value, parent)
+                note_taken(view)
         finally:
             for tape in paused:
                 tape.is_recording = False
@@ -250,14 +249,27 @@ def settled_family(head: Tensor) -> list[Tensor]:
     return [head, *views] if head._origin is None else views
 
 
-def suspend_views(head: Tensor) -> None:
-    _views_of(head).suspend()
-
-
 def note_awake(view: Tensor) -> None:
-    views = _views_of(_head_of(view))
+    views = family_of(head_of(view))
     _enrol(views.awake, view)
     del views.dormant[id(view)]
+
+
+def step_aside(tensor: Tensor) -> Tensor:
+    """A new handle that takes the place of `tensor` among its views and its parent's, which is left with no tie."""
+    views, twin, head = wake_views(tensor), wrap(tensor._value), head_of(tensor)
+    for name in ("_strides", "_origin", "_views", "_is_array", "_is_watched"):
+        if hasattr(tensor, name):
+            setattr(twin, name, getattr(tensor, name))
+            delattr(tensor, name)
+    tensor._strides = tensor._origin = None
+    awake = family_of(twin if head is tensor else head).awake
+    awake.clear()
+    for view in views:
+        if view is not tensor and view._origin.parent is tensor:
+            view._origin = view._origin._replace(parent=twin)
+        _enrol(awake, twin if view is tensor else view)
+    return twin
 
 
 def as_view(parent: TensorLike, view: Tensor, op: Op, params: Params, put: Put | None) -> Tensor:
@@ -276,10 +288,10 @@ def as_view(parent: TensorLike, view: Tensor, op: Op, params: Params, put: Put |
     return tie(view, Origin(parent, op, params, put, layout))
 
 
-def _views_of(tensor: Tensor) -> _Views:
+def family_of(tensor: Tensor) -> Family:
     if not hasattr(tensor, "_views"):
         with _first_view:
-            tensor._views = getattr(tensor, "_views", _Views())
+            tensor._views = getattr(tensor, "_views", Family())
     return tensor._views  # type: ignore[no-any-return]
 
 
@@ -292,7 +304,7 @@ def write_lock(tensor: Tensor) -> AbstractContextManager[Any]:
 def writing(root: Tensor, write: Callable[..., Result], *args: Any) -> Result:
     """Call `write` in its turn among the threads, and have those that take a view meanwhile take it again."""
     with write_lock(root):
-        views = _views_of(root)
+        views = family_of(root)
         try:
             views.epoch = None
             return write(*args)
@@ -306,7 +318,7 @@ def is_being_written(tensor: Tensor) -> bool:
 
 def up_to_date(parent: Tensor, take: Callable[[], Tensor]) -> Tensor:
     """The view that `take` ties to `parent`. One that missed another thread's write would later undo it."""
-    views = _views_of(root_of(parent))
+    views = family_of(root_of(parent))
     epoch, view = views.epoch, take()
     if epoch is not None and views.epoch is epoch:
         return view
@@ -318,13 +330,13 @@ def tie(view: Tensor, origin: Origin) -> Tensor:
     if isinstance(origin.parent, Store) and (live := origin.parent._view(origin)) is not None:
         return live
     # The head of a store's family is among its own views.
-    _enrol(_views_of(view if isinstance(origin.parent, Store) else _head_of(origin.parent)).awake, view)
+    _enrol(family_of(view if isinstance(origin.parent, Store) else head_of(origin.parent)).awake, view)
     view._origin = origin
     if origin.layout is not None and origin.op.name == "slice":
         _shorten(origin.parent)
     if origin.layout is not None:
         view._strides = strides_in(origin.layout)
-    _note_taken(view)
+    note_taken(view)
     return view
 
 
@@ -382,7 +394,7 @@ def share_memory(x: Any, y: Any) -> bool:
     return first is not None and second is not None and overlap(first, second)
 
 
-def _head_of(tensor: Tensor) -> Tensor:
+def head_of(tensor: Tensor) -> Tensor:
     while (origin := origin_of(tensor)) is not None and not isinstance(origin.parent, Store):
         tensor = origin.parent
     return tensor
@@ -390,7 +402,7 @@ def _head_of(tensor: Tensor) -> Tensor:
 
 def is_snapshot(tensor: Tensor) -> bool:
     """Whether this is a view of a store."""
-    return origin_of(_head_of(tensor)) is not None
+    return origin_of(head_of(tensor)) is not None
 
 
 def as_array(tensor: Tensor) -> Tensor:
@@ -413,49 +425,16 @@ def note_watched(tensor: Tensor) -> None:
 
 def wake_views(tensor: Tensor) -> list[Tensor]:
     """The live views that share a head with `tensor`, each after its parent, and none of them dormant."""
-    head = _head_of(tensor)
+    head = head_of(tensor)
     if head._buffer is None and not hasattr(head, "_views"):
         return []
     with write_lock(tensor):
         _settle(head)
-        _views_of(head).wake_all()
+        family_of(head).wake_all()
         return head._views.settled()  # type: ignore[no-any-return]
 
 
-def prepare_write(tensor: Tensor) -> None:
-    """Call this before computing a new value for `tensor` from its old one.
-
-    It makes the root's value depend on its watched views, whose gradient would else be cut when they are
-    taken again. It also brings a snapshot up to date, which would else undo what has been written since.
-    """
-    if type(tensor) is not Tensor and isinstance(tensor, Store):
-        tensor._expect_write()
-    interpreter, head = peek_scope().interpreter, _head_of(tensor)
-    if (views := getattr(head, "_views", None)) is None:
-        return
-    if interpreter.recorders != ():
-        for view, value in [(x, x._value) for x in _alive(views.awake) if getattr(x, "_is_watched", False)]:
-            if interpreter.is_differentiating(value):
-                _pass_to_root(view, value)
-            view._is_watched = False
-    if origin_of(head) is not None:
-        with write_lock(head):
-            views.suspend()
-
-
-def _pass_to_root(watched: Tensor, value: Value) -> None:
-    try:
-        if not is_snapshot(watched):
-            return write(watched, value)
-    except ArgumentError:
-        pass
-    raise GradientCutError(
-        "This write would cut the gradient of a watched view of the same tensor, which is read-only or a part of a "
-        "variable. Watch a .copy() of the view instead."
-    )
-
-
-def _is_unwatched(device: Device | None) -> bool:
+def is_unwatched(device: Device | None) -> bool:
     """Whether the shortcut could take this view or make this write too, in which case both must do alike."""
     chain = peek_scope().interpreter
     return chain.recorders == () and device is not None and device._is_host
@@ -470,40 +449,11 @@ def is_filled(tensor: Tensor) -> bool:
 def detached(part: Value, source: Tensor) -> Value:
     """A slice of `source`. A small one of a tensor that is being filled is copied, so as not to hold its buffer."""
     root, size = root_of(source), part.data.size
-    if _is_unwatched(part.device) and type(root) is Tensor:
+    if is_unwatched(part.device) and type(root) is Tensor:
         is_copied = size == 1 and root.size >= overwriting.MIN_REUSED_SIZE
     else:
         is_copied = is_filled(root) and 4 * size <= root.size
     return apply_placed(COMPACT, [part], {}, part.device or root.device)[0] if is_copied else part
-
-
-def check_writable(tensor: Tensor) -> None:
-    while (origin := origin_of(tensor)) is not None:
-        if origin.put is None:
-            raise ArgumentError(f"The result of {origin.op.name} is a read-only view. Write to its .copy().")
-        tensor = origin.parent
-
-
-def place_in_root(tensor: Tensor) -> Layout | None:
-    """Where the elements lie in a packed root, if strides can tell."""
-    view = tensor
-    while (origin := origin_of(view)) is not None:
-        if origin.op.view is None:
-            return None
-        view = origin.parent
-    return layout_of(tensor) if view._strides is None or layout_of(view).is_packed else None
-
-
-def write(tensor: Tensor, value: Value) -> None:
-    """Give `tensor` a value of its own shape and dtype that no other handle holds."""
-    modify(tensor, Change(None, [value], {}, is_partial=False))
-
-
-def modify(tensor: Tensor, change: Change) -> None:
-    """Carry a change of `tensor` to its root, and from there to every live view."""
-    check_writable(tensor)
-    root, head = root_of(tensor), _head_of(tensor)
-    writing(root, _carry, tensor, root, head, change)
 
 
 def changed(tensor: Tensor, change: Change, family: Sequence[Any]) -> Value:
@@ -514,76 +464,3 @@ def changed(tensor: Tensor, change: Change, family: Sequence[Any]) -> Value:
     if is_partial:
         return overwriting.overwrite(op, tensor, operands, params, family)
     return apply_placed(op, operands, params, tensor.device)[0]
-
-
-def _carry(tensor: Tensor, root: Tensor, head: Tensor, change: Change) -> None:
-    settled_family(head)
-    views = _views_of(head)
-    if tensor is not root and (direct := _on_the_root(tensor, root, change)) is not None:
-        tensor, change = root, direct
-    if head is root:
-        views.expect_write()
-    else:
-        views.suspend()
-    while True:
-        if change.is_partial and (type(root) is not Tensor or not _is_unwatched(root.device)):
-            _views_of(root).is_filled = root.size >= overwriting.MIN_REUSED_SIZE
-        if isinstance(tensor, Store):
-            views.suspend()
-            tensor._carry_out(change)
-            return None if head is root else _note_taken(head)
-        # Waking it adds to the family.
-        tensor._value  # noqa: B018
-        family = [root, *_alive(views.awake)] if head is root else _alive(views.awake)
-        value = (root._changed if isinstance(root, Store) else changed)(tensor, change, family)
-        if (origin := origin_of(tensor)) is None:
-            return _rebind(views, family, value if value.device is root.device else copy_value(value, root.device))
-        tensor, change = origin.parent, origin.put(origin.parent.shape, value, origin.params)  # type: ignore[misc]
-
-
-def _on_the_root(view: Tensor, root: Tensor, change: Change) -> Change | None:
-    """A write to a window of a view as one to a window of the root, which leaves the views between alone."""
-    update, layout = REGISTRY["update_slice"], place_in_root(view)
-    if layout is None or change.op not in (None, update):
-        return None
-    window: Window | None = change.params.get("window")
-    layout = layout if window is None else layout.slice(window)
-    if (
-        layout is None
-        or not 0 < math.prod(layout.shape) < root.size
-        or (found := layout.as_window(layout_of(root))) is None
-    ):
-        return None
-    (new,), (window, order) = change.operands, found
-    steps: list[tuple[str, Params]] = []
-    if new.shape and list(order) != sorted(order):
-        steps += [("reshape", {"shape": layout.squeeze().shape}), ("permute_dims", {"order": order})]
-    if new.shape:
-        steps.append(("reshape", {"shape": tuple(count for _, count, _ in window)}))
-    for name, params in steps:
-        (new,) = apply_placed(REGISTRY[name], [new], params, root.device)
-    return Change(update, [new], {"window": window})
-
-
-def _retaken(origin: Origin, parent: Value, device: Device) -> Value:
-    (taken,) = apply_placed(origin.op, [parent, *origin.operands], origin.params, device)
-    # A tape may keep the view's value, and a snapshot keeps its own. Neither must hold the root's buffer.
-    is_kept = taken.marks or isinstance(origin.parent, Store)
-    return detached(taken, origin.parent) if is_kept and origin.op.name == "slice" else taken
-
-
-def _rebind(views: _Views, family: Sequence[Tensor], value: Value) -> None:
-    root, interpreter = family[0], peek_scope().interpreter
-    if views.dormant or len(family) > 1 + MAX_RETAKEN:
-        interpreter.note_write(root)
-        views.suspend()
-        root._value = value
-        return
-    # Every op comes first, so that an error leaves all handles as they were.
-    values = {id(root): value}
-    for view in family[1:]:
-        origin = view._origin
-        values[id(view)] = _retaken(origin, values[id(origin.parent)], view.device)
-    for handle in family:
-        interpreter.note_write(handle)
-        handle._value = values[id(handle)]

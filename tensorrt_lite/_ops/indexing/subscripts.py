@@ -26,17 +26,13 @@ from tensorrt_lite._ops.handles.views import (
     Store,
     acts_as_scalar,
     as_array,
-    check_writable,
     layout_of,
-    modify,
-    place_in_root,
-    prepare_write,
     root_of,
     tie,
     up_to_date,
-    write,
     write_lock,
 )
+from tensorrt_lite._ops.handles.writes import check_writable, modify, place_in_root, prepare_write, write
 from tensorrt_lite._ops.indexing.gather_scatter import ADD_AT, GATHER, SCATTER, selected_shape
 from tensorrt_lite._ops.indexing.selections import Selection, as_index, checked, is_mask, select, shape_of
 from tensorrt_lite._ops.shape.shaping import ADD_TO_WINDOW, RESHAPE, UPDATE, moveaxis, read_window, reshape, take_window

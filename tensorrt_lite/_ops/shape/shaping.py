@@ -97,13 +97,19 @@ def spread_all(*inputs: Tensor) -> list[Tensor]:
     return [spread(x, batch_size(*inputs)) for x in inputs]
 
 
-def reshape(x: TensorLike, /, shape: int | Shape, *, copy: bool | None = None) -> Tensor:
-    """The same elements in another shape, in which one length may be -1. A view where NumPy's is."""
-    x, wanted = as_tensor(x), as_integers("reshape", shape)
+def lengths_for(x: Tensor, shape: int | Shape) -> Shape:
+    wanted = as_integers("reshape", shape)
     known = math.prod(length for length in wanted if length != -1)
     lengths = tuple([x.size // known if length == -1 and known > 0 else length for length in wanted])
     if wanted.count(-1) > 1 or math.prod(lengths) != x.size or min(lengths, default=0) < 0:
         raise ShapeError(f"reshape: the {x.size} elements of shape {x.shape} cannot take shape {wanted}.")
+    return lengths
+
+
+def reshape(x: TensorLike, /, shape: int | Shape, *, copy: bool | None = None) -> Tensor:
+    """The same elements in another shape, in which one length may be -1. A view where NumPy's is."""
+    x = as_tensor(x)
+    lengths = lengths_for(x, shape)
     if copy:
         return apply(RESHAPE, x, shape=lengths)
     result = _take_view(x, RESHAPE, PUTS["reshape"], shape=lengths)

@@ -186,6 +186,7 @@ def binary_entry(
         try:
             if type(x1) is Tensor and (home := x1._home) is scope.host:
                 a, left = x1._array, x1._held
+                b: Any
                 if type(x2) is Tensor:
                     b, right = x2._array if x2._home is home else None, x2._held
                 else:

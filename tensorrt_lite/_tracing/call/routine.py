@@ -13,15 +13,8 @@ from tensorrt_lite._core.dispatch import to_value
 from tensorrt_lite._core.scope import Scope
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._core.value import Value
-from tensorrt_lite._ops.handles.views import (
-    acts_as_scalar,
-    check_writable,
-    memory_of,
-    prepare_write,
-    root_of,
-    share_memory,
-    write,
-)
+from tensorrt_lite._ops.handles.views import acts_as_scalar, memory_of, root_of, share_memory
+from tensorrt_lite._ops.handles.writes import check_writable, prepare_write, write
 from tensorrt_lite._runtime.backend import HostArray
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._tracing.call.arguments import Call
