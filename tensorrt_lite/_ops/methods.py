@@ -129,7 +129,7 @@ def _set_shape(x: Tensor, shape: Any) -> None:
     with views.write_lock(x):
         parent = views.step_aside(x)
         x._value = value
-        views.as_view(parent, x, shaping.RESHAPE, {"shape": lengths}, views.PUTS["reshape"])
+        views.as_view(parent, x, shaping.RESHAPE, {"shape": lengths}, shaping.RESHAPE.write_back)
 
 
 def _contains(x: Tensor, element: TensorLike) -> bool:

@@ -5,37 +5,17 @@ from collections.abc import Callable, Sequence
 from typing import Any, final
 
 from tensorrt_lite._base.shapes import Spec
-from tensorrt_lite._core.op import REGISTRY
 from tensorrt_lite._ir.graph import Symbol
-from tensorrt_lite._ops.handles.views import PUTS, Change, Origin, Put
-from tensorrt_lite._ops.shape import shaping
+from tensorrt_lite._ops.handles.views import Origin
 from tensorrt_lite._runtime.backend import HostArray
 from tensorrt_lite._runtime.device import Device
-from tensorrt_lite._saving.fields import MAX_PYTREE_DEPTH, choice, flag, items, need, pick, record, tagged, within
+from tensorrt_lite._saving.fields import MAX_PYTREE_DEPTH, flag, items, need, pick, record, tagged, text, within
 from tensorrt_lite._saving.graph_reader import GraphReader
 from tensorrt_lite._saving.literals import read_literal, read_pytree
 from tensorrt_lite._saving.validation import checked_outputs, find_op
 from tensorrt_lite._tracing.call.results import Results, Source, View
 
 MAX_VIEW_DEPTH = 2 * MAX_PYTREE_DEPTH
-
-
-def _put_part(part: str) -> Put:
-    return lambda _, new, __: Change(REGISTRY["update_part"], [new], {"part": part})
-
-
-# The ops that take views, each with how a write travels back, if one can.
-_PUTS: dict[str, Put | None] = {
-    "reshape": PUTS["reshape"],
-    "permute_dims": PUTS["permute_dims"],
-    "slice": lambda _, new, params: Change(shaping.UPDATE, [new], params),
-    # Each call adds its positions.
-    "gather": lambda _, new, params: Change(REGISTRY["scatter"], [new], params),
-    "real": _put_part("real"),
-    "imag": _put_part("imag"),
-    "broadcast_to": None,
-    "diagonal": None,
-}
 
 
 @final
@@ -71,11 +51,12 @@ class ResultReader:
     def _view(self, view: Any) -> View:
         of, name, positions, params, writable = record(view, "of", "op", "operands", "params", "writable")
         tag, number = tagged(of, ("tensor", "output", "view"))
-        parent, op, params = self._source(tag, number), find_op(choice(name, _PUTS)), self._graphs.params(params)
+        parent, op, params = self._source(tag, number), find_op(text(name)), self._graphs.params(params)
+        need(op.write_back or (op.view and op.is_free), f"{name} takes no view")
         operands: list[Any] = [pick(self._pools["output"], position, "outputs") for position in items(positions)]
         self._taken += checked_outputs(op, [Symbol(self._pools[tag][number], None), *operands], params)
         self._depths.append(1 + (self._depths[number] if tag == "view" else 0))
         within("the depth of views of views", self._depths[-1], MAX_VIEW_DEPTH)
-        need(not flag(writable) or _PUTS[name], f"the result of {name} cannot be written to")
-        origin = Origin(None, op, params, _PUTS[name] if writable else None, None)  # type: ignore[arg-type]
+        need(not flag(writable) or op.write_back, f"the result of {name} cannot be written to")
+        origin = Origin(None, op, params, op.write_back if writable else None, None)  # type: ignore[arg-type]
         return View(parent, positions, origin, self._device)

@@ -29,7 +29,6 @@ from tensorrt_lite._compiler.passes.donation import write_in_place
 from tensorrt_lite._core.lowering import Scalar, for_kind
 from tensorrt_lite._core.overwriting import Overwriting
 from tensorrt_lite._ir.graph import Graph, Node, Symbol
-from tensorrt_lite._ops.handles.views import COMPACT
 from tensorrt_lite._ops.shape.shaping import PERMUTE
 
 
@@ -99,8 +98,6 @@ class _LoopBuilder:
         op = node.op
         if not all(is_generated(symbol.dtype) and symbol.size for symbol in (*node.inputs, *node.outputs)):
             return None
-        if op is COMPACT:
-            return self.copy(operands[0])
         if op.view is not None:
             return self.view(operands[0], functools.partial(op.view, **node.params))
         try:

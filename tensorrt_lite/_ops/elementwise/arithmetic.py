@@ -1,17 +1,17 @@
 """Arithmetic, rounding, extrema and the parts of complex numbers."""
 
+from collections.abc import Callable
 from types import ModuleType
 
 import numpy as np
 
 from tensorrt_lite._base import dtypes
-from tensorrt_lite._base.shapes import Shape, Shaped, Spec, broadcast
+from tensorrt_lite._base.shapes import Shaped, Spec, broadcast
 from tensorrt_lite._core import order
 from tensorrt_lite._core.dispatch import apply, as_tensor
-from tensorrt_lite._core.op import BROADCASTS, LINEAR, Op, Params, example
+from tensorrt_lite._core.op import BROADCASTS, LINEAR, Op, Rule, example
 from tensorrt_lite._core.schema import one_of
 from tensorrt_lite._core.tensor import Tensor, TensorLike, is_tensor
-from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.creation import zeros_like
 from tensorrt_lite._ops.elementwise import roots
 from tensorrt_lite._ops.elementwise.kinks import gradient_along, tangent_along
@@ -204,8 +204,20 @@ def _imag(xp: ModuleType, x: Array) -> Array:
     return x.imag if x.dtype.kind == "c" else xp.zeros_like(x)
 
 
-_REAL = Elementwise("real", "{x}", lambda g: g, compute=lambda xp, x: x.real, loop=_part_loop, holomorphic=False)
-_IMAG = Elementwise("imag", "0", lambda g: g * 1j, compute=_imag, loop=_part_loop, holomorphic=False)
+def _taking(part: str, scalar: str, gradient: Rule, compute: Callable[..., Array]) -> Elementwise:
+    return Elementwise(
+        part,
+        scalar,
+        gradient,
+        compute=compute,
+        loop=_part_loop,
+        write_back=lambda _, new, __: Change(_WITH_PART, [new], {"part": part}),
+        holomorphic=False,
+    )
+
+
+_REAL = _taking("real", "{x}", lambda g: g, lambda xp, x: x.real)
+_IMAG = _taking("imag", "0", lambda g: g * 1j, _imag)
 
 
 def _infer_with_part(x: Shaped, new: Shaped, *, part: str) -> Spec:
@@ -244,10 +256,7 @@ def from_parts(real: Tensor, imag: Tensor) -> Tensor:
 
 
 def _part(x: TensorLike, op: Elementwise) -> Tensor:
-    def put(shape: Shape, new: Value, params: Params) -> Change:
-        return Change(_WITH_PART, [new], {"part": op.name})
-
-    return as_view(x, op(x), op, {}, put if isinstance(x, Tensor) and x.dtype.kind == "c" else None)
+    return as_view(x, op(x), op, {}, op.write_back if isinstance(x, Tensor) and x.dtype.kind == "c" else None)
 
 
 def real(x: TensorLike, /) -> Tensor:

@@ -21,7 +21,7 @@ from tensorrt_lite._core.scope import Scope
 from tensorrt_lite._core.tensor import Tensor, handover, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.handles import views
-from tensorrt_lite._ops.handles.views import PUTS, Origin
+from tensorrt_lite._ops.handles.views import Origin
 from tensorrt_lite._runtime.executor import Pending
 from tensorrt_lite._runtime.ownership import is_exclusive
 
@@ -104,8 +104,8 @@ def _describe(view: Tensor, parent: Tensor) -> None:
     *leading, (last, last_params) = steps_between(_layout(array, start), _layout(view._array, start))
     for name, params in leading:
         array = REGISTRY[name].kernel(np, array, **params)
-        parent = views.as_view(parent, wrap(Value(array, device)), REGISTRY[name], params, PUTS[name])
-    views.as_view(parent, view, REGISTRY[last], last_params, PUTS[last])
+        parent = views.as_view(parent, wrap(Value(array, device)), REGISTRY[name], params, REGISTRY[name].write_back)
+    views.as_view(parent, view, REGISTRY[last], last_params, REGISTRY[last].write_back)
 
 
 def open_buffer(x: Tensor) -> Buffer | None:
@@ -149,7 +149,7 @@ def uncover(x: Any) -> bool:
 
 
 def _is_strided(origin: Any) -> bool:
-    return type(origin) is Origin and origin.op.name in PUTS and type(origin.parent) is Tensor
+    return type(origin) is Origin and bool(origin.op.view and origin.op.write_back) and type(origin.parent) is Tensor
 
 
 def _rejoin(view: Tensor) -> bool:

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar, final
 
 from tensorrt_lite._base.layout import Layout
 from tensorrt_lite._base.locks import new_lock
-from tensorrt_lite._base.shapes import Shape, Spec
+from tensorrt_lite._base.shapes import Shape
 from tensorrt_lite._core import overwriting
 from tensorrt_lite._core.dispatch import apply_placed
 from tensorrt_lite._core.interpreter import Interpreter
 from tensorrt_lite._core.observer import Cancellation
-from tensorrt_lite._core.op import BROADCASTS, LINEAR, REGISTRY, Op, Params, example
+from tensorrt_lite._core.op import Op, Params, identity
 from tensorrt_lite._core.order import strides_in
 from tensorrt_lite._core.scope import Override, peek_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike, handover, wrap
@@ -46,32 +46,13 @@ class Change(NamedTuple):
 Put: TypeAlias = Callable[[Shape, Value, Params], Change]
 
 
-def inverse(order: Sequence[int]) -> tuple[int, ...]:
-    return tuple(sorted(range(len(order)), key=order.__getitem__))
-
-
-# The views that NumPy takes by strides alone, and that can be written through.
-PUTS: dict[str, Put] = {
-    "slice": lambda shape, new, params: Change(REGISTRY["update_slice"], [new], params),
-    "reshape": lambda shape, new, params: Change(REGISTRY["reshape"], [new], {"shape": shape}, is_partial=False),
-    "permute_dims": lambda shape, new, params: Change(
-        REGISTRY["permute_dims"], [new], {"order": inverse(params["order"])}, is_partial=False
-    ),
-}
-
 # Threads that write to different parts of one tensor take turns, or one of the writes would be lost.
 _LOCKS = [new_lock() for _ in range(31)]
 _first_view = new_lock()
 
 # The same numbers in a buffer of their own, so that the one beneath a slice is free to be overwritten.
-COMPACT = Op(
-    "compact",
-    infer=lambda x: Spec(x.shape, x.dtype),
-    kernel=lambda xp, x: x.copy(),
-    vjp=[lambda g: g],
-    jvp=LINEAR,
-    batch=BROADCASTS,
-    examples=[example((2, 3))],
+COMPACT = identity(
+    "compact", kernel=lambda xp, x: x.copy(), view=None, lower=lambda to, x: to.copy(x), is_free=False, is_opaque=False
 )
 
 

@@ -20,6 +20,7 @@ from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.creation import iota
 from tensorrt_lite._ops.elementwise.logic import keep_where
 from tensorrt_lite._ops.families import Elementwise, Kind, Loop, Refusal, promote
+from tensorrt_lite._ops.handles.views import Change
 from tensorrt_lite._ops.shape.shaping import BROADCAST, RESHAPE, batch_size, moveaxis, spread, unbatched, with_rank
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device
@@ -228,6 +229,8 @@ GATHER: Op = Op(
     vjp=[lambda g, indices, axis: Patch(ADD_AT, (g, *indices), {"axis": axis}), None],
     jvp=LINEAR,
     batch=_batch_gather,
+    # A view adds its positions.
+    write_back=lambda _, new, params: Change(SCATTER, [new], params),
     lower=lambda to, x, *indices, axis: to.gather(x, indices, axis),
     indexes=lambda x, *indices, axis: x.shape[axis : axis + len(indices)],
     examples=[example(x, *indices, **params) for (x, _, *indices), params, _ in _WRITES],

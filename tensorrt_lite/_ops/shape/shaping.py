@@ -34,13 +34,11 @@ from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.elementwise.logic import cast
 from tensorrt_lite._ops.handles.views import (
     COMPACT,
-    PUTS,
+    Change,
     Origin,
-    Put,
     Store,
     as_view,
     detached,
-    inverse,
     share_memory,
     up_to_date,
 )
@@ -51,10 +49,10 @@ from tensorrt_lite.errors import ArgumentError, ShapeError
 MAX_JOINED_PARTS = 16
 
 
-def _take_view(x: Tensor, op: Op, put: Put | None, **params: Any) -> Tensor:
-    if isinstance(x, Store) and (live := x._view(Origin(x, op, params, put, None))) is not None:
+def _take_view(x: Tensor, op: Op, **params: Any) -> Tensor:
+    if isinstance(x, Store) and (live := x._view(Origin(x, op, params, op.write_back, None))) is not None:
         return live
-    return up_to_date(x, lambda: as_view(x, apply(op, x, **params), op, params, put))
+    return up_to_date(x, lambda: as_view(x, apply(op, x, **params), op, params, op.write_back))
 
 
 RESHAPE: Op = Op(
@@ -68,6 +66,7 @@ RESHAPE: Op = Op(
     jvp=LINEAR,
     batch=lambda x, shape: apply(RESHAPE, x, shape=(x.shape[0], *shape)),
     view=lambda layout, shape: layout.reshape(shape),
+    write_back=lambda shape, new, _: Change(RESHAPE, [new], {"shape": shape}, is_partial=False),
     is_free=True,
     examples=[example((2, 6), shape=(3, 1, 4)), example((1,), shape=()), example((0, 2), shape=(3, 0))],
 )
@@ -112,10 +111,14 @@ def reshape(x: TensorLike, /, shape: int | Shape, *, copy: bool | None = None) -
     lengths = lengths_for(x, shape)
     if copy:
         return apply(RESHAPE, x, shape=lengths)
-    result = _take_view(x, RESHAPE, PUTS["reshape"], shape=lengths)
+    result = _take_view(x, RESHAPE, shape=lengths)
     if copy is False and x.size and (x.shape or x.device is None) and not share_memory(result, x):
         raise ArgumentError(f"reshape(copy=False): this input cannot take shape {lengths} without a copy.")
     return result
+
+
+def inverse(order: Sequence[int]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
 
 
 PERMUTE: Op = Op(
@@ -127,6 +130,7 @@ PERMUTE: Op = Op(
     jvp=LINEAR,
     batch=lambda x, order: apply(PERMUTE, x, order=(0, *[axis + 1 for axis in order])),
     view=lambda layout, order: layout.permute(order),
+    write_back=lambda _, new, params: Change(PERMUTE, [new], {"order": inverse(params["order"])}, is_partial=False),
     is_free=True,
     examples=[example((2, 3, 4), order=(1, 2, 0))],
 )
@@ -138,7 +142,7 @@ def permute_dims(x: TensorLike, /, axes: Sequence[int]) -> Tensor:
     order = as_axes("permute_dims", axes, x.ndim)
     if len(order) != x.ndim:
         raise ArgumentError(f"permute_dims: expected all {x.ndim} axes of shape {x.shape}, got {axes}.")
-    return _take_view(x, PERMUTE, PUTS["permute_dims"], order=order)
+    return _take_view(x, PERMUTE, order=order)
 
 
 def matrix_transpose(x: TensorLike, /) -> Tensor:
@@ -146,7 +150,7 @@ def matrix_transpose(x: TensorLike, /) -> Tensor:
     x = as_tensor(x)
     if x.ndim < 2:
         raise ShapeError(f"matrix_transpose: expected at least two axes, got shape {x.shape}.")
-    return _take_view(x, PERMUTE, PUTS["permute_dims"], order=last_two_swapped(x.ndim))
+    return _take_view(x, PERMUTE, order=last_two_swapped(x.ndim))
 
 
 def moveaxis(x: TensorLike, source: int | Sequence[int], destination: int | Sequence[int], /) -> Tensor:
@@ -214,7 +218,7 @@ BROADCAST: Op = Op(
 
 def broadcast_to(x: TensorLike, /, shape: Shape) -> Tensor:
     """A read-only view of `x`, repeated to fill `shape`."""
-    return _take_view(as_tensor(x), BROADCAST, None, shape=as_shape("broadcast_to", shape))
+    return _take_view(as_tensor(x), BROADCAST, shape=as_shape("broadcast_to", shape))
 
 
 def _slices(window: Window) -> tuple[Any, ...]:
@@ -297,6 +301,7 @@ SLICE: Op = Op(
     jvp=LINEAR,
     batch=lambda x, window: apply(SLICE, x, window=_of_each(x, window)),
     view=lambda layout, window: layout.slice(window),
+    write_back=lambda _, new, params: Change(UPDATE, [new], params),
     is_free=True,
     examples=[example((3, 4), window=_WINDOW), example((3,), window=((0, 0, 1),))],
 )
@@ -326,7 +331,7 @@ def read_window(x: Tensor, window: Window) -> Tensor:
 
 
 def take_window(x: Tensor, window: Window) -> Tensor:
-    params, put = {"window": window}, PUTS["slice"]
+    params, put = {"window": window}, SLICE.write_back
     if isinstance(x, Store) and (live := x._view(Origin(x, SLICE, params, put, None))) is not None:
         return live
     return up_to_date(x, lambda: as_view(x, read_window(x, window), SLICE, params, put))
