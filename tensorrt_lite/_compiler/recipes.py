@@ -20,7 +20,7 @@ from tensorrt_lite._core.op import Op
 from tensorrt_lite._core.scope import Override, peek_scope
 from tensorrt_lite._core.tensor import wrap
 from tensorrt_lite._core.value import Value
-from tensorrt_lite._ir.graph import Graph, Node, Symbol, without_dead_nodes
+from tensorrt_lite._ir.graph import Graph, Node, Symbol, part_of, without_dead_nodes
 from tensorrt_lite._ir.recorder import GraphRecorder
 from tensorrt_lite._runtime.backend import HostArray, quietly
 from tensorrt_lite._runtime.device import Device
@@ -191,8 +191,7 @@ def _statements(graph: Graph) -> Iterator[_Statement]:
             yield from map(_statement, nodes)
             continue
         later = {*graph.outputs, *[x for node in graph.nodes if node not in nodes for x in node.inputs]}
-        read = [x for node in nodes for x in node.inputs if x.constant is None and stage_of.get(x) != stage]
-        part = Graph(list(dict.fromkeys(read)), nodes, [node.outputs[0] for node in nodes if node.outputs[0] in later])
+        part = part_of(nodes, later)
         yield _Statement(_FusedStretch(part), part.inputs, part.outputs)
 
 

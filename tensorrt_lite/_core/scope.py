@@ -25,7 +25,6 @@ class Scope:
         "device",
         "host",
         "interpreter",
-        "journal",
         "observers",
         "opener",
         "outer",

@@ -154,9 +154,16 @@ class Elementwise(Op):
             return self.on_numpy  # type: ignore[no-any-return]
         given = tuple([x.dtype for x in inputs])
         compute, loop = self._compute, self.loop(given, params)
-        if compute is None or self.refuses or self._on_complex or loop[:-1] != given:
-            return super().on_host(inputs, params)
-        return lambda *arrays: compute(np, *arrays, **params).astype(loop[-1], copy=False)
+        general, refuses = super().on_host(inputs, params), self.refuses
+        if compute is None or self._on_complex or loop[:-1] != given:
+            return general
+
+        def kernel(*arrays: Array) -> Array:
+            if refuses is not None and np.count_nonzero(refuses.test(arrays[-1], **params)):
+                return general(*arrays)
+            return compute(np, *arrays, **params).astype(loop[-1], copy=False)
+
+        return kernel
 
     def _kernel(self, xp: ModuleType, *arrays: Array, **params: Any) -> Array:
         if self._compute is None and self.refuses is None and xp is np:

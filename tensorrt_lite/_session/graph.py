@@ -112,7 +112,7 @@ class Graph(ScopeBlock):
         elif bottom.is_tracing and not isinstance(bottom, GraphBuilder):
             raise TracingError("A Graph is entered inside a traced function, branch or loop. Enter it outside.")
         else:
-            open_scope(self, interpreter=self._builder, journal=None)
+            open_scope(self, interpreter=self._builder)
         return self
 
     def as_default(self) -> Self:

@@ -49,6 +49,12 @@ def _sum_of_squares(g: Tensor, unit: Tensor | None) -> Tensor:
 
 
 @composite
+def _root_of_factor(max_norm: float, unit: Tensor | float, length: Tensor) -> Tensor:
+    """The factor itself may be too small for a gradient's dtype, so this is applied twice."""
+    return minimum(sqrt(max_norm / (length + 1e-6 / unit)) / unit**0.5, 1)
+
+
+@composite
 def _scaled_twice(g: Tensor, root: Tensor) -> Tensor:
     wide = widened(g)
     factor = cast(root, dtypes.real_part(wide.dtype))
@@ -86,8 +92,7 @@ def clip_by_global_norm(grads: Any, max_norm: float) -> Any:
         return tree.unflatten(structure, [])
     unit, length = _norm_in_parts(tensors)
     with Override(device=length.device):
-        # The factor itself may be too small for the dtype, so its root is applied twice.
-        root = minimum(sqrt(max_norm / (length + 1e-6 / unit)) / unit**0.5, 1)
+        root = _root_of_factor(max_norm, unit, length)
 
     def scaled(g: Tensor) -> Tensor:
         with Override(device=g.device):

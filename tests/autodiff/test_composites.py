@@ -10,6 +10,7 @@ from tensorrt_lite import nn
 from tensorrt_lite._autodiff.backward import ancestors
 from tensorrt_lite._compiler import recipes
 from tensorrt_lite._compiler.cpu.program import CpuProgram
+from tensorrt_lite._core.op import REGISTRY
 from tests.core.test_shortcuts import CALLS, assert_repeats_dispatch, assert_same_bits, by_dispatch, with_gradients
 from tests.support import assert_equal
 
@@ -128,7 +129,7 @@ def compiled_calls(monkeypatch):
 
 def train(make, dtype, order="C"):
     random = np.random.default_rng(0)
-    weight = rt.Variable(random.normal(size=(131, 129)).astype(dtype))
+    weight = rt.Variable(random.normal(size=(191, 183)).astype(dtype))
     optimizer, info = make(weight), np.finfo(dtype)
     for _ in range(CALLS + 2):
         g = (random.normal(size=weight.shape) * 10.0 ** random.integers(-20, 20, weight.shape)).astype(dtype)
@@ -142,7 +143,7 @@ def train(make, dtype, order="C"):
     [
         (lambda x: rt.optim.SGD(x, 0.1, momentum=0.9, weight_decay=0.3), "float32", "F", 1 << 18),
         (lambda x: rt.optim.AdamW(x, 0.1), "float32", "C", 100),
-        (lambda x: rt.optim.Adam(x, 0.1), "float64", "C", 1 << 18),
+        (lambda x: rt.optim.Adam(x, 0.1), "float64", "F", 1 << 18),
     ],
 )
 def test_compiled_steps_have_the_bits_of_numpy(make, dtype, order, inline_below, compiled_calls):
@@ -162,6 +163,36 @@ def test_compiled_composites_and_rules_have_the_bits_of_numpy(compiled_calls):
 
     assert_repeats_dispatch(lambda: warm(lambda: with_gradients(model, [x, weight])))
     assert compiled_calls
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_each_op_that_is_called_exact_is_so_at_the_edges(dtype):
+    info = np.finfo(dtype)
+    sizes = [0.0, info.smallest_subnormal, info.tiny, 0.1, 1 / 3, 1.0, info.max**0.5, info.max, np.inf, np.nan]
+    edges = np.array([*sizes, *np.negative(sizes)], dtype)
+    x, y = map(rt.asarray, np.meshgrid(edges, edges))
+    special = {"where": (x > 0, x, y), "keep_where": (x > 0, y), "add_square": (x, 0.1, y)}
+    exact = [op for op in REGISTRY.values() if op.is_exact]
+
+    def results():
+        for op in exact:
+            operands = special.get(op.name, (x, y)[: len(op.input_names)])
+            yield op(*operands, **({"dtype": np.dtype("float32")} if op.name == "astype" else {}))
+
+    for op, eager, compiled in zip(exact, results(), rt.function(lambda: list(results()))(), strict=True):
+        # A NaN has no sign to speak of.
+        one, other = (np.where(np.isnan(z.numpy()), np.nan, z.numpy()) for z in (eager, compiled))
+        assert one.tobytes() == other.tobytes(), op.name
+
+
+def test_a_clipped_gradient_has_the_bits_of_the_ops_and_still_knows_its_variable():
+    mine, other = rt.Variable(draw(300)), rt.Variable(draw(300))
+    gradient = rt.grad(lambda x: rt.sum(x * x))
+    for inline_below in [100, 1 << 18]:
+        with rt.Context(inline_below=inline_below):
+            assert_repeats_dispatch(lambda: [rt.optim.clip_by_global_norm(gradient(mine), 0.5)])
+            with pytest.raises(rt.errors.ArgumentError, match="another variable"):
+                rt.optim.SGD(other, 0.1).update(rt.optim.clip_by_global_norm(gradient(mine), 0.5))
 
 
 def test_with_no_compiler_numpy_goes_on_without_a_word(compiled_calls, monkeypatch):

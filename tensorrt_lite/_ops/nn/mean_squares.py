@@ -26,7 +26,8 @@ def _loop(*kinds: Kind) -> Loop:
 
 def _add_square(xp: ModuleType, kept: Array, weight: Array, x: Array) -> Array:
     shrink = _SHRINK[x.itemsize]
-    plain = weight * x * x + kept
+    # As a call, since with `+` NumPy would reuse the temporary, and a transposed gradient would pass its order on.
+    plain = xp.add(weight * x * x, kept)
     if xp is np and not np.count_nonzero((kept < 0) | (plain == np.inf)):
         return plain
     # With the terms that `helpers.h` adds, so that the two agree in every case.

@@ -44,7 +44,7 @@ def lanes(x: Tensor, axes: tuple[int, ...]) -> Tensor:
 
 
 def _sum_gradient(g: Tensor, like: Like, axes: tuple[int, ...]) -> Tensor:
-    return apply(BROADCAST, _with_kept_axes(g, like.shape, axes), shape=like.shape)
+    return apply(BROADCAST, _with_kept_axes(g, like.shape, axes) if g.shape else g, shape=like.shape)
 
 
 def _winners(x: Tensor, out: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
