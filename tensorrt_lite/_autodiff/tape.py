@@ -15,6 +15,7 @@ from tensorrt_lite._autodiff.recording import Reverse, Tape, TapeNode
 from tensorrt_lite._autodiff.watching import watch_all, watch_slices
 from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.shapes import Shape, describe
+from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.scope import ScopeBlock, open_scope, peek_scope
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._core.value import Value
@@ -34,6 +35,7 @@ class GradientTape(ScopeBlock):
     taken inside another tape's block, or inside a persistent tape's own, can be differentiated in turn.
     """
 
+    @entry_point
     def __init__(self, persistent: bool = False, *, watch_accessed_variables: bool = True) -> None:
         self._tape = Tape(watches_variables=watch_accessed_variables, is_persistent=persistent)
         self._is_open = False
@@ -43,6 +45,7 @@ class GradientTape(ScopeBlock):
     def __repr__(self) -> str:
         return f"GradientTape(persistent={self._tape.is_persistent})"
 
+    @entry_point
     def __enter__(self) -> Self:
         if self._is_open:
             raise StateError("This tape is already recording. To nest tapes, make a second one.")
@@ -63,6 +66,7 @@ class GradientTape(ScopeBlock):
         if self._tape.tag.is_over:
             raise StateError("This tape has given its one gradient. Use GradientTape(persistent=True) for more.")
 
+    @entry_point
     def watch(self, tensors: Any) -> None:
         """Record, from now on, the ops that use these tensors or variables. Any pytree of them will do."""
         watch_all(self._tape, tensors_in("watch", tensors)[0], self._watched)
@@ -78,6 +82,7 @@ class GradientTape(ScopeBlock):
         finally:
             self._tape.is_recording = self._is_open and not self._tape.tag.is_over
 
+    @entry_point
     def reset(self) -> None:
         """Forget all that was recorded and watched."""
         tape = self._tape
@@ -89,6 +94,7 @@ class GradientTape(ScopeBlock):
         if records:
             self._watch_slices()
 
+    @entry_point
     def gradient(
         self, target: Any, sources: Any, output_gradients: Any = None, unconnected_gradients: str = "raise"
     ) -> Any:
@@ -119,6 +125,7 @@ class GradientTape(ScopeBlock):
         note_sources(gradients, leaves)
         return tree.unflatten(labelled(structure, leaves), gradients)
 
+    @entry_point
     def jacobian(
         self, target: Any, sources: Any, unconnected_gradients: str = "raise", *, holomorphic: bool = False
     ) -> Any:
@@ -148,6 +155,7 @@ class GradientTape(ScopeBlock):
         ]
         return tree.unflatten(target_structure, [tree.unflatten(structure, row) for row in rows])
 
+    @entry_point
     def batch_jacobian(
         self, target: Tensor, source: Tensor, unconnected_gradients: str = "raise", *, holomorphic: bool = False
     ) -> Any:

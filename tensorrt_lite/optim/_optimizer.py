@@ -12,6 +12,7 @@ from typing import Any, ClassVar, TypeAlias
 from tensorrt_lite._autodiff.labels import owners_in
 from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.shapes import Spec, describe
+from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._base.tunable import Tunable
 from tensorrt_lite._compiler.recipes import Recipe, work_limit
 from tensorrt_lite._core.cell import Cell, Locked
@@ -135,6 +136,7 @@ class Optimizer(Tunable, Stateful):
     def __init_subclass__(cls) -> None:
         cls._python_state = ("_schedule", "_nest", *cls._checks)
 
+    @entry_point
     def __init__(self, params: Any, lr: float | Schedule, weight_decay: float, no_decay: Exemption | None) -> None:
         self._nest = list(params) if isinstance(params, Iterator | ValuesView) else params
         self.weight_decay, self.no_decay = weight_decay, no_decay
@@ -214,6 +216,7 @@ class Optimizer(Tunable, Stateful):
         return self._schedule or self._rate.item()
 
     @lr.setter
+    @entry_point
     def lr(self, lr: float | Schedule) -> None:
         if not callable(lr):
             self._rate.assign(_checked_rate(lr))
@@ -224,6 +227,7 @@ class Optimizer(Tunable, Stateful):
         """The number of steps taken so far."""
         return wrap(self._steps._value)
 
+    @entry_point
     def update(self, grads: Any) -> None:
         """Take a step. `grads` is nested as `params` is now; a variable whose gradient is None is left alone."""
         gradients = self._gradients(grads)
