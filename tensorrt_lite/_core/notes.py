@@ -1,13 +1,22 @@
 """What a gradient knows of where it came from. That lasts while it is only scaled, clipped or added to its like."""
 
 from collections.abc import Sequence
+from enum import Enum
 from typing import Any, NamedTuple
 
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._core.value import Value
 
-SUMS = frozenset({"add", "subtract"})
-KEEPING = SUMS | {"astype", "clip", "divide", "maximum", "minimum", "multiply", "negative"}
+
+class Keeping(Enum):
+    """Which of an op's operands have to share a note, for its result to keep it."""
+
+    TERMS = "all of them"
+    # Factors and bounds need none.
+    SCALED = "those that have axes"
+
+
+TERMS, SCALED = Keeping
 
 
 class _NoTag:
@@ -39,12 +48,12 @@ def set_note(value: Value, note: Note | None) -> None:
     value.marks = marks if note is None else (note, *marks)
 
 
-def carry(name: str, operands: Sequence[Any], result: Value) -> None:
-    """Give the result of an op of `KEEPING` the note that its operands share. Factors and bounds need none."""
+def carry(keeping: Keeping, operands: Sequence[Any], result: Value) -> None:
+    """Give the result of an op the note that its operands share."""
     found = None
     for operand in operands:
         note = note_on(operand)
-        if name in SUMS or getattr(operand, "shape", None) or (note is not None and not result.data.shape):
+        if keeping is TERMS or getattr(operand, "shape", None) or (note is not None and not result.data.shape):
             if note is None or (found is not None and found != note):
                 return
             found = note

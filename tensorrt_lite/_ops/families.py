@@ -55,6 +55,7 @@ class Elementwise(Op):
     array API standard has other values still, so do `on_numpy(*operands)`, which also takes Python numbers, and
     for complex operands on either library `on_complex(xp, x)`.
     `then(result, *operands)` has the last word on a call wherever second derivatives may be taken.
+    With `keeps_notes`, a gradient that passes through still knows where it came from.
     `domain` bounds the inputs of the tests.
     """
 
@@ -74,6 +75,7 @@ class Elementwise(Op):
         on_numpy: Callable[..., Array] | None = None,
         on_complex: Callable[..., Array] | None = None,
         refuses: Refusal | None = None,
+        keeps_notes: notes.Keeping | None = None,
         holomorphic: bool = True,
         domain: tuple[float, float] = (-2, 2),
         examples: Sequence[Example] = (),
@@ -86,7 +88,7 @@ class Elementwise(Op):
         self._on_complex = on_complex
         self.refuses = refuses
         self.then = then
-        self.keeps_notes = name in notes.KEEPING
+        self.keeps_notes = keeps_notes
         self.holomorphic = holomorphic
         self.domain = domain
         self._compute = compute
@@ -199,7 +201,7 @@ class Elementwise(Op):
         if self.keeps_notes:
             for operand in operands:
                 if type(operand) is Tensor and operand._value.marks:
-                    notes.carry(self.name, operands, result._value)
+                    notes.carry(self.keeps_notes, operands, result._value)
                     break
         return order.elementwise(result, *operands)
 

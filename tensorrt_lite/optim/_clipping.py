@@ -97,7 +97,7 @@ def clip_by_global_norm(grads: Any, max_norm: float) -> Any:
     def scaled(g: Tensor) -> Tensor:
         with Override(device=g.device):
             result = _scaled_twice(g, moved(root, g.device))
-        notes.carry("multiply", (g,), result._value)
+        notes.carry(notes.SCALED, (g,), result._value)
         return result
 
     return tree.unflatten(structure, map(scaled, tensors))

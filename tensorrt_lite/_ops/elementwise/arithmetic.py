@@ -9,6 +9,7 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shaped, Spec, broadcast
 from tensorrt_lite._core import order
 from tensorrt_lite._core.dispatch import apply, as_tensor
+from tensorrt_lite._core.notes import SCALED, TERMS
 from tensorrt_lite._core.op import BROADCASTS, LINEAR, Op, Rule, example
 from tensorrt_lite._core.schema import one_of
 from tensorrt_lite._core.tensor import Tensor, TensorLike, is_tensor
@@ -30,10 +31,18 @@ def _flat(g: Tensor) -> Tensor:
     return zeros_like(g)
 
 
-add = binary("add", "{W}{x} + {y}", lambda g: g, lambda g: g, holomorphic=False, is_exact=True)
-subtract = binary("subtract", "{W}{x} - {y}", lambda g: g, lambda g: -g, holomorphic=False, is_exact=True)
+add = binary("add", "{W}{x} + {y}", lambda g: g, lambda g: g, holomorphic=False, is_exact=True, keeps_notes=TERMS)
+subtract = binary(
+    "subtract", "{W}{x} - {y}", lambda g: g, lambda g: -g, holomorphic=False, is_exact=True, keeps_notes=TERMS
+)
 multiply = binary(
-    "multiply", "{W}{x} * {y}", lambda g, y: g * y, lambda g, x: g * x, then=roots.after_multiply, is_exact=True
+    "multiply",
+    "{W}{x} * {y}",
+    lambda g, y: g * y,
+    lambda g, x: g * x,
+    then=roots.after_multiply,
+    is_exact=True,
+    keeps_notes=SCALED,
 )
 divide = binary(
     "divide",
@@ -43,8 +52,11 @@ divide = binary(
     then=roots.after_divide,
     domain=_POSITIVE,
     is_exact=True,
+    keeps_notes=SCALED,
 )
-negative = unary("negative", "-{W}{x}", lambda g: -g, then=roots.after_negative, holomorphic=False, is_exact=True)
+negative = unary(
+    "negative", "-{W}{x}", lambda g: -g, then=roots.after_negative, holomorphic=False, is_exact=True, keeps_notes=SCALED
+)
 positive = unary("positive", "{x}", lambda g: g, holomorphic=False)
 square = unary("square", "{W}{x} * {x}", lambda g, x: g * (2 * x), then=roots.after_power, is_exact=True)
 reciprocal = unary("reciprocal", {"f": "1 / {x}"}, lambda g, out: -(g * out) * out, domain=_POSITIVE)
@@ -153,8 +165,20 @@ def _share(g: Tensor, loses: Tensor, ties: Tensor) -> Tensor:
 
 _MAX = "({x} > {y}) | ({x} != {x}) ? {x} : {y}"
 _MIN = "({x} < {y}) | ({x} != {x}) ? {x} : {y}"
-maximum = binary("maximum", _MAX, lambda g, x, y: _share(g, x < y, x == y), lambda g, x, y: _share(g, y < x, x == y))
-minimum = binary("minimum", _MIN, lambda g, x, y: _share(g, x > y, x == y), lambda g, x, y: _share(g, y > x, x == y))
+maximum = binary(
+    "maximum",
+    _MAX,
+    lambda g, x, y: _share(g, x < y, x == y),
+    lambda g, x, y: _share(g, y < x, x == y),
+    keeps_notes=SCALED,
+)
+minimum = binary(
+    "minimum",
+    _MIN,
+    lambda g, x, y: _share(g, x > y, x == y),
+    lambda g, x, y: _share(g, y > x, x == y),
+    keeps_notes=SCALED,
+)
 
 
 def _clip(xp: ModuleType, x: Array, low: Array, high: Array) -> Array:
@@ -174,6 +198,7 @@ CLIP = Elementwise(
     inputs="x low high",
     compute=_clip,
     loop=lambda *kinds: (promote(*kinds),) * 4,
+    keeps_notes=SCALED,
 )
 
 

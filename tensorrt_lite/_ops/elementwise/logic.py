@@ -9,6 +9,7 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._core import order
 from tensorrt_lite._core.context import resolve_device
 from tensorrt_lite._core.dispatch import COPY, apply_values, as_tensor, copy_value
+from tensorrt_lite._core.notes import SCALED
 from tensorrt_lite._core.op import example
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._ops.families import CAST_DTYPE, Elementwise, Kind, Loop, promote
@@ -113,6 +114,7 @@ CAST = Elementwise(
     domain=(0, 100),
     examples=[example((2, 3), dtype=dtype) for dtype in (dtypes.float64, dtypes.int16, dtypes.bool_)],
     is_exact=True,
+    keeps_notes=SCALED,
 )
 
 

@@ -77,7 +77,7 @@ def _off_the_host(op: Elementwise, operands: tuple[TensorLike, ...]) -> Tensor |
     for recorder in scope.recorders:
         recorder.record(op, values, _NO_PARAMS, (out,))
     if op.keeps_notes and not scope.recorders and (values[0].marks or values[-1].marks):
-        notes.carry(op.name, operands, out)
+        notes.carry(op.keeps_notes, operands, out)
     return order.elementwise(wrap(out), *operands)
 
 
@@ -146,7 +146,7 @@ def unary_entry(op: Elementwise, compute: Callable[[Any], Any] | None = None) ->
                         for recorder in scope.recorders:
                             recorder.record(op, (value,), _NO_PARAMS, (out,), (op, array.shape, array.dtype))
                         if op.keeps_notes and not scope.recorders:
-                            notes.carry(op.name, (x,), out)
+                            notes.carry(op.keeps_notes, (x,), out)
                     return result
         except Exception:
             pass
@@ -228,7 +228,7 @@ def binary_entry(
                         for recorder in scope.recorders:
                             recorder.record(op, (left, right), _NO_PARAMS, (out,), signature)
                     elif op.keeps_notes:
-                        notes.carry(op.name, (x2, x1) if is_reflected else (x1, x2), out)
+                        notes.carry(op.keeps_notes, (x2, x1) if is_reflected else (x1, x2), out)
                     return result
         except Exception:
             pass
