@@ -59,14 +59,14 @@ def _moved(graph: Graph, device: Device) -> Graph:
 
 
 @final
-class _Call(Op):
+class _CallOp(Op):
     takes_host_scalars = True
 
     def work(self, inputs: Sequence[Any], outputs: Sequence[Any], params: Params) -> int:
         return params["body"].size  # type: ignore[no-any-return]
 
 
-CALL = _Call(
+CALL = _CallOp(
     "call",
     inputs="*inputs",
     infer=lambda *inputs, body: body.graph.outputs,

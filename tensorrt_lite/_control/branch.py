@@ -24,21 +24,11 @@ from tensorrt_lite._base.layout import Strides
 from tensorrt_lite._base.lists import Flags, both, chosen, either, placed, present, split
 from tensorrt_lite._base.shapes import Shaped, Spec
 from tensorrt_lite._compiler.body import Body
+from tensorrt_lite._control import primitive
 from tensorrt_lite._control.arguments import as_predicate, in_order_of, is_known, matched, own_leaves
-from tensorrt_lite._control.primitive import (
-    BODY,
-    PREDICATE,
-    READING,
-    Control,
-    at,
-    call_for_active,
-    require_streams,
-    select,
-    specs_of,
-)
+from tensorrt_lite._control.primitive import BODY, PREDICATE, READING, ControlFlowOp, at, specs_of
 from tensorrt_lite._control.regions import Region
-from tensorrt_lite._control.stepping import is_true
-from tensorrt_lite._control.steps import Step
+from tensorrt_lite._control.steps import LoopStep
 from tensorrt_lite._core.dispatch import is_cupy_array
 from tensorrt_lite._core.op import Params
 from tensorrt_lite._core.schema import COUNTS, require_alike
@@ -59,12 +49,12 @@ def _infer(predicate: Shaped, *inputs: Shaped, if_true: Body, if_false: Body, st
     for branch in (if_true, if_false):
         require_alike("inputs of a branch", branch.graph.inputs, inputs)
     require_alike("outputs of if_false", if_false.graph.outputs, if_true.graph.outputs)
-    require_streams(streams, if_true.graph.outputs)
+    primitive.require_streams(streams, if_true.graph.outputs)
     return specs_of(if_true.graph.outputs)
 
 
 def _kernel(xp: ModuleType, predicate: Array, *inputs: Array, if_true: Body, if_false: Body, streams: Any) -> Any:
-    return (if_true if is_true(predicate, if_true.device) else if_false).run(inputs)
+    return (if_true if primitive.is_true(predicate, if_true.device) else if_false).run(inputs)
 
 
 def _for_both(params: Params, transform: Callable[[Body], tuple[Body, Flags]]) -> Params:
@@ -76,7 +66,7 @@ def _in_either(params: Params, find: Callable[[Body], Flags]) -> Flags:
 
 
 @final
-class _Cond(Control):
+class _Cond(ControlFlowOp):
     """The first input chooses the branch that gets the others. The outputs at `streams` are generators' states."""
 
     def roles(self, roles: Sequence[Role], params: Params) -> list[Role]:
@@ -113,7 +103,7 @@ class _Cond(Control):
             """The branch's results for the active members. It is skipped if there is none."""
 
             def taken(given: list[Tensor]) -> list[Tensor]:
-                return call_for_active(branch, batch, given[0], given[1:], flags, wanted)
+                return primitive.call_for_active(branch, batch, given[0], given[1:], flags, wanted)
 
             def skipped(given: list[Tensor]) -> list[Tensor]:
                 zeros = or_zeros([None] * len(wanted), branch.graph.outputs)
@@ -128,7 +118,8 @@ class _Cond(Control):
 
         pairs = zip(for_some(params["if_true"], predicate), for_some(params["if_false"], ~predicate), strict=True)
         # A generator goes on from the later of the two states, so that no draw comes twice.
-        return [maximum(a, b) if i in streams else select(predicate, a, b) for i, (a, b) in enumerate(pairs)], wanted
+        ys = [maximum(a, b) if i in streams else primitive.select(predicate, a, b) for i, (a, b) in enumerate(pairs)]
+        return ys, wanted
 
 
 COND = _Cond(
@@ -145,7 +136,7 @@ def _private(operand: Any) -> Any:
     return operand.copy("K") if isinstance(operand, np.ndarray) or is_cupy_array(operand) else private_handle(operand)
 
 
-def _drawing_apart(step: Step, other: Step, streams: Sequence[int]) -> Step:
+def _drawing_apart(step: LoopStep, other: LoopStep, streams: Sequence[int]) -> LoopStep:
     """A component's numbers lie after those of the ones before it, which presumes that all draw the same shapes.
 
     So where the `other` branch draws different ones, this one moves on to a part of the stream of its own.

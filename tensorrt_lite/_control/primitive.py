@@ -1,7 +1,8 @@
 """What the ops of branches and loops have in common."""
 
 import functools
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from tensorrt_lite._autodiff.graph_transforms import call, check_refusals, has_refusals, vmap_graph
@@ -21,14 +22,18 @@ from tensorrt_lite._ops.elementwise.logic import where
 from tensorrt_lite._ops.indexing.gather_scatter import GATHER
 from tensorrt_lite._ops.shape.shaping import with_rank
 from tensorrt_lite._ops.statistics.reductions import argmax
+from tensorrt_lite._runtime import checks
+from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device
+from tensorrt_lite._runtime.executor import Executor, is_abandoned
+from tensorrt_lite.errors import CancelledError
 
 BODY = instance_of(Body, "a body")
 PREDICATE = Spec((), dtypes.bool_)
 READING = "read its predicate"
 
 
-class Control(HigherOrderOp):
+class ControlFlowOp(HigherOrderOp):
     """An op whose params hold bodies, on whose device it runs."""
 
     def __init__(self, name: str, **rest: Any) -> None:
@@ -90,3 +95,25 @@ def call_for_active(
 
 def select(active: Tensor, new: Tensor, old: Tensor) -> Tensor:
     return where(with_rank(active, new.ndim), new, old)
+
+
+# For kernels
+
+
+def is_true(predicate: Array, device: Device) -> bool:
+    """Wait for a predicate. One that was computed from a bad index must not decide anything."""
+    answer = bool(device._backend.download(predicate))
+    if checks.has_begun():
+        checks.raise_begun()
+    return answer
+
+
+def while_wanted(positions: Iterable[int] | None = None) -> Iterator[int]:
+    """The positions, or no end of them, for as long as somebody may want the result."""
+    interruptions = Executor.interruptions
+    for position in itertools.count() if positions is None else positions:
+        if Executor.interruptions != interruptions or is_abandoned():
+            raise CancelledError("A loop was stopped by Ctrl-C or by its CancellationManager.")
+        if checks.count_begun() > checks.MAX_OPEN:
+            checks.raise_begun()
+        yield position

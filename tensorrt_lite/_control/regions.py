@@ -11,7 +11,7 @@ from tensorrt_lite._base.lists import split
 from tensorrt_lite._base.shapes import Shaped
 from tensorrt_lite._compiler.body import Body
 from tensorrt_lite._control.primitive import at
-from tensorrt_lite._control.steps import Step
+from tensorrt_lite._control.steps import LoopStep
 from tensorrt_lite._core.cell import Cell, Locked
 from tensorrt_lite._core.dispatch import COPY, apply
 from tensorrt_lite._core.op import BROADCASTS, Mover
@@ -38,7 +38,7 @@ _LATEST = Mover(
 )
 
 
-class Piece(NamedTuple):
+class Closure(NamedTuple):
     """One traced function. Its graph's outputs are its results, and then the new values of what it `writes`."""
 
     graph: Graph
@@ -55,11 +55,11 @@ class Region:
 
     def __init__(self) -> None:
         self._scope = current_scope()
-        self._pieces: list[Piece] = []
+        self._closures: list[Closure] = []
         # Tensors from outside that are written to, by the values that they have now.
         self._handles: dict[Value, Tensor] = {}
 
-    def trace(self, function: Callable[[list[Tensor]], Any], likes: Sequence[tuple[Shaped, Device]]) -> Piece:
+    def trace(self, function: Callable[[list[Tensor]], Any], likes: Sequence[tuple[Shaped, Device]]) -> Closure:
         """`function` returns a pytree of tensors."""
         tracer = Tracer(self._scope.interpreter)
         arguments = [tracer.placeholder(*like) for like in likes]
@@ -79,48 +79,48 @@ class Region:
         graph = tracer.finish([*results, *new.values()], self._scope.device or self._scope.settings.device)
         outside: dict[Any, Symbol] = {**tracer.captures, **tracer.cell_inputs}
         reads = {thing: symbol for thing, symbol in outside.items() if symbol in graph.inputs}
-        self._pieces.append(Piece(graph, symbols, reads, results, list(new), structure))
-        return self._pieces[-1]
+        self._closures.append(Closure(graph, symbols, reads, results, list(new), structure))
+        return self._closures[-1]
 
     def trace_step(
         self, function: Callable[[list[Tensor]], Any], likes: Sequence[tuple[Shaped, Device]], states: int
-    ) -> tuple[Piece, list[Any]]:
+    ) -> tuple[Closure, list[Any]]:
         """Trace a loop's step, and give its results' devices. A state that becomes parallel is so from the start."""
         while True:
-            piece = self.trace(function, likes)
-            old, new = [device for _, device in likes[:states]], [y.device for y in piece.results]
+            closure = self.trace(function, likes)
+            old, new = [device for _, device in likes[:states]], [y.device for y in closure.results]
             if (devices := list(map(widest, old, new))) == old:
-                return piece, [*map(widest, new, old), *new[states:]]
+                return closure, [*map(widest, new, old), *new[states:]]
             likes = [*((x, device) for (x, _), device in zip(likes, devices, strict=False)), *likes[states:]]
-            self._pieces.pop()
+            self._closures.pop()
 
     def close(self, operands: Sequence[Tensor]) -> None:
-        pieces = self._pieces
+        closures = self._closures
         # What the functions write to is passed from step to step.
-        self._effects: list[Outside] = list(dict.fromkeys(x for piece in pieces for x in piece.writes))
-        reads = dict.fromkeys(x for piece in pieces for x in piece.reads)
+        self._effects: list[Outside] = list(dict.fromkeys(x for closure in closures for x in closure.writes))
+        reads = dict.fromkeys(x for closure in closures for x in closure.reads)
         self._constants: list[Outside] = [x for x in reads if x not in self._effects]
-        devices = [node.device for piece in pieces for node in piece.graph.nodes]
+        devices = [node.device for closure in closures for node in closure.graph.nodes]
         self.device: Device = widest(preferred(devices) or self._scope.settings.device, *(x.device for x in operands))
 
     def streams(self, start: int) -> tuple[int, ...]:
         """Where the random generators' states are, if the effects begin at `start`."""
         return tuple(i for i, x in enumerate(self._effects, start) if isinstance(x, Cell) and x.device is None)
 
-    def step_of(self, piece: Piece, states: int = 0) -> Step:
+    def step_of(self, closure: Closure, states: int = 0) -> LoopStep:
         """The effects follow the first `states` arguments and results, as more of the state."""
-        device, count = self.device, len(piece.results)
-        given = {x: piece.reads.get(x) or Symbol(x, device) for x in (*self._constants, *self._effects)}
-        after = given | dict(zip(piece.writes, piece.graph.outputs[count:], strict=True))
-        inputs = [given[x] for x in self._constants] + piece.arguments[:states]
-        inputs += [given[x] for x in self._effects] + piece.arguments[states:]
-        outputs = list(piece.graph.outputs[:count])
+        device, count = self.device, len(closure.results)
+        given = {x: closure.reads.get(x) or Symbol(x, device) for x in (*self._constants, *self._effects)}
+        after = given | dict(zip(closure.writes, closure.graph.outputs[count:], strict=True))
+        inputs = [given[x] for x in self._constants] + closure.arguments[:states]
+        inputs += [given[x] for x in self._effects] + closure.arguments[states:]
+        outputs = list(closure.graph.outputs[:count])
         outputs[states:states] = [after[x] for x in self._effects]
         # An op needs an output through which to fail.
         outputs = outputs or [Symbol(nothing := np.array(False), None, constant=nothing)]
-        graph = finished(inputs, piece.graph.nodes, outputs, device)
+        graph = finished(inputs, closure.graph.nodes, outputs, device)
         body = _in_parallel(graph, device) if device._width > 1 else Body(graph, device)
-        return Step(body, len(self._constants), states + len(self._effects))
+        return LoopStep(body, len(self._constants), states + len(self._effects))
 
     def run(
         self, op: Callable[[list[Tensor]], list[Tensor]], state: Sequence[Tensor] = (), xs: Sequence[Tensor] = ()

@@ -8,23 +8,18 @@ from types import ModuleType
 from typing import Any, final
 
 from tensorrt_lite._autodiff.arguments import check_callable
-from tensorrt_lite._autodiff.graph_transforms import (
-    as_mapped,
-    stacked,
-    traced_like,
-    vmap_graph,
-)
+from tensorrt_lite._autodiff.graph_transforms import as_mapped, stacked, traced_like, vmap_graph
 from tensorrt_lite._autodiff.linearity import roles_in_loop
 from tensorrt_lite._autodiff.rematerialisation import recompute_grad
 from tensorrt_lite._base import tree
 from tensorrt_lite._base.lists import Flags, chosen, present, split
 from tensorrt_lite._base.shapes import Shaped, Spec, as_shape
 from tensorrt_lite._compiler.body import Body
+from tensorrt_lite._control import primitive
 from tensorrt_lite._control.arguments import as_own, in_order_of, matched, own_leaves
-from tensorrt_lite._control.primitive import BODY, Control, at, specs_of
+from tensorrt_lite._control.primitive import BODY, ControlFlowOp, at, specs_of
 from tensorrt_lite._control.regions import Region
-from tensorrt_lite._control.stepping import steps as each_of
-from tensorrt_lite._control.steps import Step, loop_with_tangents, step_back
+from tensorrt_lite._control.steps import LoopStep, loop_with_tangents, step_back
 from tensorrt_lite._core import order
 from tensorrt_lite._core.op import Params
 from tensorrt_lite._core.schema import COUNT, FLAG, require, require_alike
@@ -49,7 +44,7 @@ def _infer(*inputs: Shaped, body: Body, constants: int, states: int, length: int
 def _kernel(xp: ModuleType, *inputs: Array, body: Body, constants: int, states: int, length: int, reverse: bool) -> Any:
     fixed, state, xs = split(inputs, constants, states)
     ys, run = [xp.empty((length, *y.shape), y.dtype) for y in body.graph.outputs[states:]], body.run
-    for position in each_of(reversed(range(length)) if reverse else range(length)):
+    for position in primitive.while_wanted(reversed(range(length)) if reverse else range(length)):
         outputs = run([*fixed, *state, *[x[position, ...] for x in xs]])
         state = list(outputs[:states])
         for y, result in zip(ys, outputs[states:], strict=True):
@@ -57,11 +52,11 @@ def _kernel(xp: ModuleType, *inputs: Array, body: Body, constants: int, states: 
     return [*state, *ys]
 
 
-def _step_of(params: Params) -> Step:
-    return Step(params["body"], params["constants"], params["states"])
+def _step_of(params: Params) -> LoopStep:
+    return LoopStep(params["body"], params["constants"], params["states"])
 
 
-def _with_history(step: Step, kept: Flags) -> Body:
+def _with_history(step: LoopStep, kept: Flags) -> Body:
     """A body with more results: the `kept` parts of the state that it was given."""
 
     def make() -> Body:
@@ -73,7 +68,7 @@ def _with_history(step: Step, kept: Flags) -> Body:
 
 
 @final
-class _Scan(Control):
+class _Scan(ControlFlowOp):
     """The inputs are `constants`, then `states`, then tensors that are sliced along their first axis."""
 
     def roles(self, roles: Sequence[Role], params: Params) -> list[Role]:
@@ -94,7 +89,7 @@ class _Scan(Control):
         lean = Graph([*before, *chosen(states, kept), *after], graph.nodes, graph.outputs)
         body = back.body.derived("lean", lambda: back.body.like(lean))
         given = [*constants, *start, *history, *xs, *chosen(upstream[step.states :], back.seeded)]
-        gradients = _loop(params["length"], Step(body, len(constants), len(start)), given, not params["reverse"])
+        gradients = _loop(params["length"], LoopStep(body, len(constants), len(start)), given, not params["reverse"])
         return back.gradients(step, gradients)
 
     def with_tangents(
@@ -124,11 +119,11 @@ _PARAMS = {"body": BODY, "constants": COUNT, "states": COUNT, "length": COUNT, "
 SCAN = _Scan("scan", params=_PARAMS, infer=_infer, kernel=_kernel)
 
 
-def _loop(length: int, step: Step, inputs: Sequence[Tensor], reverse: bool = False) -> list[Tensor]:
+def _loop(length: int, step: LoopStep, inputs: Sequence[Tensor], reverse: bool = False) -> list[Tensor]:
     return SCAN(inputs, **step._asdict(), length=length, reverse=reverse)
 
 
-def _in_stretches(length: int, step: Step, inputs: Sequence[Tensor]) -> list[Tensor]:
+def _in_stretches(length: int, step: LoopStep, inputs: Sequence[Tensor]) -> list[Tensor]:
     """A scan of scans. Going back, each computes its steps again, and so only one at a time has their states."""
     root = math.isqrt(length)
     if root < 2:
@@ -207,9 +202,9 @@ class _ScanArguments:
         region, count = Region(), len(self.state)
         slices = [Spec(x.shape[1:], x.dtype) for x in self.xs]
         likes: list[Any] = list(zip([*self.state, *slices], [x.device for x in (*self.state, *self.xs)], strict=True))
-        piece, homes = region.trace_step(lambda given: self.step(*split(given, count)), likes, count)
+        closure, homes = region.trace_step(lambda given: self.step(*split(given, count)), likes, count)
         region.close([*self.state, *self.xs])
-        step = region.step_of(piece, count)
+        step = region.step_of(closure, count)
         loop = functools.partial(_in_stretches if checkpoint else _loop, self.length, step)
         results = [at(as_own(y), home) for y, home in zip(region.run(loop, self.state, self.xs), homes, strict=False)]
         return in_order_of(results[:count], self.orders), results[count:]

@@ -20,7 +20,7 @@ def _fixed_point(flags: Flags, reach: Callable[[Flags], Iterable[bool]]) -> Flag
     return flags
 
 
-class Step(NamedTuple):
+class LoopStep(NamedTuple):
     """The body takes constants, the state and then slices. It gives the new state, and then results."""
 
     body: Body
@@ -47,7 +47,7 @@ class Step(NamedTuple):
         return self.spread(flags, lambda flags: vmap_graph(self.body, batch, flags)[1])
 
 
-class Back(NamedTuple):
+class ReverseStep(NamedTuple):
     """A step that goes backwards.
 
     Its constants are the forward step's. Its state is the gradients of the `wanted` state and then the running
@@ -59,24 +59,26 @@ class Back(NamedTuple):
     wanted: Flags
     seeded: Flags
 
-    def first_state(self, step: Step, inputs: Sequence[Tensor], cotangents: Sequence[Tensor | None]) -> list[Tensor]:
+    def first_state(
+        self, step: LoopStep, inputs: Sequence[Tensor], cotangents: Sequence[Tensor | None]
+    ) -> list[Tensor]:
         (constants, state, _), (of_constants, of_state, _) = step.parts(inputs), step.parts(self.wanted)
         given = [*chosen(cotangents[: step.states], of_state), *[None] * sum(of_constants)]
         return or_zeros(given, [*chosen(state, of_state), *chosen(constants, of_constants)])
 
-    def gradients(self, step: Step, outputs: Sequence[Tensor]) -> list[Tensor | None]:
+    def gradients(self, step: LoopStep, outputs: Sequence[Tensor]) -> list[Tensor | None]:
         """Each input's gradient, from the outputs of the loop that went backwards."""
         of_constants, of_state, _ = step.parts(self.wanted)
         state, constants, slices = split(outputs, sum(of_state), sum(of_constants))
         return placed([*constants, *state, *slices], self.wanted)
 
 
-def step_back(step: Step, asked: Flags, seeded: Flags) -> Back:
+def step_back(step: LoopStep, asked: Flags, seeded: Flags) -> ReverseStep:
     """For the gradients of the `asked` inputs of a loop, from the cotangents of its `seeded` outputs."""
     return step.body.derived(("back", step[1:], asked, seeded), lambda: _step_back(step, asked, seeded))
 
 
-def _step_back(step: Step, asked: Flags, seeded: Flags) -> Back:
+def _step_back(step: LoopStep, asked: Flags, seeded: Flags) -> ReverseStep:
     body, (moving, moved) = step.body, step.moving(asked)
     results = both(seeded, moved)[step.states :]
     state = _fixed_point(seeded[: step.states], lambda state: step.parts(movers_of(body.graph, (*state, *results)))[1])
@@ -91,7 +93,7 @@ def _step_back(step: Step, asked: Flags, seeded: Flags) -> Back:
     sums = [adder.add(REGISTRY["add"], pair, {}, body.device)[0] for pair in zip(totals, for_constants, strict=True)]
     inputs = [*constants, *carried, *totals, *primals, *seeds]
     back = body.like(Graph(inputs, [*graph.nodes, *adder.nodes], [*for_state, *sums, *for_slices]))
-    return Back(back, wanted, results)
+    return ReverseStep(back, wanted, results)
 
 
 def _interleaved(items: Sequence[Item], flags: Flags, *counts: int) -> list[Item]:
@@ -102,8 +104,8 @@ def _interleaved(items: Sequence[Item], flags: Flags, *counts: int) -> list[Item
 
 
 def loop_with_tangents(
-    loop: Callable[[Step, list[Tensor]], list[Tensor]],
-    step: Step,
+    loop: Callable[[LoopStep, list[Tensor]], list[Tensor]],
+    step: LoopStep,
     inputs: Sequence[Tensor],
     tangents: Sequence[Tensor | None],
 ) -> tuple[list[Tensor], list[Tensor | None]]:
@@ -119,7 +121,7 @@ def loop_with_tangents(
     body = step.body.derived(("forward", step[1:], moving), make)
     given = [*inputs, *or_zeros(chosen(tangents, moving), chosen(inputs, moving))]
     outputs = loop(
-        Step(body, step.constants + of_constants, step.states + of_state),
+        LoopStep(body, step.constants + of_constants, step.states + of_state),
         _interleaved(given, moving, step.constants, step.states),
     )
     state, for_state, results, for_results = split(outputs, step.states, of_state, len(moved) - step.states)

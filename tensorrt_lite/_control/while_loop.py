@@ -6,36 +6,18 @@ from types import ModuleType
 from typing import Any, final
 
 from tensorrt_lite._autodiff.arguments import check_callable
-from tensorrt_lite._autodiff.graph_transforms import (
-    as_mapped,
-    for_each,
-    or_zeros,
-    pull,
-    push,
-    traced_like,
-    vmap_graph,
-)
+from tensorrt_lite._autodiff.graph_transforms import as_mapped, for_each, or_zeros, pull, push, traced_like, vmap_graph
 from tensorrt_lite._autodiff.linearity import moves, roles_in_loop
 from tensorrt_lite._base import tree
 from tensorrt_lite._base.dtypes import INEXACT_KINDS
 from tensorrt_lite._base.lists import Flags, chosen, either, placed, present, split
 from tensorrt_lite._base.shapes import Shaped, Spec
 from tensorrt_lite._compiler.body import Body
-from tensorrt_lite._control import stepping
+from tensorrt_lite._control import primitive
 from tensorrt_lite._control.arguments import as_own, as_predicate, in_order_of, is_known, matched, own_leaves
-from tensorrt_lite._control.primitive import (
-    BODY,
-    PREDICATE,
-    READING,
-    Control,
-    at,
-    call_for_active,
-    require_streams,
-    select,
-    specs_of,
-)
+from tensorrt_lite._control.primitive import BODY, PREDICATE, READING, ControlFlowOp, at, specs_of
 from tensorrt_lite._control.regions import Region
-from tensorrt_lite._control.steps import Step, loop_with_tangents, step_back
+from tensorrt_lite._control.steps import LoopStep, loop_with_tangents, step_back
 from tensorrt_lite._core.op import Params
 from tensorrt_lite._core.schema import COUNT, COUNTS, FLAG, require, require_alike, tuple_of
 from tensorrt_lite._core.tensor import Tensor
@@ -50,7 +32,7 @@ def _infer(*inputs: Shaped, body: Body, constants: int, streams: tuple[int, ...]
     require_alike("predicates", state[:1], [PREDICATE])
     require_alike("inputs of the body", body.graph.inputs, inputs)
     require_alike("new states", body.graph.outputs, state)
-    require_streams(streams, state)
+    primitive.require_streams(streams, state)
     return specs_of(state)
 
 
@@ -67,8 +49,8 @@ def _infer_back(*inputs: Shaped, body: Body, constants: int, streams: Any, back:
 def _repeat(
     body: Body, constants: Sequence[Array], state: Sequence[Array], history: list[Any] | None
 ) -> Sequence[Array]:
-    for _ in stepping.steps():
-        if not stepping.is_true(state[0], body.device):
+    for _ in primitive.while_wanted():
+        if not primitive.is_true(state[0], body.device):
             break
         if history is not None:
             history.append(state)
@@ -84,17 +66,17 @@ def _kernel_back(xp: ModuleType, *inputs: Array, body: Body, back: Body, constan
     fixed, state, gradients = split(inputs, constants, len(body.graph.outputs))
     history: list[Any] = []
     _repeat(body, fixed, state, history)
-    for _position in stepping.steps(range(len(history))):
+    for _position in primitive.while_wanted(range(len(history))):
         gradients = list(back.run([*fixed, *gradients, *history.pop()]))
     return gradients
 
 
-def _step_of(params: Params) -> Step:
-    return Step(params["body"], params["constants"], len(params["body"].graph.outputs))
+def _step_of(params: Params) -> LoopStep:
+    return LoopStep(params["body"], params["constants"], len(params["body"].graph.outputs))
 
 
 @final
-class _While(Control):
+class _While(ControlFlowOp):
     """The inputs are `constants` and then the state, whose first part says whether to go on.
 
     The parts at `streams` are generators' states.
@@ -115,7 +97,7 @@ class _While(Control):
     def with_tangents(
         self, inputs: Sequence[Tensor], tangents: Sequence[Tensor | None], params: Params
     ) -> tuple[Sequence[Tensor], Sequence[Tensor | None]]:
-        def loop(step: Step, given: list[Tensor]) -> list[Tensor]:
+        def loop(step: LoopStep, given: list[Tensor]) -> list[Tensor]:
             return self(given, body=step.body, constants=step.constants, streams=params["streams"])
 
         return loop_with_tangents(loop, _step_of(params), inputs, tangents)
@@ -137,8 +119,9 @@ class _While(Control):
 
         def for_some(given: list[Tensor]) -> list[Tensor]:
             fixed, _, old = split(given, step.constants, 1)
-            pairs = zip(call_for_active(step.body, batch, old[0], [*fixed, *old], flags, wanted), old, strict=True)
-            merged = [a if place in streams else select(old[0], a, b) for place, (a, b) in enumerate(pairs)]
+            new = primitive.call_for_active(step.body, batch, old[0], [*fixed, *old], flags, wanted)
+            pairs = zip(new, old, strict=True)
+            merged = [a if place in streams else primitive.select(old[0], a, b) for place, (a, b) in enumerate(pairs)]
             return [reductions.any(merged[0]), *merged]
 
         given = [*constants, reductions.any(start[0]), *start]
@@ -153,7 +136,7 @@ def _copies(inputs: Sequence[Tensor]) -> list[Tensor]:
 
 
 @final
-class _WhileBack(Control):
+class _WhileGradient(ControlFlowOp):
     """The inputs are those of a while loop, and then the first state of its step `back`. It gives the last one.
 
     Its own rules go round by the loop, whose gradient it is.
@@ -165,7 +148,7 @@ class _WhileBack(Control):
             return [CURVED] * len(gradients)
         return roles_in_loop(params["back"].graph, constants, gradients, [CONSTANT] * len(state))
 
-    def _parts(self, params: Params) -> tuple[Step, Callable[[list[Tensor]], list[Tensor]], Flags, Flags]:
+    def _parts(self, params: Params) -> tuple[LoopStep, Callable[[list[Tensor]], list[Tensor]], Flags, Flags]:
         step, loop = _step_of(params), {name: params[name] for name in ("body", "constants", "streams")}
         of_constants, of_state, _ = step.parts(params["wanted"])
         return step, functools.partial(WHILE, **loop), tuple(of_constants), tuple(of_state)
@@ -205,8 +188,8 @@ class _WhileBack(Control):
 
 _PARAMS = {"body": BODY, "constants": COUNT, "streams": COUNTS}
 _BACK_PARAMS = _PARAMS | {"back": BODY, "wanted": tuple_of(FLAG, "flags")}
-WHILE: Control = _While("while_loop", params=_PARAMS, infer=_infer, kernel=_kernel, waits_to=READING)
-WHILE_BACK: Control = _WhileBack(
+WHILE: ControlFlowOp = _While("while_loop", params=_PARAMS, infer=_infer, kernel=_kernel, waits_to=READING)
+WHILE_BACK: ControlFlowOp = _WhileGradient(
     "while_loop_gradient", params=_BACK_PARAMS, infer=_infer_back, kernel=_kernel_back, waits_to=READING
 )
 
@@ -243,8 +226,8 @@ def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], state: An
         going, *leaves = step(leaves)
 
     region, state = Region(), [going, *leaves]
-    piece, homes = region.trace_step(lambda given: step(given[1:]), [(x, x.device) for x in state], len(state))
+    closure, homes = region.trace_step(lambda given: step(given[1:]), [(x, x.device) for x in state], len(state))
     region.close(state)
-    traced, streams = region.step_of(piece, len(state)), region.streams(len(state))
+    traced, streams = region.step_of(closure, len(state)), region.streams(len(state))
     outputs = region.run(functools.partial(WHILE, body=traced.body, constants=traced.constants, streams=streams), state)
     return nested(map(at, outputs[1:], homes[1:]))

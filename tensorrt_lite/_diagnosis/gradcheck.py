@@ -81,7 +81,7 @@ def check_gradients(
         outputs = function(*inputs)
         if not outputs:
             raise ArgumentError("check_gradients: f returns no float or complex tensor, so there is nothing to check.")
-        check = _Check(function, inputs, names, outputs, level, (rtol, atol))
+        check = _FirstOrder(function, inputs, names, outputs, level, (rtol, atol))
         if modes is None and "forward" in chosen and not check.has_forward_mode():
             chosen.remove("forward")
         check.against_differences(chosen, random)
@@ -112,7 +112,7 @@ def _excess(claimed: Any, right: Any, tolerance: Any) -> Any:
         return np.nan_to_num(np.abs(claimed - right) / tolerance, nan=math.inf, posinf=math.inf)
 
 
-class _Check:
+class _FirstOrder:
     """The first derivatives of one function."""
 
     def __init__(

@@ -23,7 +23,7 @@ from tensorrt_lite._base.shapes import Spec
 from tensorrt_lite._compiler import executable, replay
 from tensorrt_lite._compiler.cpu.program import TARGET
 from tensorrt_lite._compiler.loops import lowering
-from tensorrt_lite._control import scan, stepping
+from tensorrt_lite._control import primitive
 from tensorrt_lite._core.op import REGISTRY, op_names
 from tensorrt_lite._core.schema import require_alike
 from tensorrt_lite._ir.graph import bodies_in
@@ -175,7 +175,7 @@ class Fuzzer:
     def __init__(self, folder, share):
         self.folder, self.share, self.compiles = folder, share, False
         self.ends = collections.Counter()
-        for_cpu, run_kernel, steps = executable._for_cpu, replay.run_kernel, stepping.steps
+        for_cpu, run_kernel, steps = executable._for_cpu, replay.run_kernel, primitive.while_wanted
 
         def checked_for_cpu(graph):
             assert_in_bounds(graph)
@@ -192,7 +192,7 @@ class Fuzzer:
                 raise rt.errors.CancelledError("Enough.")
 
         executable._for_cpu, replay.run_kernel = checked_for_cpu, checked_kernel
-        stepping.steps = scan.each_of = some_steps
+        primitive.while_wanted = some_steps
 
     def original(self, chance):
         source = chance.choice(SAMPLES if chance.random() < 0.35 else CASES)
