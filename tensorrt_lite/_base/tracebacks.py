@@ -1,7 +1,7 @@
 """Keeping our frames out of tracebacks, and the user's line in our messages.
 
 Each entry point catches what passes through it, which is free until something is raised. A bare `raise` adds no
-frame, so the entry point itself disappears too.
+frame, so the entry point itself disappears too. A public method is marked with `entry_point` where it is defined.
 """
 
 import functools
@@ -19,8 +19,6 @@ from tensorrt_lite.errors import ConfigError, Error
 Function = TypeVar("Function", bound=Callable[..., Any])
 Result = TypeVar("Result")
 
-# These run at every op, and raise nothing.
-_LEFT_ALONE = ("shape", "dtype", "device", "ndim", "size", "_value", "__hash__", "__getattr__")
 # Those who want to see what an entry point hands to the user: one for each open `check_numerics` block.
 result_checks: set["weakref.ref[Any]"] = set()
 
@@ -83,32 +81,10 @@ def entry_point(function: Function) -> Function:
     return trims(entry)  # type: ignore[return-value]
 
 
-def _is_ours(thing: Any) -> bool:
-    return type(thing) is FunctionType and thing.__code__.co_filename.startswith(PACKAGE_FOLDER)
-
-
-def entry_points(kind: Any) -> Any:
-    """Make entry points of a class's public and special methods."""
-    for base in kind.__mro__:
-        for name, member in list(vars(base).items()) if base.__module__.startswith("tensorrt_lite") else ():
-            if name in _LEFT_ALONE or (name.startswith("_") and not name.endswith("__")):
-                continue
-            if _is_ours(member):
-                setattr(base, name, entry_point(member))
-            elif isinstance(member, classmethod | staticmethod) and _is_ours(member.__func__):
-                setattr(base, name, type(member)(entry_point(member.__func__)))
-            elif type(member) is property and _is_ours(member.fget):
-                parts: list[Any] = [member.fget, member.fset, member.fdel]
-                read, write, delete = [part and entry_point(part) for part in parts]
-                setattr(base, name, property(read, write, delete, member.__doc__))
-    return kind
-
-
 def exposed(thing: Any, module: str, name: str) -> Any:
     """`thing` as the public name `name` of `module`."""
-    if isinstance(thing, type) and not issubclass(thing, BaseException):
-        return entry_points(thing)
-    if not _is_ours(thing) or getattr(thing, "_is_exposed", False):
+    is_ours = type(thing) is FunctionType and thing.__code__.co_filename.startswith(PACKAGE_FOLDER)
+    if not is_ours or getattr(thing, "_is_exposed", False):
         return thing
     entry = entry_point(thing)
     # Pickle finds a function by these.
@@ -117,7 +93,7 @@ def exposed(thing: Any, module: str, name: str) -> Any:
 
 
 def expose(namespace: dict[str, Any]) -> None:
-    """Make entry points of what a module's `__all__` names, and keep the rest out of `dir`. Call it at the end."""
+    """Make entry points of the functions in a module's `__all__`, and keep the rest out of `dir`. Call it last."""
     namespace["__dir__"] = lambda: {*namespace["__all__"], *(name for name in namespace if name.startswith("__"))}
     for name in namespace["__all__"]:
         if name in namespace:

@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.dtypes import DType
+from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.context import devices, resolve_device
 from tensorrt_lite._core.dispatch import as_tensor, is_cupy_array, to_value
 from tensorrt_lite._core.scope import current_scope
@@ -184,4 +185,4 @@ def _array_namespace(x: Tensor, /, *, api_version: str | None = None) -> ModuleT
     return importlib.import_module("tensorrt_lite")
 
 
-Tensor.__array_namespace__ = _array_namespace  # type: ignore[attr-defined]
+Tensor.__array_namespace__ = entry_point(_array_namespace)  # type: ignore[attr-defined]

@@ -8,12 +8,13 @@ import functools
 import importlib
 import operator
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any, final
 
 import numpy as np
 
 from tensorrt_lite._base.shapes import describe
-from tensorrt_lite._base.tracebacks import entry_point, trims
+from tensorrt_lite._base.tracebacks import entry_point, trim, trims
 from tensorrt_lite._core.dispatch import apply, is_cupy_array
 from tensorrt_lite._core.op import REGISTRY
 from tensorrt_lite._core.scope import peek_scope
@@ -153,7 +154,7 @@ def _part(take: Callable[[Tensor], Tensor]) -> property:
     def assign(x: Tensor, new: TensorLike) -> None:
         take(as_array(x))[...] = new
 
-    return property(take, assign)
+    return property(entry_point(take), entry_point(assign))
 
 
 @functools.cache
@@ -190,9 +191,14 @@ class _UfuncHook(property):
     @trims
     def __call__(x: Tensor, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any:
         # This is how NumPy's scalars hand an operator over.
-        if type(inputs[0]) in NUMBERS and ufunc in _REFLECTED and method == "__call__" and not options:
-            return _REFLECTED[ufunc](inputs[1], inputs[0])
-        return _load("_numpy.protocols.array_ufunc")(x, ufunc, method, *inputs, **options)
+        is_operator = type(inputs[0]) in NUMBERS and ufunc in _REFLECTED and method == "__call__" and not options
+        try:
+            if is_operator:
+                return _REFLECTED[ufunc](inputs[1], inputs[0])
+            return _load("_numpy.protocols.array_ufunc")(x, ufunc, method, *inputs, **options)
+        except Exception as error:
+            trim(error)
+            raise
 
 
 # The modules of `_numpy` that hold a function of each method's name.
@@ -230,12 +236,12 @@ _ATTRIBUTES: dict[str, Any] = {
     "__contains__": _contains,
     "__getitem__": indexing.getitem,
     "__setitem__": indexing.setitem,
-    "__new__": staticmethod(_new),
+    "__new__": staticmethod(entry_point(_new)),
     "__copy__": _copy,
     "__deepcopy__": lambda x, memo: x.__copy__(),
     "shape": vars(Tensor)["shape"].setter(entry_point(_set_shape)),
-    "T": property(_transposed),
-    "mT": property(shaping.matrix_transpose),
+    "T": property(entry_point(_transposed)),
+    "mT": property(entry_point(shaping.matrix_transpose)),
     "real": _part(arithmetic.real),
     "imag": _part(arithmetic.imag),
     "conj": _conj,
@@ -251,4 +257,4 @@ _REFLECTED: dict[np.ufunc, Any] = {
 }
 
 for _name, _attribute in _ATTRIBUTES.items():
-    setattr(Tensor, _name, _attribute)
+    setattr(Tensor, _name, entry_point(_attribute) if type(_attribute) is FunctionType else _attribute)

@@ -136,6 +136,7 @@ class _AvgPool(_Pool):
 
 
 class _AdaptiveAvgPool(_Spatial):
+    @entry_point
     def __init__(self, output_size: int | Sequence[int | None]) -> None:
         self.output_size = tuple(output_size) if isinstance(output_size, Sequence) else output_size
 

@@ -50,7 +50,7 @@ def _with_location(name: str, quantile: Callable[[Tensor, Tensor], Tensor]) -> C
         return Continuous._draw(self, name, lambda u, loc, scale: loc + quantile(u, scale), given, size, dtype, device)
 
     draw.__name__ = draw.__qualname__ = name
-    return draw
+    return entry_point(draw)
 
 
 class Continuous(Stream):

@@ -1,5 +1,6 @@
 """An error shows the user's frames and names the user's line."""
 
+import inspect
 import pickle
 import traceback
 import types
@@ -101,3 +102,20 @@ def test_every_public_function_is_an_entry_point_and_pickles():
     functions = [*functions_in(rt), *functions_in(rnp)]
     assert [f for f in functions if not getattr(f, "_trims", False)] == []
     assert [pickle.loads(pickle.dumps(f)) for f in functions] == functions
+
+
+@pytest.mark.cpu_only
+def test_every_public_method_that_takes_arguments_is_an_entry_point():
+    modules = rt, rt.nn, rt.optim, rt.random, rnp.random
+    members = [getattr(module, name) for module in modules for name in module.__all__]
+    bases = {base for kind in members if isinstance(kind, type) for base in kind.__mro__}
+    methods = {
+        f"{base.__name__}.{name}": f
+        for base in bases
+        for name, f in vars(base).items()
+        if inspect.isfunction(f) and f.__code__.co_filename.startswith(PACKAGE_FOLDER)
+        if not name.startswith("_") or name in ("__init__", "__call__", "__getitem__", "__setitem__", "__iadd__")
+    }
+    bare = {name for name, f in methods.items() if not getattr(f, "_trims", False) and f.__code__.co_argcount > 1}
+    # These two are for users to write.
+    assert len(methods) > 100 and bare == {"CustomDevice.copy_in", "CustomDevice.copy_out"}

@@ -147,7 +147,7 @@ def _in_place(function: Any) -> Callable[[Variable, TensorLike], Variable]:
 
 
 for _name, _function in OPERATORS.items():
-    setattr(Variable, f"__i{_name}__", _in_place(_function))
+    setattr(Variable, f"__i{_name}__", entry_point(_in_place(_function)))
 tree.register_leaf(Variable)
 
 
