@@ -14,6 +14,8 @@ class Error(Exception):
 
     # The user's line, which an error that is raised at the call learns on its way out.
     _where = ""
+    # Whether the message is complete in that respect.
+    _names_its_line = False
 
     def __str__(self) -> str:
         # A KeyError would put its message in quotes.

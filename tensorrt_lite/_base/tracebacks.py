@@ -24,11 +24,11 @@ result_checks: set["weakref.ref[Any]"] = set()
 
 
 def trim(error: Exception) -> None:
-    if isinstance(error, Error) and not isinstance(error, ConfigError) and not getattr(error, "_names_its_line", False):
+    if isinstance(error, Error) and not isinstance(error, ConfigError) and not error._names_its_line:
         site = call_site()
         if site.line and f"{site.file}:" not in str(error):
             error._where = f"\n{site.sentence()}"
-        error.__dict__["_names_its_line"] = True
+        error._names_its_line = True
     if os.environ.get("TENSORRT_LITE_FULL_TRACEBACK", "0") not in ("", "0"):
         return
     entries, entry = [], error.__traceback__

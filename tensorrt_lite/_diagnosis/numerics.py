@@ -68,7 +68,7 @@ class _Checker(Observer):
                 # Each is reported once. From here on its numbers count as the user's.
                 self._suspects.clear()
                 error = NumericsError(suspect.message)
-                error.__dict__["_names_its_line"] = True
+                error._names_its_line = True
                 raise error
 
     def note_store(self, values: Iterable[Value]) -> None:

@@ -85,7 +85,7 @@ class _Guard(Observer):
         message = f"transfer_guard: {what}.\n{site.sentence()}"
         if self._level == "raise":
             error = TransferError(f"{message}\nMove it out of the block, or into a transfer_guard('allow') block.")
-            error.__dict__["_names_its_line"] = True
+            error._names_its_line = True
             raise error
         line = CallSite(site.file, site.line, text=site.text)
         self._counts[line] += 1

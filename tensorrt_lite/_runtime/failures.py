@@ -59,12 +59,12 @@ class Failure:
 
 def explain(error: BaseException, name: str, site: CallSite) -> Error:
     """Word a kernel's exception as an error of ours that names the op and the user's line."""
-    if getattr(error, "_names_its_line", False) and isinstance(error, Error):
+    if isinstance(error, Error) and error._names_its_line:
         return error
     worded = as_ours(error, name)
     result = type(worded)(f"{worded}\n{site.sentence()}")
     result.__cause__ = worded.__cause__ if isinstance(worded, KernelError) else None
-    result.__dict__["_names_its_line"] = True
+    result._names_its_line = True
     return result
 
 
