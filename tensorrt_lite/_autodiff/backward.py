@@ -28,12 +28,19 @@ _ADD: Any = REGISTRY["add"]
 _DIVIDE: Any = REGISTRY["divide"]
 _SERIAL = attrgetter("serial")
 
-# A target's node, its value and its cotangent.
-Seed: TypeAlias = tuple[TapeNode, Value, Tensor]
+# Each target's node and its value, if it has them.
+Ends: TypeAlias = Sequence[tuple[TapeNode | None, Any]]
+# A tensor for each place of a function's arguments or results, where None stands for zeros.
+Vector: TypeAlias = Sequence[Tensor | None]
+_Seed: TypeAlias = tuple[TapeNode, Value, Tensor]
 
 
-def backpropagate(seeds: Sequence[Seed], sources: Sequence[TapeNode | None], *, release: bool) -> list[Tensor | None]:
-    """Each source's gradient, or None if no path leads to it."""
+def backpropagate(
+    ends: Ends, sources: Sequence[TapeNode | None], cotangents: Vector, *, release: bool = False
+) -> list[Tensor | None]:
+    """Each source's gradient, or None if no path leads to it from a target that has a cotangent."""
+    pairs = zip(ends, cotangents, strict=True)
+    seeds = [(node, value, g) for (node, value), g in pairs if node is not None and g is not None]
     backward = _BackwardPass(seeds, sources, release)
     if not backward.run_recipes_alone():
         backward.run()
@@ -44,7 +51,7 @@ def backpropagate(seeds: Sequence[Seed], sources: Sequence[TapeNode | None], *, 
 
 @final
 class _BackwardPass(ScopeBlock):
-    def __init__(self, seeds: Sequence[Seed], sources: Sequence[TapeNode | None], release: bool) -> None:
+    def __init__(self, seeds: Sequence[_Seed], sources: Sequence[TapeNode | None], release: bool) -> None:
         self._seeds, self._releases, self._limit = seeds, release, work_limit()
         self._requested = requested = set(filter(None, sources))
         # Every node stems from something watched. If all of that is asked for, no path is wasted.

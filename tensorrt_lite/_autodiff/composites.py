@@ -123,7 +123,7 @@ def _pullback_of(
                 parents[place] = use = copy.copy(parent)
                 uses[use] = roots[parent]
     upstream = recorder.placeholder(result, result.device)
-    gradients = backpropagate([(end, result, wrap(upstream))], list(uses), release=True)
+    gradients = backpropagate([(end, result)], list(uses), [wrap(upstream)])
     found = [(g._value.data, position) for g, position in zip(gradients, uses.values(), strict=True) if g is not None]
     return CompositePullback(name, upstream.data, result.data, recorder.nodes, dict(found))
 

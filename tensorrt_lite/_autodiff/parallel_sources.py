@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from operator import attrgetter
+from typing import Any
 
-from tensorrt_lite._autodiff.backward import Seed, ancestors, backpropagate
+from tensorrt_lite._autodiff.backward import Ends, Vector, ancestors, backpropagate
 from tensorrt_lite._autodiff.recording import TapeNode
 from tensorrt_lite._core.notes import Note, note_on, set_note
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.handles.variable import Variable
-from tensorrt_lite._runtime.device import Device
 
 
 def is_summed(x: object) -> bool:
@@ -20,15 +20,19 @@ def _is_plain(node: TapeNode) -> bool:
     return node.device is not None and node.device._width == 1
 
 
-def backpropagate_to_replicas(
-    seeds: Sequence[Seed], sources: Sequence[Tensor], nodes: Sequence[TapeNode | None], parallel: Device, release: bool
+def pull_back(
+    ends: Ends, sources: Sequence[Tensor], nodes: Sequence[TapeNode | None], cotangents: Vector, release: bool
 ) -> list[Tensor | None]:
-    """Let plain variables, and what was computed from them on plain devices, count as lying on `parallel`.
+    """`backpropagate`, to `sources`, whose `nodes` are given too.
 
+    If the targets are parallel, plain variables and what was computed from them on plain devices count as lying there.
     Each component then keeps its own gradient, as it would for a replica.
     """
+    parallel: Any = ends[0][1].device
+    if parallel._width == 1 or any(value.device is not parallel for _, value in ends):
+        return backpropagate(ends, nodes, cotangents, release=release)
     variables = [node for node, x in zip(nodes, sources, strict=True) if node and isinstance(x, Variable)]
-    targets = [node for node, _, _ in seeds]
+    targets = [node for node, _ in ends if node is not None]
     moved = dict.fromkeys(filter(_is_plain, variables))
     for node in sorted(ancestors(targets), key=attrgetter("serial"), reverse=True) if moved else ():
         if not moved.keys().isdisjoint(node.parents):
@@ -41,7 +45,7 @@ def backpropagate_to_replicas(
     try:
         for node in homes:
             node.device = parallel
-        gradients = backpropagate(seeds, nodes, release=release)
+        gradients = backpropagate(ends, nodes, cotangents, release=release)
         for gradient, source in zip(gradients, nodes, strict=True):
             if gradient is not None and source is not None and _is_plain(source):
                 set_note(gradient._value, Note(is_summed=True))

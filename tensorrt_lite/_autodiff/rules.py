@@ -8,14 +8,13 @@ from collections.abc import Sequence
 from contextlib import closing
 from typing import Any, final
 
-from tensorrt_lite._autodiff.backward import ancestors, backpropagate
+from tensorrt_lite._autodiff.backward import Vector, ancestors, backpropagate
 from tensorrt_lite._autodiff.custom import attach_gradient
 from tensorrt_lite._autodiff.levels import Marking
 from tensorrt_lite._autodiff.linearity import Linearity, is_answered_for
 from tensorrt_lite._autodiff.recording import Tape, TapeNode
 from tensorrt_lite._autodiff.transposing import (
     Map,
-    Vector,
     differs,
     dot,
     is_not_linear,
@@ -226,8 +225,8 @@ class _LinearMap:
         nodes = [*map(tape.watch, self._strays), *map(tape.watch_variable, self._cells)]
         sources = [node if want else None for node, want in zip(nodes, wanted, strict=True)]
         try:
-            _, slope = linearize(tape, self._function, point)
-            return [slope(each, sources) for each in weights]
+            _, ends = linearize(tape, self._function, point)
+            return [backpropagate(ends, sources, each) for each in weights]
         finally:
             tape.release()
 
@@ -242,6 +241,6 @@ def _at_the_sources(values: Sequence[Value], gradients: Vector) -> list[Tensor |
         for node in nodes:
             roots = [each for each in ancestors([node]) if not each.parents]
             roots.sort(key=lambda root: root.serial)
-            found += backpropagate([(node, value, gradient)], roots, release=False)  # type: ignore[list-item]
+            found += backpropagate([(node, value)], roots, [gradient])
         found += [dot([gradient], [tangent]) for tangent in tangents] if nodes or tangents else [gradient]
     return found

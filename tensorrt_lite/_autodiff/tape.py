@@ -3,14 +3,14 @@
 import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Self, TypeAlias, final
+from typing import Any, Self, final
 
 from tensorrt_lite._autodiff.arguments import as_gradient, check_unconnected, ones_for, tensors_in
-from tensorrt_lite._autodiff.backward import Seed, backpropagate
+from tensorrt_lite._autodiff.backward import Ends, backpropagate
 from tensorrt_lite._autodiff.jacobians import jacobian_blocks, row_jacobian
 from tensorrt_lite._autodiff.labels import labelled, note_sources
 from tensorrt_lite._autodiff.levels import Tag
-from tensorrt_lite._autodiff.parallel_sources import backpropagate_to_replicas
+from tensorrt_lite._autodiff.parallel_sources import pull_back
 from tensorrt_lite._autodiff.recording import Reverse, Tape, TapeNode
 from tensorrt_lite._autodiff.watching import watch_all, watch_slices
 from tensorrt_lite._base import dtypes, tree
@@ -18,13 +18,9 @@ from tensorrt_lite._base.shapes import Shape, describe
 from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.scope import ScopeBlock, open_scope, peek_scope
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.creation import full
 from tensorrt_lite._ops.handles.variable import Variable
 from tensorrt_lite.errors import ArgumentTypeError, NoGradientError, ShapeError, StateError
-
-# Each target's node, if it has one, and its value.
-Ends: TypeAlias = Sequence[tuple[TapeNode | None, Value]]
 
 
 @final
@@ -116,12 +112,10 @@ class GradientTape(ScopeBlock):
             gradients = pull_back(self._ends(targets), leaves, nodes, weights, release=not self._tape.is_persistent)
         finally:
             self._spend()
-        for position, source in enumerate(leaves):
+        for position, (source, node) in enumerate(zip(leaves, nodes, strict=True)):
             if gradients[position] is None:
                 name = tree.leaf_paths(structure, "sources")[position] if unconnected_gradients == "raise" else ""
-                gradients[position] = self._missing(
-                    unconnected_gradients, source.shape, name, source, nodes[position], targets
-                )
+                gradients[position] = self._missing(unconnected_gradients, source.shape, name, source, node, targets)
         note_sources(gradients, leaves)
         return tree.unflatten(labelled(structure, leaves), gradients)
 
@@ -140,22 +134,16 @@ class GradientTape(ScopeBlock):
         names, nodes = tree.leaf_paths(structure, "sources"), [self._node_of(source) for source in leaves]
         try:
             ends = self._ends(targets)
-            pullback = functools.partial(_pull_back, ends, nodes)
+            pullback = functools.partial(backpropagate, ends, nodes)
             blocks = jacobian_blocks(pullback, targets, leaves, holomorphic, [node for node, _ in ends if node])
         finally:
             self._spend()
-        rows = [
-            [
-                self._missing(unconnected_gradients, y.shape + source.shape, name, source, node, [y])
-                if block is None
-                else block
-                for block, name, source, node in zip(row, names, leaves, nodes, strict=True)
-            ]
-            for y, row in zip(targets, blocks, strict=True)
-        ]
-        return tree.unflatten(target_structure, [tree.unflatten(structure, row) for row in rows])
+        for y, row in zip(targets, blocks, strict=True):
+            for position, (name, x, node) in enumerate(zip(names, leaves, nodes, strict=True)):
+                if row[position] is None:
+                    row[position] = self._missing(unconnected_gradients, y.shape + x.shape, name, x, node, [y])
+        return tree.unflatten(target_structure, [tree.unflatten(structure, row) for row in blocks])
 
-    @entry_point
     def batch_jacobian(
         self, target: Tensor, source: Tensor, unconnected_gradients: str = "raise", *, holomorphic: bool = False
     ) -> Any:
@@ -173,7 +161,7 @@ class GradientTape(ScopeBlock):
             )
         node = self._node_of(source)
         try:
-            pullback = functools.partial(_pull_back, self._ends([target]), [node])
+            pullback = functools.partial(backpropagate, self._ends([target]), [node])
             result = row_jacobian(pullback, target, source, holomorphic)
         finally:
             self._spend()
@@ -235,22 +223,3 @@ class GradientTape(ScopeBlock):
                 return "the variable was not read inside the tape's block"
             return "the variable was not watched (only trainable ones are by default). Call tape.watch on it"
         return f"no recorded op leads from it to the target{self._tape.tag.possible_cuts()}"
-
-
-def _seeds(ends: Ends, weights: Sequence[Tensor | None]) -> list[Seed]:
-    pairs = zip(ends, weights, strict=True)
-    return [(node, value, weight) for (node, value), weight in pairs if node is not None and weight is not None]
-
-
-def _pull_back(ends: Ends, nodes: Sequence[TapeNode | None], weights: Sequence[Tensor | None]) -> list[Tensor | None]:
-    return backpropagate(_seeds(ends, weights), nodes, release=False)
-
-
-def pull_back(
-    ends: Ends, sources: Sequence[Tensor], nodes: Sequence[TapeNode | None], weights: Sequence[Tensor], release: bool
-) -> list[Tensor | None]:
-    """The gradient of each source, whose node is among `nodes`. Parallel targets are losses of their components."""
-    device: Any = ends[0][1].device
-    if device._width > 1 and all(value.device is device for _, value in ends):
-        return backpropagate_to_replicas(_seeds(ends, weights), sources, nodes, device, release)
-    return backpropagate(_seeds(ends, weights), nodes, release=release)

@@ -7,9 +7,9 @@ from contextlib import closing
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 
-from tensorrt_lite._autodiff.backward import backpropagate
+from tensorrt_lite._autodiff.backward import Ends, Vector, backpropagate
 from tensorrt_lite._autodiff.linearity import Linearity
-from tensorrt_lite._autodiff.recording import Tape, TapeNode
+from tensorrt_lite._autodiff.recording import Tape
 from tensorrt_lite._autodiff.vmap import vmap
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.callsite import warn
@@ -28,10 +28,7 @@ from tensorrt_lite._ops.statistics.reductions import sum_to_shape
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import GradientCutError, PerformanceWarning, PlacementError, TracingError
 
-# A tensor for each place of a function's arguments or results, where None stands for zeros.
-Vector: TypeAlias = Sequence[Tensor | None]
 Map: TypeAlias = Callable[[list[Any]], Sequence[Any]]
-Slope: TypeAlias = Callable[..., list[Tensor | None]]
 
 # Off where the caller has a better way than calling a rule once for each element.
 may_go_by_rows = ContextVar("tensorrt_lite.may_go_by_rows", default=True)
@@ -120,8 +117,8 @@ def dot(one: Vector, other: Vector) -> Tensor:
     return sum((real(reductions.sum(conj(a) * b)) for a, b in pairs), full((), 0, dtype=dtypes.float32))
 
 
-def linearize(tape: Tape, function: Map, point: Vector, *, is_ours: bool = False) -> tuple[Linearity | None, Slope]:
-    """Record `function` at `point`. Gives what its ops showed, unless they proved it linear, and its pullback."""
+def linearize(tape: Tape, function: Map, point: Vector, *, is_ours: bool = False) -> tuple[Linearity | None, Ends]:
+    """Record `function` at `point`. Gives what its ops showed, unless they proved it linear, and its results."""
 
     def run() -> tuple[Linearity | None, list[Value | None]]:
         arguments = [x._value for x in point if x is not None]
@@ -130,13 +127,8 @@ def linearize(tape: Tape, function: Map, point: Vector, *, is_ours: bool = False
                 values = [None if y is None else y._value for y in function(list(point))]
             return None if is_ours or seen.finds_linear(list(filter(None, values))) else seen, values
 
-    def slope(weights: Vector, sources: Sequence[TapeNode | None], *, release: bool = False) -> list[Tensor | None]:
-        pairs = [(value, g) for value, g in zip(values, weights, strict=True) if value and g is not None]
-        seeds = [(node, value, g) for value, g in pairs if (node := tape.mark_on(value)) is not None]
-        return backpropagate(seeds, sources, release=release)
-
     seen, values = tape.call(run)
-    return seen, slope
+    return seen, [(value and tape.mark_on(value), value) for value in values]
 
 
 def transpose(name: str, linear: Map, likes: Sequence[Any], given: Vector, *, is_ours: bool = False) -> list[Any]:
@@ -157,15 +149,15 @@ def transpose(name: str, linear: Map, likes: Sequence[Any], given: Vector, *, is
     probes = _for_each(lambda _, like: zeros_for(like), likes) if is_ours else noise_for(likes, 0)
     nodes = [None if probe is None else tape.watch(probe._value) for probe in probes]
     try:
-        seen, pullback = linearize(tape, function, probes, is_ours=is_ours)
-        slope = functools.partial(pullback, sources=nodes, release=True)
+        seen, ends = linearize(tape, function, probes, is_ours=is_ours)
+        slope = functools.partial(backpropagate, ends, nodes, release=True)
         return slope(given) if seen is None else _by_trial(name, function, likes, given, seen, slope)
     finally:
         tape.release()
 
 
 def _by_trial(
-    name: str, function: Map, likes: Sequence[Any], given: Vector, seen: Linearity, slope: Slope
+    name: str, function: Map, likes: Sequence[Any], given: Vector, seen: Linearity, slope: Callable[..., Any]
 ) -> list[Any]:
     problem = f"The other mode of {name} is derived from the rule that it has, but that rule"
     culprit = f", to which it applies {seen.culprit}" if seen.culprit else ""
