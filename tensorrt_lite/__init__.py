@@ -22,7 +22,7 @@ from tensorrt_lite._autodiff.transforms import (
     value_and_grad as value_and_grad,
     vjp as vjp,
 )
-from tensorrt_lite._autodiff.user_gradients import custom_gradient as custom_gradient
+from tensorrt_lite._autodiff.custom_gradient import custom_gradient as custom_gradient
 from tensorrt_lite._autodiff.vmap import vmap as vmap
 from tensorrt_lite._base.dtypes import (
     complex64 as complex64,

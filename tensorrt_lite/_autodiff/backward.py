@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, final
 from numpy import asarray, ndarray
 
 from tensorrt_lite._autodiff.arguments import distinct
-from tensorrt_lite._autodiff.recording import TapeNode
+from tensorrt_lite._autodiff.reverse import TapeNode
 from tensorrt_lite._base.callsite import OnBehalf
 from tensorrt_lite._compiler.recipes import work_limit
 from tensorrt_lite._core.dispatch import apply_placed, copy_value, to_value

@@ -12,7 +12,7 @@ from operator import attrgetter
 from typing import Any, TypeVar, final
 
 from tensorrt_lite._autodiff.backward import ancestors, backpropagate
-from tensorrt_lite._autodiff.recording import MAX_SIGNATURES, Tape, TapeNode
+from tensorrt_lite._autodiff.reverse import MAX_SIGNATURES, Tape, TapeNode
 from tensorrt_lite._compiler.recipes import Recipe, RecipeRecorder
 from tensorrt_lite._core.dispatch import apply_values
 from tensorrt_lite._core.op import Like, Op, Params

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from tensorrt_lite._autodiff.backward import ancestors
 from tensorrt_lite._autodiff.linearity import has_our_rules
-from tensorrt_lite._autodiff.recording import TapeNode
+from tensorrt_lite._autodiff.reverse import TapeNode
 from tensorrt_lite._autodiff.transposing import known, may_go_by_rows, noise_for, transpose
 from tensorrt_lite._autodiff.vmap import vmap
 from tensorrt_lite._base import dtypes

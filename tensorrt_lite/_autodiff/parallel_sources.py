@@ -5,7 +5,7 @@ from operator import attrgetter
 from typing import Any
 
 from tensorrt_lite._autodiff.backward import Ends, Vector, ancestors, backpropagate
-from tensorrt_lite._autodiff.recording import TapeNode
+from tensorrt_lite._autodiff.reverse import TapeNode
 from tensorrt_lite._core.notes import Note, note_on, set_note
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.handles.variable import Variable

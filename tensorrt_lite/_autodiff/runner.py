@@ -17,7 +17,7 @@ from tensorrt_lite._autodiff.graph_transforms import (
     vmap_graph,
 )
 from tensorrt_lite._autodiff.linearity import Linearity, roles_in
-from tensorrt_lite._autodiff.recording import Reverse
+from tensorrt_lite._autodiff.reverse import Reverse
 from tensorrt_lite._base.lists import Flags, chosen, placed, present, split
 from tensorrt_lite._base.locks import cached_property
 from tensorrt_lite._compiler.body import CALL, Body

@@ -11,7 +11,7 @@ from tensorrt_lite._autodiff.jacobians import jacobian_blocks, row_jacobian
 from tensorrt_lite._autodiff.labels import labelled, note_sources
 from tensorrt_lite._autodiff.levels import Tag
 from tensorrt_lite._autodiff.parallel_sources import pull_back
-from tensorrt_lite._autodiff.recording import Reverse, Tape, TapeNode
+from tensorrt_lite._autodiff.reverse import Reverse, Tape, TapeNode
 from tensorrt_lite._autodiff.watching import watch_all, watch_slices
 from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.shapes import Shape, describe

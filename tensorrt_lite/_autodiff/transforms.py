@@ -8,7 +8,7 @@ from tensorrt_lite._autodiff.arguments import as_argument, check_callable, keep_
 from tensorrt_lite._autodiff.forward import ForwardAccumulator
 from tensorrt_lite._autodiff.labels import labelled, note_sources
 from tensorrt_lite._autodiff.parallel_sources import pull_back
-from tensorrt_lite._autodiff.recording import Tape
+from tensorrt_lite._autodiff.reverse import Tape
 from tensorrt_lite._autodiff.tape import GradientTape
 from tensorrt_lite._autodiff.watching import watch_private
 from tensorrt_lite._base import dtypes, tree

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from tensorrt_lite._autodiff.backward import Ends, Vector, backpropagate
 from tensorrt_lite._autodiff.linearity import Linearity
-from tensorrt_lite._autodiff.recording import Tape
+from tensorrt_lite._autodiff.reverse import Tape
 from tensorrt_lite._autodiff.vmap import vmap
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.callsite import warn

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
-from tensorrt_lite._autodiff.recording import Tape, TapeNode
+from tensorrt_lite._autodiff.reverse import Tape, TapeNode
 from tensorrt_lite._base.dtypes import INEXACT_KINDS
 from tensorrt_lite._core.cell import Cell
 from tensorrt_lite._core.scope import peek_scope

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensorrt_lite._autodiff.arguments import as_argument, check_callable
-from tensorrt_lite._autodiff.models import by_parameters
+from tensorrt_lite._autodiff.functional import by_parameters
 from tensorrt_lite._autodiff.transforms import jvp, vjp
 from tensorrt_lite._autodiff.transposing import may_go_by_rows
 from tensorrt_lite._base import dtypes, tree

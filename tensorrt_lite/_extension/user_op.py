@@ -8,7 +8,7 @@ from typing import Any, final
 import numpy as np
 
 from tensorrt_lite._autodiff.arguments import as_gradient, private_handle
-from tensorrt_lite._autodiff.rules import call_rule
+from tensorrt_lite._autodiff.higher_order import call_rule
 from tensorrt_lite._autodiff.transposing import transpose, zeros_for
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shaped, Spec

@@ -12,7 +12,7 @@ from tensorrt_lite._autodiff.backward import Vector, ancestors, backpropagate
 from tensorrt_lite._autodiff.custom import attach_gradient
 from tensorrt_lite._autodiff.levels import Marking
 from tensorrt_lite._autodiff.linearity import Linearity, is_answered_for
-from tensorrt_lite._autodiff.recording import Tape, TapeNode
+from tensorrt_lite._autodiff.reverse import Tape, TapeNode
 from tensorrt_lite._autodiff.transposing import (
     Map,
     differs,

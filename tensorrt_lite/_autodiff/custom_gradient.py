@@ -9,8 +9,8 @@ from typing import Any, final
 
 from tensorrt_lite._autodiff.arguments import as_gradient, private_handle
 from tensorrt_lite._autodiff.custom import Pullback, attach_gradient, with_zeros
-from tensorrt_lite._autodiff.residuals import Inventory, has_hidden_residuals, inventory
-from tensorrt_lite._autodiff.rules import CaptureTracker, call_rule, detached, is_differentiated_again
+from tensorrt_lite._autodiff.hidden_residuals import Inventory, has_hidden_residuals, inventory
+from tensorrt_lite._autodiff.higher_order import CaptureTracker, call_rule, detached, is_differentiated_again
 from tensorrt_lite._autodiff.transposing import Map
 from tensorrt_lite._base import tree
 from tensorrt_lite._base.dtypes import INEXACT_KINDS
