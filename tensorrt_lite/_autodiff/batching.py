@@ -16,7 +16,7 @@ from tensorrt_lite._core.scope import Override, Scope, peek_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Abstract, Value
 from tensorrt_lite._ir.custom_gradient import CUSTOM_GRADIENT
-from tensorrt_lite._ir.graph import Graph, all_nodes, bodies_in
+from tensorrt_lite._ir.graph import OpGraph, all_nodes, bodies_in
 from tensorrt_lite._ir.higher_order import Batch, HigherOrderOp
 from tensorrt_lite._ops.creation import iota
 from tensorrt_lite._ops.philox import philox
@@ -162,7 +162,7 @@ def _draws(op: Op, params: Params) -> bool:
     return op is philox or (isinstance(op, HigherOrderOp) and any(draws_in(body.graph) for body in bodies_in(params)))
 
 
-def draws_in(graph: Graph) -> bool:
+def draws_in(graph: OpGraph) -> bool:
     return any(node.op is philox for node in all_nodes(graph))
 
 

@@ -19,7 +19,7 @@ from tensorrt_lite._core.op import Like, Op, Params
 from tensorrt_lite._core.scope import Override, peek_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
-from tensorrt_lite._ir.graph import Graph, Node, Symbol, without_dead_nodes
+from tensorrt_lite._ir.graph import OpGraph, OpNode, Symbol, without_dead_nodes
 from tensorrt_lite._ops.handles.views import acts_as_scalar, origin_of
 from tensorrt_lite._runtime.device import Device
 
@@ -108,7 +108,7 @@ class _Specialisation(Recipe):
             if (end := tape.mark_on(result._value)) is not None:
                 self.pullback = _pullback_of(self.name, result._value, end, roots, recorder)
         self.strides = result._strides
-        self.emit(Graph(inputs, nodes, [output, *(self.pullback.residuals if self.pullback else ())]), device)
+        self.emit(OpGraph(inputs, nodes, [output, *(self.pullback.residuals if self.pullback else ())]), device)
 
 
 def _pullback_of(
@@ -133,15 +133,15 @@ class CompositePullback(Op):
     """A composite as a tape sees it. Its inputs are the arguments, once for each of their `uses`, and the residuals."""
 
     def __init__(
-        self, name: str, upstream: Symbol, result: Symbol, nodes: Sequence[Node], cotangents: dict[Symbol, int]
+        self, name: str, upstream: Symbol, result: Symbol, nodes: Sequence[OpNode], cotangents: dict[Symbol, int]
     ) -> None:
         super().__init__(name, inputs="*inputs", infer=lambda *_: result, kernel=NotImplemented)
         self.has_gradient, self.uses = True, list(cotangents.values())
-        nodes = without_dead_nodes(Graph((), nodes, list(cotangents))).nodes
+        nodes = without_dead_nodes(OpGraph((), nodes, list(cotangents))).nodes
         read = dict.fromkeys(x for node in nodes for x in node.inputs if x.constant is None)
         others = {upstream, result, *[x for node in nodes for x in node.outputs]}
         self.residuals, self._reads_output = [x for x in read if x not in others], result in read
-        self._graph = Graph([upstream, result, *self.residuals], nodes, list(cotangents))
+        self._graph = OpGraph([upstream, result, *self.residuals], nodes, list(cotangents))
 
     def _register(self) -> None:
         pass
@@ -161,7 +161,7 @@ class CompositePullback(Op):
         given = [upstream[0], outputs[0] if outputs else None, *inputs[len(self.uses) :]]
         values = {symbol: x._value for symbol, x in zip(graph.inputs, given, strict=True) if x is not None}
         wanted = [symbol for symbol, like in zip(graph.outputs, likes, strict=False) if like is not None]
-        nodes = without_dead_nodes(Graph((), graph.nodes, wanted)).nodes
+        nodes = without_dead_nodes(OpGraph((), graph.nodes, wanted)).nodes
         last_use = {x: node for node in nodes for x in node.inputs if x.constant is None}
         # As any rule's ops do, these run where the backward pass says, on behalf of the line that it names.
         for node in nodes:

@@ -20,7 +20,7 @@ from tensorrt_lite._core.scope import Override, peek_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ir.custom_gradient import refusal_of
-from tensorrt_lite._ir.graph import Graph, Subgraph, Symbol, all_nodes
+from tensorrt_lite._ir.graph import OpGraph, Subgraph, Symbol, all_nodes
 from tensorrt_lite._ir.higher_order import Batch
 from tensorrt_lite._ir.recorder import GraphRecorder, RefusedError, interpret
 from tensorrt_lite._ops.creation import full
@@ -190,7 +190,7 @@ def _flows(op: Op, position: int, like: Shaped) -> bool:
     return op.has_gradient and op.differentiates(position) and dtypes.is_differentiable(like.dtype)
 
 
-def moved_by(graph: Graph, inputs: Iterable[bool]) -> Flags:
+def moved_by(graph: OpGraph, inputs: Iterable[bool]) -> Flags:
     """Which outputs may have a derivative by these inputs."""
     moving = set(chosen(graph.inputs, inputs))
     for node in graph.nodes:
@@ -199,7 +199,7 @@ def moved_by(graph: Graph, inputs: Iterable[bool]) -> Flags:
     return tuple(y in moving for y in graph.outputs)
 
 
-def movers_of(graph: Graph, outputs: Iterable[bool]) -> Flags:
+def movers_of(graph: OpGraph, outputs: Iterable[bool]) -> Flags:
     """By which inputs these outputs may have a derivative."""
     movers = set(chosen(graph.outputs, outputs))
     for node in reversed(graph.nodes):
@@ -208,7 +208,7 @@ def movers_of(graph: Graph, outputs: Iterable[bool]) -> Flags:
     return tuple(x in movers for x in graph.inputs)
 
 
-def has_refusals(graph: Graph) -> bool:
+def has_refusals(graph: OpGraph) -> bool:
     """Whether some value in it must not be differentiated."""
     return any(map(refusal_of, all_nodes(graph)))
 

@@ -14,7 +14,7 @@ from tensorrt_lite._core.op import BROADCASTS, REGISTRY, Op, Params
 from tensorrt_lite._core.scope import Scope, peek_scope
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ir.custom_gradient import CUSTOM_GRADIENT
-from tensorrt_lite._ir.graph import Graph, bodies_in
+from tensorrt_lite._ir.graph import OpGraph, bodies_in
 from tensorrt_lite._ir.higher_order import CONSTANT, CURVED, STRAIGHT, ZERO, HigherOrderOp, Role
 from tensorrt_lite._runtime.device import Device
 
@@ -30,7 +30,7 @@ def has_our_rules(op: Op, params: Params) -> bool:
     return op.moves_data or isinstance(op, CompositePullback) or REGISTRY.get(op.name) is op
 
 
-def has_only_our_rules(graph: Graph) -> bool:
+def has_only_our_rules(graph: OpGraph) -> bool:
     return all(has_our_rules(node.op, node.params) for node in graph.nodes)
 
 
@@ -66,7 +66,7 @@ def roles_after(op: Op, roles: Sequence[Role], params: Params, outputs: Sequence
     return [kept if is_linear and y.dtype.kind in INEXACT_KINDS else otherwise for y in outputs]
 
 
-def roles_in(graph: Graph, roles: Sequence[Role]) -> list[Role]:
+def roles_in(graph: OpGraph, roles: Sequence[Role]) -> list[Role]:
     """The roles of a graph's outputs, given those of its inputs."""
     known = dict(zip(graph.inputs, roles, strict=True))
 
@@ -79,7 +79,7 @@ def roles_in(graph: Graph, roles: Sequence[Role]) -> list[Role]:
     return list(map(role_of, graph.outputs))
 
 
-def roles_in_loop(graph: Graph, before: Sequence[Role], state: Sequence[Role], after: Sequence[Role]) -> list[Role]:
+def roles_in_loop(graph: OpGraph, before: Sequence[Role], state: Sequence[Role], after: Sequence[Role]) -> list[Role]:
     """The roles of a step's outputs after any number of steps. They begin with the state."""
     while True:
         outputs = roles_in(graph, [*before, *state, *after])

@@ -24,7 +24,7 @@ from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._core.scope import Override, Scope, current_scope
 from tensorrt_lite._core.tensor import is_tensor
 from tensorrt_lite._core.value import Forgotten, Value
-from tensorrt_lite._ir.graph import Graph, Node, Symbol, without_dead_nodes, without_unread_inputs
+from tensorrt_lite._ir.graph import OpGraph, OpNode, Symbol, without_dead_nodes, without_unread_inputs
 from tensorrt_lite._ir.recorder import interpret
 from tensorrt_lite._ops.gradient_control import BARRIER
 from tensorrt_lite._runtime.device import Device
@@ -38,7 +38,7 @@ class _Rematerialiser(Observer):
 
     def __init__(self, bottom: Interpreter) -> None:
         self._bottom, self._lock = bottom, new_lock()
-        self._nodes: list[Node] = []
+        self._nodes: list[OpNode] = []
         # Values from outside are kept, and results are not.
         self._inputs: dict[Value, Symbol] = {}
         self._results: weakref.WeakKeyDictionary[Value, Symbol] = weakref.WeakKeyDictionary()
@@ -57,7 +57,7 @@ class _Rematerialiser(Observer):
         if bottom is self._bottom:
             given = [self._results.get(x) or self._inputs.setdefault(x, Symbol(x, x.device)) for x in inputs]
             made = tuple([Symbol(y, device) for y in outputs])
-            self._nodes.append(Node(op, tuple(given), params, made, device, call_site(), has_run=True))
+            self._nodes.append(OpNode(op, tuple(given), params, made, device, call_site(), has_run=True))
             self._results.update(zip(outputs, made, strict=True))
 
     def forget(self, kept: set[Value]) -> None:
@@ -71,7 +71,7 @@ class _Rematerialiser(Observer):
         observers = current_scope().without(Cancellation | _Rematerialiser)
         with self._lock, Override(interpreter=self._bottom, own_observers=observers):
             wanted, values = dict(self._forgotten), {symbol: value for value, symbol in self._inputs.items()}
-            graph = without_unread_inputs(without_dead_nodes(Graph(list(values), self._nodes, list(wanted))))
+            graph = without_unread_inputs(without_dead_nodes(OpGraph(list(values), self._nodes, list(wanted))))
             inputs = [values[symbol] for symbol in graph.inputs]
             if self._bottom.is_tracing:
                 inputs = [x if x.device is None else apply_placed(BARRIER, [x], {}, x.device)[0] for x in inputs]

@@ -26,7 +26,7 @@ from tensorrt_lite._core.interpreter import Interpreter
 from tensorrt_lite._core.scope import Override, Scope, current_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
-from tensorrt_lite._ir.graph import Graph, Node, Symbol, part_of, without_unread_inputs
+from tensorrt_lite._ir.graph import OpGraph, OpNode, Symbol, part_of, without_unread_inputs
 from tensorrt_lite._ir.higher_order import CURVED
 from tensorrt_lite._ir.recorder import interpret
 from tensorrt_lite._ops.families import Elementwise
@@ -42,7 +42,7 @@ class Runner(Body):
     Under a transform it calls the transformed graph in its own place, and under a tracer it is inlined.
     """
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: OpGraph) -> None:
         super().__init__(graph, graph.nodes[0].device if graph.nodes else manager.cpu(0), moves=False)
         parts = _cut_into_stages(graph)
         self.is_one_stage = parts == [graph]
@@ -54,7 +54,7 @@ class Runner(Body):
     def stages(self) -> list["Runner"]:
         return [self] if self.is_one_stage else self._stages
 
-    def like(self, graph: Graph) -> Self:
+    def like(self, graph: OpGraph) -> Self:
         runner, places = Runner(without_unread_inputs(graph)), {x: place for place, x in enumerate(graph.inputs)}
         runner._read = [places[x] for x in runner.graph.inputs]
         return runner
@@ -111,7 +111,7 @@ class Runner(Body):
     def _moved_by(self, moving: Flags) -> tuple["Runner", Flags]:
         """The outputs that can have a gradient. Giving one to the others would make a batch of a generator's state."""
         graph, moved = self.graph, moved_by(self.graph, moving)
-        return Runner(Graph(graph.inputs, graph.nodes, chosen(graph.outputs, moved))), moved
+        return Runner(OpGraph(graph.inputs, graph.nodes, chosen(graph.outputs, moved))), moved
 
     def _call_unrecorded(self, inputs: Sequence[Value], scope: Scope) -> Sequence[Value]:
         if scope.interpreter.recorders is None:
@@ -131,7 +131,7 @@ class Runner(Body):
 
     @cached_property
     def _with_residuals(self) -> "Runner":
-        return Runner(Graph(self.graph.inputs, self.graph.nodes, [*self.graph.outputs, *self._residuals]))
+        return Runner(OpGraph(self.graph.inputs, self.graph.nodes, [*self.graph.outputs, *self._residuals]))
 
     def _pull_back(
         self, cotangents: Sequence[Tensor | None], saved: Sequence[Tensor], wanted: Flags
@@ -184,10 +184,10 @@ def _has_only_tapes_and_batches(link: Interpreter) -> bool:
     return link is EAGER
 
 
-def _cut_into_stages(graph: Graph) -> list[Graph]:
+def _cut_into_stages(graph: OpGraph) -> list[OpGraph]:
     """Group nodes by device and by how many times the data has changed devices on its way to them."""
     levels: dict[Symbol, int] = {}
-    groups: dict[tuple[int, Device, Node | None], list[Node]] = {}
+    groups: dict[tuple[int, Device, OpNode | None], list[OpNode]] = {}
     # An op that moves data between devices itself is a stage of its own.
     moved: set[Symbol] = set()
     for node in graph.nodes:
@@ -199,7 +199,7 @@ def _cut_into_stages(graph: Graph) -> list[Graph]:
         groups.setdefault((level, node.device, node if is_alone else None), []).append(node)
     if len(groups) == 1 and graph.outputs:
         return [graph]
-    stages: list[Graph] = []
+    stages: list[OpGraph] = []
     needed = set(graph.outputs)
     for _, nodes in sorted(groups.items(), key=lambda item: item[0][0], reverse=True):
         stages.append(part_of(nodes, needed))

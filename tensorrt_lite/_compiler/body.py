@@ -8,7 +8,7 @@ from tensorrt_lite._base.locks import cached_property
 from tensorrt_lite._compiler.executable import Executable
 from tensorrt_lite._core.op import Op, Params, always
 from tensorrt_lite._core.schema import require
-from tensorrt_lite._ir.graph import Graph, Subgraph, Symbol
+from tensorrt_lite._ir.graph import OpGraph, Subgraph, Symbol
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import TracingError
 
@@ -16,7 +16,7 @@ from tensorrt_lite.errors import TracingError
 class Body(Subgraph):
     """A graph that runs on `device` in one call, and so `moves` there whole. It is compiled at its first."""
 
-    def __init__(self, graph: Graph, device: Device, extends: Subgraph | None = None, *, moves: bool = True) -> None:
+    def __init__(self, graph: OpGraph, device: Device, extends: Subgraph | None = None, *, moves: bool = True) -> None:
         super().__init__(_moved(graph, device) if moves else graph, device, extends)
         self.executable: Executable | None = None
 
@@ -32,11 +32,11 @@ class Body(Subgraph):
         """Of its largest value."""
         return max((x.size for node in self.graph.nodes for x in (*node.inputs, *node.outputs)), default=0)
 
-    def like(self, graph: Graph) -> Self:
+    def like(self, graph: OpGraph) -> Self:
         return type(self)(graph, self.device)
 
 
-def _moved(graph: Graph, device: Device) -> Graph:
+def _moved(graph: OpGraph, device: Device) -> OpGraph:
     for node in graph.nodes:
         if node.op.moves_data:
             raise TracingError(f"{node.op.name} cannot be part of a branch or a loop, which runs on one device.")
@@ -55,7 +55,7 @@ def _moved(graph: Graph, device: Device) -> Graph:
         }
         inputs, outputs = twins_of(node.inputs), twins_of(node.outputs)
         nodes.append(replace(node, inputs=inputs, params=params, outputs=outputs, device=device))
-    return Graph(twins_of(graph.inputs), nodes, twins_of(graph.outputs))
+    return OpGraph(twins_of(graph.inputs), nodes, twins_of(graph.outputs))
 
 
 @final

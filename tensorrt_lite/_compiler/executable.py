@@ -11,7 +11,7 @@ from tensorrt_lite._compiler.cuda.schedule import build, schedule
 from tensorrt_lite._compiler.cuda.self_checks import has_graphs, has_kernels
 from tensorrt_lite._compiler.passes.simplify import simplify
 from tensorrt_lite._compiler.replay import Replay
-from tensorrt_lite._ir.graph import Graph, bodies_in
+from tensorrt_lite._ir.graph import OpGraph, bodies_in
 from tensorrt_lite._ops.linalg.products import MATMUL
 from tensorrt_lite._runtime import timeline
 from tensorrt_lite._runtime.backend import Array, Proxy
@@ -24,7 +24,7 @@ Compiled: TypeAlias = Callable[[Sequence[Array]], Sequence[Array] | None]
 _has_warned = False
 
 
-def kernel_sources(graph: Graph, target: str) -> list[str]:
+def kernel_sources(graph: OpGraph, target: str) -> list[str]:
     """The graph's own kernels, and then those of its branches and loops."""
     graph = simplify(graph)
     if target == "c":
@@ -35,7 +35,7 @@ def kernel_sources(graph: Graph, target: str) -> list[str]:
     return own + [source for body in bodies for source in kernel_sources(body.graph, target)]
 
 
-def _for_cpu(graph: Graph) -> Compiled | None:
+def _for_cpu(graph: OpGraph) -> Compiled | None:
     global _has_warned
     try:
         return CpuProgram(graph)
@@ -50,7 +50,7 @@ def _for_cpu(graph: Graph) -> Compiled | None:
         return None
 
 
-def _for_gpu(graph: Graph, device: Device, backend: CuPyBackend) -> Compiled | None:
+def _for_gpu(graph: OpGraph, device: Device, backend: CuPyBackend) -> Compiled | None:
     if not has_kernels(device, backend):
         return None
     uses_cublas = any(node.op is MATMUL for node in graph.nodes) and backend.has_cublas()
@@ -63,7 +63,7 @@ def _for_gpu(graph: Graph, device: Device, backend: CuPyBackend) -> Compiled | N
 
 @final
 class Executable:
-    def __init__(self, graph: Graph, device: Device) -> None:
+    def __init__(self, graph: OpGraph, device: Device) -> None:
         with timeline.span("compile", "compile", device=str(device), ops=len(graph.nodes)):
             graph, backend = simplify(graph), device._backend
             self._replay = Replay(graph, device)

@@ -20,7 +20,7 @@ from tensorrt_lite._core.op import Op
 from tensorrt_lite._core.scope import Override, peek_scope
 from tensorrt_lite._core.tensor import wrap
 from tensorrt_lite._core.value import Value
-from tensorrt_lite._ir.graph import Graph, Node, Symbol, part_of, without_dead_nodes
+from tensorrt_lite._ir.graph import OpGraph, OpNode, Symbol, part_of, without_dead_nodes
 from tensorrt_lite._ir.recorder import GraphRecorder
 from tensorrt_lite._runtime.backend import HostArray, quietly
 from tensorrt_lite._runtime.device import Device
@@ -86,9 +86,9 @@ class Recipe:
             with Override(interpreter=recorder, device=device):
                 results = [x if x is None else x._value for x in code(*[x and wrap(x) for x in arguments])]
             given, returned = ([x.data if x else _ABSENT for x in values] for values in (arguments, results))
-            self.emit(Graph(given, recorder.nodes, returned), device)
+            self.emit(OpGraph(given, recorder.nodes, returned), device)
 
-    def emit(self, graph: Graph, device: Device) -> None:
+    def emit(self, graph: OpGraph, device: Device) -> None:
         """Raises at whatever a recipe could not repeat."""
         graph = without_dead_nodes(graph)
         if any(node.op.many_outputs or node.op.moves_data or node.device is not device for node in graph.nodes):
@@ -133,7 +133,7 @@ def _on_arrays(run: Callable[..., Any], arrays: Sequence[HostArray]) -> list[Hos
 class _FusedStretch:
     """Large, exact, elementwise ops. They are NumPy's passes at first, and one pass of C once that would pay."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: OpGraph) -> None:
         self._graph, self._on_numpy = graph, _function_of(graph, list(map(_statement, graph.nodes)))
         work = sum(node.outputs[0].size for node in graph.nodes)
         self._calls_left = max(_COMPILED_AFTER_CALLS, _COMPILED_AFTER_WORK // work)
@@ -169,18 +169,18 @@ class _Statement(NamedTuple):
     outputs: Sequence[Symbol]
 
 
-def _statement(node: Node) -> _Statement:
+def _statement(node: OpNode) -> _Statement:
     return _Statement(node.op.on_host(node.inputs, node.params), node.inputs, node.outputs)
 
 
-def _is_fused(node: Node) -> bool:
+def _is_fused(node: OpNode) -> bool:
     is_exact = node.op.is_exact and all(x.dtype.char in _EXACT_DTYPES for x in (*node.inputs, *node.outputs))
     return is_exact and node.outputs[0].size >= _MIN_FUSED_SIZE
 
 
-def _statements(graph: Graph) -> Iterator[_Statement]:
+def _statements(graph: OpGraph) -> Iterator[_Statement]:
     """Each node goes to the earliest stage of its kind: the odd ones are fused, and the even ones are NumPy's."""
-    stages: defaultdict[int, list[Node]] = defaultdict(list)
+    stages: defaultdict[int, list[OpNode]] = defaultdict(list)
     stage_of: dict[Symbol, int] = {}
     for node in graph.nodes:
         stage = max([stage_of.get(x, 0) for x in node.inputs], default=0)
@@ -195,7 +195,7 @@ def _statements(graph: Graph) -> Iterator[_Statement]:
         yield _Statement(_FusedStretch(part), part.inputs, part.outputs)
 
 
-def _function_of(graph: Graph, steps: Sequence[_Statement]) -> Callable[..., Any]:
+def _function_of(graph: OpGraph, steps: Sequence[_Statement]) -> Callable[..., Any]:
     symbols = [*graph.inputs, *[x for step in steps for x in step.outputs]]
     names = {symbol: f"x{number}" for number, symbol in enumerate(symbols)}
     known: dict[str, Any] = {"asarray": np.asarray, "ndarray": np.ndarray, "Value": Value}

@@ -1,20 +1,22 @@
 """Running a graph op by op with the kernels that eager code uses."""
 
 from collections.abc import Callable, Sequence
-from typing import final
+from typing import TypeAlias, final
 
 import numpy as np
 
 from tensorrt_lite._core.eager import run_kernel
 from tensorrt_lite._core.overwriting import Overwriting
-from tensorrt_lite._ir.graph import Graph, Node, Symbol
+from tensorrt_lite._ir.graph import OpGraph, OpNode, Symbol
 from tensorrt_lite._runtime import checks, timeline
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._runtime.failures import explain
 
+Watcher: TypeAlias = Callable[[OpNode, Sequence[Array]], Sequence[Array]]
 
-def run_node(node: Node, arrays: Sequence[Array], spent: list[Array] | None = None) -> Sequence[Array]:
+
+def run_node(node: OpNode, arrays: Sequence[Array], spent: list[Array] | None = None) -> Sequence[Array]:
     """If the node `overwrites` an input that is not needed again, `spent` holds that, and `arrays` the others."""
     if timeline.current is None:
         return _run_node(node, arrays, spent)
@@ -22,7 +24,7 @@ def run_node(node: Node, arrays: Sequence[Array], spent: list[Array] | None = No
         return _run_node(node, arrays, spent)
 
 
-def _run_node(node: Node, arrays: Sequence[Array], spent: list[Array] | None) -> Sequence[Array]:
+def _run_node(node: OpNode, arrays: Sequence[Array], spent: list[Array] | None) -> Sequence[Array]:
     try:
         if spent and isinstance(node.op, Overwriting):
             results: Sequence[Array] = [node.op.on_holdings(spent, arrays, node.params, node.device)]
@@ -39,7 +41,10 @@ class Replay:
     """`watcher`, if there is one, runs each node in place of `run_node`, and no input is overwritten."""
 
     def __init__(
-        self, graph: Graph, device: Device, watcher: Callable[[Node, Sequence[Array]], Sequence[Array]] | None = None
+        self,
+        graph: OpGraph,
+        device: Device,
+        watcher: Callable[[OpNode, Sequence[Array]], Sequence[Array]] | None = None,
     ) -> None:
         self._watcher = watcher
         self._graph = graph
@@ -48,7 +53,7 @@ class Replay:
         last_use = {symbol: node for node in graph.nodes for symbol in (*node.outputs, *node.inputs)}
         for output in graph.outputs:
             last_use.pop(output, None)
-        self._freed_after: dict[Node, list[Symbol]] = {node: [] for node in graph.nodes}
+        self._freed_after: dict[OpNode, list[Symbol]] = {node: [] for node in graph.nodes}
         for symbol, node in last_use.items():
             self._freed_after[node].append(symbol)
 

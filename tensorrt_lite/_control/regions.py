@@ -18,7 +18,7 @@ from tensorrt_lite._core.op import BROADCASTS, Mover
 from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
-from tensorrt_lite._ir.graph import Graph, Node, Symbol, finished
+from tensorrt_lite._ir.graph import OpGraph, OpNode, Symbol, finished
 from tensorrt_lite._ir.recorder import TracedPullback
 from tensorrt_lite._ops.handles.views import origin_of
 from tensorrt_lite._ops.handles.writes import prepare_write, write
@@ -41,7 +41,7 @@ _LATEST = Mover(
 class Closure(NamedTuple):
     """One traced function. Its graph's outputs are its results, and then the new values of what it `writes`."""
 
-    graph: Graph
+    graph: OpGraph
     arguments: list[Symbol]
     reads: dict[Outside, Symbol]
     results: Sequence[Symbol]
@@ -155,7 +155,7 @@ class Region:
         return apply(_LATEST, new, device=home) if self.device._width > 1 else at(new, home)
 
 
-def _in_parallel(graph: Graph, device: Device) -> Body:
+def _in_parallel(graph: OpGraph, device: Device) -> Body:
     """Custom gradients move along with their ops. Going back and forth would divide and sum their derivatives."""
 
     def taken_along(param: Any) -> Any:
@@ -163,10 +163,10 @@ def _in_parallel(graph: Graph, device: Device) -> Body:
             return replace(param, graph=_in_parallel(param.graph, device).graph)
         return _in_parallel(param.graph, device) if isinstance(param, Body) else param
 
-    def fitted(node: Node) -> Node:
+    def fitted(node: OpNode) -> OpNode:
         # Until the outermost branch or loop ends, each component goes on from its own state of a generator.
         op = COPY if node.op is _LATEST else node.op
         return replace(node, op=op, params={key: taken_along(param) for key, param in node.params.items()})
 
     nodes = [node if node.device is device else fitted(node) for node in graph.nodes]
-    return Body(Graph(graph.inputs, nodes, graph.outputs), device)
+    return Body(OpGraph(graph.inputs, nodes, graph.outputs), device)

@@ -25,7 +25,7 @@ from tensorrt_lite._core.op import Params
 from tensorrt_lite._core.schema import COUNT, FLAG, require, require_alike
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._ir.graph import Graph, finished
+from tensorrt_lite._ir.graph import OpGraph, finished
 from tensorrt_lite._ir.higher_order import Batch, Role
 from tensorrt_lite._ops.shape.shaping import concat, moveaxis, reshape, stack
 from tensorrt_lite._runtime.backend import Array
@@ -86,7 +86,7 @@ class _Scan(ControlFlowOp):
         read = {x for node in graph.nodes for x in node.inputs}
         kept = tuple(x in read for x in states)
         history = self(inputs, **params | {"body": _with_history(step, kept)})[len(upstream) :] if any(kept) else []
-        lean = Graph([*before, *chosen(states, kept), *after], graph.nodes, graph.outputs)
+        lean = OpGraph([*before, *chosen(states, kept), *after], graph.nodes, graph.outputs)
         body = back.body.derived("lean", lambda: back.body.like(lean))
         given = [*constants, *start, *history, *xs, *chosen(upstream[step.states :], back.seeded)]
         gradients = _loop(params["length"], LoopStep(body, len(constants), len(start)), given, not params["reverse"])

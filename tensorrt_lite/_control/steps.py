@@ -8,7 +8,7 @@ from tensorrt_lite._base.lists import Flags, Item, both, chosen, either, placed,
 from tensorrt_lite._compiler.body import Body
 from tensorrt_lite._core.op import REGISTRY
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._ir.graph import Graph, Symbol
+from tensorrt_lite._ir.graph import OpGraph, Symbol
 from tensorrt_lite._ir.higher_order import Batch
 from tensorrt_lite._ir.recorder import GraphRecorder
 
@@ -92,7 +92,7 @@ def _step_back(step: LoopStep, asked: Flags, seeded: Flags) -> ReverseStep:
     totals, adder = [Symbol(g, body.device) for g in for_constants], GraphRecorder()
     sums = [adder.add(REGISTRY["add"], pair, {}, body.device)[0] for pair in zip(totals, for_constants, strict=True)]
     inputs = [*constants, *carried, *totals, *primals, *seeds]
-    back = body.like(Graph(inputs, [*graph.nodes, *adder.nodes], [*for_state, *sums, *for_slices]))
+    back = body.like(OpGraph(inputs, [*graph.nodes, *adder.nodes], [*for_state, *sums, *for_slices]))
     return ReverseStep(back, wanted, results)
 
 
@@ -116,7 +116,7 @@ def loop_with_tangents(
     def make() -> Body:
         graph = jvp_graph(step.body, moving, moved)[0].graph
         given = _interleaved(graph.inputs, moving, step.constants, step.states)
-        return step.body.like(Graph(given, graph.nodes, _interleaved(graph.outputs, moved, step.states)))
+        return step.body.like(OpGraph(given, graph.nodes, _interleaved(graph.outputs, moved, step.states)))
 
     body = step.body.derived(("forward", step[1:], moving), make)
     given = [*inputs, *or_zeros(chosen(tangents, moving), chosen(inputs, moving))]

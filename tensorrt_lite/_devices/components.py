@@ -28,7 +28,7 @@ from tensorrt_lite._devices.rendezvous import (
     current_member,
     new_id,
 )
-from tensorrt_lite._ir.graph import Graph, all_nodes, bodies_in
+from tensorrt_lite._ir.graph import OpGraph, all_nodes, bodies_in
 from tensorrt_lite._runtime import checks, timeline
 from tensorrt_lite._runtime.backend import Array, Backend, HostArray, Proxy
 from tensorrt_lite._runtime.device import Device, transfer
@@ -63,7 +63,7 @@ class Components(Proxy):
         ]
         return [ProxyArray(parts[0], parts) for parts in zip(*self._on_each(op, inputs, params), strict=True)]
 
-    def compile(self, graph: Graph) -> Callable[[Sequence[Array]], Sequence[Array]]:
+    def compile(self, graph: OpGraph) -> Callable[[Sequence[Array]], Sequence[Array]]:
         return as_one_op(graph, self)
 
     def upload(self, host: HostArray) -> Array:

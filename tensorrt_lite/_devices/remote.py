@@ -27,7 +27,7 @@ from tensorrt_lite._devices.held import ProxyArray
 from tensorrt_lite._devices.moving import as_one_op, moved_body
 from tensorrt_lite._devices.rendezvous import Seat, new_id
 from tensorrt_lite._extension.user_op import UserOp
-from tensorrt_lite._ir.graph import Graph
+from tensorrt_lite._ir.graph import OpGraph
 from tensorrt_lite._runtime import checks, failures, manager, timeline
 from tensorrt_lite._runtime.backend import Array, Backend, HostArray, Proxy, quietly
 from tensorrt_lite._runtime.device import Device, new_device
@@ -139,7 +139,7 @@ class _RemoteBackend(Proxy):
         self.channel.add(("execute", (result.content.id,), op.name, inputs, _NO_PARAMS, None, None))
         return result
 
-    def compile(self, graph: Graph) -> Callable[[Sequence[Array]], Sequence[Array]]:
+    def compile(self, graph: OpGraph) -> Callable[[Sequence[Array]], Sequence[Array]]:
         return as_one_op(graph, self)
 
     def upload(self, host: HostArray) -> Array:

@@ -23,7 +23,7 @@ from tensorrt_lite._core.tensor import is_tensor
 from tensorrt_lite._core.value import Forgotten, Value
 from tensorrt_lite._diagnosis.blocks import warn_if_tracing
 from tensorrt_lite._diagnosis.findings import Placed, finding, is_finite
-from tensorrt_lite._ir.graph import Node, Subgraph
+from tensorrt_lite._ir.graph import OpNode, Subgraph
 from tensorrt_lite._runtime import checks
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device
@@ -80,7 +80,7 @@ class _Checker(Observer):
             handles = [leaf for leaf in tree.flatten(result)[0] if is_tensor(leaf)]
             self.note_store(value for handle in handles for value in values_beneath(handle._value))
 
-    def examine(self, node: Node, call: CallSite | Mark, inputs: Sequence[Placed], outputs: Sequence[Array]) -> None:
+    def examine(self, node: OpNode, call: CallSite | Mark, inputs: Sequence[Placed], outputs: Sequence[Array]) -> None:
         """Note which outputs of an op that has just run are suspect."""
         spoiled = [array for array in outputs if not is_finite(array, node.device)]
         if not spoiled:
@@ -116,7 +116,7 @@ class _Checker(Observer):
                 raise failure.error()
             return values
         if stepwise is None:
-            self.examine(Node(op, (), params, (), device, call_site()), call, given, outputs)
+            self.examine(OpNode(op, (), params, (), device, call_site()), call, given, outputs)
         return values
 
 
@@ -136,7 +136,7 @@ class _Stepwise:
         read = {symbol for node in graph.nodes for symbol in node.inputs} if op is CALL else ()
         self._final = [place for place, symbol in enumerate(graph.outputs) if symbol not in read]
 
-    def _run_node(self, node: Node, arrays: Sequence[Array]) -> Sequence[Array]:
+    def _run_node(self, node: OpNode, arrays: Sequence[Array]) -> Sequence[Array]:
         checker, call = self._checker, _call_at(node.site)
         operands = arrays[: node.op.reads(node.params)]
         checker.refuse(operands, unless_in=call)

@@ -8,7 +8,7 @@ from tensorrt_lite._base.shapes import Shaped, Spec, describe
 from tensorrt_lite._core.op import Like, Op, Params, always
 from tensorrt_lite._core.schema import COUNT, Param, instance_of, require, require_alike, tuple_of
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._ir.graph import Node
+from tensorrt_lite._ir.graph import OpNode
 from tensorrt_lite.errors import GradientCutError
 
 
@@ -83,6 +83,6 @@ CUSTOM_GRADIENT = _CustomGradient(
 CUSTOM_GRADIENT.has_gradient = True
 
 
-def refusal_of(node: Node) -> str | None:
+def refusal_of(node: OpNode) -> str | None:
     """Why the result of `node` must not be differentiated, if it must not."""
     return getattr(node.params["pullback"], "refusal", None) if node.op is CUSTOM_GRADIENT else None

@@ -58,7 +58,7 @@ class Symbol(Abstract):
 
 @final
 @dataclass(slots=True, eq=False)
-class Node:
+class OpNode:
     op: Op
     inputs: tuple[Symbol, ...]
     params: Params
@@ -81,23 +81,23 @@ class Node:
 
 @final
 @dataclass(slots=True, eq=False, repr=False)
-class Graph:
+class OpGraph:
     inputs: Sequence[Symbol]
-    nodes: Sequence[Node]
+    nodes: Sequence[OpNode]
     outputs: Sequence[Symbol]
 
 
 class Subgraph:
     """A param that holds a graph. It may give all that the one which it `extends` does, and then more."""
 
-    def __init__(self, graph: Graph, device: Device, extends: "Subgraph | None" = None) -> None:
+    def __init__(self, graph: OpGraph, device: Device, extends: "Subgraph | None" = None) -> None:
         self.graph = graph
         self.device = device
         self.extends = extends
         self._derived: dict[Hashable, Any] = {}
         self._lock = new_lock()
 
-    def like(self, graph: Graph) -> Self:
+    def like(self, graph: OpGraph) -> Self:
         """Another graph, which runs as this one does."""
         raise NotImplementedError
 
@@ -115,7 +115,7 @@ def bodies_in(params: Params) -> list[Subgraph]:
     return [param for param in params.values() if isinstance(param, Subgraph)]
 
 
-def all_nodes(graph: Graph) -> Iterator[Node]:
+def all_nodes(graph: OpGraph) -> Iterator[OpNode]:
     """Its own, and those of its branches and loops."""
     for node in graph.nodes:
         yield node
@@ -123,35 +123,35 @@ def all_nodes(graph: Graph) -> Iterator[Node]:
             yield from all_nodes(body.graph)
 
 
-def part_of(nodes: Sequence[Node], needed: Container[Symbol]) -> Graph:
+def part_of(nodes: Sequence[OpNode], needed: Container[Symbol]) -> OpGraph:
     """Some nodes as a graph of their own, which gives those of their results that are `needed`."""
     made = dict.fromkeys(y for node in nodes for y in node.outputs)
     inputs = dict.fromkeys(x for node in nodes for x in node.inputs if x not in made and x.constant is None)
     # A part that only checks indices still needs an output to fail.
-    return Graph(list(inputs), nodes, [y for y in made if y in needed] or nodes[-1].outputs)
+    return OpGraph(list(inputs), nodes, [y for y in made if y in needed] or nodes[-1].outputs)
 
 
-def finished(inputs: Sequence[Symbol], nodes: Sequence[Node], outputs: Sequence[Symbol], fallback: Device) -> Graph:
+def finished(inputs: Sequence[Symbol], nodes: Sequence[OpNode], outputs: Sequence[Symbol], fallback: Device) -> OpGraph:
     """The graph of what `outputs` need, in which each output is the result of a node of its own."""
     nodes, distinct, unused = list(nodes), list(outputs), {y for node in nodes for y in node.outputs}
     for place, output in enumerate(outputs):
         if output not in unused:
             distinct[place] = copy = Symbol(output, device := output.device or fallback, output.trace)
-            nodes.append(Node(COPY, (output,), {}, (copy,), device, call_site(with_callers=True)))
+            nodes.append(OpNode(COPY, (output,), {}, (copy,), device, call_site(with_callers=True)))
         unused.discard(output)
-    return without_dead_nodes(Graph(list(inputs), nodes, distinct))
+    return without_dead_nodes(OpGraph(list(inputs), nodes, distinct))
 
 
-def without_dead_nodes(graph: Graph, *, keeps_errors: bool = True) -> Graph:
+def without_dead_nodes(graph: OpGraph, *, keeps_errors: bool = True) -> OpGraph:
     """Drop what no output needs. An op that can fail stays, so that its error is not lost."""
     live, kept = set(graph.outputs), []
     for node in reversed(graph.nodes):
         if not live.isdisjoint(node.outputs) or (keeps_errors and node.can_fail):
             kept.append(node)
             live.update(node.inputs)
-    return Graph(graph.inputs, kept[::-1], graph.outputs)
+    return OpGraph(graph.inputs, kept[::-1], graph.outputs)
 
 
-def without_unread_inputs(graph: Graph) -> Graph:
+def without_unread_inputs(graph: OpGraph) -> OpGraph:
     read = {symbol for node in graph.nodes for symbol in node.inputs}.union(graph.outputs)
-    return Graph([symbol for symbol in graph.inputs if symbol in read], graph.nodes, graph.outputs)
+    return OpGraph([symbol for symbol in graph.inputs if symbol in read], graph.nodes, graph.outputs)

@@ -15,7 +15,7 @@ from tensorrt_lite._core.scope import Override, Scope, peek_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Abstract, Value
 from tensorrt_lite._ir.custom_gradient import CUSTOM_GRADIENT, refusal_of
-from tensorrt_lite._ir.graph import Graph, Node, Symbol, finished
+from tensorrt_lite._ir.graph import OpGraph, OpNode, Symbol, finished
 from tensorrt_lite._ops.creation import full
 from tensorrt_lite._ops.gradient_control import STAND_IN
 from tensorrt_lite._runtime.device import Device
@@ -35,7 +35,7 @@ class GraphRecorder(Interpreter):
         # Symbols hold this and not the recorder, so that a graph does not keep what the recording touched.
         self._token = object()
         self.inputs: list[Symbol] = []
-        self.nodes: list[Node] = []
+        self.nodes: list[OpNode] = []
         # Values from outside, which become inputs so that enclosing tapes see them.
         self.captures: dict[Value, Symbol] = {}
         # The turns of a loop share their sites, which would else be most of what the garbage collector walks.
@@ -63,7 +63,7 @@ class GraphRecorder(Interpreter):
     def add(self, op: Op, inputs: Sequence[Symbol], params: Params, device: Device) -> tuple[Symbol, ...]:
         outputs = tuple([Symbol(spec, device, self._token) for spec in op.specs(inputs, params)])
         site = call_site(with_callers=True)
-        self.nodes.append(Node(op, tuple(inputs), params, outputs, device, self._shared_sites.setdefault(site, site)))
+        self.nodes.append(OpNode(op, tuple(inputs), params, outputs, device, self._shared_sites.setdefault(site, site)))
         return outputs
 
     def apply(self, op: Op, inputs: Sequence[Value], params: Params, device: Device, scope: Scope) -> list[Value]:
@@ -89,7 +89,7 @@ class GraphRecorder(Interpreter):
                 outputs = [inner.symbol_of(g._value) for g in gradients if g is not None]
         except Exception as error:
             problem = f"A custom gradient could not be traced. {type(error).__name__}: {error}"
-            return TracedPullback(Graph((), (), ()), (), refusal, problem), []
+            return TracedPullback(OpGraph((), (), ()), (), refusal, problem), []
         has_gradient = tuple(g is not None for g in gradients)
         return TracedPullback(inner.finish(outputs, device), has_gradient, refusal), list(inner.captures)
 
@@ -123,7 +123,7 @@ class GraphRecorder(Interpreter):
     def note_copy(self, cell: Cell, destination: Device) -> None:
         pass
 
-    def finish(self, outputs: Sequence[Symbol], fallback: Device) -> Graph:
+    def finish(self, outputs: Sequence[Symbol], fallback: Device) -> OpGraph:
         return finished(self.inputs, self.nodes, outputs, fallback)
 
 
@@ -131,7 +131,7 @@ class RefusedError(TracingError):
     """A derivative has reached a value that refuses one. Unlike a missing rule, this matters even if it is unused."""
 
 
-def interpret(graph: Graph, inputs: Sequence[Value], known: dict[Symbol, Value] | None = None) -> list[Value]:
+def interpret(graph: OpGraph, inputs: Sequence[Value], known: dict[Symbol, Value] | None = None) -> list[Value]:
     """Call a graph's ops one by one under the current chain.
 
     A value in `known` takes its symbol's place, while its gradient still flows through the symbol's op.
@@ -160,7 +160,7 @@ def interpret(graph: Graph, inputs: Sequence[Value], known: dict[Symbol, Value] 
 class TracedPullback:
     """A custom gradient, as a graph from the results' cotangents and the saved values to the sources' gradients."""
 
-    graph: Graph
+    graph: OpGraph
     has_gradient: tuple[bool, ...]
     refusal: str | None
     # Why there is no graph. It matters only if somebody asks for this gradient.

@@ -8,7 +8,7 @@ from tensorrt_lite._compiler.body import Body
 from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._core.schema import require_alike
 from tensorrt_lite._extension.user_op import UserOp
-from tensorrt_lite._ir.graph import Graph, Node, Symbol
+from tensorrt_lite._ir.graph import OpGraph, OpNode, Symbol
 from tensorrt_lite._ir.recorder import TracedPullback
 from tensorrt_lite._runtime.backend import HostArray
 from tensorrt_lite._runtime.device import Device
@@ -55,7 +55,7 @@ class GraphReader:
         self._extents: list[tuple[int, int]] = []
         self._held: list[int] = []
 
-    def read(self, graphs: Any) -> Graph:
+    def read(self, graphs: Any) -> OpGraph:
         """The last graph, which is the function's."""
         records = [record(graph, "inputs", "constants", "nodes", "outputs", "extends") for graph in items(graphs)]
         need(records, "it has no graph")
@@ -86,9 +86,9 @@ class GraphReader:
             require_alike("inputs of a graph that extends another", given, base.graph.inputs)
             require_alike("outputs that it shares with another", results[: len(base.graph.outputs)], base.graph.outputs)
         self._extents.append((size, depth))
-        return Body(Graph(given, BoundsChecker(made).nodes, results), self._device, base)
+        return Body(OpGraph(given, BoundsChecker(made).nodes, results), self._device, base)
 
-    def _node(self, node: Any, values: Sequence[Symbol]) -> Node:
+    def _node(self, node: Any, values: Sequence[Symbol]) -> OpNode:
         name, inputs, written, outputs, stack, marks = record(
             node, "op", "inputs", "params", "outputs", "stack", "marks"
         )
@@ -105,7 +105,7 @@ class GraphReader:
                 require_alike("outputs", specs, checked_outputs(op, operands, params))
         site = pick(self._stacks, stack, "stacks")._replace(is_derivative="derivative" in marks)
         results = tuple(Symbol(spec, self._device) for spec in specs)
-        return Node(op, operands, params, results, self._device, site, "has_run" in marks)
+        return OpNode(op, operands, params, results, self._device, site, "has_run" in marks)
 
     def params(self, written: Any) -> Params:
         if type(written) is not dict:

@@ -9,7 +9,7 @@ import numpy as np
 from tensorrt_lite._base.callsite import CallSite
 from tensorrt_lite._core.op import Params
 from tensorrt_lite._extension.user_op import UserOp
-from tensorrt_lite._ir.graph import Graph, Node, Subgraph, Symbol
+from tensorrt_lite._ir.graph import OpGraph, OpNode, Subgraph, Symbol
 from tensorrt_lite._ir.recorder import TracedPullback
 from tensorrt_lite._runtime.backend import HostArray
 from tensorrt_lite._saving.fields import MAX_GRAPH_DEPTH, MAX_TEXT, within, write_spec
@@ -36,7 +36,7 @@ class GraphWriter:
         self.arrays: list[HostArray] = []
         self._constants: dict[Any, int] = {}
         self._graphs: list[Any] = []
-        self._written: dict[Graph, int] = {}
+        self._written: dict[OpGraph, int] = {}
         self._files: dict[str, int] = {}
         self._frames: dict[tuple[int, int, str, str], int] = {}
         self._stacks: dict[tuple[int, ...], int] = {}
@@ -57,7 +57,7 @@ class GraphWriter:
             self._constants[key] = self.array(array)
         return self._constants[key]
 
-    def graph(self, graph: Graph, extends: Subgraph | None = None) -> int:
+    def graph(self, graph: OpGraph, extends: Subgraph | None = None) -> int:
         """Its number, which comes after those of the graphs that it holds."""
         if graph in self._written:
             return self._written[graph]
@@ -82,7 +82,7 @@ class GraphWriter:
         )
         return _number(self._written, graph)
 
-    def _node(self, node: Node, numbers: dict[Symbol, int]) -> dict[str, Any]:
+    def _node(self, node: OpNode, numbers: dict[Symbol, int]) -> dict[str, Any]:
         is_users = isinstance(node.op, UserOp)
         if is_users:
             keywords = node.params["options"].keywords.items()

@@ -11,7 +11,7 @@ from typing import final
 import numpy as np
 
 from tensorrt_lite._core.op import Op
-from tensorrt_lite._ir.graph import Node, Symbol
+from tensorrt_lite._ir.graph import OpNode, Symbol
 from tensorrt_lite._ops.creation import IOTA
 from tensorrt_lite._ops.elementwise.arithmetic import CLIP
 from tensorrt_lite._ops.indexing.gather_scatter import CHECK_INDEX
@@ -21,8 +21,8 @@ from tensorrt_lite._ops.indexing.gather_scatter import CHECK_INDEX
 class BoundsChecker:
     """Its `nodes` are those that it is given, with the checks that they lack."""
 
-    def __init__(self, nodes: Sequence[Node]) -> None:
-        self.nodes: list[Node] = []
+    def __init__(self, nodes: Sequence[OpNode]) -> None:
+        self.nodes: list[OpNode] = []
         # The symbols whose numbers are known to be from 0 up to a bound.
         self._bounds: dict[Symbol, int] = {}
         for node in nodes:
@@ -32,7 +32,7 @@ class BoundsChecker:
                 node.inputs = (*node.inputs[: -len(lengths)], *[self._in_range(node, *pair) for pair in pairs])
             self._keep(node)
 
-    def _keep(self, node: Node) -> None:
+    def _keep(self, node: OpNode) -> None:
         self.nodes.append(node)
         op, inputs, output = node.op, node.inputs, node.outputs[0]
         if op is CHECK_INDEX:
@@ -49,12 +49,12 @@ class BoundsChecker:
             self._bounds[x] = int(x.constant.max(initial=0)) + 1
         return self._bounds.get(x)
 
-    def _before(self, node: Node, op: Op, *inputs: Symbol, **params: int) -> Symbol:
+    def _before(self, node: OpNode, op: Op, *inputs: Symbol, **params: int) -> Symbol:
         output = Symbol(inputs[0], node.device)
         self._keep(dataclasses.replace(node, op=op, inputs=inputs, params=params, outputs=(output,)))
         return output
 
-    def _in_range(self, node: Node, positions: Symbol, length: int) -> Symbol:
+    def _in_range(self, node: OpNode, positions: Symbol, length: int) -> Symbol:
         if (bound := self._bound(positions)) is not None and bound <= length:
             return positions
         if positions.dtype == np.int64:

@@ -15,7 +15,7 @@ from tensorrt_lite._core.schema import require_alike
 from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
-from tensorrt_lite._ir.graph import Graph, Symbol
+from tensorrt_lite._ir.graph import OpGraph, Symbol
 from tensorrt_lite._ops.gradient_control import STAND_IN
 from tensorrt_lite._ops.handles.variable import Variable, new_cell
 from tensorrt_lite._ops.handles.views import as_array
@@ -186,7 +186,7 @@ class Reader:
         return "number", (number, symbol.dtype)
 
 
-def _read_for_their_numbers(graph: Graph) -> set[Symbol]:
+def _read_for_their_numbers(graph: OpGraph) -> set[Symbol]:
     """A variable that is not among these is an input only to get the gradient of what is assigned to it."""
     read = set(graph.outputs)
     for node in reversed(graph.nodes):

@@ -19,7 +19,7 @@ from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._core.scope import Override, Scope, current_scope
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._core.value import Value
-from tensorrt_lite._ir.graph import Graph, Node, OfUsersGraph, Symbol
+from tensorrt_lite._ir.graph import OfUsersGraph, OpGraph, OpNode, Symbol
 from tensorrt_lite._ir.recorder import GraphRecorder, interpret
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._session.pruning import Draw, PrunedGraph, Sources, UnfedError, prune
@@ -57,9 +57,9 @@ class GraphBuilder(GraphRecorder):
         self.lock = new_lock()
         self.is_finalized = False
         self.outputs: Sequence[Symbol] = ()
-        self.names: dict[Symbol | Node, str] = {}
+        self.names: dict[Symbol | OpNode, str] = {}
         # Every name that was ever given. That of a node with several outputs stands for the node.
-        self.named: dict[str, Symbol | Node | Update] = {}
+        self.named: dict[str, Symbol | OpNode | Update] = {}
         self.updates: list[Update] = []
         # By the ids of their handles, which a write gives other symbols.
         self.placeholders: dict[int, tuple[Tensor, Symbol]] = {}
@@ -70,7 +70,7 @@ class GraphBuilder(GraphRecorder):
         self._open_draws: dict[Cell, Draw] = {}
 
     @classmethod
-    def holding(cls, graph: Graph) -> "GraphBuilder":
+    def holding(cls, graph: OpGraph) -> "GraphBuilder":
         """A finished one, with the nodes of a program or a body."""
         builder = cls()
         for position, symbol in enumerate(graph.inputs):
@@ -82,9 +82,9 @@ class GraphBuilder(GraphRecorder):
         builder.outputs, builder.is_finalized = graph.outputs, True
         return builder
 
-    def snapshot(self) -> Graph:
+    def snapshot(self) -> OpGraph:
         with self.lock:
-            return Graph(list(self.inputs), list(self.nodes), self.outputs)
+            return OpGraph(list(self.inputs), list(self.nodes), self.outputs)
 
     def check_open(self) -> None:
         if self.is_finalized:
@@ -99,7 +99,7 @@ class GraphBuilder(GraphRecorder):
             name = f"{wish}_{self._suffixes[wish]}"
         return name
 
-    def give_name(self, thing: Symbol | Node, wish: str) -> str:
+    def give_name(self, thing: Symbol | OpNode, wish: str) -> str:
         name = self.names[thing] = self.free_name(wish)
         self.named[name] = thing
         return name

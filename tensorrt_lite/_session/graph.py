@@ -13,8 +13,7 @@ from tensorrt_lite._compiler.passes.simplify import simplify
 from tensorrt_lite._core.scope import ScopeBlock, current_scope, open_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
-from tensorrt_lite._ir import graph as internal
-from tensorrt_lite._ir.graph import Subgraph, Symbol
+from tensorrt_lite._ir.graph import OpGraph, OpNode, Subgraph, Symbol
 from tensorrt_lite._ir.pattern import Pattern
 from tensorrt_lite._ops.handles.variable import Variable
 from tensorrt_lite._runtime.device import Device
@@ -44,7 +43,7 @@ class Node:
 
     __slots__ = ("_graph", "_node")
 
-    def __init__(self, graph: "Graph", node: internal.Node) -> None:
+    def __init__(self, graph: "Graph", node: OpNode) -> None:
         self._graph, self._node = graph, node
 
     def __repr__(self) -> str:
@@ -199,11 +198,11 @@ class Graph(ScopeBlock):
         found = self._named("node", name)
         if isinstance(found, Symbol) and found in sources.makers:
             found = sources.nodes[sources.makers[found]]
-        if not isinstance(found, internal.Node):
+        if not isinstance(found, OpNode):
             raise NotFoundError(f"node: {name!r} is an input or an update of the graph, and no op makes it.")
         return Node(self, found)
 
-    def _named(self, where: str, name: str) -> Symbol | internal.Node | Update:
+    def _named(self, where: str, name: str) -> Symbol | OpNode | Update:
         if not isinstance(name, str):
             raise ArgumentTypeError(f"{where}: expected a name, got {type(name).__name__}.")
         with self._builder.lock:
@@ -214,7 +213,7 @@ class Graph(ScopeBlock):
 
     def _look_up(self, where: str, name: str) -> Symbol | Update:
         found = self._named(where, name)
-        if isinstance(found, internal.Node):
+        if isinstance(found, OpNode):
             first = self._builder.names[found.outputs[0]]
             raise ArgumentError(f"{where}: {name!r} has {len(found.outputs)} results. Name one, such as {first!r}.")
         return found
@@ -262,7 +261,7 @@ class Graph(ScopeBlock):
             return printing.dot(self, sources)
 
 
-def readable(graph: internal.Graph) -> Graph:
+def readable(graph: OpGraph) -> Graph:
     """What is left of a compiler's graph after simplification, for users to read."""
     public = object.__new__(Graph)
     public._builder = GraphBuilder.holding(simplify(graph))

@@ -8,7 +8,7 @@ from tensorrt_lite._core.cell import Cell, Locked
 from tensorrt_lite._core.eager import EAGER, fail_together
 from tensorrt_lite._core.scope import Scope
 from tensorrt_lite._core.value import Value
-from tensorrt_lite._ir.graph import Graph, Node, Symbol, finished
+from tensorrt_lite._ir.graph import OpGraph, OpNode, Symbol, finished
 from tensorrt_lite._runtime.device import Device
 
 # What can be fetched or fed: a tensor of the graph, or a variable.
@@ -28,7 +28,7 @@ class Draw:
 class Sources(NamedTuple):
     """Where a graph's symbols come from. A placeholder is in neither table."""
 
-    nodes: Sequence[Node]
+    nodes: Sequence[OpNode]
     makers: dict[Symbol, int]
     inputs: dict[Symbol, Cell | Value | Draw]
 
@@ -41,7 +41,7 @@ class UnfedError(Exception):
 class PrunedGraph(NamedTuple):
     """The outputs of `graph` are what was wanted, and then the new values of the `written`."""
 
-    graph: Graph
+    graph: OpGraph
     # For each input: a tensor or variable that is fed, a variable that is read, or a fixed value.
     origins: list[Target | Value]
     written: list[Cell]
@@ -64,7 +64,7 @@ class PrunedGraph(NamedTuple):
         return call(inputs)
 
 
-def _needed(sources: Sources, ends: Sequence[Symbol], fed: set[Target]) -> tuple[list[Node], list[Draw]]:
+def _needed(sources: Sources, ends: Sequence[Symbol], fed: set[Target]) -> tuple[list[OpNode], list[Draw]]:
     """The nodes and the draws that `ends` depend on, in the order in which they were recorded."""
     positions: set[int] = set()
     draws: list[tuple[int, Draw]] = []

@@ -25,7 +25,7 @@ from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, StateError, T
 MAX_PLANS = 64
 
 
-class _Plan(NamedTuple):
+class _PreparedRun(NamedTuple):
     part: PrunedGraph
     runner: Runner
     # Where each fetch is among the outputs.
@@ -42,7 +42,7 @@ class Session:
             raise ArgumentTypeError(f"Session: expected a Graph, got {type(graph).__name__}.")
         self._graph = graph
         self._lock = new_lock()
-        self._plans: OrderedDict[Any, _Plan] = OrderedDict()
+        self._plans: OrderedDict[Any, _PreparedRun] = OrderedDict()
         self._is_closed = False
 
     @property
@@ -131,7 +131,7 @@ class Session:
             values[target] = Pattern(target.shape, target.dtype).fit(f"run: the feed for {name}", given)._value
         return values
 
-    def _plan(self, targets: Sequence[Target | Update], fed: Sequence[Target]) -> _Plan:
+    def _plan(self, targets: Sequence[Target | Update], fed: Sequence[Target]) -> _PreparedRun:
         # What a tensor depends on never changes, so a plan holds however the graph grows.
         key = frozenset(targets), frozenset(fed)
         with self._lock:
@@ -143,7 +143,7 @@ class Session:
             self._plans.move_to_end(key)
             return self._plans[key]
 
-    def _new_plan(self, targets: Sequence[Target | Update], fed: Sequence[Target]) -> _Plan:
+    def _new_plan(self, targets: Sequence[Target | Update], fed: Sequence[Target]) -> _PreparedRun:
         builder = self._graph._builder
         wanted = [x for x in targets if not isinstance(x, Update)]
         try:
@@ -154,7 +154,7 @@ class Session:
                 f"run: the fetches need the placeholder {name!r} ({describe(unfed.symbol)}), which is not fed. Add it "
                 "to the feeds." + (f" It was made at {site}" if site else "")
             ) from None
-        return _Plan(part, Runner(part.graph), {target: place for place, target in enumerate(wanted)})
+        return _PreparedRun(part, Runner(part.graph), {target: place for place, target in enumerate(wanted)})
 
 
 def _writes_of(updates: Sequence[Update]) -> dict[Cell, Symbol]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorrt_lite._core.cell import Itself
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._ir.graph import Graph, Subgraph, Symbol
+from tensorrt_lite._ir.graph import OpGraph, Subgraph, Symbol
 from tensorrt_lite._tracing.call.arguments import Receiver
 from tensorrt_lite._tracing.call.convention import Convention, Fixed, TensorInput
 from tensorrt_lite._tracing.call.results import Results
@@ -27,7 +27,7 @@ def parts_of(routine: Routine, convention: Convention) -> list[Any]:
     return [routine.runner.graph, routine.sources, routine.results, state, call]
 
 
-def _outline(graph: Graph) -> list[Any]:
+def _outline(graph: OpGraph) -> list[Any]:
     """A graph with numbers in place of its symbols."""
     symbols = [*graph.inputs, *(output for node in graph.nodes for output in node.outputs)]
     places = {symbol: place for place, symbol in enumerate(symbols)}
@@ -57,7 +57,7 @@ def are_alike(one: Any, other: Any) -> bool:
         return (one.shape, one.dtype, one.tobytes()) == (other.shape, other.dtype, other.tobytes())
     if isinstance(one, Subgraph):
         return are_alike(one.graph, other.graph)
-    if isinstance(one, Graph):
+    if isinstance(one, OpGraph):
         return are_alike(_outline(one), _outline(other))
     if isinstance(one, Itself):
         return one.base is other.base

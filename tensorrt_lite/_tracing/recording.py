@@ -17,7 +17,7 @@ from tensorrt_lite._core.interpreter import Interpreter
 from tensorrt_lite._core.scope import Override, Scope
 from tensorrt_lite._core.tensor import Tensor, is_tensor, wrap
 from tensorrt_lite._core.value import Value
-from tensorrt_lite._ir.graph import Graph, Symbol, without_dead_nodes, without_unread_inputs
+from tensorrt_lite._ir.graph import OpGraph, Symbol, without_dead_nodes, without_unread_inputs
 from tensorrt_lite._ir.recorder import interpret
 from tensorrt_lite._ops.handles.variable import Variable
 from tensorrt_lite._ops.handles.views import acts_as_scalar, as_array, layout_of
@@ -155,7 +155,7 @@ class Recording:
         if self.tracer.new_cells:
             # Random streams move past the draws for those values, which would otherwise come again.
             symbols = self.tracer.new_cells | self.tracer.streams
-            graph = Graph(self.tracer.inputs, self.tracer.nodes, list(symbols.values()))
+            graph = OpGraph(self.tracer.inputs, self.tracer.nodes, list(symbols.values()))
             graph = without_unread_inputs(without_dead_nodes(graph, keeps_errors=False))
             interpreter = self.scope.interpreter
             inputs = gather(self.sources_of(graph.inputs), self.handles, self.numbers(), interpreter)

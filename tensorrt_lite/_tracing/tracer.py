@@ -9,7 +9,7 @@ from tensorrt_lite._core.op import REGISTRY
 from tensorrt_lite._core.scope import Scope
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._core.value import Value
-from tensorrt_lite._ir.graph import Graph, Node, Symbol, without_unread_inputs
+from tensorrt_lite._ir.graph import OpGraph, OpNode, Symbol, without_unread_inputs
 from tensorrt_lite._ir.recorder import GraphRecorder
 from tensorrt_lite._ops.gradient_control import STAND_IN, STOP_GRADIENT
 from tensorrt_lite._ops.handles.views import is_snapshot, origin_of, wake_views
@@ -24,7 +24,7 @@ class Tracer(GraphRecorder):
         self.cell_writes: dict[Cell, Symbol] = {}
         # All that has been written to each cell, and the node of each result among the first `_indexed`.
         self._contents: dict[Cell, set[Symbol]] = {}
-        self._makers: dict[Symbol, Node] = {}
+        self._makers: dict[Symbol, OpNode] = {}
         self._indexed = 0
         # Cells that were made here, with their first values, and the random streams as they stood by then.
         self.new_cells: dict[Cell, Symbol] = {}
@@ -127,7 +127,7 @@ class Tracer(GraphRecorder):
     def note_copy(self, cell: Cell, destination: Device) -> None:
         self.copied_cells[cell] = destination
 
-    def finish(self, outputs: Sequence[Symbol], fallback: Device) -> Graph:
+    def finish(self, outputs: Sequence[Symbol], fallback: Device) -> OpGraph:
         """The graph of what `outputs` need, with only the inputs that it reads."""
         if any(value in self.captures or value in self.passed for value in self._unfollowed):
             raise TracingError(

@@ -11,7 +11,7 @@ from tensorrt_lite._compiler.cpu.matmul import macros, table
 from tensorrt_lite._compiler.cpu.toolchain import thread_count
 from tensorrt_lite._compiler.loops.ir import CustomCall
 from tensorrt_lite._compiler.loops.writer import read_source
-from tensorrt_lite._ir.graph import Node
+from tensorrt_lite._ir.graph import OpNode
 from tensorrt_lite._ops.nn.convolution_kernels import Sweep, sweeps
 
 # A block of patches and a block of sums stay in the second-level cache together.
@@ -25,7 +25,7 @@ MIN_FILTERS = 96
 MAX_POSITION = (1 << 31) - 1
 
 
-def has_routine(name: object, node: Node) -> bool:
+def has_routine(name: object, node: OpNode) -> bool:
     if name not in ROUTINES or not dtypes.is_float(node.outputs[0].dtype):
         return False
     x, params = node.inputs[0], node.params

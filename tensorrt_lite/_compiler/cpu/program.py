@@ -21,7 +21,7 @@ from tensorrt_lite._compiler.loops.writer import read_source
 from tensorrt_lite._compiler.passes.donation import reuse_operands
 from tensorrt_lite._compiler.passes.fusion import Kernel, Step, fuse
 from tensorrt_lite._compiler.passes.liveness import BufferAssignment
-from tensorrt_lite._ir.graph import Graph
+from tensorrt_lite._ir.graph import OpGraph
 from tensorrt_lite._runtime.backend import HostArray
 
 _RUNNER = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.py_object)
@@ -37,7 +37,7 @@ TARGET = Target(
 )
 
 
-def _schedule(graph: Graph) -> tuple[LoopProgram, list[Step]]:
+def _schedule(graph: OpGraph) -> tuple[LoopProgram, list[Step]]:
     lowered = lower(graph, TARGET)
     return lowered, reuse_operands(fuse(lowered), lowered)
 
@@ -50,7 +50,7 @@ def _launch(step: Step) -> KernelCall | Fallback:
     return kernels.generate(step) if isinstance(step, Kernel) else matmul.generate(step)
 
 
-def c_sources(graph: Graph) -> list[str]:
+def c_sources(graph: OpGraph) -> list[str]:
     launches = [x for x in map(_launch, _schedule(graph)[1]) if isinstance(x, KernelCall)]
     return [f"{toolchain.prelude()}\n#define RT_KERNEL rt_kernel\n{launch.source}" for launch in launches]
 
@@ -75,7 +75,7 @@ def _maker(buffer: Buffer, shape: Shape) -> Callable[[], HostArray]:
     return lambda: memory.recycled(buffer).reshape(shape)
 
 
-class _Batch(NamedTuple):
+class _LaunchTable(NamedTuple):
     table: HostArray
     address: int
 
@@ -84,7 +84,7 @@ class _Batch(NamedTuple):
 class CpuProgram:
     """Calling it gives the outputs, or None if a kernel met a bad value."""
 
-    def __init__(self, graph: Graph, threads: int | None = None) -> None:
+    def __init__(self, graph: OpGraph, threads: int | None = None) -> None:
         lowered, steps = _schedule(graph)
         launches = {step: _launch(step) for step in steps}
         generated = {step: launch for step, launch in launches.items() if isinstance(launch, KernelCall)}
@@ -102,7 +102,7 @@ class CpuProgram:
             (work if isinstance(work, Fallback) else self._batch(work, header, addresses), finished)
             for work, finished in self._plan.stages
         ]
-        self.is_one_call = [type(work) for work, _ in self._stages] == [_Batch]
+        self.is_one_call = [type(work) for work, _ in self._stages] == [_LaunchTable]
 
         # A result is made in the shape of the first output that shows it.
         made = {self._plan.slots[buffer]: buffer for buffer in self._plan.made}
@@ -114,11 +114,11 @@ class CpuProgram:
         memory.expect_results(self, sum(buffer.nbytes for buffer in made.values()))
         self._makers = [_maker(buffer, shapes[slot]) for slot, buffer in made.items()]
 
-    def _batch(self, launches: Sequence[KernelCall], header: list[int], addresses: dict[str, int]) -> _Batch:
+    def _batch(self, launches: Sequence[KernelCall], header: list[int], addresses: dict[str, int]) -> _LaunchTable:
         places = [(0, 0), *(self._plan.place(*arg) for launch in launches for arg in launch.args)]
         steps = [(addresses[x.source], x.chunks, x.has_finish, len(x.args)) for x in launches]
         table = np.array([len(steps), len(places), *header, *itertools.chain(*places, *steps)], np.int64)
-        return _Batch(table, table.ctypes.data)
+        return _LaunchTable(table, table.ctypes.data)
 
     def __call__(self, inputs: Sequence[HostArray]) -> list[HostArray] | None:
         if not self.is_one_call:

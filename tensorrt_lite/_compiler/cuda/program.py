@@ -18,7 +18,7 @@ from tensorrt_lite._compiler.cuda.kernels import Launch
 from tensorrt_lite._compiler.loops.ir import Buffer, Fallback, Loop, LoopProgram
 from tensorrt_lite._compiler.memory import aligned
 from tensorrt_lite._compiler.passes.liveness import BufferAssignment
-from tensorrt_lite._ir.graph import Node
+from tensorrt_lite._ir.graph import OpNode
 from tensorrt_lite._runtime.backend import Array, HostArray
 from tensorrt_lite._runtime.failures import explain
 from tensorrt_lite._runtime.gpu import cublas
@@ -202,6 +202,6 @@ class CudaProgram:
             bases[slot] = slots[slot].data.ptr
 
 
-def _refusal(node: Node, number: int) -> Exception:
+def _refusal(node: OpNode, number: int) -> Exception:
     error = node.op.refuses.error(number, **node.params)  # type: ignore[attr-defined]
     return explain(error, node.op.name, node.site)

@@ -20,7 +20,7 @@ from tensorrt_lite._compiler.loops.ir import (
 )
 from tensorrt_lite._compiler.loops.lowering import Target, lower
 from tensorrt_lite._compiler.passes.fusion import Kernel, fuse
-from tensorrt_lite._ir.graph import Graph, Symbol
+from tensorrt_lite._ir.graph import OpGraph, Symbol
 from tensorrt_lite._runtime.gpu import cublas
 from tensorrt_lite._runtime.gpu.backend import CuPyBackend
 
@@ -33,7 +33,7 @@ def _is_number(x: Symbol) -> bool:
 
 
 def schedule(
-    graph: Graph, *, uses_cublas: bool = True, replays: bool = True, trusts: Callable[[CudaOp], bool] = bool
+    graph: OpGraph, *, uses_cublas: bool = True, replays: bool = True, trusts: Callable[[CudaOp], bool] = bool
 ) -> Schedule:
     target = Target(
         takes_product=lambda x, y: uses_cublas and cublas.takes(x.dtype, x.shape, y.shape),
@@ -63,7 +63,7 @@ def schedule(
     return Schedule(lowered, steps, flags, [x for x in numbers if x not in returned])
 
 
-def build(graph: Graph, backend: CuPyBackend, *, uses_cublas: bool, replays: bool) -> CudaProgram:
+def build(graph: OpGraph, backend: CuPyBackend, *, uses_cublas: bool, replays: bool) -> CudaProgram:
     scheduled = schedule(graph, uses_cublas=uses_cublas, replays=replays, trusts=lambda op: op.works_on(backend))
     return CudaProgram(scheduled, backend, replays=replays)
 

@@ -10,7 +10,7 @@ from tensorrt_lite._base.callsite import call_site
 from tensorrt_lite._base.shapes import Spec
 from tensorrt_lite._compiler.cuda.schedule import build
 from tensorrt_lite._core.op import REGISTRY
-from tensorrt_lite._ir.graph import Graph, Node, Symbol
+from tensorrt_lite._ir.graph import OpGraph, OpNode, Symbol
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._runtime.gpu.backend import CuPyBackend
 from tensorrt_lite._runtime.gpu.features import GRAPHS, KERNELS, check_same
@@ -24,12 +24,12 @@ def _reference(xp: Any, x: Any, scale: Any) -> Any:
     return xp.matmul(x, xp.roll(lowered.sum(axis=0), 1).reshape(-1, 1))
 
 
-def _graph(device: Device) -> Graph:
-    nodes: list[Node] = []
+def _graph(device: Device) -> OpGraph:
+    nodes: list[OpNode] = []
 
     def add(name: str, *inputs: Symbol, **params: Any) -> Symbol:
         output = Symbol(REGISTRY[name].infer(*inputs, **params), device)
-        nodes.append(Node(REGISTRY[name], inputs, params, (output,), device, call_site()))
+        nodes.append(OpNode(REGISTRY[name], inputs, params, (output,), device, call_site()))
         return output
 
     x, scale = Symbol(Spec(_SHAPE, dtypes.float32), device), Symbol(Spec((), dtypes.float32), None)
@@ -38,7 +38,7 @@ def _graph(device: Device) -> Graph:
     # With no direct cuBLAS the product falls outside the graph, and the launches before it must still make one.
     turned = add("roll", add("negative", totals), shifts=(1, 0))
     product = add("matmul", x, add("negative", turned), tf32=False)
-    return Graph([x, scale], nodes, [product])
+    return OpGraph([x, scale], nodes, [product])
 
 
 def _check(device: Device, backend: CuPyBackend, scales: Sequence[int], *, replays: bool) -> None:

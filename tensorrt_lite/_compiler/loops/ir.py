@@ -10,7 +10,7 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.layout import Layout
 from tensorrt_lite._base.shapes import Shape
-from tensorrt_lite._ir.graph import Node
+from tensorrt_lite._ir.graph import OpNode
 from tensorrt_lite._runtime.backend import HostArray
 
 
@@ -66,7 +66,7 @@ class Assertion(NamedTuple):
     """A C condition under which `node` refuses its last operand."""
 
     condition: str
-    node: Node
+    node: OpNode
 
 
 class Fold(Enum):
@@ -126,7 +126,7 @@ class Matmul:
 class Fallback:
     """An op that has no generated form, and runs its own kernel."""
 
-    node: Node
+    node: OpNode
     operands: list[Access]
     results: list[Buffer]
 
@@ -137,7 +137,7 @@ class CustomCall:
     """A call of one of the target's own routines. It writes its first result through `layout`."""
 
     routine: Any
-    node: Node
+    node: OpNode
     operands: list[Access]
     results: list[Buffer]
     layout: Layout

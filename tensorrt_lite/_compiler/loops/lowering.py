@@ -28,7 +28,7 @@ from tensorrt_lite._compiler.loops.scalars import expand, is_generated, narrowin
 from tensorrt_lite._compiler.passes.donation import write_in_place
 from tensorrt_lite._core.lowering import Scalar, for_kind
 from tensorrt_lite._core.overwriting import Overwriting
-from tensorrt_lite._ir.graph import Graph, Node, Symbol
+from tensorrt_lite._ir.graph import OpGraph, OpNode, Symbol
 from tensorrt_lite._ops.shape.shaping import PERMUTE
 
 
@@ -38,7 +38,7 @@ class Target(NamedTuple):
     # Other products fall back, and other layouts are copied first.
     takes_product: Callable[[Access, Access], bool]
     takes_layout: Callable[[Layout], bool]
-    has_routine: Callable[[Any, Node], bool]
+    has_routine: Callable[[Any, OpNode], bool]
     # Whether it can run a loop one point after another, as a scatter needs.
     takes_turns: bool
 
@@ -52,7 +52,7 @@ def _need(condition: object) -> None:
         raise _NotGeneratedError
 
 
-def lower(graph: Graph, target: Target) -> LoopProgram:
+def lower(graph: OpGraph, target: Target) -> LoopProgram:
     lowered = _LoopBuilder(target).run(graph)
     write_in_place(lowered)
     return lowered
@@ -62,7 +62,7 @@ def lower(graph: Graph, target: Target) -> LoopProgram:
 class _LoopBuilder:
     """The `Builder` that ops lower themselves with. It is at one `node` at a time."""
 
-    node: Node
+    node: OpNode
     result: Symbol
 
     def __init__(self, target: Target) -> None:
@@ -75,7 +75,7 @@ class _LoopBuilder:
         self.copies: dict[Access, Access] = {}
         self.per_row: set[Buffer] = set()
 
-    def run(self, graph: Graph) -> LoopProgram:
+    def run(self, graph: OpGraph) -> LoopProgram:
         self.lowered.inputs = [self.allocate(symbol) for symbol in graph.inputs]
         self.orders = {node.inputs[0]: node.params["order"] for node in graph.nodes if node.op is PERMUTE}
         for node in reversed(graph.nodes):
@@ -94,7 +94,7 @@ class _LoopBuilder:
         self.lowered.outputs = [output if output.is_whole else self.copy(output) for output in outputs]
         return self.lowered
 
-    def generate(self, node: Node, operands: list[Access]) -> Access | None:
+    def generate(self, node: OpNode, operands: list[Access]) -> Access | None:
         op = node.op
         if not all(is_generated(symbol.dtype) and symbol.size for symbol in (*node.inputs, *node.outputs)):
             return None

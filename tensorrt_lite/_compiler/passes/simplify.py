@@ -11,7 +11,7 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import last_two_swapped
 from tensorrt_lite._core.dispatch import COPY
 from tensorrt_lite._core.op import REGISTRY, Op, Params
-from tensorrt_lite._ir.graph import Graph, Node, Symbol, bodies_in, without_dead_nodes
+from tensorrt_lite._ir.graph import OpGraph, OpNode, Symbol, bodies_in, without_dead_nodes
 from tensorrt_lite._ops.elementwise.kinks import TimesSlope
 from tensorrt_lite._ops.families import Elementwise
 from tensorrt_lite._ops.linalg.products import MATMUL
@@ -21,16 +21,16 @@ from tensorrt_lite._runtime.backend import quietly
 _ADD, _MULTIPLY, _POWER = REGISTRY["add"], REGISTRY["multiply"], REGISTRY["power"]
 
 
-def simplify(graph: Graph) -> Graph:
+def simplify(graph: OpGraph) -> OpGraph:
     """Merge equal nodes, fold constants and drop dead code."""
     graph = without_dead_nodes(_Simplifier().run(_with_extended_loops(graph)))
     return _with_transposed_products(graph)
 
 
-def _with_extended_loops(graph: Graph) -> Graph:
+def _with_extended_loops(graph: OpGraph) -> OpGraph:
     """A loop that a gradient runs again, to keep its states, keeps them the first time. The two then merge."""
 
-    def key(node: Node, body: Any) -> Any:
+    def key(node: OpNode, body: Any) -> Any:
         return node.op, node.inputs, tuple((node.params | {"body": body}).items())
 
     later = {key(node, body.extends): node for node in graph.nodes for body in bodies_in(node.params) if body.extends}
@@ -42,23 +42,23 @@ def _with_extended_loops(graph: Graph) -> Graph:
             more = [Symbol(like, node.device) for like in twin.outputs[len(node.outputs) :]]
             node = dataclasses.replace(node, params=twin.params, outputs=(*node.outputs, *more))
         nodes.append(node)
-    return Graph(graph.inputs, nodes, graph.outputs)
+    return OpGraph(graph.inputs, nodes, graph.outputs)
 
 
 class _Simplifier:
     def __init__(self) -> None:
-        self.nodes: list[Node] = []
+        self.nodes: list[OpNode] = []
         self.known: dict[Any, tuple[Symbol, ...]] = {}
-        self.makers: dict[Symbol, Node] = {}
+        self.makers: dict[Symbol, OpNode] = {}
         # The one number that a broadcast constant holds.
         self.fillings: dict[Symbol, Any] = {}
         self.replaced: dict[Symbol, Symbol] = {}
 
-    def run(self, graph: Graph) -> Graph:
+    def run(self, graph: OpGraph) -> OpGraph:
         for node in graph.nodes:
             results = self.rewrite(node, tuple(map(self.current, node.inputs)))
             self.replaced.update(zip(node.outputs, results, strict=True))
-        return Graph(graph.inputs, self.nodes, [self.current(output) for output in graph.outputs])
+        return OpGraph(graph.inputs, self.nodes, [self.current(output) for output in graph.outputs])
 
     def current(self, symbol: Symbol) -> Symbol:
         symbol = self.replaced.get(symbol, symbol)
@@ -67,7 +67,7 @@ class _Simplifier:
             return self.known.setdefault((symbol.shape, symbol.dtype, symbol.constant.tobytes()), (symbol,))[0]
         return symbol
 
-    def rewrite(self, node: Node, inputs: tuple[Symbol, ...]) -> Sequence[Symbol]:
+    def rewrite(self, node: OpNode, inputs: tuple[Symbol, ...]) -> Sequence[Symbol]:
         op, output = node.op, node.outputs[0]
         # On one device such an op matters to gradients alone, which are settled by now.
         if op.forwards is not None and op.forwards(*inputs, **node.params):
@@ -100,13 +100,13 @@ class _Simplifier:
             return [result]
         return self.emit(node, op, inputs, node.params)
 
-    def emit(self, node: Node, op: Op, inputs: tuple[Symbol, ...], params: Params) -> tuple[Symbol, ...]:
+    def emit(self, node: OpNode, op: Op, inputs: tuple[Symbol, ...], params: Params) -> tuple[Symbol, ...]:
         key = (op, inputs, tuple(params.items()), node.device)
         if key not in self.known:
             self.known[key] = outputs = tuple(
                 Symbol(like, node.device) for like in (inputs if op is COPY else node.outputs)
             )
-            self.nodes.append(Node(op, inputs, params, outputs, node.device, node.site, node.has_run))
+            self.nodes.append(OpNode(op, inputs, params, outputs, node.device, node.site, node.has_run))
             self.makers[outputs[0]] = self.nodes[-1]
             if op.view is not None and (number := self.filling(inputs[0])) is not None:
                 self.fillings[outputs[0]] = number
@@ -131,7 +131,7 @@ def _small_power(base: Symbol, exponent: Symbol, output: Symbol) -> int | None:
     return int(power) if power in (1, 2, 3, 4) else None
 
 
-def _with_transposed_products(graph: Graph) -> Graph:
+def _with_transposed_products(graph: OpGraph) -> OpGraph:
     """Compute `(x @ y).mT` as `y.mT @ x.mT`, which writes it in the order in which it will be read."""
     uses = Counter([*graph.outputs, *(symbol for node in graph.nodes for symbol in node.inputs)])
     products = {node.outputs[0]: node for node in graph.nodes if node.op is MATMUL and uses[node.outputs[0]] == 1}
@@ -145,6 +145,6 @@ def _with_transposed_products(graph: Graph) -> Graph:
         for factor in reversed(product.inputs):
             params = {"order": last_two_swapped(len(factor.shape))}
             factors.append(Symbol(PERMUTE.infer(factor, **params), node.device))
-            nodes.append(Node(PERMUTE, (factor,), params, (factors[-1],), node.device, product.site))
-        nodes.append(Node(MATMUL, tuple(factors), product.params, node.outputs, node.device, product.site))
-    return without_dead_nodes(Graph(graph.inputs, nodes, graph.outputs))
+            nodes.append(OpNode(PERMUTE, (factor,), params, (factors[-1],), node.device, product.site))
+        nodes.append(OpNode(MATMUL, tuple(factors), product.params, node.outputs, node.device, product.site))
+    return without_dead_nodes(OpGraph(graph.inputs, nodes, graph.outputs))

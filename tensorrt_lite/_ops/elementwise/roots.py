@@ -53,7 +53,7 @@ square_at_zero = Elementwise(
 )
 
 
-class _Root(NamedTuple):
+class _Length(NamedTuple):
     # Equal for two lengths of the same thing.
     source: Hashable
     at_zero: AtZero
@@ -81,7 +81,7 @@ def as_root(length: Tensor, how: Hashable, at_zero: Callable[..., tuple[Tensor, 
         length = stirred_later(length)
     kept = list(map(_snapshot, parts))
     source = (how, *[x._value if isinstance(x, Tensor) else id(x) for x in kept])
-    length._value.root = _Root(source, lambda: at_zero(*kept), (), interpreter)
+    length._value.root = _Length(source, lambda: at_zero(*kept), (), interpreter)
     return length
 
 
@@ -96,19 +96,19 @@ def after_length(result: Tensor, *coordinates: TensorLike) -> Tensor:
     return as_root(result, None, at_zero, *coordinates)
 
 
-def _root_of(x: TensorLike) -> _Root | None:
+def _root_of(x: TensorLike) -> _Length | None:
     root = getattr(x._value, "root", None) if type(x) is Tensor else None
     return root if root is not None and root.interpreter is peek_scope().interpreter else None
 
 
-def _scaled(result: Tensor, root: _Root | None, step: Callable[[Tensor, Any], Tensor], factor: TensorLike) -> Tensor:
+def _scaled(result: Tensor, root: _Length | None, step: Callable[[Tensor, Any], Tensor], factor: TensorLike) -> Tensor:
     if root is not None and len(root.scalings) < _MAX_FACTORS:
         kept = _snapshot(factor)
         result._value.root = root._replace(scalings=(*root.scalings, lambda x: step(x, kept)))
     return result
 
 
-def _smoothed(result: Tensor, root: _Root, more: tuple[Step, ...], elsewhere: Callable[[Step], Tensor]) -> Tensor:
+def _smoothed(result: Tensor, root: _Length, more: tuple[Step, ...], elsewhere: Callable[[Step], Tensor]) -> Tensor:
     """`result`, which at zero is the square of `root` after `more` steps. `elsewhere(mask)` computes it again."""
     is_zero, smooth = root.at_zero()
     for step in (*root.scalings, *more):
