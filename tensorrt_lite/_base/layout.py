@@ -141,11 +141,17 @@ def can_merge(outer: Axis, inner: Axis) -> bool:
     return not outer.shift and not inner.shift and outer.stride == inner.stride * inner.length
 
 
+def is_reshaped(whole: Layout, part: Layout) -> bool:
+    return math.prod(whole.shape) == math.prod(part.shape) and whole.reshape(part.shape) == part
+
+
 def steps_between(whole: Layout, part: Layout) -> list[tuple[str, dict[str, Any]]]:
-    """The ops that take `part` from `whole`, if slicing and transposing did: a slice, a permutation and a reshape.
+    """The ops that take `part` from `whole`, if one reshape did, or else slicing and transposing.
 
     `whole` may be such a part itself, of a packed buffer. So each of its strides exceeds what the smaller ones span.
     """
+    if is_reshaped(whole, part):
+        return [("reshape", {"shape": part.shape})]
     window, places = [(0, axis.length, 1) for axis in whole.axes], list(range(len(whole.axes)))
     longer = sorted((i for i in places if whole.axes[i].length > 1), key=lambda i: -abs(whole.axes[i].stride))
     taken = []

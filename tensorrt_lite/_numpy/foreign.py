@@ -52,6 +52,9 @@ def as_result(made: Any) -> Any:
 
 def deferring(name: str, ours: Callable[..., Any]) -> Callable[..., Any]:
     """An entry point for `ours`, which is NumPy's function `name`."""
+    if (shorten := getattr(ours, "_shorten", None)) is not None:
+        # The shortcut comes first, and takes none of those libraries' objects.
+        return shorten(deferring(name, ours.__wrapped__))  # type: ignore[no-any-return, attr-defined]
 
     @functools.wraps(ours)
     def entry(*args: Any, **kwargs: Any) -> Any:

@@ -38,6 +38,7 @@ __all__ = [
 ]  # fmt: skip
 
 
+@shortened
 def reshape(a: Any, /, shape: Any, order: str | None = "C", *, copy: bool | None = None) -> Tensor:
     x = viewed(a)
     one_of("reshape", "order", order, None, *"CFAcfa")
@@ -46,6 +47,7 @@ def reshape(a: Any, /, shape: Any, order: str | None = "C", *, copy: bool | None
     return shaping.reshape(x, shape, copy=copy)
 
 
+@shortened
 def ravel(a: Any, order: str | None = "C") -> Tensor:
     x, letter = viewed(a), order or "C"
     if letter != "C" and (letter := order_of("ravel", order, x)) != "C":

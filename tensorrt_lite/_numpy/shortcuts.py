@@ -11,8 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from tensorrt_lite._base.tracebacks import entry_point, trim, trims
 from tensorrt_lite._ops.linalg.products import small_product
 from tensorrt_lite._ops.shortcut.functions import NUMBERS, Function, like_numpy, on_arrays, viewing
+from tensorrt_lite._ops.shortcut.ufuncs import like_operator
 
 # A result that outgrows its operands is left to the executor from this size on.
 _LARGE = 1 << 16
@@ -91,6 +93,12 @@ def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     return _plain(a).repeat(repeats, axis)
 
 
+def _reshape(a: Any, /, shape: Any, order: str = "C", *, copy: None = None) -> Any:
+    # NumPy takes any negative length for -1.
+    _only(order == "C" and copy is None and min((shape,) if type(shape) is int else shape) >= -1)
+    return _plain(a).reshape(shape)
+
+
 def _where(condition: Any, x: Any, y: Any, /) -> Any:
     # NumPy would wrap an integer that the dtype cannot hold.
     _only(np.broadcast(condition, x, y).size < _LARGE and all(type(z) is not int or 0 <= z < 128 for z in (x, y)))
@@ -124,6 +132,21 @@ def _of_a_list(join: Callable[..., Any]) -> Callable[[Function], Function]:
     return decorate
 
 
+def _like_dot(general: Function) -> Function:
+    """The way of `@`, which is quicker than `like_numpy`."""
+    product, other = like_operator(small_product)(general), entry_point(general)
+
+    @functools.wraps(general)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return product(*args) if len(args) == 2 and not kwargs else other(*args, **kwargs)
+        except Exception as error:
+            trim(error)
+            raise
+
+    return trims(call)  # type: ignore[return-value]
+
+
 _zeros, _zeros_like = _filling(0)
 _ones, _ones_like = _filling(1)
 _FOLDS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
@@ -138,17 +161,19 @@ SHORTCUTS: dict[str, Callable[[Any], Any]] = {
     "cross": like_numpy(_cross, 2),
     "cumsum": like_numpy(lambda a, axis=None: _plain(a).cumsum(axis)),
     "diff": like_numpy(lambda a, *, axis=-1: np.diff(_plain(a), axis=axis)),
-    "dot": like_numpy(small_product, 2),
+    "dot": _like_dot,
     "empty": like_numpy(_zeros, 0),
     "empty_like": like_numpy(_zeros_like),
-    "flip": viewing(lambda m, axis=None: np.flip(_plain(m), axis)),
+    "flip": viewing(lambda m, axis=None: m[::-1] if axis is None and m.ndim == 1 else np.flip(_plain(m), axis)),
     "hstack": _of_a_list(lambda parts: np.hstack(list(map(_plain, parts)))),
     "mean": like_numpy(_mean),
     "norm": like_numpy(_norm),
     "ones": like_numpy(_ones, 0),
     "ones_like": like_numpy(_ones_like),
     "outer": like_numpy(_outer, 2),
+    "ravel": viewing(lambda a: _plain(a).ravel()),
     "repeat": like_numpy(_repeat),
+    "reshape": viewing(_reshape),
     "roll": like_numpy(lambda a, shift, axis=None: np.roll(_plain(a), operator.index(shift), axis)),
     "stack": _of_a_list(lambda parts, axis=0: np.stack(list(map(_plain, parts)), axis)),
     "std": like_numpy(lambda *args, **kwargs: np.sqrt(_var(*args, **kwargs))),
@@ -167,5 +192,8 @@ SHORTCUTS: dict[str, Callable[[Any], Any]] = {
 
 def shortened(function: Function) -> Function:
     """`function`, with the shortcut of its name if there is one."""
-    decorate = SHORTCUTS.get(function.__name__)
-    return function if decorate is None else decorate(function)
+    if (decorate := SHORTCUTS.get(function.__name__)) is None:
+        return function
+    short = decorate(function)
+    short._shorten = decorate
+    return short  # type: ignore[no-any-return]

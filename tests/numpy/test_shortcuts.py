@@ -28,7 +28,8 @@ swapaxes(x, 0, -1); transpose(x); x.transpose(1, 0); transpose(x, (2, 0, 1)); tr
 where(x > 0, x, 0); where(x, 300, x); where(x > 0, 1e300, x); where(x > 0, 1, 2.5); where(True, x, -1); where(x)
 arange(x.size); arange(9, 2, -3); arange(1, 5, 0); arange(); array([x, x]); array([x.sum(), 1]); array((x.sum(), 0.5))
 array([]); array([2**64]); array([True, 1j]); cross(x.ravel()[:3], x.T.ravel()[-3:] * 0.3); trace(x); linalg.norm(x)
-linalg.norm(x, axis=0); linalg.norm(x, axis=(0, 1, 2))
+linalg.norm(x, axis=0); linalg.norm(x, axis=(0, 1, 2)); ravel(x); reshape(x, -1); x.reshape(1, -1); x.reshape(-2)
+x.reshape(x.shape[::-1]); x.reshape(-1, 3); reshape(x, (-1, 1), "F"); x.reshape(()); x.reshape(1.0, -1)
 """)
 PARTS = ["x", "x.T", "x[1]", "x[0].T", "x[:, ::-2, 1]", "x[1, :, 2]", "x[:1, :, 1:2]", "x[0, 0, 0]", "x[0, :0]"]
 DTYPES = ["float64", "float32", "float16", "complex128", "int8", "uint64", "bool"]

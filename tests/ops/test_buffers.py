@@ -9,7 +9,7 @@ import pytest
 
 import tensorrt_lite as rt
 import tensorrt_lite.numpy as tnp
-from tensorrt_lite._ops.handles import writes
+from tensorrt_lite._ops.handles import buffers, writes
 from tests.support import assert_equal
 
 
@@ -49,6 +49,7 @@ class Program:
 
     def rearrange(self, x, a):
         f = [lambda z: z.T, lambda z: z.reshape(-1), lambda z: z.ravel("K"), lambda z: z * 2, lambda z: z.copy()]
+        f += [lambda z: z.reshape(z.shape[::-1]), lambda z: z.ravel(), lambda z: z.reshape(2 - z.size % 2, -1)]
         f = f[self.random.integers(len(f))]
         self.add(f(x), f(a))
 
@@ -130,7 +131,8 @@ class Program:
 
 
 @pytest.mark.parametrize("batch", range(4))
-def test_random_views_and_writes_on_both_paths(batch):
+def test_random_views_and_writes_on_both_paths(batch, monkeypatch):
+    monkeypatch.setattr(buffers, "_MIN_SWEPT", -4 if batch % 2 else 99)
     for seed in range(50 * batch, 50 * batch + 50):
         try:
             Program(seed).run(40)

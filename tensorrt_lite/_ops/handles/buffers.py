@@ -13,7 +13,7 @@ from typing import Any, final
 import numpy as np
 from numpy import ndarray
 
-from tensorrt_lite._base.layout import Layout, Strides, steps_between
+from tensorrt_lite._base.layout import Layout, Strides, is_reshaped, steps_between
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._core.eager import unfinished
 from tensorrt_lite._core.op import REGISTRY
@@ -89,19 +89,21 @@ _HELD_BY_ITS_VIEW = _references_to_parent(type("View", (), {"_origin": object()}
 def _skip_parent(view: Any) -> None:
     is_grandchild = view is not None and type(view._origin) is Tensor and type(view._origin._origin) is Tensor
     if is_grandchild and _references_to_parent(view) == _HELD_BY_ITS_VIEW:
-        view._origin = view._origin._origin
+        inner, middle, outer = (_layout(x._array) for x in (view, view._origin, view._origin._origin))
+        # A slice of a reshape is neither of the two.
+        if is_reshaped(outer, middle) == is_reshaped(middle, inner):
+            view._origin = view._origin._origin
 
 
-def _layout(array: Any, start: int) -> Layout:
-    """In bytes from the address `start`."""
-    return Layout(Layout.of(array.shape, array.strides).axes, array.ctypes.data - start)
+def _layout(array: Any) -> Layout:
+    """In bytes, from the start of memory."""
+    return Layout(Layout.of(array.shape, array.strides).axes, array.ctypes.data)
 
 
 def _describe(view: Tensor, parent: Tensor) -> None:
     """Tie `view` to `parent` by ops. Its key would not do, since a bound may be a tensor that has changed."""
     array, device = parent._array, parent._home
-    start = array.ctypes.data
-    *leading, (last, last_params) = steps_between(_layout(array, start), _layout(view._array, start))
+    *leading, (last, last_params) = steps_between(_layout(array), _layout(view._array))
     for name, params in leading:
         array = REGISTRY[name].kernel(np, array, **params)
         parent = views.as_view(parent, wrap(Value(array, device)), REGISTRY[name], params, REGISTRY[name].write_back)

@@ -41,7 +41,9 @@ def array_of(x: Any, scope: Scope) -> Any:
 
 
 def view_of(x: Tensor, array: Any, part: Any) -> Tensor | None:
-    """A tensor of `part`, which slicing or transposing took from the `array` that `x` shows."""
+    """A tensor of `part`, which slicing, transposing or reshaping took from the `array` that `x` shows."""
+    if (base := part.base) is None or (base is not array and base is not array.base):
+        return bare(part, x._home, strides_of_array(part))
     buffer = x._buffer or open_buffer(x)
     if buffer is None or (members := buffer.members) is None:
         return None
@@ -102,7 +104,7 @@ def like_numpy(compute: Callable[..., Any], operands: int = 1) -> Callable[[Func
 
 
 def viewing(take: Callable[..., Any]) -> Callable[[Function], Function]:
-    """The same for a function that slices or transposes its first argument."""
+    """The same for a function that slices, transposes or reshapes its first argument."""
 
     def decorate(general: Function) -> Function:
         @functools.wraps(general)
