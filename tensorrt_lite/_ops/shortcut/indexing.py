@@ -28,30 +28,30 @@ _assign = operator.setitem
 @trims
 def getitem(x: Tensor, key: Any) -> Tensor:
     try:
-        scope, home = peek_scope(), x._home
-        if home is scope.host and (not scope.recorders or is_constant(x)):
-            for index in key if type(key) is tuple else (key,):
-                if type(index) not in _BASIC:
+        scope, home, kind = peek_scope(), x._home, type(key)
+        if kind is tuple:
+            for index in key:
+                if (kind := type(index)) not in _BASIC:
                     break
-            else:
-                array = x._array
-                part = array[key]
-                result = _new(Tensor)
-                result._array = part
-                result._home = home
-                result._held = result._strides = None
-                if type(part) is not ndarray:
-                    result._origin = result._buffer = None
+        if kind in _BASIC and home is scope.host and (not scope.recorders or is_constant(x)):
+            array = x._array
+            result = _new(Tensor)
+            result._array = part = array[key]
+            result._home = home
+            result._held = result._strides = None
+            if type(part) is not ndarray:
+                result._origin = result._buffer = None
+                return result
+            # This is `view_of`, for a buffer that is open and in C's order.
+            result._origin = x
+            result._buffer = buffer = x._buffer
+            if buffer is not None and x._strides is None:
+                members = buffer.members
+                members.append(ref(result))
+                if len(members) > buffer.sweep_at:
+                    buffer.sweep()
+                if buffer.members is members and x._array is array:
                     return result
-                result._origin = x
-                result._buffer = buffer = x._buffer
-                if buffer is not None and x._strides is None:
-                    members = buffer.members
-                    members.append(ref(result))
-                    if len(members) > buffer.sweep_at:
-                        buffer.sweep()
-                    if buffer.members is members and x._array is array:
-                        return result
     except Exception:
         pass
     try:
@@ -100,38 +100,32 @@ def _read(x: Tensor, key: Any, scope: Scope) -> Tensor | None:
 @trims
 def setitem(x: Tensor, key: Any, new: TensorLike) -> None:
     try:
-        scope, home, buffer = peek_scope(), x._home, x._buffer
-        if home is scope.host and not scope.recorders and buffer is not None:
-            for index in key if type(key) is tuple else (key,):
-                if type(index) not in _BASIC:
+        scope, buffer, kind = peek_scope(), x._buffer, type(key)
+        if kind is tuple:
+            for index in key:
+                if (kind := type(index)) not in _BASIC:
                     break
+        if kind in _BASIC and x._home is scope.host and not scope.recorders and buffer is not None:
+            array = x._array
+            if is_tensor := type(new) is Tensor:
+                source = new._array
+                is_plain = new._home is scope.host and source.dtype is array.dtype
+                if type(source) is ndarray and is_plain:
+                    # `_write` has the reasons.
+                    is_plain = source.size != 1 and (new._buffer is not buffer or array[key].strides == source.strides)
             else:
-                array = x._array
-                if is_tensor := type(new) is Tensor:
-                    source = new._array
-                    if (
-                        new._home is not home
-                        or source.dtype is not array.dtype
-                        or (
-                            type(source) is ndarray
-                            and (source.size == 1 or (new._buffer is buffer and array[key].strides != source.strides))
-                        )
-                    ):
-                        source = None
-                else:
-                    source = new if type(new) in REALS else None
-                if source is not None:
-                    lock = buffer.lock
-                    # Unlike `with`, this costs little. If another thread has the lock, `release` raises.
-                    try:
-                        if lock.acquire(False) and buffer.is_private:
-                            if is_tensor:
-                                array[key] = source
-                            else:
-                                quietly().run(_assign, array, key, source)
-                            return
-                    finally:
-                        lock.release()
+                source, is_plain = new, type(new) in REALS
+            lock = buffer.lock
+            # Unlike `with`, this costs little. If another thread has the lock, `release` raises.
+            try:
+                if lock.acquire(False) and is_plain and buffer.is_private:
+                    if is_tensor:
+                        array[key] = source
+                    else:
+                        quietly().run(_assign, array, key, source)
+                    return
+            finally:
+                lock.release()
     except Exception:
         pass
     # These references would make the buffer look shared.
