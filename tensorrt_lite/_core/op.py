@@ -133,6 +133,8 @@ class Op:
     fails_at_call: bool = False
     # Why else the kernel waits for its GPU, if it does.
     waits_to: str | None = None
+    # Whether a view of a tensor in C's order may be in another. Any other's layout can wait until it is asked for.
+    reorders: bool = False
     # For a result that is a view: given the input's shape, a new value and the params, the `Change` to the input.
     write_back: Callable[..., Any] | None = None
 

@@ -1,6 +1,7 @@
 """Ops that change a part of their first input, and reuse its buffer when nothing else needs it."""
 
 import functools
+import math
 import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -20,14 +21,15 @@ from tensorrt_lite._runtime.ownership import is_exclusive
 
 @final
 class Overwriting(Op):
-    """`overwrite(xp, x, *others, **params)` changes `x` in place, in as many elements as `touches` gives.
+    """`overwrite(xp, x, *others, **params)` changes `x` in place, in as many elements as its `extent` has.
 
     As a primitive it is as pure as any: its kernel works on a copy.
     """
 
-    def __init__(self, name: str, *, overwrite: Callable[..., None], touches: Callable[..., int], **rest: Any) -> None:
+    extent: Callable[..., Sequence[int]]
+
+    def __init__(self, name: str, *, overwrite: Callable[..., None], **rest: Any) -> None:
         self.overwrite = overwrite
-        self.touches = touches
         super().__init__(name, kernel=self._on_a_copy, jvp=LINEAR, **rest)
 
     def _on_a_copy(self, xp: ModuleType, x: Array, *others: Array, **params: Any) -> Array:
@@ -102,4 +104,4 @@ def _run_in_place(
 
     waits = int(bool(needs) and needs[0] is inputs[0].data)
     traffic = [data for data, _ in given], [spec]
-    return execute(op, compute, needs, traffic, op.touches(*inputs, **params), device, scope)
+    return execute(op, compute, needs, traffic, math.prod(op.extent(*inputs, **params)), device, scope)

@@ -29,9 +29,6 @@ from tensorrt_lite._runtime.ownership import overlap
 
 Result = TypeVar("Result")
 
-# What other ops take from a tensor in C's order is in that order too, so its layout can wait until it is asked for.
-_REORDERING = ("permute_dims", "broadcast_to", "diagonal")
-
 
 class Change(NamedTuple):
     """A handle's new value: `op` on the operands, after the old value if `is_partial`. With no op, the operand."""
@@ -258,7 +255,7 @@ def as_view(parent: TensorLike, view: Tensor, op: Op, params: Params, put: Put |
     if not isinstance(parent, Tensor) or (type(parent) is Tensor and acts_as_scalar(parent)):
         return view
     layout = None
-    if op.view is not None and (parent._strides or op.name in _REORDERING or origin_of(parent) is not None):
+    if op.view is not None and (parent._strides or op.reorders or origin_of(parent) is not None):
         layout = op.view(layout_of(parent), **params)
         if layout is None:
             return view

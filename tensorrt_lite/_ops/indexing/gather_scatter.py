@@ -244,7 +244,6 @@ def _scattering(name: str, overwrite: Callable[..., None], by_x: Rule, by_new: R
         params={"axis": AXIS},
         infer=_infer_scatter,
         overwrite=overwrite,
-        touches=lambda x, new, *indices, axis: math.prod(selected_shape(x.shape, indices, axis)),
         extent=lambda x, new, *indices, axis: selected_shape(x.shape, indices, axis),
         vjp=[by_x, by_new, None],
         batch=lambda *inputs, axis: _batch_scatter(op, *inputs, axis=axis),

@@ -184,6 +184,7 @@ DIAGONAL = Op(
     view=_diagonal_layout,
     is_free=True,
     examples=[example(shape, offset=k) for shape, k in [((2, 3, 4), 1), ((4, 2), -1), ((3, 1), 0), ((2, 2), 3)]],
+    reorders=True,
 )
 diagonal_of = functools.partial(apply, DIAGONAL, offset=0)
 

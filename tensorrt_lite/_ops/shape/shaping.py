@@ -133,6 +133,7 @@ PERMUTE: Op = Op(
     write_back=lambda _, new, params: Change(PERMUTE, [new], {"order": inverse(params["order"])}, is_partial=False),
     is_free=True,
     examples=[example((2, 3, 4), order=(1, 2, 0))],
+    reorders=True,
 )
 
 
@@ -213,6 +214,7 @@ BROADCAST: Op = Op(
     view=lambda layout, shape: layout.broadcast(shape),
     is_free=True,
     examples=[example((3, 1), shape=(2, 3, 4))],
+    reorders=True,
 )
 
 
@@ -281,7 +283,7 @@ def _writing_to_a_window(name: str, overwrite: Any, gradient: Any, *, adds: bool
         params={"window": _INNER_WINDOW},
         infer=_infer_update,
         overwrite=overwrite,
-        touches=lambda x, new, window: math.prod(_window_shape(window)),
+        extent=lambda x, new, window: _window_shape(window),
         vjp=[gradient, lambda g, window: apply(COMPACT, apply(SLICE, g, window=window))],
         batch=batch,
         lower=lambda to, x, new, window: to.update(x, new, window, adds=adds),
