@@ -71,6 +71,7 @@ from tensorrt_lite._ops.elementwise.arithmetic import (
     ceil as ceil,
     clip as clip,
     conj as conj,
+    copysign as copysign,
     divide as divide,
     floor as floor,
     floor_divide as floor_divide,
@@ -79,17 +80,18 @@ from tensorrt_lite._ops.elementwise.arithmetic import (
     minimum as minimum,
     multiply as multiply,
     negative as negative,
+    nextafter as nextafter,
     positive as positive,
     real as real,
     reciprocal as reciprocal,
     remainder as remainder,
     round as round,
     sign as sign,
+    signbit as signbit,
     square as square,
     subtract as subtract,
     trunc as trunc,
 )
-from tensorrt_lite._ops.elementwise.floating import copysign as copysign, nextafter as nextafter, signbit as signbit
 from tensorrt_lite._ops.elementwise.logic import (
     astype as astype,
     bitwise_and as bitwise_and,

@@ -22,7 +22,7 @@ class Value:
     """
 
     __slots__ = ("__weakref__", "data", "device", "marks", "root")
-    # Seldom set. See `_ops/elementwise/roots.py`.
+    # Seldom set. See `_ops/elementwise/kinks.py`.
     root: Any
 
     def __init__(self, data: Any, device: Device | None, marks: tuple[Any, ...] = ()) -> None:

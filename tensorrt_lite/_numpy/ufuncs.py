@@ -10,9 +10,8 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._numpy.arguments import check_rank
 from tensorrt_lite._numpy.ufunc import in_loop, new_ufunc, ufunc
-from tensorrt_lite._ops import numeric
 from tensorrt_lite._ops.creation import fresh
-from tensorrt_lite._ops.elementwise import arithmetic, floating, logic, transcendental
+from tensorrt_lite._ops.elementwise import arithmetic, logic, transcendental
 from tensorrt_lite._ops.elementwise.logic import where
 from tensorrt_lite._ops.linalg import products
 
@@ -51,13 +50,13 @@ def _ignoring_nan(extremum: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _modf(x: Tensor) -> tuple[Tensor, Tensor]:
-    return numeric.fmod(where(logic.isinf(x), arithmetic.sign(x), x), 1), arithmetic.trunc(x)
+    return arithmetic.fmod(where(logic.isinf(x), arithmetic.sign(x), x), 1), arithmetic.trunc(x)
 
 
 def _spacing(x: Tensor) -> Tensor:
     # NumPy steps away from zero, but upwards in float16.
     upwards = arithmetic.abs(x) + math.inf
-    return floating.nextafter(x, upwards if x.dtype == dtypes.float16 else where(x < 0, -upwards, upwards)) - x
+    return arithmetic.nextafter(x, upwards if x.dtype == dtypes.float16 else where(x < 0, -upwards, upwards)) - x
 
 
 def _matvec(x: Tensor, y: Tensor) -> Tensor:
@@ -69,20 +68,18 @@ def _vecmat(x: Tensor, y: Tensor) -> Tensor:
 
 
 add, subtract, multiply, divide, negative, positive = _of(arithmetic, "add subtract multiply divide negative positive")
-floor_divide, remainder, floor, ceil, trunc = _of(arithmetic, "floor_divide remainder floor ceil trunc")
+floor_divide, remainder, fmod, floor, ceil, trunc = _of(arithmetic, "floor_divide remainder fmod floor ceil trunc")
 square, reciprocal, sign, absolute, conjugate = _of(arithmetic, "square reciprocal sign abs conj")
-maximum, minimum = _of(arithmetic, "maximum minimum")
+maximum, minimum, signbit, copysign, nextafter = _of(arithmetic, "maximum minimum signbit copysign nextafter")
 equal, not_equal, less, less_equal = _of(logic, "equal not_equal less less_equal")
 greater, greater_equal, isnan, isinf, isfinite = _of(logic, "greater greater_equal isnan isinf isfinite")
 logical_and, logical_or, logical_xor, logical_not = _of(logic, "logical_and logical_or logical_xor logical_not")
 bitwise_and, bitwise_or, bitwise_xor, invert = _of(logic, "bitwise_and bitwise_or bitwise_xor bitwise_invert")
 left_shift, right_shift = _of(logic, "bitwise_left_shift bitwise_right_shift")
-power, sqrt, exp, expm1, hypot, logaddexp = _of(transcendental, "pow sqrt exp expm1 hypot logaddexp")
+power, sqrt, cbrt, exp, expm1, hypot, logaddexp = _of(transcendental, "pow sqrt cbrt exp expm1 hypot logaddexp")
 log, log1p, log2, log10 = _of(transcendental, "log log1p log2 log10")
 sin, cos, tan, arcsin, arccos, arctan, arctan2 = _of(transcendental, "sin cos tan asin acos atan atan2")
 sinh, cosh, tanh, arcsinh, arccosh, arctanh = _of(transcendental, "sinh cosh tanh asinh acosh atanh")
-signbit, copysign, nextafter = _of(floating, "signbit copysign nextafter")
-cbrt, fmod = _of(numeric, "cbrt fmod")
 matmul, vecdot = _of(products, "matmul vecdot")
 
 deg2rad, radians = (_composed(f, _in_float32(lambda x: x * (math.pi / 180))) for f in (np.deg2rad, np.radians))

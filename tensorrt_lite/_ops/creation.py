@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from tensorrt_lite._base import dtypes
-from tensorrt_lite._base.shapes import Shape, Shaped, Spec, as_integer, as_shape, broadcast, check_broadcasts_to
+from tensorrt_lite._base.shapes import Shape, Spec, as_integer, as_shape, broadcast
 from tensorrt_lite._core import order, sequences
 from tensorrt_lite._core.context import resolve_device
 from tensorrt_lite._core.dispatch import COPY, apply, apply_values, as_tensor, copy_value, is_cupy_array, to_value
-from tensorrt_lite._core.op import LINEAR, Op, example
+from tensorrt_lite._core.op import Op, example
 from tensorrt_lite._core.schema import SHAPE
 from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike, is_tensor, wrap
@@ -19,18 +19,13 @@ from tensorrt_lite._ops.elementwise.logic import cast, where
 from tensorrt_lite._ops.families import on_device, promote
 from tensorrt_lite._ops.gradient_control import STAND_IN
 from tensorrt_lite._ops.handles.views import acts_as_scalar, as_array
-from tensorrt_lite._ops.shape.shaping import batch_broadcast, stack
+from tensorrt_lite._ops.shape.shaping import broadcasting, stack
 from tensorrt_lite._runtime import dlpack
 from tensorrt_lite._runtime.backend import HostArray, quietly
 from tensorrt_lite._runtime.device import Device, preferred
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, ShapeError
 
 DeviceLike = str | Device | None
-
-
-def _infer_full(x: Shaped, *, shape: Shape) -> Spec:
-    check_broadcasts_to("full", x.shape, shape)
-    return Spec(shape, x.dtype)
 
 
 def _full(xp: Any, x: Any, *, shape: Shape) -> Any:
@@ -43,17 +38,7 @@ def _full(xp: Any, x: Any, *, shape: Shape) -> Any:
     return result
 
 
-FULL: Op = Op(
-    "full",
-    params={"shape": SHAPE},
-    infer=_infer_full,
-    kernel=_full,
-    vjp=[lambda g: g],
-    jvp=LINEAR,
-    batch=lambda x, shape: batch_broadcast(FULL, x, shape),
-    view=lambda layout, shape: layout.broadcast(shape),
-    examples=[example((), shape=(2, 3))],
-)
+FULL = broadcasting("full", _full, examples=[example((), shape=(2, 3))])
 FULL.takes_host_scalars = True
 
 # The positions of a tensor's elements. Fused code computes them and stores nothing.
@@ -270,11 +255,10 @@ def linspace(
     if num < 0:
         raise ArgumentError(f"linspace: num cannot be negative, got {num}.")
     dtype = None if dtype is None else dtypes.as_dtype(dtype)
+    is_whole = dtype is not None and dtype.kind in "iu"
     if not any(isinstance(end, Tensor | WeakFloat) for end in ends):
         values = quietly().run(np.linspace, start, stop, num, endpoint=endpoint)
-        return asarray(
-            np.floor(values) if dtype is not None and dtype.kind in "iu" else values, dtype=dtype, device=device
-        )
+        return asarray(np.floor(values) if is_whole else values, dtype=dtype, device=device)
     kinds = [end.dtype if isinstance(end, Tensor | np.generic) else end.__class__ for end in ends]
     natural = dtypes.inexact(promote(*kinds))
     with Override(device=resolve_device(device) or home_of(*ends)):
@@ -284,9 +268,7 @@ def linspace(
         result = cast(places, dtypes.real_part(step.dtype)) * step + first
         if endpoint and num > 1:
             result = where(places == num - 1, last, result)
-        return cast(
-            result // 1 if dtype is not None and dtype.kind in "iu" else result, natural if dtype is None else dtype
-        )
+        return cast(result // 1 if is_whole else result, natural if dtype is None else dtype)
 
 
 def beside_diagonal(name: str, shape: Shape, k: int, device: Device | None) -> tuple[Tensor, Tensor]:

@@ -12,8 +12,7 @@ from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.scope import Override
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._ops.creation import DeviceLike, home_of
-from tensorrt_lite._ops.elementwise.arithmetic import clip, maximum, minimum, sign
-from tensorrt_lite._ops.elementwise.floating import nextafter
+from tensorrt_lite._ops.elementwise.arithmetic import clip, maximum, minimum, nextafter, sign
 from tensorrt_lite._ops.elementwise.logic import cast, isinf, where
 from tensorrt_lite._ops.elementwise.transcendental import cos, exp, expit, log, log1p, sqrt, tan
 from tensorrt_lite._ops.gradient_control import STOP_GRADIENT, with_derivatives_of

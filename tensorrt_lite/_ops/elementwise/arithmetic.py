@@ -1,5 +1,6 @@
-"""Arithmetic, rounding, extrema and the parts of complex numbers."""
+"""Arithmetic, rounding, signs, extrema and the parts of complex numbers."""
 
+import operator
 from collections.abc import Callable
 from types import ModuleType
 
@@ -14,12 +15,11 @@ from tensorrt_lite._core.op import BROADCASTS, LINEAR, Op, Rule, example
 from tensorrt_lite._core.schema import one_of
 from tensorrt_lite._core.tensor import Tensor, TensorLike, is_tensor
 from tensorrt_lite._ops.creation import zeros_like
-from tensorrt_lite._ops.elementwise import roots
-from tensorrt_lite._ops.elementwise.kinks import gradient_along, tangent_along
+from tensorrt_lite._ops.elementwise import kinks
 from tensorrt_lite._ops.elementwise.logic import cast, keep_where, where
-from tensorrt_lite._ops.families import Elementwise, Kind, Loop, promote
+from tensorrt_lite._ops.families import Elementwise, promote
 from tensorrt_lite._ops.handles.views import Change, as_view
-from tensorrt_lite._ops.shortcut.ufuncs import Unary, binary, unary
+from tensorrt_lite._ops.shortcut.ufuncs import Binary, Unary, binary, unary
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite.errors import DTypeError
 
@@ -40,7 +40,7 @@ multiply = binary(
     "{W}{x} * {y}",
     lambda g, y: g * y,
     lambda g, x: g * x,
-    then=roots.after_multiply,
+    then=kinks.after_multiply,
     is_exact=True,
     keeps_notes=SCALED,
 )
@@ -49,16 +49,16 @@ divide = binary(
     "{x} / {y}",
     lambda g, y: g / y,
     lambda g, y, out: -(g / y) * out,
-    then=roots.after_divide,
+    then=kinks.after_divide,
     domain=_POSITIVE,
     is_exact=True,
     keeps_notes=SCALED,
 )
 negative = unary(
-    "negative", "-{W}{x}", lambda g: -g, then=roots.after_negative, holomorphic=False, is_exact=True, keeps_notes=SCALED
+    "negative", "-{W}{x}", lambda g: -g, then=kinks.after_negative, holomorphic=False, is_exact=True, keeps_notes=SCALED
 )
 positive = unary("positive", "{x}", lambda g: g, holomorphic=False)
-square = unary("square", "{W}{x} * {x}", lambda g, x: g * (2 * x), then=roots.after_power, is_exact=True)
+square = unary("square", "{W}{x} * {x}", lambda g, x: g * (2 * x), then=kinks.after_power, is_exact=True)
 reciprocal = unary("reciprocal", {"f": "1 / {x}"}, lambda g, out: -(g * out) * out, domain=_POSITIVE)
 
 
@@ -69,6 +69,14 @@ def _exact_remainder(xp: ModuleType, x: Array, y: Array) -> Array:
     x, y = (part.astype(dtypes.accumulator(x.dtype), copy=False) for part in (x, y))
     rest = xp.fmod(x, y)
     return xp.where(rest == 0, xp.copysign(rest, y), xp.where((rest < 0) != (y < 0), rest + y, rest))
+
+
+def _exact_fmod(xp: ModuleType, x: Array, y: Array) -> Array:
+    """CuPy takes integers through float64, which loses the low bits of large ones."""
+    if dtypes.is_float(x.dtype):
+        return xp.fmod(x, y)
+    rest = xp.remainder(x, y)
+    return xp.where((rest != 0) & ((x < 0) != (y < 0)), rest - y, rest)
 
 
 def _exact_quotient(xp: ModuleType, x: Array, y: Array) -> Array:
@@ -88,9 +96,8 @@ def _floored_quotient(x: Array, y: Array) -> Array:
     if not dtypes.is_float(result.dtype):
         return result
     x, y = np.asarray(x, result.dtype), np.asarray(y, result.dtype)
-    if np.count_nonzero(infinite := np.isinf(x) | np.isinf(y)):
-        return np.where(infinite, x / y, result)
-    return result
+    infinite = np.isinf(x) | np.isinf(y)
+    return np.where(infinite, x / y, result) if np.count_nonzero(infinite) else result
 
 
 # C traps on a division by zero, and on the lowest integer divided by -1.
@@ -118,6 +125,14 @@ remainder = binary(
     lambda g: g,
     lambda g, x, y: -g * (x // y),
     on_cupy=_exact_remainder,
+    domain=_POSITIVE,
+)
+fmod = binary(
+    "fmod",
+    {"f": "fmod{f}({x}, {y})", "i": "{y} == 0 || {y} == -1 ? 0 : {x} % {y}", "u": "{y} == 0 ? 0 : {x} % {y}"},
+    lambda g: g,
+    lambda g, x, y, out: -g * round((x - out) / y),
+    on_cupy=_exact_fmod,
     domain=_POSITIVE,
 )
 
@@ -152,33 +167,58 @@ sign = unary(
 abs = unary(
     "absolute",
     {"f": "fabs{f}({x})", "i": "{x} < 0 ? ({T})-{W}{x} : {x}", "ub": "{x}"},
-    lambda g, x: gradient_along(g, sign(x), x, x),
-    jvp=[lambda t, x: tangent_along(conjugated(t), sign(x), x, x)],
-    then=roots.after_length,
+    lambda g, x: kinks.gradient_along(g, sign(x), x, x),
+    jvp=[lambda t, x: kinks.tangent_along(conjugated(t), sign(x), x, x)],
+    then=kinks.after_length,
     holomorphic=False,
 )
 
 
-def _share(g: Tensor, loses: Tensor, ties: Tensor) -> Tensor:
-    return keep_where(~loses, where(ties, g * 0.5, g))
+signbit = unary("signbit", "copysign{f}(({T})1, {x}) < 0")
+copysign = binary("copysign", "copysign{f}({x}, {y})", lambda g, x, out: g * (sign(x) * sign(out)), _flat)
 
 
-_MAX = "({x} > {y}) | ({x} != {x}) ? {x} : {y}"
-_MIN = "({x} < {y}) | ({x} != {x}) ? {x} : {y}"
-maximum = binary(
-    "maximum",
-    _MAX,
-    lambda g, x, y: _share(g, x < y, x == y),
-    lambda g, x, y: _share(g, y < x, x == y),
-    keeps_notes=SCALED,
+def _next_by_bits(xp: ModuleType, x: Array, y: Array) -> Array:
+    """CuPy flushes subnormal float32 to zero, so the step is taken on integers."""
+    bits = np.dtype(f"i{x.itemsize}")
+    sign_bit, magnitude = np.iinfo(bits).min, np.iinfo(bits).max
+    start, goal = x.view(bits), y.view(bits)
+    here, there = (xp.where(part < 0, -(part & magnitude), part) for part in (start, goal))
+    moved = xp.where((here < there) == (here > 0), start + 1, start - 1)
+    result = xp.where(here == there, goal, xp.where(here == 0, (goal & sign_bit) | 1, moved))
+    return xp.where(xp.isnan(x) | xp.isnan(y), magnitude, result).view(x.dtype)
+
+
+def _next_on_numpy(x: Array, y: Array) -> Array:
+    """Between two zeros, NumPy's float16 alone keeps the sign of `x`."""
+    result = np.nextafter(x, y)
+    return np.where(result == x, np.asarray(y, result.dtype), result) if result.dtype.char == "e" else result
+
+
+nextafter = binary(
+    "nextafter",
+    {
+        "f": "rt_nextafter{f}({x}, {y})",
+        "e": "rt_from_f16(rt_next_f16(rt_to_f16({x}), rt_to_f16({y})))",
+        "V": "rt_from_bf16(rt_next_bf16(rt_to_bf16({x}), rt_to_bf16({y})))",
+    },
+    lambda g: g,
+    _flat,
+    on_cupy=_next_by_bits,
+    on_numpy=_next_on_numpy,
+    is_stepped=True,
 )
-minimum = binary(
-    "minimum",
-    _MIN,
-    lambda g, x, y: _share(g, x > y, x == y),
-    lambda g, x, y: _share(g, y > x, x == y),
-    keeps_notes=SCALED,
-)
+
+
+def _extremum(name: str, beats: str, loses: Callable[[Tensor, Tensor], Tensor]) -> Binary:
+    def share(g: Tensor, is_lost: Tensor, is_tied: Tensor) -> Tensor:
+        return keep_where(~is_lost, where(is_tied, g * 0.5, g))
+
+    partials = lambda g, x, y: share(g, loses(x, y), x == y), lambda g, x, y: share(g, loses(y, x), x == y)
+    return binary(name, f"({{x}} {beats} {{y}}) | ({{x}} != {{x}}) ? {{x}} : {{y}}", *partials, keeps_notes=SCALED)
+
+
+maximum, minimum = _extremum("maximum", ">", operator.lt), _extremum("minimum", "<", operator.gt)
 
 
 def _clip(xp: ModuleType, x: Array, low: Array, high: Array) -> Array:
@@ -221,28 +261,20 @@ def conjugated(x: Tensor) -> Tensor:
     return conj(x) if x.dtype.kind == "c" else x
 
 
-def _part_loop(x: Kind) -> Loop:
-    return promote(x), dtypes.real_part(promote(x))
-
-
-def _imag(xp: ModuleType, x: Array) -> Array:
-    return x.imag if x.dtype.kind == "c" else xp.zeros_like(x)
-
-
 def _taking(part: str, scalar: str, gradient: Rule, compute: Callable[..., Array]) -> Elementwise:
     return Elementwise(
         part,
         scalar,
         gradient,
         compute=compute,
-        loop=_part_loop,
+        loop=lambda x: (promote(x), dtypes.real_part(promote(x))),
         write_back=lambda _, new, __: Change(_WITH_PART, [new], {"part": part}),
         holomorphic=False,
     )
 
 
 _REAL = _taking("real", "{x}", lambda g: g, lambda xp, x: x.real)
-_IMAG = _taking("imag", "0", lambda g: g * 1j, _imag)
+_IMAG = _taking("imag", "0", lambda g: g * 1j, lambda xp, x: x.imag if x.dtype.kind == "c" else xp.zeros_like(x))
 
 
 def _infer_with_part(x: Shaped, new: Shaped, *, part: str) -> Spec:

@@ -12,7 +12,7 @@ from tensorrt_lite._core.dispatch import COPY, apply_values, as_tensor, copy_val
 from tensorrt_lite._core.notes import SCALED
 from tensorrt_lite._core.op import example
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
-from tensorrt_lite._ops.families import CAST_DTYPE, Elementwise, Kind, Loop, promote
+from tensorrt_lite._ops.families import CAST_DTYPE, Elementwise, promote
 from tensorrt_lite._ops.handles.views import acts_as_scalar, as_array
 from tensorrt_lite._ops.shortcut.ufuncs import binary, unary
 from tensorrt_lite._runtime.backend import Array
@@ -98,16 +98,12 @@ def where(condition: TensorLike, x1: TensorLike, x2: TensorLike, /) -> Tensor:
     return _WHERE(condition, x1, x2)
 
 
-def _cast_loop(x: Kind, *, dtype: dtypes.DType) -> Loop:
-    return promote(x), dtype
-
-
 CAST = Elementwise(
     "astype",
     "{x}",
     lambda g: g,
     compute=lambda xp, x, dtype: x.astype(dtype),
-    loop=_cast_loop,
+    loop=lambda x, dtype: (promote(x), dtype),
     params={"dtype": CAST_DTYPE},
     lower=lambda to, x, dtype: to.cast(x),
     holomorphic=False,

@@ -8,11 +8,10 @@ import numpy as np
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._core.value import WeakFloat
-from tensorrt_lite._ops.elementwise import roots
+from tensorrt_lite._ops.elementwise import kinks
 from tensorrt_lite._ops.elementwise.arithmetic import square
-from tensorrt_lite._ops.elementwise.kinks import gradient_along, tangent_along
 from tensorrt_lite._ops.elementwise.logic import cast, keep_where, where
-from tensorrt_lite._ops.families import Elementwise, Kind, Loop, Refusal, loop_of
+from tensorrt_lite._ops.families import Elementwise, Refusal, loop_of
 from tensorrt_lite._ops.shortcut.ufuncs import Binary, Unary, binary, unary
 from tensorrt_lite._runtime.backend import Array, special_functions
 from tensorrt_lite.errors import ArgumentError
@@ -35,6 +34,7 @@ def _complex_expm1(xp: ModuleType, x: Array) -> Array:
 
 
 sqrt = unary("sqrt", "sqrt{f}({x})", lambda g, out: g / (2 * out), domain=_POSITIVE, is_exact=True)
+cbrt = unary("cbrt", "cbrt{f}({x})", lambda g, out: g / (3 * (out * out)), domain=_POSITIVE)
 exp = unary("exp", "rt_exp{f}({x})", lambda g, out: g * out)
 expm1 = unary("expm1", "expm1{f}({x})", lambda g, x: g * exp(x), on_complex=_complex_expm1)
 log = unary("log", "rt_log{f}({x})", lambda g, x: g / x, domain=_POSITIVE)
@@ -70,10 +70,10 @@ def _over_squares(x: Tensor, y: Tensor) -> Tensor:
 hypot: Binary = binary(
     "hypot",
     "hypot{f}({x}, {y})",
-    lambda g, x, out: gradient_along(g, _over(x, out), x, out),
-    lambda g, y, out: gradient_along(g, _over(y, out), y, out),
-    jvp=[lambda t, like, out: tangent_along(t, _over(like, out), like, out)] * 2,
-    then=roots.after_length,
+    lambda g, x, out: kinks.gradient_along(g, _over(x, out), x, out),
+    lambda g, y, out: kinks.gradient_along(g, _over(y, out), y, out),
+    jvp=[lambda t, like, out: kinks.tangent_along(t, _over(like, out), like, out)] * 2,
+    then=kinks.after_length,
 )
 atan2 = binary(
     "arctan2",
@@ -113,7 +113,7 @@ _pow = binary(
     {"f": "pow{f}({x}, {y})", "iu": "rt_integer_power({x}, {y})"},
     _power_by_base,
     _power_by_exponent,
-    then=roots.after_power,
+    then=kinks.after_power,
     on_numpy=_power_on_numpy,
     refuses=Refusal({"i": "{y} < 0"}, lambda y: y < 0, _negative_power),
     domain=_POSITIVE,
@@ -133,16 +133,12 @@ def pow(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     return _pow(x1, x2)
 
 
-def _real_float_loop(x: Kind) -> Loop:
-    return loop_of(np.cbrt)(x)
-
-
 erf = Elementwise(
     "erf",
     "rt_erf{f}({x})",
     lambda g, x: g * (exp(-(x * x)) * (2 / math.sqrt(math.pi))),
     compute=lambda xp, x: special_functions(xp).erf(x.astype(dtypes.accumulator(x.dtype), copy=False)),
-    loop=_real_float_loop,
+    loop=loop_of(np.cbrt),
 )
 expit: Elementwise = Elementwise(
     "expit",
@@ -150,7 +146,7 @@ expit: Elementwise = Elementwise(
     # `1 - out` would lose every digit for a large x.
     lambda g, x, out: g * (out * expit(-x)),
     compute=lambda xp, x: 1 / (1 + xp.exp(-x.astype(dtypes.accumulator(x.dtype), copy=False))),
-    loop=_real_float_loop,
+    loop=loop_of(np.cbrt),
 )
 # A difference in which equal infinities cancel, so that each takes half of a gradient.
 _LEAD = Elementwise(

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -32,16 +32,7 @@ from tensorrt_lite._core.schema import AXES, AXIS, COUNTS, INTEGER, SHAPE, for_e
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.elementwise.logic import cast
-from tensorrt_lite._ops.handles.views import (
-    COMPACT,
-    Change,
-    Origin,
-    Store,
-    as_view,
-    detached,
-    share_memory,
-    up_to_date,
-)
+from tensorrt_lite._ops.handles.views import COMPACT, Change, Origin, Store, as_view, detached, share_memory, up_to_date
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite.errors import ArgumentError, ShapeError
 
@@ -49,10 +40,10 @@ from tensorrt_lite.errors import ArgumentError, ShapeError
 MAX_JOINED_PARTS = 16
 
 
-def _take_view(x: Tensor, op: Op, **params: Any) -> Tensor:
+def _take_view(x: Tensor, op: Op, compute: Callable[..., Tensor] = apply, **params: Any) -> Tensor:
     if isinstance(x, Store) and (live := x._view(Origin(x, op, params, op.write_back, None))) is not None:
         return live
-    return up_to_date(x, lambda: as_view(x, apply(op, x, **params), op, params, op.write_back))
+    return up_to_date(x, lambda: as_view(x, compute(op, x, **params), op, params, op.write_back))
 
 
 RESHAPE: Op = Op(
@@ -70,6 +61,11 @@ RESHAPE: Op = Op(
     is_free=True,
     examples=[example((2, 6), shape=(3, 1, 4)), example((1,), shape=()), example((0, 2), shape=(3, 0))],
 )
+
+
+def with_shape(x: Tensor, shape: Shape) -> Tensor:
+    """`x` itself if it has this shape already, and otherwise a tensor that is not tied to it."""
+    return x if x.shape == shape else apply(RESHAPE, x, shape=shape)
 
 
 def batch_size(*inputs: Tensor) -> int:
@@ -181,13 +177,25 @@ def squeeze(x: TensorLike, /, axis: Axes = None) -> Tensor:
     return reshape(x, tuple(length for position, length in enumerate(x.shape) if position not in axes))
 
 
-def _infer_broadcast(x: Shaped, *, shape: Shape) -> Spec:
-    check_broadcasts_to("broadcast_to", x.shape, shape)
-    return Spec(shape, x.dtype)
+def broadcasting(name: str, kernel: Callable[..., Array], **rest: Any) -> Op:
+    """An op that repeats its input to fill the param `shape`."""
 
+    def infer(x: Shaped, *, shape: Shape) -> Spec:
+        check_broadcasts_to(name, x.shape, shape)
+        return Spec(shape, x.dtype)
 
-def batch_broadcast(op: Op, x: Tensor, shape: Shape) -> Tensor:
-    return apply(op, with_rank(x, len(shape) + 1), shape=(x.shape[0], *shape))
+    op: Op = Op(
+        name,
+        params={"shape": SHAPE},
+        infer=infer,
+        kernel=kernel,
+        vjp=[lambda g: g],
+        jvp=LINEAR,
+        batch=lambda x, shape: apply(op, with_rank(x, len(shape) + 1), shape=(x.shape[0], *shape)),
+        view=lambda layout, shape: layout.broadcast(shape),
+        **rest,
+    )
+    return op
 
 
 def _broadcast(xp: ModuleType, x: Array, shape: Shape) -> Array:
@@ -203,19 +211,7 @@ def _broadcast(xp: ModuleType, x: Array, shape: Shape) -> Array:
     return view
 
 
-BROADCAST: Op = Op(
-    "broadcast_to",
-    params={"shape": SHAPE},
-    infer=_infer_broadcast,
-    kernel=_broadcast,
-    vjp=[lambda g: g],
-    jvp=LINEAR,
-    batch=lambda x, shape: batch_broadcast(BROADCAST, x, shape),
-    view=lambda layout, shape: layout.broadcast(shape),
-    is_free=True,
-    examples=[example((3, 1), shape=(2, 3, 4))],
-    reorders=True,
-)
+BROADCAST = broadcasting("broadcast_to", _broadcast, is_free=True, examples=[example((3, 1), shape=(2, 3, 4))])
 
 
 def broadcast_to(x: TensorLike, /, shape: Shape) -> Tensor:
@@ -333,10 +329,7 @@ def read_window(x: Tensor, window: Window) -> Tensor:
 
 
 def take_window(x: Tensor, window: Window) -> Tensor:
-    params, put = {"window": window}, SLICE.write_back
-    if isinstance(x, Store) and (live := x._view(Origin(x, SLICE, params, put, None))) is not None:
-        return live
-    return up_to_date(x, lambda: as_view(x, read_window(x, window), SLICE, params, put))
+    return _take_view(x, SLICE, lambda _, x, window: read_window(x, window), window=window)
 
 
 def window_along(shape: Shape, axis: int, start: int, count: int) -> Window:
@@ -424,7 +417,7 @@ def _as_part(x: Tensor, shape: Shape, dtype: DType) -> Tensor:
     if x.device is None and type(data := x._value.data) is np.ndarray:
         part = wrap(Value(data.reshape(shape).astype(dtype, copy=False), None))
     else:
-        part = cast(x if x.shape == shape else apply(RESHAPE, x, shape=shape), dtype)
+        part = cast(with_shape(x, shape), dtype)
     if x._strides and part is not x and (layout := Layout.of(x.shape, x._strides).reshape(shape)):
         part._strides = strides_in(layout)
     return part

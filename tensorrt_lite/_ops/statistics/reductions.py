@@ -17,14 +17,13 @@ from tensorrt_lite._core.scope import peek_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._ops.creation import full
 from tensorrt_lite._ops.elementwise.arithmetic import conj, conjugated, real
-from tensorrt_lite._ops.elementwise.kinks import gradient_along, tangent_along
+from tensorrt_lite._ops.elementwise.kinks import as_root, gradient_along, square_at_zero, tangent_along
 from tensorrt_lite._ops.elementwise.logic import cast, isnan, keep_where, where
-from tensorrt_lite._ops.elementwise.roots import as_root, square_at_zero
 from tensorrt_lite._ops.elementwise.transcendental import sqrt
 from tensorrt_lite._ops.families import Reduction, reduced_shape
 from tensorrt_lite._ops.gradient_control import STOP_GRADIENT, with_derivatives_of
 from tensorrt_lite._ops.handles.views import COMPACT
-from tensorrt_lite._ops.shape.shaping import BROADCAST, PERMUTE, RESHAPE, concat, moveaxis, reshape
+from tensorrt_lite._ops.shape.shaping import BROADCAST, PERMUTE, RESHAPE, concat, moveaxis, reshape, with_shape
 from tensorrt_lite._ops.statistics.cumulative import CUMPROD, CUMSUM, prod_slopes
 from tensorrt_lite.errors import ArgumentError, DTypeError, ShapeError
 
@@ -33,8 +32,7 @@ _TOTALS: dict[str, DType] = {"b": dtypes.int64, "i": dtypes.int64, "u": dtypes.u
 
 
 def _with_kept_axes(reduced: Tensor, shape: Shape, axes: tuple[int, ...]) -> Tensor:
-    kept = reduced_shape(shape, axes, keepdims=True)
-    return reduced if reduced.shape == kept else apply(RESHAPE, reduced, shape=kept)
+    return with_shape(reduced, reduced_shape(shape, axes, keepdims=True))
 
 
 def lanes(x: Tensor, axes: tuple[int, ...]) -> Tensor:
@@ -77,27 +75,21 @@ def _times_others(weights: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
     return moveaxis(reshape(slopes, (*kept, *[x.shape[axis] for axis in axes])), range(len(kept), x.ndim), axes)
 
 
-def _lowest(dtype: DType) -> float:
-    return -math.inf if dtypes.is_float(dtype) else 0 if dtype.kind == "b" else np.iinfo(dtype).min
+def _extremum(name: str, ufunc: np.ufunc, beats: str) -> Reduction:
+    def worst(dtype: DType) -> float:
+        if dtype.kind in "iu":
+            return np.iinfo(dtype).min if beats == ">" else np.iinfo(dtype).max
+        lowest, highest = (0, 1) if dtype.kind == "b" else (-math.inf, math.inf)
+        return lowest if beats == ">" else highest
 
-
-def _highest(dtype: DType) -> float:
-    return math.inf if dtypes.is_float(dtype) else 1 if dtype.kind == "b" else np.iinfo(dtype).max
-
-
-def _extremum(beats: str) -> str:
     # With one choice, a short row is folded with no branch to mispredict, which doubles the speed of its softmax.
-    return f"({{x}} != {{x}}) | ({{x}} {beats} {{y}}) ? {{x}} : {{y}}"
+    combine = f"({{x}} != {{x}}) | ({{x}} {beats} {{y}}) ? {{x}} : {{y}}"
+    return Reduction(name, ufunc, combine, worst, _extremum_gradient, [_extremum_tangent], needs_elements=True)
 
 
 SUM = Reduction("sum", np.add, {"fiu": "{W}{x} + {y}", "b": "{x} | {y}"}, lambda dtype: 0, _sum_gradient, LINEAR)
 PROD = Reduction("prod", np.multiply, "{W}{x} * {y}", lambda dtype: 1, _product_gradient, [_product_tangent])
-MAX = Reduction(
-    "max", np.maximum, _extremum(">"), _lowest, _extremum_gradient, [_extremum_tangent], needs_elements=True
-)
-MIN = Reduction(
-    "min", np.minimum, _extremum("<"), _highest, _extremum_gradient, [_extremum_tangent], needs_elements=True
-)
+MAX, MIN = _extremum("max", np.maximum, ">"), _extremum("min", np.minimum, "<")
 ANY = Reduction("any", np.logical_or, "{x} | {y}", lambda dtype: 0, dtype=dtypes.bool_)
 ALL = Reduction("all", np.logical_and, "{x} & {y}", lambda dtype: 1, dtype=dtypes.bool_)
 
@@ -105,15 +97,13 @@ ALL = Reduction("all", np.logical_and, "{x} & {y}", lambda dtype: 1, dtype=dtype
 def _reduce(op: Reduction, x: Tensor, axis: Axes, keepdims: bool, dtype: DType) -> Tensor:
     axes = as_axes(op.name, axis, len(x.shape))
     params = {"axes": axes if len(axes) < 2 else tuple(sorted(axes)), "keepdims": bool(keepdims), "dtype": dtype}
-    if x._strides is None:
-        return wrap(apply_values(op, (x,), [x._value], params)[0])
-    if op is SUM and _is_regrouped(x, loops := order.iterated_axes(x), axes):
+    if x._strides is not None and op is SUM and _is_regrouped(x, loops := order.iterated_axes(x), axes):
         total = _reduce(op, apply(PERMUTE, x, order=tuple(loops)), tuple(map(loops.index, axes)), keepdims, dtype)
         left = [axis for axis in loops if keepdims or axis not in axes]
         result = total if left == sorted(left) else apply(PERMUTE, total, order=tuple(map(left.index, sorted(left))))
     else:
         result = wrap(apply_values(op, (x,), [x._value], params)[0])
-    return order.ordered(result, np.sum, [x], axes, None, None, bool(keepdims))
+    return result if x._strides is None else order.ordered(result, np.sum, [x], axes, None, None, bool(keepdims))
 
 
 def _is_regrouped(x: Tensor, loops: list[int], axes: tuple[int, ...]) -> bool:
@@ -231,19 +221,16 @@ def length(
     """The root of the sum of squares of `x`, over `count` if that is given, as `dtype`."""
     axes, shape = tuple(sorted(axes)), reduced_shape(x.shape, axes, keepdims)
 
-    def shaped(kept: Tensor) -> Tensor:
-        return kept if kept.shape == shape else apply(RESHAPE, kept, shape=shape)
-
     def share(squares: Tensor) -> Tensor:
         return squares if count is None else squares / count
 
     def smooth() -> Tensor:
-        whole = shaped(apply(_LENGTH, x, axes=axes))
+        whole = with_shape(apply(_LENGTH, x, axes=axes), shape)
         return whole if count is None else whole / count**0.5
 
     def at_zero(x: Tensor) -> tuple[Tensor, Tensor]:
         is_zero = all(x == 0, axes, keepdims=True)
-        return shaped(is_zero), share(sum(square_at_zero(is_zero, x), axes, keepdims=keepdims))
+        return with_shape(is_zero, shape), share(sum(square_at_zero(is_zero, x), axes, keepdims=keepdims))
 
     result = with_derivatives_of(smooth, lambda x: sqrt(share(sum_of_squares(x, axes, keepdims))), x)
     return as_root(cast(result, dtype), (axes, keepdims), at_zero, x)
@@ -350,5 +337,4 @@ def sum_to_shape(x: Tensor, shape: Shape) -> Tensor:
     """Undo a broadcast from `shape`."""
     added = x.ndim - len(shape)
     stretched = [added + axis for axis, length in enumerate(shape) if length != x.shape[added + axis]]
-    total = apply(SUM, x, axes=(*range(added), *stretched), keepdims=not added, dtype=x.dtype)
-    return total if total.shape == shape else apply(RESHAPE, total, shape=shape)
+    return with_shape(apply(SUM, x, axes=(*range(added), *stretched), keepdims=not added, dtype=x.dtype), shape)
