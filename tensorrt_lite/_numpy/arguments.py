@@ -1,4 +1,4 @@
-"""The arguments that many of NumPy's functions share: arrays, `out`, `order` and `casting`."""
+"""The options that many of NumPy's functions share: `out`, `where`, `order` and `casting`."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -9,18 +9,13 @@ import numpy as np
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.shapes import describe
-from tensorrt_lite._core.dispatch import is_cupy_array
 from tensorrt_lite._core.order import fortran_if
-from tensorrt_lite._core.scope import Override
-from tensorrt_lite._core.sequences import holds_tensors
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._ops.creation import asarray, fresh, home_of, iota
+from tensorrt_lite._numpy.operands import beside, is_array, tensors
+from tensorrt_lite._ops.creation import fresh
 from tensorrt_lite._ops.elementwise.logic import cast
-from tensorrt_lite._ops.families import Kind, promote
-from tensorrt_lite._ops.handles.borrowing import viewed
 from tensorrt_lite._ops.handles.views import is_fortran, layout_of, memory_of, origin_of
-from tensorrt_lite._ops.inspection import kind_of
-from tensorrt_lite._runtime.backend import HostArray
+from tensorrt_lite._ops.shape.shaping import broadcast_to
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError, UnsupportedError
 
 _P = ParamSpec("_P")
@@ -30,62 +25,10 @@ _R = TypeVar("_R")
 BEFORE_NUMPY_2_5 = np.lib.NumpyVersion(np.__version__) < "2.5.0.dev0"
 
 
-def tensor(x: Any) -> Tensor:
-    return x if isinstance(x, Tensor) else asarray(x)
-
-
-def operand(x: Any) -> Any:
-    """What an op takes without going through the host. Plain data stays as it is, so a number stays weak."""
-    return asarray(x) if holds_tensors(x) or is_cupy_array(x) else x
-
-
-def tensors(*xs: Any) -> list[Tensor]:
-    """Tensors, with plain data put on the device of the others."""
-    operands = [operand(x) for x in xs]
-    home = home_of(*operands)
-    return [x if isinstance(x, Tensor) else asarray(x, device=home) for x in operands]
-
-
-def all_viewed(*xs: Any) -> list[Tensor]:
-    """`tensors`, for a function that gives views."""
-    with Override(device=home_of(*xs)):
-        return list(map(viewed, xs))
-
-
-def beside(x: Tensor, other: Any, dtype: DType | None = None) -> Tensor:
-    """`other` as a tensor, which is put on the device of `x` if it is plain data."""
-    other = operand(other)
-    if isinstance(other, Tensor) and other.device is not None:
-        return other if dtype is None else cast(other, dtype)
-    return asarray(other, dtype=dtype, device=home_of(x))
-
-
-def in_common(*xs: Any, at_least: Kind = dtypes.bool_, near: Tensor | None = None) -> list[Tensor]:
-    """Tensors of one dtype, to which Python numbers yield."""
-    operands = [operand(x) for x in xs]
-    dtype, home = promote(at_least, *map(kind_of, operands)), home_of(near, *operands)
-    return [cast(x, dtype) if isinstance(x, Tensor) else asarray(x, dtype=dtype, device=home) for x in operands]
-
-
-def inexact(x: Tensor) -> Tensor:
-    return cast(x, dtypes.inexact(x.dtype))
-
-
 def named(name: str, function: Callable[_P, _R]) -> Callable[_P, _R]:
     """For functions that one definition makes several of."""
     function.__name__ = function.__qualname__ = name
     return function
-
-
-def positions(count: int, x: Tensor) -> Tensor:
-    """0, 1, ... on the device of `x`."""
-    return iota((count,), home_of(x))
-
-
-def on_host(name: str, x: Any) -> HostArray:
-    """The numbers of an argument that decides a shape. For a tensor this waits."""
-    x = operand(x)
-    return x._on_host(name, is_deliberate=False) if isinstance(x, Tensor) else np.asarray(x)
 
 
 def refuse(name: str, **is_asked: bool) -> None:
@@ -100,13 +43,6 @@ def refuse(name: str, **is_asked: bool) -> None:
 def one_of(name: str, option: str, value: Any, *choices: Any) -> None:
     if value not in choices:
         raise ArgumentError(f"{name}: `{option}` must be one of {', '.join(map(repr, choices))}; got {value!r}.")
-
-
-def check_rank(name: str, x: Tensor, lowest: int, highest: int = 64) -> Tensor:
-    if not lowest <= x.ndim <= highest:
-        expected = lowest if lowest == highest else f"{lowest} or more" if highest == 64 else f"{lowest} to {highest}"
-        raise ShapeError(f"{name}: expected {expected} axes, got {describe(x)}.")
-    return x
 
 
 def order_of(name: str, order: str | None, x: Any = None) -> str:
@@ -138,8 +74,14 @@ def check_cast(name: str, source: DType, target: DType, casting: Any) -> None:
         raise DTypeError(f"{name}: {source} cannot be cast to {target} under the rule {casting!r}. Use astype.")
 
 
-def is_array(x: Any) -> bool:
-    return isinstance(x, Tensor | np.ndarray) or is_cupy_array(x)
+def as_mask(name: str, mask: Tensor) -> Tensor:
+    if mask.dtype.kind != "b":
+        raise DTypeError(f"{name}: `where` must hold bools, got {mask.dtype}. Pass a comparison.")
+    return mask
+
+
+def mask_for(name: str, x: Tensor, where: Any) -> Tensor:
+    return broadcast_to(as_mask(name, beside(x, where)), x.shape)
 
 
 def check_target(name: str, target: Any) -> None:

@@ -9,7 +9,8 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Axes, as_axes, as_axis
 from tensorrt_lite._core import order
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._numpy.arguments import beside, check_cast, inexact, one_of, operand, tensor, tensors
+from tensorrt_lite._numpy.arguments import check_cast, one_of
+from tensorrt_lite._numpy.operands import beside, inexact, operand, tensor, tensors
 from tensorrt_lite._numpy.shaping import ravel
 from tensorrt_lite._numpy.shortcuts import shortened
 from tensorrt_lite._ops.creation import fresh

@@ -12,21 +12,8 @@ from tensorrt_lite._core.order import like as ordered_like
 from tensorrt_lite._core.order import ordered
 from tensorrt_lite._core.scope import Override, current_scope
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._numpy.arguments import (
-    all_viewed,
-    check_rank,
-    in_common,
-    is_array,
-    is_in_order,
-    laid_out,
-    named,
-    on_host,
-    one_of,
-    operand,
-    order_of,
-    refuse,
-    tensor,
-)
+from tensorrt_lite._numpy.arguments import is_in_order, laid_out, named, one_of, order_of, refuse
+from tensorrt_lite._numpy.operands import all_viewed, check_rank, in_common, is_array, on_host, operand, tensor
 from tensorrt_lite._numpy.shortcuts import shortened
 from tensorrt_lite._ops import creation
 from tensorrt_lite._ops.creation import fresh, home_of

@@ -9,26 +9,14 @@ import numpy as np
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import as_integer, broadcast
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._numpy.arguments import (
-    beside,
-    in_common,
-    inexact,
-    into,
-    is_array,
-    laid_out,
-    operand,
-    refuse,
-    tensor,
-    tensors,
-)
-from tensorrt_lite._numpy.reductions import as_mask
+from tensorrt_lite._numpy.arguments import as_mask, into, laid_out, refuse
+from tensorrt_lite._numpy.operands import beside, in_common, inexact, is_array, operand, tensor, tensors
 from tensorrt_lite._numpy.shortcuts import shortened
-from tensorrt_lite._ops import inspection
 from tensorrt_lite._ops.creation import fresh, full, zeros_like
 from tensorrt_lite._ops.elementwise import arithmetic, logic, transcendental
 from tensorrt_lite._ops.handles.borrowing import viewed
 from tensorrt_lite._ops.handles.views import as_array
-from tensorrt_lite._ops.inspection import is_weak
+from tensorrt_lite._ops.inspection import finfo, is_weak
 from tensorrt_lite._ops.statistics import sets
 from tensorrt_lite.errors import ArgumentError, ShapeError
 
@@ -102,7 +90,7 @@ def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, ne
         parts = [nan_to_num(part, True, nan, posinf, neginf) for part in (result.real, result.imag)]
         result = arithmetic.from_parts(*parts)
     elif dtypes.is_float(result.dtype):
-        source, top = result, inspection.finfo(result).max
+        source, top = result, finfo(result).max
         highest, lowest = top if posinf is None else posinf, -top if neginf is None else neginf
         for is_hit, new in [(source != source, nan), (source == math.inf, highest), (source == -math.inf, lowest)]:
             result = logic.where(is_hit, beside(source, new, source.dtype), result)
@@ -129,7 +117,7 @@ def real_if_close(a: Any, tol: float = 100) -> Tensor:
     x = viewed(a)
     if x.dtype.kind != "c":
         return x
-    return x.real if (abs(x.imag) < (tol * inspection.finfo(x).eps if tol > 1 else tol)).all() else x
+    return x.real if (abs(x.imag) < (tol * finfo(x).eps if tol > 1 else tol)).all() else x
 
 
 @shortened

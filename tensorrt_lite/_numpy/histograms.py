@@ -10,8 +10,9 @@ from tensorrt_lite._base.shapes import as_integer, describe, replace_axis
 from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.sequences import is_sequence
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._numpy.arguments import beside, check_rank, in_common, inexact, on_host, operand, refuse, tensors
+from tensorrt_lite._numpy.arguments import refuse
 from tensorrt_lite._numpy.calculus import diff
+from tensorrt_lite._numpy.operands import beside, check_rank, in_common, inexact, on_host, operand, tensors
 from tensorrt_lite._numpy.shaping import ravel
 from tensorrt_lite._numpy.sorting import searchsorted
 from tensorrt_lite._ops.creation import fresh, linspace, zeros

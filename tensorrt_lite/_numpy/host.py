@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ from tensorrt_lite._base import tree
 from tensorrt_lite._core.dispatch import is_cupy_array
 from tensorrt_lite._core.scope import Override
 from tensorrt_lite._core.tensor import Tensor, is_tensor
-from tensorrt_lite._numpy.arguments import is_array, on_host, operand, refuse
+from tensorrt_lite._numpy.arguments import refuse
+from tensorrt_lite._numpy.operands import is_array, on_host, operand
 from tensorrt_lite._ops.creation import asarray, home_of
 from tensorrt_lite._ops.handles.borrowing import viewed
 from tensorrt_lite._ops.handles.views import acts_as_scalar, share_memory
@@ -80,7 +82,7 @@ def _uploaded(made: Any) -> Any:
     return viewed(made) if isinstance(made.base, memoryview) and made.flags.writeable else asarray(made)
 
 
-class _Archive(Mapping[str, Any]):
+class _Archive(Mapping[str, Any], AbstractContextManager["_Archive"]):
     """An open .npz file, whose arrays are read as tensors."""
 
     def __init__(self, file: Any) -> None:
@@ -94,9 +96,6 @@ class _Archive(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self.files)
-
-    def __enter__(self) -> "_Archive":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -8,21 +8,8 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import as_axes, as_axis, as_shape, describe, replace_axis
 from tensorrt_lite._core.order import fortran_if
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._numpy.arguments import (
-    beside,
-    check_cast,
-    check_rank,
-    editing,
-    in_common,
-    into,
-    one_of,
-    operand,
-    order_of,
-    positions,
-    tensor,
-    tensors,
-)
-from tensorrt_lite._numpy.reductions import mask_for
+from tensorrt_lite._numpy.arguments import check_cast, editing, into, mask_for, one_of, order_of
+from tensorrt_lite._numpy.operands import beside, check_rank, in_common, operand, positions, tensor, tensors
 from tensorrt_lite._numpy.shaping import atleast_1d, ravel, resize
 from tensorrt_lite._ops.creation import fresh, zeros
 from tensorrt_lite._ops.elementwise import arithmetic, logic
@@ -42,15 +29,11 @@ __all__ = [
 ]  # fmt: skip
 
 
-def _integers(name: str, index: Tensor) -> Tensor:
-    if index.dtype.kind not in "iub" and index.size:
-        raise DTypeError(f"{name}: expected integer indices, got {describe(index)}. Use astype.")
-    return logic.cast(index, dtypes.int64)
-
-
 def _in_range(name: str, index: Tensor, length: int, mode: str, *, counts_from_end: bool = False) -> Tensor:
     one_of(name, "mode", mode, "raise", "wrap", "clip")
-    index = _integers(name, index)
+    if index.dtype.kind not in "iub" and index.size:
+        raise DTypeError(f"{name}: expected integer indices, got {describe(index)}. Use astype.")
+    index = logic.cast(index, dtypes.int64)
     if mode != "raise":
         return index % length if mode == "wrap" else arithmetic.clip(index, 0, length - 1)
     problem = f"{name}: an index is out of range for the given shape or choices."
@@ -60,9 +43,8 @@ def _in_range(name: str, index: Tensor, length: int, mode: str, *, counts_from_e
 def take(a: Any, indices: Any, axis: int | None = None, out: Any = None, mode: str = "raise") -> Tensor:
     x, index = tensors(a, indices)
     length = x.size if axis is None else x.shape[as_axis("take", axis, x.ndim)]
-    return into(
-        "take", out, subscripts.take(x, _in_range("take", index, length, mode, counts_from_end=True), axis=axis)
-    )
+    index = _in_range("take", index, length, mode, counts_from_end=True)
+    return into("take", out, subscripts.take(x, index, axis=axis))
 
 
 def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Tensor:

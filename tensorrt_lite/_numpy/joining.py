@@ -11,20 +11,9 @@ from tensorrt_lite._base.shapes import as_axis, replace_axis
 from tensorrt_lite._core.order import fortran_if
 from tensorrt_lite._core.sequences import check_depth
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._numpy.arguments import (
-    beside,
-    check_cast,
-    check_rank,
-    in_common,
-    into,
-    laid_out,
-    on_host,
-    operand,
-    refuse,
-    tensor,
-    tensors,
-)
+from tensorrt_lite._numpy.arguments import check_cast, into, laid_out, refuse
 from tensorrt_lite._numpy.creation import array, full, plain_slice
+from tensorrt_lite._numpy.operands import beside, check_rank, in_common, on_host, operand, tensor, tensors
 from tensorrt_lite._numpy.shaping import atleast_1d, atleast_2d, atleast_3d, ravel
 from tensorrt_lite._numpy.shortcuts import shortened
 from tensorrt_lite._ops.elementwise import logic

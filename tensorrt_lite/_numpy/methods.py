@@ -8,7 +8,8 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._core.sequences import is_sequence
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._numpy import elementwise, indexing, shaping, sorting
-from tensorrt_lite._numpy.arguments import check_cast, laid_out, positions
+from tensorrt_lite._numpy.arguments import check_cast, laid_out
+from tensorrt_lite._numpy.operands import positions
 from tensorrt_lite._ops.creation import fresh
 from tensorrt_lite._ops.elementwise import logic
 from tensorrt_lite._ops.handles.views import acts_as_scalar, as_array

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._numpy.arguments import beside, check_rank, inexact, positions, tensor, tensors
 from tensorrt_lite._numpy.creation import vander, zeros_like
+from tensorrt_lite._numpy.operands import beside, check_rank, inexact, positions, tensor, tensors
 from tensorrt_lite._numpy.products import convolve
 from tensorrt_lite._numpy.shaping import atleast_1d
 from tensorrt_lite._ops import inspection

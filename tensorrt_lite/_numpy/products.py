@@ -8,18 +8,9 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import pad_left
 from tensorrt_lite._core import order
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._numpy.arguments import (
-    BEFORE_NUMPY_2_5,
-    all_viewed,
-    check_cast,
-    check_rank,
-    into,
-    laid_out,
-    one_of,
-    refuse,
-    tensors,
-)
+from tensorrt_lite._numpy.arguments import BEFORE_NUMPY_2_5, check_cast, into, laid_out, one_of, refuse
 from tensorrt_lite._numpy.indexing import diagonal
+from tensorrt_lite._numpy.operands import all_viewed, check_rank, tensors
 from tensorrt_lite._numpy.shaping import atleast_1d, ravel
 from tensorrt_lite._numpy.shortcuts import shortened
 from tensorrt_lite._ops import inspection

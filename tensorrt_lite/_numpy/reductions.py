@@ -7,30 +7,21 @@ from typing import Any
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Axes, as_axes
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._numpy.arguments import beside, into, named, tensor
+from tensorrt_lite._numpy.arguments import into, mask_for, named
+from tensorrt_lite._numpy.operands import beside, tensor
 from tensorrt_lite._numpy.shortcuts import shortened
 from tensorrt_lite._ops.creation import full
 from tensorrt_lite._ops.elementwise import arithmetic, logic
 from tensorrt_lite._ops.requirements import refusing
 from tensorrt_lite._ops.shape import shaping
 from tensorrt_lite._ops.statistics import reductions, sets
-from tensorrt_lite.errors import ArgumentError, DTypeError
+from tensorrt_lite.errors import ArgumentError
 
 __all__ = [
     "all", "amax", "amin", "any", "argmax", "argmin", "count_nonzero", "cumprod", "cumsum", "cumulative_prod",
     "cumulative_sum", "max", "mean", "min", "nanargmax", "nanargmin", "nancumprod", "nancumsum", "nanmax", "nanmean",
     "nanmin", "nanprod", "nanstd", "nansum", "nanvar", "prod", "ptp", "std", "sum", "var",
 ]  # fmt: skip
-
-
-def as_mask(name: str, mask: Tensor) -> Tensor:
-    if mask.dtype.kind != "b":
-        raise DTypeError(f"{name}: `where` must hold bools, got {mask.dtype}. Pass a comparison.")
-    return mask
-
-
-def mask_for(name: str, x: Tensor, where: Any) -> Tensor:
-    return shaping.broadcast_to(as_mask(name, beside(x, where)), x.shape)
 
 
 def _counted(name: str, x: Tensor, where: Any) -> Tensor | None:
@@ -192,10 +183,8 @@ def _spread(name: str) -> Any:
         x, dtype = reductions.widened(x, dtype)
         centred = logic.keep_where(mask, x - (_mean_of(x, mask, axis, True) if mean is None else beside(x, mean)))
         freedom = reductions.sum(mask, axis, dtype=dtypes.real_part(centred.dtype), keepdims=keepdims) - lost
-        freedom, dtype = (
-            logic.where(freedom > 0, freedom, math.nan if name.startswith("nan") else 0),
-            dtypes.real_part(dtype),
-        )
+        freedom = logic.where(freedom > 0, freedom, math.nan if name.startswith("nan") else 0)
+        dtype = dtypes.real_part(dtype)
         if name.endswith("std"):
             return into(name, out, reductions.length(centred, as_axes(name, axis, x.ndim), keepdims, dtype, freedom))
         return into(name, out, logic.cast(reductions.sum_of_squares(centred, axis, keepdims) / freedom, dtype))

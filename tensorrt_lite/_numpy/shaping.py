@@ -11,18 +11,8 @@ from tensorrt_lite._base.shapes import Axes, as_axes, as_axis, as_integer, as_in
 from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.order import iterated_axes
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._numpy.arguments import (
-    all_viewed,
-    check_rank,
-    is_array,
-    named,
-    one_of,
-    operand,
-    order_of,
-    positions,
-    refuse,
-    tensor,
-)
+from tensorrt_lite._numpy.arguments import named, one_of, order_of, refuse
+from tensorrt_lite._numpy.operands import all_viewed, check_rank, is_array, operand, positions, tensor
 from tensorrt_lite._numpy.shortcuts import shortened
 from tensorrt_lite._ops.creation import fresh, zeros
 from tensorrt_lite._ops.handles.borrowing import viewed

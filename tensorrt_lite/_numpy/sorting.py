@@ -9,7 +9,8 @@ import numpy as np
 
 from tensorrt_lite._base.shapes import as_axis, as_integers
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._numpy.arguments import named, one_of, operand, refuse, tensor, tensors
+from tensorrt_lite._numpy.arguments import named, one_of, refuse
+from tensorrt_lite._numpy.operands import operand, tensor, tensors
 from tensorrt_lite._numpy.shaping import ravel
 from tensorrt_lite._ops.creation import fresh
 from tensorrt_lite._ops.indexing import subscripts

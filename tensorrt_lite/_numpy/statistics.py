@@ -9,9 +9,10 @@ import numpy as np
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Axes, as_axes
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._numpy.arguments import beside, check_rank, inexact, into, laid_out, named, refuse, tensor, tensors
+from tensorrt_lite._numpy.arguments import into, laid_out, named, refuse
 from tensorrt_lite._numpy.creation import full
 from tensorrt_lite._numpy.indexing import diagonal
+from tensorrt_lite._numpy.operands import beside, check_rank, inexact, tensor, tensors
 from tensorrt_lite._numpy.shaping import atleast_2d
 from tensorrt_lite._ops.creation import fresh
 from tensorrt_lite._ops.elementwise import arithmetic

@@ -13,20 +13,9 @@ from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._numpy import reductions
-from tensorrt_lite._numpy.arguments import (
-    beside,
-    check_rank,
-    check_target,
-    editing,
-    into,
-    laid_out,
-    on_host,
-    operand,
-    refuse,
-    tensor,
-    tensors,
-)
+from tensorrt_lite._numpy.arguments import as_mask, check_target, editing, into, laid_out, mask_for, refuse
 from tensorrt_lite._numpy.foreign import as_result, is_left_to_numpy
+from tensorrt_lite._numpy.operands import beside, check_rank, on_host, operand, tensor, tensors
 from tensorrt_lite._ops.creation import asarray, fresh, full, home_of, iota
 from tensorrt_lite._ops.elementwise import arithmetic, logic
 from tensorrt_lite._ops.gradient_control import STOP_GRADIENT, with_derivatives_of
@@ -104,7 +93,7 @@ class ufunc:
         if dtype is not None or casting != "same_kind":
             operands = in_loop(self._model, operands, dtype, casting)
         if where is not True:
-            where = reductions.as_mask(name, tensors(where, *[x for x in operands if isinstance(x, Tensor)])[0])
+            where = as_mask(name, tensors(where, *[x for x in operands if isinstance(x, Tensor)])[0])
             # What is left out must neither fail nor send back a gradient of NaN.
             operands = [x if is_weak(x) else logic.where(where, x, True) for x in operands]
         made, results = self._function(*operands, **axis), []
@@ -161,7 +150,7 @@ class ufunc:
         refuse(name, axis=len(axes) > 1 and not is_associative, where=where is not True and self.identity is None)
         neutral = None if self.identity is None else np.asarray(self.identity).astype(x.dtype)
         if where is not True:
-            x = logic.where(reductions.mask_for(name, x, where), x, neutral)
+            x = logic.where(mask_for(name, x, where), x, neutral)
         rows = shaping.moveaxis(lanes(x, axes), -1, 0)
         if initial is not None or neutral is not None:
             first = beside(x, neutral if initial is None else initial, x.dtype)

@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._numpy.arguments import check_rank
+from tensorrt_lite._numpy.operands import check_rank
 from tensorrt_lite._numpy.ufunc import in_loop, new_ufunc, ufunc
 from tensorrt_lite._ops.creation import fresh
 from tensorrt_lite._ops.elementwise import arithmetic, logic, transcendental

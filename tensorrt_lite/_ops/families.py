@@ -157,7 +157,7 @@ class Elementwise(Op):
         given = tuple([x.dtype for x in inputs])
         compute, loop = self._compute, self.loop(given, params)
         general, refuses = super().on_host(inputs, params), self.refuses
-        if compute is None or self._on_complex or loop[:-1] != given:
+        if compute is None or loop[:-1] != given:
             return general
 
         def kernel(*arrays: Array) -> Array:

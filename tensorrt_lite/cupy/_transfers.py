@@ -9,7 +9,8 @@ import numpy as np
 from tensorrt_lite import numpy as drop_in
 from tensorrt_lite._core.dispatch import is_cupy_array
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._numpy.arguments import operand, refuse
+from tensorrt_lite._numpy.arguments import refuse
+from tensorrt_lite._numpy.operands import operand
 from tensorrt_lite._ops.handles.views import memory_of
 from tensorrt_lite.errors import ArgumentError
 
