@@ -9,7 +9,7 @@ import warnings
 import tensorrt_lite as rt
 from tensorrt_lite._compiler import disk_cache
 from tensorrt_lite._compiler.cpu import toolchain
-from tensorrt_lite._compiler.cuda.self_checks import has_graphs, has_kernels
+from tensorrt_lite._compiler.cuda.schedule import has_graphs, has_kernels
 from tensorrt_lite._compiler.loops.writer import read_source
 from tensorrt_lite._core.config import profiles
 from tensorrt_lite._core.scope import current_scope

@@ -10,6 +10,7 @@ import os
 import stat
 import threading
 from collections.abc import Iterable
+from pathlib import Path
 
 FOLDER_VARIABLE = "TENSORRT_LITE_CACHE"
 MAX_FILES = 8192
@@ -44,9 +45,9 @@ def find(keys: Iterable[str]) -> dict[str, str]:
     checked: set[str] = set()
     for key in keys if home else ():
         with contextlib.suppress(OSError, ValueError):
-            name = _read(f"{home}/{key}.key").decode("ascii")
+            name = Path(f"{home}/{key}.key").read_bytes().decode("ascii")
             path = f"{home}/{name}.bin"
-            if name in checked or (name.isalnum() and digest(_read(path)) == name):
+            if name in checked or (name.isalnum() and digest(Path(path).read_bytes()) == name):
                 checked.add(name)
                 found[key] = path
     return found
@@ -57,7 +58,7 @@ def read(keys: Iterable[str]) -> dict[str, bytes]:
     binaries = {}
     for key, path in find(keys).items():
         with contextlib.suppress(OSError):
-            binaries[key] = _read(path)
+            binaries[key] = Path(path).read_bytes()
     return binaries
 
 
@@ -72,16 +73,10 @@ def store(keys: Iterable[str], binary: bytes) -> None:
         _prune(home)
 
 
-def _read(path: str) -> bytes:
-    with open(path, "rb") as file:
-        return file.read()
-
-
 def _write(path: str, data: bytes) -> None:
     temporary = f"{path}.{os.getpid()}.{threading.get_ident()}.tmp"
     try:
-        with open(temporary, "wb") as file:
-            file.write(data)
+        Path(temporary).write_bytes(data)
         os.replace(temporary, path)
     finally:
         with contextlib.suppress(OSError):

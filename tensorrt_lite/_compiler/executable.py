@@ -7,8 +7,7 @@ from tensorrt_lite._base.callsite import warn
 from tensorrt_lite._compiler.cpu.program import CpuProgram, c_sources
 from tensorrt_lite._compiler.cpu.toolchain import BuildError
 from tensorrt_lite._compiler.cuda import kernels
-from tensorrt_lite._compiler.cuda.schedule import build, schedule
-from tensorrt_lite._compiler.cuda.self_checks import has_graphs, has_kernels
+from tensorrt_lite._compiler.cuda.schedule import build, has_graphs, has_kernels, schedule
 from tensorrt_lite._compiler.passes.simplify import simplify
 from tensorrt_lite._compiler.replay import Replay
 from tensorrt_lite._ir.graph import OpGraph, bodies_in

@@ -37,6 +37,7 @@ _COMPILED_AFTER_WORK, _COMPILED_AFTER_CALLS = 1 << 26, 8
 _EXACT_DTYPES = "?fd"
 # Stands for an argument or a result that is None.
 _ABSENT = Symbol(Spec((), np.dtype(bool)), None)
+_compile = functools.lru_cache(maxsize=512)(compile)
 
 
 def work_limit() -> int:
@@ -228,14 +229,9 @@ def _function_of(graph: OpGraph, steps: Sequence[_Statement]) -> Callable[..., A
         lines += [f"del {names[x]}" for x in spent]
     returned = ["None" if x is _ABSENT else given.get(x) or f"Value({names[x]}, v0.device)" for x in graph.outputs]
     lines.append(f"return [{', '.join(returned)}]")
-    exec(_compiled("\n    ".join(lines)), known)
+    exec(_compile("\n    ".join(lines), __file__, "exec"), known)
     return known.pop("recipe")  # type: ignore[no-any-return]
 
 
 def _can_hold(spent: Symbol, output: Symbol) -> bool:
     return spent.shape == output.shape and spent.dtype == output.dtype and output.size >= _MIN_REUSED_SIZE
-
-
-@functools.lru_cache(maxsize=512)
-def _compiled(source: str) -> Any:
-    return compile(source, __file__, "exec")

@@ -40,15 +40,8 @@ def _run_node(node: OpNode, arrays: Sequence[Array], spent: list[Array] | None) 
 class Replay:
     """`watcher`, if there is one, runs each node in place of `run_node`, and no input is overwritten."""
 
-    def __init__(
-        self,
-        graph: OpGraph,
-        device: Device,
-        watcher: Callable[[OpNode, Sequence[Array]], Sequence[Array]] | None = None,
-    ) -> None:
-        self._watcher = watcher
-        self._graph = graph
-        self._device = device
+    def __init__(self, graph: OpGraph, device: Device, watcher: Watcher | None = None) -> None:
+        self._graph, self._device, self._watcher = graph, device, watcher
         self._constants: dict[Symbol, Array] | None = None
         last_use = {symbol: node for node in graph.nodes for symbol in (*node.outputs, *node.inputs)}
         for output in graph.outputs:

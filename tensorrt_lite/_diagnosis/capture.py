@@ -11,8 +11,7 @@ from tensorrt_lite._base.locks import after_fork, new_lock
 from tensorrt_lite._base.shapes import Spec, count_bytes
 from tensorrt_lite._core.observer import Compute, Observer, Traffic
 from tensorrt_lite._core.scope import observe_everywhere
-from tensorrt_lite._diagnosis import chrome_trace
-from tensorrt_lite._diagnosis.records import OpRun, Sample, Span, read_gpu_times
+from tensorrt_lite._diagnosis.chrome_trace import Event, Events, OpRun, Sample, Span
 from tensorrt_lite._diagnosis.table import Row, rows_of
 from tensorrt_lite._runtime import manager, timeline
 from tensorrt_lite._runtime.backend import Array
@@ -36,7 +35,7 @@ def _uninstall() -> None:
 
 
 class Captured(NamedTuple):
-    events: list[chrome_trace.Event]
+    events: list[Event]
     rows: list[Row]
     # The notice that records are missing, if any are.
     overflow: str | None
@@ -129,9 +128,27 @@ class Capture(Observer):
         notice = f"The profile is incomplete: {task or 'it'} stopped at {MAX_RECORDS:,} records. Profile less."
         overflow = notice if self._has_overflowed else None
         runs = [record for record in records if isinstance(record, OpRun)]
-        read_gpu_times(runs)
+        _read_gpu_times(runs)
         # A remote op's row comes from its worker.
         rows = rows_of(run for run in runs if not run.device._task)
         if task:
             rows = [row._replace(device=f"{task}/device:{row.device}") for row in rows]
-        return Captured(chrome_trace.events(records, origin, overflow, task or "tensorrt_lite"), rows, overflow)
+        return Captured(list(Events(origin).of(records, overflow, task or "tensorrt_lite")), rows, overflow)
+
+
+def _read_gpu_times(runs: Sequence[OpRun]) -> None:
+    """Wait for each GPU, once, and put its events on the host's clock. A lost one leaves the host's times."""
+    for device in {run.device for run in runs if run.stamps}:
+        backend = device._backend
+        assert isinstance(backend, CuPyBackend)
+        with contextlib.suppress(DeviceLostError):
+            last = backend.stamp()
+            backend.synchronize()
+            now = perf_counter_ns()
+            for run in runs:
+                if run.device is device and run.stamps:
+                    start = now - backend.nanoseconds_between(run.stamps[0], last)
+                    # CUDA's answer is a float32, so a short time is not taken as a difference of long ones.
+                    run.on_gpu = start, start + backend.nanoseconds_between(*run.stamps)
+    for run in runs:
+        run.stamps = None

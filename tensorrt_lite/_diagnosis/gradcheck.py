@@ -1,20 +1,26 @@
 """Checking derivatives against finite differences."""
 
+import copy
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, final
 
 import numpy as np
 
 from tensorrt_lite._autodiff.arguments import as_argument, check_callable
-from tensorrt_lite._autodiff.functional import by_parameters
 from tensorrt_lite._autodiff.transforms import jvp, vjp
 from tensorrt_lite._autodiff.transposing import may_go_by_rows
 from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.suggest import choices
+from tensorrt_lite._core.cell import Cell
 from tensorrt_lite._core.dispatch import copy_value
+from tensorrt_lite._core.interpreter import Interpreter
+from tensorrt_lite._core.scope import Override, peek_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
+from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.creation import asarray
+from tensorrt_lite._ops.handles.variable import Variable
 from tensorrt_lite._ops.handles.views import acts_as_scalar, as_array
 from tensorrt_lite._runtime.backend import HostArray
 from tensorrt_lite._tracing.function import Function
@@ -57,7 +63,7 @@ def check_gradients(
         raise ArgumentError(f"check_gradients: order must be at least 1, got {order}.")
     leaves, structure = tree.flatten(tuple(args))
     if any(isinstance(leaf, tree.Model) for leaf in leaves):
-        f, args = by_parameters(f, tuple(args))
+        f, args = _by_parameters(f, tuple(args))
         leaves, structure = tree.flatten(args)
     numeric = {i: as_argument(leaf) for i, leaf in enumerate(leaves) if _is_numeric(leaf)}
     varied = {i: x for i, x in numeric.items() if dtypes.is_differentiable(x.dtype)}
@@ -81,7 +87,7 @@ def check_gradients(
         outputs = function(*inputs)
         if not outputs:
             raise ArgumentError("check_gradients: f returns no float or complex tensor, so there is nothing to check.")
-        check = _FirstOrder(function, inputs, names, outputs, level, (rtol, atol))
+        check = _FirstOrder(function, inputs, names, outputs, level, rtol, atol)
         if modes is None and "forward" in chosen and not check.has_forward_mode():
             chosen.remove("forward")
         check.against_differences(chosen, random)
@@ -112,23 +118,23 @@ def _excess(claimed: Any, right: Any, tolerance: Any) -> Any:
         return np.nan_to_num(np.abs(claimed - right) / tolerance, nan=math.inf, posinf=math.inf)
 
 
+@dataclass
 class _FirstOrder:
     """The first derivatives of one function."""
 
-    def __init__(
-        self,
-        function: FlatFunction,
-        inputs: list[Tensor],
-        names: Sequence[str],
-        outputs: Sequence[Tensor],
-        level: int,
-        tolerances: tuple[float, float],
-    ) -> None:
-        self.function, self.inputs, self.names, self.level = function, inputs, names, level
-        self.rtol, self.atol = tolerances
-        random = np.random.default_rng(level)
+    function: FlatFunction
+    inputs: list[Tensor]
+    names: Sequence[str]
+    outputs: Sequence[Tensor]
+    level: int
+    rtol: float
+    atol: float
+
+    def __post_init__(self) -> None:
+        random = np.random.default_rng(self.level)
         self.weights, self.tangents = (
-            [asarray(_noise(random, x.shape, x.dtype), device=x.device) for x in group] for group in (outputs, inputs)
+            [asarray(_noise(random, x.shape, x.dtype), device=x.device) for x in group]
+            for group in (self.outputs, self.inputs)
         )
         self.host_weights = [weight.numpy() for weight in self.weights]
 
@@ -172,9 +178,8 @@ class _FirstOrder:
             if excess.size:
                 index = np.unravel_index(excess.argmax(), excess.shape)
                 where = label.replace("{}", _position(index))
-                complaints.append(
-                    (excess[index], f"{where} is {claimed[index]:.9g}, eager code gives {right[index]:.9g}")
-                )
+                complaint = f"{where} is {claimed[index]:.9g}, eager code gives {right[index]:.9g}"
+                complaints.append((excess[index], complaint))
         self._fail(complaints, "traced derivative")
 
     def against_differences(self, modes: Sequence[str], random: "np.random.Generator") -> None:
@@ -188,10 +193,8 @@ class _FirstOrder:
                     claims["the gradient is"] = float(np.vdot(gradient[direction != 0], direction[direction != 0]).real)
                 if "forward" in modes:
                     claims["forward mode gives"] = self._pushed(position, direction)
-                for claim, analytic, excess, numeric in self._compare(claims, position, direction):
-                    complaints.append(
-                        (excess, f"{name}{label}: {claim} {analytic:.9g}, finite differences give {numeric:.9g}")
-                    )
+                wrong = self._compare(claims, position, direction)
+                complaints += [(excess, f"{name}{label}: {complaint}") for excess, complaint in wrong]
         self._fail(complaints, "derivative")
 
     def _with_input(self, position: int, x: Tensor) -> list[Tensor]:
@@ -203,19 +206,17 @@ class _FirstOrder:
         triples = zip(self.host_weights, [np.isfinite(y.numpy()) for y in outputs], tangents, strict=True)
         return sum(float(np.vdot(weight[finite], tangent.numpy()[finite]).real) for weight, finite, tangent in triples)
 
-    def _compare(
-        self, claims: dict[str, float], position: int, direction: HostArray
-    ) -> list[tuple[str, float, float, float]]:
-        """The claims that are wrong, each with its excess and the slope that it was measured against."""
+    def _compare(self, claims: dict[str, float], position: int, direction: HostArray) -> Iterator[tuple[float, str]]:
+        """The excess of each claim that is wrong, and the words for it."""
         for step in STEPS:
             numeric, rounding = self._slope(position, direction, step)
             tolerance = self.atol + self.rtol * abs(numeric) + rounding
             claims = {claim: x for claim, x in claims.items() if not abs(x - numeric) <= tolerance < math.inf}
             if not claims:
                 break
-        return [
-            (claim, x, max(float(_excess(x, numeric, tolerance)), 1 + 1e-9), numeric) for claim, x in claims.items()
-        ]
+        for claim, x in claims.items():
+            excess = max(float(_excess(x, numeric, tolerance)), 1 + 1e-9)
+            yield excess, f"{claim} {x:.9g}, finite differences give {numeric:.9g}"
 
     def _slope(self, position: int, direction: HostArray, step: float) -> tuple[float, float]:
         """The slope of the weighted outputs, and a bound on what rounding adds to it."""
@@ -250,3 +251,42 @@ def _directions(like: HostArray, random: "np.random.Generator") -> list[tuple[st
     if like.size > MAX_ELEMENTS:
         directions.append((" (along a random direction)", _noise(random, like.shape, like.dtype)))
     return directions
+
+
+@final
+class _Substituting(Interpreter):
+    """Gives other values for some variables."""
+
+    def __init__(self, values: dict[Cell, Value], parent: Interpreter) -> None:
+        super().__init__(parent)
+        self._values = values
+
+    def read(self, cell: Cell) -> Value:
+        if cell not in self._values:
+            return self.parent.read(cell)
+        with Override(interpreter=self.parent):
+            return copy_value(self._values[cell])
+
+
+def _by_parameters(f: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """`f` as a function of its modules' parameters, and those. It runs on copies in double precision."""
+    leaves, structure = tree.flatten(args)
+    models = {place: leaf for place, leaf in enumerate(leaves) if isinstance(leaf, tree.Model)}
+    twins: dict[int, Any] = {
+        id(x): Variable(x, x.trainable, dtype=np.promote_types(x.dtype, np.float64), device=x.device)
+        for model in models.values()
+        for x in model._variables().values()
+        if dtypes.is_differentiable(x.dtype)
+    }
+    copies = copy.deepcopy(models, twins)
+
+    def of_parameters(*given: Any) -> Any:
+        arguments = tree.flatten_like(structure, given, "args")
+        values: dict[Cell, Value] = {}
+        for place, parameters in tree.opened(copies).items():
+            values |= {variable._cell: arguments[place][name]._value for name, variable in parameters.items()}
+            arguments[place] = copies[place]
+        with Override(interpreter=_Substituting(values, peek_scope().interpreter)):
+            return tree.map_leaves(asarray, f(*tree.unflatten(structure, arguments)))
+
+    return of_parameters, tree.opened(args)

@@ -10,25 +10,114 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, final
 
+import numpy as np
+
 from tensorrt_lite._autodiff.rematerialisation import values_beneath
-from tensorrt_lite._base import tree
-from tensorrt_lite._base.callsite import CallSite, Mark, call_site, mark
+from tensorrt_lite._base import dtypes, tree
+from tensorrt_lite._base.callsite import CallSite, Mark, call_site, mark, warn
+from tensorrt_lite._base.shapes import describe
 from tensorrt_lite._base.tracebacks import result_checks
 from tensorrt_lite._compiler.body import CALL
 from tensorrt_lite._compiler.replay import Replay, run_node
+from tensorrt_lite._core.eager import run_kernel
 from tensorrt_lite._core.observer import Observer, Run
-from tensorrt_lite._core.op import Op, Params
+from tensorrt_lite._core.op import REGISTRY, Op, Params
 from tensorrt_lite._core.scope import Override, Scope, ScopeBlock, open_scope, peek_scope
 from tensorrt_lite._core.tensor import is_tensor
 from tensorrt_lite._core.value import Forgotten, Value
-from tensorrt_lite._diagnosis.blocks import warn_if_tracing
-from tensorrt_lite._diagnosis.findings import Placed, finding, is_finite
 from tensorrt_lite._ir.graph import OpNode, Subgraph
+from tensorrt_lite._ops.creation import FULL
+from tensorrt_lite._ops.families import Elementwise, Reduction
 from tensorrt_lite._runtime import checks
-from tensorrt_lite._runtime.backend import Array
+from tensorrt_lite._runtime.backend import Array, HostArray, Proxy, quietly
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._runtime.executor import Pending
-from tensorrt_lite.errors import NumericsError
+from tensorrt_lite.errors import NumericsError, TracingWarning
+
+MAX_INPUTS_SHOWN = 8
+
+# An array, and the device that it lies on unless it is the host's.
+Placed = tuple[Array, Device | None]
+
+
+def _is_finite(array: Array, device: Device) -> bool:
+    if not dtypes.is_differentiable(array.dtype) or not array.size:
+        return True
+    if isinstance(device._backend, Proxy):
+        return all(np.isfinite(copy).all() for copy in device._backend.copies(array).values())
+    (finite,) = run_kernel(REGISTRY["isfinite"], [array], {}, device)
+    return bool(device._backend.download(device._backend.run(finite.all)))
+
+
+def _on_host(array: Array, device: Device | None) -> list[HostArray]:
+    """The numbers of each component."""
+    if device is None or type(array) is np.ndarray:
+        return [array]
+    backend = device._backend
+    return list(backend.copies(array).values()) if isinstance(backend, Proxy) else [backend.download(array)]
+
+
+def _reach(op: Op, params: Params, flags: Sequence[HostArray], shape: tuple[int, ...]) -> HostArray:
+    """The elements of a result that depend on a flagged element of an input. Where that is not known, all do."""
+    reached = np.zeros(shape, bool)
+    for flagged in flags:
+        if isinstance(op, Elementwise):
+            reached |= flagged
+        elif isinstance(op, Reduction):
+            reached |= flagged.any(params["axes"], keepdims=params["keepdims"])
+        else:
+            reached |= flagged.any()
+    return reached
+
+
+def _made(op: Op, params: Params, inputs: Sequence[HostArray], output: HostArray) -> HostArray:
+    """A NaN is passed on from a NaN, and an infinity from either. So `inf - inf` makes one."""
+    nans = _reach(op, params, list(map(np.isnan, inputs)), output.shape)
+    infinities = _reach(op, params, list(map(np.isinf, inputs)), output.shape)
+    made: HostArray = ~nans & (np.isnan(output) | (np.isinf(output) & ~infinities))
+    return made
+
+
+def _cause(op: Op, inputs: Sequence[HostArray], shape: tuple[int, ...], index: tuple[int, ...]) -> str:
+    if isinstance(op, Elementwise):
+        there = [f"{name} = {np.broadcast_to(x, shape)[index]!s}" for name, x in zip(op.input_names, inputs)]  # noqa: B905
+        return f", from {', '.join(there)}. Its inputs are {', '.join(map(describe, inputs))}"
+    shown = [describe(x) + _extent(x) for x in inputs[:MAX_INPUTS_SHOWN]] + ["..."] * (len(inputs) > MAX_INPUTS_SHOWN)
+    return f". Its inputs are {', '.join(shown) or 'none'}"
+
+
+def _extent(x: HostArray) -> str:
+    if not x.size:
+        return ""
+    if x.dtype.kind == "c":
+        return f" of sizes {abs(x).min()!s} to {abs(x).max()!s}"
+    return f" from {x.min()!s} to {x.max()!s}"
+
+
+def _examine(node: OpNode, inputs: Sequence[HostArray], outputs: Sequence[HostArray]) -> str | None:
+    op, params, site = node.op, node.params, node.site
+    for output in outputs:
+        # Our rules fill in NaN where a derivative does not exist.
+        made = np.isnan(output) if op is FULL and site.is_derivative else _made(op, params, inputs, output)
+        if count := np.count_nonzero(made):
+            index = tuple(map(int, np.unravel_index(np.argmax(made), output.shape)))
+            place = f" at index {list(index)} of" if index else " as"
+            more = f" It made {count:,} such elements." if count > 1 else ""
+            return (
+                f"check_numerics: {op.name} made {output[index]!s}{place} its result {describe(output)}"
+                f"{_cause(op, inputs, output.shape, index)}.{more}\n{site.sentence()}"
+            )
+    return None
+
+
+def _finding(node: OpNode, inputs: Sequence[Placed], outputs: Sequence[Placed]) -> str | None:
+    """The message for the first element of `outputs` that `node` made non-finite, if there is one."""
+    given, results = ([_on_host(*placed) for placed in group] for group in (inputs, outputs))
+    for rank in range(len(results[0])):
+        read, made = ([copies[rank % len(copies)] for copies in group] for group in (given, results))
+        if (message := quietly().run(_examine, node, read, made)) is not None:
+            return message
+    return None
 
 
 class _Suspect(NamedTuple):
@@ -82,14 +171,11 @@ class _Checker(Observer):
 
     def examine(self, node: OpNode, call: CallSite | Mark, inputs: Sequence[Placed], outputs: Sequence[Array]) -> None:
         """Note which outputs of an op that has just run are suspect."""
-        spoiled = [array for array in outputs if not is_finite(array, node.device)]
+        spoiled = [array for array in outputs if not _is_finite(array, node.device)]
         if not spoiled:
             return
-        if inherited := self._among(array for array, _ in inputs):
-            message: str | None = inherited[0].message
-        else:
-            message = finding(node.op, node.params, inputs, [(array, node.device) for array in spoiled], node.site)
-        if message is not None:
+        inherited, results = self._among(array for array, _ in inputs), [(array, node.device) for array in spoiled]
+        if (message := inherited[0].message if inherited else _finding(node, inputs, results)) is not None:
             for array in spoiled:
                 self._suspect(array, call, message)
 
@@ -154,18 +240,23 @@ class _Stepwise:
         return outputs
 
 
-def _is_local_graph(param: Any) -> bool:
-    """A branch or a loop on a proxy runs elsewhere, and is checked as one op."""
-    return isinstance(param, Subgraph) and not param.device._is_proxy
-
-
 def _stepwise_params(op: Op, params: Params, checker: _Checker, made: dict[Any, _Stepwise]) -> Params | None:
     """The params with which `op` runs its graphs op by op, if it has any."""
-    holders = {name: x for name, x in params.items() if op is CALL or _is_local_graph(x)}
+    # A branch or a loop on a proxy runs elsewhere, and is checked as one op.
+    holders = {k: x for k, x in params.items() if op is CALL or (isinstance(x, Subgraph) and not x.device._is_proxy)}
     for holder in holders.values():
         if holder not in made:
             made[holder] = _Stepwise(op, holder, checker, made)
     return params | {name: made[holder] for name, holder in holders.items()} if holders else None
+
+
+def warn_if_tracing(name: str) -> None:
+    if peek_scope().interpreter.is_tracing:
+        warn(
+            f"{name} is entered while a function is traced, so it does not cover the ops of that function. "
+            "Put the block around the call.",
+            TracingWarning,
+        )
 
 
 @final

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from tensorrt_lite._diagnosis.records import OpRun
+from tensorrt_lite._diagnosis.chrome_trace import OpRun
 
 MAX_ROWS_SHOWN = 20
 MAX_SOURCE_SHOWN = 70
@@ -33,7 +33,7 @@ def rows_of(runs: Iterable[OpRun]) -> list[Row]:
     for (op, device, file, line, is_gradient), group in groups.items():
         total, source = sum(run.cost for run in group) / 1e9, group[0].site.source()
         rows.append(Row(op, device, len(group), total, total / len(group), file, line, source, is_gradient))
-    return sorted(rows, key=lambda row: -row.total)
+    return rows
 
 
 def _cells(row: Row) -> list[str]:

@@ -15,7 +15,7 @@ from tensorrt_lite._core.observer import Observer, Run
 from tensorrt_lite._core.op import Mover, Op, Params
 from tensorrt_lite._core.scope import Scope, ScopeBlock, open_scope, peek_scope
 from tensorrt_lite._core.value import Abstract, Value
-from tensorrt_lite._diagnosis.blocks import warn_if_tracing
+from tensorrt_lite._diagnosis.numerics import warn_if_tracing
 from tensorrt_lite._extension.user_op import UserOp
 from tensorrt_lite._ir.graph import bodies_in
 from tensorrt_lite._runtime.device import Device

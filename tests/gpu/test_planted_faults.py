@@ -9,7 +9,7 @@ import pytest
 import tensorrt_lite as rt
 from tensorrt_lite._compiler.cuda import kernels, nvrtc
 from tensorrt_lite._compiler.cuda import program as cuda_program
-from tensorrt_lite._compiler.cuda.self_checks import has_graphs, has_kernels
+from tensorrt_lite._compiler.cuda.schedule import has_graphs, has_kernels
 from tensorrt_lite._runtime import failures
 from tensorrt_lite._runtime.gpu import exchange, streams
 from tests.doubles import emulator

@@ -8,9 +8,8 @@ from typing import NamedTuple
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._compiler.cpu.geometry import TILE, VECTOR, Tiling, long_functions
 from tensorrt_lite._compiler.loops.ir import Access, Buffer, Fold, Loop
-from tensorrt_lite._compiler.loops.loop_nest import LoopNest
-from tensorrt_lite._compiler.loops.scalars import literal, local_type, offset, stored_type, to_memory
-from tensorrt_lite._compiler.loops.writer import KernelWriter, combine, stored_total, total_dtype
+from tensorrt_lite._compiler.loops.scalars import literal, local_type, offset, stored, to_memory
+from tensorrt_lite._compiler.loops.writer import KernelWriter
 from tensorrt_lite._compiler.passes.fusion import FusedLoop, Kernel
 
 _CACHE_LINE = 64
@@ -32,10 +31,6 @@ class KernelCall(NamedTuple):
     scratch_bytes: int
 
 
-def generate(kernel: Kernel) -> KernelCall:
-    return _CWriter(LoopNest(kernel)).launch()
-
-
 class _Pass(NamedTuple):
     number: int
     members: Sequence[FusedLoop]
@@ -43,28 +38,31 @@ class _Pass(NamedTuple):
     loads: list[Access]
 
 
-class _CWriter(KernelWriter):
-    def __init__(self, nest: LoopNest) -> None:
-        super().__init__(nest)
-        self.geometry = geometry = Tiling(nest)
+class CWriter(KernelWriter):
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel)
+        self.geometry = geometry = Tiling(self.nest)
         self.last = geometry.last
         self.carriers = geometry.carriers()
-        self.partials = {loop.result: partial for loop in self.folds if (partial := self.partial_totals(loop))}
+        self.partials = {loop: partial for loop in self.folds if (partial := self.partial_totals(loop))}
 
     def partial_totals(self, loop: Loop) -> Buffer | None:
         """Where chunks leave their shares of a total that a last call finishes."""
         dtype, blocks = loop.result.dtype, self.geometry.row_blocks
         if loop.fold is not Fold.LEADING:
-            return Buffer(self.geometry.chunks, total_dtype(loop)) if loop.fold is Fold.ALL else None
-        wide = total_dtype(loop) if self.nest.rows > _MAX_NARROW_TERMS * blocks else dtypes.accumulator(dtype)
+            return Buffer(self.geometry.chunks, loop.total_dtype) if loop.fold is Fold.ALL else None
+        wide = loop.total_dtype if self.nest.rows > _MAX_NARROW_TERMS * blocks else dtypes.accumulator(dtype)
         return Buffer(blocks * self.nest.row_length, wide) if blocks > 1 or wide != dtype else None
 
     def launch(self) -> KernelCall:
+        arguments = self.inputs() + list(map(self.output, self.nest.stored))
+        arguments += [(f"part{self.numbers[loop.result]}", partial, 0) for loop, partial in self.partials.items()]
         # The widest vectors slow the clock for a while, which only a long kernel makes up for.
         if self.geometry.chunks > 1:
             self.emit("RT_WIDE")
         with self.block("int RT_KERNEL(char *const *args, i64 chunk, char *scratch)"):
-            args, scratch_bytes = self.declare_arguments(), self.declare_scratch()
+            args = self.declare(arguments, "{kind} *restrict {name} = (void *)args[{position}];")
+            scratch_bytes = self.declare_scratch()
             if self.partials:
                 with self.block("if (chunk < 0)"):
                     self.finish()
@@ -73,14 +71,6 @@ class _CWriter(KernelWriter):
             self.body()
             self.emit("return failed;")
         return KernelCall(self.text(), args, self.geometry.chunks, bool(self.partials), scratch_bytes)
-
-    def declare_arguments(self) -> list[tuple[Buffer, int]]:
-        reads, writes = self.inputs(), list(map(self.output, self.nest.stored))
-        writes += [(f"part{self.numbers[result]}", partial, 0) for result, partial in self.partials.items()]
-        for position, (name, buffer, _) in enumerate(reads + writes):
-            const = "const " if position < len(reads) else ""
-            self.emit(f"{const}{stored_type(buffer.dtype)} *restrict {name} = (void *)args[{position}];")
-        return [(buffer, start) for _, buffer, start in reads + writes]
 
     def declare_scratch(self) -> int:
         self.emit("u16 *restrict pace = (void *)scratch;")
@@ -111,7 +101,7 @@ class _CWriter(KernelWriter):
             self.emit(f"part{self.numbers[loop.result]}[chunk] = {self.total(loop)};")
 
     def running_dtype(self, loop: Loop) -> dtypes.DType:
-        return total_dtype(loop)
+        return loop.total_dtype
 
     def row_value(self, member: FusedLoop) -> None:
         self.compute(member, "row")
@@ -214,11 +204,7 @@ class _CWriter(KernelWriter):
 
     def column(self, loop: Loop) -> str:
         k, place = self.numbers[loop.result], f"line * {self.last} + j"
-        return (
-            f"part{k}[row_block * {self.nest.row_length} + {place}]"
-            if loop.result in self.partials
-            else f"out{k}[{place}]"
-        )
+        return f"part{k}[row_block * {self.nest.row_length} + {place}]" if loop in self.partials else f"out{k}[{place}]"
 
     def compute(self, member: FusedLoop, position: str, done: int | str = 0) -> None:
         loop, operands = member.loop, self.operands(member)
@@ -251,18 +237,16 @@ class _CWriter(KernelWriter):
         k, lanes = self.numbers[loop.result], min(self.geometry.strip, self.last)
         while self.last >= VECTOR and lanes > 1:
             lanes //= 2
-            self.each_lane(lanes, combine(loop, f"lane{k}[i]", f"lane{k}[i + {lanes}]"))
-        self.emit(f"for (int i = 0; i < {lanes}; i++) {combine(loop, f'total{k}', f'lane{k}[i]')}")
+            self.each_lane(lanes, loop.combine(f"lane{k}[i]", f"lane{k}[i + {lanes}]"))
+        self.emit(f"for (int i = 0; i < {lanes}; i++) {loop.combine(f'total{k}', f'lane{k}[i]')}")
 
     def finish(self) -> None:
-        for loop in self.folds:
-            if loop.result not in self.partials:
-                continue
-            k, dtype, width = self.numbers[loop.result], total_dtype(loop), loop.result.size
+        for loop, partial in self.partials.items():
+            k, dtype, width = self.numbers[loop.result], loop.total_dtype, loop.result.size
             with self.block(f"for (i64 begin = 0; begin < {width}; begin += 64)"):
                 each = f"for (i64 j = 0; j < rt_minimum({width} - begin, 64); j++)"
                 self.emit(f"{local_type(dtype)} total[64];")
                 self.emit(f"{each} total[j] = {literal(loop.identity, dtype)};")
-                with self.block(f"for (i64 block = 0; block < {self.partials[loop.result].size // width}; block++)"):
-                    self.emit(f"{each} {combine(loop, 'total[j]', f'part{k}[block * {width} + begin + j]')}")
-                self.emit(f"{each} out{k}[begin + j] = {stored_total('total[j]', loop)};")
+                with self.block(f"for (i64 block = 0; block < {partial.size // width}; block++)"):
+                    self.emit(f"{each} {loop.combine('total[j]', f'part{k}[block * {width} + begin + j]')}")
+                self.emit(f"{each} out{k}[begin + j] = {stored('total[j]', loop.result.dtype)};")

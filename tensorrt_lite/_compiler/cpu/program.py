@@ -13,8 +13,8 @@ import numpy as np
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shape
 from tensorrt_lite._compiler import memory
-from tensorrt_lite._compiler.cpu import convolution, kernels, matmul, toolchain
-from tensorrt_lite._compiler.cpu.kernels import KernelCall
+from tensorrt_lite._compiler.cpu import convolution, matmul, toolchain
+from tensorrt_lite._compiler.cpu.kernels import CWriter, KernelCall
 from tensorrt_lite._compiler.loops.ir import Buffer, CustomCall, Fallback, LoopProgram
 from tensorrt_lite._compiler.loops.lowering import Target, lower
 from tensorrt_lite._compiler.loops.writer import read_source
@@ -47,7 +47,7 @@ def _launch(step: Step) -> KernelCall | Fallback:
         return step
     if isinstance(step, CustomCall):
         return convolution.ROUTINES[step.routine](step)
-    return kernels.generate(step) if isinstance(step, Kernel) else matmul.generate(step)
+    return CWriter(step).launch() if isinstance(step, Kernel) else matmul.generate(step)
 
 
 def c_sources(graph: OpGraph) -> list[str]:

@@ -8,6 +8,7 @@ import platform
 import shlex
 import shutil
 from collections.abc import Sequence
+from pathlib import Path
 
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._compiler import disk_cache
@@ -149,11 +150,8 @@ def _build_all(builds: list[tuple[list[str], dict[str, str]]]) -> None:
         with tempfile.TemporaryDirectory(dir=home if home and os.access(home, os.W_OK) else None) as folder:
             paths = [os.path.join(folder, next(iter(batch))) for _, batch in builds]
             for path, (command, batch) in zip(paths, builds, strict=True):
-                with open(f"{path}.c", "w", encoding="utf-8") as file:
-                    file.write(prelude())
-                    file.writelines(
-                        f"#undef RT_KERNEL\n#define RT_KERNEL rt_{key}\n{text}" for key, text in batch.items()
-                    )
+                kernels = [f"#undef RT_KERNEL\n#define RT_KERNEL rt_{key}\n{text}" for key, text in batch.items()]
+                Path(f"{path}.c").write_text("".join([prelude(), *kernels]), "utf-8")
                 arguments = [*command, f"{path}.c", "-o", f"{path}.so", "-lm"]
                 # A child that was forked meanwhile would hold the pipes open.
                 with no_fork:
@@ -163,8 +161,7 @@ def _build_all(builds: list[tuple[list[str], dict[str, str]]]) -> None:
                 if process.returncode:
                     raise BuildError(f"{command[0]} failed with status {process.returncode}: {log[:600].strip()}")
                 _open(f"{path}.so", list(batch))
-                with open(f"{path}.so", "rb") as built:
-                    disk_cache.store(batch, built.read())
+                disk_cache.store(batch, Path(f"{path}.so").read_bytes())
     except (OSError, AttributeError, subprocess.TimeoutExpired) as error:
         raise BuildError(f"kernels could not be built or loaded ({error})") from None
     finally:

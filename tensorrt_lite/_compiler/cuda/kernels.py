@@ -8,22 +8,15 @@ from typing import NamedTuple
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._compiler.cuda.geometry import BLOCK, WARP, LaunchGeometry
 from tensorrt_lite._compiler.loops.ir import Buffer, Fold, Loop
-from tensorrt_lite._compiler.loops.loop_nest import LoopNest
-from tensorrt_lite._compiler.loops.scalars import literal, local_type, offset, stored_type, to_memory
-from tensorrt_lite._compiler.loops.writer import (
-    KernelWriter,
-    SourceWriter,
-    combine,
-    read_source,
-    stored_total,
-    total_dtype,
-)
+from tensorrt_lite._compiler.loops.scalars import literal, local_type, offset, stored, stored_type, to_memory
+from tensorrt_lite._compiler.loops.writer import KernelWriter, SourceWriter, read_source
 from tensorrt_lite._compiler.passes.fusion import FusedLoop, Kernel
 
 NAME = "rt_kernel"
 # The addresses come from device memory, so that a captured launch can be given new ones. Without the
 # second bound, the compiler spills registers to fit more blocks on a multiprocessor.
 _SIGNATURE = f'extern "C" __global__ void __launch_bounds__({BLOCK}, 1) {NAME}(char *const *args)'
+_POINTER = "{kind} *__restrict__ {name} = rt_global<{kind}>(args[{position}]);"
 
 
 class Launch(NamedTuple):
@@ -36,7 +29,7 @@ class Launch(NamedTuple):
 
 def generate(kernel: Kernel, flags: Mapping[Loop, Buffer]) -> list[Launch]:
     """`flags` holds, for each loop with a check, a zeroed word in which to leave a refused number."""
-    writer = _CudaWriter(LoopNest(kernel), flags)
+    writer = _CudaWriter(kernel, flags)
     return [writer.launch(), *([_finish(writer.partials)] if writer.partials else [])]
 
 
@@ -45,18 +38,11 @@ def with_prelude(body: str) -> str:
     return "\n".join([*halves, read_source("loops/types.h", "cuda/cuda.h", "loops/helpers.h"), body])
 
 
-def _declare(writer: SourceWriter, arguments: Sequence[tuple[str, Buffer, int]]) -> list[tuple[Buffer, int]]:
-    for position, (name, buffer, _) in enumerate(arguments):
-        kind = ("const " if name.startswith(("in", "table")) else "") + stored_type(buffer.dtype)
-        writer.emit(f"{kind} *__restrict__ {name} = rt_global<{kind}>(args[{position}]);")
-    return [(buffer, start) for _, buffer, start in arguments]
-
-
 class _CudaWriter(KernelWriter):
-    def __init__(self, nest: LoopNest, flags: Mapping[Loop, Buffer]) -> None:
-        super().__init__(nest)
+    def __init__(self, kernel: Kernel, flags: Mapping[Loop, Buffer]) -> None:
+        super().__init__(kernel)
         self.flags = flags
-        self.geometry = geometry = LaunchGeometry(nest)
+        self.geometry = geometry = LaunchGeometry(self.nest)
         self.columns = self.folds_of(Fold.LEADING)
         self.partials = {
             loop: Buffer(geometry.partial_count(loop.fold) * loop.result.size, dtypes.accumulator(loop.result.dtype))
@@ -72,7 +58,7 @@ class _CudaWriter(KernelWriter):
         arguments += [(f"flag{k}", self.flags[x.loop], 0) for k, x in enumerate(nest.members) if x.loop.check]
         with self.block(_SIGNATURE):
             self.emit(f"typedef {geometry.index_type} ix;")
-            args = _declare(self, arguments)
+            args = self.declare(arguments, _POINTER)
             self.emit(f"const ix group = (ix)blockIdx.x * {BLOCK // geometry.group} + threadIdx.x / {geometry.group};")
             self.emit(f"const ix lane = threadIdx.x % {geometry.group};")
             self.emit(f"const ix tile = group % {geometry.tiles}, row_group = group / {geometry.tiles};")
@@ -122,7 +108,7 @@ class _CudaWriter(KernelWriter):
         if loop in self.partials:
             self.emit(f"part{k}[(i64){part} * {loop.result.size} + {position}] = {total};")
         else:
-            self.emit(f"out{k}[{position}] = {stored_total(total, loop)};")
+            self.emit(f"out{k}[{position}] = {stored(total, loop.result.dtype)};")
 
     def start_columns(self) -> None:
         geometry = self.geometry
@@ -223,14 +209,14 @@ class _CudaWriter(KernelWriter):
         if loop.fold is None:
             self.define_result(loop.result, self.value(member))
         else:
-            self.emit(combine(loop, self.column(loop) if loop.fold is Fold.LEADING else f"total{k}", operands[0]))
+            self.emit(loop.combine(self.column(loop) if loop.fold is Fold.LEADING else f"total{k}", operands[0]))
 
     def reduce_across(self, loop: Loop, threads: int) -> None:
         """Give each of `threads` adjacent threads the total of them all."""
         total, kind = self.total(loop), local_type(loop.result.dtype)
         with self.block(f"RT_UNROLL for (int reach = {min(threads, WARP) // 2}; reach > 0; reach /= 2)"):
             self.emit(f"const {kind} other = __shfl_xor_sync(0xFFFFFFFFu, +{total}, reach);")
-            self.emit(combine(loop, total, "other"))
+            self.emit(loop.combine(total, "other"))
         if threads <= WARP:
             return
         with self.block(""):
@@ -239,9 +225,8 @@ class _CudaWriter(KernelWriter):
             self.emit("__syncthreads();")
             self.emit(f"const int first = threadIdx.x / {threads} * {threads // WARP};")
             self.emit(f"{total} = warps[first];")
-            self.emit(
-                f"RT_UNROLL for (int w = 1; w < {threads // WARP}; w++) {combine(loop, total, 'warps[first + w]')}"
-            )
+            add_next = loop.combine(total, "warps[first + w]")
+            self.emit(f"RT_UNROLL for (int w = 1; w < {threads // WARP}; w++) {add_next}")
             # The next row must not overwrite what a slow warp has yet to read.
             self.emit("__syncthreads();")
 
@@ -252,27 +237,27 @@ def _finish(partials: Mapping[Loop, Buffer]) -> Launch:
     arguments = [(f"in{k}", partial, 0) for k, partial in enumerate(partials.values())]
     arguments += [(f"out{k}", loop.result, 0) for k, loop in enumerate(partials)]
     with writer.block(_SIGNATURE):
-        args = _declare(writer, arguments)
+        args = writer.declare(arguments, _POINTER)
         # One array for all results: the compiler would add up the sizes of several.
         writer.emit(f"__shared__ u64 shared[{BLOCK}];")
         for k, (loop, partial) in enumerate(partials.items()):
-            size, kind = loop.result.size, local_type(total_dtype(loop))
+            size, kind = loop.result.size, local_type(loop.total_dtype)
             count = partial.size // size
             width = BLOCK if count < 8 else min(1 << (size - 1).bit_length(), WARP)
             first, blocks = blocks, blocks + math.ceil(size / width)
             with writer.block(f"if (blockIdx.x < {blocks})"):
                 writer.emit(f"{kind} *const totals = ({kind} *)shared;")
                 writer.emit(f"const i64 j = (i64)(blockIdx.x - {first}) * {width} + threadIdx.x % {width};")
-                writer.emit(f"{kind} total = {literal(loop.identity, total_dtype(loop))};")
-                with writer.block(
-                    f"for (i64 i = threadIdx.x / {width}; i < {count} && j < {size}; i += {BLOCK // width})"
-                ):
+                writer.emit(f"{kind} total = {literal(loop.identity, loop.total_dtype)};")
+                each_part = f"for (i64 i = threadIdx.x / {width}; i < {count} && j < {size}; i += {BLOCK // width})"
+                with writer.block(each_part):
                     writer.emit(f"const {kind} part = in{k}[i * {size} + j];")
-                    writer.emit(combine(loop, "total", "part"))
+                    writer.emit(loop.combine("total", "part"))
                 with writer.block(f"for (int reach = {BLOCK // 2}; reach >= {width}; reach /= 2)"):
                     writer.emit("if (threadIdx.x >= reach && threadIdx.x < 2 * reach) totals[threadIdx.x] = total;")
                     writer.emit("__syncthreads();")
-                    writer.emit(f"if (threadIdx.x < reach) {combine(loop, 'total', 'totals[threadIdx.x + reach]')}")
-                writer.emit(f"if (threadIdx.x < {width} && j < {size}) out{k}[j] = {stored_total('total', loop)};")
+                    writer.emit(f"if (threadIdx.x < reach) {loop.combine('total', 'totals[threadIdx.x + reach]')}")
+                total = stored("total", loop.result.dtype)
+                writer.emit(f"if (threadIdx.x < {width} && j < {size}) out{k}[j] = {total};")
                 writer.emit("return;")
     return Launch(with_prelude(writer.text()), args, blocks)

@@ -68,8 +68,7 @@ class _Run:
 @final
 class CudaProgram:
     def __init__(self, scheduled: Schedule, backend: CuPyBackend, *, replays: bool) -> None:
-        self._backend = backend
-        self._replays = replays
+        self._backend, self._replays = backend, replays
         self._spoiled_captures = 0
         lowered, steps, flags, on_host = scheduled
         self._errors = [functools.partial(_refusal, loop.check.node) for loop in flags if loop.check]
@@ -107,9 +106,8 @@ class CudaProgram:
         slots: list[Array] = [None]
         for array, place in zip(inputs, self._scalars, strict=True):
             if place is not None:
-                header[place : place + array.itemsize] = as_bytes(
-                    array if type(array) is np.ndarray else backend.download(array)
-                )
+                number = array if type(array) is np.ndarray else backend.download(array)
+                header[place : place + array.itemsize] = as_bytes(number)
             slots.append(array if place is None else None)
         slots += [backend.xp.empty(buffer.size, buffer.dtype) for buffer in plan.made]
         slots += [*self._constants, *[None] * len(plan.returned)]

@@ -94,7 +94,8 @@ class Loop:
     operands: list[Access]
     casts: Sequence[DType]
     result: Buffer
-    domain: Shape
+    results: list[Buffer] = field(init=False)
+    domain: Shape = field(init=False)
     check: Assertion | None = None
     fold: Fold | None = None
     identity: float = 0
@@ -106,9 +107,17 @@ class Loop:
     # Whether two points may have one place, so that they have to take turns.
     may_collide: bool = False
 
+    def __post_init__(self) -> None:
+        self.domain, self.results = self.operands[0].shape, [self.result]
+
     @property
-    def results(self) -> list[Buffer]:
-        return [self.result]
+    def total_dtype(self) -> DType:
+        """The dtype in which a reduction's partial totals are put together."""
+        return dtypes.float64 if dtypes.is_float(self.result.dtype) else self.result.dtype
+
+    def combine(self, total: str, operand: str) -> str:
+        """The statement that takes an operand into a reduction's total."""
+        return f"{total} = {self.expression.format(total, operand)};"
 
 
 @final
@@ -152,8 +161,7 @@ def buffers_read(work: Work) -> list[Buffer]:
 
 
 def copy_of(source: Buffer, target: Buffer) -> Loop:
-    layout = Layout.dense((source.size,)).squeeze()
-    return Loop("{0}", [Access(source, layout)], [source.dtype], target, layout.shape)
+    return Loop("{0}", [Access(source, Layout.dense((source.size,)).squeeze())], [source.dtype], target)
 
 
 @final

@@ -11,20 +11,9 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.layout import Axis, Layout, Window
 from tensorrt_lite._base.shapes import Shape, broadcast
-from tensorrt_lite._compiler.loops import gather_scatter
-from tensorrt_lite._compiler.loops.ir import (
-    POSITIONS,
-    Access,
-    Assertion,
-    Buffer,
-    CustomCall,
-    Fallback,
-    Fold,
-    Loop,
-    LoopProgram,
-    Matmul,
-)
-from tensorrt_lite._compiler.loops.scalars import expand, is_generated, narrowing
+from tensorrt_lite._compiler.loops import ir
+from tensorrt_lite._compiler.loops.ir import POSITIONS, Access, Assertion, Buffer, Fold, Loop, LoopProgram
+from tensorrt_lite._compiler.loops.scalars import expand, from_memory, is_generated, narrowing
 from tensorrt_lite._compiler.passes.donation import write_in_place
 from tensorrt_lite._core.lowering import Scalar, for_kind
 from tensorrt_lite._core.overwriting import Overwriting
@@ -89,7 +78,7 @@ class _LoopBuilder:
             else:
                 results = [self.allocate(output) for output in node.outputs]
                 self.returned.update(results)
-                self.lowered.work.append(Fallback(node, list(map(self.strided, operands)), results))
+                self.lowered.work.append(ir.Fallback(node, list(map(self.strided, operands)), results))
         outputs = map(self.access, graph.outputs)
         self.lowered.outputs = [output if output.is_whole else self.copy(output) for output in outputs]
         return self.lowered
@@ -122,6 +111,8 @@ class _LoopBuilder:
 
     def add(self, loop: Loop, layout: Layout) -> Access:
         self.lowered.work.append(loop)
+        if loop.is_per_row:
+            self.per_row.add(loop.result)
         return Access(loop.result, layout)
 
     def free_layout(self) -> Layout:
@@ -153,21 +144,40 @@ class _LoopBuilder:
         return Access(Buffer(1, dtype, np.array(number, dtype)), Layout(()).broadcast(self.result.shape))
 
     def gather(self, x: Access, indices: Sequence[Access], axis: int) -> Access:
-        loop = gather_scatter.gather(self.result, self.strided(x), indices, axis)
+        table, dtype = self.strided(x), self.result.dtype
+        place, operands = _indexed(table.layout, indices, axis)
+        expression, casts = from_memory(f"{{table}}[{place}]", dtype), [dtypes.int64] * len(operands)
+        loop = Loop(expression, operands, casts, Buffer(self.result.size, dtype))
+        loop.table, loop.start = table.buffer, table.layout.offset
         return self.add(loop, Layout.dense(self.result.shape))
 
     def scatter(self, x: Access, new: Access, indices: Sequence[Access], axis: int, *, adds: bool) -> Access:
-        _need(self.target.takes_turns or not gather_scatter.may_collide(indices))
+        may_collide = any(math.prod(index.shape) > 1 for index in indices)
+        _need(self.target.takes_turns or not may_collide)
         # Halves add up in float32.
         _need(not (adds and dtypes.is_half(x.dtype)))
-        table, new, *indices = self.writable(x, new, *indices)
-        return self.add(gather_scatter.scatter(self.result, table, new, indices, axis, adds=adds), table.layout)
+        (table, layout), new, *indices = self.writable(x, new, *indices)
+        place, operands = _indexed(layout, indices, axis, new)
+        return self.add(self.write(table, place, operands, adds, may_collide=may_collide), layout)
 
     def update(self, x: Access | None, new: Access, window: Window, *, adds: bool = False) -> Access:
         table, layout = None, self.free_layout()
         if x is not None:
             (table, layout), new = self.writable(x, new)
-        return self.add(gather_scatter.write_to_window(self.result, table, layout, window, new, adds=adds), layout)
+        part = layout.slice(window)
+        assert part is not None
+        # The start is an argument, so that writes which differ only in that share their code.
+        places = Access(POSITIONS, Layout(part.axes).squeeze())
+        values = Access(new.buffer, new.layout.broadcast(part.shape).squeeze())
+        return self.add(self.write(table, "{0}", [places, values], adds, start=part.offset), layout)
+
+    def write(self, table: Buffer | None, place: str, operands: list[Access], adds: bool, **rest: Any) -> Loop:
+        """The last operand is what is written. The others give its place, through the strides of `POSITIONS`."""
+        dtype, new = self.result.dtype, f"{{{len(operands) - 1}}}"
+        old = from_memory(f"{{table}}[{place}]", dtype)
+        expression = expand("{W}{x} + {y}", dtype, {"x": old, "y": new}) if adds else new
+        casts = [dtypes.int64] * (len(operands) - 1) + [dtype]
+        return Loop(expression, operands, casts, Buffer(self.result.size, dtype), table=table, place=place, **rest)
 
     def writable(self, x: Access, *others: Access) -> list[Access]:
         """`x` in a buffer that it fills, and then the `others` apart from that."""
@@ -184,7 +194,7 @@ class _LoopBuilder:
         batch = self.result.shape[:-2]
         factors = [Access(b, at.broadcast(batch + at.shape[-2:])) for b, at in map(self.strided, (x, y))]
         factors = [each if self.target.takes_layout(each.layout) else self.copy(each) for each in factors]
-        self.lowered.work.append(Matmul(factors, [self.allocate(self.result)], tf32))
+        self.lowered.work.append(ir.Matmul(factors, [self.allocate(self.result)], tf32))
         return self.accesses[self.result]
 
     def custom_call(self, routine: object, *operands: Access, is_strided: bool = False) -> Access:
@@ -193,13 +203,13 @@ class _LoopBuilder:
         layout = self.free_layout() if is_strided else Layout.dense(self.result.shape)
         if node.op.many_outputs:
             results = list(map(self.allocate, node.outputs))
-            self.lowered.work.append(CustomCall(routine, node, list(map(self.strided, operands)), results, layout))
+            self.lowered.work.append(ir.CustomCall(routine, node, list(map(self.strided, operands)), results, layout))
             return Access(results[0], layout)
         wide = dtypes.accumulator(dtype)
         given = [x if x.dtype == wide else self.converted(x, wide) for x in operands]
         given = [self.strided(x) if is_strided or x.layout.is_dense else self.copy(x) for x in given]
         result = Access(Buffer(self.result.size, wide), layout)
-        self.lowered.work.append(CustomCall(routine, node, given, [result.buffer], layout))
+        self.lowered.work.append(ir.CustomCall(routine, node, given, [result.buffer], layout))
         return result if wide == dtype else self.converted(result, dtype)
 
     def expression(self, scalar: Scalar | None, dtype: DType, words: Mapping[str, str]) -> str:
@@ -246,11 +256,7 @@ class _LoopBuilder:
         result = Buffer(math.prod(shape), dtype)
         squeezed = [Access(buffer, layout.squeeze()) for buffer, layout in operands]
         is_per_row = any(buffer in self.per_row and buffer.size == result.size for buffer, _ in operands)
-        if is_per_row:
-            self.per_row.add(result)
-        domain = squeezed[0].shape
-        self.lowered.work.append(Loop(expression, squeezed, casts, result, domain, check, is_per_row=is_per_row))
-        return Access(result, Layout.dense(shape))
+        return self.add(Loop(expression, squeezed, casts, result, check, is_per_row=is_per_row), Layout.dense(shape))
 
     def reduce(self, combine: Scalar, identity: float, x: Access, axes: Sequence[int]) -> Access:
         output, shape = self.result, x.shape
@@ -262,10 +268,22 @@ class _LoopBuilder:
         # The last axis stays last, since loops along it are the ones that vectorise.
         fold = Fold.ALL if not kept else Fold.TRAILING if folded[-1] > kept[-1] else Fold.LEADING
         layout = x.layout.permute(folded + kept if fold is Fold.LEADING else kept + folded)
-        result = self.allocate(output)
-        if fold is Fold.TRAILING:
-            self.per_row.add(result)
-        loop = Loop(expression, [Access(x.buffer, layout)], [output.dtype], result, layout.shape)
+        loop = Loop(expression, [Access(x.buffer, layout)], [output.dtype], Buffer(output.size, output.dtype))
         loop.fold, loop.identity, loop.is_per_row = fold, identity, fold is Fold.TRAILING
-        self.lowered.work.append(loop)
-        return self.accesses[output]
+        return self.add(loop, Layout.dense(output.shape))
+
+
+def _indexed(table: Layout, indices: Sequence[Access], axis: int, *others: Access) -> tuple[str, list[Access]]:
+    """The place that indices name, and its operands and then `others`, over all that is selected."""
+    picks, end = broadcast("indexing", *[index.shape for index in indices]), axis + len(indices)
+    after = table.axes[end:]
+    places = Layout((*table.axes[:axis], *(Axis(length, 0) for length in picks), *after))
+    ones = (Axis(1, 0),) * len(after)
+    widened = [Access(buffer, Layout(layout.axes + ones, layout.offset)) for buffer, layout in indices]
+    operands = [Access(POSITIONS, places), *widened, *others]
+    # A check only flags a bad index, so the kernel goes on, and has to stay inside the table.
+    terms = [
+        f" + ((u64){{{k}}} < {length} ? {{{k}}} : 0) * {stride}"
+        for k, (length, stride, _) in enumerate(table.axes[axis:end], start=1)
+    ]
+    return "{0}" + "".join(terms), [Access(buffer, at.broadcast(places.shape).squeeze()) for buffer, at in operands]

@@ -41,6 +41,10 @@ def convert(text: str, dtype: DType) -> str:
     return f"(({text}) != 0)" if dtype == dtypes.bool_ else f"(({local_type(dtype)})({text}))"
 
 
+def stored(text: str, dtype: DType) -> str:
+    return to_memory(convert(text, dtype), dtype)
+
+
 def narrowing(source: DType, target: DType) -> str | None:
     """The scalar expression of a cast that `convert` alone would get wrong, or else None."""
     if dtypes.is_float(source) and target.kind in "iu":

@@ -1,44 +1,26 @@
 """What the writers of C and of CUDA have in common: names, indentation, and the order of a row's work."""
 
 import functools
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
-from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._compiler.loops.ir import POSITIONS, Access, Buffer, Fold, Loop
 from tensorrt_lite._compiler.loops.loop_nest import LoopNest
-from tensorrt_lite._compiler.loops.scalars import convert, from_memory, literal, local_type, offset, to_memory
-from tensorrt_lite._compiler.passes.fusion import FusedLoop
+from tensorrt_lite._compiler.loops.scalars import convert, from_memory, literal, local_type, offset, stored_type
+from tensorrt_lite._compiler.passes.fusion import FusedLoop, Kernel
 
 
 @functools.cache
 def read_source(*names: str) -> str:
     """Files of C or CUDA, by their paths in the compiler's package."""
-    texts = []
-    for name in names:
-        with open(os.path.join(os.path.dirname(os.path.dirname(__file__)), name), encoding="utf-8") as file:
-            texts.append(file.read())
-    return "\n".join(texts)
+    return "\n".join((Path(__file__).parents[1] / name).read_text("utf-8") for name in names)
 
 
 def defines(macros: Mapping[str, object]) -> str:
     return "".join(f"#define {name} {value}\n" for name, value in macros.items())
-
-
-def total_dtype(loop: Loop) -> DType:
-    """The dtype in which partial totals are put together."""
-    return dtypes.float64 if dtypes.is_float(loop.result.dtype) else loop.result.dtype
-
-
-def combine(loop: Loop, total: str, operand: str) -> str:
-    return f"{total} = {loop.expression.format(total, operand)};"
-
-
-def stored_total(total: str, loop: Loop) -> str:
-    return to_memory(convert(total, loop.result.dtype), loop.result.dtype)
 
 
 class SourceWriter:
@@ -57,16 +39,23 @@ class SourceWriter:
         self._depth -= 1
         self.emit("}")
 
+    def declare(self, arguments: Sequence[tuple[str, Buffer, int]], template: str) -> list[tuple[Buffer, int]]:
+        """A pointer for each named argument. Gives the arguments as a launch lists them."""
+        for position, (name, buffer, _) in enumerate(arguments):
+            kind = ("const " if name.startswith(("in", "table")) else "") + stored_type(buffer.dtype)
+            self.emit(template.format(kind=kind, name=name, position=position))
+        return [(buffer, start) for _, buffer, start in arguments]
+
     def text(self) -> str:
         return "\n".join(self._lines) + "\n"
 
 
 class KernelWriter(SourceWriter, ABC):
-    """Load `k` reads `in{k}` into `x{k}`. FusedLoop `k` computes `v{k}`, and stores it in `out{k}`."""
+    """Load `k` reads `in{k}` into `x{k}`. Member `k` computes `v{k}`, and stores it in `out{k}`."""
 
-    def __init__(self, nest: LoopNest) -> None:
+    def __init__(self, kernel: Kernel) -> None:
         super().__init__()
-        self.nest = nest
+        self.nest = nest = LoopNest(kernel)
         self.numbers = {member.loop.result: number for number, member in enumerate(nest.members)}
         self.load_numbers = {access: number for number, access in enumerate(nest.loads)}
         self.folds = [member.loop for member in nest.members if member.loop.fold]

@@ -16,19 +16,8 @@ from typing import NamedTuple, TypeAlias, final
 
 from tensorrt_lite._base.layout import Axis, Layout
 from tensorrt_lite._base.shapes import Shape
-from tensorrt_lite._compiler.loops.ir import (
-    Access,
-    Buffer,
-    CustomCall,
-    Fallback,
-    Fold,
-    Loop,
-    LoopProgram,
-    Matmul,
-    Work,
-    buffers_read,
-)
-from tensorrt_lite._compiler.passes.scheduling import reordered
+from tensorrt_lite._compiler.loops import ir
+from tensorrt_lite._compiler.loops.ir import Access, Buffer, Fold, Loop, LoopProgram, Work, buffers_read
 
 # Compile time grows faster than a kernel's length.
 MAX_MEMBERS = 128
@@ -68,17 +57,11 @@ class Kernel:
         own = {member.loop.result for member in self.members}
         return list(dict.fromkeys(x for member in self.members for x in member.operands if x.buffer not in own))
 
-    def own_layout(self, is_row_value: bool) -> Layout:
-        """How a member's result lies over the domain."""
-        return (
-            per_row(Layout.dense(self.domain[: self.split]), self.domain) if is_row_value else Layout.dense(self.domain)
-        )
+
+Step: TypeAlias = Kernel | ir.Matmul | ir.CustomCall | ir.Fallback
 
 
-Step: TypeAlias = Kernel | Matmul | CustomCall | Fallback
-
-
-def per_row(layout: Layout, domain: Shape) -> Layout:
+def _over_rows(layout: Layout, domain: Shape) -> Layout:
     return Layout(layout.axes + tuple(Axis(length, 0) for length in domain[len(layout.axes) :]), layout.offset)
 
 
@@ -93,7 +76,7 @@ _Reads: TypeAlias = dict[Step, list[Layout | None]]
 
 class _Fusion:
     def __init__(self, lowered: LoopProgram) -> None:
-        self.works = reordered(lowered.work)
+        self.works = _with_totals_last(_with_scalars_first(lowered.work))
         self.returned = {output.buffer for output in lowered.outputs}
         self.sources = _large_sources(self.works)
         # The steps so far, last first. One of a higher rank runs earlier.
@@ -111,7 +94,7 @@ class _Fusion:
             else:
                 self.ranks[work] = self.rank_of_unfused = len(self.ranks)
                 self.note_reads(work, work.operands)
-                if isinstance(work, Fallback) and work.node.overwrites:
+                if isinstance(work, ir.Fallback) and work.node.overwrites:
                     self.rank_of_write[work.operands[0].buffer] = self.ranks[work]
         for step in self.ranks:
             if isinstance(step, Kernel):
@@ -236,8 +219,44 @@ def _fit(kernel: Step, loop: Loop, reads: list[Layout | None]) -> _Fit | None:
         reshaped = layout.reshape(domain[:split] if is_smaller else domain)
         if reshaped is None:
             return None
-        operands.append(Access(buffer, per_row(reshaped, domain)))
-    own = Kernel(domain, split).own_layout(is_row_value)
+        operands.append(Access(buffer, _over_rows(reshaped, domain)))
+    # How the result lies over the domain.
+    own = _over_rows(Layout.dense(domain[:split] if is_row_value else domain), domain)
     if any(layout != own for layout in reads):
         return None
     return _Fit(kernel, split, FusedLoop(loop, operands, is_row_value))
+
+
+def _with_scalars_first(works: Sequence[Work]) -> list[Work]:
+    """Arithmetic on scalar inputs, such as an optimizer's rates, then makes one kernel and not one for each user."""
+    late: set[Buffer] = set()
+    scalars: list[Work] = []
+    others: list[Work] = []
+    for work in works:
+        is_early = isinstance(work, Loop) and not work.domain and not work.place and late.isdisjoint(buffers_read(work))
+        (scalars if is_early else others).append(work)
+        late.update(() if is_early else work.results)
+    return scalars + others
+
+
+def _with_totals_last(works: Sequence[Work]) -> list[Work]:
+    """Work that turns column totals into outputs would else end the kernel that adds them up."""
+    totals: set[Buffer] = set()
+    movable: set[Work] = set()
+    for work in works:
+        if isinstance(work, Loop) and work.fold in (Fold.LEADING, Fold.ALL):
+            totals.add(work.result)
+        elif isinstance(work, Loop) and not work.fold and not work.place:
+            reads = buffers_read(work)
+            # What a write changes has to be read before it.
+            if any(x in totals and x.size == work.result.size for x in reads) and not any(x.host for x in reads):
+                totals.add(work.result)
+                movable.add(work)
+    needed_early: set[Buffer] = set()
+    last: list[Work] = []
+    others: list[Work] = []
+    for work in reversed(works):
+        is_last = work in movable and needed_early.isdisjoint(work.results)
+        (last if is_last else others).append(work)
+        needed_early.update(() if is_last else buffers_read(work))
+    return (last + others)[::-1]

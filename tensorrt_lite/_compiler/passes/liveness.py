@@ -52,12 +52,10 @@ class BufferAssignment(Generic[Launch]):
         for number, step in enumerate(steps):
             if isinstance(step, Fallback):
                 self.stages.append((step, []))
-                if (
-                    _may_overwrite(step)
-                    and (first := step.operands[0].buffer) in droppable
-                    and last_use[first] == number
-                ):
-                    self._spent[step] = self.slots[first]
+                operands = [x.buffer for x in step.operands]
+                is_spent = step.node.overwrites and operands[0] in droppable and last_use[operands[0]] == number
+                if is_spent and step.operands[0].is_whole and operands[0] not in operands[1:]:
+                    self._spent[step] = self.slots[operands[0]]
             elif self.stages and isinstance(run := self.stages[-1][0], list):
                 run.append(step)
             else:
@@ -82,11 +80,6 @@ class BufferAssignment(Generic[Launch]):
     def place(self, buffer: Buffer, start: int) -> tuple[int, int]:
         """The slot and the byte offset of a buffer's element."""
         return self.slots.get(buffer.home, 0), self._offsets.get(buffer.home, 0) + start * buffer.dtype.itemsize
-
-
-def _may_overwrite(step: Fallback) -> bool:
-    buffers = [access.buffer for access in step.operands]
-    return step.node.overwrites and step.operands[0].is_whole and buffers.count(buffers[0]) == 1
 
 
 def _buffers(step: HasArguments | Fallback) -> list[Buffer]:

@@ -89,11 +89,7 @@ class _Simplifier:
                 is_alike = (x.shape, x.dtype, x.device) == (output.shape, output.dtype, node.device)
                 if is_alike and _is_neutral(op, self.filling(other), output.dtype):
                     return [x]
-        if (
-            op is _POWER
-            and output.dtype in (dtypes.float32, dtypes.float64)
-            and (power := _small_power(inputs[0], inputs[1], output))
-        ):
+        if op is _POWER and (power := _small_power(inputs[0], inputs[1], output)):
             result = inputs[0]
             for _ in range(power - 1):
                 (result,) = self.emit(node, _MULTIPLY, (result, inputs[0]), {})
@@ -103,9 +99,8 @@ class _Simplifier:
     def emit(self, node: OpNode, op: Op, inputs: tuple[Symbol, ...], params: Params) -> tuple[Symbol, ...]:
         key = (op, inputs, tuple(params.items()), node.device)
         if key not in self.known:
-            self.known[key] = outputs = tuple(
-                Symbol(like, node.device) for like in (inputs if op is COPY else node.outputs)
-            )
+            likes = inputs if op is COPY else node.outputs
+            self.known[key] = outputs = tuple(Symbol(like, node.device) for like in likes)
             self.nodes.append(OpNode(op, inputs, params, outputs, node.device, node.site, node.has_run))
             self.makers[outputs[0]] = self.nodes[-1]
             if op.view is not None and (number := self.filling(inputs[0])) is not None:
@@ -128,7 +123,7 @@ def _small_power(base: Symbol, exponent: Symbol, output: Symbol) -> int | None:
     if exponent.constant is None or exponent.size != 1 or (base.shape, base.dtype) != (output.shape, output.dtype):
         return None
     power = exponent.constant.item()
-    return int(power) if power in (1, 2, 3, 4) else None
+    return int(power) if output.dtype in (dtypes.float32, dtypes.float64) and power in (1, 2, 3, 4) else None
 
 
 def _with_transposed_products(graph: OpGraph) -> OpGraph:
