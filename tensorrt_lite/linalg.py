@@ -8,15 +8,14 @@ from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._ops.creation import fresh, together
 from tensorrt_lite._ops.elementwise.logic import where
+from tensorrt_lite._ops.gradient_control import constant
 from tensorrt_lite._ops.handles.views import as_view
 from tensorrt_lite._ops.inspection import in_dtype, promoted
-from tensorrt_lite._ops.linalg import determinants, eigen, norms, pseudoinverse, singular, solving, triangular
+from tensorrt_lite._ops.linalg import determinants, norms, pseudoinverse, solving, spectral
 from tensorrt_lite._ops.linalg.helpers import (
     DIAGONAL,
-    apply_many,
     as_matrices,
     as_tolerance,
-    constant,
     expanded,
     identity,
     reshaped,
@@ -65,7 +64,7 @@ class SVDResult(NamedTuple):
 def cholesky(x: TensorLike, /, *, upper: bool = False) -> Tensor:
     """The lower triangular L with `x = L @ conj(L.mT)`, or its adjoint. Only that triangle of `x` is read."""
     a = to_factorise("cholesky", x, square=True)
-    return transposed(apply(triangular.CHOLESKY, transposed(a))) if upper else apply(triangular.CHOLESKY, a)
+    return transposed(solving.CHOLESKY(transposed(a))) if upper else solving.CHOLESKY(a)
 
 
 def cross(x1: TensorLike, x2: TensorLike, /, *, axis: int = -1) -> Tensor:
@@ -80,7 +79,7 @@ def cross(x1: TensorLike, x2: TensorLike, /, *, axis: int = -1) -> Tensor:
 
 def det(x: TensorLike, /) -> Tensor:
     """The determinant, which has all its derivatives at singular matrices too."""
-    return apply(determinants.DET, to_factorise("det", x, square=True))
+    return determinants.DET(to_factorise("det", x, square=True))
 
 
 def diagonal(x: TensorLike, /, *, offset: int = 0) -> Tensor:
@@ -91,27 +90,27 @@ def diagonal(x: TensorLike, /, *, offset: int = 0) -> Tensor:
 
 def eig(x: TensorLike, /) -> EigResult:
     """Eigenvalues, and eigenvectors of length 1 as columns. Both are complex."""
-    return EigResult(*eigen.eig(to_factorise("eig", x, square=True)))
+    return EigResult(*spectral.eig(to_factorise("eig", x, square=True)))
 
 
 def eigh(x: TensorLike, /) -> EighResult:
     """The ascending eigenvalues, and the eigenvectors as columns, of the Hermitian matrix in the lower triangle."""
-    return EighResult(*map(fresh, eigen.eigh(to_factorise("eigh", x, square=True))))
+    return EighResult(*map(fresh, spectral.eigh(to_factorise("eigh", x, square=True))))
 
 
 def eigvals(x: TensorLike, /) -> Tensor:
     """The eigenvalues, as complex numbers."""
-    return eigen.eigvals(to_factorise("eigvals", x, square=True))
+    return spectral.eigvals(to_factorise("eigvals", x, square=True))
 
 
 def eigvalsh(x: TensorLike, /) -> Tensor:
     """The ascending eigenvalues of the Hermitian matrix in the lower triangle."""
-    return fresh(eigen.eigvalsh(to_factorise("eigvalsh", x, square=True)))
+    return fresh(spectral.eigvalsh(to_factorise("eigvalsh", x, square=True)))
 
 
 def inv(x: TensorLike, /) -> Tensor:
     """The inverse. A singular matrix raises `LinAlgError`."""
-    return apply(solving.INV, to_factorise("inv", x, square=True))
+    return solving.INV(to_factorise("inv", x, square=True))
 
 
 def matrix_norm(x: TensorLike, /, *, keepdims: bool = False, ord: float | str = "fro") -> Tensor:
@@ -138,7 +137,7 @@ def matrix_power(x: TensorLike, n: int, /) -> Tensor:
 def matrix_rank(x: TensorLike, /, *, rtol: TensorLike = None) -> Tensor:
     """How many singular values exceed `rtol` times the largest. By default that is max(M, N) roundings."""
     a = to_factorise("matrix_rank", x)
-    values = singular.svdvals(constant(a))
+    values = spectral.svdvals(constant(a))
     limit = as_tolerance("matrix_rank", rtol, a)
     return reductions.sum(values > reshaped(limit, (*limit.shape, 1)) * values[..., :1], -1)
 
@@ -162,12 +161,12 @@ def qr(x: TensorLike, /, *, mode: str = "reduced") -> QRResult:
     """`x` as Q, whose columns are orthonormal, times an upper triangular R. In "complete" mode Q is square."""
     if mode not in ("reduced", "complete"):
         raise ArgumentError(f"qr: the mode is 'reduced' or 'complete', got {mode!r}.")
-    return QRResult(*triangular.qr(to_factorise("qr", x), mode == "complete"))
+    return QRResult(*solving.QR.results(to_factorise("qr", x), complete=mode == "complete"))
 
 
 def slogdet(x: TensorLike, /) -> SlogdetResult:
     """The determinant's sign, or its phase, and the logarithm of its size. A singular matrix gives 0 and -inf."""
-    return SlogdetResult(*apply_many(determinants.SLOGDET, to_factorise("slogdet", x, square=True)))
+    return SlogdetResult(*determinants.SLOGDET.results(to_factorise("slogdet", x, square=True)))
 
 
 def solve(x1: TensorLike, x2: TensorLike, /) -> Tensor:
@@ -185,12 +184,12 @@ def solve(x1: TensorLike, x2: TensorLike, /) -> Tensor:
 
 def svd(x: TensorLike, /, *, full_matrices: bool = True) -> SVDResult:
     """`x` as `U * S @ Vh`, with S descending. With `full_matrices`, further vectors make U and Vh square."""
-    return SVDResult(*map(fresh, singular.svd(to_factorise("svd", x), bool(full_matrices))))
+    return SVDResult(*map(fresh, spectral.svd(to_factorise("svd", x), bool(full_matrices))))
 
 
 def svdvals(x: TensorLike, /) -> Tensor:
     """The singular values, descending."""
-    return fresh(singular.svdvals(to_factorise("svdvals", x)))
+    return fresh(spectral.svdvals(to_factorise("svdvals", x)))
 
 
 def trace(x: TensorLike, /, *, offset: int = 0, dtype: Any = None) -> Tensor:

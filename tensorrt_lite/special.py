@@ -13,15 +13,14 @@ from tensorrt_lite._base.shapes import Axes, as_axes, broadcast
 from tensorrt_lite._base.tracebacks import expose
 from tensorrt_lite._core.dispatch import apply, as_tensor, to_value
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
+from tensorrt_lite._ops import special as ops
 from tensorrt_lite._ops.creation import home_of, together
 from tensorrt_lite._ops.elementwise import transcendental
 from tensorrt_lite._ops.elementwise.logic import cast, where
 from tensorrt_lite._ops.families import promote, reduced_shape
 from tensorrt_lite._ops.inspection import is_weak, kind_of
-from tensorrt_lite._ops.nn import exponentials
+from tensorrt_lite._ops.nn import activations
 from tensorrt_lite._ops.shape.shaping import BROADCAST, RESHAPE
-from tensorrt_lite._ops.special import bessel, elementary, incomplete, normal
-from tensorrt_lite._ops.special.gamma import BETA, BETALN, DIGAMMA, GAMMA, GAMMALN, POLYGAMMA
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError
 
 __all__ = [
@@ -60,7 +59,7 @@ def _call(name: str, function: Callable[..., Tensor], *given: TensorLike) -> Ten
 
 def _kl_div(x: Tensor, y: Tensor) -> Tensor:
     x, y = together(x, y)
-    relative = elementary.REL_ENTR(x, y)
+    relative = ops.REL_ENTR(x, y)
     return where((relative == math.inf) & (y <= 0), relative, relative - x + y)
 
 
@@ -80,54 +79,50 @@ def _elementwise(call: str, function: Callable[..., Tensor], doc: str) -> Callab
 
 
 erf = _elementwise("erf(x)", transcendental.erf, "The error function.")
-erfc = _elementwise("erfc(x)", normal.ERFC, "`1 - erf(x)`, with all its digits for a large `x`.")
-erfcx = _elementwise("erfcx(x)", normal.ERFCX, "`exp(x**2) * erfc(x)`.")
-erfinv = _elementwise("erfinv(y)", normal.ERFINV, "The inverse of `erf`.")
-erfcinv = _elementwise("erfcinv(y)", normal.ERFCINV, "The inverse of `erfc`.")
-ndtr = _elementwise("ndtr(x)", normal.NDTR, "The standard normal distribution function.")
-log_ndtr = _elementwise("log_ndtr(x)", normal.LOG_NDTR, "`log(ndtr(x))`, also far out in the tails.")
-ndtri = _elementwise("ndtri(y)", normal.NDTRI, "The inverse of `ndtr`.")
+erfc = _elementwise("erfc(x)", ops.ERFC, "`1 - erf(x)`, with all its digits for a large `x`.")
+erfcx = _elementwise("erfcx(x)", ops.ERFCX, "`exp(x**2) * erfc(x)`.")
+erfinv = _elementwise("erfinv(y)", ops.ERFINV, "The inverse of `erf`.")
+erfcinv = _elementwise("erfcinv(y)", ops.ERFCINV, "The inverse of `erfc`.")
+ndtr = _elementwise("ndtr(x)", ops.NDTR, "The standard normal distribution function.")
+log_ndtr = _elementwise("log_ndtr(x)", ops.LOG_NDTR, "`log(ndtr(x))`, also far out in the tails.")
+ndtri = _elementwise("ndtri(y)", ops.NDTRI, "The inverse of `ndtr`.")
 
-gamma = _elementwise("gamma(z)", GAMMA, "The gamma function, of real or complex numbers.")
-gammaln = _elementwise("gammaln(x)", GAMMALN, "`log(abs(gamma(x)))`.")
-digamma = _elementwise("digamma(z)", DIGAMMA, "The slope of the logarithm of `gamma`, of real or complex numbers.")
+gamma = _elementwise("gamma(z)", ops.GAMMA, "The gamma function, of real or complex numbers.")
+gammaln = _elementwise("gammaln(x)", ops.GAMMALN, "`log(abs(gamma(x)))`.")
+digamma = _elementwise("digamma(z)", ops.DIGAMMA, "The slope of the logarithm of `gamma`, of real or complex numbers.")
 psi = digamma
-beta = _elementwise("beta(a, b)", BETA, "`gamma(a) * gamma(b) / gamma(a + b)`.")
-betaln = _elementwise("betaln(a, b)", BETALN, "`log(abs(beta(a, b)))`.")
-gammainc = _elementwise("gammainc(a, x)", incomplete.GAMMAINC, "The regularised lower incomplete gamma function.")
-gammaincc = _elementwise(
-    "gammaincc(a, x)", incomplete.GAMMAINCC, "`1 - gammainc(a, x)`, with all its digits for a large `x`."
-)
-gammaincinv = _elementwise("gammaincinv(a, y)", incomplete.GAMMAINCINV, "The `x` at which `gammainc(a, x)` is `y`.")
+beta = _elementwise("beta(a, b)", ops.BETA, "`gamma(a) * gamma(b) / gamma(a + b)`.")
+betaln = _elementwise("betaln(a, b)", ops.BETALN, "`log(abs(beta(a, b)))`.")
+gammainc = _elementwise("gammainc(a, x)", ops.GAMMAINC, "The regularised lower incomplete gamma function.")
+gammaincc = _elementwise("gammaincc(a, x)", ops.GAMMAINCC, "`1 - gammainc(a, x)`, with all its digits for a large `x`.")
+gammaincinv = _elementwise("gammaincinv(a, y)", ops.GAMMAINCINV, "The `x` at which `gammainc(a, x)` is `y`.")
 betainc = _elementwise(
-    "betainc(a, b, x)", incomplete.BETAINC, "The regularised incomplete beta function. It has a derivative by `x` only."
+    "betainc(a, b, x)", ops.BETAINC, "The regularised incomplete beta function. It has a derivative by `x` only."
 )
-stdtr = _elementwise(
-    "stdtr(df, t)", incomplete.STDTR, "Student's distribution function. It has a derivative by `t` only."
-)
+stdtr = _elementwise("stdtr(df, t)", ops.STDTR, "Student's distribution function. It has a derivative by `t` only.")
 
 expit = _elementwise("expit(x)", transcendental.expit, "`1 / (1 + exp(-x))`.")
-logit = _elementwise("logit(x)", elementary.LOGIT, "The inverse of `expit`.")
+logit = _elementwise("logit(x)", ops.LOGIT, "The inverse of `expit`.")
 log_expit = _elementwise(
     "log_expit(x)", lambda x: -transcendental.logaddexp(0, -x), "`log(expit(x))`, also far out in the tails."
 )
 softplus = _elementwise("softplus(x)", lambda x: transcendental.logaddexp(0, x), "`log(1 + exp(x))`, without overflow.")
-xlogy = _elementwise("xlogy(x, y)", elementary.XLOGY, "`x * log(y)`, and 0 where `x` is 0.")
-xlog1py = _elementwise("xlog1py(x, y)", elementary.XLOG1PY, "`x * log1p(y)`, and 0 where `x` is 0.")
-entr = _elementwise("entr(x)", elementary.ENTR, "`-x * log(x)`, which is 0 at 0 and -inf below.")
+xlogy = _elementwise("xlogy(x, y)", ops.XLOGY, "`x * log(y)`, and 0 where `x` is 0.")
+xlog1py = _elementwise("xlog1py(x, y)", ops.XLOG1PY, "`x * log1p(y)`, and 0 where `x` is 0.")
+entr = _elementwise("entr(x)", ops.ENTR, "`-x * log(x)`, which is 0 at 0 and -inf below.")
 rel_entr = _elementwise(
-    "rel_entr(x, y)", elementary.REL_ENTR, "`x * log(x / y)`, which is 0 where `x` is 0 and inf for negative numbers."
+    "rel_entr(x, y)", ops.REL_ENTR, "`x * log(x / y)`, which is 0 where `x` is 0 and inf for negative numbers."
 )
 kl_div = _elementwise("kl_div(x, y)", _kl_div, "`rel_entr(x, y) - x + y`.")
-exprel = _elementwise("exprel(x)", elementary.EXPREL, "`expm1(x) / x`, and 1 at 0.")
-sinc = _elementwise("sinc(x)", elementary.SINC, "`sin(pi * x) / (pi * x)`, and 1 at 0.")
+exprel = _elementwise("exprel(x)", ops.EXPREL, "`expm1(x) / x`, and 1 at 0.")
+sinc = _elementwise("sinc(x)", ops.SINC, "`sin(pi * x) / (pi * x)`, and 1 at 0.")
 
-j0 = _elementwise("j0(x)", bessel.J0, "The Bessel function of order 0.")
-j1 = _elementwise("j1(x)", bessel.J1, "The Bessel function of order 1.")
-i0 = _elementwise("i0(x)", bessel.I0, "The modified Bessel function of order 0.")
-i1 = _elementwise("i1(x)", bessel.I1, "The modified Bessel function of order 1.")
-i0e = _elementwise("i0e(x)", bessel.I0E, "`exp(-abs(x)) * i0(x)`.")
-i1e = _elementwise("i1e(x)", bessel.I1E, "`exp(-abs(x)) * i1(x)`.")
+j0 = _elementwise("j0(x)", ops.J0, "The Bessel function of order 0.")
+j1 = _elementwise("j1(x)", ops.J1, "The Bessel function of order 1.")
+i0 = _elementwise("i0(x)", ops.I0, "The modified Bessel function of order 0.")
+i1 = _elementwise("i1(x)", ops.I1, "The modified Bessel function of order 1.")
+i0e = _elementwise("i0e(x)", ops.I0E, "`exp(-abs(x)) * i0(x)`.")
+i1e = _elementwise("i1e(x)", ops.I1E, "`exp(-abs(x)) * i1(x)`.")
 
 
 def polygamma(n: TensorLike, x: TensorLike) -> Tensor:
@@ -143,7 +138,7 @@ def polygamma(n: TensorLike, x: TensorLike) -> Tensor:
             is_wanted = orders == order
             # The poles of an order that is not wanted must not reach the gradient.
             own = where(is_wanted, x, 1) if orders.ndim else x
-            values = POLYGAMMA(own, order=order) if order else DIGAMMA(own)
+            values = ops.POLYGAMMA(own, order=order) if order else ops.DIGAMMA(own)
             result = where(is_wanted, values, result) if orders.ndim else values
         return result
 
@@ -152,12 +147,12 @@ def polygamma(n: TensorLike, x: TensorLike) -> Tensor:
 
 def softmax(x: TensorLike, axis: Axes = None) -> Tensor:
     """`exp(x)` divided by its sum over `axis`. Unlike `nn.softmax`, it takes all axes by default."""
-    return _call("softmax", lambda x: exponentials.softmax(x, axis), x)
+    return _call("softmax", lambda x: activations.softmax(x, axis), x)
 
 
 def log_softmax(x: TensorLike, axis: Axes = None) -> Tensor:
     """`log(softmax(x, axis))`, without underflow."""
-    return _call("log_softmax", lambda x: exponentials.log_softmax(x, axis), x)
+    return _call("log_softmax", lambda x: activations.log_softmax(x, axis), x)
 
 
 def logsumexp(
@@ -168,7 +163,7 @@ def logsumexp(
     shape = broadcast("logsumexp", *[x.shape for x in operands]) or (1,)
     x, *weights = [x if x.shape == shape else apply(BROADCAST, x, shape=shape) for x in together(*operands)]
     axes = as_axes("logsumexp", axis, len(shape))
-    results = exponentials.log_sum_exp(x, weights[0] if weights else None, axes, is_signed=return_sign)
+    results = activations.log_sum_exp(x, weights[0] if weights else None, axes, is_signed=return_sign)
     logarithm, sign = (apply(RESHAPE, y, shape=reduced_shape(shape, axes, keepdims)) for y in results)
     return (cast(logarithm, dtypes.real_part(dtype)), cast(sign, dtype)) if return_sign else cast(logarithm, dtype)
 

@@ -2,23 +2,48 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-from tensorrt_lite._attention.operands import DIGITS, mask_and_dropout
 from tensorrt_lite._autodiff.rematerialisation import recompute_grad
 from tensorrt_lite._base import dtypes
-from tensorrt_lite._base.shapes import broadcast
+from tensorrt_lite._base.shapes import Shape, Shaped, broadcast
 from tensorrt_lite._control.scan import scan
-from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.creation import iota
 from tensorrt_lite._ops.elementwise.logic import cast, keep_where, where
 from tensorrt_lite._ops.elementwise.transcendental import exp
-from tensorrt_lite._ops.gradient_control import STOP_GRADIENT
+from tensorrt_lite._ops.gradient_control import constant
 from tensorrt_lite._ops.linalg.products import matmul
 from tensorrt_lite._ops.philox import philox
 from tensorrt_lite._ops.shape.shaping import concat, moveaxis, reshape
 from tensorrt_lite._ops.statistics import reductions
+
+_DROPOUT_INPUTS = 4
+# The leading bits of a draw that are compared with the rate, as a float32.
+DIGITS = 24
+
+
+class DropoutInputs(NamedTuple):
+    """What is dropped depends on one draw and on a weight's place, so any block can find it again."""
+
+    seed: Any
+    # The number of each member of the batch, from which places are counted.
+    members: Any
+    rate: Any
+    # What the weights that stay are multiplied by.
+    gain: Any
+
+
+def mask_and_dropout(others: Sequence[Any]) -> tuple[Any, DropoutInputs | None]:
+    """`others` is the mask, if there is one, and then the fields of the dropout, if there is one."""
+    mask = others[0] if len(others) % _DROPOUT_INPUTS else None
+    return mask, DropoutInputs(*others[-_DROPOUT_INPUTS:]) if len(others) >= _DROPOUT_INPUTS else None
+
+
+def batch_of(inputs: Sequence[Shaped]) -> Shape:
+    return broadcast("attention", *[x.shape[:-2] for x in inputs])
+
 
 # The most scores that are held at once, unless that leaves a block too few queries for fast products.
 MAX_SCORES = 1 << 22
@@ -32,7 +57,7 @@ def in_blocks(q: Tensor, k: Tensor, v: Tensor, scale: Tensor, *others: Tensor, c
     """`q`, `k` and `v` have one dtype, and `scale` the one in which that accumulates."""
     dtype, (mask, dropout) = q.dtype, mask_and_dropout(others)
     q, k, v = (cast(x, scale.dtype) for x in (q, k, v))
-    batch = broadcast("attention", *[x.shape[:-2] for x in (q, k, v, scale, *others)])
+    batch = batch_of((q, k, v, scale, *others))
     queries, keys = q.shape[-2], k.shape[-2]
 
     def attend(k: Tensor, v: Tensor, q: Tensor, mask: Tensor | None, first: Tensor | int) -> Tensor:
@@ -80,7 +105,7 @@ def _has_rows(mask: Tensor) -> bool:
 
 
 def _softmax_or_zeros(scores: Tensor) -> Tensor:
-    peak = reductions.max(apply(STOP_GRADIENT, scores), -1, keepdims=True)
+    peak = reductions.max(constant(scores), -1, keepdims=True)
     is_blind = peak == -math.inf
     weights = exp(scores - where(is_blind, 0, peak))
     return weights * (1 / where(is_blind, 1, reductions.sum(weights, -1, keepdims=True)))

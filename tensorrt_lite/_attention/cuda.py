@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from tensorrt_lite._attention.operands import DIGITS, mask_and_dropout
+from tensorrt_lite._attention.blocks import DIGITS, batch_of, mask_and_dropout
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.layout import Layout
-from tensorrt_lite._base.shapes import Shape, broadcast
+from tensorrt_lite._base.shapes import Shape
 from tensorrt_lite._compiler.cuda.geometry import PACK_BYTES
 from tensorrt_lite._compiler.cuda.kernels import Launch, with_prelude
 from tensorrt_lite._compiler.loops.ir import Access, Buffer
@@ -30,16 +30,12 @@ def _named(inputs: Sequence[Access]) -> dict[str, Access]:
     return found | {"mask": mask} if mask else found
 
 
-def _batch_of(operands: Sequence[Access]) -> Shape:
-    return broadcast("attention", *[x.shape[:-2] for x in operands])
-
-
 def _dense(buffer: Buffer, *shape: int) -> Access:
     return Access(buffer, Layout.dense(shape))
 
 
 def forward(operands: Sequence[Access], results: Sequence[Buffer], *, causal: bool) -> list[Launch]:
-    named, batch = _named(operands), _batch_of(operands)
+    named, batch = _named(operands), batch_of(operands)
     queries = named["q"].shape[-2]
     for name, result in zip(("out", "saved"), results, strict=True):
         named[name] = _dense(result, *batch, queries, result.size // (math.prod(batch) * queries))
@@ -48,7 +44,7 @@ def forward(operands: Sequence[Access], results: Sequence[Buffer], *, causal: bo
 
 def backward(operands: Sequence[Access], results: Sequence[Buffer], *, causal: bool) -> list[Launch]:
     """Queries and keys each have a pass that sums over the others, so no atomic decides a sum."""
-    named, batch = _named(operands[3:]), _batch_of(operands)
+    named, batch = _named(operands[3:]), batch_of(operands)
     named |= zip(("out", "saved", "g"), operands, strict=False)
     for name, result in zip("qkv", results, strict=True):
         named[f"by_{name}"] = _dense(result, *batch, *named[name].shape[-2:])

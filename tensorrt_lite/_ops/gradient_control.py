@@ -32,6 +32,10 @@ STAND_IN: Op = Op(
 BARRIER = identity("barrier")
 
 
+def constant(x: Tensor) -> Tensor:
+    return apply(STOP_GRADIENT, x)
+
+
 def may_be_differentiated(*tensors: Tensor) -> bool:
     """Now, or later as part of a traced graph."""
     interpreter = current_scope().interpreter
@@ -42,4 +46,4 @@ def with_derivatives_of(smooth: Callable[[], Tensor], compute: Callable[..., Ten
     """The numbers of `compute(*operands)`, with the derivatives of `smooth()`, another formula for the same."""
     if not may_be_differentiated(*operands):
         return compute(*operands)
-    return apply(STAND_IN, compute(*[apply(STOP_GRADIENT, x) for x in operands]), smooth())
+    return apply(STAND_IN, compute(*map(constant, operands)), smooth())

@@ -2,9 +2,8 @@
 
 import math
 
-from tensorrt_lite._attention.blocks import in_blocks
+from tensorrt_lite._attention.blocks import DropoutInputs, in_blocks
 from tensorrt_lite._attention.fused import fused, has_kernels_for
-from tensorrt_lite._attention.operands import DropoutInputs
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shape, broadcast, check_broadcasts_to, describe
 from tensorrt_lite._core.dispatch import as_tensor, to_value

@@ -15,7 +15,7 @@ from tensorrt_lite._ops.creation import asarray
 from tensorrt_lite._ops.elementwise.logic import cast, keep_where, where
 from tensorrt_lite._ops.elementwise.transcendental import erf, expit, expm1, logaddexp, tanh
 from tensorrt_lite._ops.indexing.gather_scatter import GATHER, check_index
-from tensorrt_lite._ops.nn import exponentials
+from tensorrt_lite._ops.nn import activations
 from tensorrt_lite._ops.nn.activations import RELU
 from tensorrt_lite._ops.shape.shaping import PERMUTE
 from tensorrt_lite._runtime.device import Device
@@ -87,14 +87,14 @@ def gelu(x: TensorLike, approximate: bool = False) -> Tensor:
 def softmax(x: TensorLike, axis: Axes = -1) -> Tensor:
     """`exp(x)` divided by its sum along `axis`, without overflow. `-inf` masks a class."""
     x, dtype = widened("softmax", x)
-    return cast(exponentials.softmax(x, axis), dtype)
+    return cast(activations.softmax(x, axis), dtype)
 
 
 @composite
 def log_softmax(x: TensorLike, axis: Axes = -1) -> Tensor:
     """`log(softmax(x, axis))`, without underflow."""
     x, dtype = widened("log_softmax", x)
-    return cast(exponentials.log_softmax(x, axis), dtype)
+    return cast(activations.log_softmax(x, axis), dtype)
 
 
 @composite

@@ -14,7 +14,7 @@ from tensorrt_lite._ops.elementwise.logic import cast, keep_where, where
 from tensorrt_lite._ops.elementwise.transcendental import exp, log, logaddexp
 from tensorrt_lite._ops.families import promote
 from tensorrt_lite._ops.indexing.gather_scatter import check_index
-from tensorrt_lite._ops.nn import exponentials
+from tensorrt_lite._ops.nn import activations
 from tensorrt_lite._ops.requirements import refusing
 from tensorrt_lite._ops.shape.shaping import RESHAPE, moveaxis
 from tensorrt_lite._ops.statistics import reductions
@@ -73,7 +73,7 @@ def _smoothed(losses: Tensor, shifted: Tensor, smoothing: float) -> Tensor:
 
 
 def _against_probabilities(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
-    shifted = exponentials.below_peak("cross_entropy", logits, -1)
+    shifted = activations.below_peak("cross_entropy", logits, -1)
     surprise = log(reductions.sum(exp(shifted), -1, keepdims=True)) - shifted
     # A masked class that has no probability adds nothing.
     surprise_or_zero = keep_where((labels != 0) | (surprise != math.inf), surprise)
@@ -138,7 +138,7 @@ def cross_entropy(
             return _by_own_axis(logits, labels, smoothing, dtype, reduction)
         losses = _against_probabilities(_classes_last(name, logits, axis), _classes_last(name, labels, axis), smoothing)
         return _reduced(name, losses, dtype, reduction)
-    shifted = exponentials.below_peak(name, _classes_last(name, logits, axis), -1) if logits.shape else logits
+    shifted = activations.below_peak(name, _classes_last(name, logits, axis), -1) if logits.shape else logits
     picked, counts = _at_labels(name, shifted, labels, ignore_index)
     losses = log(reductions.sum(exp(shifted), -1)) - picked
     return _reduced(name, _smoothed(losses, shifted, smoothing), dtype, reduction, counts)

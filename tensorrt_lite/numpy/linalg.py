@@ -21,10 +21,12 @@ from tensorrt_lite._numpy.shortcuts import shortened
 from tensorrt_lite._ops.creation import fresh, together
 from tensorrt_lite._ops.elementwise.arithmetic import conjugated, imag, real
 from tensorrt_lite._ops.elementwise.logic import cast, isfinite, isnan, keep_where, where
+from tensorrt_lite._ops.gradient_control import constant
 from tensorrt_lite._ops.handles.borrowing import viewed
 from tensorrt_lite._ops.inspection import in_dtype
 from tensorrt_lite._ops.linalg import helpers, norms, pseudoinverse, solving
 from tensorrt_lite._ops.linalg.helpers import MATRIX_AXES, reshaped, to_factorise
+from tensorrt_lite._ops.linalg.products import adjoint
 from tensorrt_lite._ops.shape.shaping import moveaxis
 from tensorrt_lite._ops.statistics import reductions
 from tensorrt_lite.linalg import cross, matmul, matrix_norm, outer, svdvals, tensordot, trace, vecdot, vector_norm
@@ -95,7 +97,7 @@ def _in_lower(name: str, a: TensorLike, triangle: str) -> Tensor:
     if triangle not in ("L", "l", "U", "u"):
         raise errors.ArgumentError(f"{name}: UPLO is 'L' or 'U', got {triangle!r}.")
     a = to_factorise(name, a, square=True)
-    return a if triangle in "Ll" else helpers.adjoint(a)
+    return a if triangle in "Ll" else adjoint(a)
 
 
 def eigh(a: TensorLike, UPLO: str = "L") -> standard.EighResult:
@@ -134,7 +136,7 @@ def matrix_rank(A: TensorLike, tol: TensorLike = None, hermitian: bool = False, 
     if tol is None:
         return standard.matrix_rank(a, rtol=rtol)
     limit = helpers.as_tolerance("matrix_rank", tol, a)
-    return reductions.sum(svdvals(helpers.constant(a)) > reshaped(limit, (*limit.shape, 1)), -1)
+    return reductions.sum(svdvals(constant(a)) > reshaped(limit, (*limit.shape, 1)), -1)
 
 
 def qr(a: TensorLike, mode: str = "reduced") -> Any:

@@ -16,7 +16,7 @@ from tensorrt_lite._ops.elementwise.arithmetic import clip, maximum, minimum, ne
 from tensorrt_lite._ops.elementwise.logic import cast, isinf, where
 from tensorrt_lite._ops.elementwise.transcendental import cos, exp, expit, log, log1p, sqrt, tan
 from tensorrt_lite._ops.gradient_control import STOP_GRADIENT, with_derivatives_of
-from tensorrt_lite._ops.nn import exponentials
+from tensorrt_lite._ops.nn import activations
 from tensorrt_lite.errors import ShapeError
 from tensorrt_lite.random._covariance import check_options, factor_of
 from tensorrt_lite.random._parameters import (
@@ -240,7 +240,7 @@ class Continuous(Stream):
             raise ShapeError(f"dirichlet: expected alpha to be a vector, got shape {shape_of(alpha)}.")
 
         def formula(u: Tensor, alpha: Tensor) -> Tensor:
-            return exponentials.softmax(self._log_gamma(u, alpha), -1)
+            return activations.softmax(self._log_gamma(u, alpha), -1)
 
         return self._draw("dirichlet", formula, [alpha], _with_last("dirichlet", size, alpha), dtype, device)
 

@@ -11,8 +11,7 @@ from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.elementwise.arithmetic import clip, floor, minimum
 from tensorrt_lite._ops.elementwise.logic import cast, keep_where, where
 from tensorrt_lite._ops.elementwise.transcendental import sqrt
-from tensorrt_lite._ops.special.incomplete import BETAINC, GAMMAINCC, GAMMAINCINV
-from tensorrt_lite._ops.special.normal import NDTRI
+from tensorrt_lite._ops.special import BETAINC, GAMMAINCC, GAMMAINCINV, NDTRI
 
 # From this variance on, the expansion is within 1e-12 of the distribution function, and the libraries' are not.
 _WIDE = 1e5

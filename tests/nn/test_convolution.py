@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import tensorrt_lite as rt
 from tensorrt_lite import nn
-from tensorrt_lite._ops.nn import convolution_kernels
+from tensorrt_lite._ops.nn import convolution as convolution_op
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
 from tests.support import MODES, assert_all_close, assert_close, assert_equal
 
@@ -135,8 +135,8 @@ def test_an_infinity_reaches_just_the_depthwise_weights_that_meet_it():
 
 @pytest.mark.parametrize("limit", [200, 3000])
 def test_tiles_of_any_size_give_the_same(limit, monkeypatch):
-    monkeypatch.setattr(convolution_kernels, "CPU_WORKSPACE_BYTES", limit)
-    monkeypatch.setattr(convolution_kernels, "GPU_WORKSPACE_BYTES", limit)
+    monkeypatch.setattr(convolution_op, "CPU_WORKSPACE_BYTES", limit)
+    monkeypatch.setattr(convolution_op, "GPU_WORKSPACE_BYTES", limit)
     options = {"stride": (2, 1), "padding": (2, 1), "dilation": (1, 2), "groups": 2}
     assert_like_pytorch([("conv2d", options, *normal((2, 4, 5, 5), (4, 2, 3, 2), dtype=float))], traced=False)
 
@@ -153,7 +153,7 @@ def test_the_workspace_is_bounded_and_the_tape_keeps_no_patches(shape):
     finally:
         tracemalloc.stop()
     nbytes = 4 * x.size
-    assert peak < convolution_kernels.CPU_WORKSPACE_BYTES + 4 * nbytes < 49 * nbytes / 2
+    assert peak < convolution_op.CPU_WORKSPACE_BYTES + 4 * nbytes < 49 * nbytes / 2
 
 
 @pytest.mark.parametrize("traced", [False, True], ids=["eager", "traced"])

@@ -12,7 +12,7 @@ from tensorrt_lite._compiler.cpu.toolchain import thread_count
 from tensorrt_lite._compiler.loops.ir import CustomCall
 from tensorrt_lite._compiler.loops.writer import read_source
 from tensorrt_lite._ir.graph import OpNode
-from tensorrt_lite._ops.nn.convolution_kernels import Sweep, sweeps
+from tensorrt_lite._ops.nn.convolution import Sweep, sweeps
 
 # A block of patches and a block of sums stay in the second-level cache together.
 DEPTH = 256

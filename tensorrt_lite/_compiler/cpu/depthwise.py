@@ -9,7 +9,7 @@ from tensorrt_lite._compiler.cpu.kernels import KernelCall
 from tensorrt_lite._compiler.cpu.matmul import macros, table
 from tensorrt_lite._compiler.loops.ir import CustomCall
 from tensorrt_lite._compiler.loops.writer import read_source
-from tensorrt_lite._ops.nn.convolution_kernels import Sweep
+from tensorrt_lite._ops.nn.convolution import Sweep
 
 MAX_FILTERS, MAX_TAPS = 4, 256
 # In elements: the sheets of a band should fit in the first-level cache, and must fit in the scratch.

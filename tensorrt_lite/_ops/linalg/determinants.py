@@ -11,14 +11,14 @@ import numpy as np
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shaped, Spec
-from tensorrt_lite._core.dispatch import apply
-from tensorrt_lite._core.op import Op, example
+from tensorrt_lite._core.op import example
 from tensorrt_lite._core.schema import require, require_alike
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.creation import zeros_like
 from tensorrt_lite._ops.elementwise.arithmetic import conj, conjugated, imag
-from tensorrt_lite._ops.linalg.helpers import MATRIX_AXES, adjoint, lapack_op, transposed
-from tensorrt_lite._ops.linalg.lapack import adjoint_array, are_finite, as_diagonal, unchecked, well_separated
+from tensorrt_lite._ops.linalg.helpers import MATRIX_AXES, transposed
+from tensorrt_lite._ops.linalg.lapack import LapackOp, adjoint_array, are_finite, as_diagonal, unchecked, well_separated
+from tensorrt_lite._ops.linalg.products import adjoint
 from tensorrt_lite._ops.linalg.solving import inverse_or_nan, solve_arrays_or_nan
 from tensorrt_lite._ops.shape.shaping import spread_all
 from tensorrt_lite._ops.statistics.reductions import sum
@@ -107,7 +107,7 @@ def _infer_cofactors(a: Shaped, *directions: Shaped) -> Spec:
 
 # The gradient of the determinant, differentiated once along each direction. All have one shape. The determinant's
 # derivatives are symmetric in their directions, so this op's own are the op again.
-_COFACTORS: Op = lapack_op(
+_COFACTORS: LapackOp = LapackOp(
     "cofactors",
     square=True,
     inputs="a *directions",
@@ -116,32 +116,26 @@ _COFACTORS: Op = lapack_op(
     # Each direction multiplies the work.
     admit=lambda a, *directions: require(len(directions) <= 8, "it has more than 8 directions"),
     vjp=[
-        lambda g, a, directions: conjugated(apply(_COFACTORS, a, *directions, conjugated(g))),
-        lambda g, a, directions, position: conjugated(
-            apply(_COFACTORS, a, *_replaced(directions, position, conjugated(g)))
-        ),
+        lambda g, a, directions: conjugated(_COFACTORS(a, *directions, conjugated(g))),
+        lambda g, a, directions, position: conjugated(_COFACTORS(a, *_replaced(directions, position, conjugated(g)))),
     ],
     jvp=[
-        lambda t, a, directions: apply(_COFACTORS, a, *directions, t),
-        lambda t, a, directions, position: apply(_COFACTORS, a, *_replaced(directions, position, t)),
+        lambda t, a, directions: _COFACTORS(a, *directions, t),
+        lambda t, a, directions, position: _COFACTORS(a, *_replaced(directions, position, t)),
     ],
-    batch=lambda *inputs: apply(_COFACTORS, *spread_all(*inputs)),
+    batch=lambda *inputs: _COFACTORS(*spread_all(*inputs)),
     examples=[example((3, 3), (3, 3)), example((2, 2, 2))],
 )
 
-DET = lapack_op(
+DET = LapackOp(
     "det",
     square=True,
     infer=lambda x: Spec(x.shape[:-2], x.dtype),
     kernel=lambda xp, x: xp.linalg.det(x),
-    vjp=[lambda g, x: g[..., None, None] * conjugated(apply(_COFACTORS, x))],
-    jvp=[lambda t, x: sum(apply(_COFACTORS, x) * t, MATRIX_AXES)],
+    vjp=[lambda g, x: g[..., None, None] * conjugated(_COFACTORS(x))],
+    jvp=[lambda t, x: sum(_COFACTORS(x) * t, MATRIX_AXES)],
     examples=[example((3, 3)), example((2, 1, 1)), example((2, 0, 0))],
 )
-
-
-def _infer_slogdet(x: Shaped) -> list[Spec]:
-    return [Spec(x.shape[:-2], x.dtype), Spec(x.shape[:-2], dtypes.real_part(x.dtype))]
 
 
 def _slogdet_gradient(g: Sequence[Tensor | None], x: Tensor, out: Sequence[Tensor]) -> Tensor:
@@ -157,10 +151,10 @@ def _slogdet_tangent(t: Tensor, x: Tensor, out: Sequence[Tensor]) -> Any:
     return out[0] * (imag(change) * 1j) if x.dtype.kind == "c" else zeros_like(change), change
 
 
-SLOGDET = lapack_op(
+SLOGDET = LapackOp(
     "slogdet",
     square=True,
-    infer=_infer_slogdet,
+    infer=lambda x: [Spec(x.shape[:-2], x.dtype), Spec(x.shape[:-2], dtypes.real_part(x.dtype))],
     kernel=lambda xp, x: [xp.asarray(part) for part in xp.linalg.slogdet(x)],
     vjp=[_slogdet_gradient],
     jvp=[_slogdet_tangent],

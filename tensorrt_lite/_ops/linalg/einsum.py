@@ -1,7 +1,10 @@
-"""`einsum`, composed of diagonals, sums and matrix products."""
+"""`einsum`: its language, the order in which to contract, and the diagonals, sums and products that it is made of."""
 
+import functools
+import operator
+import string
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -16,12 +19,105 @@ from tensorrt_lite._ops.elementwise.logic import cast
 from tensorrt_lite._ops.handles.views import Change, Origin, layout_of, tie
 from tensorrt_lite._ops.indexing.gather_scatter import GATHER, SCATTER
 from tensorrt_lite._ops.inspection import in_dtype, promoted
-from tensorrt_lite._ops.linalg.einsum_equations import Term, contraction_order, from_sublists, parse
 from tensorrt_lite._ops.linalg.products import grouped, matmul
 from tensorrt_lite._ops.shape.shaping import RESHAPE, permute_dims
 from tensorrt_lite._ops.statistics.reductions import sum as add_up
+from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, ShapeError
 
+# A label for each axis: a letter, or ".1" for the last of the axes that "..." stands for, ".2" before it, and so on.
+Term: TypeAlias = tuple[str, ...]
+
+# In the order of NumPy's numbers for them.
+_LETTERS = string.ascii_uppercase + string.ascii_lowercase
+_PLANS_KEPT = 512
 _MAX_IMITATED = 16
+
+
+def _spelled(labels: Any) -> str:
+    try:
+        numbers = [label if label is ... else operator.index(label) for label in labels]
+    except TypeError:
+        raise ArgumentTypeError(f"einsum: expected a list of integers and ..., got {labels!r}.") from None
+    if any(number is not ... and not 0 <= number < len(_LETTERS) for number in numbers):
+        raise ArgumentError(f"einsum: expected labels from 0 to {len(_LETTERS) - 1}, got {labels!r}.")
+    return "".join("..." if number is ... else _LETTERS[number] for number in numbers)
+
+
+def _from_sublists(arguments: Sequence[Any]) -> tuple[str, Sequence[Any]]:
+    """The subscripts and operands of the form `operand, labels, operand, labels, ..., [output labels]`."""
+    if len(arguments) < 2:
+        raise ArgumentError("einsum: expected subscripts and operands, or each operand followed by its labels.")
+    output = f"->{_spelled(arguments[-1])}" if len(arguments) % 2 else ""
+    return ",".join(map(_spelled, arguments[1::2])) + output, arguments[:-1:2]
+
+
+def _split(text: str) -> tuple[str, str, str]:
+    before, dots, after = text.partition("...")
+    if not set(before + after) <= set(_LETTERS):
+        raise ArgumentError(f"einsum: a term is made of letters and at most one '...', got {text!r}.")
+    return before, dots, after
+
+
+def _unnamed(count: int) -> Term:
+    return tuple(f".{place}" for place in range(count, 0, -1))
+
+
+def _term(text: str, shape: Shape) -> Term:
+    before, dots, after = _split(text)
+    spare = len(shape) - len(before + after)
+    if spare < 0 or (spare and not dots):
+        raise ShapeError(f"einsum: the term {text!r} does not fit shape {shape}. Give each axis a letter, or use ...")
+    return (*before, *_unnamed(spare), *after)
+
+
+def _output(text: str | None, terms: Sequence[Term]) -> Term:
+    labels = [label for term in terms for label in term]
+    unnamed = _unnamed(len({label for label in labels if label.startswith(".")}))
+    if text is None:
+        return (*unnamed, *[letter for letter in _LETTERS if labels.count(letter) == 1])
+    before, dots, after = _split(text)
+    if unnamed and not dots:
+        raise ArgumentError(f"einsum: the operands have axes under '...', so the output {text!r} needs '...' too.")
+    if len(set(before + after)) != len(before + after) or not set(before + after) <= set(labels):
+        raise ArgumentError(f"einsum: each letter of the output must occur once, and in some operand; got {text!r}.")
+    return (*before, *unnamed, *after)
+
+
+def _lengths(subscripts: str, terms: Sequence[Term], shapes: Sequence[Shape]) -> dict[str, int]:
+    lengths: dict[str, int] = {}
+    for term, shape in zip(terms, shapes, strict=True):
+        for label, length in zip(term, shape, strict=True):
+            known = lengths.get(label, 1)
+            # A length of 1 broadcasts between operands, but not within one.
+            if shape[term.index(label)] != length or (known != length and 1 not in (known, length)):
+                raise ShapeError(
+                    f"einsum: in {subscripts!r}, the axes under {label if label.isalpha() else '...'!r} must be "
+                    f"equally long, got shapes {', '.join(map(str, shapes))}."
+                )
+            lengths[label] = known if length == 1 else length
+    return lengths
+
+
+@functools.lru_cache(_PLANS_KEPT)
+def _parse(subscripts: str, shapes: tuple[Shape, ...]) -> tuple[tuple[Term, ...], Term, dict[str, int]]:
+    """The terms of the operands and of the output, and the length of each label."""
+    inputs, arrow, output = subscripts.replace(" ", "").partition("->")
+    texts = inputs.split(",")
+    if len(texts) != len(shapes):
+        raise ArgumentError(f"einsum: {subscripts!r} has terms for {len(texts)} operands, got {len(shapes)}.")
+    terms = tuple(map(_term, texts, shapes))
+    return terms, _output(output if arrow else None, terms), _lengths(subscripts, terms, shapes)
+
+
+@functools.lru_cache(_PLANS_KEPT)
+def _contraction_order(terms: tuple[Term, ...], output: Term, lengths: tuple[tuple[str, int], ...]) -> list[list[int]]:
+    """For each step, the places of the operands that it takes off the list, last first. Its result joins the end."""
+    if len(terms) < 3:
+        return [list(reversed(range(len(terms))))]
+    from opt_einsum import paths
+
+    sizes = {label: max(length, 1) for label, length in lengths}
+    return [sorted(step, reverse=True) for step in paths.auto(list(map(frozenset, terms)), frozenset(output), sizes)]
 
 
 class _Factor(NamedTuple):
@@ -92,15 +188,15 @@ def einsum(subscripts: Any, /, *operands: Any) -> Tensor:
     Operands are contracted in pairs, in an order that keeps the work small. One operand with nothing to sum
     gives a view.
     """
-    text, given = (subscripts, operands) if isinstance(subscripts, str) else from_sublists((subscripts, *operands))
+    text, given = (subscripts, operands) if isinstance(subscripts, str) else _from_sublists((subscripts, *operands))
     tensors = list(map(as_tensor, given))
-    terms, output, lengths = parse(text, tuple(x.shape for x in tensors))
+    terms, output, lengths = _parse(text, tuple(x.shape for x in tensors))
     if len(terms) == 1 and len(output) == len(lengths):
         return _rearranged(tensors[0], terms[0], output)
     tensors = promoted("einsum", *tensors)
     dtype = tensors[0].dtype
     factors = [_as_factor(in_dtype(x, dtypes.accumulator(dtype)), term) for x, term in zip(tensors, terms, strict=True)]
-    for step in contraction_order(tuple(factor.term for factor in factors), output, tuple(lengths.items())):
+    for step in _contraction_order(tuple(factor.term for factor in factors), output, tuple(lengths.items())):
         chosen = [factors.pop(place) for place in step]
         result = chosen.pop()
         while chosen:

@@ -3,9 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from types import ModuleType
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -13,19 +11,18 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.layout import Axis, Layout
 from tensorrt_lite._base.shapes import Shape, Shaped, Spec, broadcast, last_two_swapped
-from tensorrt_lite._core.dispatch import apply, apply_values, as_tensor
-from tensorrt_lite._core.op import BROADCASTS, LINEAR, Like, Op, example, like_first
+from tensorrt_lite._core.dispatch import apply, as_tensor
+from tensorrt_lite._core.op import BROADCASTS, LINEAR, Like, Op, example
 from tensorrt_lite._core.schema import between, require
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ops.creation import eye, full, home_of
-from tensorrt_lite._ops.elementwise.arithmetic import conjugated, real
-from tensorrt_lite._ops.elementwise.logic import keep_where, where
-from tensorrt_lite._ops.gradient_control import STOP_GRADIENT
+from tensorrt_lite._ops.elementwise.arithmetic import real
+from tensorrt_lite._ops.elementwise.logic import where
 from tensorrt_lite._ops.inspection import finfo, in_dtype
+from tensorrt_lite._ops.linalg.products import adjoint
 from tensorrt_lite._ops.shape.arranging import tril
 from tensorrt_lite._ops.shape.shaping import BROADCAST, EMBED, PERMUTE, RESHAPE, SLICE, concat, window_along
-from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite.errors import DTypeError, LinAlgError
 
 MATRIX_AXES = (-2, -1)
@@ -65,30 +62,8 @@ def require_matrices(x: Shaped, *, square: bool = False) -> None:
     require(fits, "expected {}matrices, got {}", "square " * square, x)
 
 
-def lapack_op(
-    name: str, *, infer: Callable[..., Any] = like_first, square: bool = False, kind: type[Op] = Op, **rest: Any
-) -> Op:
-    """An op on stacks of matrices, which broadcast. The first has a dtype that LAPACK takes."""
-
-    def checked(a: Shaped, *others: Shaped, **params: Any) -> Any:
-        if a.dtype.kind not in "fc" or dtypes.is_half(a.dtype):
-            raise DTypeError(f"Linear algebra is not defined for {a.dtype}. Convert with astype first.")
-        require_matrices(a, square=square)
-        return infer(a, *others, **params)
-
-    return kind(name, infer=checked, batch=rest.pop("batch", BROADCASTS), **rest)
-
-
 def epsilon(x: Shaped) -> float:
     return float(finfo(x.dtype).eps)
-
-
-def apply_many(op: Op, *operands: Tensor, **params: Any) -> list[Tensor]:
-    return list(map(wrap, apply_values(op, operands, [x._value for x in operands], params)))
-
-
-def constant(x: Tensor) -> Tensor:
-    return apply(STOP_GRADIENT, x)
 
 
 def reshaped(x: Tensor, shape: Shape) -> Tensor:
@@ -106,10 +81,6 @@ def transposed(x: Tensor) -> Tensor:
     return apply(PERMUTE, x, order=last_two_swapped(x.ndim))
 
 
-def adjoint(x: Tensor) -> Tensor:
-    return conjugated(transposed(x))
-
-
 def hermitian_part(x: Tensor) -> Tensor:
     return (x + adjoint(x)) * 0.5
 
@@ -125,10 +96,6 @@ def identity(x: Tensor, dtype: DType | None = None) -> Tensor:
 
 def on_diagonal(x: Tensor) -> Tensor:
     return identity(x, dtypes.bool_)
-
-
-def diagonal_matrix(row: Tensor) -> Tensor:
-    return keep_where(on_diagonal(row), row[..., None, :])
 
 
 def from_lower(x: Tensor) -> Tensor:
@@ -189,20 +156,8 @@ DIAGONAL = Op(
 diagonal_of = functools.partial(apply, DIAGONAL, offset=0)
 
 
-def pack_arrays(xp: ModuleType, *matrices: Array) -> Array:
-    """Several results as one, with a row for each member of the stack.
-
-    A rule that reads the result of an op with one result gets that very tensor. With several, each further order
-    would factorise again, and no rule would see the whole gradient of a factor.
-    """
-    return xp.concatenate([x.reshape(*x.shape[:-2], x.shape[-2] * x.shape[-1]) for x in matrices], axis=-1)
-
-
-def packed_spec(batch: Shape, shapes: Sequence[Shape], dtype: DType) -> Spec:
-    return Spec((*batch, sum(map(math.prod, shapes))), dtype)
-
-
 def pack(*matrices: Tensor) -> Tensor:
+    """As the result of a `PackedOp` holds them."""
     return concat([apply(RESHAPE, x, shape=(*x.shape[:-2], x.shape[-2] * x.shape[-1])) for x in matrices], axis=-1)
 
 

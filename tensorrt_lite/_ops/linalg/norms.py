@@ -12,10 +12,10 @@ from tensorrt_lite._core.value import WeakFloat
 from tensorrt_lite._ops.elementwise.arithmetic import abs, conj, real
 from tensorrt_lite._ops.elementwise.logic import cast, keep_where, where
 from tensorrt_lite._ops.families import reduced_shape
-from tensorrt_lite._ops.gradient_control import with_derivatives_of
+from tensorrt_lite._ops.gradient_control import constant, with_derivatives_of
 from tensorrt_lite._ops.inspection import in_dtype
-from tensorrt_lite._ops.linalg.helpers import constant, to_factorise
-from tensorrt_lite._ops.linalg.singular import svdvals
+from tensorrt_lite._ops.linalg.helpers import to_factorise
+from tensorrt_lite._ops.linalg.spectral import svdvals
 from tensorrt_lite._ops.shape.shaping import RESHAPE, moveaxis
 from tensorrt_lite._ops.statistics.reductions import length, max, min, sum
 from tensorrt_lite.errors import ArgumentError

@@ -41,7 +41,7 @@ def multiply(xp: ModuleType, x: Array, y: Array, dtype: dtypes.DType, tf32: bool
     return xp.matmul(x.astype(wide, copy=False), y.astype(wide, copy=False)).astype(dtype, copy=False)
 
 
-def _adjoint(x: Tensor) -> Tensor:
+def adjoint(x: Tensor) -> Tensor:
     swapped = apply(PERMUTE, x, order=last_two_swapped(x.ndim))
     return conj(swapped) if x.dtype.kind == "c" else swapped
 
@@ -64,8 +64,8 @@ MATMUL: Op = Op(
     infer=_infer,
     kernel=lambda xp, x, y, tf32: multiply(xp, x, y, x.dtype, tf32),
     vjp=[
-        lambda g, y, tf32: apply(MATMUL, g, _adjoint(y), tf32=tf32),
-        lambda g, x, tf32: apply(MATMUL, _adjoint(x), g, tf32=tf32),
+        lambda g, y, tf32: apply(MATMUL, g, adjoint(y), tf32=tf32),
+        lambda g, x, tf32: apply(MATMUL, adjoint(x), g, tf32=tf32),
     ],
     jvp=[lambda t, y, tf32: apply(MATMUL, t, y, tf32=tf32), lambda t, x, tf32: apply(MATMUL, x, t, tf32=tf32)],
     batch=_batch,

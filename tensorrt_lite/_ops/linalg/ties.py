@@ -4,6 +4,10 @@ Neither a repeated value nor its vector has a derivative, but the space that the
 decomposition is differentiated as A V = V M. The matrix M is diagonal, but its derivatives fill the block of each
 repeated value, and V does not turn within such a block. That is smooth to every order. The values are then read
 from M by `spectrum`, which answers NaN to whatever would need more than that.
+
+The rules of the primitives hold still whatever is a matter of choice in the vectors. A phase that LAPACK settles
+smoothly gets its true derivative in `handed_out`. For the rest, reverse mode sees from the gradient whether the choice
+matters, and forward mode is told to look.
 """
 
 import functools
@@ -17,29 +21,28 @@ import numpy as np
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shaped, Spec, broadcast
 from tensorrt_lite._core.dispatch import apply
-from tensorrt_lite._core.op import Op, example
+from tensorrt_lite._core.op import example
 from tensorrt_lite._core.schema import FLAG, one_of, require
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._ops.creation import zeros_like
-from tensorrt_lite._ops.elementwise.arithmetic import abs, conjugated
-from tensorrt_lite._ops.elementwise.logic import greater, isfinite, keep_where, where
+from tensorrt_lite._ops.creation import full, home_of, iota, zeros_like
+from tensorrt_lite._ops.elementwise.arithmetic import abs, conj, conjugated, imag, sign
+from tensorrt_lite._ops.elementwise.logic import cast, greater, isfinite, keep_where, where
+from tensorrt_lite._ops.elementwise.transcendental import sin
 from tensorrt_lite._ops.families import Elementwise, promote
+from tensorrt_lite._ops.gradient_control import STAND_IN, constant, may_be_differentiated
 from tensorrt_lite._ops.linalg.helpers import (
     MATRIX_AXES,
-    adjoint,
-    apply_many,
-    constant,
-    diagonal_matrix,
     diagonal_of,
     epsilon,
-    lapack_op,
     nan_where,
     on_diagonal,
     require_matrices,
+    skew_part,
     transposed,
 )
-from tensorrt_lite._ops.linalg.lapack import well_separated
-from tensorrt_lite._ops.shape.shaping import spread_all
+from tensorrt_lite._ops.linalg.lapack import LapackOp, well_separated
+from tensorrt_lite._ops.linalg.products import adjoint
+from tensorrt_lite._ops.shape.shaping import concat, spread_all
 from tensorrt_lite._ops.statistics.reductions import any, max, sum
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite.errors import DTypeError
@@ -116,7 +119,7 @@ def _over_gaps(xp: ModuleType, x: Array, m: Array, apart: Array, *, sign: int) -
 
 def over_gaps(x: Tensor, m: Tensor, apart: Tensor, sign: int = -1) -> Tensor:
     """The y for which y m + sign m y is `x` in the elements that are `apart`, with zeros in the others."""
-    return apply(_OVER_GAPS, x, m, apart, sign=sign)
+    return _OVER_GAPS(x, m, apart, sign=sign)
 
 
 def _gaps_gradient(g: Tensor, m: Tensor, apart: Tensor, out: Tensor, sign: int) -> Tensor:
@@ -129,7 +132,7 @@ def _gaps_tangent(t: Tensor, m: Tensor, apart: Tensor, out: Tensor, sign: int) -
     return over_gaps(-(out @ blocks + sign * (blocks @ out)), m, apart, sign)
 
 
-_OVER_GAPS: Op = lapack_op(
+_OVER_GAPS: LapackOp = LapackOp(
     "divide_by_gaps",
     inputs="x m apart",
     params={"sign": one_of(1, -1)},
@@ -147,13 +150,13 @@ def _unsettled(m: Tensor, zero_repeats: bool) -> Tensor:
     return others | (on_diagonal(m) & zero_values(m)) if zero_repeats else others
 
 
-def exact_ties(m: Tensor, zero_repeats: bool) -> Tensor:
+def _exact_ties(m: Tensor, zero_repeats: bool) -> Tensor:
     """Those of `_unsettled` that not even rounding tells apart, as in a diagonal matrix."""
     values = diagonal_of(constant(m))[..., None, :]
     return where(on_diagonal(m), zero_repeats & (values == 0), values == transposed(values))
 
 
-def trifle(x: Tensor) -> float:
+def _trifle(x: Tensor) -> float:
     """Far below the rounding of a unit vector, but with room for products."""
     return 2.0 ** (-300 if dtypes.real_part(x.dtype) == dtypes.float64 else -50)
 
@@ -164,7 +167,7 @@ def spectrum_tangent(t: Tensor, m: Tensor, zero_repeats: bool = False) -> Tensor
 
 
 def spectrum_gradient(g: Tensor, m: Tensor, zero_repeats: bool = False) -> Tensor:
-    return diagonal_matrix(g) + unknown_slope(_unsettled(m, zero_repeats), m)
+    return keep_where(on_diagonal(g), g[..., None, :]) + unknown_slope(_unsettled(m, zero_repeats), m)
 
 
 def _spectrum_tangent(t: Tensor, m: Tensor, vectors: Sequence[Tensor], zero_repeats: bool) -> list[Tensor | None]:
@@ -189,8 +192,8 @@ def _spectrum_gradient(g: Sequence[Tensor | None], m: Tensor, vectors: Sequence[
     for each in by_vectors:
         mixes = mixes | (distinct & any(each[..., : m.shape[-1]] != 0, -2, keepdims=True))
     # Where f is zero the vectors get no gradient, and those along the axes give every value the same one.
-    is_plain = any(abs(constant(vectors[-1][..., : m.shape[-1]])) <= trifle(m), -2, keepdims=True)
-    mixes = mixes | (exact_ties(m, zero_repeats) & is_plain & (row != 0))
+    is_plain = any(abs(constant(vectors[-1][..., : m.shape[-1]])) <= _trifle(m), -2, keepdims=True)
+    mixes = mixes | (_exact_ties(m, zero_repeats) & is_plain & (row != 0))
     # The added term tells the same to a forward mode that is derived from this rule.
     return nan_where(unsettled & mixes, gradient + unknown_slope(unsettled, row))
 
@@ -201,7 +204,7 @@ def _infer_spectrum(m: Shaped, *vectors: Shaped, zero_repeats: bool) -> list[Spe
     return [Spec(m.shape[:-1], m.dtype), *[Spec(x.shape, x.dtype) for x in vectors]]
 
 
-_SPECTRUM: Op = lapack_op(
+_SPECTRUM: LapackOp = LapackOp(
     "spectrum",
     square=True,
     inputs="m *vectors",
@@ -210,7 +213,7 @@ _SPECTRUM: Op = lapack_op(
     kernel=lambda xp, m, *vectors, **_: [x.copy() for x in (xp.diagonal(m, 0, m.ndim - 2, m.ndim - 1), *vectors)],
     vjp=[_spectrum_gradient, lambda g, position: g[position]],
     jvp=[_spectrum_tangent, lambda t, out, position: [t if i == position else None for i in range(len(out))]],
-    batch=lambda *inputs, **params: apply_many(_SPECTRUM, *spread_all(*inputs), **params),
+    batch=lambda *inputs, **params: _SPECTRUM.results(*spread_all(*inputs), **params),
     many_outputs=True,
     examples=[
         example(well_separated(2, 2), (3, 2), zero_repeats=True),
@@ -221,4 +224,59 @@ _SPECTRUM: Op = lapack_op(
 
 def spectrum(m: Tensor, *vectors: Tensor, zero_repeats: bool = False) -> list[Tensor]:
     """The values on the diagonal of `m`, and the `vectors`, whose columns go with them."""
-    return apply_many(_SPECTRUM, m, *vectors, zero_repeats=zero_repeats)
+    return _SPECTRUM.results(m, *vectors, zero_repeats=zero_repeats)
+
+
+def scattered(shape: tuple[int, ...], like: Tensor, seed: int = 0) -> Tensor:
+    """Real numbers with no pattern that a loss could share."""
+    return cast(sin(sin(iota(shape, home_of(like)) + (1 + seed / 7)) * 1000), like.dtype)
+
+
+def _for_columns(row: Tensor, x: Tensor, rest: bool | int) -> Tensor:
+    """A row with an entry for each value, extended to the further columns of `x`."""
+    if not (count := x.shape[-1] - row.shape[-1]):
+        return row
+    return concat([row, full((*row.shape[:-1], count), rest, dtype=row.dtype, device=home_of(row))], axis=-1)
+
+
+def _change_of_null_space(x: Tensor, m: Tensor) -> Tensor:
+    """A turn among the vectors of zero singular values and the further ones. Its low rank keeps it from being cubic."""
+    is_null = transposed(_for_columns(zero_values(m), x, True))
+    a, b = (keep_where(is_null, scattered((x.shape[-1], 1), x, seed)) for seed in (1, 2))
+    change = (x @ a) * transposed(b) - (x @ b) * transposed(a)
+    return change + (x @ a) * transposed(a) * 1j if x.dtype.kind == "c" else change
+
+
+def _has_free_phase(m: Tensor, vectors: Tensor) -> Tensor:
+    """For each column. LAPACK makes the first row real, for an SVD in the shorter vectors."""
+    first = constant(vectors[..., :1, :])
+    # A small anchor makes a phase so steep that its rounding would swamp the derivatives that do not depend on it.
+    is_loose: Tensor = (abs(imag(first)) > epsilon(m) ** 0.5 * abs(first)) | (abs(first) < epsilon(m) ** 0.25)
+    return is_loose | any(equal_values(m) & ~on_diagonal(m), -2, keepdims=True)
+
+
+def arbitrary_changes(m: Tensor, *given: Tensor, is_anchored: bool = True) -> list[Tensor]:
+    """A direction for each set of vectors in which it remains one. The arguments are those of `handed_out`."""
+    vectors, within = list(map(constant, given)), keep_where(equal_values(m), skew_part(scattered(m.shape[-2:], m)))
+    if is_anchored and m.dtype.kind == "c" and m.size:
+        phases = scattered(m.shape[-1:], m) * 1j
+        within = within + keep_where(on_diagonal(m) & _has_free_phase(m, vectors[-1]), phases)
+    changes = [_for_columns(x[..., : m.shape[-1]] @ within, x, 0) for x in vectors]
+    return changes if len(changes) == 1 else [changes[0] + _change_of_null_space(vectors[0], m), changes[1]]
+
+
+def handed_out(m: Tensor, *given: Tensor, is_anchored: bool = True, zero_repeats: bool = False) -> list[Tensor]:
+    """The values and the vectors. Of two sets, the shorter comes last. With `is_anchored`, its first row is real."""
+    vectors = list(given)
+    if not m.size or not may_be_differentiated(m):
+        return spectrum(m, *vectors, zero_repeats=zero_repeats)
+    if is_anchored and m.dtype.kind == "c":
+        anchors = vectors[-1][..., :1, :]
+        phases = sign(where(_has_free_phase(m, anchors), 1, conj(anchors) * constant(anchors)))
+        vectors = [apply(STAND_IN, constant(x), x * _for_columns(phases, x, 1)) for x in vectors]
+    # Exact zeros could hide from the gradient that a loss mixes the values and the vectors of a repeated value.
+    is_tied = any(_exact_ties(m, zero_repeats), -2, keepdims=True)
+    for place, x in enumerate(vectors):
+        filled = x + scattered(x.shape[-2:], x, place) * _trifle(x)
+        vectors[place] = where(_for_columns(is_tied, x, False) & (x == 0), filled, x)
+    return spectrum(m, *vectors, zero_repeats=zero_repeats)

@@ -1,1 +1,0 @@
-"""The primitives behind `tensorrt_lite.special`. They compute in single or double precision."""
