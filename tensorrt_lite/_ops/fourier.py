@@ -4,6 +4,7 @@ They take single or double precision, and neither pad nor crop. In the real ones
 Their kernels are SciPy's on the CPU, and cuFFT through plans of our own on a GPU.
 """
 
+import functools
 import importlib
 from types import ModuleType
 from typing import Any
@@ -149,21 +150,20 @@ def _irfft_gradient(g: Tensor, axes: tuple[int, ...], length: int, norm: str) ->
     return spectrum * _multiplicity(spectrum, axes[-1], length)
 
 
-FFT: Op = Op(
+_transform = functools.partial(Op, jvp=LINEAR, batch=ALONG_AXES)
+FFT: Op = _transform(
     "fft",
     params=_SCHEMA | {"inverse": FLAG},
     infer=lambda x, axes, inverse, norm: Spec(x.shape, _spectrum_dtype("fft", x, "fdFD")),
     kernel=_fft,
     vjp=[lambda g, axes, inverse, norm: apply(FFT, g, axes=axes, inverse=not inverse, norm=MIRRORED_NORM[norm])],
-    jvp=LINEAR,
-    batch=ALONG_AXES,
     examples=[
         example((2, 5), axes=(1,), inverse=False, norm="backward"),
         example((3, 2, 2), axes=(2, 0), inverse=True, norm="ortho"),
         example((0, 3), axes=(1,), inverse=True, norm="backward"),
     ],
 )
-RFFT: Op = Op(
+RFFT: Op = _transform(
     "rfft",
     params=_SCHEMA,
     infer=lambda x, axes, norm: Spec(
@@ -171,11 +171,9 @@ RFFT: Op = Op(
     ),
     kernel=_rfft,
     vjp=[_rfft_gradient],
-    jvp=LINEAR,
-    batch=ALONG_AXES,
     examples=[example((3, 4), axes=(0, 1), norm="backward"), example((5, 2), axes=(0,), norm="forward")],
 )
-IRFFT: Op = Op(
+IRFFT: Op = _transform(
     "irfft",
     params=_SCHEMA | {"length": _LENGTH},
     infer=lambda x, axes, length, norm: Spec(
@@ -183,8 +181,6 @@ IRFFT: Op = Op(
     ),
     kernel=_irfft,
     vjp=[_irfft_gradient],
-    jvp=LINEAR,
-    batch=ALONG_AXES,
     examples=[
         example((3, 3), axes=(0, 1), length=4, norm="backward"),
         example((3, 2), axes=(0,), length=5, norm="ortho"),

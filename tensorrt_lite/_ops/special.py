@@ -44,7 +44,8 @@ def special(
     def from_library(xp: ModuleType, *arrays: Array) -> Array:
         return getattr(special_functions(xp), name)(*arrays)
 
-    return Elementwise(name, scalar, *partials, loop=loop, **{"compute": from_library, **options})
+    usual: dict[str, Any] = {"compute": from_library, "inputs": "x y" if len(partials) == 2 else "x"}
+    return Elementwise(name, scalar, *partials, loop=loop, **usual | options)
 
 
 def no_derivative(name: str, parameter: str) -> Rule:
@@ -151,7 +152,6 @@ XLOGY = special(
     lambda g, x, y: g * _quotient(x, y),
     scalar="({x} == 0) & ({y} == {y}) ? 0 : {x} * rt_log{f}({y})",
     compute=lambda xp, x, y: xp.where((x == 0) & (y == y), 0, x * xp.log(y)),
-    inputs="x y",
     takes_complex=True,
     domain=_POSITIVE,
 )
@@ -161,7 +161,6 @@ XLOG1PY = special(
     lambda g, x, y: g * _quotient(x, 1 + y),
     scalar="({x} == 0) & ({y} == {y}) ? 0 : {x} * log1p{f}({y})",
     compute=_xlog1py,
-    inputs="x y",
     takes_complex=True,
     domain=_POSITIVE,
 )
@@ -191,7 +190,6 @@ REL_ENTR = special(
     "({x} / {y} > ({T})1e-30) & ({x} / {y} < ({T})1e30) ? rt_log{f}({x} / {y}) : rt_log{f}({x}) - rt_log{f}({y})"
     ") : ({x} == 0) & ({y} >= 0) ? 0 : RT_INFINITY",
     compute=_rel_entr,
-    inputs="x y",
     domain=_POSITIVE,
 )
 
@@ -219,12 +217,8 @@ def _normal_density(x: Tensor) -> Tensor:
 
 def _erfcx_slope(x: Tensor) -> Tensor:
     # The closed form is the difference of two ever closer numbers.
-    def far(x: Tensor) -> Tensor:
-        small = 0.5 / x / x
-        slope: Tensor = small * polynomial(small, _TAIL[1:])
-        return slope
-
-    return piecewise(x, x > 8, (far, 8), (lambda x: _ROOT_OF_PI * x * ERFCX(x) - 1, 0)) * (2 / _ROOT_OF_PI)
+    far = (lambda x: (small := 0.5 / x / x) * polynomial(small, _TAIL[1:]), 8)
+    return piecewise(x, x > 8, far, (lambda x: _ROOT_OF_PI * x * ERFCX(x) - 1, 0)) * (2 / _ROOT_OF_PI)
 
 
 def _log_ndtr_slope(x: Tensor) -> Tensor:

@@ -24,8 +24,7 @@ from tensorrt_lite._runtime.failures import as_ours
 from tensorrt_lite.errors import ArgumentError, ShapeError
 from tensorrt_lite.nn._functions import as_number, generator_of
 from tensorrt_lite.random import Generator
-from tensorrt_lite.random._continuous import Continuous, rounded_into
-from tensorrt_lite.random._parameters import float_dtype
+from tensorrt_lite.random._distributions import Distributions, float_dtype, rounded_into
 
 __all__ = [
     "kaiming_normal",
@@ -45,7 +44,7 @@ _GAINS = {"linear": 1.0, "sigmoid": 1.0, "tanh": 5 / 3, "relu": math.sqrt(2), "s
 
 
 @final
-class _Keyed(Continuous):
+class _Keyed(Distributions):
     """A stream that is a pure function of its key."""
 
     def __init__(self, key: Tensor) -> None:

@@ -8,9 +8,7 @@ from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._ops.handles.variable import commit
 from tensorrt_lite.random import Generator, _default_generator, default_rng
 from tensorrt_lite.random._choosing import Choosing
-from tensorrt_lite.random._continuous import Continuous
-from tensorrt_lite.random._discrete import Discrete
-from tensorrt_lite.random._parameters import Size
+from tensorrt_lite.random._distributions import Distributions, Size
 from tensorrt_lite.random._stream import Seed, first_state
 
 __all__ = [
@@ -21,7 +19,7 @@ __all__ = [
 ]  # fmt: skip
 
 
-class RandomState(Continuous, Discrete, Choosing):
+class RandomState(Distributions, Choosing):
     """NumPy's older interface: a generator's methods, and the names that it had for some of them."""
 
     __slots__ = ()

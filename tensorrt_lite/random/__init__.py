@@ -12,15 +12,14 @@ from tensorrt_lite._ops.shape.shaping import stack
 from tensorrt_lite._runtime.room import check_room
 from tensorrt_lite.errors import ArgumentError
 from tensorrt_lite.random._choosing import Choosing
-from tensorrt_lite.random._continuous import Continuous
-from tensorrt_lite.random._discrete import Discrete
+from tensorrt_lite.random._distributions import Distributions
 from tensorrt_lite.random._stream import Seed, first_state, home_of_new_streams
 
 __all__ = ["Generator", "default_rng", "seed"]
 
 
 @final
-class Generator(Continuous, Discrete, Choosing):
+class Generator(Distributions, Choosing):
     """A Philox stream, with the methods of NumPy's generator. A copy or a pickle goes on from the same place."""
 
     __slots__ = ()

@@ -22,7 +22,7 @@ from tensorrt_lite._ops.requirements import refusing
 from tensorrt_lite._ops.shape.shaping import reshape, roll
 from tensorrt_lite._ops.statistics import reductions, sorting
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, ShapeError
-from tensorrt_lite.random._parameters import Parameter, Size, doubled, shape_for, shape_of, without_gradient
+from tensorrt_lite.random._distributions import Parameter, Size, doubled, shape_for, shape_of, without_gradient
 from tensorrt_lite.random._stream import Stream
 
 

@@ -20,22 +20,8 @@ from tensorrt_lite._ops.elementwise.arithmetic import real
 from tensorrt_lite._ops.elementwise.logic import keep_where
 from tensorrt_lite._ops.gradient_control import STAND_IN, constant, may_be_differentiated
 from tensorrt_lite._ops.linalg import lapack
-from tensorrt_lite._ops.linalg.helpers import (
-    diagonal_of,
-    hermitian_part,
-    identity,
-    pack,
-    reshaped,
-    transposed,
-    unpack,
-)
-from tensorrt_lite._ops.linalg.lapack import (
-    LapackOp,
-    PackedOp,
-    adjoint_array,
-    are_finite,
-    well_separated,
-)
+from tensorrt_lite._ops.linalg.helpers import diagonal_of, hermitian_part, identity, pack, reshaped, transposed, unpack
+from tensorrt_lite._ops.linalg.lapack import LapackOp, PackedOp, adjoint_array, are_finite, well_separated
 from tensorrt_lite._ops.linalg.products import adjoint
 from tensorrt_lite._ops.linalg.spectral import SVD, values_of
 from tensorrt_lite._ops.shape.shaping import spread_all, with_rank

@@ -31,13 +31,7 @@ from tensorrt_lite._ops.linalg.helpers import (
     pack,
     unpack,
 )
-from tensorrt_lite._ops.linalg.lapack import (
-    LapackOp,
-    PackedOp,
-    adjoint_array,
-    are_finite,
-    well_separated,
-)
+from tensorrt_lite._ops.linalg.lapack import LapackOp, PackedOp, adjoint_array, are_finite, well_separated
 from tensorrt_lite._ops.linalg.products import adjoint
 from tensorrt_lite._ops.shape.arranging import tril, triu
 from tensorrt_lite._ops.shape.shaping import RESHAPE, concat, moveaxis, spread_all

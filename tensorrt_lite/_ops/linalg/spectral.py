@@ -35,12 +35,7 @@ from tensorrt_lite._ops.linalg.helpers import (
     transposed,
     unpack,
 )
-from tensorrt_lite._ops.linalg.lapack import (
-    LapackOp,
-    PackedOp,
-    adjoint_array,
-    well_separated,
-)
+from tensorrt_lite._ops.linalg.lapack import LapackOp, PackedOp, adjoint_array, well_separated
 from tensorrt_lite._ops.linalg.products import adjoint
 from tensorrt_lite._ops.linalg.solving import inverse_or_nan
 from tensorrt_lite._ops.linalg.ties import (

@@ -1,36 +1,96 @@
-"""The continuous distributions. Each sample is a smooth function of its parameters, so gradients reach them."""
+"""The distributions. A continuous sample is a smooth function of its parameters, so gradients reach them.
+
+Parameters on the host are checked at the call, and tensors on their device.
+"""
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
+import numpy as np
+
+from tensorrt_lite._autodiff.custom import refusing_gradient
 from tensorrt_lite._base import dtypes
-from tensorrt_lite._base.shapes import as_shape
+from tensorrt_lite._base.shapes import Shape, as_shape, broadcast, check_broadcasts_to
 from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.context import resolve_device
-from tensorrt_lite._core.dispatch import apply
+from tensorrt_lite._core.dispatch import to_value
 from tensorrt_lite._core.scope import Override
-from tensorrt_lite._core.tensor import Tensor, TensorLike
-from tensorrt_lite._ops.creation import DeviceLike, home_of
+from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
+from tensorrt_lite._core.value import WeakFloat
+from tensorrt_lite._ops.creation import DeviceLike, asarray, eye, home_of
 from tensorrt_lite._ops.elementwise.arithmetic import clip, maximum, minimum, nextafter, sign
-from tensorrt_lite._ops.elementwise.logic import cast, isinf, where
+from tensorrt_lite._ops.elementwise.logic import cast, isinf, keep_where, where
 from tensorrt_lite._ops.elementwise.transcendental import cos, exp, expit, log, log1p, sqrt, tan
-from tensorrt_lite._ops.gradient_control import STOP_GRADIENT, with_derivatives_of
+from tensorrt_lite._ops.gradient_control import constant, with_derivatives_of
 from tensorrt_lite._ops.nn import activations
-from tensorrt_lite.errors import ShapeError
-from tensorrt_lite.random._covariance import check_options, factor_of
-from tensorrt_lite.random._parameters import (
-    Parameter,
-    Size,
-    doubled,
-    float_dtype,
-    not_negative,
-    parameter,
-    positive,
-    shape_for,
-    shape_of,
-)
+from tensorrt_lite._ops.requirements import refusing
+from tensorrt_lite._ops.statistics import reductions
+from tensorrt_lite.errors import ArgumentError, DTypeError, ShapeError
 from tensorrt_lite.random._stream import Stream, unit_interval
+
+Size: TypeAlias = int | Shape | None
+# A Python number, a NumPy array or a tensor.
+Parameter: TypeAlias = Any
+
+# A Poisson distribution's counts still fit int64.
+_HIGHEST_RATE = 9.2e18
+
+
+def parameter(name: str, given: TensorLike) -> Parameter:
+    if type(given) in (int, float) or isinstance(given, WeakFloat):
+        return given
+    if isinstance(given, Tensor):
+        # A variable is read once, so that what is checked is what is used.
+        read: Any = wrap(given._value)
+    else:
+        read = value.data if (value := to_value(given)).device is None else wrap(value)
+    if read.dtype.kind == "c":
+        raise DTypeError(f"{name}: expected real parameters, got {read.dtype}.")
+    return read
+
+
+def not_negative(name: str, label: str, given: TensorLike) -> Parameter:
+    x = parameter(name, given)
+    return refusing(x, x < 0, f"{name}: {label} cannot be negative.")
+
+
+def positive(name: str, label: str, given: TensorLike) -> Parameter:
+    x = parameter(name, given)
+    return refusing(x, x <= 0, f"{name}: {label} has to be positive.")
+
+
+def without_gradient(name: str, label: str, given: TensorLike) -> Parameter:
+    x = parameter(name, given)
+    message = (
+        f"{name}: {label} is being differentiated, but a discrete draw passes no gradient on to it. "
+        f"Pass stop_gradient({label}) if that is meant."
+    )
+    return wrap(refusing_gradient(x._value, message)) if isinstance(x, Tensor) else x
+
+
+def doubled(x: Parameter) -> Tensor:
+    """In double precision, on the device of the enclosing draw."""
+    return cast(x, dtypes.float64) if isinstance(x, Tensor) else asarray(x, dtype=dtypes.float64)
+
+
+def shape_of(x: Parameter) -> Shape:
+    return x.shape if isinstance(x, Tensor | np.ndarray) else ()
+
+
+def shape_for(name: str, size: Size, *parameters: Parameter) -> Shape:
+    least = broadcast(name, *map(shape_of, parameters))
+    if size is None:
+        return least
+    check_broadcasts_to(name, least, as_shape(name, size))
+    return as_shape(name, size)
+
+
+def float_dtype(name: str, dtype: Any) -> dtypes.DType:
+    result = dtypes.float64 if dtype is None else dtypes.as_dtype(dtype)
+    if not dtypes.is_float(result):
+        raise DTypeError(f"{name}: expected a float dtype, got {result}.")
+    return result
 
 
 def _with_location(name: str, quantile: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
@@ -46,13 +106,15 @@ def _with_location(name: str, quantile: Callable[[Tensor, Tensor], Tensor]) -> C
         device: DeviceLike = None,
     ) -> Tensor:
         given = [parameter(name, loc), not_negative(name, "scale", scale)]
-        return Continuous._draw(self, name, lambda u, loc, scale: loc + quantile(u, scale), given, size, dtype, device)
+        return Distributions._draw(
+            self, name, lambda u, loc, scale: loc + quantile(u, scale), given, size, dtype, device
+        )
 
     draw.__name__ = draw.__qualname__ = name
     return entry_point(draw)
 
 
-class Continuous(Stream):
+class Distributions(Stream):
     __slots__ = ()
 
     @entry_point
@@ -201,11 +263,8 @@ class Continuous(Stream):
         dtype: Any = None,
         device: DeviceLike = None,
     ) -> Tensor:
-        def formula(u: Tensor, shape: Tensor, scale: Tensor) -> Tensor:
-            return scale * self._gamma(u, shape)
-
         given = [not_negative("gamma", "shape", shape), not_negative("gamma", "scale", scale)]
-        return self._draw("gamma", formula, given, size, dtype, device)
+        return self._draw("gamma", lambda u, shape, scale: scale * self._gamma(u, shape), given, size, dtype, device)
 
     @entry_point
     def chisquare(self, df: TensorLike, size: Size = None, *, dtype: Any = None, device: DeviceLike = None) -> Tensor:
@@ -260,13 +319,78 @@ class Continuous(Stream):
         """Normal vectors, along a last axis that comes after `size`. `cov` may be singular, except for "cholesky"."""
         name = "multivariate_normal"
         mean, cov = parameter(name, mean), parameter(name, cov)
-        check_options(shape_of(mean), shape_of(cov), check_valid, method)
+        vector, matrix = shape_of(mean), shape_of(cov)
+        if len(vector) != 1 or matrix != vector * 2 or not vector[0]:
+            raise ShapeError(f"{name}: expected shapes (n,) and (n, n) for n >= 1, got {vector} and {matrix}.")
+        if check_valid not in ("warn", "raise", "ignore"):
+            raise ArgumentError(f"{name}: check_valid is 'warn', 'raise' or 'ignore', got {check_valid!r}.")
+        if method not in ("svd", "eigh", "cholesky"):
+            raise ArgumentError(f"{name}: method is 'svd', 'eigh' or 'cholesky', got {method!r}.")
         shape, dtype = _with_last(name, size, mean), float_dtype(name, dtype)
         with Override(device=resolve_device(device or home_of(mean, cov))):
-            factor = factor_of(cov, None if check_valid == "ignore" else tol, is_definite=method == "cholesky")
+            factor = _covariance_factor(cov, None if check_valid == "ignore" else tol, is_definite=method == "cholesky")
         noise = self.standard_normal(shape, device=factor.device)
         with Override(device=noise.device):
             return cast(noise @ factor.mT + mean, dtype)
+
+    @entry_point
+    def integers(
+        self,
+        low: TensorLike,
+        high: TensorLike = None,
+        size: Size = None,
+        dtype: Any = None,
+        endpoint: bool = False,
+        *,
+        device: DeviceLike = None,
+    ) -> Tensor:
+        """Uniform integers from `low` up to, but without, `high`; or from 0 up to `low`. The bounds broadcast."""
+        dtype = dtypes.int64 if dtype is None else dtypes.as_dtype(dtype)
+        if dtype.kind not in "biu":
+            raise DTypeError(f"integers: expected an integer dtype, got {dtype}.")
+        first, stop = map(_bound, (0, low) if high is None else (low, high))
+        shape, device = shape_for("integers", size, first, stop), device or home_of(first, stop)
+        if 0 in shape:
+            # As in NumPy, any range will do for no numbers.
+            first, stop = 0, 1
+        lowest, highest = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        is_bad = (stop < first if endpoint else stop <= first) | (first < lowest) | (stop > highest + (not endpoint))
+        if type(first) is int and type(stop) is int:
+            if is_bad:
+                raise ArgumentError(f"integers: the range from {first} to {stop} is empty or does not fit {dtype}.")
+            offset = self._below(stop + bool(endpoint) - first, shape, device)
+            with Override(device=offset.device):
+                return cast(offset + first % (1 << 64), dtype)
+        with Override(device=resolve_device(device)):
+            start = refusing(_wrapped(first), is_bad, f"integers: a range is empty or does not fit {dtype}.")
+        with Override(device=start.device):
+            return cast(self._below(_wrapped(stop) + int(bool(endpoint)) - start, shape, None) + start, dtype)
+
+    @entry_point
+    def poisson(self, lam: TensorLike = 1.0, size: Size = None, *, device: DeviceLike = None) -> Tensor:
+        """Counts of events whose mean is `lam`, as int64."""
+        from tensorrt_lite.random import _quantiles
+
+        lam = without_gradient("poisson", "lam", lam)
+        with np.errstate(over="ignore"):  # For a half, the limit is infinity.
+            is_bad = (lam < 0) | (lam != lam) | (lam >= _HIGHEST_RATE)
+        lam = refusing(lam, is_bad, f"poisson: lam has to be from 0 to {_HIGHEST_RATE}, and not NaN.")
+        levels = self._levels(shape_for("poisson", size, lam), device or home_of(lam))
+        with Override(device=levels.device):
+            return _quantiles.poisson(doubled(lam), levels)
+
+    @entry_point
+    def binomial(self, n: TensorLike, p: TensorLike, size: Size = None, *, device: DeviceLike = None) -> Tensor:
+        """Counts of successes in `n` trials that each have the chance `p`, as int64."""
+        from tensorrt_lite.random import _quantiles
+
+        n, p = not_negative("binomial", "n", without_gradient("binomial", "n", n)), without_gradient("binomial", "p", p)
+        if type(n) is not int and getattr(n, "dtype", dtypes.float64).kind not in "biu":
+            n = refusing(n, n % 1 != 0, "binomial: n has to be a whole number.")
+        p = refusing(p, (p < 0) | (p > 1) | (p != p), "binomial: p has to be from 0 to 1, and not NaN.")
+        levels = self._levels(shape_for("binomial", size, n, p), device or home_of(n, p))
+        with Override(device=levels.device):
+            return _quantiles.binomial(asarray(n, dtype=dtypes.int64), doubled(p), levels)
 
 
 def rounded_into(x: Tensor, low: Parameter, high: Parameter, dtype: dtypes.DType) -> Tensor:
@@ -276,9 +400,44 @@ def rounded_into(x: Tensor, low: Parameter, high: Parameter, dtype: dtypes.DType
     # A range that the dtype cannot hold is left to overflow.
     last = where(isinf(end), end, nextafter(end, first))
     first = where(where(start < stop, first < start, first > start) & ~isinf(first), nextafter(first, end), first)
-    bounds = [apply(STOP_GRADIENT, bound(first, last)) for bound in (minimum, maximum)]
+    bounds = [constant(bound(first, last)) for bound in (minimum, maximum)]
     return with_derivatives_of(lambda: cast(x, dtype), lambda x: clip(cast(x, dtype), *bounds), x)
 
 
 def _with_last(name: str, size: Size, vector: Parameter) -> tuple[int, ...]:
     return (*as_shape(name, () if size is None else size), *shape_of(vector))
+
+
+def _bound(given: TensorLike) -> Parameter:
+    bound = parameter("integers", given)
+    if type(bound) is not int and getattr(bound, "dtype", dtypes.float64).kind not in "biu":
+        raise DTypeError(f"integers: expected integers as bounds, got {getattr(bound, 'dtype', 'a float')}.")
+    return int(bound) if isinstance(bound, np.ndarray) and not bound.ndim else bound
+
+
+def _wrapped(bound: Parameter) -> Tensor:
+    """Modulo 2**64."""
+    return cast(asarray(np.uint64(bound % (1 << 64)) if type(bound) is int else bound), dtypes.uint64)
+
+
+def _covariance_factor(given: Parameter, tolerance: float | None, *, is_definite: bool) -> Tensor:
+    """Always Cholesky's: eigenvectors differ between devices, and have no derivative at repeated eigenvalues."""
+    from tensorrt_lite import linalg
+
+    cov, identity = doubled(given), eye(given.shape[0])
+    variances = reductions.sum(keep_where(identity, constant(cov)), -1, keepdims=True)
+    scales = sqrt(where(variances > 0, variances, 1))
+    unit = cov / scales / scales.mT
+    symmetric = (unit + unit.mT) / 2
+    digits = dtypes.significant_bits(given.dtype if dtypes.is_float(given.dtype) else dtypes.float64)
+    rounding = given.shape[0] * 2.0 ** (2 - digits)
+    fault = constant(reductions.max(abs(unit - symmetric)))
+    if not is_definite:
+        # A singular matrix is lifted just clear of rounding.
+        shortfall = clip(-reductions.min(linalg.eigvalsh(constant(symmetric))), 0)
+        symmetric, fault = symmetric + (shortfall + rounding) * identity, fault + shortfall
+    factor: Tensor = keep_where(variances != 0, scales) * linalg.cholesky(symmetric)
+    if tolerance is not None:
+        message = "multivariate_normal: cov is not symmetric and positive semidefinite, to within tol."
+        factor = refusing(factor, fault > tolerance + rounding, message)
+    return factor
