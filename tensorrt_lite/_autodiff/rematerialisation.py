@@ -18,8 +18,7 @@ from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.dispatch import apply_placed
 from tensorrt_lite._core.eager import EAGER
-from tensorrt_lite._core.interpreter import Interpreter
-from tensorrt_lite._core.observer import Cancellation, Observer, Run
+from tensorrt_lite._core.interpreter import Cancellation, Interpreter, Observer, Run
 from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._core.scope import Override, Scope, current_scope
 from tensorrt_lite._core.tensor import is_tensor

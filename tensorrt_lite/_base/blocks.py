@@ -95,7 +95,7 @@ class Block:
         raise NotImplementedError
 
     def _before(self) -> Any:
-        raise NotImplementedError
+        return None
 
     def _undo(self, before: Any, _: object) -> None:
         """Close what has been opened since `before`. That may be nothing."""

@@ -109,8 +109,7 @@ class Cell:
         """Make other threads' reads wait for the lock, as they do for a value in doubt, until the next write."""
         assert self._value is not None
         if type(array := self._value.data) is not Pending:
-            pending = Pending(array)
-            pending.array, self._value.data = array, pending
+            self._value.data = Pending(array, None, array)
 
     def count_copy(self, destination: Device) -> None:
         self._copies += 1
@@ -213,6 +212,3 @@ class Locked(Block):
 
     def _undo(self, before: object, _: object) -> None:
         list(self._releasing)
-
-    def _before(self) -> None:
-        pass

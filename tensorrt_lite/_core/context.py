@@ -8,8 +8,8 @@ from typing import Any, Self, final
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.config import load_settings
+from tensorrt_lite._core.interpreter import Cancellation
 from tensorrt_lite._core.library import FunctionLibrary
-from tensorrt_lite._core.observer import Cancellation
 from tensorrt_lite._core.scope import ScopeBlock, configure_root, current_scope, open_scope, peek_scope
 from tensorrt_lite._core.settings import DEFAULTS, Settings
 from tensorrt_lite._runtime import failures, manager
@@ -50,15 +50,18 @@ class Context(ScopeBlock):
         rules: Sequence[Mapping[str, Any]] | None = None,
     ) -> None:
         given = locals()
-        self._settings = load_settings({key: given[key] for key in DEFAULTS})
-        self._functions = FunctionLibrary()
-        self._settings.context = self
+        self._hold(load_settings({key: given[key] for key in DEFAULTS}))
+
+    def _hold(self, settings: Settings) -> Self:
+        self._settings, self._functions = settings, FunctionLibrary()
+        settings.context = self
+        return self
 
     @classmethod
     @entry_point
     def from_config(cls, path: str | os.PathLike[str], **overrides: Any) -> "Context":
         """Read a TOML file, or the shipped profile of that name. `overrides` beat what it says."""
-        return _holding(load_settings(overrides, path))
+        return object.__new__(Context)._hold(load_settings(overrides, path))
 
     device: Device = _setting("device")
     placement: str = _setting("placement")
@@ -97,20 +100,12 @@ class Context(ScopeBlock):
             manager.wait_for_streams()
 
 
-def _holding(settings: Settings) -> Context:
-    context = object.__new__(Context)
-    context._settings, context._functions = settings, FunctionLibrary()
-    settings.context = context
-    return context
-
-
 def current_context() -> Context:
     """The context of the innermost `with` block in this thread or task, or else the default one."""
     settings = current_scope().settings
     # Two threads that each made one would have a library each.
     with _making_context:
-        context: Context = settings.context or _holding(settings)
-    return context
+        return settings.context or object.__new__(Context)._hold(settings)
 
 
 def set_default_context(ctx: Context) -> None:

@@ -13,15 +13,11 @@ import numpy as np
 from tensorrt_lite._base.shapes import Shaped
 from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._runtime.backend import Array, HostArray, quietly
-from tensorrt_lite._runtime.executor import Pending
+from tensorrt_lite._runtime.executor import Pending, array_of
 from tensorrt_lite._runtime.ownership import is_exclusive
 
 # A new buffer for fewer elements costs less than the search for a donor.
 MIN_DONATED_SIZE = 1 << 19
-
-
-def _array_of(data: Any) -> Any:
-    return data.array if type(data) is Pending else data
 
 
 def _is_in_c_order(x: HostArray) -> bool:
@@ -42,14 +38,14 @@ def run_over_donor(
 
     `given` pairs each input's data with its device. It and `needs` must be all that the op itself holds of them.
     """
-    if not all(type(_array_of(data)) is np.ndarray for data, _ in given) or op.many_outputs:
+    if not all(type(array_of(data)) is np.ndarray for data, _ in given) or op.many_outputs:
         return None
-    ufunc = op.on_host([_array_of(data) for data, _ in given], params)
-    if type(ufunc) is not np.ufunc or ufunc.signature or not all(_is_in_c_order(_array_of(x)) for x, _ in given):
+    ufunc = op.on_host([array_of(data) for data, _ in given], params)
+    if type(ufunc) is not np.ufunc or ufunc.signature or not all(_is_in_c_order(array_of(x)) for x, _ in given):
         return None
     ours = [id(data) for data, _ in given] + list(map(id, needs))
     for pair in given:
-        if _fits(_array_of(pair[0]), result) and is_exclusive([pair[0]], ours):
-            arrays = [_array_of(data) for data, _ in given]
-            return quietly().run(ufunc, *arrays, out=_array_of(pair[0]))
+        if _fits(array_of(pair[0]), result) and is_exclusive([pair[0]], ours):
+            arrays = [array_of(data) for data, _ in given]
+            return quietly().run(ufunc, *arrays, out=array_of(pair[0]))
     return None

@@ -1,7 +1,6 @@
 """The bottom of the chain: runs an op on its caller, or hands it to its device's executor."""
 
 import functools
-import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, final
 
@@ -11,26 +10,17 @@ from tensorrt_lite._base.callsite import call_site
 from tensorrt_lite._base.shapes import Shaped, count_bytes
 from tensorrt_lite._core import donation
 from tensorrt_lite._core.cell import Cell, Locked, store_together
-from tensorrt_lite._core.interpreter import Interpreter
-from tensorrt_lite._core.observer import Compute, Run, Traffic
+from tensorrt_lite._core.interpreter import Compute, Interpreter, Run, Traffic
 from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._core.value import Abstract, Forgotten, Value
-from tensorrt_lite._runtime import checks, manager, room
+from tensorrt_lite._runtime import checks, executor, manager, room
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device, transfer
-from tensorrt_lite._runtime.executor import (
-    Pending,
-    Task,
-    doubts_of,
-    first_failure,
-    on_executor_thread,
-    raise_seen_elsewhere,
-)
-from tensorrt_lite._runtime.failures import Failure, already_seen, explain, next_serial
+from tensorrt_lite._runtime.executor import Pending, Task, array_of, doubts_of, first_failure, on_executor_thread
+from tensorrt_lite._runtime.failures import already_seen, new_call
 
 if TYPE_CHECKING:
     from tensorrt_lite._core.scope import Scope
-    from tensorrt_lite._core.tensor import Tensor
 
 _WEIGHED_FROM_SIZE = room.WEIGHED_FROM_BYTES // np.dtype(complex).itemsize
 
@@ -59,15 +49,6 @@ class Eager(Interpreter):
         else:
             Locked(cells).call(_store, cells, values, scope)
 
-    def is_differentiating(self, value: Value) -> bool:
-        return False
-
-    def note_exit(self, value: Value, how: str) -> None:
-        pass
-
-    def note_write(self, tensor: "Tensor") -> None:
-        pass
-
     def note_copy(self, cell: Cell, destination: Device) -> None:
         cell.count_copy(destination)
 
@@ -81,7 +62,7 @@ def _store(cells: Sequence[Cell], values: Sequence[Value], scope: "Scope") -> No
         if (failure := cell.wait_for_update()) is not None:
             raise failure.error()
     if already_seen:
-        raise_seen_elsewhere(value.data for value in values)
+        executor.raise_seen_elsewhere(value.data for value in values)
     store_together(cells, fail_together(values, scope))
 
 
@@ -142,7 +123,8 @@ def execute(
         outputs = _run_here(op, compute, needs, specs, settings)
     else:
         outputs = [Pending(spec) for spec in specs]
-        _submit(op.name, compute, needs, outputs, sum(map(count_bytes, (*operands, *specs))), device, scope)
+        call, nbytes = new_call(op.name, call_site(), settings), sum(map(count_bytes, (*operands, *specs)))
+        _submit(Task(call, compute, scope.cancellations, needs, outputs, nbytes), device, settings.max_in_flight)
     values = [Value(output, device) for output in outputs]
     if settings.execution == "sync":
         values[0].result()
@@ -161,26 +143,13 @@ def _run_here(
         try:
             arrays = compute()
         except Exception as error:
-            # A kernel that was given garbage has nothing of its own to report.
-            failure = checks.verdict(doubts_of(needs))
-            failure = failure or Failure(explain(error, op.name, call_site()), threading.current_thread(), owner)
+            failure = executor.failure_of(error, needs, new_call(op.name, call_site(), owner))
         else:
             doubts = doubts_of(needs) if needs else ()
             if checks.has_begun():
-                doubts = checks.collect(doubts, op.name, call_site(), threading.current_thread(), owner, next_serial())
-            return [_in_doubt(array, doubts) for array in arrays] if doubts else arrays
+                doubts = checks.collect(doubts, new_call(op.name, call_site(), owner))
+            return [Pending(array, None, array, doubts) for array in arrays] if doubts else arrays
     return [Pending(spec, failure) for spec in specs]
-
-
-def _in_doubt(array: Array, doubts: tuple[checks.Check, ...]) -> Pending:
-    pending = Pending(array)
-    pending.array, pending.doubts = array, doubts
-    return pending
-
-
-def _array_of(value: Value) -> Array:
-    data = value.data
-    return data.array if type(data) is Pending else data
 
 
 def run_kernel(op: Op, arrays: Sequence[Array], params: Params, device: Device) -> Sequence[Array]:
@@ -224,19 +193,9 @@ def unfinished(values: Sequence[Value]) -> list[Pending]:
     return needs
 
 
-def _submit(
-    name: str,
-    compute: Compute,
-    needs: Sequence[Pending],
-    outputs: Sequence[Pending],
-    nbytes: int,
-    device: Device,
-    scope: "Scope",
-) -> None:
-    group = scope.cancellations
-    task = Task(name, compute, needs, outputs, nbytes=nbytes, site=call_site(), owner=scope.settings, group=group)
-    device._executor.submit(task, scope.settings.max_in_flight)
-    if group and any(cancellation.is_cancelled for cancellation in group):
+def _submit(task: Task, device: Device, max_in_flight: int) -> None:
+    device._executor.submit(task, max_in_flight)
+    if task.group and any(cancellation.is_cancelled for cancellation in task.group):
         # The cancellation came while this call was waiting for room.
         manager.cancel(lambda other: other is task)
 
@@ -251,11 +210,17 @@ def fail_together(values: Sequence[Value], scope: "Scope") -> Sequence[Value]:
     fates = tasks if None not in tasks else {(x.running, x.failure, x.doubts) for x in needs}
     if len(needs) == len(values) and len(fates) == 1:
         return values
-    if tasks == {None}:
-        failure, doubts = first_failure(needs), doubts_of(needs)
-        outputs = [Pending(value, failure) if failure else _in_doubt(_array_of(value), doubts) for value in values]
-    else:
-        outputs = [Pending(value) for value in values]
+
+    def arrays() -> list[Array]:
+        return [array_of(value.data) for value in values]
+
+    if tasks != {None}:
+        outputs, call = list(map(Pending, values)), new_call("update", call_site(), scope.settings)
         device = next(value.device for value in values if value.device is not None)
-        _submit("update", lambda: list(map(_array_of, values)), needs, outputs, 0, device, scope)
+        _submit(Task(call, arrays, scope.cancellations, needs, outputs), device, scope.settings.max_in_flight)
+    elif failure := first_failure(needs):
+        outputs = [Pending(value, failure) for value in values]
+    else:
+        doubts = doubts_of(needs)
+        outputs = [Pending(array, None, array, doubts) for array in arrays()]
     return [Value(output, value.device, value.marks) for output, value in zip(outputs, values, strict=True)]

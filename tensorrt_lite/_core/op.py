@@ -266,13 +266,8 @@ class Op:
 
 def identity(name: str, **differences: Any) -> Op:
     """An op whose result has the numbers of its input."""
-    usual: dict[str, Any] = {
-        "kernel": lambda xp, x: x,
-        "view": lambda layout: layout,
-        "is_free": True,
-        "is_opaque": True,
-    }
-    usual |= {"vjp": [lambda g: g], "jvp": LINEAR, "batch": BROADCASTS, "examples": [example((2, 3))]}
+    usual: dict[str, Any] = {"kernel": lambda xp, x: x, "view": lambda layout: layout, "examples": [example((2, 3))]}
+    usual |= {"vjp": [lambda g: g], "jvp": LINEAR, "batch": BROADCASTS, "is_free": True, "is_opaque": True}
     return Op(name, **usual | differences)
 
 

@@ -2,14 +2,14 @@
 
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from types import UnionType
 from typing import Any, final
 
 from tensorrt_lite._base.blocks import Block, block_variable
 from tensorrt_lite._core.config import load_settings
 from tensorrt_lite._core.eager import EAGER
-from tensorrt_lite._core.interpreter import Interpreter
-from tensorrt_lite._core.observer import Cancellation, Observer
+from tensorrt_lite._core.interpreter import Cancellation, Interpreter, Observer
 from tensorrt_lite._core.settings import Settings
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._runtime import manager
@@ -19,22 +19,8 @@ from tensorrt_lite.errors import StateError
 
 
 @final
+@dataclass(slots=True, weakref_slot=True, init=False, eq=False, repr=False)
 class Scope:
-    __slots__ = (
-        "__weakref__",
-        "device",
-        "host",
-        "interpreter",
-        "observers",
-        "opener",
-        "outer",
-        "own_observers",
-        "placement",
-        "recorders",
-        "settings",
-        "shortcut_below",
-    )
-
     settings: Settings
     device: Device | None
     placement: str

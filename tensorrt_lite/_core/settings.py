@@ -13,7 +13,7 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.callsite import warn
 from tensorrt_lite._base.suggest import choices
 from tensorrt_lite._core.op import op_names
-from tensorrt_lite._runtime import manager, plugins
+from tensorrt_lite._runtime import manager
 from tensorrt_lite._runtime.device import KINDS, Device, DeviceName, parse_name
 from tensorrt_lite.errors import ArgumentTypeError, ConfigError, DeviceNotFoundError, PlacementWarning
 
@@ -95,11 +95,11 @@ class Settings:
             return _best_device()
         if isinstance(name, str) and name.startswith("parallel:"):
             return next((x for x in manager.devices_in_use() if str(x) == name), None) or self._fall_back(name, None)
-        wanted = parse_name(name, plugins.has_kind)
+        wanted = parse_name(name, manager.has_kind)
         kind, index, job, task = wanted
         # A name such as "cpu:0" is whole, and means this process's device in any scope.
         inherits = enclosing is not None and job is None and (index is None or task is not None)
-        around = parse_name(enclosing._task if enclosing is not None and inherits else "", plugins.has_kind)
+        around = parse_name(enclosing._task if enclosing is not None and inherits else "", manager.has_kind)
         if around.job is not None:
             wanted = wanted._replace(job=around.job, task=around.task if task is None else task)
         if wanted.job not in (None, "localhost") or kind not in (None, *KINDS):
@@ -174,7 +174,7 @@ def _named_device(wanted: DeviceName, enclosing: Device | None) -> Device | None
     """The custom or remote device that fits: the enclosing scope's, or else a GPU, or else the first."""
 
     def fits(device: Device) -> bool:
-        own = parse_name(str(device), plugins.has_kind)
+        own = parse_name(str(device), manager.has_kind)
         pairs = zip(wanted, own._replace(job=own.job or "localhost", task=own.task or 0), strict=True)
         return all(part in (None, has) for part, has in pairs)
 

@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, TypeAlias, TypeGuard
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeGuard
 
 import numpy as np
 
@@ -13,11 +13,10 @@ from tensorrt_lite._base.layout import Strides
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.shapes import Shape, describe
 from tensorrt_lite._base.tracebacks import entry_point, trim, trims
-from tensorrt_lite._core import printing
 from tensorrt_lite._core.scope import peek_scope, read_out
 from tensorrt_lite._core.value import Abstract, Value
 from tensorrt_lite._runtime import dlpack
-from tensorrt_lite._runtime.backend import HostArray, read_only
+from tensorrt_lite._runtime.backend import Array, HostArray, read_only
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._runtime.executor import Pending
 from tensorrt_lite._runtime.gpu.backend import CuPyBackend
@@ -33,9 +32,6 @@ from tensorrt_lite.errors import (
 
 # A tensor, a number, a NumPy or CuPy array, or nested lists of numbers.
 TensorLike: TypeAlias = Any
-_Unary: TypeAlias = Callable[["Tensor"], "Tensor"]
-_Binary: TypeAlias = Callable[["Tensor", TensorLike], "Tensor"]
-_Method: TypeAlias = Callable[..., "Tensor"]
 
 # Held while a handle passes between a bare array and a value. Nothing is waited for under it.
 handover = new_lock()
@@ -285,7 +281,10 @@ class Tensor:
         name, value = type(self).__name__, self._value
         if isinstance(value.data, Abstract):
             return f"{name}(traced {describe(self)}, device='{self.device}')"
-        return printing.as_call(name, value)
+        # The shape is spelled out where the numbers do not show it.
+        is_hidden = _is_summarised(value) or (not value.data.size and len(value.shape) > 1)
+        numbers, shape = _as_text(value, separator=", ", prefix=f"{name}("), f" shape={value.shape}," * is_hidden
+        return f"{name}({numbers},{shape} dtype={value.dtype}, device='{value.device}')"
 
     @entry_point
     def __str__(self) -> str:
@@ -293,7 +292,7 @@ class Tensor:
         if isinstance(value.data, Abstract):
             return repr(self)
         is_scalar = not self.shape and (value.device is None or value.device._width == 1)
-        return str(printing.shown(value)) if is_scalar else printing.as_text(value)
+        return str(_shown(value)) if is_scalar else _as_text(value)
 
     @entry_point
     def __format__(self, spec: str) -> str:
@@ -304,7 +303,7 @@ class Tensor:
             raise ArgumentTypeError(
                 f"The format {spec!r} needs a tensor with no axes, got {describe(self)}. Use np.printoptions."
             )
-        return format(printing.shown(value).item(), spec)
+        return format(_shown(value).item(), spec)
 
     # These are ops, so `_ops/methods.py` supplies them: the engine imports no op.
     T: "Tensor"
@@ -317,102 +316,44 @@ class Tensor:
     __round__: ClassVar[Callable[..., Any]]
     __divmod__: ClassVar[Callable[["Tensor", TensorLike], tuple["Tensor", "Tensor"]]]
     __rdivmod__: ClassVar[Callable[["Tensor", TensorLike], tuple["Tensor", "Tensor"]]]
-    __neg__: ClassVar[_Unary]
-    __pos__: ClassVar[_Unary]
-    __abs__: ClassVar[_Unary]
-    __invert__: ClassVar[_Unary]
     __contains__: ClassVar[Callable[["Tensor", TensorLike], bool]]
-    __getitem__: ClassVar[_Binary]
     __setitem__: ClassVar[Callable[["Tensor", Any, TensorLike], None]]
-    __add__: ClassVar[_Binary]
-    __radd__: ClassVar[_Binary]
-    __iadd__: ClassVar[_Binary]
-    __sub__: ClassVar[_Binary]
-    __rsub__: ClassVar[_Binary]
-    __isub__: ClassVar[_Binary]
-    __mul__: ClassVar[_Binary]
-    __rmul__: ClassVar[_Binary]
-    __imul__: ClassVar[_Binary]
-    __truediv__: ClassVar[_Binary]
-    __rtruediv__: ClassVar[_Binary]
-    __itruediv__: ClassVar[_Binary]
-    __floordiv__: ClassVar[_Binary]
-    __rfloordiv__: ClassVar[_Binary]
-    __ifloordiv__: ClassVar[_Binary]
-    __mod__: ClassVar[_Binary]
-    __rmod__: ClassVar[_Binary]
-    __imod__: ClassVar[_Binary]
-    __pow__: ClassVar[_Binary]
-    __rpow__: ClassVar[_Binary]
-    __ipow__: ClassVar[_Binary]
-    __matmul__: ClassVar[_Binary]
-    __rmatmul__: ClassVar[_Binary]
-    __imatmul__: ClassVar[_Binary]
-    __and__: ClassVar[_Binary]
-    __rand__: ClassVar[_Binary]
-    __iand__: ClassVar[_Binary]
-    __or__: ClassVar[_Binary]
-    __ror__: ClassVar[_Binary]
-    __ior__: ClassVar[_Binary]
-    __xor__: ClassVar[_Binary]
-    __rxor__: ClassVar[_Binary]
-    __ixor__: ClassVar[_Binary]
-    __lshift__: ClassVar[_Binary]
-    __rlshift__: ClassVar[_Binary]
-    __ilshift__: ClassVar[_Binary]
-    __rshift__: ClassVar[_Binary]
-    __rrshift__: ClassVar[_Binary]
-    __irshift__: ClassVar[_Binary]
-    __lt__: ClassVar[_Binary]
-    __le__: ClassVar[_Binary]
-    __gt__: ClassVar[_Binary]
-    __ge__: ClassVar[_Binary]
-    __eq__: ClassVar[_Binary]  # type: ignore[assignment]
-    __ne__: ClassVar[_Binary]  # type: ignore[assignment]
-    all: ClassVar[_Method]
-    any: ClassVar[_Method]
-    argmax: ClassVar[_Method]
-    argmin: ClassVar[_Method]
-    argpartition: ClassVar[_Method]
-    argsort: ClassVar[_Method]
-    astype: ClassVar[_Method]
-    choose: ClassVar[_Method]
-    clip: ClassVar[_Method]
-    compress: ClassVar[_Method]
-    conj: ClassVar[_Method]
-    conjugate: ClassVar[_Method]
-    copy: ClassVar[_Method]
-    cumprod: ClassVar[_Method]
-    cumsum: ClassVar[_Method]
-    diagonal: ClassVar[_Method]
-    dot: ClassVar[_Method]
-    fill: ClassVar[Callable[..., None]]
-    flatten: ClassVar[_Method]
     get: ClassVar[Callable[..., HostArray]]
-    max: ClassVar[_Method]
-    mean: ClassVar[_Method]
-    min: ClassVar[_Method]
     nonzero: ClassVar[Callable[["Tensor"], tuple["Tensor", ...]]]
-    partition: ClassVar[Callable[..., None]]
-    prod: ClassVar[_Method]
-    put: ClassVar[Callable[..., None]]
-    ravel: ClassVar[_Method]
-    repeat: ClassVar[_Method]
-    reshape: ClassVar[_Method]
-    round: ClassVar[_Method]
-    searchsorted: ClassVar[_Method]
-    sort: ClassVar[Callable[..., None]]
-    squeeze: ClassVar[_Method]
-    std: ClassVar[_Method]
-    sum: ClassVar[_Method]
-    swapaxes: ClassVar[_Method]
-    take: ClassVar[_Method]
-    to_device: ClassVar[_Method]
     tobytes: ClassVar[Callable[..., bytes]]
-    tofile: ClassVar[Callable[..., None]]
-    trace: ClassVar[_Method]
-    transpose: ClassVar[_Method]
-    var: ClassVar[_Method]
+
+    if TYPE_CHECKING:
+
+        def _unary(self) -> "Tensor": ...
+        def _binary(self, other: TensorLike, /) -> "Tensor": ...
+        def _method(self, *args: Any, **kwargs: Any) -> "Tensor": ...
+        def _procedure(self, *args: Any, **kwargs: Any) -> None: ...
+
+        __neg__ = __pos__ = __abs__ = __invert__ = _unary
+        __getitem__ = _binary
+        __add__ = __radd__ = __iadd__ = _binary
+        __sub__ = __rsub__ = __isub__ = _binary
+        __mul__ = __rmul__ = __imul__ = _binary
+        __truediv__ = __rtruediv__ = __itruediv__ = _binary
+        __floordiv__ = __rfloordiv__ = __ifloordiv__ = _binary
+        __mod__ = __rmod__ = __imod__ = _binary
+        __pow__ = __rpow__ = __ipow__ = _binary
+        __matmul__ = __rmatmul__ = __imatmul__ = _binary
+        __and__ = __rand__ = __iand__ = _binary
+        __or__ = __ror__ = __ior__ = _binary
+        __xor__ = __rxor__ = __ixor__ = _binary
+        __lshift__ = __rlshift__ = __ilshift__ = _binary
+        __rshift__ = __rrshift__ = __irshift__ = _binary
+        __lt__ = __le__ = __gt__ = __ge__ = _binary
+        __eq__ = __ne__ = _binary  # type: ignore[assignment]
+        astype = copy = to_device = _method
+        clip = conj = conjugate = round = _method
+        dot = trace = _method
+        all = any = argmax = argmin = cumprod = cumsum = max = mean = min = prod = std = sum = var = _method
+        flatten = ravel = repeat = reshape = squeeze = swapaxes = transpose = _method
+        choose = compress = diagonal = take = _method
+        argpartition = argsort = searchsorted = _method
+        fill = partition = put = sort = tofile = _procedure
 
 
 tree.register_leaf(Tensor)
@@ -438,3 +379,34 @@ def bare(array: Any, home: Device | None, strides: Strides) -> Tensor:
     if type(array) is np.ndarray and not array.ndim:
         tensor._is_array = True
     return tensor
+
+
+def _is_summarised(value: Value) -> bool:
+    return bool(value.data.size > np.get_printoptions()["threshold"])
+
+
+def _corners(xp: Any, array: Array, count: int) -> Array:
+    """`count` elements from both ends of each axis, and one between them that is printed as "..."."""
+    for axis, length in enumerate(array.shape):
+        if length > 2 * count + 1:
+            ends = (slice(count + 1), slice(length - count, None))
+            array = xp.concatenate([array[(*[slice(None)] * axis, end)] for end in ends], axis=axis)
+    return array
+
+
+def _shown(value: Value) -> HostArray:
+    """The numbers that printing needs. No op runs, so tapes and traces see nothing."""
+    array = read_out(value)
+    if type(array) is np.ndarray or value.device is None:
+        return array  # type: ignore[no-any-return]
+    backend = value.device._backend
+    if _is_summarised(value) and not value.device._is_proxy:
+        array = backend.run(_corners, backend.xp, array, np.get_printoptions()["edgeitems"])
+    return backend.download(array)
+
+
+def _as_text(value: Value, **options: Any) -> str:
+    if value.device is not None and value.device._width > 1:
+        copies = value.device._backend.copies(read_out(value))  # type: ignore[attr-defined]
+        return "{" + ", ".join(f"{name}: {np.array2string(x, **options)}" for name, x in copies.items()) + "}"
+    return np.array2string(_shown(value), threshold=0 if _is_summarised(value) else None, **options)

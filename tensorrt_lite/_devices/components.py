@@ -33,6 +33,7 @@ from tensorrt_lite._runtime import checks, timeline
 from tensorrt_lite._runtime.backend import Array, Backend, HostArray, Proxy
 from tensorrt_lite._runtime.device import Device, transfer
 from tensorrt_lite._runtime.executor import Executor, Task
+from tensorrt_lite._runtime.failures import new_call
 from tensorrt_lite._runtime.gpu.streams import as_bytes
 from tensorrt_lite.errors import CancelledError, Error, PlacementError, StateError
 
@@ -156,7 +157,7 @@ class LocalComponents(Components):
                 for seat, device, executor in zip(seats, self.devices, self._executors, strict=True):
                     member = GroupMember(seat, device, self._mailbox)
                     work = functools.partial(_take_part, member, op, inputs[seat.rank], params, outcomes)
-                    tasks.append(Task(op.name, work, (), (), nbytes=0, site=site, owner=None, group=(*outer, member)))
+                    tasks.append(Task(new_call(op.name, site, None), work, (*outer, member)))
                     executor.submit(tasks[-1], max_in_flight=1 << 30)
             for task in tasks:
                 task.wait()

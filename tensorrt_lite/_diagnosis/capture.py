@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, final
 from tensorrt_lite._base.callsite import CallSite, call_site
 from tensorrt_lite._base.locks import after_fork, new_lock
 from tensorrt_lite._base.shapes import Spec, count_bytes
-from tensorrt_lite._core.observer import Compute, Observer, Traffic
+from tensorrt_lite._core.interpreter import Compute, Observer, Traffic
 from tensorrt_lite._core.scope import observe_everywhere
 from tensorrt_lite._diagnosis.chrome_trace import Event, Events, OpRun, Sample, Span
 from tensorrt_lite._diagnosis.table import Row, rows_of

@@ -20,7 +20,7 @@ from tensorrt_lite._base.tracebacks import result_checks
 from tensorrt_lite._compiler.body import CALL
 from tensorrt_lite._compiler.replay import Replay, run_node
 from tensorrt_lite._core.eager import run_kernel
-from tensorrt_lite._core.observer import Observer, Run
+from tensorrt_lite._core.interpreter import Observer, Run
 from tensorrt_lite._core.op import REGISTRY, Op, Params
 from tensorrt_lite._core.scope import Override, Scope, ScopeBlock, open_scope, peek_scope
 from tensorrt_lite._core.tensor import is_tensor

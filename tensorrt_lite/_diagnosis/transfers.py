@@ -11,7 +11,7 @@ from tensorrt_lite._base.suggest import choices
 from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._compiler.body import CALL
 from tensorrt_lite._core.dispatch import COPY
-from tensorrt_lite._core.observer import Observer, Run
+from tensorrt_lite._core.interpreter import Observer, Run
 from tensorrt_lite._core.op import Mover, Op, Params
 from tensorrt_lite._core.scope import Scope, ScopeBlock, open_scope, peek_scope
 from tensorrt_lite._core.value import Abstract, Value

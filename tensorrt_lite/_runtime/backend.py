@@ -1,6 +1,7 @@
 """The interface between a device and its array library, and NumPy behind it."""
 
 import contextvars
+import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -60,16 +61,12 @@ class Backend(ABC):
     def memory_stats(self) -> dict[str, int]:
         """The figures of `tensorrt_lite.memory_stats`."""
 
-    def weigh(self, needed: int) -> None:
-        """Raise `MemoryError` now if that many more bytes cannot fit."""
-        if needed >= room.WEIGHED_FROM_BYTES:
-            stats = self.memory_stats()
-            if needed > (free := stats["bytes_free"] + stats["bytes_reserved"] - stats["bytes_in_use"]):
-                raise room.shortage(needed, free)
+    def weigh(self, needed: int) -> None:  # noqa: B027
+        """Raise `MemoryError` now if that many more bytes cannot fit. A proxy leaves that to what runs its ops."""
 
-    @abstractmethod
     def bytes_in_use(self) -> int:
         """That figure alone, quickly enough to ask between ops."""
+        return self.memory_stats()["bytes_in_use"]
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait for the work that `run` has launched."""
@@ -98,20 +95,14 @@ class NumPyBackend(Backend):
     def upload(self, host: HostArray) -> Array:
         return host
 
-    def download(self, array: Array) -> HostArray:
-        host: HostArray = array
-        return host
+    def download(self, array: HostArray) -> HostArray:
+        return array
 
     def memory_stats(self) -> dict[str, int]:
         import psutil
 
-        machine, resident = psutil.virtual_memory(), self.bytes_in_use()
-        return {
-            "bytes_in_use": resident,
-            "bytes_reserved": resident,
-            "bytes_free": room.free_bytes(),
-            "bytes_total": machine.total,
-        }
+        used, free, total = self.bytes_in_use(), room.free_bytes(), psutil.virtual_memory().total
+        return {"bytes_in_use": used, "bytes_reserved": used, "bytes_free": free, "bytes_total": total}
 
     def weigh(self, needed: int) -> None:
         room.weigh(needed)
@@ -144,15 +135,7 @@ class Proxy(Backend):
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
 
-    def weigh(self, needed: int) -> None:
-        """Left to whatever runs its ops."""
-
-    def bytes_in_use(self) -> int:
-        return self.memory_stats()["bytes_in_use"]
-
 
 def special_functions(xp: ModuleType) -> Any:
     """SciPy's special functions for the array library `xp`, imported on first use."""
-    import importlib
-
     return importlib.import_module("scipy.special" if xp is np else "cupyx.scipy.special")

@@ -5,21 +5,24 @@ from them, are in doubt until the flag has reached the host. So a bad index fail
 CPU, and a good one costs no wait.
 """
 
-import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import final
+from typing import TypeAlias, final
 
 from tensorrt_lite._base.callsite import CallSite
 from tensorrt_lite._base.locks import after_fork, new_lock
-from tensorrt_lite._runtime.failures import Failure, explain
+from tensorrt_lite._runtime.failures import Failure, OpCall, explain, next_serial
 from tensorrt_lite.errors import DeviceLostError
+
+# For each flag, what words its failure.
+Errors: TypeAlias = Sequence[Callable[[int], Exception]]
+# The checks that a result depends on, oldest first.
+Doubts: TypeAlias = tuple["Check", ...]
 
 # A host that is this many checks ahead of its GPU waits for the oldest.
 MAX_OPEN = 1024
 
-_serials = itertools.count()
 _open: deque["Check"] = deque()
 # A forked child keeps these, since destroying their events would call CUDA.
 _inherited: list["Check"] = []
@@ -38,19 +41,16 @@ _begun = _Begun()
 
 @final
 class Check:
-    def __init__(
-        self,
-        read: Callable[[], list[int]],
-        has_arrived: Callable[[], bool],
-        errors: Sequence[Callable[[int], Exception]],
-    ) -> None:
+    # Of the op whose results are in doubt. It is known once that has run.
+    call: OpCall
+
+    def __init__(self, read: Callable[[], list[int]], has_arrived: Callable[[], bool], errors: Errors) -> None:
         self._read: Callable[[], list[int]] | None = read
         self._has_arrived = has_arrived
         self._errors = errors
-        self.order = next(_serials)
+        self.order = next_serial()
+        # The op that began it, if that is a part of a graph.
         self.origin: tuple[str, CallSite] | None = None
-        # The thread, the context and the serial number of the call.
-        self.caller: tuple[threading.Thread | None, object, int | None] = (None, None, None)
         # If one of these has failed, this check was given garbage and has nothing of its own to report.
         self.earlier: Sequence[Check] = ()
         self.failure: Failure | None = None
@@ -61,6 +61,9 @@ class Check:
 
     def error_among(self, flags: Sequence[int]) -> Exception | None:
         return next((word(flag) for word, flag in zip(self._errors, flags, strict=True) if flag), None)
+
+    def explained(self, error: Exception) -> Exception:
+        return explain(error, *self.origin) if self.origin else error
 
     def settle(self, *, wait: bool) -> None:
         read = self._read
@@ -74,8 +77,7 @@ class Check:
             error = lost
         with _lock:
             if self._read is not None and error is not None:
-                assert self.origin is not None
-                self.failure = inherited or Failure(explain(error, *self.origin), *self.caller)
+                self.failure = inherited or Failure(self.explained(error), self.call)
             self._read, self._has_arrived, self.earlier = None, bool, ()
 
 
@@ -88,10 +90,8 @@ def verdict(checks: Sequence[Check]) -> Failure | None:
     return None
 
 
-def begin(
-    read: Callable[[], list[int]], has_arrived: Callable[[], bool], errors: Sequence[Callable[[int], Exception]]
-) -> None:
-    """`read` waits for the flags, and each of `errors` words the failure of one."""
+def begin(read: Callable[[], list[int]], has_arrived: Callable[[], bool], errors: Errors) -> None:
+    """`read` waits for the flags."""
     _begun.checks.append(Check(read, has_arrived, errors))
 
 
@@ -114,7 +114,7 @@ def raise_begun() -> None:
     for check in hand_over():
         assert check._read is not None
         if (error := check.error_among(check._read())) is not None:
-            raise explain(error, *check.origin) if check.origin else error
+            raise check.explained(error)
 
 
 def hand_over() -> list[Check]:
@@ -132,22 +132,14 @@ def discard() -> None:
     _begun.checks.clear()
 
 
-def collect(
-    inherited: tuple[Check, ...],
-    name: str,
-    site: CallSite,
-    thread: threading.Thread | None,
-    owner: object,
-    serial: int | None = None,
-) -> tuple[Check, ...]:
+def collect(inherited: Doubts, call: OpCall) -> Doubts:
     """The doubts of the op that has just run on this thread: those of its inputs, and its own."""
     if not _begun.checks:
         return inherited
-    label(name, site)
     own = hand_over()
     _settle_oldest()
     for position, check in enumerate(own):
-        check.caller, check.earlier = (thread, owner, serial), (*inherited, *own[:position])
+        check.call, check.earlier = call, (*inherited, *own[:position])
     _open.extend(own)
     return (*inherited, *own)
 
@@ -167,7 +159,7 @@ def _settle_oldest() -> None:
 
 def settle_all(owner: object = None) -> None:
     for check in _open.copy():
-        if owner is None or check.caller[1] is owner:
+        if owner is None or check.call.owner is owner:
             check.settle(wait=True)
     _settle_oldest()
 

@@ -7,16 +7,17 @@ import operator
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import Any, ClassVar
 
 from tensorrt_lite._base.blocks import THREADS_INHERIT
-from tensorrt_lite._base.callsite import CallSite
 from tensorrt_lite._base.locks import sure_lock
 from tensorrt_lite._base.shapes import Shaped
 from tensorrt_lite._runtime import checks, timeline
 from tensorrt_lite._runtime.backend import Array
-from tensorrt_lite._runtime.failures import Failure, already_seen, explain, next_serial
+from tensorrt_lite._runtime.checks import Doubts
+from tensorrt_lite._runtime.failures import Failure, OpCall, already_seen
 
 # The most bytes that queued ops may read and write together. One op is always admitted.
 MAX_BYTES_IN_FLIGHT = 1 << 30
@@ -29,18 +30,17 @@ class Pending:
 
     __slots__ = ("array", "doubts", "dtype", "failure", "running", "shape", "size")
 
-    def __init__(self, like: Shaped, failure: Failure | None = None) -> None:
+    def __init__(self, like: Shaped, failure: Failure | None = None, array: Array = None, doubts: Doubts = ()) -> None:
         self.shape = like.shape
         self.dtype = like.dtype
         self.size = math.prod(like.shape)
-        self.array: Array = None
+        self.array = array
         self.failure = failure
-        self.doubts: tuple[checks.Check, ...] = ()
+        self.doubts = doubts
         self.running: Task | None = None
 
     def wait(self) -> None:
-        task = self.running
-        if task is not None:
+        if (task := self.running) is not None:
             task.wait()
 
     def settle(self, *, wait: bool) -> None:
@@ -59,6 +59,11 @@ class Pending:
     def follows_seen_failure(self) -> bool:
         """Whether this is bound to fail, because it depends on an op whose error has been raised."""
         return bool(already_seen) and any(_seen_failures([self]))
+
+
+def array_of(data: Any) -> Array:
+    """The array of data that are finished."""
+    return data.array if type(data) is Pending else data
 
 
 def _seen_failures(stack: list[Pending]) -> Iterator[Failure]:
@@ -82,37 +87,24 @@ def raise_seen_elsewhere(data: Iterable[object]) -> None:
             raise failure.error()
 
 
+@dataclass(eq=False, repr=False)
 class Task:
     """A queued op: `compute` is called once everything in `needs` has its array."""
 
-    def __init__(
-        self,
-        name: str,
-        compute: Callable[[], Sequence[Array]],
-        needs: Sequence[Pending],
-        outputs: Sequence[Pending],
-        *,
-        nbytes: int,
-        site: CallSite,
-        owner: object,
-        group: tuple[object, ...],
-    ) -> None:
-        self.name = name
-        self.compute: Callable[[], Sequence[Array]] | None = compute
-        self.needs = needs
-        self.outputs = outputs
-        self.nbytes = nbytes
-        self.site = site
-        self.owner = owner
-        self.group = group
-        self.thread: threading.Thread | None = threading.current_thread()
-        self.serial = next_serial()
+    call: OpCall
+    compute: Callable[[], Sequence[Array]] | None
+    # The cancellation managers that can call it off.
+    group: tuple[Any, ...]
+    needs: Sequence[Pending] = ()
+    outputs: Sequence[Pending] = ()
+    nbytes: int = 0
+
+    def __post_init__(self) -> None:
         self.executor: Executor | None = None
         self.bytes_through = 0
-        self.failure: Failure | None = None
         self.done = False
         self.reset_waiters()
-        for output in outputs:
+        for output in self.outputs:
             output.running = self
 
     def reset_waiters(self) -> None:
@@ -126,10 +118,16 @@ class Task:
         """Win the right to finish this task: running it and cancelling it exclude each other."""
         return not self.done and self._unclaimed.acquire(blocking=False)
 
-    def finish(
-        self, arrays: Sequence[Array] = (), failure: Failure | None = None, doubts: tuple[checks.Check, ...] = ()
-    ) -> None:
-        self.failure = failure
+    def run(self) -> tuple[Sequence[Array], Failure | None, Doubts]:
+        """The arguments for `finish`."""
+        assert self.compute is not None
+        try:
+            threading.current_thread().group = self.group  # type: ignore[attr-defined]
+            return self.compute(), None, checks.collect(doubts_of(self.needs), self.call)
+        except BaseException as error:
+            return (), failure_of(error, self.needs, self.call), ()
+
+    def finish(self, arrays: Sequence[Array] = (), failure: Failure | None = None, doubts: Doubts = ()) -> None:
         for position, output in enumerate(self.outputs):
             if failure is None:
                 output.doubts, output.array = doubts, arrays[position]
@@ -155,7 +153,7 @@ class Task:
         assert self.executor is not None
         try:
             self.executor.start()
-            with timeline.span("wait", "wait", op=self.name):
+            with timeline.span("wait", "wait", op=self.call.name):
                 # No Python runs between the two, so no Ctrl-C leaves it shut to the other waiters.
                 list(map(operator.call, (self._unfinished.acquire, self._unfinished.release)))  # type: ignore[arg-type]
         except KeyboardInterrupt:
@@ -186,7 +184,7 @@ class Executor:
         self.in_kernel = threading.Lock()
         for task in self.backlog:
             task.reset_waiters()
-            task.thread = None
+            task.call = task.call._replace(thread=None)
 
     def start(self) -> None:
         if self._thread is None:
@@ -222,8 +220,8 @@ class Executor:
         """
         with contextlib.suppress(IndexError, Empty):
             first, last = self.backlog[0], self.backlog[-1]
-            if first.serial != self._last_waited_behind:
-                self._last_waited_behind = first.serial
+            if first.call.serial != self._last_waited_behind:
+                self._last_waited_behind = first.call.serial
                 done: SimpleQueue[None] = SimpleQueue()
                 last.when_done(lambda: done.put(None))
                 done.get(timeout=CATCH_UP_SECONDS)
@@ -255,7 +253,7 @@ class Executor:
     def drain(self, owner: object = None) -> None:
         """Wait for what is queued now (only for what `owner` queued, if one is given)."""
         for task in reversed(self.tasks()):
-            if owner is None or task.owner is owner:
+            if owner is None or task.call.owner is owner:
                 task.wait()
 
     def _serve(self) -> None:
@@ -276,28 +274,11 @@ class Executor:
             task = self.backlog[0]
         failure = first_failure(task.needs)
         with self.in_kernel:
-            compute = task.compute
             if task.claim():
-                assert compute is not None
-                arrays: Sequence[Array] = ()
-                doubts: tuple[checks.Check, ...] = ()
-                try:
-                    if failure is None:
-                        threading.current_thread().group = task.group  # type: ignore[attr-defined]
-                        arrays = compute()
-                        doubts = checks.collect(
-                            doubts_of(task.needs), task.name, task.site, task.thread, task.owner, task.serial
-                        )
-                except BaseException as error:
-                    # A kernel that was given garbage has nothing of its own to report.
-                    failure = checks.verdict(doubts_of(task.needs))
-                    failure = failure or Failure(
-                        explain(error, task.name, task.site), task.thread, task.owner, task.serial
-                    )
-                del compute
+                outcome = task.run() if failure is None else ((), failure, ())
                 # One step, so that whoever wakes up finds the queue empty and may run inline.
                 with self._admission:
-                    task.finish(arrays, failure, doubts)
+                    task.finish(*outcome)
                     self._drop_finished()
                 return True
         task.wait()
@@ -332,8 +313,13 @@ def first_failure(needs: Sequence[Pending]) -> Failure | None:
     return None
 
 
-def doubts_of(needs: Sequence[Pending]) -> tuple[checks.Check, ...]:
-    """The checks that a result of `needs` is in doubt of, oldest first."""
+def failure_of(error: BaseException, needs: Sequence[Pending], call: OpCall) -> Failure:
+    """A kernel that was given garbage has nothing of its own to report."""
+    return checks.verdict(doubts_of(needs)) or Failure(error, call)
+
+
+def doubts_of(needs: Sequence[Pending]) -> Doubts:
+    """The checks that a result of `needs` is in doubt of."""
     every = sorted({check for pending in needs for check in pending.doubts}, key=operator.attrgetter("order"))
     # The failure is read last, since another thread may settle a check between the two reads.
     ordered = [check for check in every if not check.is_settled or check.failure]

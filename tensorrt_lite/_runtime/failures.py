@@ -5,10 +5,11 @@ import sys
 import threading
 import weakref
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorrt_lite._base import exiting
 from tensorrt_lite._base.callsite import CallSite
+from tensorrt_lite._base.locks import after_fork
 from tensorrt_lite.errors import CancelledError, Error, KernelError, OutOfMemoryError
 
 # A loop that fails on every turn must not fill the memory. Its tensors still raise when read.
@@ -22,26 +23,33 @@ already_seen: "weakref.WeakSet[Failure]" = weakref.WeakSet()
 next_serial = itertools.count().__next__
 
 
+class OpCall(NamedTuple):
+    """What it takes to report an op's failure."""
+
+    name: str
+    site: CallSite
+    # It is told of the failure. None for an op that a forked child inherited, which the parent reports.
+    thread: threading.Thread | None
+    owner: object
+    serial: int
+
+
+def new_call(name: str, site: CallSite, owner: object) -> OpCall:
+    return OpCall(name, site, threading.current_thread(), owner, next_serial())
+
+
 class Failure:
-    """Why an op has no result. Its outputs, and all that depends on them, share this one object.
+    """Why an op has no result. Its outputs, and all that depends on them, share this one object."""
 
-    `thread` is told of it. It is None for an op that a forked child inherited, which the parent reports.
-    """
-
-    __slots__ = ("__weakref__", "cause", "kind", "message", "owner", "seen", "serial", "thread", "told")
-
-    def __init__(
-        self, error: BaseException, thread: threading.Thread | None, owner: object, serial: int | None = None
-    ) -> None:
+    def __init__(self, error: BaseException, call: OpCall) -> None:
+        error = explain(error, call.name, call.site)
         self.kind = type(error)
         self.message = str(error)
         self.cause = error.__cause__
-        self.thread = thread
-        self.owner = owner
+        self.call = call
         self.seen = False
         self.told: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
-        self.serial = next_serial() if serial is None else serial
-        if thread is not None and (len(_unseen) < MAX_UNSEEN or not _unseen_by(thread, owner)):
+        if call.thread is not None and (len(_unseen) < MAX_UNSEEN or not _unseen_by(call.thread, call.owner)):
             _unseen[self] = None
         _report_after_notebook_cells()
 
@@ -82,22 +90,19 @@ def as_ours(error: BaseException, name: str) -> Error:
 def raise_unseen(owner: object = None) -> None:
     """Raise the oldest unseen error of an op that this thread called (under `owner`, if one is given)."""
     if waiting := _unseen_by(threading.current_thread(), owner):
-        raise min(waiting, key=attrgetter("serial")).error()
+        raise min(waiting, key=attrgetter("call.serial")).error()
 
 
 def _unseen_by(thread: threading.Thread, owner: object) -> list[Failure]:
-    return [each for each in list(_unseen) if each.thread is thread and (owner is None or each.owner is owner)]
+    return [x for x in list(_unseen) if x.call.thread is thread and (owner is None or x.call.owner is owner)]
 
 
 def report_unseen(*_: Any) -> None:
-    for failure in sorted(_unseen.copy(), key=attrgetter("serial")):
+    for failure in sorted(_unseen.copy(), key=attrgetter("call.serial")):
         _unseen.pop(failure, None)
         if not issubclass(failure.kind, CancelledError):
-            print(
-                f"tensorrt_lite: an op failed and its result was never read.\n"
-                f"{failure.kind.__name__}: {failure.message}",
-                file=sys.stderr,
-            )
+            problem = f"{failure.kind.__name__}: {failure.message}"
+            print(f"tensorrt_lite: an op failed and its result was never read.\n{problem}", file=sys.stderr)
 
 
 def report_at_exit() -> None:
@@ -113,6 +118,7 @@ def dismiss(kinds: tuple[type[BaseException], ...]) -> None:
             failure.error()
 
 
+@after_fork
 def forget_unseen() -> None:
     _unseen.clear()
 

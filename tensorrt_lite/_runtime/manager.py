@@ -20,7 +20,10 @@ from tensorrt_lite._runtime.backend import NumPyBackend
 from tensorrt_lite._runtime.device import Device, new_device
 from tensorrt_lite._runtime.executor import Executor, Task, on_executor_thread
 from tensorrt_lite._runtime.gpu.backend import CuPyBackend
-from tensorrt_lite.errors import CancelledError, DeviceLostError, PlacementWarning
+from tensorrt_lite.errors import CancelledError, DeviceLostError, LibraryError, PlacementWarning
+
+# Where installed packages offer kinds of device. One is imported only when its kind is asked for.
+ENTRY_POINT_GROUP = "tensorrt_lite.devices"
 
 
 class GpuSearch(NamedTuple):
@@ -32,6 +35,7 @@ class GpuSearch(NamedTuple):
 
 
 _lock = new_lock()
+_asking_plugins = new_lock()
 _cpus: dict[int, Device] = {}
 _gpu_search: GpuSearch | None = None
 _warned_of_fault = False
@@ -119,6 +123,24 @@ def _search() -> GpuSearch:
     return GpuSearch(devices, " ".join(problems) or (None if count else "CUDA lists no GPU."), bool(problems))
 
 
+def has_kind(kind: str) -> bool:
+    """Whether a custom device of this kind is registered, once any package that offers it has been asked."""
+    with _asking_plugins:
+        if any(device.kind == kind for device in list(named.values())):
+            return True
+        from importlib.metadata import entry_points
+
+        for entry in entry_points(group=ENTRY_POINT_GROUP):
+            if entry.name.lower() == kind:
+                try:
+                    entry.load()()._register(kind)
+                except Exception as error:
+                    problem = f"{type(error).__name__}: {error}"
+                    raise LibraryError(f"{kind}: {entry.value}() should give a CustomDevice. {problem}") from error
+                return True
+        return False
+
+
 def devices_in_use() -> list[Device]:
     local = [*_cpus.values(), *(_gpu_search.devices.values() if _gpu_search else ())]
     return local + [device for held in _proxies.keyrefs() if (device := held()) is not None]
@@ -186,12 +208,11 @@ def cancel(is_chosen: Callable[[Task], bool]) -> None:
         # Newest first, or the executor would keep starting the task after the one just cancelled.
         for task in reversed(device._executor.tasks()):
             if is_chosen(task) and task.claim():
-                if task.thread not in reasons:
-                    error = CancelledError(f"Queued ops were cancelled before they ran, among them {task.name}.")
-                    explained = failures.explain(error, task.name, task.site)
-                    reasons[task.thread] = failures.Failure(explained, task.thread, task.owner, task.serial)
+                if (call := task.call).thread not in reasons:
+                    error = CancelledError(f"Queued ops were cancelled before they ran, among them {call.name}.")
+                    reasons[call.thread] = failures.Failure(error, call)
                 with forking.no_fork:
-                    task.finish(failure=reasons[task.thread])
+                    task.finish(failure=reasons[call.thread])
 
 
 def _at_exit() -> None:
@@ -223,7 +244,6 @@ def _before_fork() -> None:
 def _after_fork_in_child() -> None:
     forking.resume()
     _closers.clear()
-    failures.forget_unseen()
     for device in devices_in_use():
         device._executor.reset()
 

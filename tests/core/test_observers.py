@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tensorrt_lite as rt
-from tensorrt_lite._core.observer import Observer
+from tensorrt_lite._core.interpreter import Observer
 from tensorrt_lite._core.scope import Override, current_scope
 
 

@@ -11,7 +11,7 @@ from tensorrt_lite._compiler.cuda import kernels, nvrtc
 from tensorrt_lite._compiler.cuda import program as cuda_program
 from tensorrt_lite._compiler.cuda.schedule import has_graphs, has_kernels
 from tensorrt_lite._runtime import failures
-from tensorrt_lite._runtime.gpu import exchange, streams
+from tensorrt_lite._runtime.gpu import streams
 from tests.doubles import emulator
 from tests.gpu import test_memory
 from tests.gpu.programs import KERNELS, OPS
@@ -100,7 +100,7 @@ def test_a_missing_event_wait(trusting, monkeypatch, scenario):
 def test_an_early_free(trusting, monkeypatch, scenario):
     hold = streams.Streams.hold
     monkeypatch.setattr(streams.Streams, "hold", lambda self, stream, things, nbytes=0: hold(self, stream, None))
-    monkeypatch.setattr(exchange._Lease, "__del__", lambda self: None)
+    monkeypatch.setattr(streams._Lease, "__del__", lambda self: None)
     with pytest.raises(AssertionError):
         SCENARIOS[scenario](trusting)
 

@@ -16,8 +16,7 @@ from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.shapes import Shape
 from tensorrt_lite._core import overwriting
 from tensorrt_lite._core.dispatch import apply_placed
-from tensorrt_lite._core.interpreter import Interpreter
-from tensorrt_lite._core.observer import Cancellation
+from tensorrt_lite._core.interpreter import Cancellation, Interpreter
 from tensorrt_lite._core.op import Op, Params, identity
 from tensorrt_lite._core.order import strides_in
 from tensorrt_lite._core.scope import Override, peek_scope

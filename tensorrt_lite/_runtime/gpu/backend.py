@@ -9,11 +9,10 @@ import numpy as np
 
 from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.locks import new_lock
-from tensorrt_lite._runtime import checks, timeline
+from tensorrt_lite._runtime import checks, room, timeline
 from tensorrt_lite._runtime.backend import Array, Backend, HostArray, quietly
 from tensorrt_lite._runtime.executor import has_met_others
 from tensorrt_lite._runtime.gpu import cublas
-from tensorrt_lite._runtime.gpu.exchange import Exchange
 from tensorrt_lite._runtime.gpu.features import CUBLAS, Features, check_same
 from tensorrt_lite._runtime.gpu.statuses import is_fatal, is_out_of_memory
 from tensorrt_lite._runtime.gpu.streams import PIECE_BYTES, Arrival, Streams, as_bytes
@@ -44,7 +43,6 @@ class CuPyBackend(Backend):
         with self._device:
             self.streams = Streams(cupy)
         self._current_device, self._current_stream = cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream
-        self._exchange = Exchange(cupy, self.streams)
         self.features = Features(self.name, self._bytes_free)
         self.cublas: cublas.Cublas | None = None
         # The generated kernels that are loaded, by their keys in the disk cache.
@@ -96,8 +94,8 @@ class CuPyBackend(Backend):
             try:
                 self._is_entered = True
                 streams.compute.use()
-                if streams.held or self._exchange.returned:
-                    self._exchange.collect()
+                if streams.held or streams.returned:
+                    streams.collect()
                     streams.release()
                 try:
                     return quietly().run(function, *args)
@@ -168,6 +166,12 @@ class CuPyBackend(Backend):
     def memory_stats(self) -> dict[str, int]:
         stats: dict[str, int] = self.run(self._memory_stats)
         return stats
+
+    def weigh(self, needed: int) -> None:
+        if needed >= room.WEIGHED_FROM_BYTES:
+            stats = self.memory_stats()
+            if needed > (free := stats["bytes_free"] + stats["bytes_reserved"] - stats["bytes_in_use"]):
+                raise room.shortage(needed, free)
 
     def bytes_in_use(self) -> int:
         return int(self.run(lambda: self.xp.get_default_memory_pool().used_bytes() + self._private_pool.used_bytes()))
@@ -242,19 +246,19 @@ class CuPyBackend(Backend):
 
     def adopt(self, array: Array, *, copy: bool) -> Array:
         """Take in a user's array, after the work on their current stream."""
-        return self.run(self._exchange.hand_over, array, self._users_stream(), self.streams.compute, copy)
+        return self.run(self.streams.hand_over, array, self._users_stream(), self.streams.compute, copy)
 
     def release(self, array: Array, *, copy: bool) -> Array:
         """Hand out an array that is safe to use on the user's current stream."""
-        return self.run(self._exchange.hand_over, array, self.streams.compute, self._users_stream(), copy)
+        return self.run(self.streams.hand_over, array, self.streams.compute, self._users_stream(), copy)
 
     def to_dlpack(self, array: Array, stream: int | None, max_version: tuple[int, int] | None) -> Any:
-        return self.run(self._exchange.to_dlpack, array, stream, max_version)
+        return self.run(self.streams.to_dlpack, array, stream, max_version)
 
     def from_dlpack(self, producer: Any) -> Array:
-        return self.run(self._exchange.from_dlpack, producer, self._users_stream())
+        return self.run(self.streams.from_dlpack, producer, self._users_stream())
 
-    def watch_flags(self, address: int, errors: Sequence[Callable[[int], Exception]]) -> None:
+    def watch_flags(self, address: int, errors: checks.Errors) -> None:
         """Have the int64 flags at `address` sent to the host. One that is not zero raises its error, later."""
         arrival = self.streams.receive(address, 8 * len(errors))
 

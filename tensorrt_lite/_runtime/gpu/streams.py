@@ -3,9 +3,14 @@
 CuPy gives a freed block to the next allocation on the stream that allocated it, with no wait. So every
 tensor is allocated on the one compute stream, and whatever another stream uses is held until an event says
 that it is done. The caller has made the device and its compute stream current, and holds its lock.
+
+Memory that is shared with another library goes out on a lease. When the borrower drops it, work that reads it may
+still be queued on the borrower's stream, so the owner's array is held until that stream has caught up.
 """
 
+import contextlib
 from collections import deque
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NamedTuple, final
 
@@ -19,6 +24,8 @@ MIN_OVERLAPPED_BYTES = 1 << 18
 PIECE_BYTES = 1 << 24
 MAX_HELD_BYTES = 1 << 28
 _NOT_READY = 600
+# DLPack's names for the legacy default stream.
+_DEFAULT_STREAMS = (None, 0, 1)
 
 
 class _Held(NamedTuple):
@@ -40,21 +47,14 @@ def as_bytes(host: HostArray) -> HostArray:
 
 
 @final
-class Using:
-    """Makes a stream current for a block. CuPy's own `with` would forget one that was chosen with `use()`."""
+class _Lease:
+    def __init__(self, array: Array, reader: Any, returned: deque[tuple[Array, Any]]) -> None:
+        self._entry = (array, reader)
+        self._returned = returned
 
-    __slots__ = ("_before", "_cuda", "_stream")
-
-    def __init__(self, cupy: Any, stream: Any) -> None:
-        self._cuda = cupy.cuda
-        self._stream = stream
-
-    def __enter__(self) -> None:
-        self._before = self._cuda.get_current_stream()
-        self._stream.use()
-
-    def __exit__(self, *_: object) -> None:
-        self._before.use()
+    def __del__(self) -> None:
+        # This runs on any thread, even in the middle of a capture, so it calls nothing of CUDA's.
+        self._returned.append(self._entry)
 
 
 @final
@@ -66,6 +66,8 @@ class Streams:
         self.compute = cupy.cuda.Stream(non_blocking=True)
         self.held: deque[_Held] = deque()
         self._held_bytes = 0
+        # The leases that have ended, each as its array and its reader's stream.
+        self.returned: deque[tuple[Array, Any]] = deque()
 
     @cached_property
     def _inbound(self) -> Any:
@@ -74,6 +76,16 @@ class Streams:
     @cached_property
     def _outbound(self) -> Any:
         return self._cupy.cuda.Stream(non_blocking=True)
+
+    @contextlib.contextmanager
+    def _using(self, stream: Any) -> Iterator[None]:
+        """Make a stream current for a block. CuPy's own `with` would forget one that was chosen with `use()`."""
+        before = self._cupy.cuda.get_current_stream()
+        try:
+            stream.use()
+            yield
+        finally:
+            before.use()
 
     def mark(self, stream: Any) -> Any:
         """An event that happens once the work now on `stream` is done."""
@@ -112,7 +124,7 @@ class Streams:
                 self.hold(self.compute, pinned, size)
                 continue
             # Queued kernels may still use the destination's block. A landing block lets the slow copy run meanwhile.
-            with Using(self._cupy, self._inbound):
+            with self._using(self._inbound):
                 landing = self._cupy.empty(size, np.uint8)
             runtime.memcpyAsync(landing.data.ptr, pinned.ptr, size, runtime.memcpyHostToDevice, self._inbound.ptr)
             self.compute.wait_event(self.mark(self._inbound))
@@ -140,3 +152,42 @@ class Streams:
             )
             self.hold(self.compute, array)
         return result
+
+    def collect(self) -> None:
+        while self.returned:
+            array, reader = self.returned.popleft()
+            if reader is None:
+                # The reader's stream is known by a bare handle, which may have been destroyed since.
+                self._runtime.deviceSynchronize()
+            else:
+                self.hold(reader, array)
+
+    def _lend(self, array: Array, reader: Any) -> Array:
+        if not array.size:
+            return array.view()
+        cuda, block = self._cupy.cuda, array.data.mem
+        memory = cuda.UnownedMemory(block.ptr, block.size, _Lease(array, reader, self.returned), array.device.id)
+        pointer = cuda.MemoryPointer(memory, array.data.ptr - block.ptr)
+        return self._cupy.ndarray(array.shape, array.dtype, pointer, array.strides)
+
+    def hand_over(self, array: Array, producer: Any, consumer: Any, copy: bool) -> Array:
+        consumer.wait_event(self.mark(producer))
+        if not copy:
+            return self._lend(array, consumer)
+        with self._using(consumer):
+            result = array.copy()
+        # Whatever the producer does next, be it a write or a free, comes after the copy.
+        producer.wait_event(self.mark(consumer))
+        return result
+
+    def to_dlpack(self, array: Array, stream: int | None, max_version: tuple[int, int] | None) -> Any:
+        reader = self._cupy.cuda.Stream.null if stream in _DEFAULT_STREAMS else None
+        if stream == self.compute.ptr:
+            reader = self.compute
+        # CuPy makes `stream` wait for the current one, which is the compute stream.
+        return self._lend(array, reader).__dlpack__(stream=stream, max_version=max_version)
+
+    def from_dlpack(self, producer: Any, users: Any) -> Array:
+        # CuPy as the producer orders us after the current stream, which here is our own and not the user's.
+        self.compute.wait_event(self.mark(users))
+        return self._lend(self._cupy.from_dlpack(producer), self.compute)
