@@ -20,7 +20,7 @@ from tensorrt_lite._ops.handles.views import Change, Origin, layout_of, tie
 from tensorrt_lite._ops.indexing.gather_scatter import GATHER, SCATTER
 from tensorrt_lite._ops.inspection import in_dtype, promoted
 from tensorrt_lite._ops.linalg.products import grouped, matmul
-from tensorrt_lite._ops.shape.shaping import RESHAPE, permute_dims
+from tensorrt_lite._ops.shape.shaping import RESHAPE, permute_dims, with_shape
 from tensorrt_lite._ops.statistics.reductions import sum as add_up
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, ShapeError
 
@@ -137,10 +137,6 @@ class _Factor(NamedTuple):
         return _Factor(add_up(self.tensor, axes, dtype=self.tensor.dtype), tuple(a for a in self.term if a in needed))
 
 
-def _shaped(x: Tensor, shape: Shape) -> Tensor:
-    return x if x.shape == shape else apply(RESHAPE, x, shape=shape)
-
-
 def _rearranged(x: Tensor, term: Term, wanted: Term) -> Tensor:
     """A view with an axis for each label, which runs along the diagonal of the axes that share it."""
     if len(term) == len(wanted):
@@ -163,7 +159,7 @@ def _rearranged(x: Tensor, term: Term, wanted: Term) -> Tensor:
 def _as_factor(x: Tensor, term: Term) -> _Factor:
     """Without its axes of length 1, a tensor has the full length of each of its labels."""
     term = tuple(label for label, length in zip(term, x.shape, strict=True) if length != 1)
-    x, distinct = _shaped(x, tuple(length for length in x.shape if length != 1)), tuple(dict.fromkeys(term))
+    x, distinct = with_shape(x, tuple(length for length in x.shape if length != 1)), tuple(dict.fromkeys(term))
     return _Factor(x if term == distinct else _rearranged(x, term, distinct), distinct)
 
 
@@ -179,7 +175,7 @@ def _contract(x: _Factor, y: _Factor, needed: set[str], lengths: dict[str, int])
         return _Factor(x.merged(*axes) * y.merged(*axes), (*term, *inner)).summed_to(term)
     front = [batch] if batch else []
     product = matmul(x.merged(*front, rows, inner), y.merged(*front, inner, columns))
-    return _Factor(_shaped(product, tuple(lengths[label] for label in term)), term)
+    return _Factor(with_shape(product, tuple(lengths[label] for label in term)), term)
 
 
 def einsum(subscripts: Any, /, *operands: Any) -> Tensor:

@@ -17,7 +17,7 @@ from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._ops.elementwise.arithmetic import conj
 from tensorrt_lite._ops.elementwise.logic import cast
 from tensorrt_lite._ops.inspection import in_dtype, promoted
-from tensorrt_lite._ops.shape.shaping import PERMUTE, RESHAPE, moveaxis, unbatched, with_rank
+from tensorrt_lite._ops.shape.shaping import PERMUTE, RESHAPE, moveaxis, unbatched, with_rank, with_shape
 from tensorrt_lite._ops.shortcut.ufuncs import like_operator
 from tensorrt_lite._ops.statistics.reductions import sum
 from tensorrt_lite._runtime.backend import Array
@@ -123,8 +123,7 @@ def grouped(x: Tensor, *groups: Sequence[int]) -> Tensor:
     """`x` with each group of its axes merged into one."""
     order = tuple(axis for group in groups for axis in group)
     shape = tuple(math.prod(x.shape[axis] for axis in group) for group in groups)
-    x = x if order == tuple(range(x.ndim)) else apply(PERMUTE, x, order=order)
-    return x if x.shape == shape else apply(RESHAPE, x, shape=shape)
+    return with_shape(x if order == tuple(range(x.ndim)) else apply(PERMUTE, x, order=order), shape)
 
 
 def _paired_axes(x: Tensor, y: Tensor, axes: Any) -> tuple[Sequence[int], Sequence[int]]:
