@@ -15,9 +15,8 @@ from tensorrt_lite._core.op import ALONG_AXES, BROADCASTS, Op, Params
 from tensorrt_lite._core.scope import Override, Scope, peek_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Abstract, Value
-from tensorrt_lite._ir.custom_gradient import CUSTOM_GRADIENT
 from tensorrt_lite._ir.graph import OpGraph, all_nodes, bodies_in
-from tensorrt_lite._ir.higher_order import Batch, HigherOrderOp
+from tensorrt_lite._ir.higher_order import CUSTOM_GRADIENT, Batch, HigherOrderOp
 from tensorrt_lite._ops.creation import iota
 from tensorrt_lite._ops.philox import philox
 from tensorrt_lite._ops.shape.shaping import RESHAPE, spread, with_rank

@@ -10,7 +10,7 @@ from tensorrt_lite._core.dispatch import apply_placed, copy_value
 from tensorrt_lite._core.scope import peek_scope
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._core.value import Value
-from tensorrt_lite._ir.custom_gradient import CUSTOM_GRADIENT
+from tensorrt_lite._ir.higher_order import CUSTOM_GRADIENT
 from tensorrt_lite._ops.creation import full
 from tensorrt_lite._ops.gradient_control import STOP_GRADIENT
 from tensorrt_lite._runtime.device import widest

@@ -19,9 +19,8 @@ from tensorrt_lite._core.op import Op
 from tensorrt_lite._core.scope import Override, peek_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
-from tensorrt_lite._ir.custom_gradient import refusal_of
 from tensorrt_lite._ir.graph import OpGraph, Subgraph, Symbol, all_nodes
-from tensorrt_lite._ir.higher_order import Batch
+from tensorrt_lite._ir.higher_order import Batch, refusal_of
 from tensorrt_lite._ir.recorder import GraphRecorder, RefusedError, interpret
 from tensorrt_lite._ops.creation import full
 from tensorrt_lite._ops.shape.shaping import BROADCAST

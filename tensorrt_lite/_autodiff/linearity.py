@@ -13,9 +13,8 @@ from tensorrt_lite._core.interpreter import Interpreter
 from tensorrt_lite._core.op import BROADCASTS, REGISTRY, Op, Params
 from tensorrt_lite._core.scope import Scope, peek_scope
 from tensorrt_lite._core.value import Value
-from tensorrt_lite._ir.custom_gradient import CUSTOM_GRADIENT
 from tensorrt_lite._ir.graph import OpGraph, bodies_in
-from tensorrt_lite._ir.higher_order import CONSTANT, CURVED, STRAIGHT, ZERO, HigherOrderOp, Role
+from tensorrt_lite._ir.higher_order import CONSTANT, CURVED, CUSTOM_GRADIENT, STRAIGHT, ZERO, HigherOrderOp, Role
 from tensorrt_lite._runtime.device import Device
 
 

@@ -4,8 +4,6 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, final
 
-import numpy as np
-
 from tensorrt_lite._autodiff.arguments import check_callable, private_handle
 from tensorrt_lite._autodiff.graph_transforms import (
     as_mapped,
@@ -25,16 +23,14 @@ from tensorrt_lite._base.lists import Flags, both, chosen, either, placed, prese
 from tensorrt_lite._base.shapes import Shaped, Spec
 from tensorrt_lite._compiler.body import Body
 from tensorrt_lite._control import primitive
-from tensorrt_lite._control.arguments import as_predicate, in_order_of, is_known, matched, own_leaves
-from tensorrt_lite._control.primitive import BODY, PREDICATE, READING, ControlFlowOp, at, specs_of
-from tensorrt_lite._control.regions import Region
+from tensorrt_lite._control.primitive import BODY, PREDICATE, READING, ControlFlowOp, at
+from tensorrt_lite._control.regions import Region, as_predicate, in_order_of, is_known, matched, own_leaves
 from tensorrt_lite._control.steps import LoopStep
-from tensorrt_lite._core.dispatch import is_cupy_array
 from tensorrt_lite._core.op import Params
 from tensorrt_lite._core.schema import COUNTS, require_alike
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._ir.graph import all_nodes
-from tensorrt_lite._ir.higher_order import CURVED, Batch, Role
+from tensorrt_lite._ir.graph import all_nodes, specs_of
+from tensorrt_lite._ir.higher_order import CURVED, Batch, Derivatives, Role, Tensors
 from tensorrt_lite._ops.creation import iota
 from tensorrt_lite._ops.elementwise.arithmetic import maximum
 from tensorrt_lite._ops.elementwise.logic import cast
@@ -42,6 +38,7 @@ from tensorrt_lite._ops.philox import philox
 from tensorrt_lite._ops.statistics import reductions
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import widest
+from tensorrt_lite._tracing.guards.links import is_array
 
 
 def _infer(predicate: Shaped, *inputs: Shaped, if_true: Body, if_false: Body, streams: tuple[int, ...]) -> list[Spec]:
@@ -81,18 +78,14 @@ class _Cond(ControlFlowOp):
         params = _for_both(params | {"streams": ()}, lambda branch: vjp_graph(branch, wanted, seeded, instantiate=True))
         return [None, *placed(self([*inputs, *chosen(upstream, seeded)], **params), wanted)]
 
-    def with_tangents(
-        self, inputs: Sequence[Tensor], tangents: Sequence[Tensor | None], params: Params
-    ) -> tuple[Sequence[Tensor], Sequence[Tensor | None]]:
+    def with_tangents(self, inputs: Tensors, tangents: Derivatives, params: Params) -> tuple[Tensors, Derivatives]:
         moving = present(tangents[1:])
         moved = _in_either(params, lambda branch: moved_by(branch.graph, moving))
         params = _for_both(params, lambda branch: jvp_graph(branch, moving, moved))
         outputs, pushed = split(self([*inputs, *(t for t in tangents[1:] if t is not None)], **params), len(moved))
         return outputs, placed(pushed, moved)
 
-    def for_batch(
-        self, batch: Batch, inputs: Sequence[Tensor], mapped: Sequence[bool], params: Params
-    ) -> tuple[Sequence[Tensor], Sequence[bool]]:
+    def for_batch(self, batch: Batch, inputs: Tensors, mapped: Sequence[bool], params: Params) -> tuple[Tensors, Flags]:
         (predicate, *operands), flags, streams = inputs, tuple(mapped[1:]), params["streams"]
         wanted = _in_either(params, lambda branch: vmap_graph(branch, batch, flags)[1])
         if not mapped[0]:
@@ -133,7 +126,7 @@ COND = _Cond(
 
 def _private(operand: Any) -> Any:
     """Both branches may be traced, and neither must see the other's writes."""
-    return operand.copy("K") if isinstance(operand, np.ndarray) or is_cupy_array(operand) else private_handle(operand)
+    return operand.copy("K") if is_array(operand) else private_handle(operand)
 
 
 def _drawing_apart(step: LoopStep, other: LoopStep, streams: Sequence[int]) -> LoopStep:
@@ -175,14 +168,14 @@ def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *
     if is_known(predicate):
         results = results_of(if_true if predicate else if_false)
         return tree.map_leaves(lambda y: at(y, widest(y.device, predicate.device)), results)
+
+    def matching(_: Tensors) -> list[Tensor]:
+        results = results_of(if_false)
+        return matched("cond", "the result of if_false", results, yes.structure, yes.results, "that of if_true")
+
     region = Region()
-    yes = region.trace(lambda _: results_of(if_true), [])
-    no = region.trace(
-        lambda _: matched(
-            "cond", "the result of if_false", results_of(if_false), yes.structure, yes.results, "that of if_true"
-        ),
-        [],
-    )
+    yes = region.trace(lambda _: results_of(if_true))
+    no = region.trace(matching)
     region.close([predicate])
     taken, other, streams = region.step_of(yes), region.step_of(no), region.streams(0)
     if predicate.device._width > 1:

@@ -16,7 +16,7 @@ from tensorrt_lite._core.schema import instance_of, require
 from tensorrt_lite._core.scope import peek_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._ir.graph import bodies_in
-from tensorrt_lite._ir.higher_order import Batch, HigherOrderOp
+from tensorrt_lite._ir.higher_order import Batch, HigherOrderOp, Tensors
 from tensorrt_lite._ops.creation import iota
 from tensorrt_lite._ops.elementwise.logic import where
 from tensorrt_lite._ops.indexing.gather_scatter import GATHER
@@ -37,11 +37,7 @@ class ControlFlowOp(HigherOrderOp):
     """An op whose params hold bodies, on whose device it runs."""
 
     def __init__(self, name: str, **rest: Any) -> None:
-        super().__init__(name, inputs="*inputs", many_outputs=True, can_fail=_can_fail, **rest)
-        self.has_gradient = True
-
-    def differentiates(self, position: int) -> bool:
-        return True
+        super().__init__(name, can_fail=_can_fail, **rest)
 
     def keeps(self, wanted: Flags, params: Params) -> tuple[Flags, bool]:
         return (True,) * len(wanted), False
@@ -74,15 +70,11 @@ def at(x: Tensor, device: Device | None) -> Tensor:
     return x if device in (None, x.device) else wrap(copy_value(x._value, device))
 
 
-def specs_of(likes: Iterable[Shaped]) -> list[Spec]:
-    return [Spec(like.shape, like.dtype) for like in likes]
-
-
 # For batches whose members go different ways
 
 
 def call_for_active(
-    body: Body, batch: Batch, active: Tensor, inputs: Sequence[Tensor], mapped: Flags, wanted: Flags
+    body: Body, batch: Batch, active: Tensor, inputs: Tensors, mapped: Flags, wanted: Flags
 ) -> list[Tensor]:
     """Call `body` on a batch in which an active member stands in for each of the others.
 

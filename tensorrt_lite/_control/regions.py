@@ -1,33 +1,48 @@
-"""Tracing users' branches and steps: what they close over becomes inputs, and their effects become state."""
+"""Users' branches and steps. Their predicates, states and results are checked in the same way eager and traced.
 
-from collections.abc import Callable, Sequence
+When they are traced, what they close over becomes inputs, and their effects become state.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, final
+from typing import Any, NamedTuple, TypeAlias, final
 
 import numpy as np
 
-from tensorrt_lite._base import tree
+from tensorrt_lite._autodiff.arguments import as_argument
+from tensorrt_lite._autodiff.graph_transforms import FlatFunction
+from tensorrt_lite._base import dtypes, tree
+from tensorrt_lite._base.layout import Strides
 from tensorrt_lite._base.lists import split
-from tensorrt_lite._base.shapes import Shaped
+from tensorrt_lite._base.shapes import Shaped, Spec, describe
 from tensorrt_lite._compiler.body import Body
 from tensorrt_lite._control.primitive import at
 from tensorrt_lite._control.steps import LoopStep
+from tensorrt_lite._core import order
 from tensorrt_lite._core.cell import Cell, Locked
 from tensorrt_lite._core.dispatch import COPY, apply
 from tensorrt_lite._core.op import BROADCASTS, Mover
 from tensorrt_lite._core.scope import Override, current_scope
-from tensorrt_lite._core.tensor import Tensor, wrap
-from tensorrt_lite._core.value import Value
+from tensorrt_lite._core.tensor import Tensor, is_tensor, wrap
+from tensorrt_lite._core.value import Abstract, Value, WeakFloat
 from tensorrt_lite._ir.graph import OpGraph, OpNode, Symbol, finished
+from tensorrt_lite._ir.higher_order import Tensors
 from tensorrt_lite._ir.recorder import TracedPullback
+from tensorrt_lite._ops.creation import asarray
+from tensorrt_lite._ops.elementwise.logic import cast
+from tensorrt_lite._ops.families import promote
 from tensorrt_lite._ops.handles.views import origin_of
 from tensorrt_lite._ops.handles.writes import prepare_write, write
+from tensorrt_lite._ops.shape.shaping import RESHAPE
 from tensorrt_lite._runtime import manager
 from tensorrt_lite._runtime.device import Device, preferred, widest
 from tensorrt_lite._tracing.tracer import Tracer
+from tensorrt_lite.errors import DTypeError, ShapeError
 
 # A variable's cell, or a value that a function closed over.
 Outside = Cell | Value
+# It returns a pytree of tensors.
+PytreeFunction: TypeAlias = Callable[[list[Tensor]], Any]
 
 # A generator goes on from the component that has drawn most often, so that no draw comes twice.
 _LATEST = Mover(
@@ -36,6 +51,57 @@ _LATEST = Mover(
     kernel=lambda xp, x: np.max(list(x[1]._backend.copies(x[0]).values()), axis=0),
     batch=BROADCASTS,
 )
+
+
+def as_predicate(name: str, answer: Any) -> Tensor:
+    predicate = asarray(answer)
+    if predicate.size != 1:
+        raise ShapeError(f"{name}: expected one truth value, got {describe(predicate)}. Use any, all or where.")
+    return cast(apply(RESHAPE, predicate, shape=()) if predicate.shape else predicate, dtypes.bool_)
+
+
+def is_known(predicate: Tensor) -> bool:
+    """Whether Python can go by it."""
+    value: Any = predicate._value
+    if current_scope().interpreter.is_tracing or isinstance(value.data, Abstract):
+        return False
+    return value.device._width == 1 or len(set(map(bool, value.device._backend.copies(value.result()).values()))) == 1
+
+
+def as_own(leaf: Any) -> Tensor:
+    """A tensor that nobody else holds. With no axes it acts as a scalar, whatever it was made from."""
+    own = as_argument(leaf if is_tensor(leaf) else asarray(leaf))
+    return order.like(wrap(own._value), own)
+
+
+def in_order_of(leaves: Iterable[Tensor], orders: Sequence[Strides]) -> list[Tensor]:
+    """Give private tensors these memory orders. A loop's step is traced once, so its state keeps the first one's."""
+    leaves = list(leaves)
+    for leaf, strides in zip(leaves, orders, strict=True):
+        leaf._strides = strides
+    return leaves
+
+
+def own_leaves(pytree: Any) -> tuple[list[Tensor], tree.Structure]:
+    leaves, structure = tree.flatten(pytree)
+    return list(map(as_own, leaves)), structure
+
+
+def matched(
+    name: str, what: str, pytree: Any, structure: tree.Structure, likes: Sequence[Shaped], model: str
+) -> list[Tensor]:
+    """The leaves of `pytree`, which must be nested, shaped and typed as the `model` is. A number takes its dtype."""
+    leaves = []
+    for leaf, like in zip(tree.flatten_like(structure, pytree, f"{name}: {what}"), likes, strict=True):
+        kind = float if isinstance(leaf, WeakFloat) else type(leaf)
+        if kind in (int, float, complex) and promote(like.dtype, kind) == like.dtype:
+            leaf = asarray(leaf, dtype=like.dtype)
+        leaves.append(x := as_own(leaf))
+        if (x.shape, x.dtype) != (like.shape, like.dtype):
+            error, cure = (ShapeError, "shape") if x.shape != like.shape else (DTypeError, "dtype")
+            path = tree.leaf_paths(structure, what)[len(leaves) - 1]
+            raise error(f"{name}: {path} is {describe(x)}, but {model} has {describe(like)}. Give both one {cure}.")
+    return leaves
 
 
 class Closure(NamedTuple):
@@ -59,8 +125,7 @@ class Region:
         # Tensors from outside that are written to, by the values that they have now.
         self._handles: dict[Value, Tensor] = {}
 
-    def trace(self, function: Callable[[list[Tensor]], Any], likes: Sequence[tuple[Shaped, Device]]) -> Closure:
-        """`function` returns a pytree of tensors."""
+    def trace(self, function: PytreeFunction, likes: Sequence[tuple[Shaped, Device]] = ()) -> Closure:
         tracer = Tracer(self._scope.interpreter)
         arguments = [tracer.placeholder(*like) for like in likes]
         symbols = [value.data for value in arguments]
@@ -82,19 +147,20 @@ class Region:
         self._closures.append(Closure(graph, symbols, reads, results, list(new), structure))
         return self._closures[-1]
 
-    def trace_step(
-        self, function: Callable[[list[Tensor]], Any], likes: Sequence[tuple[Shaped, Device]], states: int
-    ) -> tuple[Closure, list[Any]]:
-        """Trace a loop's step, and give its results' devices. A state that becomes parallel is so from the start."""
+    def trace_loop(self, step: PytreeFunction, state: Tensors, xs: Tensors = ()) -> tuple[LoopStep, list[Any]]:
+        """Trace a loop's one function and close. Also gives the devices of its results."""
+        devices, slices = [x.device for x in state], [(Spec(x.shape[1:], x.dtype), x.device) for x in xs]
         while True:
-            closure = self.trace(function, likes)
-            old, new = [device for _, device in likes[:states]], [y.device for y in closure.results]
-            if (devices := list(map(widest, old, new))) == old:
-                return closure, [*map(widest, new, old), *new[states:]]
-            likes = [*((x, device) for (x, _), device in zip(likes, devices, strict=False)), *likes[states:]]
+            closure = self.trace(step, [*zip(state, devices, strict=True), *slices])
+            new = [y.device for y in closure.results]
+            if (wider := list(map(widest, devices, new))) == devices:
+                self.close([*state, *xs])
+                return self.step_of(closure, len(state)), [*map(widest, new, devices), *new[len(state) :]]
+            # A state that becomes parallel is so from the start.
+            devices = wider
             self._closures.pop()
 
-    def close(self, operands: Sequence[Tensor]) -> None:
+    def close(self, operands: Tensors) -> None:
         closures = self._closures
         # What the functions write to is passed from step to step.
         self._effects: list[Outside] = list(dict.fromkeys(x for closure in closures for x in closure.writes))
@@ -122,9 +188,7 @@ class Region:
         body = _in_parallel(graph, device) if device._width > 1 else Body(graph, device)
         return LoopStep(body, len(self._constants), states + len(self._effects))
 
-    def run(
-        self, op: Callable[[list[Tensor]], list[Tensor]], state: Sequence[Tensor] = (), xs: Sequence[Tensor] = ()
-    ) -> list[Tensor]:
+    def run(self, op: FlatFunction, state: Tensors = (), xs: Tensors = ()) -> list[Tensor]:
         """Call `op` on a step's inputs, and carry out the effects among its outputs. Gives the others."""
         interpreter = self._scope.interpreter
         cells = [x for x in self._effects if isinstance(x, Cell)]

@@ -16,17 +16,16 @@ from tensorrt_lite._base.lists import Flags, chosen, present, split
 from tensorrt_lite._base.shapes import Shaped, Spec, as_shape
 from tensorrt_lite._compiler.body import Body
 from tensorrt_lite._control import primitive
-from tensorrt_lite._control.arguments import as_own, in_order_of, matched, own_leaves
-from tensorrt_lite._control.primitive import BODY, ControlFlowOp, at, specs_of
-from tensorrt_lite._control.regions import Region
+from tensorrt_lite._control.primitive import BODY, ControlFlowOp, at
+from tensorrt_lite._control.regions import Region, as_own, in_order_of, matched, own_leaves
 from tensorrt_lite._control.steps import LoopStep, loop_with_tangents, step_back
 from tensorrt_lite._core import order
 from tensorrt_lite._core.op import Params
 from tensorrt_lite._core.schema import COUNT, FLAG, require, require_alike
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._ir.graph import OpGraph, finished
-from tensorrt_lite._ir.higher_order import Batch, Role
+from tensorrt_lite._ir.graph import OpGraph, finished, specs_of
+from tensorrt_lite._ir.higher_order import Batch, Derivatives, Role, Tensors
 from tensorrt_lite._ops.shape.shaping import concat, moveaxis, reshape, stack
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, ShapeError
@@ -92,15 +91,11 @@ class _Scan(ControlFlowOp):
         gradients = _loop(params["length"], LoopStep(body, len(constants), len(start)), given, not params["reverse"])
         return back.gradients(step, gradients)
 
-    def with_tangents(
-        self, inputs: Sequence[Tensor], tangents: Sequence[Tensor | None], params: Params
-    ) -> tuple[Sequence[Tensor], Sequence[Tensor | None]]:
+    def with_tangents(self, inputs: Tensors, tangents: Derivatives, params: Params) -> tuple[Tensors, Derivatives]:
         loop = functools.partial(_loop, params["length"], reverse=params["reverse"])
         return loop_with_tangents(loop, _step_of(params), inputs, tangents)
 
-    def for_batch(
-        self, batch: Batch, inputs: Sequence[Tensor], mapped: Sequence[bool], params: Params
-    ) -> tuple[Sequence[Tensor], Sequence[bool]]:
+    def for_batch(self, batch: Batch, inputs: Tensors, mapped: Sequence[bool], params: Params) -> tuple[Tensors, Flags]:
         step = _step_of(params)
         flags, wanted = step.mapped(batch, tuple(mapped))
         body, _ = vmap_graph(step.body, batch, flags, wanted)
@@ -108,7 +103,7 @@ class _Scan(ControlFlowOp):
         return _swapped(self(given, **params | {"body": body}), wanted, step.states), wanted
 
 
-def _swapped(tensors: Sequence[Tensor], mapped: Flags, start: int) -> list[Tensor]:
+def _swapped(tensors: Tensors, mapped: Flags, start: int) -> list[Tensor]:
     """From `start` on, the batch and the steps change places."""
     return [
         moveaxis(x, 0, 1) if has and i >= start else x for i, (x, has) in enumerate(zip(tensors, mapped, strict=True))
@@ -119,11 +114,11 @@ _PARAMS = {"body": BODY, "constants": COUNT, "states": COUNT, "length": COUNT, "
 SCAN = _Scan("scan", params=_PARAMS, infer=_infer, kernel=_kernel)
 
 
-def _loop(length: int, step: LoopStep, inputs: Sequence[Tensor], reverse: bool = False) -> list[Tensor]:
+def _loop(length: int, step: LoopStep, inputs: Tensors, reverse: bool = False) -> list[Tensor]:
     return SCAN(inputs, **step._asdict(), length=length, reverse=reverse)
 
 
-def _in_stretches(length: int, step: LoopStep, inputs: Sequence[Tensor]) -> list[Tensor]:
+def _in_stretches(length: int, step: LoopStep, inputs: Tensors) -> list[Tensor]:
     """A scan of scans. Going back, each computes its steps again, and so only one at a time has their states."""
     root = math.isqrt(length)
     if root < 2:
@@ -167,7 +162,7 @@ class _ScanArguments:
             raise ShapeError(f"scan: expected one number of steps, got {found}.")
         self.length: int = next(iter(lengths))  # type: ignore[assignment]
 
-    def step(self, state: Sequence[Tensor], slices: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    def step(self, state: Tensors, slices: Tensors) -> tuple[list[Tensor], list[Tensor]]:
         state, slices = in_order_of(state, self.orders), list(map(order.row_like, slices, self.xs))
         answer = self.function(tree.unflatten(self.state_structure, state), tree.unflatten(self.xs_structure, slices))
         if not isinstance(answer, tuple | list) or len(answer) != 2:
@@ -179,7 +174,7 @@ class _ScanArguments:
         if self.first is not None:
             return new, matched("scan", "y", answer[1], *self.first, "the first step's")
         ys, structure = own_leaves(answer[1])
-        self.first = structure, [Spec(y.shape, y.dtype) for y in ys]
+        self.first = structure, specs_of(ys)
         return new, ys
 
     def _stretch(self, state: list[Tensor], positions: range) -> tuple[list[Tensor], list[Tensor]]:
@@ -200,11 +195,7 @@ class _ScanArguments:
 
     def as_one_op(self, checkpoint: bool) -> tuple[list[Tensor], list[Tensor]]:
         region, count = Region(), len(self.state)
-        slices = [Spec(x.shape[1:], x.dtype) for x in self.xs]
-        likes: list[Any] = list(zip([*self.state, *slices], [x.device for x in (*self.state, *self.xs)], strict=True))
-        closure, homes = region.trace_step(lambda given: self.step(*split(given, count)), likes, count)
-        region.close([*self.state, *self.xs])
-        step = region.step_of(closure, count)
+        step, homes = region.trace_loop(lambda given: self.step(*split(given, count)), self.state, self.xs)
         loop = functools.partial(_in_stretches if checkpoint else _loop, self.length, step)
         results = [at(as_own(y), home) for y, home in zip(region.run(loop, self.state, self.xs), homes, strict=False)]
         return in_order_of(results[:count], self.orders), results[count:]

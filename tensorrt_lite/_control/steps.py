@@ -9,7 +9,7 @@ from tensorrt_lite._compiler.body import Body
 from tensorrt_lite._core.op import REGISTRY
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ir.graph import OpGraph, Symbol
-from tensorrt_lite._ir.higher_order import Batch
+from tensorrt_lite._ir.higher_order import Batch, Derivatives, Tensors
 from tensorrt_lite._ir.recorder import GraphRecorder
 
 
@@ -59,14 +59,12 @@ class ReverseStep(NamedTuple):
     wanted: Flags
     seeded: Flags
 
-    def first_state(
-        self, step: LoopStep, inputs: Sequence[Tensor], cotangents: Sequence[Tensor | None]
-    ) -> list[Tensor]:
+    def first_state(self, step: LoopStep, inputs: Tensors, cotangents: Derivatives) -> list[Tensor]:
         (constants, state, _), (of_constants, of_state, _) = step.parts(inputs), step.parts(self.wanted)
         given = [*chosen(cotangents[: step.states], of_state), *[None] * sum(of_constants)]
         return or_zeros(given, [*chosen(state, of_state), *chosen(constants, of_constants)])
 
-    def gradients(self, step: LoopStep, outputs: Sequence[Tensor]) -> list[Tensor | None]:
+    def gradients(self, step: LoopStep, outputs: Tensors) -> list[Tensor | None]:
         """Each input's gradient, from the outputs of the loop that went backwards."""
         of_constants, of_state, _ = step.parts(self.wanted)
         state, constants, slices = split(outputs, sum(of_state), sum(of_constants))
@@ -104,11 +102,8 @@ def _interleaved(items: Sequence[Item], flags: Flags, *counts: int) -> list[Item
 
 
 def loop_with_tangents(
-    loop: Callable[[LoopStep, list[Tensor]], list[Tensor]],
-    step: LoopStep,
-    inputs: Sequence[Tensor],
-    tangents: Sequence[Tensor | None],
-) -> tuple[list[Tensor], list[Tensor | None]]:
+    loop: Callable[[LoopStep, Tensors], Tensors], step: LoopStep, inputs: Tensors, tangents: Derivatives
+) -> tuple[Tensors, Derivatives]:
     """The outputs of `loop(step, inputs)` and their tangents, from one loop that carries both."""
     moving, moved = step.moving(present(tangents))
     of_constants, of_state, _ = map(sum, step.parts(moving))
@@ -120,9 +115,7 @@ def loop_with_tangents(
 
     body = step.body.derived(("forward", step[1:], moving), make)
     given = [*inputs, *or_zeros(chosen(tangents, moving), chosen(inputs, moving))]
-    outputs = loop(
-        LoopStep(body, step.constants + of_constants, step.states + of_state),
-        _interleaved(given, moving, step.constants, step.states),
-    )
+    with_theirs = LoopStep(body, step.constants + of_constants, step.states + of_state)
+    outputs = loop(with_theirs, _interleaved(given, moving, step.constants, step.states))
     state, for_state, results, for_results = split(outputs, step.states, of_state, len(moved) - step.states)
     return [*state, *results], placed([*for_state, *for_results], moved)

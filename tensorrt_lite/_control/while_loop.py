@@ -6,7 +6,16 @@ from types import ModuleType
 from typing import Any, final
 
 from tensorrt_lite._autodiff.arguments import check_callable
-from tensorrt_lite._autodiff.graph_transforms import as_mapped, for_each, or_zeros, pull, push, traced_like, vmap_graph
+from tensorrt_lite._autodiff.graph_transforms import (
+    FlatFunction,
+    as_mapped,
+    for_each,
+    or_zeros,
+    pull,
+    push,
+    traced_like,
+    vmap_graph,
+)
 from tensorrt_lite._autodiff.linearity import moves, roles_in_loop
 from tensorrt_lite._base import tree
 from tensorrt_lite._base.dtypes import INEXACT_KINDS
@@ -14,14 +23,14 @@ from tensorrt_lite._base.lists import Flags, chosen, either, placed, present, sp
 from tensorrt_lite._base.shapes import Shaped, Spec
 from tensorrt_lite._compiler.body import Body
 from tensorrt_lite._control import primitive
-from tensorrt_lite._control.arguments import as_own, as_predicate, in_order_of, is_known, matched, own_leaves
-from tensorrt_lite._control.primitive import BODY, PREDICATE, READING, ControlFlowOp, at, specs_of
-from tensorrt_lite._control.regions import Region
+from tensorrt_lite._control.primitive import BODY, PREDICATE, READING, ControlFlowOp, at
+from tensorrt_lite._control.regions import Region, as_own, as_predicate, in_order_of, is_known, matched, own_leaves
 from tensorrt_lite._control.steps import LoopStep, loop_with_tangents, step_back
 from tensorrt_lite._core.op import Params
 from tensorrt_lite._core.schema import COUNT, COUNTS, FLAG, require, require_alike, tuple_of
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._ir.higher_order import CONSTANT, CURVED, Batch, Role
+from tensorrt_lite._ir.graph import specs_of
+from tensorrt_lite._ir.higher_order import CONSTANT, CURVED, Batch, Derivatives, Role, Tensors
 from tensorrt_lite._ops.statistics import reductions
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import widest
@@ -46,26 +55,23 @@ def _infer_back(*inputs: Shaped, body: Body, constants: int, streams: Any, back:
     return specs_of(gradients)
 
 
-def _repeat(
-    body: Body, constants: Sequence[Array], state: Sequence[Array], history: list[Any] | None
-) -> Sequence[Array]:
-    for _ in primitive.while_wanted():
+def _kernel(xp: ModuleType, *inputs: Array, body: Body, constants: int, history: Any = None, **_: Any) -> Any:
+    """A list as `history` gets the state before each step."""
+    fixed = inputs[:constants]
+    state: Sequence[Array] = inputs[constants:]
+    for _position in primitive.while_wanted():
         if not primitive.is_true(state[0], body.device):
             break
         if history is not None:
             history.append(state)
-        state = body.run([*constants, *state])
+        state = body.run([*fixed, *state])
     return state
-
-
-def _kernel(xp: ModuleType, *inputs: Array, body: Body, constants: int, streams: Any) -> Sequence[Array]:
-    return _repeat(body, inputs[:constants], inputs[constants:], None)
 
 
 def _kernel_back(xp: ModuleType, *inputs: Array, body: Body, back: Body, constants: int, **_: Any) -> Sequence[Array]:
     fixed, state, gradients = split(inputs, constants, len(body.graph.outputs))
     history: list[Any] = []
-    _repeat(body, fixed, state, history)
+    _kernel(xp, *fixed, *state, body=body, constants=constants, history=history)
     for _position in primitive.while_wanted(range(len(history))):
         gradients = list(back.run([*fixed, *gradients, *history.pop()]))
     return gradients
@@ -94,17 +100,13 @@ class _While(ControlFlowOp):
         given = [*inputs, *back.first_state(step, inputs, upstream)]
         return back.gradients(step, WHILE_BACK(given, **params, back=back.body, wanted=back.wanted))
 
-    def with_tangents(
-        self, inputs: Sequence[Tensor], tangents: Sequence[Tensor | None], params: Params
-    ) -> tuple[Sequence[Tensor], Sequence[Tensor | None]]:
-        def loop(step: LoopStep, given: list[Tensor]) -> list[Tensor]:
+    def with_tangents(self, inputs: Tensors, tangents: Derivatives, params: Params) -> tuple[Tensors, Derivatives]:
+        def loop(step: LoopStep, given: Tensors) -> Tensors:
             return self(given, body=step.body, constants=step.constants, streams=params["streams"])
 
         return loop_with_tangents(loop, _step_of(params), inputs, tangents)
 
-    def for_batch(
-        self, batch: Batch, inputs: Sequence[Tensor], mapped: Sequence[bool], params: Params
-    ) -> tuple[Sequence[Tensor], Sequence[bool]]:
+    def for_batch(self, batch: Batch, inputs: Tensors, mapped: Sequence[bool], params: Params) -> tuple[Tensors, Flags]:
         step, streams = _step_of(params), params["streams"]
         flags, wanted = step.mapped(batch, tuple(mapped))
         if not wanted[0]:
@@ -130,7 +132,7 @@ class _While(ControlFlowOp):
         return outputs, wanted
 
 
-def _copies(inputs: Sequence[Tensor]) -> list[Tensor]:
+def _copies(inputs: Tensors) -> list[Tensor]:
     """One tensor may be several of the inputs, each with a derivative of its own."""
     return [x.copy() if x.dtype.kind in INEXACT_KINDS else x for x in inputs]
 
@@ -148,7 +150,7 @@ class _WhileGradient(ControlFlowOp):
             return [CURVED] * len(gradients)
         return roles_in_loop(params["back"].graph, constants, gradients, [CONSTANT] * len(state))
 
-    def _parts(self, params: Params) -> tuple[LoopStep, Callable[[list[Tensor]], list[Tensor]], Flags, Flags]:
+    def _parts(self, params: Params) -> tuple[LoopStep, FlatFunction, Flags, Flags]:
         step, loop = _step_of(params), {name: params[name] for name in ("body", "constants", "streams")}
         of_constants, of_state, _ = step.parts(params["wanted"])
         return step, functools.partial(WHILE, **loop), tuple(of_constants), tuple(of_state)
@@ -167,9 +169,7 @@ class _WhileGradient(ControlFlowOp):
 
         return [*pull(tangents, _copies(primals), present(likes[: len(primals)]), seeds), *pushed, *for_constants]
 
-    def for_batch(
-        self, batch: Batch, inputs: Sequence[Tensor], mapped: Sequence[bool], params: Params
-    ) -> tuple[Sequence[Tensor], Sequence[bool]]:
+    def for_batch(self, batch: Batch, inputs: Tensors, mapped: Sequence[bool], params: Params) -> tuple[Tensors, Flags]:
         step, loop, of_constants, of_state = self._parts(params)
         count, wanted = step.constants + step.states, params["wanted"]
         # Each member has a gradient of its own, even for an input that all share.
@@ -183,7 +183,7 @@ class _WhileGradient(ControlFlowOp):
         found = pull(loops, _copies(primals), wanted, placed(seeds, of_state))
         gradients = or_zeros(chosen(found, wanted), chosen(primals, wanted))
         for_constants, for_state = split(gradients, sum(of_constants))
-        return [*for_state, *(a + b for a, b in zip(totals, for_constants, strict=True))], [True] * len(gradients)
+        return [*for_state, *(a + b for a, b in zip(totals, for_constants, strict=True))], (True,) * len(gradients)
 
 
 _PARAMS = {"body": BODY, "constants": COUNT, "streams": COUNTS}
@@ -208,15 +208,11 @@ def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], state: An
     def nested(now: Iterable[Tensor]) -> Any:
         return tree.unflatten(structure, in_order_of(now, first))
 
-    def goes_on(now: Sequence[Tensor]) -> Tensor:
-        return as_predicate("while_loop", test(nested(map(as_own, now))))
+    def step(now: Tensors) -> list[Tensor]:
+        return with_test(matched("while_loop", "the new state", body(nested(now)), structure, likes, "the first state"))
 
-    def step(now: Sequence[Tensor]) -> list[Tensor]:
-        new = matched("while_loop", "the new state", body(nested(now)), structure, likes, "the first state")
-        return with_test(new)
-
-    def with_test(now: Sequence[Tensor]) -> list[Tensor]:
-        going = goes_on(now)
+    def with_test(now: Tensors) -> list[Tensor]:
+        going = as_predicate("while_loop", test(nested(map(as_own, now))))
         return [going, *(at(x, widest(x.device, going.device)) for x in now)]
 
     going, *leaves = with_test(leaves)
@@ -226,8 +222,7 @@ def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], state: An
         going, *leaves = step(leaves)
 
     region, state = Region(), [going, *leaves]
-    closure, homes = region.trace_step(lambda given: step(given[1:]), [(x, x.device) for x in state], len(state))
-    region.close(state)
-    traced, streams = region.step_of(closure, len(state)), region.streams(len(state))
+    traced, homes = region.trace_loop(lambda given: step(given[1:]), state)
+    streams = region.streams(len(state))
     outputs = region.run(functools.partial(WHILE, body=traced.body, constants=traced.constants, streams=streams), state)
     return nested(map(at, outputs[1:], homes[1:]))

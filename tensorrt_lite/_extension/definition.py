@@ -3,18 +3,36 @@
 from collections.abc import Callable
 from typing import Any, final
 
+from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.callsite import calling_module
-from tensorrt_lite._base.shapes import Spec
+from tensorrt_lite._base.shapes import Spec, as_shape
 from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.dispatch import to_value
 from tensorrt_lite._core.tensor import TensorLike
-from tensorrt_lite._extension.kernels import Kernel, read_specs
-from tensorrt_lite._extension.names import Definition, register
-from tensorrt_lite._extension.options import Options
-from tensorrt_lite._extension.user_op import UserOp
+from tensorrt_lite._extension.library import Definition, register
+from tensorrt_lite._extension.user_op import Kernel, Kernels, Options, UserOp
+from tensorrt_lite._ir.graph import specs_of
+from tensorrt_lite._ir.pattern import is_pair, is_shaped
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError
 
 MAX_NAME_LENGTH = 100
+
+
+def _as_spec(thing: Any) -> Spec | None:
+    pair = (thing.shape, thing.dtype) if is_shaped(thing) else thing
+    return Spec(as_shape("like", pair[0]), dtypes.as_dtype(pair[1])) if is_pair(pair) else None
+
+
+def read_specs(name: str, answer: Any) -> tuple[tuple[Spec, ...], bool]:
+    """What `like` said of the outputs, and whether it named one and not a sequence."""
+    if (spec := _as_spec(answer)) is not None:
+        return (spec,), True
+    specs = tuple(map(_as_spec, answer)) if isinstance(answer, tuple | list) else ()
+    if not specs or None in specs:
+        raise ArgumentTypeError(
+            f"{name}: like must return (shape, dtype), one of its arguments, or a list of those; got {answer!r}."
+        )
+    return specs, False  # type: ignore[return-value]
 
 
 @final
@@ -32,7 +50,7 @@ class DefinedOp:
     @entry_point
     def __call__(self, *inputs: TensorLike, **keywords: Any) -> Any:
         name, values = self.__name__, list(map(to_value, inputs))
-        options, likes = Options(name, keywords), [Spec(value.shape, value.dtype) for value in values]
+        options, likes = Options(name, keywords), specs_of(values)
         if self._like is None and not likes:
             raise ArgumentTypeError(f"{name}: with no like, the result is like the first input, but there is none.")
         specs, is_single = read_specs(name, likes[0] if self._like is None else self._like(*likes, **options.keywords))
@@ -53,14 +71,14 @@ def _checked(role: str, function: Any) -> Any:
     return function
 
 
-def _by_kind(role: str, cpu: Kernel | None, gpu: Kernel | None) -> dict[str, Kernel]:
+def _by_kind(role: str, cpu: Kernel | None, gpu: Kernel | None) -> Kernels:
     kernels = {"cpu": _checked(f"{role}cpu", cpu), "gpu": _checked(f"{role}gpu", gpu)}
     if cpu is None and gpu is None:
         raise ArgumentError(f"define_op: expected a kernel as {role}cpu, as gpu or as both.")
     return {kind: kernel for kind, kernel in kernels.items() if kernel is not None}
 
 
-def _adjoint_kernels(adjoint: Any, cpu: Kernel | None, gpu: Kernel | None) -> dict[str, Kernel]:
+def _adjoint_kernels(adjoint: Any, cpu: Kernel | None, gpu: Kernel | None) -> Kernels:
     if isinstance(adjoint, DefinedOp):
         return adjoint._op.by_kind
     if isinstance(adjoint, tuple | list) and len(adjoint) == 2:

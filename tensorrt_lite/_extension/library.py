@@ -1,25 +1,81 @@
-"""Loading a module of ops from a file, or from an installed plug-in."""
+"""Which names users' ops have taken, and loading a module of them from a file or an installed plug-in."""
 
+import contextlib
 import functools
 import importlib.util
 import os
 import sys
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any, NamedTuple
 
+from tensorrt_lite._base.blocks import block_variable
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.suggest import choices
-from tensorrt_lite._extension.names import DEFINED, all_or_none
-from tensorrt_lite.errors import ArgumentTypeError, LibraryError
+from tensorrt_lite._core.op import CATALOGUES
+from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, LibraryError
 
 ENTRY_POINTS = "tensorrt_lite.ops"
 
 # By the name of the module.
 _loaded: dict[str, SimpleNamespace] = {}
 _loading: set[str] = set()
-_lock = new_lock()
+_loading_lock = new_lock()
+
+
+class Definition(NamedTuple):
+    op: Any
+    module: str
+
+
+# Apart from the primitives' names, which later releases add to. So no code may know a primitive by name alone.
+DEFINED: dict[str, Definition] = {}
+CATALOGUES.append(lambda: list(DEFINED))
+_names_lock = new_lock()
+# The ops of the library that is being loaded.
+_staged: ContextVar[dict[str, Definition] | None] = block_variable("staged", None)
+
+
+def _check_free(name: str, module: str) -> None:
+    # A module that runs again, as a notebook's cell does, replaces its own ops.
+    if name in DEFINED and DEFINED[name].module != module:
+        raise ArgumentError(f"define_op: {DEFINED[name].module} has an op named {name!r} already. Choose another name.")
+
+
+def register(name: str, entry: Definition) -> None:
+    staged = _staged.get()
+    if staged is not None and name in staged:
+        raise ArgumentError(f"define_op: this library defines {name!r} twice.")
+    with _names_lock:
+        _check_free(name, entry.module)
+        (DEFINED if staged is None else staged)[name] = entry
+
+
+@contextlib.contextmanager
+def all_or_none() -> Iterator[dict[str, Definition]]:
+    """Hold back the ops that a block defines, and register them if it ends well."""
+    staged: dict[str, Definition] = {}
+    token, known = _staged.set(staged), set(sys.modules)
+    try:
+        yield staged
+        with _names_lock:
+            for name, entry in staged.items():
+                _check_free(name, entry.module)
+            DEFINED.update(staged)
+    except BaseException:
+        # These modules, and those that import them, must run again next time, or their ops would be missing.
+        packages = {entry.module.partition(".")[0] for entry in staged.values()}
+        for name in set(sys.modules) - known:
+            if name.partition(".")[0] in packages:
+                parent, _, child = name.rpartition(".")
+                getattr(sys.modules.get(parent), "__dict__", {}).pop(child, None)
+                del sys.modules[name]
+        raise
+    finally:
+        _staged.reset(token)
 
 
 def _run_file(file: Path, name: str) -> None:
@@ -70,7 +126,7 @@ def load_library(path: str | os.PathLike[str]) -> SimpleNamespace:
         raise ArgumentTypeError(f"load_library: expected a path or a plug-in's name, got {type(path).__name__}.")
     is_name = isinstance(path, str) and Path(path).name == path and Path(path).suffix not in (".py", ".so")
     module, run = _from_entry_point(os.fspath(path)) if is_name else _from_path(Path(path))
-    with _lock:
+    with _loading_lock:
         if module in _loading:
             raise LibraryError(f"load_library: {os.fspath(path)!r} loads itself.")
         if module not in _loaded:

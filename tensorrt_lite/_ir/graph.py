@@ -1,13 +1,13 @@
 """A traced computation: pure ops on symbols, in an order in which they can run."""
 
 import math
-from collections.abc import Callable, Container, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar, final
 
 from tensorrt_lite._base.callsite import CallSite, call_site
 from tensorrt_lite._base.locks import new_lock
-from tensorrt_lite._base.shapes import Shaped, describe
+from tensorrt_lite._base.shapes import Shaped, Spec, describe
 from tensorrt_lite._core import overwriting
 from tensorrt_lite._core.dispatch import COPY
 from tensorrt_lite._core.op import Op, Params
@@ -109,6 +109,10 @@ class Subgraph:
                     self._derived.clear()
                 self._derived[key] = make()
             return self._derived[key]  # type: ignore[no-any-return]
+
+
+def specs_of(likes: Iterable[Shaped]) -> list[Spec]:
+    return [Spec(like.shape, like.dtype) for like in likes]
 
 
 def bodies_in(params: Params) -> list[Subgraph]:

@@ -9,15 +9,19 @@ from tensorrt_lite._base.shapes import as_integer, describe
 from tensorrt_lite._core.dispatch import is_cupy_array
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._ops.creation import asarray
-from tensorrt_lite.errors import (
-    ArgumentTypeError,
-    DTypeError,
-    ScalarOverflowError,
-    ShapeError,
-)
+from tensorrt_lite.errors import ArgumentTypeError, DTypeError, ScalarOverflowError, ShapeError
 
 # A number can be converted to a dtype of its own rank or a higher one.
 _RANKS = {"b": 0, "i": 1, "u": 1, "f": 2, "V": 2, "c": 3}
+
+
+def is_pair(thing: Any) -> bool:
+    """Whether it is meant as `(shape, dtype)`."""
+    return isinstance(thing, tuple | list) and len(thing) == 2 and isinstance(thing[1], str | np.dtype | type)
+
+
+def is_shaped(thing: Any) -> bool:
+    return hasattr(thing, "shape") and hasattr(thing, "dtype") and not isinstance(thing, type)
 
 
 class Pattern(NamedTuple):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import final
 
 from tensorrt_lite._base.callsite import CallSite, OnBehalf, call_site
+from tensorrt_lite._base.lists import Flags
 from tensorrt_lite._base.shapes import Shaped, describe
 from tensorrt_lite._core.cell import Cell
 from tensorrt_lite._core.dispatch import apply_placed
@@ -14,8 +15,8 @@ from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._core.scope import Override, Scope, peek_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Abstract, Value
-from tensorrt_lite._ir.custom_gradient import CUSTOM_GRADIENT, refusal_of
 from tensorrt_lite._ir.graph import OpGraph, OpNode, Symbol, finished
+from tensorrt_lite._ir.higher_order import CUSTOM_GRADIENT, Derivatives, Tensors, refusal_of
 from tensorrt_lite._ops.creation import full
 from tensorrt_lite._ops.gradient_control import STAND_IN
 from tensorrt_lite._runtime.device import Device
@@ -166,9 +167,7 @@ class TracedPullback:
     # Why there is no graph. It matters only if somebody asks for this gradient.
     problem: str | None = None
 
-    def __call__(
-        self, upstream: Sequence[Tensor | None], saved: Sequence[Tensor], wanted: tuple[bool, ...]
-    ) -> list[Tensor | None]:
+    def __call__(self, upstream: Derivatives, saved: Tensors, wanted: Flags) -> Derivatives:
         if self.problem is not None:
             raise TracingError(self.problem)
         pairs = zip(upstream, self.graph.inputs, strict=False)

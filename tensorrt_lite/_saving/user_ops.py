@@ -6,10 +6,9 @@ from typing import Any
 from tensorrt_lite._base.shapes import Spec
 from tensorrt_lite._core.op import Params
 from tensorrt_lite._core.schema import require_alike
-from tensorrt_lite._extension.kernels import read_specs
-from tensorrt_lite._extension.names import DEFINED
-from tensorrt_lite._extension.options import Options
-from tensorrt_lite._extension.user_op import UserOp
+from tensorrt_lite._extension.definition import read_specs
+from tensorrt_lite._extension.library import DEFINED
+from tensorrt_lite._extension.user_op import Options, UserOp
 from tensorrt_lite._ir.graph import Symbol
 from tensorrt_lite._saving.fields import need
 from tensorrt_lite.errors import ArgumentTypeError, FormatError, NotFoundError

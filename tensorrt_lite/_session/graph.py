@@ -19,14 +19,7 @@ from tensorrt_lite._ops.handles.variable import Variable
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._session import printing
 from tensorrt_lite._session.builder import GraphBuilder, Update, open_update
-from tensorrt_lite.errors import (
-    ArgumentError,
-    ArgumentTypeError,
-    NotFoundError,
-    ShapeError,
-    StateError,
-    TracingError,
-)
+from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, NotFoundError, ShapeError, StateError, TracingError
 
 
 class TensorInfo(NamedTuple):

@@ -10,6 +10,7 @@ import numpy as np
 
 from tensorrt_lite._base.shapes import describe
 from tensorrt_lite._ir.graph import Subgraph, Symbol
+from tensorrt_lite._ir.pattern import is_shaped
 from tensorrt_lite._runtime.backend import HostArray
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ def _shortened(text: str, length: int) -> str:
 def _param(value: Any) -> str:
     if isinstance(value, np.dtype):
         return value.name
-    if hasattr(value, "shape") and hasattr(value, "dtype"):
+    if is_shaped(value):
         return describe(value)
     if isinstance(value, tuple):
         return f"({', '.join(map(_param, value))}{',' * (len(value) == 1)})"

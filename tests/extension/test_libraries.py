@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tensorrt_lite as rt
-from tensorrt_lite._extension import library, names
+from tensorrt_lite._extension import library
 from tensorrt_lite._ops import declare_all
 from tensorrt_lite.errors import ArgumentError, LibraryError
 from tests.support import assert_close
@@ -20,19 +20,19 @@ def defines(name, factor=2):
 
 @pytest.fixture(autouse=True)
 def clean_tables(monkeypatch, tmp_path):
-    defined, modules = dict(names.DEFINED), set(sys.modules)
+    defined, modules = dict(library.DEFINED), set(sys.modules)
     monkeypatch.setattr(library, "_loaded", {})
     monkeypatch.syspath_prepend(tmp_path)
     yield
-    names.DEFINED.clear()
-    names.DEFINED.update(defined)
+    library.DEFINED.clear()
+    library.DEFINED.update(defined)
     for name in set(sys.modules) - modules:
         if str(tmp_path) in str(getattr(sys.modules[name], "__file__", "")):
             del sys.modules[name]
 
 
 def test_an_op_may_have_the_name_of_any_primitive_as_a_later_release_may_add_its_own(tmp_path):
-    names.DEFINED.clear()
+    library.DEFINED.clear()
     taken = [*declare_all(), "call", "pack", "unpack"]
     ops = [rt.define_op(name, lambda x, y: x + y, vjp=lambda g, x, y: (g, g)) for name in taken]
 
@@ -76,7 +76,7 @@ def test_a_library_that_fails_defines_nothing_and_can_be_repaired(tmp_path, faul
     file.write_text(sound + fault)
     with pytest.raises(LibraryError, match=text):
         rt.load_library(file)
-    assert not {"first", "second"} & set(names.DEFINED)
+    assert not {"first", "second"} & set(library.DEFINED)
     file.write_text(sound)
     assert sorted(vars(rt.load_library(file))) == ["first", "second"]
     with pytest.raises(ArgumentError, match="already"):

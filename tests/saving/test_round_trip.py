@@ -12,7 +12,7 @@ import pytest
 import tensorrt_lite as rt
 from tensorrt_lite._base import tree
 from tensorrt_lite._compiler import executable
-from tensorrt_lite._extension.names import DEFINED
+from tensorrt_lite._extension.library import DEFINED
 from tests.saving import samples
 from tests.saving.samples import SAMPLES, drawn, opened, save
 from tests.support import assert_all_close, assert_close, assert_equal, run_python

@@ -5,22 +5,16 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, final
 
-import numpy as np
-
 from tensorrt_lite._base import tree
 from tensorrt_lite._base.shapes import describe
 from tensorrt_lite._base.signatures import parameters_of
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Abstract, Value
-from tensorrt_lite._ir.pattern import Pattern
+from tensorrt_lite._ir.pattern import Pattern, is_pair, is_shaped
 from tensorrt_lite._ops.handles.views import as_array
 from tensorrt_lite._tracing.call.arguments import Receiver
-from tensorrt_lite.errors import (
-    ArgumentError,
-    ArgumentTypeError,
-    TracingError,
-)
+from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, TracingError
 
 
 @final
@@ -73,7 +67,7 @@ def positional_parameters(f: Callable[..., Any]) -> list[inspect.Parameter]:
 @final
 class Signature:
     def __init__(self, f: Callable[..., Any], name: str, entries: Any) -> None:
-        if not isinstance(entries, tuple | list) or _is_pair(entries):
+        if not isinstance(entries, tuple | list) or is_pair(entries):
             raise ArgumentTypeError(
                 f"function: input_signature is a list with an entry for each positional argument, such as "
                 f"[((2, 3), 'float32')], got {entries!r}."
@@ -148,20 +142,12 @@ class Signature:
         return fitted
 
 
-def _is_pair(thing: Any) -> bool:
-    return isinstance(thing, tuple | list) and len(thing) == 2 and isinstance(thing[1], str | np.dtype | type)
-
-
-def _is_shaped(thing: Any) -> bool:
-    return hasattr(thing, "shape") and hasattr(thing, "dtype") and not isinstance(thing, type)
-
-
 def _parse(where: str, entry: Any) -> _Parameter:
-    leaves, structure = tree.flatten(entry, lambda x: _is_shaped(x) or _is_pair(x))
+    leaves, structure = tree.flatten(entry, lambda x: is_shaped(x) or is_pair(x))
     patterns = []
     for leaf in leaves:
-        pair = (leaf.shape, leaf.dtype) if _is_shaped(leaf) else leaf
-        if pair is leaf and not _is_pair(leaf):
+        pair = (leaf.shape, leaf.dtype) if is_shaped(leaf) else leaf
+        if pair is leaf and not is_pair(leaf):
             raise ArgumentTypeError(
                 f"{where}: expected (shape, dtype) pairs, or things with a shape and a dtype, got {leaf!r}."
             )
