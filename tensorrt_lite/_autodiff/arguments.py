@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from tensorrt_lite._base import tree
+from tensorrt_lite._base.arguments import choices
 from tensorrt_lite._base.shapes import describe
-from tensorrt_lite._base.suggest import choices
 from tensorrt_lite._core import order
 from tensorrt_lite._core.dispatch import copy_value
 from tensorrt_lite._core.scope import peek_scope

@@ -13,9 +13,9 @@ from tensorrt_lite._autodiff.hidden_residuals import Inventory, has_hidden_resid
 from tensorrt_lite._autodiff.higher_order import CaptureTracker, call_rule, detached, is_differentiated_again
 from tensorrt_lite._autodiff.transposing import Map
 from tensorrt_lite._base import tree
+from tensorrt_lite._base.arguments import parameters_of
 from tensorrt_lite._base.dtypes import INEXACT_KINDS
 from tensorrt_lite._base.shapes import Shaped, Spec
-from tensorrt_lite._base.signatures import parameters_of
 from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.dispatch import to_value
 from tensorrt_lite._core.interpreter import Interpreter

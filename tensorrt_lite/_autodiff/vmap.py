@@ -7,8 +7,8 @@ from typing import Any
 from tensorrt_lite._autodiff.arguments import check_callable, private_handle
 from tensorrt_lite._autodiff.batching import RANDOMNESS, Batching
 from tensorrt_lite._base import tree
+from tensorrt_lite._base.arguments import choices
 from tensorrt_lite._base.shapes import as_axis
-from tensorrt_lite._base.suggest import choices
 from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core import order
 from tensorrt_lite._core.dispatch import copy_value

@@ -10,6 +10,8 @@ from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, AxisError, Sh
 
 Shape: TypeAlias = tuple[int, ...]
 Axes: TypeAlias = int | Sequence[int] | None
+# NumPy's limit.
+MAX_AXES = 64
 
 
 class Shaped(Protocol):

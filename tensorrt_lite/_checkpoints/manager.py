@@ -1,6 +1,7 @@
 """`CheckpointManager`."""
 
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Iterator
@@ -9,11 +10,11 @@ from typing import Any, ClassVar, final
 import numpy as np
 
 from tensorrt_lite import io
+from tensorrt_lite._base.arguments import Tunable, as_count
 from tensorrt_lite._base.callsite import warn
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.shapes import as_integer
 from tensorrt_lite._base.tracebacks import entry_point
-from tensorrt_lite._base.tunable import Tunable
 from tensorrt_lite._checkpoints import background, sources
 from tensorrt_lite._checkpoints.pytrees import refuse_tracing
 from tensorrt_lite._checkpoints.restoring import Restoration
@@ -32,12 +33,6 @@ _TEMPORARY = re.compile(rf"\.{_CHECKPOINT.pattern}\.[0-9a-f]+\.tmp")
 _locks: dict[str, Any] = {}
 
 
-def _checked_keep(name: str, keep: Any) -> int:
-    if (count := as_integer("CheckpointManager", name, keep)) < 1:
-        raise ArgumentError(f"CheckpointManager: {name} must be at least 1, got {keep}.")
-    return count
-
-
 @final
 class CheckpointManager(Tunable):
     """Saves in the background, keeps the `keep` newest whole checkpoints in `folder`, and resumes from the newest.
@@ -46,7 +41,7 @@ class CheckpointManager(Tunable):
     """
 
     keep: int
-    _checks: ClassVar = {"keep": _checked_keep}
+    _checks: ClassVar = {"keep": functools.partial(as_count, "CheckpointManager")}
     _pickled_as: ClassVar = {"_keep": "keep"}
 
     @entry_point

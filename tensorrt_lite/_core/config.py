@@ -9,8 +9,8 @@ import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
+from tensorrt_lite._base.arguments import choices
 from tensorrt_lite._base.callsite import PACKAGE_FOLDER
-from tensorrt_lite._base.suggest import choices
 from tensorrt_lite._core.settings import DEFAULTS, Given, Settings, checked_integer
 from tensorrt_lite.errors import ConfigError
 

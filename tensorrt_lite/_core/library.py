@@ -4,9 +4,9 @@ import builtins
 from contextvars import ContextVar
 from typing import Any, NamedTuple, final
 
+from tensorrt_lite._base.arguments import among
 from tensorrt_lite._base.blocks import block_variable
 from tensorrt_lite._base.locks import new_lock
-from tensorrt_lite._base.suggest import among
 from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, NotFoundError
 

@@ -5,13 +5,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tensorrt_lite._base.shapes import Shaped, describe
+from tensorrt_lite._base.shapes import MAX_AXES, Shaped, describe
 from tensorrt_lite.errors import DTypeError, ShapeError
 
 # Integers are written into generated C, where this leaves room to add two.
 _MAX_INTEGER = 1 << 62
-# NumPy's own limit.
-_MAX_AXES = 64
 
 
 class Param(NamedTuple):
@@ -58,7 +56,7 @@ DTYPE = instance_of(np.dtype, "a dtype")
 INTEGER = between(1 - _MAX_INTEGER, _MAX_INTEGER - 1, "an integer")
 COUNT = between(0, _MAX_INTEGER - 1, "an integer from 0 up")
 COUNTS = tuple_of(COUNT, "integers from 0 up")
-SHAPE = COUNTS.where("a shape", lambda shape, *_: len(shape) <= _MAX_AXES)
+SHAPE = COUNTS.where("a shape", lambda shape, *_: len(shape) <= MAX_AXES)
 AXIS = COUNT.where("an axis of its input", lambda axis, x, _: axis < len(x.shape))
 AXES = tuple_of(AXIS, "axes").where("distinct axes of its input", lambda axes, *_: len(set(axes)) == len(axes))
 

@@ -7,12 +7,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tensorrt_lite._base.dtypes import DType
+from tensorrt_lite._base.shapes import MAX_AXES
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._core.value import WeakFloat
 from tensorrt_lite.errors import ShapeError
 
-# NumPy's limit.
-MAX_AXES = 64
 _NUMBERS = frozenset({int, float, bool, complex})
 _FLAT = (str, bytes, bytearray, memoryview, range, array.array, Mapping)
 _ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__array_struct__", "__cuda_array_interface__")

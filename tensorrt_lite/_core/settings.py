@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorrt_lite._base import dtypes
+from tensorrt_lite._base.arguments import choices
 from tensorrt_lite._base.callsite import warn
-from tensorrt_lite._base.suggest import choices
 from tensorrt_lite._core.op import op_names
 from tensorrt_lite._runtime import manager
 from tensorrt_lite._runtime.device import KINDS, Device, DeviceName, parse_name

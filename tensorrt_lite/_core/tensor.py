@@ -245,11 +245,8 @@ class Tensor:
     __bool__ = _conversion(bool, "biuf", lambda x: bool(x._element("bool()", is_deliberate=True)))
     __int__ = _conversion(int, "biu", lambda x: int(x._element("int()", is_deliberate=True)))
     __float__ = _conversion(float, "biuf", lambda x: float(x._element("float()", is_deliberate=False)))
+    __complex__ = _conversion(complex, "c", lambda x: complex(x._element("complex()", is_deliberate=False)))
     __index__ = _conversion(int, "iu", _as_index)
-
-    @entry_point
-    def __complex__(self) -> complex:
-        return complex(self._element("complex()", is_deliberate=False))
 
     @entry_point
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:

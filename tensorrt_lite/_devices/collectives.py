@@ -12,8 +12,8 @@ import numpy as np
 
 from tensorrt_lite._autodiff.parallel_sources import is_summed
 from tensorrt_lite._base import dtypes, tree
+from tensorrt_lite._base.arguments import check_choice
 from tensorrt_lite._base.shapes import Shaped, Spec, as_axis, describe
-from tensorrt_lite._base.suggest import choices
 from tensorrt_lite._core.dispatch import apply
 from tensorrt_lite._core.op import BROADCASTS, LINEAR
 from tensorrt_lite._core.scope import Override, current_scope
@@ -179,17 +179,12 @@ def _in_buckets(pytree: Any, limit: float, function: Callable[[Tensor], Tensor])
     return tree.unflatten(structure, leaves)
 
 
-def _check_op(name: str, op: str, known: Sequence[str]) -> None:
-    if op not in known:
-        raise ArgumentError(f"{name}: op cannot be {op!r}. {choices(str(op), known)}")
-
-
 def all_reduce(x: Any, /, op: str = "sum", *, bucket_bytes: int = BUCKET_BYTES) -> Any:
     """Give every component the "sum", "mean", "max" or "min" of all components' values.
 
     `x` is a tensor or a pytree of them. Leaves of one dtype travel together, in buckets of up to `bucket_bytes`.
     """
-    _check_op("all_reduce", op, ("sum", "mean", "max", "min"))
+    check_choice("all_reduce", "op", op, ("sum", "mean", "max", "min"))
     if operator.index(bucket_bytes) < 0:
         raise ArgumentError(f"all_reduce: bucket_bytes cannot be negative, got {bucket_bytes}.")
     return _in_buckets(x, bucket_bytes, lambda x: _all_reduced(x, op))
@@ -217,7 +212,7 @@ def all_gather(x: TensorLike, /, axis: int = 0) -> Tensor:
 
 def reduce_scatter(x: TensorLike, /, op: str = "sum", *, axis: int = 0) -> Tensor:
     """Cut the "sum" or "mean" of all components' values into equal parts along `axis`, one for each component."""
-    _check_op("reduce_scatter", op, ("sum", "mean"))
+    check_choice("reduce_scatter", "op", op, ("sum", "mean"))
     x = _placed(x)
     with Override(device=x.device):
         parts = in_parts("reduce_scatter", x, axis, x.device._width)

@@ -22,7 +22,7 @@ from tensorrt_lite._base.callsite import warn
 from tensorrt_lite._devices.channel import is_done_after
 from tensorrt_lite._devices.rendezvous import GroupMember
 from tensorrt_lite._runtime.backend import Array
-from tensorrt_lite._runtime.gpu.statuses import is_fatal
+from tensorrt_lite._runtime.gpu.features import is_fatal
 from tensorrt_lite.errors import AbortedError, PerformanceWarning
 
 # A start that takes longer than this, or than the group's time-out, is given up for host memory.

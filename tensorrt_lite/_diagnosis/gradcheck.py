@@ -12,7 +12,7 @@ from tensorrt_lite._autodiff.arguments import as_argument, check_callable
 from tensorrt_lite._autodiff.transforms import jvp, vjp
 from tensorrt_lite._autodiff.transposing import may_go_by_rows
 from tensorrt_lite._base import dtypes, tree
-from tensorrt_lite._base.suggest import choices
+from tensorrt_lite._base.arguments import choices
 from tensorrt_lite._core.cell import Cell
 from tensorrt_lite._core.dispatch import copy_value
 from tensorrt_lite._core.interpreter import Interpreter

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import final
 
+from tensorrt_lite._base.arguments import choices
 from tensorrt_lite._base.callsite import CallSite, call_site
 from tensorrt_lite._base.shapes import count_bytes, describe
-from tensorrt_lite._base.suggest import choices
 from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._compiler.body import CALL
 from tensorrt_lite._core.dispatch import COPY

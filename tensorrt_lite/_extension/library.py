@@ -12,9 +12,9 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+from tensorrt_lite._base.arguments import choices
 from tensorrt_lite._base.blocks import block_variable
 from tensorrt_lite._base.locks import new_lock
-from tensorrt_lite._base.suggest import choices
 from tensorrt_lite._core.op import CATALOGUES
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, LibraryError
 

@@ -11,9 +11,9 @@ from tensorrt_lite._autodiff.arguments import as_gradient, private_handle
 from tensorrt_lite._autodiff.higher_order import call_rule
 from tensorrt_lite._autodiff.transposing import transpose, zeros_for
 from tensorrt_lite._base import dtypes
+from tensorrt_lite._base.arguments import parameters_of
 from tensorrt_lite._base.lists import Flags
 from tensorrt_lite._base.shapes import Shaped, Spec, describe
-from tensorrt_lite._base.signatures import parameters_of
 from tensorrt_lite._core.cell import Cell
 from tensorrt_lite._core.dispatch import apply_values, choose_device, to_value
 from tensorrt_lite._core.interpreter import Interpreter

@@ -5,9 +5,9 @@ import traceback
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Self, final
 
+from tensorrt_lite._base.arguments import among
 from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.shapes import Shape, describe
-from tensorrt_lite._base.suggest import among
 from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._compiler.passes.simplify import simplify
 from tensorrt_lite._core.scope import ScopeBlock, current_scope, open_scope

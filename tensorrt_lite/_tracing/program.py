@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, Self, final
 
-from tensorrt_lite._base.suggest import choices
+from tensorrt_lite._base.arguments import choices
 from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._compiler.body import CALL
 from tensorrt_lite._compiler.executable import kernel_sources

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, TypeVar, final
 
-from tensorrt_lite._base.suggest import choices
+from tensorrt_lite._base.arguments import choices
 from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.config import CLUSTER_KEYS, cluster_options
 from tensorrt_lite._core.scope import current_scope

@@ -5,7 +5,7 @@ import errno
 from io import BytesIO, TextIOWrapper
 from typing import IO, Any, cast
 
-from tensorrt_lite._base.suggest import choices
+from tensorrt_lite._base.arguments import choices
 from tensorrt_lite._base.tracebacks import expose
 from tensorrt_lite.errors import ArgumentError, FileChangedError, PathKindError
 from tensorrt_lite.io import _caches, _trees

@@ -4,7 +4,7 @@ import os
 import re
 from typing import TypeAlias
 
-from tensorrt_lite._base.suggest import choices
+from tensorrt_lite._base.arguments import choices
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError
 from tensorrt_lite.io._buckets import S3, Gcs
 from tensorrt_lite.io._local import Local

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Concatenate, ParamSpec, TypeAlias
 
 from tensorrt_lite._base import dtypes
+from tensorrt_lite._base.arguments import as_count
 from tensorrt_lite._base.shapes import Shape, as_integers
 from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.op import Params
@@ -15,7 +16,6 @@ from tensorrt_lite._ops.inspection import in_dtype, promoted
 from tensorrt_lite._ops.nn.convolution import CONVOLVE, MAX_STEP, transposed
 from tensorrt_lite._ops.shape.shaping import RESHAPE
 from tensorrt_lite.errors import ArgumentError, DTypeError, ShapeError
-from tensorrt_lite.nn._functions import as_count
 
 # One integer for every spatial axis, or one for each.
 Sizes: TypeAlias = int | Sequence[int]

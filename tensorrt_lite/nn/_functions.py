@@ -6,7 +6,7 @@ from typing import Any
 
 from tensorrt_lite._autodiff.composites import composite
 from tensorrt_lite._base import dtypes
-from tensorrt_lite._base.shapes import Axes, as_integer, describe
+from tensorrt_lite._base.shapes import Axes, describe
 from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor, TensorLike
@@ -163,9 +163,3 @@ def as_flag(name: str, label: str, value: bool) -> bool:
 
 def as_fraction(name: str, label: str, value: float) -> float:
     return as_number(name, label, value, 0, 1)
-
-
-def as_count(name: str, label: str, value: int, *, least: int = 1) -> int:
-    if (count := as_integer(name, label, value)) < least:
-        raise ArgumentError(f"{name}: {label} must be at least {least}, got {count}.")
-    return count

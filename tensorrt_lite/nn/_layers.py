@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from tensorrt_lite._base.arguments import as_count
 from tensorrt_lite._base.shapes import as_integer
 from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._ops.handles.variable import Variable
 from tensorrt_lite.errors import ArgumentTypeError, IndexingError
 from tensorrt_lite.nn import init
-from tensorrt_lite.nn._functions import as_count, as_fraction, dropout, embedding, generator_of, linear
+from tensorrt_lite.nn._functions import as_fraction, dropout, embedding, generator_of, linear
 from tensorrt_lite.nn._module import Module
 from tensorrt_lite.nn._traversal import Held
 from tensorrt_lite.random import Generator

@@ -4,8 +4,8 @@ import math
 
 from tensorrt_lite._autodiff.composites import composite
 from tensorrt_lite._base import dtypes
+from tensorrt_lite._base.arguments import check_choice
 from tensorrt_lite._base.shapes import as_integer, check_broadcasts_to, describe
-from tensorrt_lite._base.suggest import choices
 from tensorrt_lite._core.dispatch import apply, as_tensor
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._ops.creation import asarray, iota
@@ -28,8 +28,7 @@ _SLACK = 0.02
 
 def _reduced(name: str, losses: Tensor, dtype: dtypes.DType, reduction: str, counts: Tensor | None = None) -> Tensor:
     """`counts` says which examples count."""
-    if reduction not in _REDUCTIONS:
-        raise ArgumentError(f"{name}: reduction cannot be {reduction!r}. {choices(reduction, _REDUCTIONS)}")
+    check_choice(name, "reduction", reduction, _REDUCTIONS)
     if counts is not None:
         losses = keep_where(counts, losses)
     if reduction == "sum":

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, NoReturn, Self
 import numpy as np
 
 from tensorrt_lite._base import dtypes, tree
+from tensorrt_lite._base.arguments import parameters_of
 from tensorrt_lite._base.shapes import Shape, describe
-from tensorrt_lite._base.signatures import parameters_of
 from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.cell import Cell
 from tensorrt_lite._core.eager import EAGER

@@ -1,5 +1,6 @@
 """Multi-head attention, with PyTorch's parameters."""
 
+from tensorrt_lite._base.arguments import as_count
 from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.dispatch import as_tensor
 from tensorrt_lite._core.tensor import Tensor, TensorLike
@@ -8,7 +9,7 @@ from tensorrt_lite._ops.shape.shaping import moveaxis, reshape
 from tensorrt_lite.errors import ArgumentError, ShapeError
 from tensorrt_lite.nn import init
 from tensorrt_lite.nn._attention import attention
-from tensorrt_lite.nn._functions import as_count, as_fraction, generator_of, linear
+from tensorrt_lite.nn._functions import as_fraction, generator_of, linear
 from tensorrt_lite.nn._layers import Linear
 from tensorrt_lite.nn._module import Module, filled
 from tensorrt_lite.random import Generator

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from tensorrt_lite._autodiff.composites import composite
+from tensorrt_lite._base.arguments import as_count
 from tensorrt_lite._base.shapes import Shape, as_shape
 from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.cell import Locked
@@ -19,7 +20,7 @@ from tensorrt_lite._ops.handles.variable import Variable, commit
 from tensorrt_lite._ops.shape.shaping import RESHAPE
 from tensorrt_lite._ops.statistics.reductions import mean
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, ShapeError
-from tensorrt_lite.nn._functions import as_count, as_fraction, as_number, widened
+from tensorrt_lite.nn._functions import as_fraction, as_number, widened
 from tensorrt_lite.nn._module import Module, filled
 
 

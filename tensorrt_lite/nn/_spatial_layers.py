@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from tensorrt_lite._base.arguments import as_count
 from tensorrt_lite._base.shapes import Shape
 from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._core.tensor import Tensor, TensorLike
@@ -10,7 +11,6 @@ from tensorrt_lite._ops.handles.variable import Variable
 from tensorrt_lite.errors import ArgumentError
 from tensorrt_lite.nn import init
 from tensorrt_lite.nn._convolution import Sizes, conv, conv_transpose, convolution_padding, per_axis
-from tensorrt_lite.nn._functions import as_count
 from tensorrt_lite.nn._module import Module
 from tensorrt_lite.nn._pooling import adaptive_avg_pool, avg_pool, max_pool
 

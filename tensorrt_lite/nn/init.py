@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Any, final
 
 from tensorrt_lite._base import dtypes
+from tensorrt_lite._base.arguments import check_choice
 from tensorrt_lite._base.shapes import Shape, as_shape
-from tensorrt_lite._base.suggest import choices
 from tensorrt_lite._base.tracebacks import expose
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor
@@ -134,9 +134,8 @@ def _xavier_std(name: str, shape: Shape, gain: float) -> float:
 
 def _kaiming_std(name: str, shape: Shape, a: float, mode: str, nonlinearity: str) -> float:
     fans, gains = _fans(name, shape), _GAINS | {"leaky_relu": math.sqrt(2 / (1 + as_number(name, "a", a) ** 2))}
-    for label, given, table in (("mode", mode, fans), ("nonlinearity", nonlinearity, gains)):
-        if given not in table:
-            raise ArgumentError(f"{name}: {label} cannot be {given!r}. {choices(given, table)}")
+    check_choice(name, "mode", mode, fans)
+    check_choice(name, "nonlinearity", nonlinearity, gains)
     return gains[nonlinearity] / math.sqrt(fans[mode])
 
 

@@ -11,9 +11,9 @@ from typing import Any, ClassVar, TypeAlias
 
 from tensorrt_lite._autodiff.labels import owners_in
 from tensorrt_lite._base import dtypes, tree
+from tensorrt_lite._base.arguments import Tunable
 from tensorrt_lite._base.shapes import Spec, describe
 from tensorrt_lite._base.tracebacks import entry_point
-from tensorrt_lite._base.tunable import Tunable
 from tensorrt_lite._compiler.recipes import Recipe, work_limit
 from tensorrt_lite._core.cell import Cell, Locked
 from tensorrt_lite._core.dispatch import as_tensor, copy_value

@@ -7,8 +7,8 @@ from typing import Any, ClassVar, final
 import numpy as np
 
 from tensorrt_lite._base import dtypes, tree
+from tensorrt_lite._base.arguments import Tunable, as_count
 from tensorrt_lite._base.tracebacks import entry_point
-from tensorrt_lite._base.tunable import Tunable
 from tensorrt_lite._core.cell import Cell, Locked
 from tensorrt_lite._core.scope import Override, peek_scope
 from tensorrt_lite._core.stateful import Stateful
@@ -18,7 +18,6 @@ from tensorrt_lite._ops.elementwise.logic import cast, isfinite, keep_where, log
 from tensorrt_lite._ops.handles.variable import Variable, commit
 from tensorrt_lite._ops.statistics import reductions
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError
-from tensorrt_lite.nn._functions import as_count
 from tensorrt_lite.optim._optimizer import Optimizer, combined, in_range, moved, widened
 
 _SMALLEST, _LARGEST = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)

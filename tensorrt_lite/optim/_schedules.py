@@ -4,12 +4,12 @@ import functools
 import math
 
 from tensorrt_lite._base import dtypes
+from tensorrt_lite._base.arguments import as_count
 from tensorrt_lite._core.tensor import Tensor, TensorLike
 from tensorrt_lite._ops.creation import asarray
 from tensorrt_lite._ops.elementwise.arithmetic import clip, maximum
 from tensorrt_lite._ops.elementwise.logic import cast, where
 from tensorrt_lite._ops.elementwise.transcendental import cos
-from tensorrt_lite.nn._functions import as_count
 from tensorrt_lite.optim._optimizer import Schedule, in_range
 
 # Each schedule is a partial of one of the private functions. Pickles name those, so none may ever move.

@@ -13,8 +13,7 @@ from tensorrt_lite._runtime import checks, room, timeline
 from tensorrt_lite._runtime.backend import Array, Backend, HostArray, quietly
 from tensorrt_lite._runtime.executor import has_met_others
 from tensorrt_lite._runtime.gpu import cublas
-from tensorrt_lite._runtime.gpu.features import CUBLAS, Features, check_same
-from tensorrt_lite._runtime.gpu.statuses import is_fatal, is_out_of_memory
+from tensorrt_lite._runtime.gpu.features import CUBLAS, Features, check_same, is_fatal, is_out_of_memory
 from tensorrt_lite._runtime.gpu.streams import PIECE_BYTES, Arrival, Streams, as_bytes
 from tensorrt_lite.errors import DeviceLostError, OutOfMemoryError
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, final
 
 from tensorrt_lite._base import tree
+from tensorrt_lite._base.arguments import parameters_of
 from tensorrt_lite._base.shapes import describe
-from tensorrt_lite._base.signatures import parameters_of
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Abstract, Value
