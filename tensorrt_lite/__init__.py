@@ -23,7 +23,7 @@ from tensorrt_lite._autodiff.transforms import (
     vjp as vjp,
 )
 from tensorrt_lite._autodiff.custom_gradient import custom_gradient as custom_gradient
-from tensorrt_lite._autodiff.vmap import vmap as vmap
+from tensorrt_lite._autodiff.batching import vmap as vmap
 from tensorrt_lite._base.dtypes import (
     complex64 as complex64,
     complex128 as complex128,

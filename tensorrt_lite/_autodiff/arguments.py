@@ -1,12 +1,13 @@
 """Checking what the transforms are given, and keeping a function's writes to it inside."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from tensorrt_lite._base import tree
 from tensorrt_lite._base.arguments import choices
-from tensorrt_lite._base.shapes import describe
+from tensorrt_lite._base.shapes import Shaped, describe
 from tensorrt_lite._core import order
 from tensorrt_lite._core.dispatch import copy_value
 from tensorrt_lite._core.scope import peek_scope
@@ -71,6 +72,10 @@ def ones_for(value: Value) -> Tensor:
     if type(data) is np.ndarray and not data.shape and value.device is not None and peek_scope().shortcut_below:
         return wrap(Value(np.array(1, data.dtype), value.device))
     return full(data.shape, 1, dtype=data.dtype, device=value.device)
+
+
+def or_zeros(given: Iterable[Tensor | None], likes: Iterable[Shaped]) -> list[Tensor]:
+    return [full(like.shape, 0, dtype=like.dtype) if x is None else x for x, like in zip(given, likes, strict=True)]
 
 
 def private_handle(leaf: Any) -> Any:

@@ -3,15 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from tensorrt_lite._autodiff.arguments import private_handle
 from tensorrt_lite._base.dtypes import INEXACT_KINDS
-from tensorrt_lite._base.shapes import Shaped, Spec
+from tensorrt_lite._base.shapes import Spec
 from tensorrt_lite._core.dispatch import apply_placed, copy_value
 from tensorrt_lite._core.scope import peek_scope
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._ir.higher_order import CUSTOM_GRADIENT
-from tensorrt_lite._ops.creation import full
 from tensorrt_lite._ops.gradient_control import STOP_GRADIENT
 from tensorrt_lite._runtime.device import widest
 from tensorrt_lite.errors import NoGradientError
@@ -36,11 +34,6 @@ def attach_gradient(
     outputs = apply_placed(CUSTOM_GRADIENT, [*here, *sources, *strays, *saved], params, home)
     pairs = zip(outputs, results, strict=True)
     return [output if result.device is home else copy_value(output, result.device) for output, result in pairs]
-
-
-def with_zeros(upstream: Sequence[Tensor | None], specs: Sequence[Shaped]) -> list[Tensor]:
-    pairs = zip(upstream, specs, strict=True)
-    return [full(spec.shape, 0, dtype=spec.dtype) if g is None else private_handle(g) for g, spec in pairs]
 
 
 def refusing_gradient(value: Value, message: str) -> Value:

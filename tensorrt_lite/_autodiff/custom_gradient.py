@@ -1,19 +1,24 @@
 """Functions that bring their own gradient."""
 
 import functools
+import gc
 import inspect
 import itertools
+import types
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, final
+import zlib
+from collections.abc import Callable, Container, Iterator, Sequence
+from typing import Any, TypeAlias, final
 
-from tensorrt_lite._autodiff.arguments import as_gradient, private_handle
-from tensorrt_lite._autodiff.custom import Pullback, attach_gradient, with_zeros
-from tensorrt_lite._autodiff.hidden_residuals import Inventory, has_hidden_residuals, inventory
+import numpy as np
+
+from tensorrt_lite._autodiff.arguments import as_gradient, or_zeros, private_handle
+from tensorrt_lite._autodiff.custom import Pullback, attach_gradient
 from tensorrt_lite._autodiff.higher_order import CaptureTracker, call_rule, detached, is_differentiated_again
 from tensorrt_lite._autodiff.transposing import Map
 from tensorrt_lite._base import tree
 from tensorrt_lite._base.arguments import parameters_of
+from tensorrt_lite._base.callsite import PACKAGE_FOLDER
 from tensorrt_lite._base.dtypes import INEXACT_KINDS
 from tensorrt_lite._base.shapes import Shaped, Spec
 from tensorrt_lite._base.tracebacks import entry_point
@@ -27,6 +32,69 @@ from tensorrt_lite._ir.higher_order import HigherOrderOp
 from tensorrt_lite._ops.creation import asarray
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError
+
+# Objects by their ids.
+Inventory: TypeAlias = dict[int, Any]
+
+# Each array's checksum when it was first listed. One that has another by now may be a buffer that a body fills.
+_first_sums: dict[int, int] = {}
+
+_HARMLESS = (int, np.integer, np.bool_, str, type, np.dtype, np.ufunc, range, Device, types.ModuleType, types.NoneType)
+_CONTAINERS = (tuple, list, dict, set, frozenset, slice, types.CellType, types.EllipsisType)
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)
+
+
+def _holders(root: Any) -> Iterator[Any]:
+    """What `root` leads to that may hold floats: numbers, arrays, tensors, and objects that cannot be looked into."""
+    seen, waiting = {}, [root]
+    while waiting:
+        thing = waiting.pop()
+        if id(thing) in seen or isinstance(thing, _HARMLESS):
+            continue
+        seen[id(thing)] = thing
+        if isinstance(thing, types.FunctionType):
+            if not thing.__code__.co_filename.startswith(PACKAGE_FOLDER):
+                waiting += [thing.__globals__.get(name) for name in _names_in(thing.__code__)]
+            waiting += [thing.__closure__, thing.__defaults__, thing.__kwdefaults__, thing.__dict__]
+        elif isinstance(thing, Tensor | np.ndarray):
+            if thing.dtype.kind in INEXACT_KINDS or thing.dtype.hasobject:
+                yield thing
+        elif parts := [part for part in gc.get_referents(thing) if part is not type(thing)]:
+            waiting += parts
+        elif not isinstance(thing, _CONTAINERS):
+            yield thing
+
+
+def _is_unchanged(thing: Any) -> bool:
+    if not isinstance(thing, np.ndarray):
+        return True
+    if id(thing) not in _first_sums:
+        weakref.finalize(thing, _first_sums.pop, id(thing), None).atexit = False
+    checksum = zlib.crc32(thing.tobytes())
+    return _first_sums.setdefault(id(thing), checksum) == checksum
+
+
+def _inventory(root: Any) -> Inventory:
+    return {id(thing): thing for thing in _holders(root) if _is_unchanged(thing)}
+
+
+def _has_hidden_residuals(rule: Any, before: Inventory, suspects: Container[Any]) -> bool:
+    """Whether `rule` reaches floats that were not there `before`, or a tensor whose value is among the `suspects`.
+
+    Numbers that a body took out of its arguments are on no tape, so they are looked for among Python's objects.
+    """
+    for thing in _holders(rule):
+        if is_tensor(thing) and thing._value in suspects:
+            return True
+        if not isinstance(thing, Tensor) and (id(thing) not in before or not _is_unchanged(thing)):
+            return True
+    return False
 
 
 @final
@@ -65,7 +133,7 @@ class _BodyTracker(CaptureTracker):
         super().note_exit(value, how)
         levels = sum(not mark.tag.is_over for mark in value.marks)
         if is_first and self.exit is not None and (not next(self._exits) or levels > 1):
-            self.before = inventory(self._call)
+            self.before = _inventory(self._call)
 
 
 def _pull_back(title: str, rule: Map, given: Sequence[Tensor | None], *_: Any) -> Sequence[Tensor | None]:
@@ -113,7 +181,7 @@ class _OpaqueBody:
                 for x, value in originals:
                     x._value = value
 
-        is_hiding = self._has_left and has_hidden_residuals(self._grad_fn, self._before, self._suspects)
+        is_hiding = self._has_left and _has_hidden_residuals(self._grad_fn, self._before, self._suspects)
         return call_rule(self._title, rule, given, [*self._sources, *self._strays] if is_hiding else ())
 
 
@@ -172,7 +240,7 @@ def custom_gradient(f: Callable[..., Any]) -> Callable[..., Any]:
         specs = [Spec(value.shape, value.dtype) for value in results]
 
         def rule(given: Sequence[Tensor | None]) -> list[Tensor | None]:
-            upstream = with_zeros(given, specs)
+            upstream = or_zeros(map(private_handle, given), specs)
             if not variables and not needs_variables:
                 return _for_arguments(name, grad_fn(*upstream), structure, likes)
             answer = grad_fn(*upstream, variables=list(variables))

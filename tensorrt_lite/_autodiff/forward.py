@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar, Self, final
 
 from tensorrt_lite._autodiff.arguments import as_gradient, check_unconnected, tensors_in
@@ -32,22 +33,20 @@ from tensorrt_lite.errors import ArgumentError, DTypeError, Error, GradientCutEr
 
 
 @final
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class _Tangent:
     """With no value, `problem` says why there is none. That matters only if somebody asks for this tangent.
 
     `leeway` is how the value moves with the arbitrary choices of the ops before it. See `Op`.
     """
 
-    __slots__ = ("__weakref__", "leeway", "problem", "tag", "value", "variables")
+    tag: Tag
+    value: Value | None
+    problem: Error | None
+    # A bit for each variable among the primals that it stems from.
+    variables: int
+    leeway: Value | None = None
     reads_output = False
-
-    def __init__(self, tag: Tag, value: Value | None, problem: Error | None, variables: int) -> None:
-        self.tag = tag
-        # A bit for each variable among the primals that it stems from.
-        self.variables = variables
-        self.value = value
-        self.problem = problem
-        self.leeway: Value | None = None
 
 
 @final
@@ -189,9 +188,7 @@ def _terms(op: Op, tangents: list[Any], inputs: list[Any], outputs: list[Any], p
 
 
 def _total(parts: Sequence[Tensor], output: Value) -> Value:
-    total = parts[0]
-    for part in parts[1:]:
-        total = add(total, part)
+    total = functools.reduce(add, parts)
     total = cast(real(total) if output.dtype.kind != "c" else total, output.dtype)
     if total.shape != output.shape:
         total = apply(BROADCAST, total, shape=output.shape)
@@ -266,13 +263,11 @@ class ForwardAccumulator(ScopeBlock):
         and "none".
         """
         check_unconnected(unconnected_gradients)
-        leaves, structure = tensors_in("targets", targets)
+        (leaves, structure), chain = tensors_in("targets", targets), peek_scope().interpreter
         results: list[Tensor | None] = []
         for path, target in zip(tree.leaf_paths(structure, "targets"), leaves, strict=True):
             value = target._value
-            if isinstance(target, Variable) and (
-                mark := self._tangents.of_variable(target._cell, peek_scope().interpreter)
-            ):
+            if isinstance(target, Variable) and (mark := self._tangents.of_variable(target._cell, chain)):
                 add_marks(value, mark)
             tangent = self._tangents.of(value)
             if tangent is not None:

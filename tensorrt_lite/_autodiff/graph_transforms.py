@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
+from tensorrt_lite._autodiff.arguments import or_zeros
 from tensorrt_lite._autodiff.batching import Batching
 from tensorrt_lite._autodiff.forward import Forward, Tangents
 from tensorrt_lite._autodiff.tape import GradientTape
@@ -22,7 +23,6 @@ from tensorrt_lite._core.value import Value
 from tensorrt_lite._ir.graph import OpGraph, Subgraph, Symbol, all_nodes
 from tensorrt_lite._ir.higher_order import Batch, refusal_of
 from tensorrt_lite._ir.recorder import GraphRecorder, RefusedError, interpret
-from tensorrt_lite._ops.creation import full
 from tensorrt_lite._ops.shape.shaping import BROADCAST
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import NoGradientError
@@ -44,10 +44,6 @@ def traced_like(
     with Override(interpreter=recorder, device=body.device, placement="silent"):
         outputs = [recorder.symbol_of(y._value) for y in function(list(map(wrap, inputs)))]
     return body.like(recorder.finish(outputs, body.device))
-
-
-def or_zeros(given: Iterable[Tensor | None], likes: Iterable[Shaped]) -> list[Tensor]:
-    return [full(like.shape, 0, dtype=like.dtype) if x is None else x for x, like in zip(given, likes, strict=True)]
 
 
 # Reverse mode

@@ -8,24 +8,13 @@ from collections.abc import Sequence
 from contextlib import closing
 from typing import Any, final
 
+from tensorrt_lite._autodiff import transposing
 from tensorrt_lite._autodiff.backward import Vector, ancestors, backpropagate
 from tensorrt_lite._autodiff.custom import attach_gradient
 from tensorrt_lite._autodiff.levels import Marking
 from tensorrt_lite._autodiff.linearity import Linearity, is_answered_for
 from tensorrt_lite._autodiff.reverse import Tape, TapeNode
-from tensorrt_lite._autodiff.transposing import (
-    Map,
-    differs,
-    dot,
-    is_not_linear,
-    known,
-    largest,
-    linearize,
-    noise_for,
-    plus,
-    precision,
-    transpose,
-)
+from tensorrt_lite._autodiff.transposing import Map, differs, dot, known, largest, noise_for, plus, precision
 from tensorrt_lite._base.dtypes import INEXACT_KINDS
 from tensorrt_lite._core.cell import Cell
 from tensorrt_lite._core.dispatch import apply_placed, copy_value
@@ -168,7 +157,7 @@ class _LinearMap:
         given, first = self._arguments, len(upstream)
         last = first + sum(g is not None for g in given)
         size = largest([g if g is None else wrap(detached(g._value)) for g in given])
-        is_bad = is_not_linear(self._function, given, self._seen, where(size > 1, size, 1.0))
+        is_bad = transposing.is_not_linear(self._function, given, self._seen, where(size > 1, size, 1.0))
         verdict = known(is_bad)
         if verdict or (verdict is None and not self._seen.has_loops and self._seen.exit is None):
             if self._exit is not None:
@@ -180,7 +169,7 @@ class _LinearMap:
             return [*upstream, *[None] * (len(wanted) - first)]
         by_arguments: Sequence[Any] = [None] * (last - first)
         if any(wanted[first:last]):
-            pulled = transpose(self._name, self._guarded, given, upstream)
+            pulled = transposing.transpose(self._name, self._guarded, given, upstream)
             by_arguments = [y for y, g in zip(pulled, given, strict=True) if g is not None]
         by_others: Sequence[Any] = [None] * (len(wanted) - last)
         if any(wanted[last:]):
@@ -225,7 +214,7 @@ class _LinearMap:
         nodes = [*map(tape.watch, self._strays), *map(tape.watch_variable, self._cells)]
         sources = [node if want else None for node, want in zip(nodes, wanted, strict=True)]
         try:
-            _, ends = linearize(tape, self._function, point)
+            _, ends = transposing.linearize(tape, self._function, point)
             return [backpropagate(ends, sources, each) for each in weights]
         finally:
             tape.release()
@@ -239,8 +228,7 @@ def _at_the_sources(values: Sequence[Value], gradients: Vector) -> list[Tensor |
         nodes = [mark for mark in marks if isinstance(mark, TapeNode)]
         tangents = [wrap(mark.value) for mark in marks if getattr(mark, "value", None) is not None]
         for node in nodes:
-            roots = [each for each in ancestors([node]) if not each.parents]
-            roots.sort(key=lambda root: root.serial)
+            roots = sorted((each for each in ancestors([node]) if not each.parents), key=lambda root: root.serial)
             found += backpropagate([(node, value)], roots, [gradient])
         found += [dot([gradient], [tangent]) for tangent in tangents] if nodes or tangents else [gradient]
     return found

@@ -5,11 +5,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from tensorrt_lite._autodiff.backward import ancestors
+from tensorrt_lite._autodiff.backward import Ends, ancestors
+from tensorrt_lite._autodiff.batching import vmap
 from tensorrt_lite._autodiff.linearity import has_our_rules
-from tensorrt_lite._autodiff.reverse import TapeNode
 from tensorrt_lite._autodiff.transposing import known, may_go_by_rows, noise_for, transpose
-from tensorrt_lite._autodiff.vmap import vmap
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Shape, describe
 from tensorrt_lite._core.dispatch import apply, copy_value
@@ -29,22 +28,21 @@ from tensorrt_lite.errors import DTypeError, GradientCutError, NoGradientError, 
 Pullback: TypeAlias = Callable[[list[Tensor | None]], Sequence[Tensor | None]]
 Blocks: TypeAlias = list[list[Tensor | None]]
 
+_COUPLED = "batch_jacobian: a row of the target depends on other rows of the source. In a trace, use jacobian."
+
 
 def jacobian_blocks(
-    pullback: Pullback,
-    targets: Sequence[Tensor],
-    sources: Sequence[Tensor],
-    holomorphic: bool,
-    ends: Sequence[TapeNode],
+    pullback: Pullback, targets: Sequence[Tensor], sources: Sequence[Tensor], holomorphic: bool, ends: Ends
 ) -> Blocks:
-    """For each target, its Jacobian by each source. `ends` are the targets' nodes."""
+    """For each target, its Jacobian by each source."""
     _check_complex(targets, sources, holomorphic)
     blocks = None
     with Override(placement="silent"):
         # Rows are summed over the components of a parallel target, and columns would be over those of a source.
         is_plain = all(x.device._width == 1 for x in (*targets, *sources))
         if is_plain and 2 * sum(x.size for x in sources) < sum(y.size for y in targets):
-            is_ours = all(node.op is None or has_our_rules(node.op, node.params) for node in ancestors(ends))
+            nodes = ancestors([node for node, _ in ends if node])
+            is_ours = all(node.op is None or has_our_rules(node.op, node.params) for node in nodes)
             blocks = _by_columns(pullback, targets, sources, is_ours)
         if blocks is None:
             alone = [functools.partial(_for_one, pullback, place, len(targets)) for place in range(len(targets))]
@@ -68,10 +66,7 @@ def row_jacobian(pullback: Pullback, target: Tensor, source: Tensor, holomorphic
             (block,) = _by_rows(lambda g: pullback([broadcast_to(g, target.shape)]), target, target.shape[1:], [source])
             block = None if block is None else moveaxis(block, 0, 1)
         if verdict is None and block is not None:
-            problem = (
-                "batch_jacobian: a row of the target depends on other rows of the source. In a trace, use jacobian."
-            )
-            block = refusing(block, is_coupled, problem)
+            block = refusing(block, is_coupled, _COUPLED)
         return _finished(block, target, source, target.shape + source.shape[1:])
 
 
@@ -144,10 +139,7 @@ def _by_rows(pullback: Callable[[Tensor], Any], target: Tensor, shape: Shape, so
     if not dtypes.is_differentiable(target.dtype):
         return [None] * len(sources)
     basis = _basis(target, shape)
-    blocks = [
-        None if block is None else conj(block) if block.dtype.kind == "c" else block
-        for block in _for_each(pullback, basis)
-    ]
+    blocks = [conj(x) if x is not None and x.dtype.kind == "c" else x for x in _for_each(pullback, basis)]
     if target.dtype.kind != "c" or all(x.dtype.kind == "c" for x in sources):
         return blocks
     # A real source's gradient holds one part of a complex derivative at a time.

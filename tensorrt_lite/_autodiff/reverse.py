@@ -7,14 +7,15 @@ soon as it can no longer reach a target.
 
 import itertools
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from operator import itemgetter
 from sys import _getframe
 from typing import Any, ClassVar, final
 
 from tensorrt_lite._autodiff.levels import Level, Marking, Tag, add_marks
 from tensorrt_lite._base.callsite import PACKAGE_FOLDER, CallSite, Mark, mark
-from tensorrt_lite._base.dtypes import INEXACT_KINDS
-from tensorrt_lite._base.shapes import Shaped
+from tensorrt_lite._base.dtypes import INEXACT_KINDS, DType
+from tensorrt_lite._base.shapes import Shape, Shaped
 from tensorrt_lite._compiler.recipes import Recipe
 from tensorrt_lite._core.cell import Cell
 from tensorrt_lite._core.interpreter import Interpreter
@@ -59,49 +60,28 @@ def _new_rules(signature: Hashable, op: Op, params: Params, parents: Sequence[ob
 
 
 @final
+@dataclass(slots=True, weakref_slot=True, eq=False, repr=False)
 class TapeNode:
     """A value on a tape, and the op that made it. With no op it is watched, or one of many outputs."""
 
-    __slots__ = (
-        "__weakref__",
-        "device",
-        "dtype",
-        "inputs",
-        "op",
-        "params",
-        "parents",
-        "pins",
-        "place",
-        "position",
-        "reads_output",
-        "rules",
-        "serial",
-        "shape",
-        "tag",
-        "variable",
-    )
-
-    rules: SharedRules
-    params: Params
-    place: CallSite | Mark
+    tag: Tag
+    shape: Shape
+    dtype: DType
+    device: Device | None
+    serial: int = field(default_factory=_serials.__next__)
+    op: Op | None = None
+    params: Params = field(init=False)
+    place: CallSite | Mark = field(init=False)
+    rules: SharedRules = _NO_RULES
+    parents: Sequence["TapeNode | None"] = ()
+    inputs: Sequence[Value | None] = ()
+    reads_output: bool = False
+    # The outputs that the parents' rules read. A node that held its own would never be freed.
+    pins: tuple[tuple["TapeNode", Value], ...] = ()
     # For the node of an op with many outputs, their number; for the node of one of them, its place.
-    position: int
+    position: int = field(init=False)
     # A variable that it is known to stem from, once it has been assigned to that.
-    variable: "TapeNode"
-
-    def __init__(self, tag: Tag, like: Shaped, device: Device | None) -> None:
-        self.tag = tag
-        self.shape = like.shape
-        self.dtype = like.dtype
-        self.device = device
-        self.serial = next(_serials)
-        self.op: Op | None = None
-        self.rules = _NO_RULES
-        self.parents: Sequence[TapeNode | None] = ()
-        self.inputs: Sequence[Value | None] = ()
-        self.reads_output = False
-        # The outputs that the parents' rules read. A node that held its own would never be freed.
-        self.pins: tuple[tuple[TapeNode, Value], ...] = ()
+    variable: "TapeNode" = field(init=False)
 
 
 def _stems_from(node: TapeNode, source: TapeNode) -> bool:
@@ -138,7 +118,7 @@ class Tape(Level[TapeNode]):
             self.is_recording = False
 
     def new_root(self, like: Shaped, device: Device | None) -> TapeNode:
-        node = TapeNode(self.tag, like, device)
+        node = TapeNode(self.tag, like.shape, like.dtype, device)
         self.tag.roots.add(node.serial)
         return node
 
@@ -219,11 +199,11 @@ class Tape(Level[TapeNode]):
         hub.position = len(outputs)
         if hub.reads_output:
             # A rule may read an output that nothing else uses. Its numbers are kept without the marks, which
-            # would rules a cycle.
+            # would form a cycle.
             hub.inputs = [*inputs, *[Value(value.data, value.device) for value in outputs]]
         for position, value in enumerate(outputs):
             if value.dtype.kind in INEXACT_KINDS:
-                node = TapeNode(self.tag, value, value.device)
+                node = TapeNode(self.tag, value.shape, value.dtype, value.device)
                 node.parents, node.position = (hub,), position
                 value.marks += (node,)
 

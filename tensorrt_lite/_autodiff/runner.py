@@ -5,17 +5,11 @@ import functools
 from collections.abc import Sequence
 from typing import Self, final
 
+from tensorrt_lite._autodiff import graph_transforms
 from tensorrt_lite._autodiff.batching import Batching, draws_in
 from tensorrt_lite._autodiff.custom import attach_gradient
 from tensorrt_lite._autodiff.forward import Forward
-from tensorrt_lite._autodiff.graph_transforms import (
-    check_refusals,
-    has_refusals,
-    jvp_graph,
-    moved_by,
-    vjp_graph,
-    vmap_graph,
-)
+from tensorrt_lite._autodiff.graph_transforms import check_refusals, jvp_graph, vjp_graph, vmap_graph
 from tensorrt_lite._autodiff.linearity import Linearity, roles_in
 from tensorrt_lite._autodiff.reverse import Reverse
 from tensorrt_lite._base.lists import Flags, chosen, placed, present, split
@@ -92,7 +86,7 @@ class Runner(Body):
 
     @cached_property
     def _has_refusals(self) -> bool:
-        return has_refusals(self.graph)
+        return graph_transforms.has_refusals(self.graph)
 
     # One stage, under tapes or nothing
 
@@ -110,7 +104,7 @@ class Runner(Body):
 
     def _moved_by(self, moving: Flags) -> tuple["Runner", Flags]:
         """The outputs that can have a gradient. Giving one to the others would make a batch of a generator's state."""
-        graph, moved = self.graph, moved_by(self.graph, moving)
+        graph, moved = self.graph, graph_transforms.moved_by(self.graph, moving)
         return Runner(OpGraph(graph.inputs, graph.nodes, chosen(graph.outputs, moved))), moved
 
     def _call_unrecorded(self, inputs: Sequence[Value], scope: Scope) -> Sequence[Value]:

@@ -6,11 +6,10 @@ from contextlib import contextmanager
 from typing import Any, Self, final
 
 from tensorrt_lite._autodiff.arguments import as_gradient, check_unconnected, ones_for, tensors_in
-from tensorrt_lite._autodiff.backward import Ends, backpropagate
+from tensorrt_lite._autodiff.backward import Ends, backpropagate, pull_back
 from tensorrt_lite._autodiff.jacobians import jacobian_blocks, row_jacobian
 from tensorrt_lite._autodiff.labels import labelled, note_sources
 from tensorrt_lite._autodiff.levels import Tag
-from tensorrt_lite._autodiff.parallel_sources import pull_back
 from tensorrt_lite._autodiff.reverse import Reverse, Tape, TapeNode
 from tensorrt_lite._autodiff.watching import watch_all, watch_slices
 from tensorrt_lite._base import dtypes, tree
@@ -135,7 +134,7 @@ class GradientTape(ScopeBlock):
         try:
             ends = self._ends(targets)
             pullback = functools.partial(backpropagate, ends, nodes)
-            blocks = jacobian_blocks(pullback, targets, leaves, holomorphic, [node for node, _ in ends if node])
+            blocks = jacobian_blocks(pullback, targets, leaves, holomorphic, ends)
         finally:
             self._spend()
         for y, row in zip(targets, blocks, strict=True):
@@ -144,6 +143,7 @@ class GradientTape(ScopeBlock):
                     row[position] = self._missing(unconnected_gradients, y.shape + x.shape, name, x, node, [y])
         return tree.unflatten(target_structure, [tree.unflatten(structure, row) for row in blocks])
 
+    @entry_point
     def batch_jacobian(
         self, target: Tensor, source: Tensor, unconnected_gradients: str = "raise", *, holomorphic: bool = False
     ) -> Any:
@@ -216,10 +216,10 @@ class GradientTape(ScopeBlock):
             return f"its dtype is {source.dtype}, and only floats and complex numbers have gradients"
         if not any(dtypes.is_differentiable(target.dtype) for target in targets):
             return f"the target's dtype is {targets[0].dtype}, and only floats and complex numbers have gradients"
-        if node is None and not isinstance(source, Variable):
+        if node is not None:
+            return f"no recorded op leads from it to the target{self._tape.tag.possible_cuts()}"
+        if not isinstance(source, Variable):
             return "it was not watched. Call tape.watch on it before it is used"
-        if node is None and isinstance(source, Variable):
-            if source.trainable and self._tape.watches_variables:
-                return "the variable was not read inside the tape's block"
-            return "the variable was not watched (only trainable ones are by default). Call tape.watch on it"
-        return f"no recorded op leads from it to the target{self._tape.tag.possible_cuts()}"
+        if source.trainable and self._tape.watches_variables:
+            return "the variable was not read inside the tape's block"
+        return "the variable was not watched (only trainable ones are by default). Call tape.watch on it"

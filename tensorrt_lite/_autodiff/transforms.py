@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorrt_lite._autodiff.arguments import as_argument, check_callable, keep_writes_inside, ones_for, private_handle
+from tensorrt_lite._autodiff.backward import pull_back
 from tensorrt_lite._autodiff.forward import ForwardAccumulator
 from tensorrt_lite._autodiff.labels import labelled, note_sources
-from tensorrt_lite._autodiff.parallel_sources import pull_back
 from tensorrt_lite._autodiff.reverse import Tape
 from tensorrt_lite._autodiff.tape import GradientTape
 from tensorrt_lite._autodiff.watching import watch_private

@@ -8,9 +8,9 @@ from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 from tensorrt_lite._autodiff.backward import Ends, Vector, backpropagate
+from tensorrt_lite._autodiff.batching import vmap
 from tensorrt_lite._autodiff.linearity import Linearity
 from tensorrt_lite._autodiff.reverse import Tape
-from tensorrt_lite._autodiff.vmap import vmap
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.callsite import warn
 from tensorrt_lite._core.scope import Override, peek_scope

@@ -4,14 +4,13 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, final
 
-from tensorrt_lite._autodiff.arguments import check_callable, private_handle
+from tensorrt_lite._autodiff.arguments import check_callable, or_zeros, private_handle
 from tensorrt_lite._autodiff.graph_transforms import (
     as_mapped,
     call,
     jvp_graph,
     moved_by,
     movers_of,
-    or_zeros,
     traced_like,
     vjp_graph,
     vmap_graph,

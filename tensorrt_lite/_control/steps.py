@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from tensorrt_lite._autodiff.graph_transforms import jvp_graph, moved_by, movers_of, or_zeros, vjp_graph, vmap_graph
+from tensorrt_lite._autodiff.arguments import or_zeros
+from tensorrt_lite._autodiff.graph_transforms import jvp_graph, moved_by, movers_of, vjp_graph, vmap_graph
 from tensorrt_lite._base.lists import Flags, Item, both, chosen, either, placed, present, split
 from tensorrt_lite._compiler.body import Body
 from tensorrt_lite._core.op import REGISTRY

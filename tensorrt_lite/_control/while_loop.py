@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
 from typing import Any, final
 
-from tensorrt_lite._autodiff.arguments import check_callable
+from tensorrt_lite._autodiff.arguments import check_callable, or_zeros
 from tensorrt_lite._autodiff.graph_transforms import (
     FlatFunction,
     as_mapped,
     for_each,
-    or_zeros,
     pull,
     push,
     traced_like,

@@ -10,7 +10,7 @@ from typing import Any, final
 
 import numpy as np
 
-from tensorrt_lite._autodiff.parallel_sources import is_summed
+from tensorrt_lite._autodiff.backward import is_summed
 from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.arguments import check_choice
 from tensorrt_lite._base.shapes import Shaped, Spec, as_axis, describe

@@ -110,11 +110,8 @@ def _is_among(names: set[str], name: str, _: Variable) -> bool:
 
 def _upgraded(old: dict[str, Any]) -> dict[str, Any]:
     """From a pickle of the first release, whose optimizers held a fixed list of variables."""
-    state: dict[str, Any] = old | {
-        "_nest": tree.unflatten(old["_structure"], old["_params"]),
-        "_settings": [],
-        "_is_flat": False,
-    }
+    nest = tree.unflatten(old["_structure"], old["_params"])
+    state: dict[str, Any] = old | {"_nest": nest, "_settings": [], "_is_flat": False}
     keys = state.pop("_keys")
     exempt = {".".join(path) for path, decay in zip(keys, old["_decays"], strict=True) if decay < max(old["_decays"])}
     state.update(weight_decay=max(old["_decays"]), no_decay=functools.partial(_is_among, exempt) if exempt else None)
@@ -196,9 +193,8 @@ class Optimizer(Tunable, Stateful):
         slots, device = self._known.get(param._cell, ((), {}))[1], param.device
         for name, (shape, dtype) in self._slot_specs(param).items():
             if name not in slots:
-                slots[name] = Variable(
-                    zeros(shape, dtype=dtypes.accumulator(dtype), device=device), False, device=device
-                )
+                blank = zeros(shape, dtype=dtypes.accumulator(dtype), device=device)
+                slots[name] = Variable(blank, False, device=device)
         if dtypes.is_half(param.dtype) and "master" not in slots:
             # A master that differs from its parameter gives way to it, so zeros do for one that has no numbers yet.
             first = zeros(param.shape, device=device) if param._cell.is_empty else param
@@ -241,14 +237,9 @@ class Optimizer(Tunable, Stateful):
         """One for each parameter."""
         # Labels that name just these parameters spare a walk through the modules.
         owners = [getattr(name, "owners", None) for name in grads] if type(grads) is dict and self._is_flat else None
-        if (
-            owners
-            and owners == [(x._cell.serial,) for x in self._params]
-            and self._current_settings() == self._settings
-        ):
-            leaves = list(grads.values())
-        else:
-            leaves = self._matched(grads)
+        is_labelled = owners and owners == [(x._cell.serial,) for x in self._params]
+        is_current = is_labelled and self._current_settings() == self._settings
+        leaves = list(grads.values()) if is_current else self._matched(grads)
         gradients = [g if g is None or type(g) is Tensor else as_tensor(g) for g in leaves]
         for path, param, g in zip(self._paths, self._params, gradients, strict=True):
             if g is not None and g.shape != param._cell.shape:

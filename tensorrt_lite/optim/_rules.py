@@ -97,7 +97,6 @@ class _Adaptive(Optimizer):
 class Adam(_Adaptive):
     """Adam (Kingma and Ba, 2015), with PyTorch's defaults. Weight decay is added to the gradient, as in `SGD`."""
 
-    @entry_point
     def _step(self, param: Tensor, g: Tensor, rate: Tensor, decay: float, slots: State) -> tuple[Tensor, State]:
         return self._descend(param, g + decay * param if decay else g, rate, slots)
 
