@@ -37,7 +37,7 @@ from tensorrt_lite._ops.philox import philox
 from tensorrt_lite._ops.statistics import reductions
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import widest
-from tensorrt_lite._tracing.guards.links import is_array
+from tensorrt_lite._tracing.guards.checks import is_array
 
 
 def _infer(predicate: Shaped, *inputs: Shaped, if_true: Body, if_false: Body, streams: tuple[int, ...]) -> list[Spec]:

@@ -42,17 +42,6 @@ def write_file(path: str, document: dict[str, Any], arrays: Sequence[HostArray])
 
 def read_file(path: str) -> tuple[dict[str, Any], list[HostArray]]:
     """The document, of which only the arrays have been checked, and those arrays."""
-    text, stored = _read_intact(path)
-    document = tensor_file.parse_json(text, "description")
-    need(type(document) is dict and "arrays" in document, "its description does not list its arrays")
-    with fields.inside("arrays"):
-        specs = list(map(fields.read_spec, fields.items(document.pop("arrays"))))
-        require_alike("stored arrays", stored, list(map(_stored_as, specs)))
-    pairs = zip(stored, specs, strict=True)
-    return document, [array.reshape(-1).view(spec.dtype).reshape(spec.shape) for array, spec in pairs]
-
-
-def _read_intact(path: str) -> tuple[str, list[HostArray]]:
     with tensor_file.open_to_read(path) as file:
         within("the size of the file in bytes", tensor_file.size_of(file), fields.MAX_FILE_BYTES)
         _, metadata, arrays = tensor_file.read_header(file, "a saved function")
@@ -63,4 +52,10 @@ def _read_intact(path: str) -> tuple[str, list[HostArray]]:
         stored = [arrays[name].read() for name in names]
     text = metadata.get("function", "")
     need(checksum(text, stored) == metadata.get("sha256"), "it is damaged: its checksum does not match")
-    return text, stored
+    document = tensor_file.parse_json(text, "description")
+    need(type(document) is dict and "arrays" in document, "its description does not list its arrays")
+    with fields.inside("arrays"):
+        specs = list(map(fields.read_spec, fields.items(document.pop("arrays"))))
+        require_alike("stored arrays", stored, list(map(_stored_as, specs)))
+    pairs = zip(stored, specs, strict=True)
+    return document, [array.reshape(-1).view(spec.dtype).reshape(spec.shape) for array, spec in pairs]

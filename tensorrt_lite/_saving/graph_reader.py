@@ -15,10 +15,10 @@ from tensorrt_lite._runtime.device import Device
 from tensorrt_lite._saving import fields
 from tensorrt_lite._saving.fields import inside, items, need, pick, read_spec, record, text, within
 from tensorrt_lite._saving.literals import read_literal
-from tensorrt_lite._saving.positions import BoundsChecker
-from tensorrt_lite._saving.user_ops import checked_user_op
-from tensorrt_lite._saving.validation import checked_outputs, find_op
+from tensorrt_lite._saving.validation import BoundsChecker, checked_outputs, checked_user_op, find_op
 
+GRAPH_FIELDS = ("inputs", "constants", "nodes", "outputs", "extends")
+_NODE_FIELDS = ("op", "inputs", "params", "outputs", "stack", "marks")
 _MARKS = ("user_op", "has_run", "derivative")
 _MAX_LINE = (1 << 31) - 1
 
@@ -57,7 +57,7 @@ class GraphReader:
 
     def read(self, graphs: Any) -> OpGraph:
         """The last graph, which is the function's."""
-        records = [record(graph, "inputs", "constants", "nodes", "outputs", "extends") for graph in items(graphs)]
+        records = [record(graph, *GRAPH_FIELDS) for graph in items(graphs)]
         need(records, "it has no graph")
         within("the number of nodes", sum(len(items(nodes)) for _, _, nodes, _, _ in records), fields.MAX_NODES)
         for number, parts in enumerate(records):
@@ -89,9 +89,7 @@ class GraphReader:
         return Body(OpGraph(given, BoundsChecker(made).nodes, results), self._device, base)
 
     def _node(self, node: Any, values: Sequence[Symbol]) -> OpNode:
-        name, inputs, written, outputs, stack, marks = record(
-            node, "op", "inputs", "params", "outputs", "stack", "marks"
-        )
+        name, inputs, written, outputs, stack, marks = record(node, *_NODE_FIELDS)
         marks = [fields.choice(mark, _MARKS) for mark in items(marks)]
         op: Op
         with inside(printable(name)):

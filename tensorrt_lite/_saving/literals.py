@@ -10,7 +10,7 @@ from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._core.stateful import AttributeName
 from tensorrt_lite._saving import fields
 from tensorrt_lite._saving.fields import items, need, tagged, within
-from tensorrt_lite._tracing.call.convention import keys_of
+from tensorrt_lite._tracing.call.arguments import keys_of
 from tensorrt_lite.errors import ArgumentError
 
 _PLAIN = (type(None), bool, int, str)

@@ -1,13 +1,14 @@
 """`load_function`."""
 
+import functools
 import operator
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, final
 
 from tensorrt_lite._autodiff.batching import draws_in
 from tensorrt_lite._autodiff.runner import Runner
-from tensorrt_lite._base.shapes import Shaped
+from tensorrt_lite._base.shapes import Shaped, Spec
 from tensorrt_lite._core.cell import Cell, Itself
 from tensorrt_lite._core.context import resolve_device
 from tensorrt_lite._core.eager import EAGER
@@ -18,34 +19,27 @@ from tensorrt_lite._core.value import Value
 from tensorrt_lite._ir.graph import OpGraph, Symbol
 from tensorrt_lite._ops.gradient_control import STAND_IN
 from tensorrt_lite._ops.handles.variable import Variable, new_cell
-from tensorrt_lite._ops.handles.views import as_array
+from tensorrt_lite._ops.handles.views import Origin, as_array
 from tensorrt_lite._runtime.backend import HostArray
 from tensorrt_lite._runtime.device import Device, transfer
-from tensorrt_lite._saving import container
+from tensorrt_lite._saving import container, fields
 from tensorrt_lite._saving.earlier import with_assignments_followed
-from tensorrt_lite._saving.fields import flag, inside, items, need, pick, read_spec, record, tagged, text
+from tensorrt_lite._saving.fields import flag, inside, items, need, pick, read_spec, record, tagged, text, within
 from tensorrt_lite._saving.graph_reader import GraphReader, printable, read_stacks
 from tensorrt_lite._saving.literals import read_literal, read_pytree
-from tensorrt_lite._saving.result_reader import ResultReader
 from tensorrt_lite._saving.tensor_file import as_path, loading
-from tensorrt_lite._saving.validation import GENERATOR_STATE
-from tensorrt_lite._tracing.call.convention import Convention, Fixed, TensorInput
-from tensorrt_lite._tracing.call.routine import Routine
-from tensorrt_lite._tracing.floats import FloatLog
+from tensorrt_lite._saving.validation import GENERATOR_STATE, checked_outputs, find_op
+from tensorrt_lite._tracing.call.arguments import Convention, Fixed, TensorInput
+from tensorrt_lite._tracing.call.routine import InputSource, Results, Routine, Source, View
+from tensorrt_lite._tracing.floats import ARITHMETIC, COMPARISONS, UNARY, FloatLog
 from tensorrt_lite._tracing.program import Program
-from tensorrt_lite._tracing.recording import InputSource
 from tensorrt_lite.errors import FormatError, PlacementError
 
 _PARTS = (
     *("name", "files", "frames", "stacks", "graphs", "state", "tensors", "arguments", "floats", "inputs"),
     *("writes", "scalars", "updates", "views", "results", "arrays_with_no_axes"),
 )
-_UNARY = (operator.neg, operator.pos, operator.abs, operator.truth)
-_BINARY = (
-    *(operator.add, operator.sub, operator.mul, operator.truediv, operator.floordiv, operator.mod, operator.pow),
-    *(operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne),
-)
-_FLOAT_STEPS: dict[str, Any] = {function.__name__: function for function in (*_UNARY, *_BINARY)}
+MAX_VIEW_DEPTH = 2 * fields.MAX_PYTREE_DEPTH
 
 
 def load_function(path: str | os.PathLike[str], *, device: str | Device | None = None) -> Program:
@@ -112,19 +106,17 @@ class Reader:
             writes = [_read_write(write, handles, outputs) for write in items(part["writes"])]
             scalars = [_read_scalar(pair, handles) for pair in items(part["scalars"])]
         with inside("results"):
-            pools = {"tensor": handles, "output": outputs, "number": log.numbers}
-            reader = ResultReader(pools | {"container": convention.container_types}, self.graphs, self._device)
-            results = reader.read(
-                part["views"], part["results"], part["arrays_with_no_axes"], self._arrays, self._variable
-            )
+            pools: dict[str, Sequence[Any]] = {"tensor": handles, "output": outputs, "number": log.numbers}
+            pools |= {"container": convention.container_types}
+            results = self._results(pools, part["views"], part["results"], part["arrays_with_no_axes"])
         graph, sources = with_assignments_followed(graph, sources, updated)
         read = _read_for_their_numbers(graph)
         for place, (symbol, (kind, source)) in enumerate(zip(graph.inputs, sources, strict=True)):
             if kind == "cell" and symbol not in read:
                 sources[place] = kind, Itself(source.base)
         self.draws = draws_in(graph)
-        routine = Routine(Runner(graph), sources, log, results, writes, updated, scalars)
-        return object.__new__(Program)._set_up(name, routine, convention, held, None, list(self._names.items()))
+        routine = Routine(Runner(graph), convention, sources, log, results, writes, updated, scalars)
+        return object.__new__(Program)._set_up(name, routine, held, list(self._names.items()), None)
 
     def _value(self, number: Any) -> Tensor:
         array = pick(self._arrays, number, "arrays")
@@ -185,6 +177,40 @@ class Reader:
         symbol.device = None
         return "number", (number, symbol.dtype)
 
+    def _results(self, pools: dict[str, Sequence[Any]], views: Any, pytree: Any, with_no_axes: Any) -> Results:
+        """`pools` holds what a result may be, by its tag. The views are one more of them."""
+        taken: list[Spec] = []
+        depths: list[int] = []
+        pools["view"] = taken
+
+        def source(tag: str, number: Any) -> Source:
+            pick(pools[tag], number, f"{tag}s")
+            return "handle" if tag == "tensor" else tag, number
+
+        def read_view(view: Any) -> View:
+            of, name, positions, params, writable = record(view, "of", "op", "operands", "params", "writable")
+            tag, number = tagged(of, ("tensor", "output", "view"))
+            parent, op, params = source(tag, number), find_op(text(name)), self.graphs.params(params)
+            need(op.write_back or (op.view and op.is_free), f"{name} takes no view")
+            operands = [pick(pools["output"], position, "outputs") for position in items(positions)]
+            taken.extend(checked_outputs(op, [Symbol(pools[tag][number], None), *operands], params))
+            depths.append(1 + (depths[number] if tag == "view" else 0))
+            within("the depth of views of views", depths[-1], MAX_VIEW_DEPTH)
+            need(not flag(writable) or op.write_back, f"the result of {name} cannot be written to")
+            origin = Origin(None, op, params, op.write_back if writable else None, None)  # type: ignore[arg-type]
+            return View(parent, positions, origin, self._device)
+
+        views = list(map(read_view, items(views)))
+        readers: dict[str, Callable[[Any], Source]] = {
+            "constant": lambda literal: ("object", read_literal(literal)),
+            "variable": lambda number: ("object", self._variable(number)),
+            "array": lambda number: ("array", pick(self._arrays, number, "arrays")),
+        }
+        sources, structure = read_pytree(pytree, readers | {tag: functools.partial(source, tag) for tag in pools})
+        for position in items(with_no_axes):
+            need(not pick(pools["output"], position, "outputs").shape, "an output with axes is said to have none")
+        return Results(structure, sources, views, with_no_axes, [])
+
 
 def _read_for_their_numbers(graph: OpGraph) -> set[Symbol]:
     """A variable that is not among these is an input only to get the gradient of what is assigned to it."""
@@ -212,21 +238,19 @@ def _read_floats(arguments: Any, steps: Any, guards: Any) -> FloatLog:
     log = FloatLog(list(map(read_literal, items(arguments))), None)
     need(all(type(number) is float for number in log.numbers), "an argument is not a float")
     for step in items(steps):
-        name, payload = tagged(step, ("constant", *_FLOAT_STEPS))
+        name, payload = tagged(step, ("constant", *UNARY, *ARITHMETIC, *COMPARISONS))
         if name == "constant":
             need(type(number := read_literal(payload)) in (float, int, bool), "a constant is not a real number")
             log.place_of(number)
             continue
-        function = _FLOAT_STEPS[name]
-        operands = [pick(log.numbers, place, "numbers") for place in items(payload, 1 if function in _UNARY else 2)]
+        operands = [pick(log.numbers, place, "numbers") for place in items(payload, 1 if name in UNARY else 2)]
         # Among integers alone, a power could take for ever.
         kinds = set(map(type, operands))
         need(float in kinds and complex not in kinds, f"{name} should have a float among real operands")
         try:
-            log.numbers.append(function(*operands))
+            log.compute(getattr(operator, name), *map(log.stand_in, payload))
         except ArithmeticError as error:
             raise FormatError(f"{name} raises {type(error).__name__}") from None
-        log.steps.append((function, tuple(payload)))
     for place in items(guards):
         pick(log.numbers, place, "numbers")
         log.guarded.add(place)

@@ -5,25 +5,69 @@ variable is read as it was when the run began, and written only by an `Update`. 
 and a run chains the draws that it needs.
 """
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import final
+from typing import NamedTuple, TypeAlias, final
 
 from tensorrt_lite._base.blocks import block_variable
 from tensorrt_lite._base.callsite import CallSite, call_site
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.shapes import Shaped, describe
-from tensorrt_lite._core.cell import Cell
-from tensorrt_lite._core.eager import EAGER
+from tensorrt_lite._core.cell import Cell, Locked
+from tensorrt_lite._core.eager import EAGER, fail_together
 from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._core.scope import Override, Scope, current_scope
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._core.value import Value
-from tensorrt_lite._ir.graph import OfUsersGraph, OpGraph, OpNode, Symbol
+from tensorrt_lite._ir.graph import OfUsersGraph, OpGraph, OpNode, Symbol, finished
 from tensorrt_lite._ir.recorder import GraphRecorder, interpret
 from tensorrt_lite._runtime.device import Device
-from tensorrt_lite._session.pruning import Draw, PrunedGraph, Sources, UnfedError, prune
 from tensorrt_lite.errors import ArgumentError, StateError, TracingError
+
+# What can be fetched or fed: a tensor of the graph, or a variable.
+Target: TypeAlias = Symbol | Cell
+
+
+@final
+@dataclasses.dataclass(slots=True, eq=False)
+class Draw:
+    """One use of a generator: its state before, and what that becomes."""
+
+    cell: Cell
+    before: Symbol
+    after: Symbol | None = None
+
+
+class UnfedError(Exception):
+    def __init__(self, symbol: Symbol) -> None:
+        self.symbol = symbol
+
+
+class PrunedGraph(NamedTuple):
+    """The outputs of `graph` are what was wanted, and then the new values of the `written`."""
+
+    graph: OpGraph
+    # For each input: a tensor or variable that is fed, a variable that is read, or a fixed value.
+    origins: list[Target | Value]
+    written: list[Cell]
+    cells: list[Cell]
+
+    def run(
+        self, call: Callable[[list[Value]], Sequence[Value]], feeds: Mapping[Target, Value], scope: Scope
+    ) -> Sequence[Value]:
+        """All the outputs. `call` computes them from the inputs."""
+        with Locked(self.cells):
+            inputs = [
+                x if isinstance(x, Value) else x.snapshot() if isinstance(x, Cell) and x not in feeds else feeds[x]
+                for x in self.origins
+            ]
+            if self.written:
+                outputs = fail_together(call(inputs), scope)
+                EAGER.write(self.written, outputs[-len(self.written) :], scope)
+                return outputs
+        # With nothing to commit, other threads need not wait for the variables.
+        return call(inputs)
 
 
 @final
@@ -65,22 +109,20 @@ class GraphBuilder(GraphRecorder):
         self.placeholders: dict[int, tuple[Tensor, Symbol]] = {}
         self.variables: dict[Cell, Symbol] = {}
         self.sites: dict[Symbol, CallSite] = {}
-        self.sources = Sources(self.nodes, {}, {})
+        # Where symbols come from: a node, by its position, or an input's source. A placeholder is in neither table.
+        self.makers: dict[Symbol, int] = {}
+        self.sources: dict[Symbol, Cell | Value | Draw] = {}
         self._suffixes: dict[str, int] = {}
         self._open_draws: dict[Cell, Draw] = {}
 
-    @classmethod
-    def holding(cls, graph: OpGraph) -> "GraphBuilder":
-        """A finished one, with the nodes of a program or a body."""
-        builder = cls()
+    def hold(self, graph: OpGraph) -> None:
+        """Be the finished graph of a program or a body."""
         for position, symbol in enumerate(graph.inputs):
-            builder.give_name(symbol, f"x{position}")
-        builder.inputs.extend(graph.inputs)
-        builder.nodes.extend(graph.nodes)
+            self.give_name(symbol, f"x{position}")
+        self.inputs, self.nodes = list(graph.inputs), list(graph.nodes)
         for position in range(len(graph.nodes)):
-            builder._enter_node(position)
-        builder.outputs, builder.is_finalized = graph.outputs, True
-        return builder
+            self._enter_node(position)
+        self.outputs, self.is_finalized = graph.outputs, True
 
     def snapshot(self) -> OpGraph:
         with self.lock:
@@ -106,7 +148,7 @@ class GraphBuilder(GraphRecorder):
 
     def _enter_node(self, position: int) -> None:
         node = self.nodes[position]
-        self.sources.makers.update(dict.fromkeys(node.outputs, position))
+        self.makers.update(dict.fromkeys(node.outputs, position))
         if len(node.outputs) == 1:
             self.names[node] = self.give_name(node.outputs[0], node.op.name)
             return
@@ -125,7 +167,7 @@ class GraphBuilder(GraphRecorder):
             if source is None:
                 self.sites[symbol] = call_site()
             else:
-                self.sources.inputs[symbol] = source
+                self.sources[symbol] = source
             return symbol
 
     def symbol_of(self, value: Value) -> Symbol:
@@ -178,7 +220,7 @@ class GraphBuilder(GraphRecorder):
             if cell.device is None:
                 if cell not in self._open_draws:
                     symbol = self.add_input(cell, None, "random_state", cell)
-                    self._open_draws[cell] = self.sources.inputs[symbol] = Draw(cell, symbol)
+                    self._open_draws[cell] = self.sources[symbol] = Draw(cell, symbol)
                 return Value(self._open_draws[cell].before, None)
             symbol = self.content_of(cell) or self._input_for(cell)
             return Value(symbol, symbol.device)
@@ -215,8 +257,55 @@ class GraphBuilder(GraphRecorder):
         with Override(interpreter=EAGER):
             part.run(lambda inputs: interpret(part.graph, inputs), {}, current_scope())
 
-    def prune(
-        self, wanted: Sequence[Symbol | Cell], writes: dict[Cell, Symbol], fed: Sequence[Symbol | Cell]
-    ) -> PrunedGraph:
+    # Cutting out the part that some fetches need, given some feeds
+
+    def _needed(self, ends: Sequence[Symbol], fed: set[Target]) -> tuple[list[OpNode], list[Draw]]:
+        """The nodes and the draws that `ends` depend on, in the order in which they were recorded."""
+        positions: set[int] = set()
+        draws: list[tuple[int, Draw]] = []
+        seen, stack = set(fed), list(ends)
+        while stack:
+            if (symbol := stack.pop()) in seen or symbol.constant is not None:
+                continue
+            seen.add(symbol)
+            if symbol in self.makers:
+                positions.add(self.makers[symbol])
+                stack += self.nodes[self.makers[symbol]].inputs
+            elif symbol not in self.sources:
+                raise UnfedError(symbol)
+            elif isinstance(draw := self.sources[symbol], Draw) and draw.after is not None:
+                draws.append((self.makers[draw.after], draw))
+                stack.append(draw.after)
+        draws.sort(key=lambda pair: pair[0])
+        return [self.nodes[position] for position in sorted(positions)], [draw for _, draw in draws]
+
+    def prune(self, wanted: Sequence[Target], writes: Mapping[Cell, Symbol], fed: Sequence[Target]) -> PrunedGraph:
+        cut, fallback = set(fed), current_scope().settings.device
         with self.lock:
-            return prune(self.sources, wanted, writes, fed, current_scope().settings.device)
+            nodes, draws = self._needed([x for x in (*wanted, *writes.values()) if isinstance(x, Symbol)], cut)
+        written, chained = dict(writes), {}
+        for draw in draws:
+            assert draw.after is not None
+            if draw.cell in written:
+                chained[draw.before] = written[draw.cell]
+            written[draw.cell] = draw.after
+        inputs: dict[Target | Value, Symbol] = {}
+
+        def resolved(target: Target) -> Symbol:
+            origin: Target | Value | Draw = target
+            if isinstance(target, Symbol) and target not in cut:
+                if target in chained:
+                    return resolved(chained[target])
+                if target not in self.sources:
+                    return target
+                origin = self.sources[target]
+            origin = origin.cell if isinstance(origin, Draw) else origin
+            if origin not in inputs:
+                inputs[origin] = Symbol(origin, origin.device or (fallback if origin in cut else None))
+            return inputs[origin]
+
+        nodes = [dataclasses.replace(node, inputs=tuple(map(resolved, node.inputs))) for node in nodes]
+        outputs = list(map(resolved, (*wanted, *written.values())))
+        cells = {x for x in (*inputs, *written) if isinstance(x, Cell)}
+        graph = finished(list(inputs.values()), nodes, outputs, fallback)
+        return PrunedGraph(graph, list(inputs), list(written), list(cells))

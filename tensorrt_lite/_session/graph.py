@@ -187,10 +187,9 @@ class Graph(ScopeBlock):
     @entry_point
     def node(self, name: str) -> Node:
         """The node of this name, or the one that makes the tensor of this name."""
-        sources = self._builder.sources
-        found = self._named("node", name)
-        if isinstance(found, Symbol) and found in sources.makers:
-            found = sources.nodes[sources.makers[found]]
+        builder, found = self._builder, self._named("node", name)
+        if isinstance(found, Symbol) and found in builder.makers:
+            found = builder.nodes[builder.makers[found]]
         if not isinstance(found, OpNode):
             raise NotFoundError(f"node: {name!r} is an input or an update of the graph, and no op makes it.")
         return Node(self, found)
@@ -256,8 +255,8 @@ class Graph(ScopeBlock):
 
 def readable(graph: OpGraph) -> Graph:
     """What is left of a compiler's graph after simplification, for users to read."""
-    public = object.__new__(Graph)
-    public._builder = GraphBuilder.holding(simplify(graph))
+    public = Graph()
+    public._builder.hold(simplify(graph))
     return public
 
 

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Self, final
+from typing import Any, Self, TypeAlias, final
 
 from tensorrt_lite._autodiff.runner import Runner
 from tensorrt_lite._base import tree
@@ -17,19 +17,13 @@ from tensorrt_lite._core.value import Value
 from tensorrt_lite._ir.graph import Symbol
 from tensorrt_lite._ir.pattern import Pattern
 from tensorrt_lite._ops.handles.variable import Variable
-from tensorrt_lite._session.builder import GraphBuilder, Update
+from tensorrt_lite._session.builder import GraphBuilder, PrunedGraph, Target, UnfedError, Update
 from tensorrt_lite._session.graph import Graph
-from tensorrt_lite._session.pruning import PrunedGraph, Target, UnfedError
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, StateError, TracingError
 
 MAX_PLANS = 64
-
-
-class _PreparedRun(NamedTuple):
-    part: PrunedGraph
-    runner: Runner
-    # Where each fetch is among the outputs.
-    places: dict[Target, int]
+# The part of a graph that a run needs, its runner, and where each fetch is among the outputs.
+_Plan: TypeAlias = tuple[PrunedGraph, Runner, dict[Target, int]]
 
 
 @final
@@ -42,7 +36,7 @@ class Session:
             raise ArgumentTypeError(f"Session: expected a Graph, got {type(graph).__name__}.")
         self._graph = graph
         self._lock = new_lock()
-        self._plans: OrderedDict[Any, _PreparedRun] = OrderedDict()
+        self._plans: OrderedDict[Any, _Plan] = OrderedDict()
         self._is_closed = False
 
     @property
@@ -107,7 +101,7 @@ class Session:
             )
         if isinstance(thing, Symbol):
             # A variable is one target, however it is spelled.
-            source = graph._builder.sources.inputs.get(thing)
+            source = graph._builder.sources.get(thing)
             return source if isinstance(source, Cell) else thing
         if thing._builder is not graph._builder:
             raise ArgumentError(f"{where}: the update {thing.name!r} is of another graph.")
@@ -131,7 +125,7 @@ class Session:
             values[target] = Pattern(target.shape, target.dtype).fit(f"run: the feed for {name}", given)._value
         return values
 
-    def _plan(self, targets: Sequence[Target | Update], fed: Sequence[Target]) -> _PreparedRun:
+    def _plan(self, targets: Sequence[Target | Update], fed: Sequence[Target]) -> _Plan:
         # What a tensor depends on never changes, so a plan holds however the graph grows.
         key = frozenset(targets), frozenset(fed)
         with self._lock:
@@ -143,7 +137,7 @@ class Session:
             self._plans.move_to_end(key)
             return self._plans[key]
 
-    def _new_plan(self, targets: Sequence[Target | Update], fed: Sequence[Target]) -> _PreparedRun:
+    def _new_plan(self, targets: Sequence[Target | Update], fed: Sequence[Target]) -> _Plan:
         builder = self._graph._builder
         wanted = [x for x in targets if not isinstance(x, Update)]
         try:
@@ -154,7 +148,7 @@ class Session:
                 f"run: the fetches need the placeholder {name!r} ({describe(unfed.symbol)}), which is not fed. Add it "
                 "to the feeds." + (f" It was made at {site}" if site else "")
             ) from None
-        return _PreparedRun(part, Runner(part.graph), {target: place for place, target in enumerate(wanted)})
+        return part, Runner(part.graph), {target: place for place, target in enumerate(wanted)}
 
 
 def _writes_of(updates: Sequence[Update]) -> dict[Cell, Symbol]:

@@ -19,6 +19,11 @@ from tensorrt_lite._core.value import Value, WeakFloat
 from tensorrt_lite._ir.graph import Symbol
 from tensorrt_lite._tracing.tracer import Tracer
 
+# The functions of `operator` that are logged.
+UNARY = ("neg", "pos", "abs", "truth")
+ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
+COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+
 
 def is_same_number(old: Any, new: Any) -> bool:
     """Equality that tells 1 from 1.0 and 0.0 from -0.0, and finds a NaN equal to itself."""
@@ -147,10 +152,6 @@ class TracedFloat(WeakFloat):
         return float, (plain(self),)
 
 
-def _define(name: str, method: Callable[..., Any]) -> None:
-    setattr(TracedFloat, f"__{name}__", method)
-
-
 def _logged(function: Callable[..., Any], *, reflected: bool = False) -> Callable[..., Any]:
     if reflected:
         return lambda self, other: self._compute(function, other, self)
@@ -161,11 +162,9 @@ def _guarded(name: str) -> Callable[..., Any]:
     return lambda self, *args: getattr(plain(self), f"__{name}__")(*map(plain, args))
 
 
-for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
-    _define(_name, _logged(getattr(operator, _name)))
-    _define(f"r{_name}", _logged(getattr(operator, _name), reflected=True))
-for _name in ("neg", "pos", "abs", "lt", "le", "gt", "ge", "eq", "ne"):
-    _define(_name, _logged(getattr(operator, _name)))
-_define("bool", _logged(operator.truth))
+for _name in (*UNARY, *ARITHMETIC, *COMPARISONS):
+    setattr(TracedFloat, "__bool__" if _name == "truth" else f"__{_name}__", _logged(getattr(operator, _name)))
+for _name in ARITHMETIC:
+    setattr(TracedFloat, f"__r{_name}__", _logged(getattr(operator, _name), reflected=True))
 for _name in ("float", "int", "round", "floor", "ceil", "trunc", "divmod", "rdivmod", "hash", "repr", "str", "format"):
-    _define(_name, _guarded(_name))
+    setattr(TracedFloat, f"__{_name}__", _guarded(_name))

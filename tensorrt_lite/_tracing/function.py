@@ -8,17 +8,20 @@ from types import MethodType
 from typing import Any, Generic, ParamSpec, TypeVar, final, overload
 
 from tensorrt_lite._base.callsite import warn
+from tensorrt_lite._base.layout import Strides
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.shapes import Shape
 from tensorrt_lite._base.tracebacks import call_checked, entry_point, result_checks, trim, trims
-from tensorrt_lite._core.library import Lookup, lookups
 from tensorrt_lite._core.scope import Scope, current_scope
+from tensorrt_lite._core.tensor import Tensor
+from tensorrt_lite._ops.handles.views import layout_of, origin_of
 from tensorrt_lite._runtime import timeline
 from tensorrt_lite._tracing.call.arguments import Arguments, Receiver, unwrap
+from tensorrt_lite._tracing.call.routine import aliases_among
 from tensorrt_lite._tracing.call.signature import Signature
+from tensorrt_lite._tracing.guards.checks import library_guard
 from tensorrt_lite._tracing.program import Program
 from tensorrt_lite._tracing.recording import Recording
-from tensorrt_lite._tracing.trace import Trace
 from tensorrt_lite.errors import ArgumentTypeError, PerformanceWarning, TracingError
 
 MAX_TRACES = 64
@@ -29,6 +32,60 @@ RETRACES, RETRACE_WINDOW = 5, 20
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
+
+
+@final
+class Trace:
+    """A routine, and when it holds."""
+
+    def __init__(self, recording: Recording) -> None:
+        # The key knows the fixed arguments by their ids, which stay theirs while the routine's convention holds them.
+        self.routine = routine = recording.make_routine()
+        self._guards, self._pinned, self._variables = recording.guards, recording.pinned, recording.variables
+        self._name, self._single_use = recording.name, recording.single_use
+        # What else must hold, beyond the guards. Each takes the handles and the scope, and says why it does not.
+        self._conditions = [library_guard(recording.lookups)] if recording.lookups else []
+        # Gaps decide whether a reshape is a view. With none, and nothing written or shared, the trace suits any.
+        layouts = _layouts(recording.handles)
+        if layouts != [x._strides for x in recording.handles] or routine.writes or routine.results.views:
+            self._conditions.append(
+                lambda handles, _: None if _layouts(handles) == layouts else "a tensor is a view with other strides"
+            )
+        if routine.seen_values or routine.identities or routine.scalars:
+            self._conditions.append(routine.objection_to)
+
+    @property
+    def program(self) -> Program:
+        """The trace on its own. It holds the tensors that are reached now, and guards no Python state."""
+        reached = self._guards.check()
+        flaw = self._single_use or ("it changes Python state that it also reads" if self.routine.stores else None)
+        if isinstance(reached, str):
+            flaw, reached = flaw or reached, []
+        held = [*reached, *self._pinned]
+        return object.__new__(Program)._set_up(self._name, self.routine, held, self._variables, flaw)
+
+    def match(self, arguments: Arguments, scope: Scope) -> str | None:
+        """Give the call its handles and numbers, or say why this trace does not hold for it."""
+        reached = self._guards.check()
+        if isinstance(reached, str):
+            return reached
+        handles = arguments.tensors + reached
+        if len(handles) > 1 and aliases_among(handles) != self.routine.aliases:
+            return "other arguments are now one and the same tensor"
+        numbers = self.routine.floats.evaluate(arguments.floats) if arguments.floats else []
+        if numbers is None:
+            old, new = self.routine.floats.arguments(), arguments.floats
+            return f"it needs the values of its float arguments, which were {old} and are now {new}"
+        handles += self._pinned
+        for objection in self._conditions:
+            if (reason := objection(handles, scope)) is not None:
+                return reason
+        arguments.handles, arguments.numbers = handles, numbers
+        return None
+
+
+def _layouts(handles: list[Tensor]) -> list[Strides]:
+    return [x._strides if origin_of(x) is None else layout_of(x).strides for x in handles]
 
 
 @final
@@ -136,24 +193,16 @@ class Function(Generic[Parameters, Result]):
         return reason
 
     def _trace(self, arguments: Arguments, scope: Scope, reason: str | None) -> tuple[Trace, Recording]:
-        noted: list[Lookup] = []
-        token = lookups.set(noted)
-        try:
-            with timeline.span("trace", f"trace {self.name}"):
-                recording = Recording(self._body, self.name, arguments, scope)
-        finally:
-            lookups.reset(token)
-        trace = Trace(recording, noted)
+        with timeline.span("trace", f"trace {self.name}"):
+            recording = Recording(self._body, self.name, arguments, scope)
+        trace, key = Trace(recording), arguments.key
         self.trace_count += 1
-        if not trace.single_use:
-            self._store(arguments.key, trace)
-        self._report(arguments, trace.convention.paths, trace.single_use or reason)
+        if not recording.single_use:
+            self._traces[key] = (trace, *self._traces.get(key, ()))[:MAX_TRACES_OF_A_SIGNATURE]
+            while sum(map(len, self._traces.values())) > MAX_TRACES:
+                del self._traces[next(other for other in self._traces if other != key)]
+        self._report(arguments, trace.routine.convention.paths, recording.single_use or reason)
         return trace, recording
-
-    def _store(self, key: Any, trace: Trace) -> None:
-        self._traces[key] = (trace, *self._traces.get(key, ()))[:MAX_TRACES_OF_A_SIGNATURE]
-        while sum(map(len, self._traces.values())) > MAX_TRACES:
-            del self._traces[next(other for other in self._traces if other != key)]
 
     def _report(self, arguments: Arguments, paths: Sequence[str], reason: str | None) -> None:
         previous, self._previous = self._previous, arguments.descriptions(paths)

@@ -1,25 +1,30 @@
 """`Program`: one trace of a function on its own, which can be read, called and saved."""
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
-from typing import Any, Self, final
+from typing import Any, Self, TypeAlias, final
+
+import numpy as np
 
 from tensorrt_lite._base.arguments import choices
 from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._compiler.body import CALL
 from tensorrt_lite._compiler.executable import kernel_sources
+from tensorrt_lite._core.cell import Itself
 from tensorrt_lite._core.dispatch import check_policy
 from tensorrt_lite._core.scope import Scope, current_scope
 from tensorrt_lite._core.tensor import Tensor, is_tensor
+from tensorrt_lite._ir.graph import OpGraph, Subgraph, Symbol
 from tensorrt_lite._ops.handles.variable import Variable
 from tensorrt_lite._session.graph import Graph, readable
-from tensorrt_lite._tracing.call.arguments import Call
-from tensorrt_lite._tracing.call.convention import Convention, Fixed
-from tensorrt_lite._tracing.call.routine import Routine
-from tensorrt_lite._tracing.definitions import are_alike, parts_of
+from tensorrt_lite._tracing.call.arguments import Call, Fixed, Receiver, TensorInput
+from tensorrt_lite._tracing.call.routine import Results, Routine
+from tensorrt_lite._tracing.floats import is_same_number
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, TracingError
 
 TARGETS = ("c", "cuda")
+_Named: TypeAlias = Sequence[tuple[str, Variable]]
 
 
 @final
@@ -36,24 +41,10 @@ class Program:
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise ArgumentTypeError("Program is not called directly. Use function(f).lower(*args) or load_function.")
 
-    def _set_up(
-        self,
-        name: str,
-        routine: Routine,
-        convention: Convention,
-        held: list[Tensor],
-        aliases: tuple[int, ...] | None,
-        variables: Sequence[tuple[str, Variable]],
-        flaw: str | None = None,
-    ) -> Self:
+    def _set_up(self, name: str, routine: Routine, held: list[Tensor], variables: _Named, flaw: str | None) -> Self:
         """The routine's handles are the arguments and then the `held`. A `flaw` is why it cannot run again."""
-        self.name = name
-        self._routine = routine
-        self._convention = convention
-        self._held = held
-        self._aliases = aliases or ()
-        self._variables = _name_variables(routine, convention, variables)
-        self._flaw = flaw
+        self.name, self._routine, self._held, self._flaw = name, routine, held, flaw
+        self._variables = _name_variables(routine, variables)
         self._graph: Graph | None = None
         return self
 
@@ -64,15 +55,15 @@ class Program:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run it, on arguments that are nested, shaped and typed as those that it was lowered with."""
         self._check_can_run()
-        scope, call = current_scope(), self._convention.bind(self.name, args, kwargs)
+        scope, call = current_scope(), self._routine.convention.bind(self.name, args, kwargs)
         self._match(call, scope)
         return self._routine.run(call, scope)
 
     def _match(self, call: Call, scope: Scope) -> None:
         """As `Trace.match`, but where a function would make another trace, this raises."""
-        routine, convention = self._routine, self._convention
+        routine, convention = self._routine, self._routine.convention
         call.handles = call.tensors + self._held
-        if self._aliases or routine.changes_inputs:
+        if routine.aliases or routine.changes_inputs:
             self._check_identities(call)
         if (objection := routine.objection_to(call.handles, scope)) is not None:
             raise ArgumentTypeError(f"{self.name} has to be lowered again, since {objection}.")
@@ -92,7 +83,7 @@ class Program:
 
     def _check_identities(self, call: Call) -> None:
         """What was one tensor must be one, and what is written to must be of its own and able to take the write."""
-        name, routine, convention, aliases = self.name, self._routine, self._convention, self._aliases
+        name, routine, convention, aliases = self.name, self._routine, self._routine.convention, self._routine.aliases
         handles, given = call.handles, [*(call.leaves[place] for place in call.tensor_places), *self._held]
         paths = [convention.paths[place] for place in call.tensor_places]
         paths += ["a tensor that it reaches by name"] * len(self._held)
@@ -120,7 +111,7 @@ class Program:
             raise ArgumentError(f"{name} writes to one of two inputs that share memory. Pass a copy of one.")
 
     def _has_definition_of(self, other: "Program") -> bool:
-        return are_alike(*([parts_of(x._routine, x._convention), x._held, x._aliases] for x in (self, other)))
+        return _are_alike([_parts_of(self._routine), self._held], [_parts_of(other._routine), other._held])
 
     def _check_can_run(self) -> None:
         if self._flaw is not None:
@@ -153,11 +144,9 @@ class Program:
         return [source for stage in self._routine.runner.stages for source in kernel_sources(stage.graph, target)]
 
 
-def _name_variables(
-    routine: Routine, convention: Convention, known: Sequence[tuple[str, Variable]]
-) -> dict[str, Variable]:
+def _name_variables(routine: Routine, known: _Named) -> dict[str, Variable]:
     """The variables that a routine takes, uses or returns, oldest first. Those not `known` get a number."""
-    pairs = zip(convention.paths, convention.leaves, strict=True)
+    pairs = zip(routine.convention.paths, routine.convention.leaves, strict=True)
     taken = [(path, leaf.value) for path, leaf in pairs if type(leaf) is Fixed and type(leaf.value) is Variable]
     returned = [source for _, source in routine.results.sources if type(source) is Variable]
     every = [*(variable for _, variable in taken), *returned, *(cell.handle() for cell in routine.cells)]
@@ -170,3 +159,58 @@ def _name_variables(
             spoken_for.add(path)
     spare = (name for number in itertools.count() if (name := f"variable_{number}") not in spoken_for)
     return {names.get(id(x)) or next(spare): x for _, x in sorted(used.items())}
+
+
+# Whether two programs are one definition, which the function library asks
+
+
+def _parts_of(routine: Routine) -> list[Any]:
+    """All that settles what a program does with its tensors. Its name and its source lines do not."""
+    floats, convention = routine.floats, routine.convention
+    # The other numbers are only those of the call that was traced.
+    constants = [place for place, (f, _) in enumerate(floats.steps, len(floats.arguments())) if f is None]
+    numbers = {place: floats.numbers[place] for place in sorted({*constants, *floats.guarded})}
+    state = [routine.writes, routine.written_cells, routine.scalars, routine.seen_values, routine.identities]
+    call = [convention.structure, convention.leaves, routine.aliases, floats.steps, numbers]
+    return [routine.runner.graph, routine.sources, routine.results, state, call]
+
+
+def _outline(graph: OpGraph) -> list[Any]:
+    """A graph with numbers in place of its symbols."""
+    symbols = [*graph.inputs, *(output for node in graph.nodes for output in node.outputs)]
+    places = {symbol: place for place, symbol in enumerate(symbols)}
+
+    def used(among: Sequence[Symbol]) -> list[Any]:
+        return [places[x] if x.constant is None else x.constant for x in among]
+
+    nodes = []
+    for node in graph.nodes:
+        # A custom gradient is an object that holds its graph.
+        params = {key: getattr(x, "__dict__", None) or x if key == "pullback" else x for key, x in node.params.items()}
+        nodes.append((node.op, node.device, used(node.inputs), params))
+    return [[(x.shape, x.dtype, x.device) for x in graph.inputs], nodes, used(graph.outputs)]
+
+
+def _are_alike(one: Any, other: Any) -> bool:
+    """Equality by parts and by bits. Tensors and variables are alike only to themselves."""
+    if one is other:
+        return True
+    if type(one) is not type(other) or isinstance(one, Tensor):
+        return False
+    if isinstance(one, tuple | list):
+        return len(one) == len(other) and all(map(_are_alike, one, other))
+    if isinstance(one, dict):
+        return one.keys() == other.keys() and all(_are_alike(one[key], other[key]) for key in one)
+    if isinstance(one, np.ndarray):
+        return (one.shape, one.dtype, one.tobytes()) == (other.shape, other.dtype, other.tobytes())
+    if isinstance(one, Subgraph):
+        return _are_alike(one.graph, other.graph)
+    if isinstance(one, OpGraph):
+        return _are_alike(_outline(one), _outline(other))
+    if isinstance(one, Itself):
+        return one.base is other.base
+    if isinstance(one, Receiver):
+        return one.instance is other.instance
+    if isinstance(one, Results | Fixed | TensorInput):
+        return all(_are_alike(getattr(one, x.name), getattr(other, x.name)) for x in dataclasses.fields(one))
+    return is_same_number(one, other) if isinstance(one, float | complex | np.generic) else (one == other) is True

@@ -28,7 +28,7 @@ from tensorrt_lite._ops.handles.variable import Variable, commit
 from tensorrt_lite._ops.requirements import refusing
 from tensorrt_lite._ops.statistics import reductions
 from tensorrt_lite._runtime.device import Device
-from tensorrt_lite._tracing.guards.links import is_array, is_same
+from tensorrt_lite._tracing.guards.checks import is_array, is_same
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, GradientCutError, ShapeError, StateError
 from tensorrt_lite.nn._copying import rebinding
 from tensorrt_lite.nn._functions import as_flag

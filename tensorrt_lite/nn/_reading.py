@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 from tensorrt_lite._base import tree
 from tensorrt_lite._ops.handles.variable import Variable
-from tensorrt_lite._tracing.guards.authorship import UserCode
-from tensorrt_lite._tracing.guards.bytecode import Root, Use, chains
+from tensorrt_lite._tracing.guards.code import Root, Use, UserCode, chains
 
 # A list may be a data set, and each eager step of training looks at it.
 _ITEMS_LOOKED_AT = 16

@@ -16,9 +16,8 @@ from tensorrt_lite._base import tree
 from tensorrt_lite._core.stateful import Stateful
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.handles.variable import Variable
-from tensorrt_lite._tracing.guards.authorship import UserCode, is_ours
-from tensorrt_lite._tracing.guards.bytecode import Accessor, Root, chains
-from tensorrt_lite._tracing.guards.links import SEQUENCES, SETS, TABLES, is_array
+from tensorrt_lite._tracing.guards.checks import SEQUENCES, SETS, TABLES, is_array
+from tensorrt_lite._tracing.guards.code import Accessor, Root, UserCode, chains, is_ours
 from tensorrt_lite._tracing.program import Program
 from tensorrt_lite.errors import ArgumentTypeError
 from tensorrt_lite.nn._reading import Name, used_by

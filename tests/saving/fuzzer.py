@@ -29,7 +29,7 @@ from tensorrt_lite._core.schema import require_alike
 from tensorrt_lite._ir.graph import bodies_in
 from tensorrt_lite._saving import fields
 from tensorrt_lite._saving.literals import read_literal
-from tensorrt_lite._tracing.call.convention import TensorInput
+from tensorrt_lite._tracing.call.arguments import TensorInput
 from tests.saving.samples import SAMPLES, opened, save, sealed
 from tests.support.examples import CASES, outputs, sample
 
@@ -210,7 +210,7 @@ class Fuzzer:
         except (rt.errors.FormatError, rt.errors.NotFoundError) as error:
             str(error).encode()
             return "refused"
-        if largest_in(program._routine.runner.graph, program._convention.leaves) > MAX_SIZE:
+        if largest_in(program._routine.runner.graph, program._routine.convention.leaves) > MAX_SIZE:
             return "too large to run"
         self.compiles = chance.random() < self.share
         try:
@@ -233,7 +233,7 @@ def largest_in(graph, others=()):
 
 
 def run(program, numbers, with_gradient):
-    routine, convention = program._routine, program._convention
+    routine, convention = program._routine, program._routine.convention
     floats, leaves = iter(routine.floats.arguments()), []
     for leaf in convention.leaves:
         if type(leaf) is TensorInput:

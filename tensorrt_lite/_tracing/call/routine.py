@@ -1,34 +1,178 @@
 """A graph together with where its inputs come from and where its outputs go. Every traced call ends in `run`."""
 
+import copy
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, final
+from typing import Any, NamedTuple, TypeAlias, final
 
 from numpy import ndarray
 
 from tensorrt_lite._autodiff.runner import Runner
+from tensorrt_lite._base import tree
+from tensorrt_lite._base.layout import Strides
 from tensorrt_lite._core.cell import Cell, Locked, store_arrays
-from tensorrt_lite._core.dispatch import to_value
+from tensorrt_lite._core.dispatch import apply_placed, to_value
+from tensorrt_lite._core.interpreter import Interpreter
+from tensorrt_lite._core.notes import Note, set_note
 from tensorrt_lite._core.scope import Scope
-from tensorrt_lite._core.tensor import Tensor
+from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Value
-from tensorrt_lite._ops.handles.views import acts_as_scalar, memory_of, root_of, share_memory
+from tensorrt_lite._ops.handles.borrowing import viewed
+from tensorrt_lite._ops.handles.snapshots import forget
+from tensorrt_lite._ops.handles.variable import Variable
+from tensorrt_lite._ops.handles.views import (
+    Change,
+    Origin,
+    acts_as_scalar,
+    as_array,
+    as_view,
+    memory_of,
+    root_of,
+    share_memory,
+    tie,
+)
 from tensorrt_lite._ops.handles.writes import check_writable, prepare_write, write
+from tensorrt_lite._ops.indexing.gather_scatter import SCATTER
 from tensorrt_lite._runtime.backend import HostArray
 from tensorrt_lite._runtime.device import Device
-from tensorrt_lite._tracing.call.arguments import Call
-from tensorrt_lite._tracing.call.results import Results
+from tensorrt_lite._tracing.call.arguments import Call, Convention
 from tensorrt_lite._tracing.floats import FloatLog
-from tensorrt_lite._tracing.guards.checks import Slot
-from tensorrt_lite._tracing.guards.links import is_array
-from tensorrt_lite._tracing.recording import InputSource, gather
+from tensorrt_lite._tracing.guards.checks import is_array
+
+# The name of one of the pools in `Results.build` and a place in it, or "object" or "array" and the thing itself.
+Source: TypeAlias = tuple[str, Any]
+# Where a graph's input comes from: a "handle" by its place, a "cell", a "number" by its place and dtype, or a
+# fixed "value".
+InputSource: TypeAlias = tuple[str, Any]
 
 
-def aliases_among(handles: Sequence[Tensor]) -> tuple[int, ...] | None:
-    """For each handle, the first place that holds the same one; None if all differ."""
+class View(NamedTuple):
+    """A result that shares memory with another tensor that the caller holds, and so is taken after the call."""
+
+    parent: Source
+    operands: list[int]
+    origin: Origin
+    device: Device
+
+    def take(self, parent: Tensor, outputs: Sequence[Value]) -> Tensor:
+        op, params, operands = self.origin.op, self.origin.params, [outputs[position] for position in self.operands]
+        view = wrap(apply_placed(op, [parent._value, *operands], params, self.device)[0])
+        if operands:
+            # The traced way back would write at the trace's positions, and not at this call's.
+            put = self.origin.put and (lambda _, new, at: Change(SCATTER, [new, *operands], at))
+            return tie(view, self.origin._replace(parent=parent, put=put, operands=tuple(operands)))
+        # The parent may be a view in this call, and then NumPy might copy.
+        return as_view(parent, view, op, params, self.origin.put)
+
+
+class VariablePart(NamedTuple):
+    """An output that is a part of a variable, which writes to it must reach."""
+
+    position: int
+    variable: Variable
+    steps: list[View]
+    # Whether the call left the variable as it was when this was taken.
+    is_unchanged: bool
+
+    def take(self, outputs: Sequence[Value]) -> Tensor:
+        part: Tensor = self.variable
+        for step in self.steps:
+            part = step.take(part, outputs)
+            if not self.is_unchanged:
+                forget(part)
+        part._value = outputs[self.position]
+        return part
+
+
+@final
+@dataclass(eq=False, repr=False)
+class Results:
+    """Puts together, after each call, what the function returned and left in its arguments.
+
+    Arguments, reached tensors and views of them come back as themselves, as they do from eager code.
+    """
+
+    structure: tree.Structure
+    sources: list[Source]
+    views: list[View]
+    arrays_with_no_axes: list[int]
+    changed_containers: list[int]
+    snapshots: list[VariablePart] = field(default_factory=list)
+    # Of the outputs that are not in C's order.
+    strides: dict[int, Strides] = field(default_factory=dict)
+    notes: dict[int, Note] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._needs_containers = bool(self.changed_containers) or any(kind == "container" for kind, _ in self.sources)
+        is_plain = not (self.views or self.arrays_with_no_axes or self.changed_containers or self.snapshots)
+        self._is_in_order = is_plain and all(
+            kind == "output" and source == place for place, (kind, source) in enumerate(self.sources)
+        )
+
+    def _tensors(self, outputs: Sequence[Value]) -> list[Tensor]:
+        tensors = list(map(wrap, outputs))
+        for position, strides in self.strides.items():
+            tensors[position]._strides = strides
+        for position, note in self.notes.items():
+            set_note(outputs[position], note)
+        return tensors
+
+    def build(self, outputs: Sequence[Value], call: Call) -> Any:
+        if self._is_in_order:
+            if self.structure is None and not self.strides and not self.notes:
+                return wrap(outputs[0])
+            return tree.unflatten(self.structure, self._tensors(outputs))
+        pools: dict[str, list[Any]] = {
+            "output": self._tensors(outputs),
+            "handle": call.handles,
+            "argument": call.leaves,
+            "number": call.numbers,
+        }
+        if self._needs_containers:
+            pools["container"] = call.containers
+        for position in self.arrays_with_no_axes:
+            as_array(pools["output"][position])
+        for snapshot in self.snapshots:
+            pools["output"][snapshot.position] = snapshot.take(outputs)
+        places = call.tensor_places
+        for view in self.views:
+            kind, place = view.parent
+            if kind == "handle" and place < len(places) and is_array(call.leaves[places[place]]):
+                kind, place = "argument", places[place]
+            pools.setdefault("view", []).append(view.take(viewed(pools[kind][place]), outputs))
+        leaves = [
+            source if kind == "object" else copy.copy(source) if kind == "array" else pools[kind][source]
+            for kind, source in self.sources
+        ]
+        result = tree.unflatten(self.structure, leaves)
+        if not self.changed_containers:
+            return result
+        result, changed = result
+        for place, contents in changed.items():
+            tree.overwrite(pools["container"][place], contents)
+        return result
+
+
+def gather(
+    sources: Sequence[InputSource], handles: list[Tensor], numbers: list[Any], interpreter: Interpreter
+) -> list[Value]:
+    return [
+        handles[source]._value
+        if kind == "handle"
+        else interpreter.read(source)
+        if kind == "cell"
+        else to_value(numbers[source[0]], source[1])
+        if kind == "number"
+        else source
+        for kind, source in sources
+    ]
+
+
+def aliases_among(handles: Sequence[Tensor]) -> tuple[int, ...]:
+    """For each handle, the first place that holds the same one; nothing if all differ."""
     if len(set(map(id, handles))) == len(handles):
-        return None
+        return ()
     first: dict[int, int] = {}
     return tuple(first.setdefault(id(handle), place) for place, handle in enumerate(handles))
 
@@ -42,6 +186,7 @@ class Routine:
     """
 
     runner: Runner
+    convention: Convention
     sources: list[InputSource]
     floats: FloatLog
     results: Results
@@ -50,18 +195,19 @@ class Routine:
     written_cells: list[Cell]
     # The handles with no axes that are updated, and whether each acted as a scalar.
     scalars: list[tuple[int, bool]]
+    aliases: tuple[int, ...] = ()
     # The handles whose numbers Python has seen, with their values, and whether those left implicitly.
     seen_values: list[tuple[int, Value, bool]] = field(default_factory=list)
     # The graph holds how a write travelled among views, which is true of those very tensors alone.
     identities: list[tuple[int, Tensor]] = field(default_factory=list)
     copied_cells: list[tuple[Cell, Device]] = field(default_factory=list)
-    stores: list[tuple[Slot, str, Any]] = field(default_factory=list)
+    # Python state that each call sets: to a "handle" or a "number" by its place, or to a "constant".
+    stores: list[tuple[Callable[[Any], None], str, Any]] = field(default_factory=list)
     # Whether the function also reaches, by name, the container that has this id.
     reaches: Callable[[int], bool] = frozenset().__contains__
 
     def __post_init__(self) -> None:
         self.cells = list(dict.fromkeys([*(x.base for kind, x in self.sources if kind == "cell"), *self.written_cells]))
-        self.has_conditions = bool(self.seen_values or self.identities or self.scalars)
         self.changes_inputs = bool(self.writes or self.results.changed_containers)
         self._first_update = len(self.runner.graph.outputs) - len(self.written_cells)
         self._lock = Locked(self.cells)
@@ -111,8 +257,8 @@ class Routine:
             scope.interpreter.note_copy(cell, destination)
         for place, position in self.writes:
             write(handles[place], outputs[position])
-        for (store, holder, key), kind, source in self.stores:
-            store(holder, key, handles[source] if kind == "handle" else numbers[source] if kind == "number" else source)
+        for store, kind, source in self.stores:
+            store(handles[source] if kind == "handle" else numbers[source] if kind == "number" else source)
         return self.results.build(outputs, call)
 
     def _step(self, handles: list[Tensor], numbers: list[Any], scope: Scope) -> Sequence[Value]:

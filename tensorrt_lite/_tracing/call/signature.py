@@ -1,19 +1,17 @@
 """`input_signature`: the shapes and dtypes that a function's arguments are held to."""
 
-import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, final
 
 from tensorrt_lite._base import tree
-from tensorrt_lite._base.arguments import parameters_of
 from tensorrt_lite._base.shapes import describe
 from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._core.tensor import Tensor, wrap
 from tensorrt_lite._core.value import Abstract, Value
 from tensorrt_lite._ir.pattern import Pattern, is_pair, is_shaped
 from tensorrt_lite._ops.handles.views import as_array
-from tensorrt_lite._tracing.call.arguments import Receiver
+from tensorrt_lite._tracing.call.arguments import Receiver, positional_parameters
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, TracingError
 
 
@@ -28,12 +26,6 @@ class _Unknown(Abstract):
 
     def misuse(self) -> TracingError:
         return TracingError("lower: a new variable's first value depends on an argument. Pass the arguments.")
-
-
-class _Parameter(NamedTuple):
-    structure: tree.Structure
-    # Each with its path within the argument.
-    patterns: list[tuple[str, Pattern]]
 
 
 class Fitted(NamedTuple):
@@ -54,14 +46,6 @@ class Fitted(NamedTuple):
 
 def _held_by(thing: Any) -> list[Any]:
     return [thing._value] if isinstance(thing, Tensor) else tree.contents(thing)
-
-
-def positional_parameters(f: Callable[..., Any]) -> list[inspect.Parameter]:
-    try:
-        parameters = parameters_of(f.forward if isinstance(f, tree.Model) else f).values()
-    except (TypeError, ValueError):
-        return []
-    return [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
 @final
@@ -142,7 +126,8 @@ class Signature:
         return fitted
 
 
-def _parse(where: str, entry: Any) -> _Parameter:
+def _parse(where: str, entry: Any) -> tuple[tree.Structure, list[tuple[str, Pattern]]]:
+    """An argument's structure, and its leaves' patterns, each with its path within the argument."""
     leaves, structure = tree.flatten(entry, lambda x: is_shaped(x) or is_pair(x))
     patterns = []
     for leaf in leaves:
@@ -152,4 +137,4 @@ def _parse(where: str, entry: Any) -> _Parameter:
                 f"{where}: expected (shape, dtype) pairs, or things with a shape and a dtype, got {leaf!r}."
             )
         patterns.append(Pattern.of(where, *pair))
-    return _Parameter(structure, list(zip(tree.leaf_paths(structure, ""), patterns, strict=True)))
+    return structure, list(zip(tree.leaf_paths(structure, ""), patterns, strict=True))

@@ -1,10 +1,12 @@
 """Checking, at each call, that the Python state which a trace saw still holds."""
 
+import functools
 import inspect
 import operator
 import reprlib
-from collections.abc import Callable, Iterable, Sequence
-from types import CellType, MappingProxyType, MemberDescriptorType
+from collections import ChainMap, UserDict, UserList, deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import CellType, MappingProxyType, MemberDescriptorType, MethodType
 from typing import Any, NamedTuple, TypeAlias, final
 
 import numpy as np
@@ -14,18 +16,66 @@ from tensorrt_lite._core.context import current_context
 from tensorrt_lite._core.dispatch import is_cupy_array
 from tensorrt_lite._core.library import Lookup
 from tensorrt_lite._core.tensor import Tensor, is_tensor
-from tensorrt_lite._tracing.guards.links import (
-    MISSING,
-    Link,
-    is_same,
-    read_attribute,
-    read_contents,
-    read_item,
-    read_keys,
-)
+from tensorrt_lite._tracing.floats import is_same_number
 
+MISSING: Any = type("Missing", (), {"__repr__": lambda self: "missing"})()
+# Compared by value, and with no parts that can change.
+ATOMS = (type(None), int, float, complex, str, bytes, range, np.generic, np.dtype)
+# Not any mapping or sequence: one may load or compute its items.
+TABLES = (dict, UserDict, ChainMap, MappingProxyType)
+SEQUENCES = (list, tuple, deque, UserList)
+SETS = (set, frozenset)
+CONTAINERS = (*TABLES, *SEQUENCES, *SETS)
 # `read(holder, key)` is compared with the last.
 _Check: TypeAlias = tuple[Callable[[Any, Any], Any], Any, Any, Any]
+
+
+class Link(NamedTuple):
+    """One step from an object to a part of it, which a guard takes again: `read(holder, key)` gave `found`."""
+
+    read: Callable[[Any, Any], Any]
+    holder: Any
+    key: Any
+    found: Any
+    path: str
+
+
+def is_array(thing: Any) -> bool:
+    return isinstance(thing, np.ndarray) or is_cupy_array(thing)
+
+
+def is_same(old: Any, new: Any) -> bool:
+    if old is new:
+        return True
+    if type(old) is tuple and type(new) is tuple:
+        return len(old) == len(new) and all(map(is_same, old, new))
+    if type(old) is MethodType and type(new) is MethodType:
+        return old.__func__ is new.__func__ and old.__self__ is new.__self__
+    return isinstance(old, ATOMS) and is_same_number(old, new)
+
+
+def read_item(holder: Any, key: Any) -> Any:
+    try:
+        # Indexing would add the key to a defaultdict.
+        return MISSING if isinstance(holder, dict) and key not in holder else holder[key]
+    except (LookupError, TypeError):
+        return MISSING
+
+
+def read_attribute(holder: Any, name: str) -> Any:
+    try:
+        return getattr(holder, name)
+    except Exception:
+        # A `__getattr__` may raise anything, for a name that the function never gets to read.
+        return MISSING
+
+
+def read_keys(holder: Any, _: None) -> Any:
+    return tuple(holder) if isinstance(holder, (Mapping, *SETS)) else len(holder)
+
+
+def read_contents(array: Any, _: None) -> Any:
+    return array.shape, array.dtype, (array if isinstance(array, np.ndarray) else array.get()).tobytes()
 
 
 def signature(tensor: Tensor) -> tuple[Any, ...]:
@@ -41,27 +91,19 @@ def show(thing: Any) -> str:
     return reprlib.repr(thing)
 
 
-class Slot(NamedTuple):
-    """`store(holder, key, new)` gives a link a new end."""
-
-    store: Callable[[Any, Any, Any], None]
-    holder: Any
-    key: Any
-
-
-def slot_of(link: Link) -> Slot | None:
-    """Where a link's end is kept, if it can be set there without running the user's code."""
+def setter_of(link: Link) -> functools.partial[None] | None:
+    """What gives a link a new end, if that can be set without running the user's code."""
     holder, key = link.holder, link.key
     if link.read is read_item:
-        return Slot(operator.setitem, holder, key) if type(holder) in (dict, list) else None
+        return functools.partial(operator.setitem, holder, key) if type(holder) in (dict, list) else None
     if link.read is not read_attribute:
         return None
     if type(holder) is type:
-        return Slot(setattr, holder, key) if key in vars(holder) else None
+        return functools.partial(setattr, holder, key) if key in vars(holder) else None
     if type(holder) is CellType or isinstance(inspect.getattr_static(holder, key, None), MemberDescriptorType):
-        return Slot(object.__setattr__, holder, key)
+        return functools.partial(object.__setattr__, holder, key)
     own = read_attribute(holder, "__dict__")
-    return Slot(operator.setitem, own, key) if type(own) is dict and key in own else None
+    return functools.partial(operator.setitem, own, key) if type(own) is dict and key in own else None
 
 
 @final
@@ -164,21 +206,19 @@ def is_replaceable(link: Link) -> bool:
     return is_data and link.read not in (read_keys, read_contents)
 
 
-@final
-class LibraryGuard:
+def library_guard(lookups: Sequence[Lookup]) -> Callable[..., str | None]:
     """Holds while the libraries that a trace read, and the tensors of the programs that it got, are as they were."""
+    versions = {(library, version) for library, version, _ in lookups}
+    values = [(x, x._value) for *_, program in lookups if program is not None for x in program._held]
+    current = [lookup.library for lookup in lookups if lookup.library is current_context().functions]
 
-    def __init__(self, lookups: Sequence[Lookup]) -> None:
-        self._versions = {(library, version) for library, version, _ in lookups}
-        self._values = [(x, x._value) for *_, program in lookups if program is not None for x in program._held]
-        current = current_context().functions
-        self._current = current if any(lookup.library is current for lookup in lookups) else None
-
-    def objection(self, *_: object) -> str | None:
-        if self._current is not None and self._current is not current_context().functions:
+    def objection(*_: object) -> str | None:
+        if current and current[0] is not current_context().functions:
             return "it reads the function library of another context"
-        if any(library._version != version for library, version in self._versions):
+        if any(library._version != version for library, version in versions):
             return "a function library that it reads has changed"
-        if any(tensor._value is not value for tensor, value in self._values):
+        if any(tensor._value is not value for tensor, value in values):
             return "a tensor that a function of the library holds has changed"
         return None
+
+    return objection

@@ -6,38 +6,27 @@ exposed object. That can guard too much, which costs a trace, and never too litt
 and constant keys.
 """
 
+import dataclasses
 import functools
 import inspect
 import random
 import sys
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from types import FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, FunctionType, MemberDescriptorType, MethodType, MethodWrapperType, ModuleType
 from typing import Any, TypeAlias, final
 
 import numpy as np
 
 from tensorrt_lite._base.tree import Model
 from tensorrt_lite._core.tensor import Tensor, is_tensor
-from tensorrt_lite._tracing.guards.authorship import UserCode, is_ours
-from tensorrt_lite._tracing.guards.bytecode import GET, Accessor, Chain, Root, Use, chains, stored_names
-from tensorrt_lite._tracing.guards.introspection import (
-    ADDS_WITHOUT_READING,
-    CALLABLES,
-    has_plain_get,
-    held_by,
-    implicit_methods,
-    is_method_of_layer,
-    is_stored,
-    own_attributes,
-    wrapped,
-)
-from tensorrt_lite._tracing.guards.links import (
+from tensorrt_lite._tracing.guards.checks import (
     ATOMS,
     CONTAINERS,
     MISSING,
     SEQUENCES,
     SETS,
+    TABLES,
     Link,
     is_array,
     is_same,
@@ -46,12 +35,20 @@ from tensorrt_lite._tracing.guards.links import (
     read_item,
     read_keys,
 )
+from tensorrt_lite._tracing.guards.code import GET, Accessor, Chain, Root, Use, UserCode, chains, is_ours, stored_names
 
 Steps: TypeAlias = tuple[Accessor, ...]
 
 _WRITERS = ("__setitem__", "__setattr__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
 _THE_FUNCTION, _AN_ARGUMENT = "the function", "an argument"
 _ENDS = (*ATOMS, Tensor, type(MISSING))
+_ADDS_WITHOUT_READING = frozenset({"append", "appendleft", "extend", "add", "insert", "update", "clear"})
+_ARRAY_METADATA = frozenset({"shape", "dtype", "ndim", "size"})
+_CONSTRUCTORS = frozenset({"__init__", "__post_init__", "__new__"})
+# From Python 3.14, a class's annotations are worked out by a function that closes over the class's whole namespace.
+_ANNOTATORS = frozenset({"__annotate__", "__annotate_func__"})
+_NEVER_FOLLOWED = frozenset({"__del__", "__repr__", "__str__", "__getstate__", "__setstate__"}) | _ANNOTATORS
+_CALLABLES = (FunctionType, MethodType, BuiltinMethodType, MethodWrapperType, functools.partial)
 
 
 @final
@@ -123,7 +120,7 @@ class Reach:
     def _follow(self, thing: Any, steps: Steps, use: Use, path: str) -> None:
         if isinstance(thing, _ENDS):
             return
-        if len(steps) == 2 and steps[0] == GET and not steps[1].is_attribute and has_plain_get(thing):
+        if len(steps) == 2 and steps[0] == GET and not steps[1].is_attribute and _has_plain_get(thing):
             steps = steps[1:]
         if not steps and use is Use.WRITTEN:
             self._stored_into.append((thing, path))
@@ -140,7 +137,7 @@ class Reach:
             self._expose(thing, path)
             self._add_loose(steps[1:], use)
 
-    def _attribute(self, thing: Any, steps: Steps, use: Use, path: str, *, guards_absence: bool) -> None:
+    def _attribute(self, thing: Any, steps: Steps, use: Use, path: str, guards_absence: bool) -> None:
         name, rest = steps[0].key, steps[1:]
         where = f"{path}.{name}"
         if isinstance(thing, ModuleType):
@@ -151,16 +148,16 @@ class Reach:
         if name == "__class__":
             self._follow(type(thing), rest, use, where)
         elif name == "__dict__":
-            self._follow(own_attributes(thing), rest, use, where)
+            self._follow(_own_attributes(thing), rest, use, where)
         elif static is MISSING:
-            self._computed_attribute(thing, steps, use, path, guards_absence=guards_absence)
-        elif is_stored(static, thing, name):
+            self._computed_attribute(thing, steps, use, path, guards_absence)
+        elif _is_stored(static, thing, name):
             self._step(read_attribute, thing, name, rest, use, where)
-        elif not (isinstance(thing, CONTAINERS) and name in ADDS_WITHOUT_READING) or self._users.has_function(static):
+        elif not (isinstance(thing, CONTAINERS) and name in _ADDS_WITHOUT_READING) or self._users.has_function(static):
             self._add_loose(rest, use)
             self._method(thing, name, path)
 
-    def _computed_attribute(self, thing: Any, steps: Steps, use: Use, path: str, *, guards_absence: bool) -> None:
+    def _computed_attribute(self, thing: Any, steps: Steps, use: Use, path: str, guards_absence: bool) -> None:
         """An attribute that is absent, or that `__getattr__` supplies."""
         name, rest = steps[0].key, steps[1:]
         if not guards_absence and not self._may_ask_for_guesses(thing):
@@ -186,7 +183,7 @@ class Reach:
             if (tail, use) not in self._loose:
                 self._loose[tail, use] = None
                 for thing, path in self._exposed:
-                    self._later(self._guess, thing, tail, use, path)
+                    self._later(self._attribute, thing, tail, use, path, use is Use.PROBED)
 
     def _loosen_after_stores(self) -> None:
         """Where the code may put another object in the middle of a chain, the rest of it is loose too."""
@@ -195,16 +192,13 @@ class Reach:
                 if not step.is_attribute or step.key in self._stored:
                     self._add_loose(steps[start:], use)
 
-    def _guess(self, thing: Any, steps: Steps, use: Use, path: str) -> None:
-        self._attribute(thing, steps, use, path, guards_absence=use is Use.PROBED)
-
     def _expose(self, thing: Any, path: str) -> None:
         if isinstance(thing, _ENDS) or not self._is_new(id(thing), thing):
             return
         if is_array(thing):
             self._link(read_contents, thing, None, f"the contents of {path}")
             return
-        if isinstance(thing, CALLABLES) or wrapped(thing) is not None:
+        if isinstance(thing, _CALLABLES) or _wrapped(thing) is not None:
             self._later(self._call, thing, (), path)
         if isinstance(thing, np.random.Generator | np.random.RandomState) or type(thing) is random.Random:
             self.generators.append(thing)
@@ -218,8 +212,8 @@ class Reach:
         elif type(thing) not in CONTAINERS:
             self._exposed.append((thing, path))
             for steps, use in self._loose:
-                self._later(self._guess, thing, steps, use, path)
-            for name in implicit_methods(thing):
+                self._later(self._attribute, thing, steps, use, path, use is Use.PROBED)
+            for name in _implicit_methods(thing):
                 self._later(self._method, thing, name, path)
 
     def _expose_parts(self, model: Model, path: str) -> None:
@@ -254,7 +248,7 @@ class Reach:
     def _method(self, thing: Any, name: str, path: str) -> None:
         """Follow a method, a property or another descriptor."""
         owner = thing if isinstance(thing, type) else type(thing)
-        own = own_attributes(thing)
+        own = _own_attributes(thing)
         if own is not MISSING and not name.startswith("__") and self._users.has_class(owner):
             # An attribute of the instance would hide the method.
             self._link(read_item, own, name, f"{path}.{name}")
@@ -289,14 +283,14 @@ class Reach:
             self._expose(function.keywords, f"{path}.keywords")
         elif self._users.has_function(function):
             self._scan(function, arguments)
-        elif is_ours(function) and wrapped(function) is not None:
-            self._call(wrapped(function), arguments, path)
-        elif arguments and is_method_of_layer(function, arguments[0]):
+        elif is_ours(function) and _wrapped(function) is not None:
+            self._call(_wrapped(function), arguments, path)
+        elif arguments and _is_method_of_layer(function, arguments[0]):
             # Our layers are read as the user's are, so that none has to declare its state.
             self._scan(function, arguments)
         else:
             # Code that is not read may do anything with its arguments and with what it holds.
-            for thing in (*arguments, *held_by(function), function):
+            for thing in (*arguments, *_held_by(function), function):
                 self._later(self._expose, thing, path)
 
     def _link_tensors(self, bound: tuple[Any, ...], path: str) -> None:
@@ -320,3 +314,65 @@ class Reach:
         self._chains |= dict.fromkeys(chains(code))
         for chain in chains(code):
             self._start(chain, function.__globals__, cells, known)
+
+
+# What can be told about an object without running its code
+
+
+def _wrapped(thing: Any) -> Any:
+    if not callable(thing) or isinstance(thing, type | staticmethod):
+        return None
+    return inspect.getattr_static(thing, "__wrapped__", None)
+
+
+def _is_method_of_layer(function: Any, receiver: Any) -> bool:
+    if not (isinstance(receiver, Model) and isinstance(function, FunctionType) and is_ours(function)):
+        return False
+    # What else `Module` defines goes through all attributes, and only the structural ones matter to it.
+    kinds = [kind for kind in type(receiver).__mro__ if Model not in kind.__bases__ or function.__name__ == "__call__"]
+    return any(function.__qualname__ == f"{kind.__qualname__}.{function.__name__}" for kind in kinds)
+
+
+def _held_by(function: Any) -> list[Any]:
+    """The functions that a library's wrapper may call, or the object that a built-in method is bound to."""
+    if isinstance(function, BuiltinMethodType | MethodWrapperType):
+        is_read = function.__name__ not in _ADDS_WITHOUT_READING and not isinstance(function.__self__, ModuleType)
+        return [function.__self__] if is_read else []
+    cells = function.__closure__ if isinstance(function, FunctionType) else None
+    held = [read_attribute(cell, "cell_contents") for cell in cells or ()]
+    if cells and "dispatch" in vars(function):
+        # What is registered with `functools.singledispatch`.
+        return [vars(function).get("registry"), _wrapped(function)]
+    return [_wrapped(function), *[x for x in held if isinstance(x, FunctionType)]]
+
+
+def _implicit_methods(thing: Any) -> list[str]:
+    """The special methods that Python may call when `thing` is used, with no mention of their names."""
+    kind = thing if isinstance(thing, type) else type(thing)
+    skipped = _NEVER_FOLLOWED if kind is thing else _NEVER_FOLLOWED | _CONSTRUCTORS
+    if dataclasses.is_dataclass(kind):
+        # It reads every field, so it is followed only from code that may compare.
+        skipped |= {"__eq__"}
+    members = [member for base in kind.__mro__ for member in list(vars(base).items())]
+    special = [(name, member) for name, member in members if name.startswith("__") and name not in skipped]
+    return [name for name, member in special if isinstance(member, FunctionType) or _wrapped(member) is not None]
+
+
+def _own_attributes(thing: Any) -> Any:
+    own = MISSING if isinstance(thing, type) else read_attribute(thing, "__dict__")
+    return own if isinstance(own, dict) else MISSING
+
+
+def _has_plain_get(thing: Any) -> bool:
+    return isinstance(thing, TABLES) and any(type(thing).get is kind.get for kind in TABLES)
+
+
+def _is_stored(static: Any, thing: Any, name: str) -> bool:
+    """Whether reading the attribute only fetches something, and runs no method."""
+    if isinstance(static, property):
+        return False
+    if is_array(thing):
+        return name in _ARRAY_METADATA
+    is_own = read_item(_own_attributes(thing), name) is not MISSING
+    is_field = isinstance(static, MemberDescriptorType) or name in getattr(type(thing), "_fields", ())
+    return is_own or is_field or not hasattr(type(static), "__get__")
