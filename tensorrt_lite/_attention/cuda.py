@@ -11,7 +11,7 @@ from tensorrt_lite._base.layout import Layout
 from tensorrt_lite._base.shapes import Shape
 from tensorrt_lite._compiler.cuda.geometry import PACK_BYTES
 from tensorrt_lite._compiler.cuda.kernels import Launch, with_prelude
-from tensorrt_lite._compiler.loops.ir import Access, Buffer
+from tensorrt_lite._compiler.loops.ir import Access, MemRef
 from tensorrt_lite._compiler.loops.scalars import from_memory, local_type, stored_type, to_memory
 from tensorrt_lite._compiler.loops.writer import defines, read_source
 
@@ -30,11 +30,11 @@ def _named(inputs: Sequence[Access]) -> dict[str, Access]:
     return found | {"mask": mask} if mask else found
 
 
-def _dense(buffer: Buffer, *shape: int) -> Access:
+def _dense(buffer: MemRef, *shape: int) -> Access:
     return Access(buffer, Layout.dense(shape))
 
 
-def forward(operands: Sequence[Access], results: Sequence[Buffer], *, causal: bool) -> list[Launch]:
+def forward(operands: Sequence[Access], results: Sequence[MemRef], *, causal: bool) -> list[Launch]:
     named, batch = _named(operands), batch_of(operands)
     queries = named["q"].shape[-2]
     for name, result in zip(("out", "saved"), results, strict=True):
@@ -42,14 +42,14 @@ def forward(operands: Sequence[Access], results: Sequence[Buffer], *, causal: bo
     return _launches({"FORWARD": queries}, named, batch, causal)
 
 
-def backward(operands: Sequence[Access], results: Sequence[Buffer], *, causal: bool) -> list[Launch]:
+def backward(operands: Sequence[Access], results: Sequence[MemRef], *, causal: bool) -> list[Launch]:
     """Queries and keys each have a pass that sums over the others, so no atomic decides a sum."""
     named, batch = _named(operands[3:]), batch_of(operands)
     named |= zip(("out", "saved", "g"), operands, strict=False)
     for name, result in zip("qkv", results, strict=True):
         named[f"by_{name}"] = _dense(result, *batch, *named[name].shape[-2:])
     (queries, depth), (keys, width) = named["q"].shape[-2:], named["v"].shape[-2:]
-    summary = Buffer(math.prod(batch) * queries * 4, named["scale"].dtype)
+    summary = MemRef(math.prod(batch) * queries * 4, named["scale"].dtype)
     named["summary"] = _dense(summary, *batch, queries, 4)
     # The totals of wide keys and values would not fit a thread's registers together.
     is_wide = (depth + width) * results[0].dtype.itemsize > MAX_ROW_BYTES
@@ -72,7 +72,7 @@ def _launches(parts: Mapping[str, int], named: Mapping[str, Access], batch: Shap
         own = [axis.stride * (axis.length > 1) for axis in layout.axes]
         strides[_OPERANDS.index(name), strides.shape[1] - len(own) :] = own
     numbers = np.concatenate([[queries, keys, *batch], strides.ravel()])
-    geometry = Buffer(numbers.size, dtypes.int64, numbers), 0
+    geometry = MemRef(numbers.size, dtypes.int64, numbers), 0
     args = [geometry, *((named[x].buffer, named[x].layout.offset) if x in named else geometry for x in _OPERANDS)]
     dtype, mask = named["q"].dtype, named["mask"].dtype if "mask" in named else dtypes.bool_
     settings = {

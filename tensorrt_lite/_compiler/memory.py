@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from tensorrt_lite._base.locks import new_lock
-from tensorrt_lite._compiler.loops.ir import Buffer
+from tensorrt_lite._compiler.loops.ir import MemRef
 from tensorrt_lite._runtime import room
 from tensorrt_lite._runtime.backend import HostArray
 
@@ -26,10 +26,10 @@ def aligned(nbytes: int, unit: int = ALIGNMENT) -> int:
     return -(-nbytes // unit) * unit
 
 
-def plan_offsets(uses: Sequence[Collection[Buffer]], start: int) -> tuple[dict[Buffer, int], int]:
+def plan_offsets(uses: Sequence[Collection[MemRef]], start: int) -> tuple[dict[MemRef, int], int]:
     """Give each buffer an offset for the steps from its first use to its last. Also returns the end."""
     last_use = {buffer: step for step, buffers in enumerate(uses) for buffer in buffers}
-    offsets: dict[Buffer, int] = {}
+    offsets: dict[MemRef, int] = {}
     gaps: list[tuple[int, int]] = []
     end = start
     for step, buffers in enumerate(uses):
@@ -119,7 +119,7 @@ class _Recycler:
         del self._extras[program]
         self._blocks, self._bytes = defaultdict(list), 0
 
-    def empty(self, buffer: Buffer) -> HostArray:
+    def empty(self, buffer: MemRef) -> HostArray:
         nbytes = buffer.size * buffer.dtype.itemsize
         with self._lock:
             for entry in self._blocks.get(nbytes, ()):

@@ -9,7 +9,7 @@ import pytest
 
 import tensorrt_lite as rt
 from tensorrt_lite._compiler import memory
-from tensorrt_lite._compiler.loops.ir import Buffer
+from tensorrt_lite._compiler.loops.ir import MemRef
 from tests.compiler.support import steps
 from tests.support import assert_close, assert_equal
 from tests.support.programs import pointwise, rows
@@ -127,7 +127,7 @@ def test_no_text_of_the_user_reaches_the_source():
 @pytest.mark.parametrize("seed", range(20))
 def test_planned_buffers_never_overlap_while_they_live(seed):
     choose = random.Random(seed)
-    lives = {Buffer(choose.randint(1, 500), rt.float32): sorted(choose.choices(range(30), k=2)) for _ in range(60)}
+    lives = {MemRef(choose.randint(1, 500), rt.float32): sorted(choose.choices(range(30), k=2)) for _ in range(60)}
     uses = [[buffer for buffer, life in lives.items() if step in life] for step in range(30)]
     offsets, end = memory.plan_offsets(uses, 128)
     for step in range(30):
@@ -139,7 +139,7 @@ def test_planned_buffers_never_overlap_while_they_live(seed):
 
 
 def test_a_chain_of_buffers_needs_room_for_two():
-    buffers = [Buffer(1024, rt.float32) for _ in range(50)]
+    buffers = [MemRef(1024, rt.float32) for _ in range(50)]
     assert memory.plan_offsets([buffers[i : i + 2] for i in range(49)], 0)[1] == 2 * 4096
 
 
@@ -169,8 +169,8 @@ def test_more_memory_is_kept_only_while_a_program_with_large_results_lives(monke
     monkeypatch.setattr(memory, "MAX_RECYCLED_BYTES", 1000)
     recycler, program = memory._Recycler(), threading.Event()
     recycler.expect(program, 4000)
-    block = weakref.ref(recycler.empty(Buffer(1000, rt.float32)).base)
-    assert recycler.empty(Buffer(1000, rt.float32)).base is block()
+    block = weakref.ref(recycler.empty(MemRef(1000, rt.float32)).base)
+    assert recycler.empty(MemRef(1000, rt.float32)).base is block()
     del program
     assert block() is None
 

@@ -11,7 +11,7 @@ import pytest
 
 from tensorrt_lite._base.layout import Axis, Layout
 from tensorrt_lite._compiler.cpu import matmul, toolchain
-from tensorrt_lite._compiler.loops.ir import Access, Buffer, Matmul
+from tensorrt_lite._compiler.loops.ir import Access, Matmul, MemRef
 
 KERNEL = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
 LIBC = ctypes.CDLL(None)
@@ -35,10 +35,10 @@ def fenced(array, at_end=True):
 
 def multiply(left, right, at_end=True):
     def access(x):
-        return Access(Buffer(0, x.dtype), Layout(tuple(map(Axis, x.shape, [n // x.itemsize for n in x.strides]))))
+        return Access(MemRef(0, x.dtype), Layout(tuple(map(Axis, x.shape, [n // x.itemsize for n in x.strides]))))
 
     out = fenced(np.full((*left.shape[:-1], right.shape[-1]), np.nan, left.dtype), at_end)
-    factors, result = [access(left), access(right)], Buffer(out.size, out.dtype)
+    factors, result = [access(left), access(right)], MemRef(out.size, out.dtype)
     launch = matmul.generate(Matmul(factors, [result], False))
     arrays = {factors[0].buffer: left, factors[1].buffer: right, result: out}
     args = np.array([arrays.get(buffer, buffer.constant).ctypes.data for buffer, _ in launch.args])

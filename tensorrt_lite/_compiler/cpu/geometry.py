@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import final
 
-from tensorrt_lite._compiler.loops.ir import Access, Buffer, Fold
+from tensorrt_lite._compiler.loops.ir import Access, Fold, MemRef
 from tensorrt_lite._compiler.loops.loop_nest import LoopNest
 from tensorrt_lite._compiler.passes.fusion import FusedLoop
 
@@ -56,18 +56,18 @@ class Tiling:
         self.chunks = self.row_blocks * self.segment_blocks
         self.lead = max(nest.row_length if len(nest.passes) > 1 else 0, MIN_LEAD)
 
-    def carriers(self) -> dict[Buffer, Buffer]:
+    def carriers(self) -> dict[MemRef, MemRef]:
         """For each carried value, the first that had its array. Sharing them keeps a row in the first-level cache."""
         nest = self._nest
-        carriers: dict[Buffer, Buffer] = {}
-        busy_until: dict[Buffer, int] = {}
+        carriers: dict[MemRef, MemRef] = {}
+        busy_until: dict[MemRef, int] = {}
         for buffer in sorted(nest.carried, key=nest.pass_of.__getitem__):
             free = (x for x, end in busy_until.items() if end < nest.pass_of[buffer] and x.dtype == buffer.dtype)
             carriers[buffer] = carrier = next(free, buffer)
             busy_until[carrier] = nest.last_read[buffer]
         return carriers
 
-    def prefetched(self, number: int) -> list[Access | Buffer]:
+    def prefetched(self, number: int) -> list[Access | MemRef]:
         """The operands and results that a pass asks for in advance, so that memory is busy while it computes."""
         nest, size = self._nest, self._nest.rows * self._nest.row_length
         if size < MIN_PREFETCHED or (len(nest.passes) == 1 and not long_functions(nest.members)):
@@ -75,5 +75,5 @@ class Tiling:
         loads = [x for x in nest.loads if x.is_whole and x not in nest.reused]
         stores = [x for x in nest.stored if x.size == size and not nest.makers[x].loop.place]
         costliest_first = sorted(range(len(nest.passes)), key=lambda n: -_cost(nest.passes[n]))
-        streams: list[Access | Buffer] = [*loads, *stores]
+        streams: list[Access | MemRef] = [*loads, *stores]
         return streams[costliest_first.index(number) :: len(nest.passes)]

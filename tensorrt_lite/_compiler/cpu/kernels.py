@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._compiler.cpu.geometry import TILE, VECTOR, Tiling, long_functions
-from tensorrt_lite._compiler.loops.ir import Access, Buffer, Fold, Loop
+from tensorrt_lite._compiler.loops.ir import Access, Fold, Loop, MemRef
 from tensorrt_lite._compiler.loops.scalars import literal, local_type, offset, stored, to_memory
 from tensorrt_lite._compiler.loops.writer import KernelWriter
 from tensorrt_lite._compiler.passes.fusion import FusedLoop, Kernel
@@ -24,7 +24,7 @@ class KernelCall(NamedTuple):
 
     source: str
     # Each argument is a buffer and an offset in elements.
-    args: list[tuple[Buffer, int]]
+    args: list[tuple[MemRef, int]]
     chunks: int
     # Whether a last call, with chunk -1, has to follow.
     has_finish: bool
@@ -46,13 +46,13 @@ class CWriter(KernelWriter):
         self.carriers = geometry.carriers()
         self.partials = {loop: partial for loop in self.folds if (partial := self.partial_totals(loop))}
 
-    def partial_totals(self, loop: Loop) -> Buffer | None:
+    def partial_totals(self, loop: Loop) -> MemRef | None:
         """Where chunks leave their shares of a total that a last call finishes."""
         dtype, blocks = loop.result.dtype, self.geometry.row_blocks
         if loop.fold is not Fold.LEADING:
-            return Buffer(self.geometry.chunks, loop.total_dtype) if loop.fold is Fold.ALL else None
+            return MemRef(self.geometry.chunks, loop.total_dtype) if loop.fold is Fold.ALL else None
         wide = loop.total_dtype if self.nest.rows > _MAX_NARROW_TERMS * blocks else dtypes.accumulator(dtype)
-        return Buffer(blocks * self.nest.row_length, wide) if blocks > 1 or wide != dtype else None
+        return MemRef(blocks * self.nest.row_length, wide) if blocks > 1 or wide != dtype else None
 
     def launch(self) -> KernelCall:
         arguments = self.inputs() + list(map(self.output, self.nest.stored))
@@ -199,7 +199,7 @@ class CWriter(KernelWriter):
                 position = f"row * {self.nest.row_length} + line * {self.last} + s + {lead}"
                 self.emit(f"__builtin_prefetch({name} + {position}, 0, 2);")
 
-    def carry(self, buffer: Buffer) -> str:
+    def carry(self, buffer: MemRef) -> str:
         return f"carry{self.numbers[self.carriers[buffer]]}[line * {self.last} + j]"
 
     def column(self, loop: Loop) -> str:
@@ -219,7 +219,7 @@ class CWriter(KernelWriter):
     def assign(self, target: str, value: str, done: int | str) -> None:
         self.emit(f"{target} = i < {done} ? {target} : ({value});" if done else f"{target} = {value};")
 
-    def define(self, result: Buffer, value: str, position: str, done: int | str = 0) -> None:
+    def define(self, result: MemRef, value: str, position: str, done: int | str = 0) -> None:
         k = self.numbers[result]
         self.define_result(result, value)
         # Unless an operand is being overwritten, an element comes out the same the second time.

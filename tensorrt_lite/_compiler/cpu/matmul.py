@@ -12,7 +12,7 @@ from tensorrt_lite._base.layout import Layout
 from tensorrt_lite._base.shapes import last_two_swapped
 from tensorrt_lite._compiler.cpu.kernels import KernelCall
 from tensorrt_lite._compiler.cpu.toolchain import thread_count
-from tensorrt_lite._compiler.loops.ir import Access, Buffer, Matmul
+from tensorrt_lite._compiler.loops.ir import Access, Matmul, MemRef
 from tensorrt_lite._compiler.loops.scalars import stored_type
 from tensorrt_lite._compiler.loops.writer import defines, read_source
 
@@ -36,12 +36,12 @@ THIN_ROW_BYTES = 1 << 13
 _PACKED = "multiply_block"
 
 
-def table(numbers: list[int]) -> tuple[Buffer, int]:
+def table(numbers: list[int]) -> tuple[MemRef, int]:
     """An argument that a kernel reads as a struct."""
-    return Buffer(len(numbers), dtypes.int64, np.array(numbers, np.int64)), 0
+    return MemRef(len(numbers), dtypes.int64, np.array(numbers, np.int64)), 0
 
 
-def macros(result: Buffer, **others: object) -> str:
+def macros(result: MemRef, **others: object) -> str:
     types = {"T": stored_type(result.dtype), "LANE": f"i{8 * result.dtype.itemsize}"}
     return defines(types | others)
 

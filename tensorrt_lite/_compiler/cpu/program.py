@@ -15,7 +15,7 @@ from tensorrt_lite._base.shapes import Shape
 from tensorrt_lite._compiler import memory
 from tensorrt_lite._compiler.cpu import convolution, matmul, toolchain
 from tensorrt_lite._compiler.cpu.kernels import CWriter, KernelCall
-from tensorrt_lite._compiler.loops.ir import Buffer, CustomCall, Fallback, LoopProgram
+from tensorrt_lite._compiler.loops.ir import CustomCall, Fallback, LoopProgram, MemRef
 from tensorrt_lite._compiler.loops.lowering import Target, lower
 from tensorrt_lite._compiler.loops.writer import read_source
 from tensorrt_lite._compiler.passes.donation import reuse_operands
@@ -69,7 +69,7 @@ def _packed(arrays: Sequence[HostArray]) -> list[HostArray]:
     return [x if x.flags.c_contiguous and x.flags.aligned else x.copy() for x in arrays]
 
 
-def _maker(buffer: Buffer, shape: Shape) -> Callable[[], HostArray]:
+def _maker(buffer: MemRef, shape: Shape) -> Callable[[], HostArray]:
     if buffer.size * buffer.dtype.itemsize < memory.MIN_RECYCLED_BYTES:
         return functools.partial(np.empty, shape, buffer.dtype)
     return lambda: memory.recycled(buffer).reshape(shape)

@@ -12,7 +12,7 @@ from tensorrt_lite._base.layout import Layout
 from tensorrt_lite._compiler.cuda.geometry import PACK_BYTES
 from tensorrt_lite._compiler.cuda.kernels import Launch
 from tensorrt_lite._compiler.cuda.program import CudaProgram, Schedule
-from tensorrt_lite._compiler.loops.ir import Access, Buffer, LoopProgram
+from tensorrt_lite._compiler.loops.ir import Access, LoopProgram, MemRef
 from tensorrt_lite._core.lowering import Builder, Operand
 from tensorrt_lite._core.op import Op
 from tensorrt_lite._ops.families import on_device
@@ -72,11 +72,11 @@ def _program(op: CudaOp, backend: Any, signatures: Any, *params: Any) -> CudaPro
     operands, on_host = [], []
     for shape, strides, dtype, misalignment in signatures:
         axes = Layout.of(shape, tuple(stride // dtype.itemsize for stride in strides)).axes
-        buffer = Buffer(math.prod(shape), dtype)
+        buffer = MemRef(math.prod(shape), dtype)
         operands.append(Access(buffer, Layout(axes, (misalignment or 0) // dtype.itemsize)))
         on_host += [buffer] if misalignment is None else []
     specs = op.specs(operands, dict(params))
-    results = [Access(Buffer(math.prod(spec.shape), spec.dtype), Layout.dense(spec.shape)) for spec in specs]
+    results = [Access(MemRef(math.prod(spec.shape), spec.dtype), Layout.dense(spec.shape)) for spec in specs]
     launches = op.launches(operands, [x.buffer for x in results], **dict(params))
     on_host += dict.fromkeys(x for launch in launches for x, _ in launch.args if x.constant is not None)
     lowered = LoopProgram([x.buffer for x in operands], [], results)

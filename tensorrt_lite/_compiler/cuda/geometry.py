@@ -9,7 +9,7 @@ import math
 from typing import final
 
 from tensorrt_lite._base import dtypes
-from tensorrt_lite._compiler.loops.ir import POSITIONS, Access, Buffer, Fold
+from tensorrt_lite._compiler.loops.ir import POSITIONS, Access, Fold, MemRef
 from tensorrt_lite._compiler.loops.loop_nest import LoopNest
 from tensorrt_lite._compiler.passes.fusion import MAX_REVISITED_ROW
 
@@ -29,7 +29,7 @@ def _power_of_two(at_least: float) -> int:
     return 1 << max(math.ceil(at_least) - 1, 0).bit_length()
 
 
-def _registers(buffers: list[Buffer]) -> int:
+def _registers(buffers: list[MemRef]) -> int:
     return sum(max(buffer.dtype.itemsize // 4, 1) for buffer in buffers)
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._compiler.cuda.geometry import BLOCK, WARP, LaunchGeometry
-from tensorrt_lite._compiler.loops.ir import Buffer, Fold, Loop
+from tensorrt_lite._compiler.loops.ir import Fold, Loop, MemRef
 from tensorrt_lite._compiler.loops.scalars import literal, local_type, offset, stored, stored_type, to_memory
 from tensorrt_lite._compiler.loops.writer import KernelWriter, SourceWriter, read_source
 from tensorrt_lite._compiler.passes.fusion import FusedLoop, Kernel
@@ -22,12 +22,12 @@ _POINTER = "{kind} *__restrict__ {name} = rt_global<{kind}>(args[{position}]);"
 class Launch(NamedTuple):
     source: str
     # Each argument is a buffer and an offset in elements.
-    args: list[tuple[Buffer, int]]
+    args: list[tuple[MemRef, int]]
     blocks: int
     threads: int = BLOCK
 
 
-def generate(kernel: Kernel, flags: Mapping[Loop, Buffer]) -> list[Launch]:
+def generate(kernel: Kernel, flags: Mapping[Loop, MemRef]) -> list[Launch]:
     """`flags` holds, for each loop with a check, a zeroed word in which to leave a refused number."""
     writer = _CudaWriter(kernel, flags)
     return [writer.launch(), *([_finish(writer.partials)] if writer.partials else [])]
@@ -39,13 +39,13 @@ def with_prelude(body: str) -> str:
 
 
 class _CudaWriter(KernelWriter):
-    def __init__(self, kernel: Kernel, flags: Mapping[Loop, Buffer]) -> None:
+    def __init__(self, kernel: Kernel, flags: Mapping[Loop, MemRef]) -> None:
         super().__init__(kernel)
         self.flags = flags
         self.geometry = geometry = LaunchGeometry(self.nest)
         self.columns = self.folds_of(Fold.LEADING)
         self.partials = {
-            loop: Buffer(geometry.partial_count(loop.fold) * loop.result.size, dtypes.accumulator(loop.result.dtype))
+            loop: MemRef(geometry.partial_count(loop.fold) * loop.result.size, dtypes.accumulator(loop.result.dtype))
             for loop in self.folds
             if geometry.partial_count(loop.fold) > 1 or (loop.fold is Fold.LEADING and not geometry.keeps_row)
         }
@@ -231,7 +231,7 @@ class _CudaWriter(KernelWriter):
             self.emit("__syncthreads();")
 
 
-def _finish(partials: Mapping[Loop, Buffer]) -> Launch:
+def _finish(partials: Mapping[Loop, MemRef]) -> Launch:
     """Each block adds up the partial totals of a few adjacent elements of one result."""
     writer, blocks = SourceWriter(), 0
     arguments = [(f"in{k}", partial, 0) for k, partial in enumerate(partials.values())]

@@ -15,7 +15,7 @@ import numpy as np
 from tensorrt_lite._compiler.cuda import nvrtc
 from tensorrt_lite._compiler.cuda.geometry import PACK_BYTES
 from tensorrt_lite._compiler.cuda.kernels import Launch
-from tensorrt_lite._compiler.loops.ir import Buffer, Fallback, Loop, LoopProgram
+from tensorrt_lite._compiler.loops.ir import Fallback, Loop, LoopProgram, MemRef
 from tensorrt_lite._compiler.memory import aligned
 from tensorrt_lite._compiler.passes.liveness import BufferAssignment
 from tensorrt_lite._ir.graph import OpNode
@@ -37,16 +37,16 @@ _WORD = 8
 class Multiplication(NamedTuple):
     gemm: cublas.Gemm
     # The left factor, the right factor and the result, each a buffer and an offset in elements.
-    args: list[tuple[Buffer, int]]
+    args: list[tuple[MemRef, int]]
 
 
 class Schedule(NamedTuple):
     lowered: LoopProgram
     steps: Sequence[Launch | Multiplication | Fallback]
     # The word in which each loop with a check leaves a refused number.
-    flags: dict[Loop, Buffer]
+    flags: dict[Loop, MemRef]
     # The inputs and constants that travel from the host in the header.
-    on_host: list[Buffer]
+    on_host: list[MemRef]
 
 
 @final

@@ -13,7 +13,7 @@ from tensorrt_lite._compiler.cuda.custom_call import CudaOp
 from tensorrt_lite._compiler.cuda.kernels import Launch
 from tensorrt_lite._compiler.cuda.program import CudaProgram, Multiplication, Schedule
 from tensorrt_lite._compiler.loops import ir
-from tensorrt_lite._compiler.loops.ir import Access, Buffer, Fallback, Loop, LoopProgram, Matmul, Work, copy_of
+from tensorrt_lite._compiler.loops.ir import Access, Fallback, Loop, LoopProgram, Matmul, MemRef, Work, copy_of
 from tensorrt_lite._compiler.loops.lowering import Target, lower
 from tensorrt_lite._compiler.passes.fusion import Kernel, fuse
 from tensorrt_lite._core.op import REGISTRY
@@ -42,7 +42,7 @@ def schedule(
     lowered = lower(graph, target)
     if replays:
         _stage_products(lowered)
-    flags = {work: Buffer(1, dtypes.int64) for work in lowered.work if isinstance(work, Loop) and work.check}
+    flags = {work: MemRef(1, dtypes.int64) for work in lowered.work if isinstance(work, Loop) and work.check}
     steps: list[Launch | Multiplication | Fallback] = []
     for step in fuse(lowered):
         if isinstance(step, Kernel):
@@ -75,7 +75,7 @@ def _stage_products(lowered: LoopProgram) -> None:
     outside = {*lowered.inputs, *(output.buffer for output in lowered.outputs if output.buffer.constant is None)}
     outside.update(result for work in lowered.work if isinstance(work, Fallback) for result in work.results)
     to_stage = {buffer for buffer in outside if buffer.nbytes <= MAX_STAGED_BYTES}
-    twins: dict[Buffer, Buffer] = {}
+    twins: dict[MemRef, MemRef] = {}
     staged: list[Work] = []
     for work in lowered.work:
         if not isinstance(work, Matmul):
@@ -83,12 +83,12 @@ def _stage_products(lowered: LoopProgram) -> None:
             continue
         for buffer, _ in work.operands:
             if buffer in to_stage and buffer not in twins:
-                twins[buffer] = Buffer(buffer.size, buffer.dtype)
+                twins[buffer] = MemRef(buffer.size, buffer.dtype)
                 staged.append(copy_of(buffer, twins[buffer]))
         work.operands = [Access(twins.get(buffer, buffer), layout) for buffer, layout in work.operands]
         staged.append(work)
         if (result := work.results[0]) in to_stage:
-            work.results = [twins.setdefault(result, Buffer(result.size, result.dtype))]
+            work.results = [twins.setdefault(result, MemRef(result.size, result.dtype))]
             staged.append(copy_of(twins[result], result))
     lowered.work = staged
 

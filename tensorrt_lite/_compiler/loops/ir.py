@@ -16,17 +16,17 @@ from tensorrt_lite._runtime.backend import HostArray
 
 @final
 @dataclass(slots=True, eq=False)
-class Buffer:
-    """A dense run of elements."""
+class MemRef:
+    """A buffer: a dense run of elements."""
 
     size: int
     dtype: DType
     constant: HostArray | None = None
     # The later buffer that is made by changing this one, and so has its memory.
-    host: "Buffer | None" = None
+    host: "MemRef | None" = None
 
     @property
-    def home(self) -> "Buffer":
+    def home(self) -> "MemRef":
         return self.host.home if self.host else self
 
     @property
@@ -35,11 +35,11 @@ class Buffer:
 
 
 # Has no memory: each element is its own offset.
-POSITIONS = Buffer(0, dtypes.int64)
+POSITIONS = MemRef(0, dtypes.int64)
 
 
 class Access(NamedTuple):
-    buffer: Buffer
+    buffer: MemRef
     layout: Layout
 
     @property
@@ -93,15 +93,15 @@ class Loop:
     expression: str
     operands: list[Access]
     casts: Sequence[DType]
-    result: Buffer
-    results: list[Buffer] = field(init=False)
+    result: MemRef
+    results: list[MemRef] = field(init=False)
     domain: Shape = field(init=False)
     check: Assertion | None = None
     fold: Fold | None = None
     identity: float = 0
     # Whether this is a total of trailing axes, or is computed from such totals at their size.
     is_per_row: bool = False
-    table: Buffer | None = None
+    table: MemRef | None = None
     start: int = 0
     place: str | None = None
     # Whether two points may have one place, so that they have to take turns.
@@ -126,7 +126,7 @@ class Matmul:
     """A matrix product. Both operands have all of the result's batch axes."""
 
     operands: list[Access]
-    results: list[Buffer]
+    results: list[MemRef]
     tf32: bool
 
 
@@ -137,7 +137,7 @@ class Fallback:
 
     node: OpNode
     operands: list[Access]
-    results: list[Buffer]
+    results: list[MemRef]
 
 
 @final
@@ -148,25 +148,25 @@ class CustomCall:
     routine: Any
     node: OpNode
     operands: list[Access]
-    results: list[Buffer]
+    results: list[MemRef]
     layout: Layout
 
 
 Work: TypeAlias = Loop | Matmul | CustomCall | Fallback
 
 
-def buffers_read(work: Work) -> list[Buffer]:
+def buffers_read(work: Work) -> list[MemRef]:
     tables = [work.table] if isinstance(work, Loop) and work.table else []
     return [buffer for buffer, _ in work.operands] + tables
 
 
-def copy_of(source: Buffer, target: Buffer) -> Loop:
+def copy_of(source: MemRef, target: MemRef) -> Loop:
     return Loop("{0}", [Access(source, Layout.dense((source.size,)).squeeze())], [source.dtype], target)
 
 
 @final
 @dataclass(slots=True)
 class LoopProgram:
-    inputs: list[Buffer] = field(default_factory=list)
+    inputs: list[MemRef] = field(default_factory=list)
     work: list[Work] = field(default_factory=list)
     outputs: list[Access] = field(default_factory=list)

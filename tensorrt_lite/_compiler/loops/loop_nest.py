@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import final
 
 from tensorrt_lite._base.layout import Axis, Layout, can_merge
-from tensorrt_lite._compiler.loops.ir import Access, Buffer, Fold
+from tensorrt_lite._compiler.loops.ir import Access, Fold, MemRef
 from tensorrt_lite._compiler.passes.fusion import FusedLoop, Kernel
 
 
@@ -48,15 +48,15 @@ class LoopNest:
 
     def _assign_passes(self) -> None:
         # The first pass in which each result is known.
-        ready: dict[Buffer, int] = {}
-        self.pass_of: dict[Buffer, int] = {}
+        ready: dict[MemRef, int] = {}
+        self.pass_of: dict[MemRef, int] = {}
         for member in self.members:
             earliest = max((ready.get(buffer, 0) for buffer, _ in member.operands), default=0)
             self.pass_of[member.loop.result] = earliest
             ready[member.loop.result] = earliest + (member.loop.fold is Fold.TRAILING)
         # An element's value waits for the first pass that reads it, so that fewer are carried between passes.
-        first_read: dict[Buffer, int] = {}
-        self.carried: dict[Buffer, None] = {}
+        first_read: dict[MemRef, int] = {}
+        self.carried: dict[MemRef, None] = {}
         for member in reversed(self.members):
             result = member.loop.result
             if not member.is_row_value and member.loop.fold is None:
@@ -67,7 +67,7 @@ class LoopNest:
         count = 1 + max(self.pass_of[member.loop.result] for member in in_passes)
         self.passes: list[list[FusedLoop]] = [[] for _ in range(count)]
         self.before: list[list[FusedLoop]] = [[] for _ in range(count + 1)]
-        self.last_read: dict[Buffer, int] = {}
+        self.last_read: dict[MemRef, int] = {}
         for member in self.members:
             number = self.pass_of[member.loop.result]
             (self.before if member.is_row_value and not member.loop.fold else self.passes)[number].append(member)

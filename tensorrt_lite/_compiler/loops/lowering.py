@@ -12,7 +12,7 @@ from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.layout import Axis, Layout, Window
 from tensorrt_lite._base.shapes import Shape, broadcast
 from tensorrt_lite._compiler.loops import ir
-from tensorrt_lite._compiler.loops.ir import POSITIONS, Access, Assertion, Buffer, Fold, Loop, LoopProgram
+from tensorrt_lite._compiler.loops.ir import POSITIONS, Access, Assertion, Fold, Loop, LoopProgram, MemRef
 from tensorrt_lite._compiler.loops.scalars import expand, from_memory, is_generated, narrowing
 from tensorrt_lite._compiler.passes.donation import write_in_place
 from tensorrt_lite._core.lowering import Scalar, for_kind
@@ -56,13 +56,13 @@ class _LoopBuilder:
 
     def __init__(self, target: Target) -> None:
         self.target = target
-        self.returned: set[Buffer] = set()
+        self.returned: set[MemRef] = set()
         # The order of axes in which each symbol will be read.
         self.orders: dict[Symbol, tuple[int, ...]] = {}
         self.lowered = LoopProgram()
         self.accesses: dict[Symbol, Access] = {}
         self.copies: dict[Access, Access] = {}
-        self.per_row: set[Buffer] = set()
+        self.per_row: set[MemRef] = set()
 
     def run(self, graph: OpGraph) -> LoopProgram:
         self.lowered.inputs = [self.allocate(symbol) for symbol in graph.inputs]
@@ -94,9 +94,9 @@ class _LoopBuilder:
         except _NotGeneratedError:
             return None
 
-    def allocate(self, symbol: Symbol) -> Buffer:
+    def allocate(self, symbol: Symbol) -> MemRef:
         constant = None if symbol.constant is None else np.array(symbol.constant, order="C", copy=None)
-        buffer = Buffer(symbol.size, symbol.dtype, constant)
+        buffer = MemRef(symbol.size, symbol.dtype, constant)
         self.accesses[symbol] = Access(buffer, Layout.dense(symbol.shape))
         return buffer
 
@@ -141,13 +141,13 @@ class _LoopBuilder:
 
     def full(self, number: float) -> Access:
         dtype = self.result.dtype
-        return Access(Buffer(1, dtype, np.array(number, dtype)), Layout(()).broadcast(self.result.shape))
+        return Access(MemRef(1, dtype, np.array(number, dtype)), Layout(()).broadcast(self.result.shape))
 
     def gather(self, x: Access, indices: Sequence[Access], axis: int) -> Access:
         table, dtype = self.strided(x), self.result.dtype
         place, operands = _indexed(table.layout, indices, axis)
         expression, casts = from_memory(f"{{table}}[{place}]", dtype), [dtypes.int64] * len(operands)
-        loop = Loop(expression, operands, casts, Buffer(self.result.size, dtype))
+        loop = Loop(expression, operands, casts, MemRef(self.result.size, dtype))
         loop.table, loop.start = table.buffer, table.layout.offset
         return self.add(loop, Layout.dense(self.result.shape))
 
@@ -171,13 +171,13 @@ class _LoopBuilder:
         values = Access(new.buffer, new.layout.broadcast(part.shape).squeeze())
         return self.add(self.write(table, "{0}", [places, values], adds, start=part.offset), layout)
 
-    def write(self, table: Buffer | None, place: str, operands: list[Access], adds: bool, **rest: Any) -> Loop:
+    def write(self, table: MemRef | None, place: str, operands: list[Access], adds: bool, **rest: Any) -> Loop:
         """The last operand is what is written. The others give its place, through the strides of `POSITIONS`."""
         dtype, new = self.result.dtype, f"{{{len(operands) - 1}}}"
         old = from_memory(f"{{table}}[{place}]", dtype)
         expression = expand("{W}{x} + {y}", dtype, {"x": old, "y": new}) if adds else new
         casts = [dtypes.int64] * (len(operands) - 1) + [dtype]
-        return Loop(expression, operands, casts, Buffer(self.result.size, dtype), table=table, place=place, **rest)
+        return Loop(expression, operands, casts, MemRef(self.result.size, dtype), table=table, place=place, **rest)
 
     def writable(self, x: Access, *others: Access) -> list[Access]:
         """`x` in a buffer that it fills, and then the `others` apart from that."""
@@ -208,7 +208,7 @@ class _LoopBuilder:
         wide = dtypes.accumulator(dtype)
         given = [x if x.dtype == wide else self.converted(x, wide) for x in operands]
         given = [self.strided(x) if is_strided or x.layout.is_dense else self.copy(x) for x in given]
-        result = Access(Buffer(self.result.size, wide), layout)
+        result = Access(MemRef(self.result.size, wide), layout)
         self.lowered.work.append(ir.CustomCall(routine, node, given, [result.buffer], layout))
         return result if wide == dtype else self.converted(result, dtype)
 
@@ -253,7 +253,7 @@ class _LoopBuilder:
         shape: Shape,
         check: Assertion | None = None,
     ) -> Access:
-        result = Buffer(math.prod(shape), dtype)
+        result = MemRef(math.prod(shape), dtype)
         squeezed = [Access(buffer, layout.squeeze()) for buffer, layout in operands]
         is_per_row = any(buffer in self.per_row and buffer.size == result.size for buffer, _ in operands)
         return self.add(Loop(expression, squeezed, casts, result, check, is_per_row=is_per_row), Layout.dense(shape))
@@ -268,7 +268,7 @@ class _LoopBuilder:
         # The last axis stays last, since loops along it are the ones that vectorise.
         fold = Fold.ALL if not kept else Fold.TRAILING if folded[-1] > kept[-1] else Fold.LEADING
         layout = x.layout.permute(folded + kept if fold is Fold.LEADING else kept + folded)
-        loop = Loop(expression, [Access(x.buffer, layout)], [output.dtype], Buffer(output.size, output.dtype))
+        loop = Loop(expression, [Access(x.buffer, layout)], [output.dtype], MemRef(output.size, output.dtype))
         loop.fold, loop.identity, loop.is_per_row = fold, identity, fold is Fold.TRAILING
         return self.add(loop, Layout.dense(output.shape))
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tensorrt_lite._base.dtypes import DType
-from tensorrt_lite._compiler.loops.ir import POSITIONS, Access, Buffer, Fold, Loop
+from tensorrt_lite._compiler.loops.ir import POSITIONS, Access, Fold, Loop, MemRef
 from tensorrt_lite._compiler.loops.loop_nest import LoopNest
 from tensorrt_lite._compiler.loops.scalars import convert, from_memory, literal, local_type, offset, stored_type
 from tensorrt_lite._compiler.passes.fusion import FusedLoop, Kernel
@@ -39,7 +39,7 @@ class SourceWriter:
         self._depth -= 1
         self.emit("}")
 
-    def declare(self, arguments: Sequence[tuple[str, Buffer, int]], template: str) -> list[tuple[Buffer, int]]:
+    def declare(self, arguments: Sequence[tuple[str, MemRef, int]], template: str) -> list[tuple[MemRef, int]]:
         """A pointer for each named argument. Gives the arguments as a launch lists them."""
         for position, (name, buffer, _) in enumerate(arguments):
             kind = ("const " if name.startswith(("in", "table")) else "") + stored_type(buffer.dtype)
@@ -76,19 +76,19 @@ class KernelWriter(SourceWriter, ABC):
     def place(self, member: FusedLoop) -> str | None:
         return member.loop.place and member.loop.place.format(*self.operands(member))
 
-    def input(self, access: Access) -> tuple[str, Buffer, int]:
+    def input(self, access: Access) -> tuple[str, MemRef, int]:
         """The name of an operand's array, its buffer and its first element."""
         if result := self.nest.reused.get(access):
             return self.output(result)
         return f"in{self.load_numbers[access]}", access.buffer, access.layout.offset
 
-    def inputs(self) -> list[tuple[str, Buffer, int]]:
+    def inputs(self) -> list[tuple[str, MemRef, int]]:
         """The arrays that are only read."""
         loads = [self.input(x) for x in self.nest.loads if x.buffer is not POSITIONS and x not in self.nest.reused]
         loops = [member.loop for member in self.nest.members]
         return loads + [(f"table{k}", x.table, x.start) for k, x in enumerate(loops) if x.table and not x.place]
 
-    def output(self, result: Buffer) -> tuple[str, Buffer, int]:
+    def output(self, result: MemRef) -> tuple[str, MemRef, int]:
         loop = self.nest.makers[result].loop
         return f"out{self.numbers[result]}", result, loop.start if loop.place else 0
 
@@ -146,6 +146,6 @@ class KernelWriter(SourceWriter, ABC):
     @abstractmethod
     def row_total(self, loop: Loop) -> None: ...
 
-    def define_result(self, result: Buffer, value: str) -> None:
+    def define_result(self, result: MemRef, value: str) -> None:
         # Not `const`: GCC 12's parser would put a zero in its place, and then take `0 - fabs(x)` for `-fabs(x)`.
         self.emit(f"{local_type(result.dtype)} v{self.numbers[result]} = {convert(value, result.dtype)};")

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from tensorrt_lite._compiler.loops.ir import Access, Buffer, Fallback, Loop, LoopProgram, Work, buffers_read, copy_of
+from tensorrt_lite._compiler.loops.ir import Access, Fallback, Loop, LoopProgram, MemRef, Work, buffers_read, copy_of
 from tensorrt_lite._compiler.loops.loop_nest import LoopNest
 from tensorrt_lite._compiler.passes.fusion import Kernel, Step
 
@@ -11,7 +11,7 @@ from tensorrt_lite._compiler.passes.fusion import Kernel, Step
 MIN_REUSED_SIZE = 1 << 10
 
 
-def _never_overwritten(lowered: LoopProgram) -> set[Buffer]:
+def _never_overwritten(lowered: LoopProgram) -> set[MemRef]:
     # What a fallback returns may be a view of anything.
     returned = (x for work in lowered.work if isinstance(work, Fallback) for x in work.results)
     return {*lowered.inputs, *(x.buffer for x in lowered.outputs), *returned}
@@ -27,7 +27,7 @@ def write_in_place(lowered: LoopProgram) -> None:
         reads = buffers_read(work)
         if isinstance(work, Loop) and work.place and (table := work.table):
             if table in needed or table.constant is not None:
-                work.table = Buffer(table.size, table.dtype)
+                work.table = MemRef(table.size, table.dtype)
                 backwards.append(copy_of(table, work.table))
             work.table.host = work.result.home
         needed.update(reads)
@@ -36,7 +36,7 @@ def write_in_place(lowered: LoopProgram) -> None:
     exposed = {x.buffer.host for work in fallbacks for x in work.operands}
     for position, (buffer, layout) in enumerate(lowered.outputs):
         if buffer in exposed:
-            lowered.work.append(copy := copy_of(buffer, Buffer(buffer.size, buffer.dtype)))
+            lowered.work.append(copy := copy_of(buffer, MemRef(buffer.size, buffer.dtype)))
             lowered.outputs[position] = Access(copy.result, layout)
 
 

@@ -17,7 +17,7 @@ from typing import NamedTuple, TypeAlias, final
 from tensorrt_lite._base.layout import Axis, Layout
 from tensorrt_lite._base.shapes import Shape
 from tensorrt_lite._compiler.loops import ir
-from tensorrt_lite._compiler.loops.ir import Access, Buffer, Fold, Loop, LoopProgram, Work, buffers_read
+from tensorrt_lite._compiler.loops.ir import Access, Fold, Loop, LoopProgram, MemRef, Work, buffers_read
 
 # Compile time grows faster than a kernel's length.
 MAX_MEMBERS = 128
@@ -48,9 +48,9 @@ class Kernel:
     split: int | None = None
     members: list[FusedLoop] = field(default_factory=list)
     # The members' results that go to memory.
-    results: list[Buffer] = field(default_factory=list)
+    results: list[MemRef] = field(default_factory=list)
     # Operands that are not needed again, and the results that overwrite them.
-    reused: dict[Access, Buffer] = field(default_factory=dict)
+    reused: dict[Access, MemRef] = field(default_factory=dict)
 
     @property
     def operands(self) -> list[Access]:
@@ -81,11 +81,11 @@ class _Fusion:
         self.sources = _large_sources(self.works)
         # The steps so far, last first. One of a higher rank runs earlier.
         self.ranks: dict[Step, int] = {}
-        self.readers: dict[Buffer, _Reads] = defaultdict(dict)
+        self.readers: dict[MemRef, _Reads] = defaultdict(dict)
         self.nearest: dict[Shape, Kernel] = {}
         self.rank_of_unfused = -1
-        self.rank_of_write: dict[Buffer, int] = {}
-        self.recomputed_after: Counter[Buffer] = Counter()
+        self.rank_of_write: dict[MemRef, int] = {}
+        self.recomputed_after: Counter[MemRef] = Counter()
 
     def run(self) -> list[Step]:
         for work in reversed(self.works):
@@ -101,7 +101,7 @@ class _Fusion:
                 step.members.reverse()
         return list(reversed(self.ranks))
 
-    def note_reads(self, step: Step, operands: Iterable[tuple[Buffer, Layout | None]]) -> None:
+    def note_reads(self, step: Step, operands: Iterable[tuple[MemRef, Layout | None]]) -> None:
         for buffer, layout in operands:
             self.readers[buffer].setdefault(step, []).append(layout)
 
@@ -170,11 +170,11 @@ def _is_cheap(loop: Loop) -> bool:
     return bool(is_simple and is_light and not _COSTLY.search(loop.expression))
 
 
-def _large_sources(works: Sequence[Work]) -> dict[Buffer, list[Buffer]]:
+def _large_sources(works: Sequence[Work]) -> dict[MemRef, list[MemRef]]:
     """For each large map, a few of the temporaries of its size that it reads, itself or by maps that only it reads."""
     uses = Counter(buffer for work in works for buffer in set(buffers_read(work)))
-    made: set[Buffer] = set()
-    sources: dict[Buffer, list[Buffer]] = {}
+    made: set[MemRef] = set()
+    sources: dict[MemRef, list[MemRef]] = {}
     for work in works:
         if isinstance(work, Loop) and not work.fold and not work.place and work.result.nbytes >= MIN_HELD_BYTES:
             large = [x for x in buffers_read(work) if x in made and x.size == work.result.size]
@@ -229,7 +229,7 @@ def _fit(kernel: Step, loop: Loop, reads: list[Layout | None]) -> _Fit | None:
 
 def _with_scalars_first(works: Sequence[Work]) -> list[Work]:
     """Arithmetic on scalar inputs, such as an optimizer's rates, then makes one kernel and not one for each user."""
-    late: set[Buffer] = set()
+    late: set[MemRef] = set()
     scalars: list[Work] = []
     others: list[Work] = []
     for work in works:
@@ -241,7 +241,7 @@ def _with_scalars_first(works: Sequence[Work]) -> list[Work]:
 
 def _with_totals_last(works: Sequence[Work]) -> list[Work]:
     """Work that turns column totals into outputs would else end the kernel that adds them up."""
-    totals: set[Buffer] = set()
+    totals: set[MemRef] = set()
     movable: set[Work] = set()
     for work in works:
         if isinstance(work, Loop) and work.fold in (Fold.LEADING, Fold.ALL):
@@ -252,7 +252,7 @@ def _with_totals_last(works: Sequence[Work]) -> list[Work]:
             if any(x in totals and x.size == work.result.size for x in reads) and not any(x.host for x in reads):
                 totals.add(work.result)
                 movable.add(work)
-    needed_early: set[Buffer] = set()
+    needed_early: set[MemRef] = set()
     last: list[Work] = []
     others: list[Work] = []
     for work in reversed(works):

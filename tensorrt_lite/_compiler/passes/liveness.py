@@ -6,13 +6,13 @@ from types import ModuleType
 from typing import Any, Generic, Protocol, TypeVar, final
 
 from tensorrt_lite._compiler import memory
-from tensorrt_lite._compiler.loops.ir import Buffer, Fallback, LoopProgram
+from tensorrt_lite._compiler.loops.ir import Fallback, LoopProgram, MemRef
 from tensorrt_lite._compiler.replay import run_node
 
 
 class HasArguments(Protocol):
     @property
-    def args(self) -> Sequence[tuple[Buffer, int]]: ...
+    def args(self) -> Sequence[tuple[MemRef, int]]: ...
 
 
 Launch = TypeVar("Launch", bound=HasArguments)
@@ -28,7 +28,7 @@ class BufferAssignment(Generic[Launch]):
     """
 
     def __init__(
-        self, lowered: LoopProgram, steps: Sequence[Launch | Fallback], fixed: Mapping[Buffer, int], reserved: int
+        self, lowered: LoopProgram, steps: Sequence[Launch | Fallback], fixed: Mapping[MemRef, int], reserved: int
     ) -> None:
         uses = [dict.fromkeys(_buffers(step)) for step in steps]
         outputs = dict.fromkeys(output.buffer for output in lowered.outputs)
@@ -77,12 +77,12 @@ class BufferAssignment(Generic[Launch]):
         ]
         return list(zip(map(self.slots.__getitem__, step.results), run_node(step.node, operands, spent), strict=True))
 
-    def place(self, buffer: Buffer, start: int) -> tuple[int, int]:
+    def place(self, buffer: MemRef, start: int) -> tuple[int, int]:
         """The slot and the byte offset of a buffer's element."""
         return self.slots.get(buffer.home, 0), self._offsets.get(buffer.home, 0) + start * buffer.dtype.itemsize
 
 
-def _buffers(step: HasArguments | Fallback) -> list[Buffer]:
+def _buffers(step: HasArguments | Fallback) -> list[MemRef]:
     if isinstance(step, Fallback):
         return [*(access.buffer.home for access in step.operands), *step.results]
     return [buffer.home for buffer, _ in step.args]
