@@ -48,7 +48,9 @@ _NOT_AT_ONCE: tuple[Any, float] = None, math.inf
 def kept(xp: Any, x: Any) -> Any:
     """`x` for a handle of its own. A small part of a large buffer is copied, so as not to hold all of that."""
     base = x.base if type(x) is ndarray else None
-    return x.copy("K") if type(base) is ndarray and base.size >= max(MIN_REUSED_SIZE, 4 * x.size) else x
+    # In bytes, since a compiled kernel's result lies in a block of those.
+    is_part = type(base) is ndarray and base.nbytes >= max(MIN_REUSED_SIZE, 4 * x.size) * x.itemsize
+    return x.copy("K") if is_part else x
 
 
 # Inputs are brought to an op's device before its kernel runs, and gradients back, so little is left to do.

@@ -112,9 +112,8 @@ class Tensor:
         """Make a value of the array, which from then on must not change."""
         with handover:
             if self._held is None and self._home is not None:
-                if self._buffer is not None:
-                    self._buffer.share()
-                self._held = Value(np.asarray(self._array), self._home)
+                array = self._array if self._buffer is None else self._buffer.lend(self)
+                self._held = Value(np.asarray(array), self._home)
             value = self._held
         return value or self._dormancy.wake(self)
 

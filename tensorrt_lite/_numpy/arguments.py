@@ -14,7 +14,7 @@ from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._numpy.operands import beside, is_array, tensors
 from tensorrt_lite._ops.creation import fresh
 from tensorrt_lite._ops.elementwise.logic import cast
-from tensorrt_lite._ops.handles.views import is_fortran, layout_of, memory_of, origin_of
+from tensorrt_lite._ops.handles.views import as_array, is_fortran, layout_of, memory_of, origin_of
 from tensorrt_lite._ops.shape.shaping import broadcast_to
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError, UnsupportedError
 
@@ -117,6 +117,6 @@ def editing(name: str, target: Any, *others: Any, writes_once: bool = False) -> 
         # With no draft, the time does not grow with the target.
         yield target
         return
-    draft = laid_out(name, fresh(tensors(target, *others)[0]), "C")
+    draft = as_array(laid_out(name, fresh(tensors(target, *others)[0]), "C"))
     yield draft
     into(name, target, draft)

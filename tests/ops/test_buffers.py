@@ -1,5 +1,6 @@
 """Writes in place: tensors pass between bare arrays and values at any point, and stay NumPy's arrays throughout."""
 
+import functools
 import gc
 import threading
 import tracemalloc
@@ -177,6 +178,50 @@ def test_what_is_kept_of_a_large_tensor_does_not_make_writes_copy_it(keep):
         tracemalloc.stop()
     assert [rt.sum(part).item() for part in kept] == list(range(20))
     assert peak < x.nbytes // 2
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [
+        lambda part: rt.Variable(part).copy,
+        lambda part: rt.reshape(part, (2, 1), copy=True).copy,
+        lambda part: functools.partial(rt.vjp(lambda w: w * part, rt.ones_like(part))[1], rt.ones_like(part)),
+    ],
+)
+@pytest.mark.parametrize("step", [1, 1000])
+def test_parts_that_are_kept_without_a_copy_hold_few_buffers(keep, step):
+    x, kept = rt.zeros(1 << 17), []
+    tracemalloc.start()
+    try:
+        for i in range(20):
+            kept.append(keep(x[5 : 5 + 2 * step : step]))
+            x[5] = i + 1
+        held = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert [np.sum(np.asarray(read())) for read in kept] == list(range(20))
+    assert held < 4 * x.nbytes
+
+
+def test_a_compiled_result_is_not_taken_for_a_part_of_its_block():
+    y = rt.function(lambda x: x + 1)(rt.ones(1 << 15))
+    assert np.shares_memory(rt.stop_gradient(y).numpy(copy=False), y.numpy(copy=False))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda xp, x: xp.put(x, 0, 5),
+        lambda xp, x: xp.putmask(x, True, 5),
+        lambda xp, x: xp.place(x, True, [5]),
+        lambda xp, x: x.flat.__setitem__(0, 5),
+    ],
+)
+def test_a_flat_write_reaches_a_view_with_no_axes(write):
+    x, a = tnp.arange(3.0), np.arange(3.0)
+    write(tnp, x[1, ...])
+    write(np, a[1, ...])
+    assert_equal(x, a)
 
 
 def test_a_failed_write_leaves_a_tensor_on_its_tape():

@@ -15,6 +15,7 @@ from numpy import ndarray
 
 from tensorrt_lite._base.layout import Layout, Strides, is_reshaped, steps_between
 from tensorrt_lite._base.locks import new_lock
+from tensorrt_lite._core.dispatch import MIN_REUSED_SIZE, kept
 from tensorrt_lite._core.eager import unfinished
 from tensorrt_lite._core.op import REGISTRY
 from tensorrt_lite._core.scope import Scope
@@ -48,6 +49,11 @@ class Buffer:
     def share(self) -> None:
         with self.lock:
             self.is_private = False
+
+    def lend(self, x: Tensor) -> Any:
+        """The array for a member's value. Whoever keeps that must not make each write copy the buffer."""
+        self.share()
+        return kept(np, x._array) if views.is_filled(x) else x._array
 
     def sweep(self) -> None:
         """Forget the dead, and skip parents that nobody else holds, so that `rest = rest[1:]` builds no chain."""
@@ -199,7 +205,8 @@ def _take_back(root: Tensor, copies_below: float) -> bool:
         holdings, device = [_finished(root._value)], root.device
         if holdings[0] is None or device._backlog:
             return False
-        views.family_of(root).suspend()
+        family = views.family_of(root)
+        family.suspend()
         is_in_order = _lies_in_order(root, holdings[0])
         try:
             root._held = None
@@ -208,6 +215,9 @@ def _take_back(root: Tensor, copies_below: float) -> bool:
                     return False
                 device._backend.weigh(holdings[0].nbytes)
                 holdings[0] = _copy(holdings[0], root._strides)
+                # One copy is usual. More suggest that its parts are being kept, as by tapes or variables.
+                family.is_filled |= family.was_copied
+                family.was_copied = holdings[0].size >= MIN_REUSED_SIZE
             root._array, root._buffer, root._home = holdings[0], Buffer(root, is_private=True), device
             return True
         finally:

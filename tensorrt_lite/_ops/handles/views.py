@@ -131,7 +131,7 @@ def _alive(references: _References) -> list[Tensor]:
 class Family:
     """The live views beneath one head. Among those that are awake, each comes after its parent."""
 
-    __slots__ = ("awake", "dormant", "epoch", "is_filled", "writer")
+    __slots__ = ("awake", "dormant", "epoch", "is_filled", "was_copied", "writer")
 
     def __init__(self) -> None:
         self.awake: _References = {}
@@ -140,6 +140,8 @@ class Family:
         self.writer: Interpreter | None = None
         # Whether a part of the root has been written to, as will probably happen again.
         self.is_filled = False
+        # Whether the shortcut has had to copy a large root in order to write to it.
+        self.was_copied = False
         # Another object after each write to the root, and None during one.
         self.epoch: object = 0
 
@@ -426,10 +428,9 @@ def is_filled(tensor: Tensor) -> bool:
 def detached(part: Value, source: Tensor) -> Value:
     """A slice of `source`. A small one of a tensor that is being filled is copied, so as not to hold its buffer."""
     root, size = root_of(source), part.data.size
-    if is_unwatched(part.device) and type(root) is Tensor:
-        is_copied = size == 1 and root.size >= overwriting.MIN_REUSED_SIZE
-    else:
-        is_copied = is_filled(root) and 4 * size <= root.size
+    is_copied = is_filled(root) and 4 * size <= root.size
+    if size == 1 and is_unwatched(part.device) and type(root) is Tensor:
+        is_copied = root.size >= overwriting.MIN_REUSED_SIZE
     return apply_placed(COMPACT, [part], {}, part.device or root.device)[0] if is_copied else part
 
 
