@@ -124,3 +124,26 @@ def test_a_derivative_that_is_dropped_runs_no_python_to_swallow_an_interrupt(nam
     del block
     sys.setprofile(None)
     assert not calls and mark.tag.is_over and not (mark.inputs if name == "tape" else mark.value)
+
+
+@pytest.mark.parametrize("use", [lambda part: part * 2, rt.stop_gradient, lambda part: part.__setitem__(0, 0)])
+@pytest.mark.parametrize("is_dormant", [False, True])
+def test_a_view_still_follows_its_tensor(use, is_dormant):
+    for at in itertools.count():
+        x = rt.zeros((2, 3)) * 2
+        part = x[1][1:]
+        if is_dormant:
+            rt.stop_gradient(x)
+            x[0] = 1
+        try:
+            with interrupted(at):
+                use(part)
+                rt.astype(x[:1], rt.int32)
+                x[0] = 2
+        except KeyboardInterrupt:
+            rt.stop_gradient(x)
+            x[1] = 3
+            assert part.tolist() == [3, 3], at
+        else:
+            break
+    assert at > 10

@@ -71,9 +71,9 @@ class Buffer:
     def settle(self) -> None:
         with handover:
             self.share()
-            members, self.members = self.members, None
-            alive = [x for held in members or () if (x := held()) is not None]
+            members, self.members = self.members or (), None
             try:
+                alive = [x for held in members if (x := held()) is not None]
                 for x in alive:
                     if type(x._origin) is Tensor:
                         _describe(x, x._origin)
@@ -81,7 +81,7 @@ class Buffer:
                     x._held, x._home, x._array, x._buffer = x._value, None, None, None
             except BaseException:
                 # Ctrl-C leaves the rest to the next call.
-                self.members = [weakref.ref(x) for x in alive if x._buffer is self]
+                self.members = [held for held in members if getattr(held(), "_buffer", None) is self]
                 raise
 
 
@@ -173,8 +173,8 @@ def _rejoin(view: Tensor) -> bool:
         for x in reversed(chain):
             parent, op, params, *_ = x._origin
             buffer.members.append(weakref.ref(x))
+            views.note_waking(x)
             x._array, x._buffer, x._home = op.kernel(np, parent._array, **params), buffer, home
-            views.note_awake(x)
         return True
 
 

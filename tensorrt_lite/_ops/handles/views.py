@@ -135,6 +135,7 @@ class Family:
 
     def __init__(self) -> None:
         self.awake: _References = {}
+        # Some of these may have woken since.
         self.dormant: _References = {}
         # The chain under which the dormant ones would have been taken again.
         self.writer: Interpreter | None = None
@@ -186,12 +187,13 @@ class Family:
         finally:
             for tape in paused:
                 tape.is_recording = False
+        note_waking(view)
         view._value = value
-        note_awake(view)
 
     def wake_all(self) -> None:
         for view in _alive(self.dormant):
             view._value  # noqa: B018
+        self.dormant.clear()
         self.writer = None
 
 
@@ -228,10 +230,9 @@ def settled_family(head: Tensor) -> list[Tensor]:
     return [head, *views] if head._origin is None else views
 
 
-def note_awake(view: Tensor) -> None:
-    views = family_of(head_of(view))
-    _enrol(views.awake, view)
-    del views.dormant[id(view)]
+def note_waking(view: Tensor) -> None:
+    """Call this first. A view that Ctrl-C left awake and unlisted would miss every later write."""
+    _enrol(family_of(head_of(view)).awake, view)
 
 
 def step_aside(tensor: Tensor) -> Tensor:
