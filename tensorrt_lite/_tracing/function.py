@@ -42,7 +42,7 @@ class Trace:
         # The key knows the fixed arguments by their ids, which stay theirs while the routine's convention holds them.
         self.routine = routine = recording.make_routine()
         self._guards, self._pinned, self._variables = recording.guards, recording.pinned, recording.variables
-        self._name, self._single_use = recording.name, recording.single_use
+        self._name, self._single_use, self._aliases = recording.name, recording.single_use, routine.aliases
         # What else must hold, beyond the guards. Each takes the handles and the scope, and says why it does not.
         self._conditions = [library_guard(recording.lookups)] if recording.lookups else []
         # Gaps decide whether a reshape is a view. With none, and nothing written or shared, the trace suits any.
@@ -70,7 +70,7 @@ class Trace:
         if isinstance(reached, str):
             return reached
         handles = arguments.tensors + reached
-        if len(handles) > 1 and aliases_among(handles) != self.routine.aliases:
+        if len(handles) > 1 and aliases_among(handles) != self._aliases:
             return "other arguments are now one and the same tensor"
         numbers = self.routine.floats.evaluate(arguments.floats) if arguments.floats else []
         if numbers is None:
