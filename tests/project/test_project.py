@@ -6,6 +6,7 @@ import inspect
 import os
 import re
 import types
+from collections import Counter
 
 import pytest
 
@@ -39,6 +40,13 @@ def test_imports_point_one_way(file):
         package, target, *_ = [*name.split("."), "__init__"]
         assert package not in ("torch", "jax", "tests", "benchmarks")
         assert package != "tensorrt_lite" or LAYERS.index(target) <= layer, name
+
+
+def test_no_two_classes_share_a_name():
+    sources = [file.read_text() for file in PACKAGE.rglob("*.py")]
+    names = Counter(name for source in sources for name in re.findall(r"^class _?(\w+)", source, re.MULTILINE))
+    assert names["Graph"] == 1
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def describe(name, thing):
