@@ -127,3 +127,12 @@ def test_the_demo_learns_to_read_digits():
     assert float(accuracy.removeprefix("test accuracy: ")) >= 0.92
     assert "100%" in result.stderr
     assert "Warning" not in result.stderr
+
+
+def test_the_files_that_the_architecture_names_exist():
+    named = re.findall(r"`([\w/]+\.py|\w+/\w+)`", (ROOT / "docs" / "architecture.md").read_text())
+    files = [
+        file.as_posix() for file in (*PACKAGE.rglob("*.py"), *(ROOT / "tests").rglob("*.py"), *ROOT.glob("docs/*.py"))
+    ]
+    assert len(named) > 30
+    assert [name for name in named if not any(file.endswith(f"/{name.removesuffix('.py')}.py") for file in files)] == []
