@@ -224,6 +224,23 @@ def test_a_flat_write_reaches_a_view_with_no_axes(write):
     assert_equal(x, a)
 
 
+@pytest.mark.parametrize(
+    "take",
+    [
+        lambda xp, z: z.real.ravel(),
+        lambda xp, z: xp.ascontiguousarray(z.imag),
+        lambda xp, z: z.real.reshape(-1),
+        lambda xp, z: z[:, :2].imag.reshape(-1),
+        lambda xp, z: z.T.real.T[1],
+    ],
+)
+def test_a_part_of_complex_numbers_is_copied_where_numpy_copies_it(take):
+    a = np.arange(6.0).reshape(2, 3) * (1 + 2j)
+    z = tnp.array(a)
+    take(tnp, z)[1] = take(np, a)[1] = -1
+    assert_equal(z, a)
+
+
 def test_a_failed_write_leaves_a_tensor_on_its_tape():
     x = rt.ones(3)
     with rt.GradientTape() as tape:

@@ -344,6 +344,9 @@ def layout_of(tensor: Tensor) -> Layout:
     origin = origin_of(tensor)
     if origin is not None and origin.layout is not None:
         return origin.layout
+    if origin is not None and origin.parent.itemsize > tensor.itemsize:
+        # Real and imaginary parts take turns.
+        return Layout(tuple(axis._replace(stride=2 * axis.stride) for axis in layout_of(origin.parent).axes))
     if origin is None or origin.op.view is None:
         return Layout.of(tensor.shape, tensor._strides)
     return origin.op.view(Layout.dense(origin.parent.shape), **origin.params)  # type: ignore[no-any-return]
