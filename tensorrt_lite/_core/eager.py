@@ -22,8 +22,6 @@ from tensorrt_lite._runtime.failures import already_seen, new_call
 if TYPE_CHECKING:
     from tensorrt_lite._core.scope import Scope
 
-_WEIGHED_FROM_SIZE = room.WEIGHED_FROM_BYTES // np.dtype(complex).itemsize
-
 
 @final
 class Eager(Interpreter):
@@ -89,7 +87,7 @@ def run_op(op: Op, inputs: Sequence[Value], params: Params, device: Device, scop
         if may_reuse and (result := donation.run_over_donor(op, given, needs, params, specs[0])) is not None:
             return (result,)
         # A compiled call may write in place, and weighs what it does take.
-        if work >= _WEIGHED_FROM_SIZE and device._is_host and not op.is_opaque:
+        if work >= room.WEIGHED_FROM_SIZE and device._is_host and not op.is_opaque:
             room.weigh(sum(map(count_bytes, specs)))
         return run_kernel(op, [arrive(data, source, device, op) for data, source in given], params, device)
 

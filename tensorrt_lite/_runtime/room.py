@@ -11,6 +11,8 @@ from tensorrt_lite.errors import OutOfMemoryError
 
 # Asking takes a fraction of a millisecond, and filling this many bytes takes a hundred times as long.
 WEIGHED_FROM_BYTES = 1 << 27
+# In elements of the widest dtype.
+WEIGHED_FROM_SIZE = WEIGHED_FROM_BYTES // 16
 
 _GROUPS = Path("/sys/fs/cgroup")
 # A control group's limit, its use, and the name in its statistics of the cached files, which give way. By version.

@@ -7,6 +7,7 @@ import textwrap
 
 import pytest
 
+import tensorrt_lite as rt
 from tensorrt_lite._runtime import room
 from tests.support import run_python
 
@@ -137,6 +138,14 @@ def test_what_cannot_fit_is_refused_before_it_is_begun():
         print(rt.memory_stats()["bytes_in_use"] < 1 << 28, rt.memory_stats()["bytes_free"] < 1 << 30)
     """
     assert run(code) == (0, ["True"] * 5, "")
+
+
+@pytest.mark.parametrize("make", [lambda x: x @ x.T, lambda x: rt.eye(2, dtype=x.dtype)[x, x.T]])
+def test_a_large_result_of_small_operands_is_weighed(make, monkeypatch):
+    column = rt.zeros((5000, 1), dtype=rt.int64) * 1
+    monkeypatch.setattr(room, "free_bytes", lambda **_: 1000)
+    with pytest.raises(rt.errors.OutOfMemoryError, match="GiB are free"):
+        rt.synchronize(make(column))
 
 
 def test_a_containers_limit_counts_and_its_cached_files_do_not(tmp_path, monkeypatch):

@@ -21,6 +21,7 @@ from tensorrt_lite._ops.shape.shaping import PERMUTE, RESHAPE, moveaxis, unbatch
 from tensorrt_lite._ops.shortcut.ufuncs import like_operator
 from tensorrt_lite._ops.statistics.reductions import sum
 from tensorrt_lite._runtime.backend import Array
+from tensorrt_lite._runtime.room import WEIGHED_FROM_SIZE
 from tensorrt_lite.errors import ArgumentError, ShapeError
 
 
@@ -82,7 +83,7 @@ def small_product(x: Array, y: Array) -> Array:
     if x.ndim == 1 == y.ndim and len(x) > 1 and x.strides[0] > 0 < y.strides[0]:
         # The same call of BLAS, in half the time.
         product = x.dot(y)
-    elif x.ndim > 2 or y.ndim > 2:
+    elif x.ndim > 2 or y.ndim > 2 or (x.ndim == 2 == y.ndim and len(x) * y.shape[1] >= WEIGHED_FROM_SIZE):
         raise NotImplementedError
     else:
         product = np.matmul(x, y)

@@ -79,7 +79,8 @@ def _bare_key(key: Any, scope: Scope) -> tuple[tuple[Any, ...], list[Any]] | Non
 def _is_quick(array: Any, key: tuple[Any, ...], indices: list[Any], scope: Scope) -> bool:
     """Whether little is picked. The caller has to wait for a mask in any case."""
     each = array.size // (len(array) or 1) if key[0] is indices[0] else array.size
-    return all(index.dtype.kind == "b" or index.size * each < scope.shortcut_below for index in indices)
+    picks = indices[0].size if len(indices) == 1 else np.broadcast(*indices).size
+    return picks * each < scope.shortcut_below or all(index.dtype.kind == "b" for index in indices)
 
 
 def _read(x: Tensor, key: Any, scope: Scope) -> Tensor | None:
