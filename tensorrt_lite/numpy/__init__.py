@@ -8,7 +8,7 @@ import numpy as _numpy
 
 from tensorrt_lite._base import tracebacks as _tracebacks
 from tensorrt_lite._core.tensor import Tensor as _Tensor
-from tensorrt_lite._numpy import foreign as _foreign
+from tensorrt_lite._numpy import protocols as _protocols
 from tensorrt_lite._numpy.calculus import *
 from tensorrt_lite._numpy.constants import *
 from tensorrt_lite._numpy.creation import *
@@ -23,7 +23,6 @@ from tensorrt_lite._numpy.reductions import *
 from tensorrt_lite._numpy.shaping import *
 from tensorrt_lite._numpy.sorting import *
 from tensorrt_lite._numpy.statistics import *
-from tensorrt_lite._numpy.ufunc import *
 from tensorrt_lite._numpy.ufuncs import *
 
 ndarray: _typing.TypeAlias = _Tensor
@@ -44,7 +43,9 @@ if _typing.TYPE_CHECKING:
     from tensorrt_lite.numpy import testing as testing
 else:
     __all__ = sorted({*[name for name in globals() if not name.startswith("_")], *_SUBMODULES})
-    _foreign.defer_in(globals(), "calculus elementwise indexing joining products reductions shaping sorting statistics")
+    _protocols.defer_in(
+        globals(), "calculus elementwise indexing joining products reductions shaping sorting statistics"
+    )
     _tracebacks.expose(globals())
 
     def __getattr__(name: str) -> object:
