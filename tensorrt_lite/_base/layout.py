@@ -169,7 +169,8 @@ def steps_between(whole: Layout, part: Layout) -> list[tuple[str, dict[str, Any]
     steps: list[tuple[str, dict[str, Any]]] = [("slice", {"window": tuple(window)})]
     if taken != sorted(taken):
         places = taken + [i for i in places if i not in taken]
-        steps.append(("permute_dims", {"order": tuple(places)}))
+        is_whole = window == [(0, axis.length, 1) for axis in whole.axes]
+        steps = [*([] if is_whole else steps), ("permute_dims", {"order": tuple(places)})]
     if tuple(window[i][1] for i in places) != part.shape:
         steps.append(("reshape", {"shape": part.shape}))
     return steps

@@ -10,7 +10,7 @@ import pytest
 
 import tensorrt_lite as rt
 import tensorrt_lite.numpy as tnp
-from tensorrt_lite._ops.handles import buffers, writes
+from tensorrt_lite._ops.handles import buffers, views, writes
 from tests.support import assert_equal
 
 
@@ -260,6 +260,25 @@ def test_dead_views_are_forgotten():
     assert len(x._buffer.members) < 300
     rest[0] = -1
     assert x[4000] == -1 and rt.argmin(x) == 4000
+
+
+def set_shape(x):
+    x.shape = x.shape[::-1]
+    return x
+
+
+@pytest.mark.parametrize("step", [lambda x: x[1:], lambda x: x.T, lambda x: x.reshape(x.shape[::-1]), set_shape])
+def test_views_of_views_build_no_chain_while_writes_and_ops_take_turns(step):
+    whole = np.zeros((60, 3))
+    root = rt.asarray(whole)
+    x, a = root[...], whole[...]
+    for i in range(50):
+        x, a = step(x), a.reshape(a.shape[::-1]) if step is set_shape else step(a)
+        rt.stop_gradient(x)
+        x[0, 1] = a[0, 1] = i
+    assert_equal(root, whole)
+    assert_equal(x, a)
+    assert len(views.wake_views(root)) < 6
 
 
 def test_threads_lose_no_write_whichever_path_each_takes():

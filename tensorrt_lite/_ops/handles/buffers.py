@@ -165,6 +165,7 @@ def _rejoin(view: Tensor) -> bool:
     with views.write_lock(view), handover:
         parent, chain = view, []
         while parent._home is None and _is_strided(parent._origin):
+            views.shorten(parent)
             chain.append(parent)
             parent = parent._origin.parent
         buffer, home = parent._buffer, parent._home

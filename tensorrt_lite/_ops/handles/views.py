@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeAlias, TypeVar, final
 
-from tensorrt_lite._base.layout import Layout
+from tensorrt_lite._base.layout import Layout, Window
 from tensorrt_lite._base.locks import new_lock
 from tensorrt_lite._base.shapes import Shape
 from tensorrt_lite._core import overwriting
@@ -102,6 +102,7 @@ class _Dormancy(NamedTuple):
         with write_lock(view):
             views, chain = family_of(head_of(view)), [view]
             while dormant_on(chain[-1]) is not None:
+                shorten(chain[-1])
                 chain.append(chain[-1]._origin.parent)
             for link in reversed(chain[:-1]):
                 views.wake(link)
@@ -312,9 +313,8 @@ def tie(view: Tensor, origin: Origin) -> Tensor:
     # The head of a store's family is among its own views.
     _enrol(family_of(view if isinstance(origin.parent, Store) else head_of(origin.parent)).awake, view)
     view._origin = origin
-    if origin.layout is not None and origin.op.name == "slice":
-        _shorten(origin.parent)
     if origin.layout is not None:
+        shorten(origin.parent)
         view._strides = strides_in(origin.layout)
     note_taken(view)
     return view
@@ -327,17 +327,28 @@ def _parents_references(origin: Origin) -> int:
 _HELD_BY_ITS_VIEW = _parents_references(Origin(object(), *[None] * 4))  # type: ignore[arg-type]
 
 
-def _shorten(view: Tensor) -> None:
-    """Let a slice skip a parent that is one too and that nobody else holds, so `rest = rest[1:]` builds no chain."""
-    inner = origin_of(view)
-    if inner is None or inner.op.name != "slice" or _parents_references(inner) > _HELD_BY_ITS_VIEW:
-        return
-    outer = origin_of(inner.parent)
-    if outer is None or outer.op is not inner.op or isinstance(outer.parent, Store):
-        return
-    pairs = zip(outer.params["window"], inner.params["window"], strict=True)
-    window = tuple((at + start * by if n else 0, n, step * by) for (at, _, by), (start, n, step) in pairs)
-    view._origin = inner._replace(parent=outer.parent, params={"window": window})
+def _within(outer: Window, inner: Window) -> Window:
+    pairs = zip(outer, inner, strict=True)
+    return tuple((at + start * by if n else 0, n, step * by) for (at, _, by), (start, n, step) in pairs)
+
+
+# The params of one step that does what two of these ops do.
+_COMPOSED: dict[str, Callable[[Params, Params], Params]] = {
+    "slice": lambda outer, inner: {"window": _within(outer["window"], inner["window"])},
+    "permute_dims": lambda outer, inner: {"order": tuple(outer["order"][axis] for axis in inner["order"])},
+    "reshape": lambda outer, inner: inner,
+}
+
+
+def shorten(view: Tensor) -> None:
+    """Skip a parent that the same op took and that nobody else holds, so `rest = rest[1:]` builds no chain."""
+    while (inner := origin_of(view)) and inner.op.name in _COMPOSED and _parents_references(inner) == _HELD_BY_ITS_VIEW:
+        outer = origin_of(inner.parent)
+        if outer is None or outer.op is not inner.op or isinstance(outer.parent, Store):
+            return
+        view._origin = inner._replace(parent=outer.parent, params=_COMPOSED[inner.op.name](outer.params, inner.params))
+        # It would count as a holder of the new parent.
+        del outer
 
 
 def layout_of(tensor: Tensor) -> Layout:
