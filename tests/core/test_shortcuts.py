@@ -346,3 +346,10 @@ def test_a_ufunc_gives_new_memory():
             x = np.ones(3, dtype)
             with contextlib.suppress(TypeError), np.errstate(all="ignore"):
                 assert not np.shares_memory(op.on_numpy(*[x] * len(op.input_names)), x), op
+
+
+@pytest.mark.parametrize("number", [2**63, -(2**63), 2**70])
+def test_a_function_of_a_huge_integer_alone(number):
+    with by_dispatch():
+        expected = outcome(rt.negative, number)
+    assert outcome(rt.negative, number) == expected

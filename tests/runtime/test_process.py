@@ -140,7 +140,10 @@ def test_what_cannot_fit_is_refused_before_it_is_begun():
     assert run(code) == (0, ["True"] * 5, "")
 
 
-@pytest.mark.parametrize("make", [lambda x: x @ x.T, lambda x: rt.eye(2, dtype=x.dtype)[x, x.T]])
+@pytest.mark.parametrize(
+    "make",
+    [lambda x: x @ x.T, lambda x: x * x.T, lambda x: x + x.numpy().T, lambda x: rt.eye(2, dtype=x.dtype)[x, x.T]],
+)
 def test_a_large_result_of_small_operands_is_weighed(make, monkeypatch):
     column = rt.zeros((5000, 1), dtype=rt.int64) * 1
     monkeypatch.setattr(room, "free_bytes", lambda **_: 1000)

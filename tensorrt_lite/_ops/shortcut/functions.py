@@ -62,7 +62,8 @@ def on_arrays(compute: Callable[..., Any], operands: Sequence[Any], *options: An
     if not home or home._backlog:
         return None
     for x in operands:
-        if type(x) in NUMBERS:
+        # NumPy takes larger integers for unsigned ones, or for objects.
+        if type(x) in NUMBERS and (type(x) is not int or abs(x) < 1 << 63):
             arrays.append(x)
         elif (array := array_of(x, scope)) is not None and array.size < scope.shortcut_below:
             arrays.append(array)
@@ -75,8 +76,7 @@ def on_arrays(compute: Callable[..., Any], operands: Sequence[Any], *options: An
         result = quietly().run(compute, *arrays, *options, **named)
     except Exception:
         return None
-    # NumPy answers with objects for integers that no dtype holds.
-    return bare(result, home, strides_of_array(result)) if isinstance(result, (ndarray, np.generic)) else None
+    return None if result is None else bare(result, home, strides_of_array(result))
 
 
 def like_numpy(compute: Callable[..., Any], operands: int = 1) -> Callable[[Function], Function]:

@@ -22,6 +22,7 @@ from tensorrt_lite._ops.handles.buffers import claim, uncover
 from tensorrt_lite._ops.handles.views import Store
 from tensorrt_lite._ops.shortcut.functions import NUMBERS, REALS, Function, array_of, on_arrays
 from tensorrt_lite._runtime.backend import quietly
+from tensorrt_lite._runtime.room import WEIGHED_FROM_SIZE
 
 _new = object.__new__
 _NO_PARAMS: dict[str, Any] = {}
@@ -85,6 +86,8 @@ def _kernels_of(op: Elementwise) -> tuple[Callable[..., Any], Callable[..., Any]
     """One that treats NumPy's scalars as the general path does, and the quickest one that does for real scalars."""
 
     def kernel(*operands: Any) -> Any:
+        if type(operands[0]) is type(operands[-1]) is ndarray and np.broadcast(*operands).size >= WEIGHED_FROM_SIZE:
+            raise MemoryError  # The general path finds out whether there is room.
         result = op.on_numpy(*[asarray(x) if isinstance(x, np.generic) else x for x in operands])
         return result if result.ndim else result[()]
 
@@ -199,11 +202,12 @@ def binary_entry(
                     return result
                 strides, limit = x1._strides, 0 if update or home._backlog else scope.shortcut_below
                 if type(x2) is Tensor:
-                    strides, is_small = strides or x2._strides, b.size < limit
+                    strides, size, other = strides or x2._strides, a.size, b.size
+                    is_small = size < limit > other and (size * other < WEIGHED_FROM_SIZE or a.shape == b.shape)
                 else:
-                    is_small = type(x2) in NUMBERS
+                    is_small = type(x2) in NUMBERS and a.size < limit
                 is_marked = (left is not None and left.marks) or (right is not None and right.marks)
-                if is_small and a.size < limit and not (is_marked and len(scope.recorders) > most_tapes):
+                if is_small and not (is_marked and len(scope.recorders) > most_tapes):
                     made = quietly().run(compute, b, a) if is_reflected else quietly().run(compute, a, b)
                     if type(made) in _COMPLEX:
                         made = quietly().run(kernel, *((b, a) if is_reflected else (a, b)))
