@@ -160,7 +160,7 @@ def test_the_gradients_of_large_views_are_added_in_the_queue(monkeypatch):
         queued = count_calls(monkeypatch, eager, "_submit")
         for _ in range(CALLS):
             assert_equal(slope(upstream)[0], np.full(8, 2.0))
-    assert [name for name, *_ in queued].count("add") == CALLS
+    assert [task.call.name for task, *_ in queued].count("add") == CALLS
 
 
 def test_the_backward_pass_stops_at_a_source_that_is_one_of_many_outputs():

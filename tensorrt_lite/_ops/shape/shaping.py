@@ -211,7 +211,9 @@ def _broadcast(xp: ModuleType, x: Array, shape: Shape) -> Array:
     return view
 
 
-BROADCAST = broadcasting("broadcast_to", _broadcast, is_free=True, examples=[example((3, 1), shape=(2, 3, 4))])
+BROADCAST = broadcasting(
+    "broadcast_to", _broadcast, is_free=True, reorders=True, examples=[example((3, 1), shape=(2, 3, 4))]
+)
 
 
 def broadcast_to(x: TensorLike, /, shape: Shape) -> Tensor:
