@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import itertools
 import threading
 import tracemalloc
 
@@ -337,3 +338,39 @@ def test_what_keeps_its_shape():
     with pytest.raises(ValueError, match="cannot take shape"):
         outside.shape = 3
     assert outside.shape == (4,)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int64", "float16", "float64", "complex64"])
+def test_a_write_casts_alike_on_both_paths(dtype):
+    numbers = [
+        True,
+        -1,
+        300,
+        2**70,
+        2.7,
+        -2.7,
+        1e300,
+        1j,
+        np.int64(-1),
+        np.int64(300),
+        np.float32(2.7),
+        np.complex64(1j),
+    ]
+
+    def written(key, new):
+        x = rt.zeros(3, dtype=dtype)
+        x[2] = 0
+        try:
+            x[key] = new()
+        except rt.errors.Error as error:
+            return type(error)
+        return x.tolist()
+
+    for number, key in itertools.product(numbers, [0, slice(2), rt.asarray([0, 1])]):
+        given = [lambda number=number: number]
+        if number != 2**70:
+            given += [lambda number=number, at=at: rt.asarray([number] * 2)[at] for at in (0, slice(2), slice(1))]
+        for new in given:
+            with rt.CancellationManager():
+                expected = written(key, new)
+            assert written(key, new) == expected, (number, key, new())

@@ -19,6 +19,7 @@ from tensorrt_lite._ops.handles.buffers import claim
 from tensorrt_lite._ops.indexing import subscripts
 from tensorrt_lite._ops.shortcut.functions import NUMBERS, REALS, array_of, is_constant, view_of
 from tensorrt_lite._runtime.backend import quietly
+from tensorrt_lite._runtime.executor import Pending
 
 _BASIC = frozenset([int, slice, type(None), type(...), *[np.dtype(code).type for code in "bhilqBHILQ"]])
 _new = object.__new__
@@ -84,6 +85,10 @@ def _is_quick(array: Any, key: tuple[Any, ...], indices: list[Any], scope: Scope
 
 
 def _read(x: Tensor, key: Any, scope: Scope) -> Tensor | None:
+    mask = key._held.data if type(key) is Tensor and key._held is not None else None
+    if type(mask) is Pending and mask.dtype.kind == "b" and key.device is scope.host:
+        # The result's shape depends on it, so the general path would wait too.
+        mask.wait()
     if not scope.host or type(array := array_of(x, scope)) is not ndarray or not (found := _bare_key(key, scope)):
         return None
     key, indices = found
@@ -108,22 +113,17 @@ def setitem(x: Tensor, key: Any, new: TensorLike) -> None:
                     break
         if kind in _BASIC and x._home is scope.host and not scope.recorders and buffer is not None:
             array = x._array
-            if is_tensor := type(new) is Tensor:
-                source = new._array
-                is_plain = new._home is scope.host and source.dtype is array.dtype
-                if type(source) is ndarray and is_plain:
-                    # `_write` has the reasons.
-                    is_plain = source.size != 1 and (new._buffer is not buffer or array[key].strides == source.strides)
-            else:
-                source, is_plain = new, type(new) in REALS
+            source = new._array if type(new) is Tensor and new._home is scope.host else new
+            if type(source) is not ndarray:
+                is_plain = type(source) in REALS or type(source) is array.dtype.type
+            elif is_plain := source is not new and source.dtype == array.dtype and source.size != 1:
+                # `_write` has the reasons.
+                is_plain = new._buffer is not buffer or array[key].strides == source.strides
             lock = buffer.lock
             # Unlike `with`, this costs little. If another thread has the lock, `release` raises.
             try:
                 if lock.acquire(False) and is_plain and buffer.is_private:
-                    if is_tensor:
-                        array[key] = source
-                    else:
-                        quietly().run(_assign, array, key, source)
+                    quietly().run(_assign, array, key, source)
                     return
             finally:
                 lock.release()

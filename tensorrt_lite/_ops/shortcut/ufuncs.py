@@ -62,7 +62,7 @@ def _off_the_host(op: Elementwise, operands: tuple[TensorLike, ...]) -> Tensor |
     for value in values:
         data = value.data
         is_finished: bool = type(data) is backend.array_type
-        if not is_finished or value.device is not device or data.dtype is not dtype:
+        if not is_finished or value.device is not device or data.dtype != dtype:
             return None
         if (0 if backend.is_asynchronous else data.size) >= limit:
             return None
