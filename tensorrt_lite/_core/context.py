@@ -29,7 +29,7 @@ class Context(ScopeBlock):
 
     An argument that is left out comes from `TENSORRT_LITE_DEVICE`, then from the file or profile that
     `TENSORRT_LITE_CONFIG` names, then from the defaults: `device="auto"`, `placement="silent"`,
-    `execution="async"`, `soft_placement=False`, `logical_cpus=1`, `inline_below=262144`,
+    `execution="async"`, `soft_placement=False`, `logical_cpus=1`, `inline_below=1048576`,
     `max_in_flight=256`, `tf32=False` and no rules.
     """
 

@@ -82,7 +82,9 @@ def to_value(operand: TensorLike, dtype: dtypes.DType | None = None, *, share: b
     except (ValueError, TypeError) as error:
         kind = ShapeError if isinstance(error, ValueError) else DTypeError
         raise kind(f"Cannot make a tensor of this {type(operand).__name__}: {error}") from None
-    return Value(array.astype(dtypes.as_dtype(array.dtype), copy=False), None)
+    # An unpickled dtype equals NumPy's own but is another object, which keeps NumPy from its fastest loops.
+    dtype = dtypes.as_dtype(array.dtype)
+    return Value(array if array.dtype is dtype else array.astype(dtype, copy=False).view(dtype), None)
 
 
 def as_tensor(operand: TensorLike) -> Tensor:

@@ -28,7 +28,7 @@ DEFAULTS: dict[str, Any] = {
     "soft_placement": False,
     "logical_cpus": 1,
     # About where an elementwise op takes a few times as long as handing it to another thread.
-    "inline_below": 1 << 18,
+    "inline_below": 1 << 20,
     "max_in_flight": 256,
     "tf32": False,
     "rules": (),

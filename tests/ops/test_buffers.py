@@ -3,6 +3,7 @@
 import functools
 import gc
 import itertools
+import pickle
 import threading
 import tracemalloc
 
@@ -374,3 +375,9 @@ def test_a_write_casts_alike_on_both_paths(dtype):
             with rt.CancellationManager():
                 expected = written(key, new)
             assert written(key, new) == expected, (number, key, new())
+
+
+def test_a_tensor_of_an_unpickled_array_has_numpys_own_dtype():
+    x = rt.asarray(pickle.loads(pickle.dumps(np.arange(3.0))))
+    x[0] = x[2]
+    assert x.dtype is rt.float64 and x.tolist() == [2, 1, 2]
