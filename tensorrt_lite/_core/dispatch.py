@@ -115,7 +115,7 @@ def _adopt(array: Any, share: bool) -> Value:
 
 
 def apply(op: Op, *operands: TensorLike, device: Device | None = None, **params: Any) -> Tensor:
-    values = [x._value if type(x) is Tensor else to_value(x) for x in operands]
+    values = [x._held or x._value if isinstance(x, Tensor) else to_value(x) for x in operands]
     return wrap(apply_values(op, operands, values, params, device)[0])
 
 

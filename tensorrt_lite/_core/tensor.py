@@ -120,17 +120,17 @@ class Tensor:
     @property
     def shape(self) -> Shape:
         array = self._array
-        return (self._value.data if array is None else array).shape  # type: ignore[no-any-return]
+        return ((self._held or self._value).data if array is None else array).shape  # type: ignore[no-any-return]
 
     @property
     def dtype(self) -> DType:
         array = self._array
-        return (self._value.data if array is None else array).dtype  # type: ignore[no-any-return]
+        return ((self._held or self._value).data if array is None else array).dtype  # type: ignore[no-any-return]
 
     @property
     def device(self) -> Device:
         """Where the numbers lie."""
-        return self._home or self._value.device  # type: ignore[return-value]
+        return self._home or (self._held or self._value).device  # type: ignore[return-value]
 
     @property
     def ndim(self) -> int:
@@ -139,7 +139,7 @@ class Tensor:
     @property
     def size(self) -> int:
         array = self._array
-        return (self._value.data if array is None else array).size  # type: ignore[no-any-return]
+        return ((self._held or self._value).data if array is None else array).size  # type: ignore[no-any-return]
 
     @property
     def itemsize(self) -> int:

@@ -193,7 +193,7 @@ class Elementwise(Op):
                 result = self._with_other_data(operands, device, params)
                 break
         else:
-            result = wrap(apply_values(self, operands, [x._value for x in operands], params, device)[0])
+            result = wrap(apply_values(self, operands, [x._held or x._value for x in operands], params, device)[0])
         if self.then is not None and ((chain := peek_scope().interpreter).depth or chain.is_tracing):
             result = self.then(result, *operands)
         if self.keeps_notes:

@@ -137,7 +137,7 @@ def unary_entry(op: Elementwise, compute: Callable[[Any], Any] | None = None) ->
                 array, value = x._array, x._held
                 if array.size < scope.shortcut_below and not (has_more and len(scope.recorders) > 1):
                     made = quietly().run(compute, array)
-                    if type(made) in _COMPLEX:
+                    if type(made) is not ndarray and type(made) in _COMPLEX:
                         made = quietly().run(kernel, array)
                     result = _new(Tensor)
                     result._array = made
@@ -209,7 +209,7 @@ def binary_entry(
                 is_marked = (left is not None and left.marks) or (right is not None and right.marks)
                 if is_small and not (is_marked and len(scope.recorders) > most_tapes):
                     made = quietly().run(compute, b, a) if is_reflected else quietly().run(compute, a, b)
-                    if type(made) in _COMPLEX:
+                    if type(made) is not ndarray and type(made) in _COMPLEX:
                         made = quietly().run(kernel, *((b, a) if is_reflected else (a, b)))
                     result = _new(Tensor)
                     result._array = made
