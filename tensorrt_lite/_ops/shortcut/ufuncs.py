@@ -162,6 +162,12 @@ def unary_entry(op: Elementwise, compute: Callable[[Any], Any] | None = None) ->
     return call
 
 
+def _are_small(a: Any, b: Any, limit: int) -> bool:
+    """Whether both arrays are, and so much of a broadcast that nobody need ask if there is room for it."""
+    size = b.size if type(b) is ndarray else 1
+    return bool(a.size < limit > size and (a.size * size < WEIGHED_FROM_SIZE or a.shape == np.shape(b)))
+
+
 def binary(*args: Any, **kwargs: Any) -> Binary:
     """Declare an `Elementwise` ufunc of two inputs, and return its entry point."""
     op = Elementwise(*args, **kwargs)
@@ -190,38 +196,42 @@ def binary_entry(
             if type(x1) is Tensor and (home := x1._home) is scope.host:
                 a, left = x1._array, x1._held
                 b: Any
-                if type(x2) is Tensor:
-                    b, right = x2._array if x2._home is home else None, x2._held
+                if is_tensor := type(x2) is Tensor:
+                    b = x2._array if x2._home is home else None
+                    right = x2._held
                 else:
-                    b, right = x2, None
-                if type(a) in REALS and type(b) in REALS and left is right is None:
+                    b = x2 if type(x2) in NUMBERS else None
+                    right = None
+                if type(a) is not ndarray and type(a) in REALS and type(b) in REALS and left is right is None:
                     result = _new(Tensor)
                     result._array = quietly().run(compute, b, a) if is_reflected else quietly().run(compute, a, b)
                     result._home = home
                     result._held = result._strides = result._origin = result._buffer = None
                     return result
-                strides, limit = x1._strides, 0 if update or home._backlog else scope.shortcut_below
-                if type(x2) is Tensor:
-                    strides, size, other = strides or x2._strides, a.size, b.size
-                    is_small = size < limit > other and (size * other < WEIGHED_FROM_SIZE or a.shape == b.shape)
-                else:
-                    is_small = type(x2) in NUMBERS and a.size < limit
+                limit = scope.shortcut_below
                 is_marked = (left is not None and left.marks) or (right is not None and right.marks)
-                if is_small and not (is_marked and len(scope.recorders) > most_tapes):
+                if (
+                    update is None
+                    and b is not None
+                    and not home._backlog
+                    and ((a.size * b.size if is_tensor else a.size) < limit or _are_small(a, b, limit))
+                    and not (is_marked and len(scope.recorders) > most_tapes)
+                ):
                     made = quietly().run(compute, b, a) if is_reflected else quietly().run(compute, a, b)
                     if type(made) is not ndarray and type(made) in _COMPLEX:
                         made = quietly().run(kernel, *((b, a) if is_reflected else (a, b)))
                     result = _new(Tensor)
                     result._array = made
                     result._home = home
-                    result._strides = strides and order.strides_of_array(made)
-                    result._held = result._origin = result._buffer = None
+                    result._held = result._strides = result._origin = result._buffer = None
+                    if x1._strides or (is_tensor and x2._strides):
+                        result._strides = order.strides_of_array(made)
                     if not is_marked or op is None:
                         return result
                     result._held = out = Value(made if type(made) is ndarray else asarray(made), home)
                     if scope.recorders and op.has_gradient:
                         left = left or x1._value
-                        if type(x2) is Tensor:
+                        if is_tensor:
                             right = right or x2._value
                         else:
                             # A tensor on a tape is inexact, so a Python number beside it has taken the result's dtype.
