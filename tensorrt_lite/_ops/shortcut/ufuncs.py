@@ -200,8 +200,7 @@ def binary_entry(
                     b = x2._array if x2._home is home else None
                     right = x2._held
                 else:
-                    b = x2 if type(x2) in NUMBERS else None
-                    right = None
+                    b, right = x2, None
                 if type(a) is not ndarray and type(a) in REALS and type(b) in REALS and left is right is None:
                     result = _new(Tensor)
                     result._array = quietly().run(compute, b, a) if is_reflected else quietly().run(compute, a, b)
@@ -212,7 +211,7 @@ def binary_entry(
                 is_marked = (left is not None and left.marks) or (right is not None and right.marks)
                 if (
                     update is None
-                    and b is not None
+                    and (b is not None if is_tensor else type(b) in NUMBERS)
                     and not home._backlog
                     and ((a.size * b.size if is_tensor else a.size) < limit or _are_small(a, b, limit))
                     and not (is_marked and len(scope.recorders) > most_tapes)
