@@ -12,9 +12,9 @@ from operator import attrgetter
 from typing import Any, TypeVar, final
 
 from tensorrt_lite._autodiff.backward import ancestors, backpropagate
-from tensorrt_lite._autodiff.reverse import MAX_SIGNATURES, Tape, TapeNode
+from tensorrt_lite._autodiff.reverse import Tape, TapeNode
 from tensorrt_lite._compiler.recipes import Recipe, RecipeRecorder
-from tensorrt_lite._core.dispatch import apply_values
+from tensorrt_lite._core.dispatch import MAX_SIGNATURES, apply_values
 from tensorrt_lite._core.op import Like, Op, Params
 from tensorrt_lite._core.scope import Override, peek_scope
 from tensorrt_lite._core.tensor import Tensor, wrap

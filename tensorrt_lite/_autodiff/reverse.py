@@ -18,13 +18,13 @@ from tensorrt_lite._base.dtypes import INEXACT_KINDS, DType
 from tensorrt_lite._base.shapes import Shape, Shaped
 from tensorrt_lite._compiler.recipes import Recipe
 from tensorrt_lite._core.cell import Cell
+from tensorrt_lite._core.dispatch import MAX_SIGNATURES
 from tensorrt_lite._core.interpreter import Interpreter
 from tensorrt_lite._core.op import REGISTRY, Op, Params
 from tensorrt_lite._core.scope import Scope, call_under, peek_scope
 from tensorrt_lite._core.value import Value
 from tensorrt_lite._runtime.device import Device
 
-MAX_SIGNATURES = 4096
 # Falling, so that a heap gives the newest node first.
 _serials = itertools.count(0, -1)
 _new = object.__new__

@@ -63,8 +63,7 @@ class Buffer:
                 count = len(members)
                 alive = [held for held in members[:count] if held() is not None]
                 for held in alive:
-                    if held() is not None:
-                        _skip_parent(held())
+                    _skip_parent(held())
                 members[:count] = alive = [held for held in alive if held() is not None]
                 self.sweep_at = 2 * len(alive) + _MIN_SWEPT
 
