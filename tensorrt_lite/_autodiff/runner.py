@@ -62,6 +62,8 @@ class Runner(Body):
             self.derived(
                 ("allowed", moving), lambda: check_refusals(functools.partial(interpret, self.graph), inputs, moving)
             )
+        if link is not EAGER and self.has_users_rules:
+            return interpret(self.graph, inputs)
         if link.recorders is None:
             if isinstance(link, Batching) and not link.is_tracing:
                 return self._call_for_batch(inputs, link)

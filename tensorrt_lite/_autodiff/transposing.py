@@ -15,7 +15,7 @@ from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.callsite import warn
 from tensorrt_lite._core.scope import Override, peek_scope
 from tensorrt_lite._core.tensor import Tensor
-from tensorrt_lite._core.value import Value
+from tensorrt_lite._core.value import Abstract, Value
 from tensorrt_lite._ops.creation import full, iota
 from tensorrt_lite._ops.elementwise.arithmetic import conj, real
 from tensorrt_lite._ops.elementwise.logic import cast, where
@@ -91,8 +91,8 @@ def precision(likes: Sequence[Any]) -> float:
 def known(verdict: Tensor) -> bool | None:
     """None in a trace or a batch, and where the components of a parallel device disagree."""
     try:
-        return bool(verdict)
-    except (TracingError, PlacementError):
+        return None if isinstance(verdict._value.recalled(), Abstract) else bool(verdict)
+    except PlacementError:
         return None
 
 

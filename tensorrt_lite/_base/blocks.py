@@ -59,6 +59,11 @@ def _exit(watch: list[Any], block: "Block", kind: type[BaseException] | None, *_
     watch.clear()
 
 
+def is_exit(f: Any) -> bool:
+    """Whether it is the `__exit__` of a `Block`, which must stay whole until it has run."""
+    return type(f) is functools.partial and f.func is _exit
+
+
 class _Exit:
     def __get__(self, block: "Block | None", _: type | None = None) -> Callable[..., None]:
         watch: list[Any] = []

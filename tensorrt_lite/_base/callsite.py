@@ -111,6 +111,11 @@ def call_site(*, with_callers: bool = False) -> CallSite:
     return sites[0]._replace(callers=tuple(sites[1:])) if len(sites) > 1 else sites[0] if sites else _NOWHERE
 
 
+def first_line(error: BaseException) -> str:
+    """What an error says, without its line and its full stop."""
+    return str(error).partition("\n")[0].rstrip(".") or type(error).__name__
+
+
 def calling_module() -> str:
     return str(_user_frame()[0].f_globals.get("__name__"))
 

@@ -1,6 +1,7 @@
 """Pytrees of tuples, lists, dicts, named tuples and dataclasses, taken apart and put together."""
 
 import dataclasses
+import functools
 import gc
 from abc import ABC, abstractmethod
 from collections import OrderedDict, defaultdict, deque
@@ -32,6 +33,10 @@ class Model(ABC):
     """What the layers beneath `nn` know of a module. It is a leaf, even as a dataclass, until it is `opened`."""
 
     forward: Callable[..., Any]
+    # The attributes that have no bearing on what it computes or holds.
+    _bookkeeping: tuple[str, ...]
+    # Whether parts are looked for in the instances of a class.
+    _looks_into: Callable[[type], bool]
 
     @abstractmethod
     def parameters(self) -> dict[str, Any]: ...
@@ -41,8 +46,11 @@ class Model(ABC):
         """All of them, trainable or not, by each of their names."""
 
     @abstractmethod
-    def _structural_attributes(self) -> list[str]:
-        """The attributes that decide what its parameters and parts are, and which mode it is in."""
+    def modules(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _reads_from_outside(self) -> tuple[int, ...]:
+        """The ids of the parts that its code names and its attributes do not hold."""
 
 
 class Label(str):
@@ -120,8 +128,15 @@ def _flatten(tree: Any, leaves: list[Any], depth: int, is_leaf: IsLeaf = None) -
     return kind, keys, tuple(parts)
 
 
+@functools.lru_cache(64)
+def _flat_call(count: int) -> Structure:
+    return tuple, None, ((tuple, None, (None,) * count), _NO_KEYWORDS)
+
+
 def flatten_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], Structure]:
     """`flatten((args, kwargs))`, with less work where there are no keywords."""
+    if not kwargs and _LEAF_TYPES.issuperset(map(type, args)):
+        return list(args), _flat_call(len(args))
     leaves: list[Any] = []
     return leaves, (tuple, None, (_flatten(args, leaves, 1), _flatten(kwargs, leaves, 1) if kwargs else _NO_KEYWORDS))
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias, final
 
 from tensorrt_lite._base.callsite import warn
-from tensorrt_lite._compiler.cpu.program import CpuProgram, c_sources
+from tensorrt_lite._compiler.cpu.program import CpuProgram, c_schedule, c_sources
 from tensorrt_lite._compiler.cpu.toolchain import BuildError
 from tensorrt_lite._compiler.cuda import kernels
 from tensorrt_lite._compiler.cuda.schedule import build, has_graphs, has_kernels, schedule
@@ -21,6 +21,11 @@ from tensorrt_lite.errors import PerformanceWarning
 Compiled: TypeAlias = Callable[[Sequence[Array]], Sequence[Array] | None]
 
 _has_warned = False
+
+
+def steps_of(graph: OpGraph, target: str) -> Sequence[object]:
+    """Its kernels, products and fallbacks in their order. Nothing is compiled."""
+    return c_schedule(simplify(graph))[1] if target == "c" else schedule(simplify(graph)).steps
 
 
 def kernel_sources(graph: OpGraph, target: str) -> list[str]:

@@ -23,7 +23,15 @@ from tensorrt_lite._base.shapes import Shaped, Spec
 from tensorrt_lite._compiler.body import Body
 from tensorrt_lite._control import primitive
 from tensorrt_lite._control.primitive import BODY, PREDICATE, READING, ControlFlowOp, at
-from tensorrt_lite._control.regions import Region, as_predicate, in_order_of, is_known, matched, own_leaves
+from tensorrt_lite._control.regions import (
+    Region,
+    as_predicate,
+    goes_on_eagerly,
+    in_order_of,
+    is_known,
+    matched,
+    own_leaves,
+)
 from tensorrt_lite._control.steps import LoopStep
 from tensorrt_lite._core.op import Params
 from tensorrt_lite._core.schema import COUNTS, require_alike
@@ -37,7 +45,7 @@ from tensorrt_lite._ops.philox import philox
 from tensorrt_lite._ops.statistics import reductions
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import widest
-from tensorrt_lite._tracing.guards.checks import is_array
+from tensorrt_lite._tracing.guards.outside import is_array
 
 
 def _infer(predicate: Shaped, *inputs: Shaped, if_true: Body, if_false: Body, streams: tuple[int, ...]) -> list[Spec]:
@@ -173,8 +181,15 @@ def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *
         return matched("cond", "the result of if_false", results, yes.structure, yes.results, "that of if_true")
 
     region = Region()
-    yes = region.trace(lambda _: results_of(if_true))
-    no = region.trace(matching)
+    try:
+        yes = region.trace(lambda _: results_of(if_true))
+        no = region.trace(matching)
+    except Exception as error:
+        if not goes_on_eagerly("cond", error):
+            raise
+        no = None
+    if no is None:
+        return cond(predicate, if_true, if_false, *operands)
     region.close([predicate])
     taken, other, streams = region.step_of(yes), region.step_of(no), region.streams(0)
     if predicate.device._width > 1:

@@ -12,6 +12,7 @@ import numpy as np
 from tensorrt_lite._autodiff.arguments import as_argument
 from tensorrt_lite._autodiff.graph_transforms import FlatFunction
 from tensorrt_lite._base import dtypes, tree
+from tensorrt_lite._base.callsite import first_line
 from tensorrt_lite._base.layout import Strides
 from tensorrt_lite._base.lists import split
 from tensorrt_lite._base.shapes import Shaped, Spec, describe
@@ -37,7 +38,7 @@ from tensorrt_lite._ops.shape.shaping import RESHAPE
 from tensorrt_lite._runtime import manager
 from tensorrt_lite._runtime.device import Device, preferred, widest
 from tensorrt_lite._tracing.tracer import Tracer
-from tensorrt_lite.errors import DTypeError, ShapeError
+from tensorrt_lite.errors import DTypeError, ShapeError, TracingError
 
 # A variable's cell, or a value that a function closed over.
 Outside = Cell | Value
@@ -66,6 +67,18 @@ def is_known(predicate: Tensor) -> bool:
     if current_scope().interpreter.is_tracing or isinstance(value.data, Abstract):
         return False
     return value.device._width == 1 or len(set(map(bool, value.device._backend.copies(value.result()).values()))) == 1
+
+
+def goes_on_eagerly(name: str, error: Exception) -> bool:
+    """After a branch or a step could not be traced. A traced call then leaves it to Python, as eager code does."""
+    interpreter = current_scope().interpreter
+    if not interpreter.is_tracing:
+        return False
+    try:
+        interpreter.stop_tracing(f"{name} cannot be traced: {first_line(error)}")
+    except TracingError:
+        return False
+    return not interpreter.is_tracing
 
 
 def as_own(leaf: Any) -> Tensor:
@@ -132,7 +145,8 @@ class Region:
         new: dict[Outside, Symbol] = {}
         try:
             with Override(interpreter=tracer):
-                leaves, structure = tree.flatten(function(list(map(wrap, arguments))))
+                returned = tracer.speculate(lambda: function(list(map(wrap, arguments))), function)
+                leaves, structure = tree.flatten(returned)
                 results = [tracer.symbol_of(leaf._value) for leaf in leaves]
         finally:
             for handle, old, last in tracer.undo_writes():

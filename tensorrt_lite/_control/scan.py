@@ -17,7 +17,7 @@ from tensorrt_lite._base.shapes import Shaped, Spec, as_shape
 from tensorrt_lite._compiler.body import Body
 from tensorrt_lite._control import primitive
 from tensorrt_lite._control.primitive import BODY, ControlFlowOp, at
-from tensorrt_lite._control.regions import Region, as_own, in_order_of, matched, own_leaves
+from tensorrt_lite._control.regions import Region, as_own, goes_on_eagerly, in_order_of, matched, own_leaves
 from tensorrt_lite._control.steps import LoopStep, loop_with_tangents, step_back
 from tensorrt_lite._core import order
 from tensorrt_lite._core.op import Params
@@ -214,6 +214,13 @@ def scan(
     this = _ScanArguments(step, state, xs, length)
     # With no steps, only a trace can tell what they would give.
     is_eager = this.length and not current_scope().interpreter.is_tracing
-    last, ys = this.eagerly(checkpoint) if is_eager else this.as_one_op(checkpoint)
+    try:
+        last, ys = this.eagerly(checkpoint) if is_eager else this.as_one_op(checkpoint)
+    except Exception as error:
+        if not goes_on_eagerly("scan", error):
+            raise
+        last = None
+    if last is None:
+        return scan(step, state, xs, length, checkpoint)
     assert this.first is not None
     return tree.unflatten(this.state_structure, last), tree.unflatten(this.first[0], ys)

@@ -23,7 +23,16 @@ from tensorrt_lite._base.shapes import Shaped, Spec
 from tensorrt_lite._compiler.body import Body
 from tensorrt_lite._control import primitive
 from tensorrt_lite._control.primitive import BODY, PREDICATE, READING, ControlFlowOp, at
-from tensorrt_lite._control.regions import Region, as_own, as_predicate, in_order_of, is_known, matched, own_leaves
+from tensorrt_lite._control.regions import (
+    Region,
+    as_own,
+    as_predicate,
+    goes_on_eagerly,
+    in_order_of,
+    is_known,
+    matched,
+    own_leaves,
+)
 from tensorrt_lite._control.steps import LoopStep, loop_with_tangents, step_back
 from tensorrt_lite._core.op import Params
 from tensorrt_lite._core.schema import COUNT, COUNTS, FLAG, require, require_alike, tuple_of
@@ -215,13 +224,18 @@ def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], state: An
         return [going, *(at(x, widest(x.device, going.device)) for x in now)]
 
     going, *leaves = with_test(leaves)
-    while is_known(going):
-        if not going:
-            return nested(leaves)
-        going, *leaves = step(leaves)
-
-    region, state = Region(), [going, *leaves]
-    traced, homes = region.trace_loop(lambda given: step(given[1:]), state)
+    while True:
+        while is_known(going):
+            if not going:
+                return nested(leaves)
+            going, *leaves = step(leaves)
+        region, state = Region(), [going, *leaves]
+        try:
+            traced, homes = region.trace_loop(lambda given: step(given[1:]), state)
+            break
+        except Exception as error:
+            if not goes_on_eagerly("while_loop", error):
+                raise
     streams = region.streams(len(state))
     outputs = region.run(functools.partial(WHILE, body=traced.body, constants=traced.constants, streams=streams), state)
     return nested(map(at, outputs[1:], homes[1:]))

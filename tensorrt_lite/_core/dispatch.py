@@ -15,7 +15,7 @@ from tensorrt_lite._base.shapes import describe
 from tensorrt_lite._core import sequences
 from tensorrt_lite._core.op import Op, Params, always, identity
 from tensorrt_lite._core.order import strides_of
-from tensorrt_lite._core.scope import Scope, current_scope
+from tensorrt_lite._core.scope import Scope, current_scope, peek_scope
 from tensorrt_lite._core.sequences import holds_tensors
 from tensorrt_lite._core.sequences import is_cupy_array as is_cupy_array
 from tensorrt_lite._core.tensor import Tensor, TensorLike, wrap
@@ -71,6 +71,8 @@ def to_value(operand: TensorLike, dtype: dtypes.DType | None = None, *, share: b
             return sequences.join(operand, dtype)._value
         if is_cupy_array(operand):
             return _adopt(operand, share)
+        if (value := peek_scope().interpreter.stand_in_for(operand)) is not None:
+            return value
         if hasattr(operand, "_mask") and isinstance(operand, np.ndarray):
             raise DTypeError("A masked array would lose its mask. Pass array.filled(value) instead.")
     try:
@@ -100,6 +102,9 @@ def _host_array(operand: Any, dtype: dtypes.DType | None, share: bool) -> HostAr
     copy, order = (None, "K") if share else (True, "C")
     if type(operand) in _PLAIN or (type(operand) is ndarray and not operand.dtype.hasobject):
         return quietly().run(np.array, operand, dtype, copy=copy, order=order)  # type: ignore[arg-type]
+    if hasattr(operand, "__array__") and not isinstance(operand, ndarray):
+        # An `__array__` may ignore `copy`, or take none, as PyTorch's does.
+        operand = np.asarray(operand)
     # An object may hide a tensor, which can only refuse to leave if it sees the caller's scope. `quietly` has its own.
     with np.errstate(all="ignore") if dtype is not None else contextlib.nullcontext():
         return np.array(operand, dtype, copy=copy, order=order)  # type: ignore[no-any-return, call-overload]

@@ -12,7 +12,7 @@ from tensorrt_lite._core import donation
 from tensorrt_lite._core.cell import Cell, Locked, store_together
 from tensorrt_lite._core.interpreter import Compute, Interpreter, Run, Traffic
 from tensorrt_lite._core.op import Op, Params
-from tensorrt_lite._core.value import Abstract, Forgotten, Value
+from tensorrt_lite._core.value import Abstract, Value
 from tensorrt_lite._runtime import checks, executor, manager, room
 from tensorrt_lite._runtime.backend import Array
 from tensorrt_lite._runtime.device import Device, transfer
@@ -179,8 +179,9 @@ def unfinished(values: Sequence[Value]) -> list[Pending]:
     needs = []
     for value in values:
         data = value.data
-        if type(data) is Forgotten:
-            data = value.data = data.recall()
+        if type(data) is np.ndarray:
+            continue
+        data = value.recalled()
         if type(data) is Pending:
             if data.array is None or (data.doubts and (not data.doubts[-1].is_settled or doubts_of([data]))):
                 needs.append(data)

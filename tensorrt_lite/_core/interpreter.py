@@ -75,6 +75,15 @@ class Interpreter:
         if self.depth:
             self.parent.note_exit(value, how)
 
+    def stop_tracing(self, why: str) -> None:
+        """What comes next cannot be traced. A traced call runs what it has, and goes on eagerly; other traces go on."""
+        if self.depth:
+            self.parent.stop_tracing(why)
+
+    def stand_in_for(self, array: Any) -> Value | None:
+        """The value of another library's array that is an argument of a traced call."""
+        return self.parent.stand_in_for(array) if self.depth else None
+
     def note_write(self, tensor: "Tensor") -> None:
         """The handle `tensor` may be about to get a new value."""
         if self.depth:

@@ -131,6 +131,8 @@ class Op:
     can_fail: Callable[..., bool] | None = None
     # Whether eager code waits for the op, so that the caller can catch that.
     fails_at_call: bool = False
+    # Whether its rules are the user's Python, which may read anything, so that no derivative of it may be kept.
+    has_users_rules: bool = False
     # Why else the kernel waits for its GPU, if it does.
     waits_to: str | None = None
     # Whether a view of a tensor in C's order may be in another. Any other's layout can wait until it is asked for.

@@ -160,6 +160,9 @@ class Tensor:
     def _leave(self, how: str, *, is_deliberate: bool) -> tuple[Any, Device]:
         value = self._value
         interpreter = peek_scope().interpreter
+        if isinstance(value.data, Abstract) and not interpreter.is_differentiating(value):
+            # Only once a trace has run up to here is it known whether a derivative outside it follows the value.
+            interpreter.note_exit(value, how)
         if not is_deliberate and interpreter.is_differentiating(value):
             raise GradientCutError(
                 f"{how} of a tensor that is being differentiated would cut its gradient unseen. Keep it a "

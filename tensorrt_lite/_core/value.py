@@ -39,10 +39,13 @@ class Value:
         return self.data.dtype  # type: ignore[no-any-return]
 
     def recalled(self) -> Any:
-        """The data, which is computed again if it was forgotten."""
+        """The data, which is computed again if it was forgotten, or taken over if a trace has run since."""
         data = self.data
         if type(data) is Forgotten:
             data = self.data = data.recall()
+        if isinstance(data, Abstract) and (outcome := data.outcome) is not None:
+            data = self.data = outcome.data
+            self.marks += outcome.marks
         return data
 
     def result(self) -> Array:
@@ -55,7 +58,7 @@ class Value:
                 raise data.failure.error()
             self.data = data = data.array
         elif isinstance(data, Abstract):
-            raise data.misuse()
+            return data.numbers()
         return data
 
 
@@ -82,6 +85,11 @@ class Abstract:
     """Data that only the interpreter that made it understands, such as a symbol of a trace."""
 
     __slots__ = ()
+    # What it has turned out to be, if the ops up to it have been run.
+    outcome: Value | None = None
+
+    def numbers(self) -> Array:
+        raise self.misuse()
 
     def misuse(self) -> TracingError:
         """The error for asking this for its numbers, or for using it outside its interpreter."""

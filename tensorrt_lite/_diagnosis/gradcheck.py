@@ -171,7 +171,9 @@ class _FirstOrder:
         labels = [f"{name}{{}}: the gradient" for name in self.names] if "reverse" in modes else []
         labels += [f"result {place}{{}}: the tangent" for place in range(len(self.weights))]
         complaints = []
-        for label, traced, eager in zip(labels, Function(derivatives)(*given), derivatives(*given), strict=False):
+        for label, traced, eager in zip(
+            labels, Function(derivatives, strict=True)(*given), derivatives(*given), strict=False
+        ):
             claimed, right = traced.numpy(), eager.numpy()
             is_same = (claimed == right) | (np.isnan(claimed) & np.isnan(right))
             excess = np.where(is_same, 0, _excess(claimed, right, self.atol + self.rtol * np.abs(right)))

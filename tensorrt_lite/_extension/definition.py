@@ -39,6 +39,8 @@ def read_specs(name: str, answer: Any) -> tuple[tuple[Spec, ...], bool]:
 class DefinedOp:
     """Call it with arrays by position and constants by keyword."""
 
+    _python_state = ("_op", "_like")
+
     def __init__(self, op: UserOp, like: Callable[..., Any] | None) -> None:
         self._op = op
         self._like = like

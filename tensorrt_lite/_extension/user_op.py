@@ -29,6 +29,7 @@ from tensorrt_lite._runtime import manager
 from tensorrt_lite._runtime.backend import Array, read_only
 from tensorrt_lite._runtime.device import KINDS, Device
 from tensorrt_lite._runtime.ownership import is_exclusive
+from tensorrt_lite._tracing.tracer import Tracer
 from tensorrt_lite.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -108,7 +109,7 @@ def _as_declared(name: str, xp: ModuleType, result: Any, spec: Spec, is_adjoint:
 
 @final
 class _Sealed(Interpreter):
-    """Traces a user's rule. A graph's derivative has no inputs but the graph's, so the rule must bring none.
+    """Traces a user's rule for the derivative of a loop or a branch, which can have no inputs of its own.
 
     Closed-over tensors become constants, as a kernel's closed-over arrays are.
     """
@@ -147,6 +148,8 @@ class UserOp(VariadicOp):
     With an `adjoint`, which is another such op, it is linear in its first input.
     """
 
+    _python_state = ("_rules",)
+
     def __init__(
         self, name: str, by_kind: Kernels, vjp: Rule | None = None, jvp: Rule | None = None, *, is_adjoint: bool = False
     ) -> None:
@@ -156,9 +159,8 @@ class UserOp(VariadicOp):
         self._reads_out = asks_for(vjp or jvp, "out")
         self._is_adjoint = is_adjoint
         self._takes_shape = {kind: is_adjoint and asks_for(kernel, "shape") for kind, kernel in by_kind.items()}
-        super().__init__(
-            name, infer=lambda *inputs, specs, **_: specs, kernel=self._kernel, batch=self._one_by_one, can_fail=always
-        )
+        traits = {"batch": self._one_by_one, "can_fail": always, "has_users_rules": bool(self._rules)}
+        super().__init__(name, infer=lambda *inputs, specs, **_: specs, kernel=self._kernel, **traits)
 
     def _register(self) -> None:
         pass
@@ -222,7 +224,8 @@ class UserOp(VariadicOp):
             if asks_for(rule, "out"):
                 keywords["out"] = _handed(outputs, outputs, params["is_single"])
             arguments, current = [first, *map(private_handle, inputs)], peek_scope().interpreter
-            with Override(interpreter=_Sealed(self.name, current)) if current.is_tracing else contextlib.nullcontext():
+            is_derived = current.is_tracing and not isinstance(current.bottom, Tracer)
+            with Override(interpreter=_Sealed(self.name, current)) if is_derived else contextlib.nullcontext():
                 answer = rule(*arguments, **keywords)
                 answers = list(map(private_handle, answer if isinstance(answer, tuple | list) else [answer]))
             if (count := len(answers)) != len(likes):

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Any, Self, TypeVar, final
 
 from tensorrt_lite._base.callsite import CallSite, call_site
-from tensorrt_lite._base.locks import new_lock
+from tensorrt_lite._base.locks import cached_property, new_lock
 from tensorrt_lite._base.shapes import Shaped, Spec, describe
 from tensorrt_lite._core import overwriting
 from tensorrt_lite._core.dispatch import COPY
 from tensorrt_lite._core.op import Op, Params
 from tensorrt_lite._core.value import Abstract
-from tensorrt_lite._runtime.backend import HostArray
+from tensorrt_lite._runtime.backend import Array, HostArray
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import TracingError
 
@@ -29,7 +29,7 @@ class OfUsersGraph:
 class Symbol(Abstract):
     """An input, a constant or an op's result. `trace` stands for the trace that made it."""
 
-    __slots__ = ("constant", "device", "dtype", "shape", "size", "trace")
+    __slots__ = ("constant", "device", "dtype", "known", "outcome", "shape", "size", "trace")
 
     def __init__(
         self, like: Shaped, device: Device | None, trace: object = None, constant: HostArray | None = None
@@ -40,6 +40,12 @@ class Symbol(Abstract):
         self.device = device
         self.trace = trace
         self.constant = constant
+        # The numbers of one that is made of constants alone, once Python has asked for them.
+        self.known: Array = None
+        self.outcome = None
+
+    def numbers(self) -> Array:
+        return super().numbers() if self.known is None else self.known
 
     def is_feedable(self) -> bool:
         return isinstance(self.trace, OfUsersGraph)
@@ -101,8 +107,14 @@ class Subgraph:
         """Another graph, which runs as this one does."""
         raise NotImplementedError
 
+    @cached_property
+    def has_users_rules(self) -> bool:
+        return any(node.op.has_users_rules for node in all_nodes(self.graph))
+
     def derived(self, key: Hashable, make: Callable[[], Made]) -> Made:
         """What `make` gives, such as a derivative of this graph, made once for each key."""
+        if self.has_users_rules:
+            return make()
         with self._lock:
             if key not in self._derived:
                 if len(self._derived) >= MAX_DERIVED:

@@ -1,8 +1,8 @@
 """The interpreter that records ops into a graph, and `interpret`, which calls a graph's ops again."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import final
+from typing import Any, TypeVar, final
 
 from tensorrt_lite._base.callsite import CallSite, OnBehalf, call_site
 from tensorrt_lite._base.lists import Flags
@@ -21,6 +21,8 @@ from tensorrt_lite._ops.creation import full
 from tensorrt_lite._ops.gradient_control import STAND_IN
 from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import TracingError
+
+Result = TypeVar("Result")
 
 
 class GraphRecorder(Interpreter):
@@ -41,6 +43,8 @@ class GraphRecorder(Interpreter):
         self.captures: dict[Value, Symbol] = {}
         # The turns of a loop share their sites, which would else be most of what the garbage collector walks.
         self._shared_sites: dict[CallSite, CallSite] = {}
+        # An `except` clause of the user's may swallow the error, and go a way that eager code does not.
+        self._missed_numbers: str | None = None
 
     def placeholder(self, like: Shaped, device: Device | None) -> Value:
         self.inputs.append(Symbol(like, device, self._token))
@@ -71,11 +75,17 @@ class GraphRecorder(Interpreter):
         if op is CUSTOM_GRADIENT and not isinstance(params["pullback"], TracedPullback):
             saved_from = len(params["results"]) + params["sources"] + params["strays"]
             pullback, captures = self._trace_pullback(params, inputs[saved_from:], device)
+            if pullback.problem is not None and self._gives_way_to(pullback.problem):
+                return self._outer.apply(op, inputs, params, device, scope)
             inputs, params = [*inputs[:saved_from], *captures], params | {"pullback": pullback}
         outputs = [Value(x, device) for x in self.add(op, list(map(self.symbol_of, inputs)), params, device)]
         for observer in scope.observers:
             observer.note_recorded(self, op, inputs, params, device, outputs)
         return outputs
+
+    def _gives_way_to(self, problem: str) -> bool:
+        """Whether to stop tracing, so that a custom gradient's Python function can be called later."""
+        return False
 
     def _trace_pullback(
         self, params: Params, saved: Sequence[Value], device: Device
@@ -84,15 +94,32 @@ class GraphRecorder(Interpreter):
         inner, pullback = GraphRecorder(self), params["pullback"]
         upstream = [wrap(inner.placeholder(spec, device)) for spec in params["results"]]
         refusal = getattr(pullback, "refusal", None)
-        try:
+
+        def trace() -> Derivatives:
             with Override(interpreter=inner, device=device, placement="silent"):
                 gradients = pullback(upstream, list(map(wrap, saved)), (True,) * params["sources"])
-                outputs = [inner.symbol_of(g._value) for g in gradients if g is not None]
+                outputs.extend(inner.symbol_of(g._value) for g in gradients if g is not None)
+                return gradients  # type: ignore[no-any-return]
+
+        outputs: list[Symbol] = []
+        try:
+            gradients = inner.speculate(trace, pullback)
         except Exception as error:
             problem = f"A custom gradient could not be traced. {type(error).__name__}: {error}"
             return TracedPullback(OpGraph((), (), ()), (), refusal, problem), []
         has_gradient = tuple(g is not None for g in gradients)
         return TracedPullback(inner.finish(outputs, device), has_gradient, refusal), list(inner.captures)
+
+    def speculate(self, trace: Callable[[], Result], *callbacks: Any) -> Result:
+        """Call `trace`, which runs the user's `callbacks` once, though eager code may run them more often or never.
+
+        In a traced call it raises `TracingError` ahead of anything that Python could notice.
+        """
+        outer = self._outer.bottom
+        result = outer.speculate(trace, *callbacks) if isinstance(outer, GraphRecorder) else trace()
+        if self._missed_numbers is not None:
+            raise TracingError(self._missed_numbers)
+        return result
 
     def read(self, cell: Cell) -> Value:
         return self._outer.read(cell)
@@ -108,12 +135,19 @@ class GraphRecorder(Interpreter):
 
     def note_exit(self, value: Value, how: str) -> None:
         if self.owns(value):
-            raise TracingError(
+            self._missed_numbers = (
                 f"{how} needs the numbers of a traced tensor ({describe(value)}), which a traced function does "
                 "not have. To choose by a tensor use where or cond; to loop on one, while_loop or scan; and to "
                 "look at one, return it."
             )
+            raise TracingError(self._missed_numbers)
         self._outer.note_exit(value, how)
+
+    def stop_tracing(self, why: str) -> None:
+        self._outer.stop_tracing(why)
+
+    def stand_in_for(self, array: Any) -> Value | None:
+        return self._outer.stand_in_for(array)
 
     def note_write(self, tensor: Tensor) -> None:
         pass

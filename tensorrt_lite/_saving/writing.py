@@ -32,7 +32,7 @@ from tensorrt_lite._saving.tensor_file import as_path
 from tensorrt_lite._tracing.call.arguments import TensorInput
 from tensorrt_lite._tracing.call.routine import View
 from tensorrt_lite._tracing.program import Program
-from tensorrt_lite.errors import ArgumentTypeError, FormatError
+from tensorrt_lite.errors import ArgumentTypeError, FormatError, TracingError
 
 # Equal constants up to this size are stored once. Larger ones are if they are one array.
 _MAX_COMPARED_BYTES = 1 << 10
@@ -106,6 +106,11 @@ class _Writer:
                 )
         if routine.results.changed_containers:
             raise cannot_save(f"{name} changes a list, dict or dataclass that it is given. Return a new one instead.")
+        if routine.stores:
+            raise TracingError(
+                f"save_function: {name} stores in Python objects, which a file does not hold. Return those values, or "
+                "keep them in variables."
+            )
         if routine.identities:
             raise cannot_save(
                 f"{name} writes to a tensor that it reaches by name, and that is a view or has views. Pass that "

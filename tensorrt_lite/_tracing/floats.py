@@ -7,17 +7,16 @@ outcome, and any other use of the number a guard on the number.
 import operator
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any, final
+from typing import Any, Protocol, final
 
 import numpy as np
 
 from tensorrt_lite._base import tree
 from tensorrt_lite._base.dtypes import DType
-from tensorrt_lite._base.shapes import Spec
+from tensorrt_lite._core.dispatch import to_value
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._core.value import Value, WeakFloat
 from tensorrt_lite._ir.graph import Symbol
-from tensorrt_lite._tracing.tracer import Tracer
 
 # The functions of `operator` that are logged.
 UNARY = ("neg", "pos", "abs", "truth")
@@ -36,11 +35,15 @@ def is_same_number(old: Any, new: Any) -> bool:
     return bool(old == new)
 
 
+class TakesArguments(Protocol):
+    def argument(self, value: Value) -> Value: ...
+
+
 @final
 class FloatLog:
     """Numbers are known by their place: first the arguments, then each step's result."""
 
-    def __init__(self, arguments: Sequence[float], tracer: Tracer | None) -> None:
+    def __init__(self, arguments: Sequence[float], tracer: TakesArguments | None) -> None:
         self.tracer = tracer
         self.numbers: list[Any] = list(arguments)
         self._first_step = len(arguments)
@@ -120,7 +123,7 @@ class TracedFloat(WeakFloat):
         if log.tracer is None:
             return Value(np.array(self._number).astype(dtype), None)
         if (self._place, dtype) not in log.inputs:
-            log.inputs[self._place, dtype] = log.tracer.placeholder(Spec((), dtype), None).data
+            log.inputs[self._place, dtype] = log.tracer.argument(to_value(self._number, dtype)).data
         return Value(log.inputs[self._place, dtype], None)
 
     def _compute(self, function: Callable[..., Any], *operands: Any) -> Any:

@@ -1,26 +1,23 @@
 """`Program`: one trace of a function on its own, which can be read, called and saved."""
 
-import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypeAlias, final
-
-import numpy as np
 
 from tensorrt_lite._base.arguments import choices
 from tensorrt_lite._base.tracebacks import entry_point
 from tensorrt_lite._compiler.body import CALL
 from tensorrt_lite._compiler.executable import kernel_sources
-from tensorrt_lite._core.cell import Itself
 from tensorrt_lite._core.dispatch import check_policy
 from tensorrt_lite._core.scope import Scope, current_scope
 from tensorrt_lite._core.tensor import Tensor, is_tensor
-from tensorrt_lite._ir.graph import OpGraph, Subgraph, Symbol
 from tensorrt_lite._ops.handles.variable import Variable
 from tensorrt_lite._session.graph import Graph, readable
-from tensorrt_lite._tracing.call.arguments import Call, Fixed, Receiver, TensorInput
-from tensorrt_lite._tracing.call.routine import Results, Routine
-from tensorrt_lite._tracing.floats import is_same_number
+from tensorrt_lite._tracing.call.arguments import Call, Fixed
+from tensorrt_lite._tracing.call.routine import Routine
+from tensorrt_lite._tracing.comparison import are_alike
+from tensorrt_lite._tracing.explanation import Control, explanation
+from tensorrt_lite._tracing.guards.outside import is_array
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, TracingError
 
 TARGETS = ("c", "cuda")
@@ -46,6 +43,9 @@ class Program:
         self.name, self._routine, self._held, self._flaw = name, routine, held, flaw
         self._variables = _name_variables(routine, variables)
         self._graph: Graph | None = None
+        # What a traced function's program adds: the holders of its stores, and the loops and branches of its source.
+        self._objects: tuple[Any, ...] = ()
+        self._control: Mapping[Control, int] = {}
         return self
 
     def __repr__(self) -> str:
@@ -62,7 +62,7 @@ class Program:
     def _match(self, call: Call, scope: Scope) -> None:
         """As `Trace.match`, but where a function would make another trace, this raises."""
         routine, convention = self._routine, self._routine.convention
-        call.handles = call.tensors + self._held
+        call.handles, call.objects = call.tensors + self._held, self._objects
         if routine.aliases or routine.changes_inputs:
             self._check_identities(call)
         if (objection := routine.objection_to(call.handles, scope)) is not None:
@@ -95,9 +95,10 @@ class Program:
                 )
         is_shared = False
         for place, _ in routine.writes:
-            if not is_tensor(given[place]):
+            if not is_tensor(given[place]) and not is_array(given[place]):
                 raise ArgumentTypeError(
-                    f"{name} writes to {paths[place]}, which should be a tensor, got {type(given[place]).__name__}."
+                    f"{name} writes to {paths[place]}, which should be a tensor or an array, got "
+                    f"{type(given[place]).__name__}."
                 )
             twins = [other for other, handle in enumerate(handles) if handle is handles[place] and other != place]
             is_shared |= any(max(other, place) >= len(aliases) or aliases[other] != aliases[place] for other in twins)
@@ -111,7 +112,7 @@ class Program:
             raise ArgumentError(f"{name} writes to one of two inputs that share memory. Pass a copy of one.")
 
     def _has_definition_of(self, other: "Program") -> bool:
-        return _are_alike([_parts_of(self._routine), self._held], [_parts_of(other._routine), other._held])
+        return are_alike([_parts_of(self._routine), self._held], [_parts_of(other._routine), other._held])
 
     def _check_can_run(self) -> None:
         if self._flaw is not None:
@@ -132,6 +133,14 @@ class Program:
         if self._graph is None:
             self._graph = readable(self._routine.runner.graph)
         return self._graph
+
+    @entry_point
+    def explain(self) -> str:
+        """What was compiled, what was not, and why.
+
+        It lists each loop and branch of the source, and each op that runs outside the generated code, with its line.
+        """
+        return explanation(self.name, self._routine.runner, self._control)
 
     @entry_point
     def kernels(self, target: str) -> list[str]:
@@ -173,44 +182,3 @@ def _parts_of(routine: Routine) -> list[Any]:
     state = [routine.writes, routine.written_cells, routine.scalars, routine.seen_values, routine.identities]
     call = [convention.structure, convention.leaves, routine.aliases, floats.steps, numbers]
     return [routine.runner.graph, routine.sources, routine.results, state, call]
-
-
-def _outline(graph: OpGraph) -> list[Any]:
-    """A graph with numbers in place of its symbols."""
-    symbols = [*graph.inputs, *(output for node in graph.nodes for output in node.outputs)]
-    places = {symbol: place for place, symbol in enumerate(symbols)}
-
-    def used(among: Sequence[Symbol]) -> list[Any]:
-        return [places[x] if x.constant is None else x.constant for x in among]
-
-    nodes = []
-    for node in graph.nodes:
-        # A custom gradient is an object that holds its graph.
-        params = {key: getattr(x, "__dict__", None) or x if key == "pullback" else x for key, x in node.params.items()}
-        nodes.append((node.op, node.device, used(node.inputs), params))
-    return [[(x.shape, x.dtype, x.device) for x in graph.inputs], nodes, used(graph.outputs)]
-
-
-def _are_alike(one: Any, other: Any) -> bool:
-    """Equality by parts and by bits. Tensors and variables are alike only to themselves."""
-    if one is other:
-        return True
-    if type(one) is not type(other) or isinstance(one, Tensor):
-        return False
-    if isinstance(one, tuple | list):
-        return len(one) == len(other) and all(map(_are_alike, one, other))
-    if isinstance(one, dict):
-        return one.keys() == other.keys() and all(_are_alike(one[key], other[key]) for key in one)
-    if isinstance(one, np.ndarray):
-        return (one.shape, one.dtype, one.tobytes()) == (other.shape, other.dtype, other.tobytes())
-    if isinstance(one, Subgraph):
-        return _are_alike(one.graph, other.graph)
-    if isinstance(one, OpGraph):
-        return _are_alike(_outline(one), _outline(other))
-    if isinstance(one, Itself):
-        return one.base is other.base
-    if isinstance(one, Receiver):
-        return one.instance is other.instance
-    if isinstance(one, Results | Fixed | TensorInput):
-        return all(_are_alike(getattr(one, x.name), getattr(other, x.name)) for x in dataclasses.fields(one))
-    return is_same_number(one, other) if isinstance(one, float | complex | np.generic) else (one == other) is True

@@ -1,147 +1,307 @@
-"""Running a function's Python body once, on stand-ins for its arguments, and making a routine of what it did."""
+"""One run of a function's Python body under a tracer and a watcher, and the verdict on whether it can be skipped."""
 
 import contextlib
-import copy
-import dataclasses
 import gc
-import random
 import weakref
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, final
+from collections.abc import Callable, Sequence
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any, NamedTuple, NoReturn, final
 
-import numpy as np
-
-from tensorrt_lite._autodiff.runner import Runner
 from tensorrt_lite._base import tree
-from tensorrt_lite._base.callsite import warn
-from tensorrt_lite._core import order
+from tensorrt_lite._base.callsite import CallSite, call_site
 from tensorrt_lite._core.cell import Cell
+from tensorrt_lite._core.interpreter import Interpreter
 from tensorrt_lite._core.library import Lookup, lookups
-from tensorrt_lite._core.notes import note_on
-from tensorrt_lite._core.scope import Override, Scope
-from tensorrt_lite._core.tensor import Tensor, is_tensor, wrap
+from tensorrt_lite._core.op import Op
+from tensorrt_lite._core.scope import Override, Scope, peek_scope
+from tensorrt_lite._core.tensor import Tensor, is_tensor
 from tensorrt_lite._core.value import Value
-from tensorrt_lite._ir.graph import OpGraph, Symbol, without_dead_nodes, without_unread_inputs
-from tensorrt_lite._ir.recorder import interpret
-from tensorrt_lite._ops.handles.snapshots import is_unchanged
-from tensorrt_lite._ops.handles.variable import Variable
-from tensorrt_lite._ops.handles.views import (
-    Origin,
-    acts_as_scalar,
-    as_array,
-    is_snapshot,
-    layout_of,
-    origin_of,
-    root_of,
-)
-from tensorrt_lite._tracing.call.arguments import Arguments, convention_of, unwrap
-from tensorrt_lite._tracing.call.routine import (
-    InputSource,
-    Results,
-    Routine,
-    Source,
-    VariablePart,
-    View,
-    aliases_among,
-    gather,
-)
-from tensorrt_lite._tracing.floats import FloatLog, TracedFloat
-from tensorrt_lite._tracing.guards.checks import ATOMS, Guards, Link, is_array, is_replaceable, is_same, setter_of
-from tensorrt_lite._tracing.guards.discovery import Reach
-from tensorrt_lite._tracing.tracer import Tracer
-from tensorrt_lite.errors import Error, TracingError, TracingWarning
+from tensorrt_lite._tracing.accesses import tensors_in
+from tensorrt_lite._tracing.breaks import CallTracer
+from tensorrt_lite._tracing.call.arguments import Arguments, Convention, convention_of, keys_of, unwrap
+from tensorrt_lite._tracing.guards.handing import Follower
+from tensorrt_lite._tracing.guards.outside import MISSING, Effect, Link, Outside, is_array, is_atom
+from tensorrt_lite._tracing.guards.purity import IMMUTABLE
+from tensorrt_lite._tracing.guards.rewriting import call_heard_by, original
+from tensorrt_lite._tracing.planning import Makeable, RoutinePlan
+from tensorrt_lite._tracing.recorded import Recorded
+from tensorrt_lite._tracing.stand_ins import StandIns
+from tensorrt_lite._tracing.watcher import Watcher
+from tensorrt_lite.errors import Error, TracingError
+
+THE_FUNCTION = "the function"
+_HOLD_NO_STATE = (type, ModuleType, CodeType, FrameType, Tensor, Value, Interpreter, Scope, Op)
+
+
+class Cause(NamedTuple):
+    """Why a body has to run."""
+
+    why: str
+    site: CallSite
+    # Whether it may well be the first call's alone, as lazy initialisation is.
+    may_pass: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.why}.\nThat is at {self.site}"
+
+
+class Restart(BaseException):
+    """The trace has gone past a point where eager code goes another way. All is taken back, for an eager call."""
+
+
+class _Abandoned(BaseException):
+    """Ends the tracing of a branch or a step."""
 
 
 @final
 class Recording:
-    """What one run of the body did. A `Trace` is made from it, and keeps none of its tensors' values.
+    """It begins as a trace that later calls can replay. After a `cause`, it carries this call through to its end."""
 
-    A tensor from outside is known by its place in `handles`: first the arguments, then those that are reached,
-    then the `pinned`, which were written to through a view or a route that no guard follows. `inside` holds
-    what the body saw at each place.
-    """
-
-    def __init__(self, function: Callable[..., Any], name: str, arguments: Arguments, scope: Scope) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        name: str,
+        arguments: Arguments,
+        scope: Scope,
+        recorded: Recorded,
+        *,
+        strict: bool = False,
+        dry: bool = False,
+    ) -> None:
         self.function, self.name, self.arguments, self.scope = function, name, arguments, scope
-        reach = Reach(function, *arguments.known())
-        self.links = list(reach.links.values())
-        self.variables = reach.variables + [(x.path, x.found) for x in self.links if type(x.found) is Variable]
-        self.guards = Guards(self.links, [function, *arguments.fixed()])
-        self.tracer = Tracer(scope.interpreter)
-        self.floats = FloatLog(arguments.floats, self.tracer)
-        reached = [link.found for link in self.links if is_tensor(link.found)]
-        self.handles = [*arguments.tensors, *reached]
-        self.inside = self._stand_ins(reached) + reached
-        self.pinned: list[Tensor] = []
-        # The place of the handle that had each value when the body began.
-        self.owners = {handle._value: place for place, handle in enumerate(self.inside)}
-        # The last value of each place that was written to.
-        self.written: dict[int, Value] = {}
+        # A dry run is that of `lower`, which carries nothing out.
+        self._is_strict, self._is_dry = strict or dry, dry
+        self._turn: Any = None
+        self._is_restarting = False
+        self.cause: Cause | None = None
+        self._refusal: TracingError | None = None
+        # While a branch or a step is traced: what was there before it, by id.
+        self._older: dict[int, Any] | None = None
+        self._abandoned: Cause | None = None
+        self._has_overlap = self.needs_drop_ins = self.is_constant = False
+        # What recording the body again would gain over calling it, in the time that it takes to record an op.
+        self.gain = 0.0
         # The function libraries that the body read.
         self.lookups: list[Lookup] = []
+        # How many links there were by the time of the cause.
+        self.links_before_cause = 0
 
-        before = _random_state(reach.generators)
+        arguments.copy_arrays()
+        self.uses_tensors = any(map(is_tensor, arguments.leaves))
+        self.convention: Convention = convention_of(function, arguments, keeps_objects=False)
+        self.outside, self.tracer = Outside(), CallTracer(scope, recorded, self)
+        self.reader = Follower(function, self.outside)
+        self.stand_ins = StandIns(arguments, self.tracer, self.outside)
+        self.reader.stood_in, self.outside.on_meeting = self.tracer.foreign, self._meet
+        self.reader.on_hidden_state = self.note_change
+        self.roots = self._roots()
+        self.watcher = Watcher(self)
+
+    def _roots(self) -> list[Link]:
+        arguments, outside = self.arguments, self.outside
+        paths = {id(unwrap(x)): path for x, path in zip(arguments.leaves, self.convention.paths, strict=True)}
+        roots = [outside.root(self.function, THE_FUNCTION)]
+        roots += [outside.argument(thing, paths[id(thing)]) for thing in arguments.roots]
+        # The key of the call keeps these.
+        for node in tree.nodes(arguments.structure):
+            factory = node[1][1] if issubclass(node[0], dict) else None
+            for thing in (factory, *(keys_of(node) or ())):
+                if not is_atom(thing) and not isinstance(thing, str):
+                    outside.root(thing, "a key of an argument")
+        return roots
+
+    # What the tracer and the watcher ask for
+
+    @property
+    def is_skippable(self) -> bool:
+        return self.cause is None
+
+    @property
+    def is_transformed(self) -> bool:
+        return bool(peek_scope().interpreter.depth or self.scope.interpreter.depth)
+
+    def give_up(self, why: str, site: CallSite | None = None, *, may_pass: bool = False) -> None:
+        """The body cannot be skipped. This may come in the middle of an op, so `catch_up` does what follows."""
+        if self._older is not None:
+            self._abandon(why)
+        if self.cause is not None:
+            return
+        cause = Cause(why, site or call_site(), may_pass)
+        if self._is_strict and not may_pass:
+            self._refusal = self._refusal or self.refusal(cause)
+            raise self._refusal
+        if not may_pass or not self._is_dry:
+            self._check_can_go_on()
+        self.cause, self.reader.knows_all, self.links_before_cause = cause, False, len(self.outside.links)
+        if not may_pass and self._turn is not None:
+            turn, self._turn = self._turn, None
+            turn.release()
+
+    def _check_can_go_on(self) -> None:
+        """Up to here, all that the body has done can still be taken back."""
+        tracer = self.tracer
+        if self._is_restarting or tracer.misses_a_path or (tracer.may_have_failed and tracer.has_failed()):
+            self._is_restarting = True
+            raise Restart
+
+    def refusal(self, cause: Cause) -> TracingError:
+        return TracingError(f"{self.name} cannot run as one compiled program, since {cause}")
+
+    def catch_up(self) -> bool:
+        """Returns whether other objects are in use than before."""
+        stand_ins = self.stand_ins
+        is_due = self.cause is not None and not stand_ins.is_settled
+        if is_due:
+            stand_ins.settle()
+        if self._has_overlap or (is_due and stand_ins.has_overlap):
+            self._has_overlap, is_due = False, True
+            self.tracer.flush()
+            stand_ins.arrays.release(arguments_only=True)
+        return is_due
+
+    def leave_replay(self, why: str) -> None:
+        self.give_up(why)
+        self.catch_up()
+
+    def pause(self, why: str) -> None:
+        """Code is about to run that may read anything, so all that has been recorded runs first."""
+        self.leave_replay(why)
+        self.tracer.pause(why)
+        self.stand_ins.arrays.release()
+
+    def stop(self, why: str) -> None:
+        self.pause(why)
+        self.tracer.stop()
+
+    def _meet(self, thing: Any) -> None:
+        self.uses_tensors |= issubclass(type(thing), Tensor)
+        if is_array(thing):
+            self.stand_ins.arrays.pin(thing)
+        if self.stand_ins.conflicts_with(thing, can_merge=self._older is None):
+            self._note_overlap()
+
+    def _note_overlap(self) -> None:
+        self.give_up("it changes one of two inputs that share memory")
+        self._has_overlap = True
+
+    def note_write(self, tensor: Tensor) -> None:
+        is_from_outside = id(tensor) in self.tracer.arguments or not self.tracer.owns(tensor._value)
+        if is_from_outside and id(tensor) not in self.tracer.touched and self.stand_ins.write_is_missed(tensor):
+            self._note_overlap()
+
+    def note_change(self, thing: Any) -> None:
+        if self._older is not None and (id(thing) in self._older or self.outside.get(thing)):
+            self._abandon(f"it changes {self.reader.path_of(thing)}, which was there before it")
+
+    def _abandon(self, why: str) -> NoReturn:
+        self._abandoned = self._abandoned or Cause(why, call_site())
+        raise _Abandoned
+
+    def speculate(self, trace: Callable[[], Any], callbacks: Sequence[Any]) -> Any:
+        if not self.tracer.is_tracing:
+            return trace()
+        before, promoted = self._older, len(self.stand_ins.arrays)
         try:
-            self._run()
-        except Exception:
-            with contextlib.suppress(Error):
-                self.initialise_variables()
-            raise
-        self._forget_local_variables()
-        # Why its trace serves only the call that made it.
-        self.single_use = "it makes a variable that outlives the call" if self.tracer.new_cells else None
-        if _random_state(reach.generators) != before:
-            warn(
-                f"{name} draws from a generator of NumPy's or Python's, so every call will see the numbers of "
-                "this one. Use tensorrt_lite.random.default_rng, which draws afresh.",
-                TracingWarning,
-            )
+            self._older = (before or {}) | self._reachable(callbacks)
+            return trace()
+        finally:
+            self._older = before
+            self.stand_ins.arrays.forget_promoted_since(promoted)
+            # A bare `except` of the user's may have swallowed it.
+            if (cause := self._abandoned) is not None:
+                self._abandoned = None
+                raise TracingError(str(cause)) from None
 
-    def _stand_ins(self, reached: Sequence[Tensor]) -> list[Tensor]:
-        # An argument that the function also reaches by name has to stay one object with it.
-        doubles = {id(handle): handle for handle in reached}
-        for handle in self.arguments.tensors:
-            if id(handle) not in doubles:
-                double = wrap(self.tracer.placeholder(handle, handle.device))
-                double._strides = layout_of(handle).strides
-                doubles[id(handle)] = double if acts_as_scalar(handle) else as_array(double)
-                self.tracer.arguments.add(id(double))
-                self.tracer.passed.add(handle._value)
-        return [doubles[id(handle)] for handle in self.arguments.tensors]
+    def _reachable(self, things: Sequence[Any]) -> dict[int, Any]:
+        """What the call has made and these lead to."""
+        found: dict[int, Any] = {}
+        waiting = list(things)
+        for x in waiting:
+            kind = type(x)
+            if kind in IMMUTABLE or id(x) in found or issubclass(kind, _HOLD_NO_STATE) or self.outside.get(x):
+                continue
+            found[id(x)] = x
+            if kind is FunctionType:
+                waiting += x.__closure__, x.__defaults__, x.__kwdefaults__
+            else:
+                waiting += [x.base] if is_array(x) else gc.get_referents(x)
+        return found
 
-    def _run(self) -> None:
-        arguments = self.arguments
-        leaves = list(map(unwrap, arguments.leaves))
-        for place, handle in zip(arguments.tensor_places, self.inside, strict=False):
-            leaves[place] = handle
-        for number, place in enumerate(arguments.float_places):
-            leaves[place] = self.floats.stand_in(number)
-        args, kwargs = tree.unflatten(arguments.structure, leaves)
-        self.containers = tree.containers((args, kwargs), arguments.structure)
-        token = lookups.set(self.lookups)
+    # The run
+
+    def run(self, turn: Any = None) -> Any:
+        """The body's result. If the body raises, what it has done is either carried out or taken back.
+
+        `turn` is a lock that the caller holds. It is let go for as long as code runs that might wait for other threads.
+        """
+        self._turn = turn
+        stand_ins, token = self.stand_ins, lookups.set(self.lookups)
         try:
             with Override(interpreter=self.tracer):
-                self.result = self.function(*args, **kwargs)
+                try:
+                    given = self.function, stand_ins.args, stand_ins.kwargs
+                    f, args, kwargs = call_heard_by(None, self.watcher.hear, "call", None, given, None)
+                    result = stand_ins.all_in_use(call_heard_by(self.watcher, f, *args, **kwargs))
+                finally:
+                    self.tracer.library = None
+                    self.reader.swaps.restore()
+                    lookups.reset(token)
+                if self._refusal is not None:
+                    raise self._refusal
+                if self._is_restarting:
+                    raise Restart
+                if self.is_skippable:
+                    self._judge(result)
+            return result
+        except BaseException as error:
+            if isinstance(error, Exception) and self.is_skippable and not self._is_strict:
+                self._is_restarting |= bool(self.tracer.may_have_failed) and self.tracer.has_failed()
+            if self._is_restarting:
+                self.take_back()[0].initialise_variables()
+                raise Restart from None
+            with contextlib.suppress(Error):
+                self._unwind(error)
+            raise
         finally:
-            lookups.reset(token)
-            self.floats.tracer = None
-            self._undo_writes()
+            stand_ins.floats.tracer = None
+            if self._turn is not turn:
+                turn.acquire()
+            self._turn = None
 
-    def _undo_writes(self) -> None:
-        for handle, old, new in self.tracer.undo_writes():
-            if old not in self.owners:
-                self.owners[old] = len(self.handles)
-                for group in (self.pinned, self.handles, self.inside):
-                    group.append(handle)
-            if new is not old:
-                self.written[self.owners[old]] = new
+    def _definition(self) -> CallSite:
+        function = getattr(self.function, "__func__", self.function)
+        if type(function) is not FunctionType:
+            return call_site()
+        code = original(function.__code__)
+        return CallSite(code.co_filename, code.co_firstlineno, code.co_name)
+
+    def _judge(self, result: Any) -> None:
+        outside, makeable = self.outside, Makeable(self.outside, self.stand_ins)
+        outside.close()
+        self._forget_local_variables()
+        read = outside.lists_read() if outside.effects else ()
+        for effect in outside.effects:
+            is_first = effect.old is None or effect.old is MISSING
+            if effect.read is None and effect.holder in read:
+                return self.give_up(f"it appends to {effect.path}, which it reads", effect.site, may_pass=is_first)
+            if (what := makeable.objection(self.stand_ins.all_in_use(effect.value), is_stored=True)) is not None:
+                return self.give_up(f"it keeps {what} in {effect.path}", effect.site, may_pass=is_first)
+        if (path := outside.changed_unseen()) is not None:
+            return self.give_up(f"{path} changes while it runs", self._definition(), may_pass=True)
+        if self.tracer.new_cells:
+            return self.give_up("it makes a variable that outlives the call", self._definition(), may_pass=True)
+        held = [[x for _, x in tree.items(twin)] for twin, _ in self.stand_ins.twins]
+        if (what := makeable.objection((result, self.stand_ins.all_in_use(held)), is_stored=False)) is not None:
+            return self.give_up(f"it returns {what}", self._definition())
+        # With no op, a program would be no more than a copy of the answer.
+        self.is_constant = makeable.has_arrays and not self.tracer.nodes
 
     def _forget_local_variables(self) -> None:
         """A variable that was made during the trace and is gone was a local one, and needs no output."""
         tracer = self.tracer
         if tracer.new_cells:
             tables: list[dict[Cell, Any]] = [tracer.new_cells, tracer.cell_writes, tracer.copied_cells, tracer.streams]
+            tables.append(tracer.versions)
             survivors = [weakref.WeakKeyDictionary(table) for table in tables]
             for table in tables:
                 table.clear()
@@ -149,157 +309,42 @@ class Recording:
             for table, kept in zip(tables, survivors, strict=True):
                 table.update(kept)
 
-    def numbers(self) -> list[Any]:
-        return self.floats.evaluate(self.arguments.floats) or []
+    def take_back(self) -> tuple[RoutinePlan, list[Effect]]:
+        """Undo what a routine can do again: the writes to tensors, and the stores. What was made for good stays."""
+        makeable = Makeable(self.outside, self.stand_ins)
+        plan = RoutinePlan(self.arguments, self.scope, self.tracer, self.outside, self.stand_ins)
 
-    def _sources_of(self, inputs: Sequence[Symbol]) -> list[InputSource]:
-        tracer, owners = self.tracer, self.owners
-        sources: dict[Symbol, InputSource] = {symbol: ("cell", cell) for cell, symbol in tracer.cell_inputs.items()}
-        sources |= {symbol: ("number", key) for key, symbol in self.floats.inputs.items()}
-        sources |= {value.data: ("handle", place) for value, place in owners.items() if tracer.owns(value)}
-        for value, symbol in tracer.captures.items():
-            sources[symbol] = ("handle", owners[value]) if value in owners else ("value", value)
-        return [sources[symbol] for symbol in inputs]
+        def stays(effect: Effect) -> bool:
+            has_variable = any(getattr(x, "_cell", None) in self.tracer.new_cells for x in tensors_in(effect.value))
+            return (
+                has_variable or makeable.objection(self.stand_ins.all_in_use(effect.value), is_stored=True) is not None
+            )
 
-    def initialise_variables(self) -> None:
-        """For a trace that will not run: give the variables that it made their first values, as they may live on."""
-        if self.tracer.new_cells:
-            # Random streams move past the draws for those values, which would otherwise come again.
-            symbols = self.tracer.new_cells | self.tracer.streams
-            graph = OpGraph(self.tracer.inputs, self.tracer.nodes, list(symbols.values()))
-            graph = without_unread_inputs(without_dead_nodes(graph, keeps_errors=False))
-            interpreter = self.scope.interpreter
-            inputs = gather(self._sources_of(graph.inputs), self.handles, self.numbers(), interpreter)
-            interpreter.write(list(symbols), interpret(graph, inputs), self.scope)
+        effects = [effect for effect in self.outside.effects if not stays(effect)]
+        for effect in reversed(effects):
+            effect.undo()
+        return plan, effects
 
-    def make_routine(self) -> Routine:
-        tracer, scope, owners, handles = self.tracer, self.scope, self.owners, self.handles
-        for place, position in enumerate(self.arguments.tensor_places):
-            if place in self.written and not is_tensor(self.arguments.leaves[position]):
-                raise TracingError(
-                    "A traced function writes to an argument that is a NumPy or CuPy array, and the write would "
-                    "be lost. Pass a tensor, or write to a copy."
-                )
-        outputs: list[Symbol] = []
-
-        def add_output(value: Value) -> int:
-            outputs.append(tracer.symbol_of(value))
-            return len(outputs) - 1
-
-        # A view has passed its write on to its root, which passes it back after each call.
-        writes = [(place, add_output(x)) for place, x in self.written.items() if origin_of(self.inside[place]) is None]
-        results = _plan_results(self, add_output)
-        graph = tracer.finish([*outputs, *tracer.cell_writes.values()], scope.device or scope.settings.device)
-        touched = [owners[old] for _, old in tracer.touched.values()]
-        roots = {place: id(root_of(self.inside[place])) for place in self.written}
-        sizes = Counter(roots.values())
-        return Routine(
-            Runner(graph),
-            convention_of(self.function, self.arguments),
-            self._sources_of(graph.inputs),
-            self.floats,
-            results,
-            writes,
-            list(tracer.cell_writes),
-            scalars=[(place, acts_as_scalar(handles[place])) for place in touched if not handles[place].shape],
-            aliases=aliases_among(handles[: len(handles) - len(self.pinned)]),
-            seen_values=[(owners[x], x, x in tracer.implicit_exits) for x in tracer.exits if x in owners],
-            identities=[(place, handles[place]) for place, root in roots.items() if sizes[root] > 1],
-            copied_cells=list(tracer.copied_cells.items()),
-            stores=list(self._plan_stores()),
-            reaches=self.guards.reads,
-        )
-
-    def _plan_stores(self) -> Iterator[tuple[Callable[[Any], None], str, Any]]:
-        """Where the body changed Python state that it also reads, later results depend on that being repeated.
-
-        Setting a flag or swapping two reached tensors is. After any other change the trace is not used again.
-        """
-        reached = {id(x): place for place, x in enumerate(self.handles) if self.inside[place] is x}
-        for link in self.links:
-            new = link.read(link.holder, link.key)
-            source: tuple[str, Any] | None
-            if type(new) is TracedFloat and new._log is self.floats:
-                source = ("number", self.floats.place_of(new))
-            elif is_same(link.found, new) or self._is_harmless(link, new):
-                continue
-            elif id(new) in reached:
-                source = ("handle", reached[id(new)])
-            else:
-                source = ("constant", new) if isinstance(new, ATOMS) else None
-            if source is None or (setter := setter_of(link)) is None:
-                self.single_use = self.single_use or f"it changes {link.path}, which it also reads"
-            else:
-                self.guards.keep(setter.args[0])
-                yield setter, *source
-
-    def _is_harmless(self, link: Link, new: Any) -> bool:
-        old = link.found
-        if is_tensor(old) and is_tensor(new) and self.tracer.owns(new._value):
-            # An attribute that is set before it is read only carries a value from one part of the body to another.
-            return old._value not in self.tracer.captures and old._value not in self.tracer.exits
-        # A `__getattr__` may make an array or a tensor anew at each read.
-        return (is_tensor(old) or is_replaceable(link)) and link.read(link.holder, link.key) is not new
-
-
-def _plan_results(recording: Recording, add_output: Callable[[Value], int]) -> Results:
-    inside, arguments = recording.inside, recording.arguments
-    known: dict[int, Source] = {id(handle): ("handle", place) for place, handle in enumerate(inside)}
-    for handle, place in zip(inside, arguments.tensor_places, strict=False):
-        if not is_tensor(arguments.leaves[place]):
-            known[id(handle)] = ("argument", place)
-    changed = {}
-    for place, (container, held) in enumerate(recording.containers):
-        known[id(container)] = ("container", place)
-        if list(map(id, tree.contents(container))) != list(map(id, held)):
-            changed[place] = copy.copy(container)
-
-    returned = (recording.result, changed) if changed else recording.result
-    leaves, structure = tree.flatten(returned, lambda x: id(x) in known)
-    # How many tensors that the caller can hold have each root.
-    holders = {id(x): x for x in (*leaves, *inside) if is_tensor(x)}
-    users = Counter(id(root_of(x)) for x in holders.values())
-    results = Results(structure, [], views=[], arrays_with_no_axes=[], changed_containers=list(changed))
-
-    def step_to(leaf: Tensor, origin: Origin, parent: Source) -> View:
-        bare = origin._replace(parent=None, operands=())  # type: ignore[arg-type]
-        return View(parent, list(map(add_output, origin.operands)), bare, leaf.device)
-
-    def steps_to(leaf: Tensor) -> list[View]:
-        origin = origin_of(leaf)
-        return [] if origin is None else [*steps_to(origin.parent), step_to(leaf, origin, ("object", None))]
-
-    def source_of(leaf: Any) -> Source:
-        if id(leaf) in known:
-            return known[id(leaf)]
-        if type(leaf) is TracedFloat and leaf._log is recording.floats:
-            return "number", recording.floats.place_of(leaf)
-        if not is_tensor(leaf):
-            return "array" if is_array(leaf) else "object", leaf
-        origin, root = origin_of(leaf), root_of(leaf)
-        if origin is not None and users[id(root)] > 1 and not is_snapshot(leaf):
-            results.views.append(step_to(leaf, origin, source_of(origin.parent)))
-            return known.setdefault(id(leaf), ("view", len(results.views) - 1))
-        position = add_output(leaf._value)
-        if (note := note_on(leaf)) is not None:
-            results.notes[position] = note
-        if leaf._strides:
-            results.strides[position] = order.elementwise(wrap(leaf._value), leaf)._strides
-        if type(root) is Variable:
-            results.snapshots.append(VariablePart(position, root, steps_to(leaf), is_unchanged(leaf, recording.tracer)))
-        if not leaf.shape and not acts_as_scalar(leaf):
-            results.arrays_with_no_axes.append(position)
-        return known.setdefault(id(leaf), ("output", position))
-
-    return dataclasses.replace(results, sources=list(map(source_of, leaves)))
-
-
-def _random_state(generators: Sequence[Any]) -> list[Any]:
-    states = []
-    for generator in (np.random, random, *generators):
-        if isinstance(generator, np.random.Generator):
-            state: Any = generator.bit_generator.state
+    def _unwind(self, error: BaseException) -> None:
+        """Tensors, arrays and Python's objects keep what eager code would have done to them by now."""
+        if self.is_skippable and (self._refusal is not None or self._is_dry or not isinstance(error, Exception)):
+            self.take_back()[0].initialise_variables()
         else:
-            state = generator.getstate() if hasattr(generator, "getstate") else generator.get_state(legacy=False)
-        states += [x.tobytes() if isinstance(x, np.ndarray) else x for x in tree.flatten(state)[0]]
-    return states
+            # While nothing has run, the variables get all of the call's updates or none.
+            commits, self.cause = not self.is_skippable, self.cause or Cause("it raises", call_site())
+            with Override(interpreter=self.tracer):
+                self.stand_ins.merge()
+                self.tracer.flush(commits=commits)
+            if (args := self.finish(error.args)) is not error.args:
+                error.args = args
+
+    def finish(self, result: Any) -> Any:
+        """Carry out what is left of a call that is not skippable, and give its result as eager code has it."""
+        with Override(interpreter=self.tracer):
+            self.catch_up()
+            self.tracer.flush()
+            self.gain = self.tracer.gain if self.tracer.is_tracing else 0.0
+            result = self.stand_ins.exported(result)
+            self.tracer.stop()
+            self.stand_ins.arrays.close()
+        return result

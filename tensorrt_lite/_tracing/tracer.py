@@ -17,6 +17,10 @@ from tensorrt_lite._runtime.device import Device
 from tensorrt_lite.errors import TracingError
 
 
+class UnfollowedError(TracingError):
+    """The graph's gradient would miss a path that eager code's follows."""
+
+
 class Tracer(GraphRecorder):
     def __init__(self, outer: Interpreter) -> None:
         super().__init__(outer)
@@ -84,9 +88,14 @@ class Tracer(GraphRecorder):
     def write(self, cells: Sequence[Cell], values: Sequence[Value], scope: Scope) -> None:
         for cell, value in zip(cells, values, strict=True):
             self.cell_writes[cell] = self._as_content(self.symbol_of(value), cell)
-            if cell.is_empty and cell not in self.new_cells:
+            if cell.is_empty and not self.has_made(cell):
                 self.new_cells[cell] = self.cell_writes[cell]
                 self.streams = {other: symbol for other, symbol in self.cell_writes.items() if other.device is None}
+
+    def has_made(self, cell: Cell) -> bool:
+        """Here, or in a trace around this one."""
+        outer = self._outer.bottom
+        return cell in self.new_cells or (isinstance(outer, Tracer) and outer.has_made(cell))
 
     def is_differentiating(self, value: Value) -> bool:
         if not self.owns(value):
@@ -100,15 +109,20 @@ class Tracer(GraphRecorder):
     def note_write(self, tensor: Tensor) -> None:
         if id(tensor) in self.arguments or not self.owns(tensor._value):
             if is_snapshot(tensor):
-                raise TracingError(
-                    "Traced code writes through a slice of a variable that was taken outside it. Take the "
-                    "slice inside, or pass it to the function as an argument."
+                return self._refuse(
+                    "it writes through a slice of a variable that was taken outside it. Take the slice inside, or "
+                    "pass it to the function as an argument"
                 )
             self.touched.setdefault(id(tensor), (tensor, tensor._value))
 
     def note_reshape(self, tensor: Tensor) -> None:
         if id(tensor) in self.arguments or id(tensor) in self.touched or not self.owns(tensor._value):
-            raise TracingError("Traced code cannot set the shape of a tensor that it did not make. Use reshape.")
+            self._refuse("it sets the shape of a tensor that it did not make. Use reshape")
+
+    def _refuse(self, why: str) -> None:
+        self.stop_tracing(why)
+        if self.is_tracing:
+            raise TracingError(f"This code cannot be traced, since {why}.")
 
     def undo_writes(self) -> list[tuple[Tensor, Value, Value]]:
         """Give the handles from outside their old values back. Returns each with that and its last value."""
@@ -129,9 +143,16 @@ class Tracer(GraphRecorder):
 
     def finish(self, outputs: Sequence[Symbol], fallback: Device) -> OpGraph:
         """The graph of what `outputs` need, with only the inputs that it reads."""
-        if any(value in self.captures or value in self.passed for value in self._unfollowed):
-            raise TracingError(
+        self.check_followed()
+        return without_unread_inputs(super().finish(outputs, fallback))
+
+    @property
+    def misses_a_path(self) -> bool:
+        return any(value in self.captures or value in self.passed for value in self._unfollowed)
+
+    def check_followed(self) -> None:
+        if self.misses_a_path:
+            raise UnfollowedError(
                 "Traced code differentiates by a variable, and uses a slice of it that was taken outside, which "
                 "later calls may find out of date. Take the slice inside, or use its .copy() as a constant."
             )
-        return without_unread_inputs(super().finish(outputs, fallback))

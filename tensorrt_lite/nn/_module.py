@@ -28,10 +28,11 @@ from tensorrt_lite._ops.handles.variable import Variable, commit
 from tensorrt_lite._ops.requirements import refusing
 from tensorrt_lite._ops.statistics import reductions
 from tensorrt_lite._runtime.device import Device
-from tensorrt_lite._tracing.guards.checks import is_array, is_same
+from tensorrt_lite._tracing.guards.outside import is_array, is_same
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, DTypeError, GradientCutError, ShapeError, StateError
 from tensorrt_lite.nn._copying import rebinding
 from tensorrt_lite.nn._functions import as_flag
+from tensorrt_lite.nn._reading import used_by
 from tensorrt_lite.nn._traversal import (
     PLAIN,
     Held,
@@ -40,12 +41,11 @@ from tensorrt_lite.nn._traversal import (
     Steps,
     attributes_of,
     ends_of,
+    is_open,
     is_part,
     put,
     unwrapped,
 )
-
-_BOOKKEEPING = ("_frozen", "_variable_places", "_second_names")
 
 
 class Skipped(NamedTuple):
@@ -72,6 +72,7 @@ class Module(tree.Model, Stateful):
     _second_names: set[str]
     # The variables that `astype` keeps in at least single precision.
     _accumulators: tuple[str, ...] = ()
+    _bookkeeping = ("_variable_places", "_second_names")
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # Here, so that a subclass need not call `super().__init__()`.
@@ -272,8 +273,8 @@ class Module(tree.Model, Stateful):
 
     def _held(self) -> list[Held]:
         """What its own attributes hold."""
-        held = attributes_of(self).items()
-        return [(name, ((True, name),), x) for name, x in held if type(x) not in PLAIN and name not in _BOOKKEEPING]
+        held, skipped = attributes_of(self).items(), ("_frozen", *self._bookkeeping)
+        return [(name, ((True, name),), x) for name, x in held if type(x) not in PLAIN and name not in skipped]
 
     def _walk(self) -> list[Part]:
         """Every part at any depth. A way back up is not followed."""
@@ -321,11 +322,10 @@ class Module(tree.Model, Stateful):
                 homeless.append(name)
         return writes, homeless
 
-    def _structural_attributes(self) -> list[str]:
-        own = [part for part in self._walk() if part.owner is self and not _is_data(part.thing)]
-        absent = [name for name, value in vars(self).items() if value is None]
-        flags = ["training", "_is_frozen", *(["_frozen"] if self._is_frozen else [])]
-        return [*flags, *dict.fromkeys([*absent, *[part.steps[0][1] for part in own]])]
+    def _reads_from_outside(self) -> tuple[int, ...]:
+        return () if type(self).__module__.startswith(__package__) else tuple(id(x) for _, x in used_by(self))
+
+    _looks_into = staticmethod(is_open)
 
     def _set_everywhere(self, flag: str, value: bool) -> Self:
         for module in self.modules().values():

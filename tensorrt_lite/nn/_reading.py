@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from tensorrt_lite._base import tree
 from tensorrt_lite._ops.handles.variable import Variable
-from tensorrt_lite._tracing.guards.code import Root, Use, UserCode, chains
+from tensorrt_lite._tracing.guards.authors import UserCode
+from tensorrt_lite.nn._names import Root, Use, chains
 
 # A list may be a data set, and each eager step of training looks at it.
 _ITEMS_LOOKED_AT = 16

@@ -5,9 +5,9 @@ import dataclasses
 import functools
 import gc
 import itertools
-from collections import UserDict, UserList, deque
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Iterable, Iterator, Mapping
-from types import FunctionType, MethodType, SimpleNamespace
+from types import FunctionType, MappingProxyType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias, final
 
 import numpy as np
@@ -16,14 +16,19 @@ from tensorrt_lite._base import tree
 from tensorrt_lite._core.stateful import Stateful
 from tensorrt_lite._core.tensor import Tensor
 from tensorrt_lite._ops.handles.variable import Variable
-from tensorrt_lite._tracing.guards.checks import SEQUENCES, SETS, TABLES, is_array
-from tensorrt_lite._tracing.guards.code import Accessor, Root, UserCode, chains, is_ours
+from tensorrt_lite._tracing.guards.authors import UserCode, is_ours
+from tensorrt_lite._tracing.guards.outside import is_array
 from tensorrt_lite._tracing.program import Program
 from tensorrt_lite.errors import ArgumentTypeError
+from tensorrt_lite.nn._names import Accessor, Root, chains
 from tensorrt_lite.nn._reading import Name, used_by
 from tensorrt_lite.random import Generator
 
 PLAIN = frozenset({bool, int, float, str, type(None)})
+# Not any mapping or sequence: one may load or compute its items.
+TABLES = (dict, UserDict, ChainMap, MappingProxyType)
+SEQUENCES = (list, tuple, deque, UserList)
+SETS = (set, frozenset)
 
 # Attributes and keys, as `Accessor`s or plain pairs.
 Steps: TypeAlias = tuple[tuple[bool, Any], ...]
@@ -93,9 +98,9 @@ def unwrapped(thing: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=256)
-def _is_open(kind: type) -> bool:
+def is_open(kind: type) -> bool:
     """Whether to look into its instances. Another library's hold no layers, and may lead to half of the process."""
-    return issubclass(kind, SimpleNamespace | argparse.Namespace) or UserCode(_is_open).has_class(kind)
+    return issubclass(kind, SimpleNamespace | argparse.Namespace) or UserCode(is_open).has_class(kind)
 
 
 def _in_object(holder: Any) -> list[Held]:
@@ -114,7 +119,7 @@ def _in_object(holder: Any) -> list[Held]:
         return _named(holder.items())
     if isinstance(holder, (deque, UserList, *SETS)) or (isinstance(holder, np.ndarray) and holder.ndim):
         return _named(enumerate(holder))
-    held = attributes_of(holder) if _is_open(type(holder)) else {}  # type: ignore[arg-type]
+    held = attributes_of(holder) if is_open(type(holder)) else {}  # type: ignore[arg-type]
     # What holds an optimizer trains the module, and is no part of it.
     is_trainer = any(isinstance(x, Stateful) and not isinstance(x, tree.Model | Generator) for x in held.values())
     return [] if is_trainer else _named(held.items(), are_attributes=True)
@@ -139,7 +144,7 @@ def _followed(start: Held, steps: tuple[Accessor, ...]) -> Held:
     name, way, thing = start
     for is_attribute, key in steps:
         table: Mapping[Any, Any] = {}
-        if is_attribute and (isinstance(thing, tree.Model) or _is_open(type(thing))):  # type: ignore[arg-type]
+        if is_attribute and (isinstance(thing, tree.Model) or is_open(type(thing))):  # type: ignore[arg-type]
             table = attributes_of(thing)
         elif not is_attribute and isinstance(thing, dict | UserDict):
             table = thing

@@ -10,6 +10,7 @@ from numpy.linalg import LinAlgError
 
 from tensorrt_lite import errors
 from tensorrt_lite import linalg as standard
+from tensorrt_lite._autodiff.transposing import known
 from tensorrt_lite._base import dtypes
 from tensorrt_lite._base.shapes import Axes, as_axes, as_integer, describe
 from tensorrt_lite._base.tracebacks import expose
@@ -149,10 +150,7 @@ def qr(a: TensorLike, mode: str = "reduced") -> Any:
 
 
 def _has_residuals(a: Tensor, rank: Tensor) -> bool:
-    try:
-        return a.shape[0] > a.shape[1] and bool(rank == a.shape[1])
-    except errors.TracingError:
-        return True
+    return a.shape[0] > a.shape[1] and known(rank == a.shape[1]) is not False
 
 
 def lstsq(a: TensorLike, b: TensorLike, rcond: float | None = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:

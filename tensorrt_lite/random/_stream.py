@@ -41,6 +41,8 @@ def _key(seed: Any) -> int:
 
 
 def first_state(seed: Seed) -> Tensor:
+    if seed is None:
+        current_scope().interpreter.stop_tracing("it makes a generator with no seed")
     try:
         key = seed if type(seed) is int and 0 <= seed < 1 << 64 else _key(seed)
     except (TypeError, ValueError):

@@ -72,7 +72,7 @@ def test_variables_get_the_gradients_that_the_rule_gives(run, read):
     @rt.custom_gradient
     def quantised(x):
         def rule(g, variables):
-            assert [id(variable) for variable in variables] == [id(w)]
+            assert len(variables) == 1 and variables[0] is w
             return g * rt.round(w), [(g * x).sum()]
 
         return x * rt.round(read(w)) * frozen, rule

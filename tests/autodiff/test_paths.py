@@ -297,13 +297,18 @@ def test_a_traced_update_or_a_later_one_in_the_call_leaves_a_slice_behind():
     close(variable_slope("tape", v, lambda: old.sum() + new.sum()), WAY[3])
 
 
-def test_a_traced_derivative_refuses_a_slice_from_outside():
+def test_a_traced_derivative_follows_a_slice_from_outside():
     v = rt.Variable(X)
     part = v[1:]
-    with pytest.raises(errors.TracingError, match="slice inside"):
-        rt.function(lambda: variable_slope("grad", v, lambda: part.sum() + v.sum()))()
-    with pytest.raises(errors.TracingError, match="slice inside"):
-        rt.function(lambda x: variable_slope("tape", v, lambda: x.sum() + v.sum()))(part)
+    for how, f in (("grad", lambda _: part.sum() + v.sum()), ("tape", lambda x: x.sum() + v.sum())):
+
+        def slope(x, how=how, f=f):
+            return variable_slope(how, v, lambda: f(x))
+
+        with pytest.warns(errors.PerformanceWarning, match="slice of it"):
+            close(rt.function(slope)(part), slope(part).numpy())
+        with pytest.raises(errors.TracingError, match="slice inside"):
+            rt.function(slope, strict=True)(part)
     close(rt.function(lambda: variable_slope("tape", v, v.sum))(), WAY.sum())
 
 

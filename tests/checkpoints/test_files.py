@@ -226,11 +226,11 @@ def test_a_failed_update_is_raised_once_and_nothing_is_written(path, mode):
     assert rt.load(path).tolist() == [1]
 
 
-def test_traces_are_refused_and_tapes_are_left_alone(path):
+def test_strict_traces_are_refused_and_tapes_are_left_alone(path):
     rt.save(path, v := rt.Variable(2.0))
     for f in (lambda x: rt.save(path, x), lambda x: rt.load(path), rt.CheckpointManager(path.parent).restore):
-        with pytest.raises(TracingError, match="cannot be traced"):
-            rt.function(lambda x, f=f: f(x))(rt.ones(1))
+        with pytest.raises(TracingError, match="cannot be part of a graph"):
+            rt.function(lambda x, f=f: f(x), strict=True)(rt.ones(1))
     with pytest.raises(TracingError):
         rt.vmap(lambda x: rt.save(path, x))(rt.ones(2))
     with rt.GradientTape() as tape:

@@ -57,13 +57,10 @@ def test_scan_equals_a_python_loop(run, checkpoint, length):
 
 
 def test_a_traced_loop_is_not_unrolled_and_its_body_is_fused():
-    calls = []
-
     def f(x, length):
-        return rt.scan(lambda x, _: calls.append(1) or (rt.tanh(x) * 2 + 1, None), x, length=length)[0].sum()
+        return rt.scan(lambda x, _: (rt.tanh(x) * 2 + 1, None), x, length=length)[0].sum()
 
     short, long = (rt.function(rt.grad(f)).lower(rt.ones(5), length) for length in (3, 100_000))
-    assert len(calls) == 2
     assert short.kernels("c") == long.kernels("c") and 2 <= len(long.kernels("cuda")) <= 3
     assert [node.op for node in long.graph.nodes].count("scan") == 2
 
@@ -164,7 +161,7 @@ def test_misuse_is_explained(run, call, kind, text):
 
 def test_traced_branches_must_agree():
     with pytest.raises(errors.ShapeError, match=r"if_false\[1\] is float64\[\], but that of if_true has float64\[2\]"):
-        rt.function(lambda x: rt.cond(x[0] > 0, lambda: (x, x), lambda: (x, x[0])))(rt.ones(2))
+        rt.function(lambda x: rt.cond(x[0] > 0, lambda: (x, x), lambda: (x, x[0])), strict=True)(rt.ones(2))
 
 
 @RUNS

@@ -208,10 +208,15 @@ def test_it_holds_for_its_own_block_and_thread():
     assert np.isnan(rt.log(x).item())
 
 
-def test_a_block_inside_a_traced_function_warns():
+def test_a_block_inside_a_traced_function_checks_as_in_eager_code():
+    @rt.function
     def inside(x):
         with rt.check_numerics():
-            return x + 1
+            return rt.log(x)
 
-    with pytest.warns(TracingWarning, match="around the call"):
-        rt.function(inside)(rt.ones(1))
+    with pytest.warns(rt.errors.PerformanceWarning, match="check_numerics"):
+        inside(rt.ones(1))
+    with pytest.raises(NumericsError):
+        inside(-rt.ones(1))
+    with rt.Graph(), pytest.warns(TracingWarning, match="around the call"), rt.check_numerics():
+        rt.ones(1)

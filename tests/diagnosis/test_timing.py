@@ -65,7 +65,7 @@ def test_what_would_give_a_wrong_time_is_an_error():
     for f in rt.ones(2), later, lambda: (yield):
         with pytest.raises(rt.errors.ArgumentTypeError, match="works when it is called"):
             rt.benchmark(f)
-    with pytest.raises(rt.errors.TracingError, match="recorded"):
-        rt.function(lambda x: rt.benchmark(rt.sin, x))(rt.ones(2))
+    with pytest.raises(rt.errors.TracingError, match="benchmark"):
+        rt.function(lambda x: rt.benchmark(rt.sin, x), strict=True)(rt.ones(2))
     with pytest.raises(IndexError):
         rt.benchmark(rt.take, rt.ones(2), rt.asarray([5]))

@@ -7,6 +7,7 @@ import pytest
 
 import tensorrt_lite as rt
 from tensorrt_lite import errors
+from tensorrt_lite._ir.graph import Symbol
 from tests.support import assert_close, assert_equal
 
 pytestmark = pytest.mark.usefixtures("mode")
@@ -185,7 +186,7 @@ def test_check_gradients_names_the_mode_and_the_worst_element(wrong):
 
 def test_check_gradients_finds_a_fault_of_the_traced_form():
     def f(x):
-        return x * (np.array([1, 2]) if "traced" in repr(x) else 1)
+        return x * (np.array([1, 2]) if isinstance(x._value.data, Symbol) else 1)
 
     rt.check_gradients(f, [np.ones(2)], traced=False)
     with pytest.raises(errors.GradientCheckError, match=r"traced derivative.*\[1\]: the \w+ is .* eager code gives"):
@@ -195,16 +196,20 @@ def test_check_gradients_finds_a_fault_of_the_traced_form():
         rt.check_gradients(lambda x: x[x > 0], [np.ones(2)], traced=True)
 
 
-def test_a_rule_may_close_over_a_tensor_in_traced_code_but_not_over_a_variable():
+def test_a_rule_reads_what_it_closes_over_afresh_in_traced_code():
     two, x = rt.asarray(2.0), rt.asarray(1.0)
     double = both("doubled", lambda x: x * 2, vjp=lambda g, x: g * two)
     looped = rt.function(lambda x: rt.scan(lambda c, _: (double(c), None), x, length=3)[0])
     assert rt.grad(rt.function(double))(x) == 2
     assert rt.grad(looped)(x) == rt.jvp(looped, (x,), (x,))[1] == 8
-    two = rt.Variable(2.0)
-    assert rt.grad(double)(x) == 2
+    slopes = [rt.grad(rt.function(double)), rt.function(rt.grad(double))]
+    assert [slope(x) for slope in slopes] == [2, 2]
+    two += 1
+    assert [slope(x) for slope in (*slopes, rt.grad(looped))] == [3, 3, 27]
+    two = rt.Variable(4.0)
+    assert [slope(x) for slope in slopes] == [4, 4]
     with pytest.raises(errors.TracingError, match="as an input"):
-        rt.grad(rt.function(lambda x: double(x)))(x)
+        rt.grad(looped)(x)
 
 
 def test_a_kernel_cannot_return_integers_that_would_wrap_around():

@@ -185,11 +185,13 @@ def test_tensors_and_arrays_are_saved_though_they_come_and_change_shape(carry, t
     assert_equal(kept, X[:1])
 
 
-def test_what_a_traced_call_left_in_an_attribute_is_not_saved(tmp_path):
+def test_what_a_traced_call_leaves_in_an_attribute_is_saved_as_after_an_eager_one(tmp_path):
     model = Features()
+    twin = copy.deepcopy(model)
     rt.function(model)(X)
+    twin(X)
     rt.save(tmp_path / "model", model)
-    assert list(rt.load(tmp_path / "model")) == ["head.weight", "head.bias", "projection", "shifts.0", "shifts.1"]
+    assert_equal(rt.load(tmp_path / "model")["last"], twin.last)
 
 
 def test_a_traced_function_copies_one_models_tensors_to_another():

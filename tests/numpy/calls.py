@@ -5,7 +5,9 @@ or mapped, and `~` is at a kink or a jump, so it has no derivative to compare. `
 a function that NumPy does not hand on.
 """
 
+import functools
 import re
+import sys
 from typing import NamedTuple
 
 import numpy as np
@@ -206,10 +208,14 @@ class Call(NamedTuple):
 
     def run(self, module, arrays):
         """The result, with `module`'s functions."""
-        used = {
-            name: getattr(module, name) for name in re.findall(r"(?<![\w.])\w+", self.name) if name in module.__all__
-        }
-        return eval(self.name, used | arrays)
+        return _as_function(self.name, module.__name__, tuple(arrays))(*arrays.values())
+
+
+@functools.cache
+def _as_function(text, module_name, parameters):
+    module = sys.modules[module_name]
+    used = {name: getattr(module, name) for name in re.findall(r"(?<![\w.])\w+", text) if name in module.__all__}
+    return eval(f"lambda {', '.join(parameters)}: {text}", used)
 
 
 def parse(table):

@@ -100,7 +100,7 @@ def test_a_view_can_be_watched_with_the_parts_that_were_taken_from_it():
     [
         (rt.grad, errors.GradientCutError),
         (lambda f: lambda x: rt.jvp(f, (x,), (x,)), errors.GradientCutError),
-        (rt.function, errors.TracingError),
+        (rt.function(strict=True), errors.TracingError),
         (rt.vmap, errors.TracingError),
     ],
 )
@@ -120,10 +120,11 @@ def test_a_write_that_an_array_cannot_hold_raises_unless_nobody_has_the_array(tr
 
 
 @pytest.mark.parametrize("take", [tnp.asarray, tnp.ravel, tnp.flip, lambda x: x[0], lambda x: tnp.split(x.T, 2)[1]])
-def test_a_traced_write_through_a_view_of_an_array_argument_is_refused(take):
-    array = np.ones((2, 2))
-    with pytest.raises(errors.TracingError, match="would be lost"):
-        rt.function(lambda x: take(x).__setitem__(0, 5))(array)
+def test_a_traced_write_through_a_view_of_an_array_argument_reaches_it(take):
+    array, expected = np.ones((2, 2)), np.ones((2, 2))
+    rt.function(lambda x: take(x).__setitem__(0, 5))(array)
+    take(expected)[0] = 5
+    assert array.tolist() == expected.tolist()
     assert_equal(rt.function(lambda x: take(x) * 2)(array), take(array) * 2)
 
 

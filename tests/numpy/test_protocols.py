@@ -10,7 +10,7 @@ import scipy.special
 
 import tensorrt_lite as rt
 import tensorrt_lite.numpy as tnp
-from tensorrt_lite.errors import GradientCutError, PlacementWarning, TracingError, UnsupportedError
+from tensorrt_lite.errors import GradientCutError, PlacementWarning, UnsupportedError
 from tests.support import ROOT, assert_close, assert_equal
 
 pytestmark = pytest.mark.usefixtures("mode")
@@ -100,9 +100,9 @@ def test_a_numpy_array_is_written_to_unless_that_cuts_a_gradient(write):
     np.testing.assert_array_equal(array, expected)
     with pytest.raises(GradientCutError, match="NumPy array"):
         rt.grad(lambda x: (write(array, x), x.sum())[1])(rt.asarray(NUMBERS))
-    with pytest.raises(TracingError, match="NumPy array"):
-        rt.function(lambda x: write(np.ones((2, 2)), x))(rt.asarray(NUMBERS))
     np.testing.assert_array_equal(array, expected)
+    traced = rt.function(lambda x: (write(made := np.ones((2, 2), np.float32), x), made)[1])
+    np.testing.assert_allclose(traced(rt.asarray(NUMBERS)), expected, rtol=1e-6)
 
 
 def test_methods_that_write_reach_a_variable():

@@ -5,7 +5,6 @@ import copy
 import dataclasses
 import gc
 import math
-import random
 import types
 import warnings
 import weakref
@@ -14,8 +13,10 @@ import numpy as np
 import pytest
 
 import tensorrt_lite as rt
+from tensorrt_lite._core.scope import current_scope
 from tensorrt_lite._tracing import function as function_module
-from tensorrt_lite.errors import PerformanceWarning, PlacementError, PlacementWarning, TracingError, TracingWarning
+from tensorrt_lite._tracing.call.arguments import Arguments
+from tensorrt_lite.errors import PerformanceWarning, PlacementError, PlacementWarning
 from tests.support import assert_equal
 
 pytestmark = pytest.mark.usefixtures("mode")
@@ -139,7 +140,7 @@ def test_later_calls_leave_earlier_results_alone():
         (lambda k: 2.0 if k > 1 else k, 2),
         (lambda k: max(k, 0.3), 2),
         (lambda k: math.exp(k), 3),
-        (lambda k: float(int(k)), 3),
+        (lambda k: float(int(k)), 2),
         (lambda k: float(f"{k:.1f}"), 3),
         (lambda k: np.sqrt(k), 3),
         (lambda k: np.float32(2) * k, 3),
@@ -166,37 +167,30 @@ def test_float_arithmetic_fails_as_in_python():
     assert_equal(f(vector(), 0.5), [2.0, 4.0, 6.0])
 
 
-@pytest.mark.parametrize("use", [bool, float, np.asarray, lambda t: t.item(), lambda t: 1 if t > 0 else 0])
-def test_python_cannot_branch_on_a_traced_value(use):
+@pytest.mark.parametrize("use", [bool, float, lambda t: t.item(), lambda t: 1 if t > 0 else 0])
+def test_strict_code_cannot_branch_on_a_traced_value(use):
     with pytest.raises(TypeError, match=r"cond.*while_loop.*scan"):
-        rt.function(lambda a: use(a.sum()))(vector())
+        rt.function(lambda a: use(a.sum()), strict=True)(vector())
 
 
-def test_a_shape_cannot_depend_on_data():
-    with pytest.raises(TypeError):
-        rt.function(lambda a: a[a > 1])(vector())
-
-
-def test_an_escaped_value_raises_when_it_is_used():
+def test_a_value_that_is_kept_has_each_calls_numbers():
     kept = []
-    rt.function(lambda a: kept.append(a * 2))(vector())
-    for use in (lambda t: t + 1, lambda t: t.numpy(), rt.function(lambda t: t * 2)):
-        with pytest.raises(TracingError, match="outside the call"):
-            use(kept[0])
+    f = rt.function(lambda a: kept.append(a * 2))
+    f(vector())
+    f(vector() + 1)
+    assert [x.tolist() for x in kept] == [[2, 4, 6], [4, 6, 8]]
 
 
-def test_state_that_is_rebound_to_a_traced_value_is_never_silently_stale():
-    state = types.SimpleNamespace()
+def test_state_that_is_rebound_to_a_traced_value_goes_from_call_to_call():
+    state = types.SimpleNamespace(h=vector())
 
-    @rt.function
+    @rt.function(strict=True)
     def step(a):
         state.h = state.h * a
 
-    for _ in range(2):
-        state.h = vector()
+    for _ in range(3):
         step(vector())
-        with pytest.raises(TracingError, match="Variable"):
-            step(vector())
+    assert (state.h.tolist(), step.trace_count) == ([1, 16, 81], 1)
 
 
 def test_a_shape_error_is_raised_at_the_call_and_leaves_the_function_usable():
@@ -219,18 +213,6 @@ def test_a_failing_op_names_its_line_even_if_unused(is_used):
         rt.synchronize()
 
 
-GENERATOR, PYTHON_GENERATOR = np.random.default_rng(0), random.Random(0)
-
-
-@pytest.mark.parametrize(
-    "draw",
-    [lambda: np.random.rand(), lambda: GENERATOR.random(), lambda: random.random(), lambda: PYTHON_GENERATOR.random()],
-)
-def test_a_draw_that_would_be_frozen_warns(draw):
-    with pytest.warns(TracingWarning, match="default_rng"):
-        rt.function(lambda a: a * draw())(vector())
-
-
 def test_repeated_retracing_warns_once_and_names_the_argument():
     f = rt.function(lambda batch: None)
     with pytest.warns(PerformanceWarning, match=r"batch\['x'\] was .*4.* and is now .*5") as caught:
@@ -249,16 +231,24 @@ def test_repeated_retracing_names_the_state():
 
 @pytest.mark.parametrize("is_argument", [True, False])
 def test_caches_are_bounded(is_argument):
-    class Thing:
-        pass
-
-    f, alive = rt.function(lambda _=None: thing is None), weakref.WeakSet()
+    f = rt.function(lambda given=0: rt.ones(2) * (given + number), strict=True)
     with warnings.catch_warnings(action="ignore", category=PerformanceWarning):
-        for _ in range(function_module.MAX_TRACES + 10):
-            alive.add(thing := Thing())
-            f(thing) if is_argument else f()
-    gc.collect()
-    assert len(alive) == (function_module.MAX_TRACES if is_argument else function_module.MAX_TRACES_OF_A_SIGNATURE)
+        for number in range(function_module.MAX_TRACES + 10):
+            f(number) if is_argument else f()
+    limit = function_module.MAX_TRACES if is_argument else function_module.MAX_TRACES_OF_A_SIGNATURE
+    assert sum(map(len, f._traces.values())) == limit
+
+
+def test_a_body_whose_guards_never_hold_is_not_traced_at_each_call():
+    config = types.SimpleNamespace()
+    f = rt.function(lambda a: a * config.rate)
+    with pytest.warns(PerformanceWarning, match="config.rate"):
+        for config.rate in range(100):
+            assert_equal(f(vector()), vector() * config.rate)
+    count = f.trace_count
+    for _ in range(100):
+        f(vector())
+    assert count < 10 and f._find(Arguments((vector(),), {}, current_scope()), current_scope()).routine
 
 
 def test_a_trace_keeps_no_tensor_alive():
@@ -305,7 +295,7 @@ def test_the_device_scope_and_the_context_are_guards(mode):
             assert str(f().device) == "cpu:1"
         with mode.context(device="cpu:1"):
             assert str(f().device) == "cpu:1"
-    assert f.trace_count == 3
+    assert f.trace_count == 2
 
 
 def there_and_back(a):

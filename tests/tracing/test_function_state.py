@@ -4,12 +4,11 @@ import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 
 import tensorrt_lite as rt
 from tensorrt_lite._compiler import body
-from tensorrt_lite.errors import PerformanceWarning, TracingError
+from tensorrt_lite.errors import PerformanceWarning
 from tests.support import assert_close, assert_equal
 
 pytestmark = pytest.mark.usefixtures("mode")
@@ -52,11 +51,6 @@ def test_a_scalar_is_rebound_and_an_array_with_no_axes_is_written():
     made = rt.function(lambda: rt.zeros(()))()
     increment(made)
     assert (scalar.item(), array.item(), made.item()) == (6, 8, 1)
-
-
-def test_a_write_to_a_numpy_argument_is_refused():
-    with pytest.raises(TracingError, match="would be lost"):
-        rt.function(increment)(np.ones(3))
 
 
 def test_one_tensor_passed_twice_or_also_reached():
@@ -179,7 +173,7 @@ def test_a_write_to_a_read_only_argument_commits_nothing():
     assert count.item() == 0
 
 
-def test_a_python_error_undoes_every_write():
+def test_a_python_error_commits_no_variable_and_keeps_the_writes_to_tensors():
     w, v = vector(), rt.Variable(vector())
 
     @rt.function
@@ -190,8 +184,7 @@ def test_a_python_error_undoes_every_write():
 
     with pytest.raises(KeyError):
         f(x := vector())
-    for target in (x, w, v):
-        assert_equal(target, vector())
+    assert [target.tolist() for target in (x, w, v)] == [[2, 3, 4], [2, 3, 4], [1, 2, 3]]
 
 
 def test_an_update_happens_on_every_call():
@@ -230,7 +223,8 @@ def test_a_local_variable_starts_afresh_at_each_call():
 
 def test_each_call_returns_a_variable_of_its_own():
     make = rt.function(lambda a: rt.Variable(a))
-    first, second = make(vector()), make(vector() * 2)
+    with pytest.warns(PerformanceWarning, match="makes a variable"):
+        first, second = make(vector()), make(vector() * 2)
     assert_equal(first, vector())
     assert_equal(second, vector() * 2)
 

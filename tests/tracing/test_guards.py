@@ -277,7 +277,7 @@ UNRELATED = [
     ),
     case("counted in a list", "calls = []\ndef f(x):\n calls.append(1)\n return x * 2.0", ""),
     case("counted in a dict", "c = collections.Counter()\ndef f(x):\n c['f'] += 1\n return x * 2.0", ""),
-    case("stored by key", "d = {}\ndef f(x, key='f'):\n d[key] = object()\n return x * 2.0", ""),
+    case("stored by key", "d = {}\ndef f(x, key='f'):\n d[key] = x.ndim\n return x * 2.0", ""),
     case("bound append", "calls = []; note = calls.append\ndef f(x):\n note(1)\n return x * 2.0", ""),
     case(
         "counted in attributes",
@@ -293,12 +293,6 @@ UNRELATED = [
         """,
         "",
     ),
-    case(
-        "mock",
-        "from unittest import mock; spy = mock.Mock()\ndef f(x):\n spy(1)\n return x.real * 2.0",
-        "",
-    ),
-    case("logging", "log = logging.getLogger('f')\ndef f(x):\n log.debug('%s', x)\n print(x)\n return x * 2.0", ""),
 ]
 
 
@@ -379,9 +373,9 @@ SELF_CHANGING = {
         1,
         "u, v = vector(2.0), vector(3.0)\ndef f(x):\n global u, v\n v *= u\n u, v = v, u\n return x * u",
     ),
-    "scratch attribute": (2, "b = Box()\ndef f(x):\n b.t = x * 2.0\n return b.t"),
-    "counter": (6, "n = 0\ndef f(x):\n global n\n n += 1\n return x * float(n)"),
-    "array": (6, "a = np.ones(3)\ndef f(x):\n np.negative(a, out=a)\n return x * a"),
+    "scratch attribute": (1, "b = Box()\ndef f(x):\n b.t = x * 2.0\n return b.t"),
+    "counter": (5, "n = 0\ndef f(x):\n global n\n n += 1\n return x * float(n)"),
+    "array": (1, "a = np.ones(3)\ndef f(x):\n np.negative(a, out=a)\n return x * a"),
 }
 
 

@@ -110,8 +110,8 @@ def test_writes_reach_the_arguments_or_raise():
     for first, second in ((a[:3], a[2:]), (state.field, state.field)):
         with pytest.raises(ValueError, match="share memory"):
             program(first, second, state)
-    with pytest.raises(TypeError, match="writes to a, which should be a tensor"):
-        program(X, X, state)
+    program(array := np.ones(3), X, state)
+    assert array.tolist() == (X + 1).tolist()
     with pytest.raises(TypeError, match="should be a State"):
         program(rt.ones(3), X, {"field": X})
 

@@ -141,8 +141,10 @@ def test_a_write_reaches_a_tensor_or_a_variable_and_is_never_lost():
     for state in (rt.zeros(2, dtype="float32"), rt.Variable(single([0, 0]))):
         bump(state)
         assert_equal(state, single([1, 1]))
+    bump(array := single([0, 0]))
+    assert array.tolist() == [1, 1]
     with pytest.raises(errors.TracingError, match="x was converted"):
-        bump(single([0, 0]))
+        bump([0, 0])
 
     @rt.function(input_signature=[{"u": PAIR}])
     def replace(state):

@@ -37,7 +37,7 @@ TARGET = Target(
 )
 
 
-def _schedule(graph: OpGraph) -> tuple[LoopProgram, list[Step]]:
+def c_schedule(graph: OpGraph) -> tuple[LoopProgram, list[Step]]:
     lowered = lower(graph, TARGET)
     return lowered, reuse_operands(fuse(lowered), lowered)
 
@@ -51,7 +51,7 @@ def _launch(step: Step) -> KernelCall | Fallback:
 
 
 def c_sources(graph: OpGraph) -> list[str]:
-    launches = [x for x in map(_launch, _schedule(graph)[1]) if isinstance(x, KernelCall)]
+    launches = [x for x in map(_launch, c_schedule(graph)[1]) if isinstance(x, KernelCall)]
     return [f"{toolchain.prelude()}\n#define RT_KERNEL rt_kernel\n{launch.source}" for launch in launches]
 
 
@@ -85,7 +85,7 @@ class CpuProgram:
     """Calling it gives the outputs, or None if a kernel met a bad value."""
 
     def __init__(self, graph: OpGraph, threads: int | None = None) -> None:
-        lowered, steps = _schedule(graph)
+        lowered, steps = c_schedule(graph)
         launches = {step: _launch(step) for step in steps}
         generated = {step: launch for step, launch in launches.items() if isinstance(launch, KernelCall)}
         scratch_bytes = max((launch.scratch_bytes for launch in generated.values()), default=0)

@@ -129,7 +129,8 @@ def astype(x: TensorLike, dtype: Any, /, *, copy: bool = True, device: str | Dev
     if target is not None and target is not source.device:
         source = wrap(copy_value(source._value, target))
     result = cast(source, dtypes.as_dtype(dtype), target)
-    if (copy and result is x) or result.device is None:
+    # A trace's stand-in for an array has no device, and is no copy.
+    if (copy and result is x) or (result.device is None and not (result is x and hasattr(x, "_is_array"))):
         result = wrap(apply_values(COPY, (result,), [result._value], {}, target)[0])
     result = result if result is x else order.like(result, x)
     return result if isinstance(x, Tensor) and acts_as_scalar(x) else as_array(result)

@@ -204,6 +204,7 @@ class Borrowed(Store):
         if not loan.is_writable:
             raise ArgumentError("This tensor is a read-only view of an array. Write to its .copy().")
         advice = "Write to a copy, such as array(x) gives."
+        peek_scope().interpreter.stop_tracing("it writes through a view of a NumPy or CuPy array")
         if peek_scope().interpreter.is_tracing:
             raise TracingError(f"Traced code cannot write through a view of a NumPy or CuPy array. {advice}")
         if self._is_differentiated() or any(map(_is_followed, operands)):

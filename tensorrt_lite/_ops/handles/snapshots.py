@@ -49,4 +49,4 @@ def unchanged() -> Iterator[tuple[Tensor, Cell, bool]]:
             if entry.bottom == id(EAGER) and entry.content is not cell.version:
                 forget(view)
             elif entry.bottom == id(EAGER) or is_unchanged(view, bottom):
-                yield view, cell, entry.bottom != id(bottom)
+                yield view, cell, bottom.is_tracing and entry.bottom != id(bottom)

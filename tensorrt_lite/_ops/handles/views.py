@@ -253,6 +253,17 @@ def step_aside(tensor: Tensor) -> Tensor:
     return twin
 
 
+def become_view(tensor: Tensor, origin: Origin) -> None:
+    """Tie a tensor that has been a root, and with it all its views, to a parent with the same numbers."""
+    views, is_own_head = wake_views(tensor), isinstance(origin.parent, Store)
+    if hasattr(tensor, "_views"):
+        del tensor._views
+    tensor._origin = origin
+    awake = family_of(tensor if is_own_head else head_of(origin.parent)).awake
+    for view in (tensor, *views):
+        _enrol(awake, view)
+
+
 def as_view(parent: TensorLike, view: Tensor, op: Op, params: Params, put: Put | None) -> Tensor:
     """Tie `view`, which `op` took, to `parent`. With no `put` it is read-only."""
     if not isinstance(parent, Tensor) or (type(parent) is Tensor and acts_as_scalar(parent)):
@@ -263,7 +274,7 @@ def as_view(parent: TensorLike, view: Tensor, op: Op, params: Params, put: Put |
         if layout is None:
             return view
     # What is taken from host data, as from a scalar, is taken from a copy. A trace's stand-in for an array is none.
-    if parent.device is None and not isinstance(parent._value.data, Abstract):
+    if parent.device is None and not hasattr(parent, "_is_array") and not isinstance(parent._value.data, Abstract):
         view._strides = layout and strides_in(layout)
         return view
     return tie(view, Origin(parent, op, params, put, layout))

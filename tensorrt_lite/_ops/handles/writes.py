@@ -37,6 +37,10 @@ def prepare_write(tensor: Tensor) -> None:
     if type(tensor) is not Tensor and isinstance(tensor, Store):
         tensor._expect_write()
     interpreter, head = peek_scope().interpreter, head_of(tensor)
+    if head.device is None and head._origin is None:
+        # A trace's stand-in for an array lies nowhere until it is written to.
+        interpreter.note_write(head)
+        head._value = copy_value(head._value)
     if (views := getattr(head, "_views", None)) is None:
         return
     if interpreter.recorders != ():

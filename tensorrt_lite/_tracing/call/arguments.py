@@ -1,10 +1,8 @@
 """A call's arguments: sorted into inputs and the key that picks a trace, or checked against what a program takes."""
 
 import dataclasses
-import enum
 import inspect
 import reprlib
-import struct
 from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any, final
@@ -15,15 +13,16 @@ from tensorrt_lite._base import dtypes, tree
 from tensorrt_lite._base.arguments import parameters_of
 from tensorrt_lite._base.dtypes import DType
 from tensorrt_lite._base.shapes import Shape, describe
-from tensorrt_lite._core.dispatch import as_tensor, copy_value
+from tensorrt_lite._core.dispatch import as_tensor, copy_value, is_cupy_array
 from tensorrt_lite._core.scope import Scope
 from tensorrt_lite._core.tensor import Tensor, is_tensor, wrap
+from tensorrt_lite._ops.handles.views import as_array
 from tensorrt_lite._runtime.device import Device
+from tensorrt_lite._tracing.call.arrays import is_foreign_array, is_plain_array, steps_of
 from tensorrt_lite._tracing.floats import TracedFloat, plain
-from tensorrt_lite._tracing.guards.checks import MISSING, is_array, is_same, show
+from tensorrt_lite._tracing.guards.outside import is_array, is_atom, is_same, show
 from tensorrt_lite.errors import ArgumentTypeError
 
-_BY_VALUE = (int, str, bytes, range, frozenset, enum.Enum, np.integer, np.bool_, np.dtype)
 _IMMUTABLE = (tuple, type(None))
 
 
@@ -38,6 +37,7 @@ class Receiver:
 
 
 tree.register_leaf(Receiver)
+_NO_ARRAYS = frozenset({int, bool, str, Receiver})
 
 
 class Call:
@@ -52,6 +52,8 @@ class Call:
     # Once it is matched with a trace: all tensors, as `Recording.handles` has them, and the `FloatLog`'s numbers.
     handles: list[Tensor]
     numbers: list[Any]
+    # The other objects that the guards have come to.
+    objects: tuple[Any, ...] = ()
 
 
 @final
@@ -63,51 +65,57 @@ class Arguments(Call):
         self.leaves, self.structure = tree.flatten_call(args, kwargs)
         self.tensors, self.tensor_places, self.floats = [], [], []
         self.float_places: list[int] = []
+        # The fixed objects that have parts, from which guards begin.
+        self.roots: list[Any] = []
+        # Whether `tensors` has arrays that are yet to be copied.
+        self.has_arrays = False
         parts: list[Any] = []
         for place, leaf in enumerate(self.leaves):
-            if type(leaf) is not Tensor and not is_tensor(leaf):
-                leaf = plain(leaf)
-                if type(leaf) is float:
-                    self.floats.append(leaf)
-                    self.float_places.append(place)
-                    parts.append(float)
-                    continue
-                if not (dtypes.is_differentiable(leaf.dtype) if isinstance(leaf, np.generic) else is_array(leaf)):
-                    parts.append(_fixed_key(leaf))
-                    continue
-                leaf = as_tensor(leaf)
-            value = leaf._value
-            data = value.data
+            if type(leaf) is Tensor or is_tensor(leaf):
+                value = leaf._held or leaf._value
+                data = value.data
+                parts.append((data.shape, data.dtype, value.device, leaf._strides))
+            elif type(leaf := plain(leaf)) is float:
+                self.floats.append(leaf)
+                self.float_places.append(place)
+                parts.append(float)
+                continue
+            elif (leaf := _as_array(leaf)) is None:
+                parts.append(self._fixed_key(self.leaves[place]))
+                continue
+            else:
+                self.has_arrays = True
+                home = leaf.device.id if is_cupy_array(leaf) else None
+                parts.append((leaf.shape, leaf.dtype, home, steps_of(leaf), type(self.leaves[place])))
             self.tensors.append(leaf)
             self.tensor_places.append(place)
-            parts.append((data.shape, data.dtype, value.device, leaf._strides))
         self.key = (self.structure, tuple(parts), scope.settings.key, scope.device, scope.placement)
+
+    def _fixed_key(self, leaf: Any) -> Any:
+        kind = type(leaf)
+        if kind is int or kind is bool or kind is str:
+            return kind, leaf
+        if kind is not Receiver and is_atom(leaf):
+            return kind, repr(leaf) if kind in (complex, slice) else leaf
+        self.roots.append(thing := unwrap(leaf))
+        # The guards tell the others apart. These tell them apart sooner.
+        return kind, id(thing) if type(thing).__weakrefoffset__ and kind is not MethodType else type(thing)
+
+    def copy_arrays(self) -> None:
+        if self.has_arrays:
+            self.tensors, self.has_arrays = list(map(handle_of, self.tensors)), False
+
+    def outline(self) -> Any:
+        """The key with no lengths, no integers and no identities."""
+        return self.structure, *[leaf if type(leaf) in (bool, str) else type(leaf) for leaf in self.leaves]
 
     @property
     def containers(self) -> list[Any]:  # type: ignore[override]
         return [container for container, _ in tree.containers(self.pytree, self.structure)]
 
-    def fixed(self) -> list[Any]:
-        varying = {*self.tensor_places, *self.float_places}
-        return [unwrap(leaf) for place, leaf in enumerate(self.leaves) if place not in varying]
-
-    def known(self) -> tuple[list[Any], list[Any]]:
-        """The fixed objects that are positional arguments (MISSING for the others), and those that are not.
-
-        The class of a dataclass or named tuple is one too, since its methods and attributes are not leaves.
-        """
-        fixed = set(map(id, self.fixed()))
-        args, kwargs = self.pytree
-        positional = [unwrap(argument) if id(unwrap(argument)) in fixed else MISSING for argument in args]
-        pytrees = [argument for argument, known in zip(args, positional, strict=True) if known is MISSING]
-        leaves, structure = tree.flatten((pytrees, kwargs))
-        kinds = [kind for kind, _, _ in tree.nodes(structure)]
-        records = [kind for kind in kinds if dataclasses.is_dataclass(kind) or hasattr(kind, "_fields")]
-        return positional, [*(leaf for leaf in leaves if id(leaf) in fixed), *records]
-
     def descriptions(self, paths: Sequence[str]) -> dict[str, tuple[Any, str]]:
         """For each leaf, by its path: what the key holds of it, and a text for people."""
-        texts = [describe(x) if isinstance(x, np.ndarray) else show(unwrap(x)) for x in self.leaves]
+        texts = [show(unwrap(x)) for x in self.leaves]
         return dict(zip(paths, zip(self.key[1], texts, strict=True), strict=True))
 
 
@@ -115,16 +123,21 @@ def unwrap(leaf: Any) -> Any:
     return leaf.instance if type(leaf) is Receiver else leaf
 
 
-def _fixed_key(leaf: Any) -> Any:
-    kind = type(leaf)
-    if isinstance(leaf, _BY_VALUE):
-        return kind, leaf
-    if kind is complex:
-        return kind, struct.pack("dd", leaf.real, leaf.imag)
-    if kind is slice and all(type(part) in (int, type(None)) for part in (leaf.start, leaf.stop, leaf.step)):
-        return kind, leaf.start, leaf.stop, leaf.step
-    # The trace keeps these objects alive, so their ids stay theirs.
-    return (kind, id(leaf.__func__), id(leaf.__self__)) if kind is MethodType else (kind, id(unwrap(leaf)))
+def _as_array(leaf: Any) -> Any:
+    """The array that a tensor is to stand for, if any."""
+    if isinstance(leaf, np.generic):
+        return leaf if leaf.dtype.name in dtypes.NAMES and dtypes.is_differentiable(leaf.dtype) else None
+    if type(leaf) not in _NO_ARRAYS and is_foreign_array(leaf):
+        try:
+            leaf = np.asarray(leaf)
+        except (RuntimeError, TypeError):
+            # It lies on a GPU or carries a gradient, so only its own library can read it.
+            return None
+    return leaf if type(leaf) not in _NO_ARRAYS and is_plain_array(leaf) else None
+
+
+def handle_of(leaf: Any) -> Tensor:
+    return as_array(as_tensor(leaf)) if is_array(leaf) else as_tensor(leaf)
 
 
 @final
@@ -205,8 +218,8 @@ def positional_parameters(f: Callable[..., Any]) -> list[inspect.Parameter]:
     return [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
-def convention_of(function: Callable[..., Any], arguments: Arguments) -> Convention:
-    leaves: list[Any] = list(map(Fixed, arguments.leaves))
+def convention_of(function: Callable[..., Any], arguments: Arguments, *, keeps_objects: bool) -> Convention:
+    leaves: list[Any] = [Fixed(leaf if keeps_objects else None) for leaf in arguments.leaves]
     for place, tensor in zip(arguments.tensor_places, arguments.tensors, strict=True):
         leaves[place] = TensorInput(tensor.shape, tensor.dtype, tensor.device)
     for place in arguments.float_places:
@@ -261,7 +274,7 @@ def _fits(leaf: Any, expected: Any) -> bool:
     if expected is float:
         return type(leaf) in (float, TracedFloat)
     old = expected.value
-    return is_same(old, leaf) or (type(old) in (slice, frozenset) and type(leaf) is type(old) and leaf == old)
+    return is_same(old, leaf) or (type(old) is frozenset and type(leaf) is frozenset and leaf == old)
 
 
 def _in_words(expected: Any) -> str:
@@ -278,4 +291,5 @@ def _as_handle(leaf: Any, device: Device | None) -> Tensor:
         return leaf
     # A variable gives a snapshot.
     value = as_tensor(leaf)._value
-    return wrap(copy_value(value, device) if value.device is None and device is not None else value)
+    handle = wrap(copy_value(value, device) if value.device is None and device is not None else value)
+    return as_array(handle) if is_array(leaf) else handle

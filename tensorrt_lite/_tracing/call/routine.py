@@ -27,7 +27,6 @@ from tensorrt_lite._ops.handles.views import (
     acts_as_scalar,
     as_array,
     as_view,
-    memory_of,
     root_of,
     share_memory,
     tie,
@@ -36,9 +35,11 @@ from tensorrt_lite._ops.handles.writes import check_writable, prepare_write, wri
 from tensorrt_lite._ops.indexing.gather_scatter import SCATTER
 from tensorrt_lite._runtime.backend import HostArray
 from tensorrt_lite._runtime.device import Device
+from tensorrt_lite._runtime.executor import Pending
 from tensorrt_lite._tracing.call.arguments import Call, Convention
+from tensorrt_lite._tracing.call.arrays import check_writable_array, write_back
 from tensorrt_lite._tracing.floats import FloatLog
-from tensorrt_lite._tracing.guards.checks import is_array
+from tensorrt_lite._tracing.guards.outside import is_array
 
 # The name of one of the pools in `Results.build` and a place in it, or "object" or "array" and the thing itself.
 Source: TypeAlias = tuple[str, Any]
@@ -123,11 +124,12 @@ class Results:
             if self.structure is None and not self.strides and not self.notes:
                 return wrap(outputs[0])
             return tree.unflatten(self.structure, self._tensors(outputs))
-        pools: dict[str, list[Any]] = {
+        pools: dict[str, Any] = {
             "output": self._tensors(outputs),
             "handle": call.handles,
             "argument": call.leaves,
             "number": call.numbers,
+            "reached": call.objects,
         }
         if self._needs_containers:
             pools["container"] = call.containers
@@ -169,6 +171,16 @@ def gather(
     ]
 
 
+def _given_at(place: int, call: Call) -> Any:
+    """What the caller has for a handle."""
+    return call.leaves[call.tensor_places[place]] if place < len(call.tensor_places) else call.handles[place]
+
+
+def raise_failure(value: Value) -> None:
+    if type(value.data) is Pending:
+        value.result()
+
+
 def aliases_among(handles: Sequence[Tensor]) -> tuple[int, ...]:
     """For each handle, the first place that holds the same one; nothing if all differ."""
     if len(set(map(id, handles))) == len(handles):
@@ -201,14 +213,15 @@ class Routine:
     # The graph holds how a write travelled among views, which is true of those very tensors alone.
     identities: list[tuple[int, Tensor]] = field(default_factory=list)
     copied_cells: list[tuple[Cell, Device]] = field(default_factory=list)
-    # Python state that each call sets: to a "handle" or a "number" by its place, or to a "constant".
-    stores: list[tuple[Callable[[Any], None], str, Any]] = field(default_factory=list)
-    # Whether the function also reaches, by name, the container that has this id.
-    reaches: Callable[[int], bool] = frozenset().__contains__
+    # What each call stores in Python's objects, and the holder's place among those that are reached. With any,
+    # `results` gives the function's result and the values.
+    stores: list[tuple[Callable[[Any, Any], None], int]] = field(default_factory=list)
+    # Whether an op can fail whose error eager code raises on the spot.
+    raises_at_call: bool = False
 
     def __post_init__(self) -> None:
         self.cells = list(dict.fromkeys([*(x.base for kind, x in self.sources if kind == "cell"), *self.written_cells]))
-        self.changes_inputs = bool(self.writes or self.results.changed_containers)
+        self.changes_inputs = bool(self.writes or self.results.changed_containers or self.stores)
         self._first_update = len(self.runner.graph.outputs) - len(self.written_cells)
         self._lock = Locked(self.cells)
         # With nothing to commit, other threads wait only while the variables are read.
@@ -230,24 +243,40 @@ class Routine:
         """Whether a write would show in another input, through a view or a container that the trace saw as two."""
         if changed := self.results.changed_containers:
             ids = [id(container) for container in call.containers]
-            if any(ids.count(ids[place]) > 1 or self.reaches(ids[place]) for place in changed):
+            ids += map(id, call.objects)
+            if any(ids.count(ids[place]) > 1 for place in changed):
+                return True
+        if self.stores and len(self.convention.container_types) > 1:
+            given = {id(getattr(container, "__dict__", container)) for container in call.containers}
+            if any(id(call.objects[place]) in given for _, place in self.stores):
                 return True
         traced = {id(handle) for _, handle in self.identities}
         for place, _ in self.writes:
             written = call.handles[place]
             if getattr(root_of(written), "_cell", None) in self.cells:
                 return True
-            arrays = [x for x in call.leaves if is_array(x)] if memory_of(written) is not None else []
-            for other in (*call.handles, *arrays):
-                if other is not written and share_memory(other, written) and {id(other), id(written)} - traced:
+            arrays = [(at, x) for at, x in enumerate((*call.leaves, *call.objects)) if is_array(x)]
+            own = call.tensor_places[place] if place < len(call.tensor_places) else None
+            written = next((array for at, array in arrays if at == own), written)
+            for other in (*call.handles, *(array for at, array in arrays if at != own)):
+                is_other = other is not written or is_array(other)
+                if is_other and share_memory(other, written) and {id(other), id(written)} - traced:
                     return True
         return False
 
+    def inputs(self, call: Call, scope: Scope) -> list[Value]:
+        return gather(self.sources, call.handles, call.numbers, scope.interpreter)
+
     def run(self, call: Call, scope: Scope) -> Any:
+        return self.conclude(self.compute(call, scope), call)
+
+    def compute(self, call: Call, scope: Scope) -> Sequence[Value]:
+        """Run the graph and commit the variables."""
         handles, numbers = call.handles, call.numbers
         for place, _ in self.writes:
             # Before any state has changed.
             check_writable(handles[place])
+            check_writable_array(_given_at(place, call))
             prepare_write(handles[place])
         if self.written_cells:
             outputs = self._lock.call(self._step, handles, numbers, scope)
@@ -255,11 +284,21 @@ class Routine:
             outputs = self._step(handles, numbers, scope)
         for cell, destination in self.copied_cells:
             scope.interpreter.note_copy(cell, destination)
+        return outputs
+
+    def conclude(self, outputs: Sequence[Value], call: Call) -> Any:
+        """Carry out the writes and the stores, and give the function's result."""
         for place, position in self.writes:
-            write(handles[place], outputs[position])
-        for store, kind, source in self.stores:
-            store(handles[source] if kind == "handle" else numbers[source] if kind == "number" else source)
-        return self.results.build(outputs, call)
+            if isinstance(given := _given_at(place, call), Tensor):
+                write(call.handles[place], outputs[position])
+            else:
+                write_back(given, call.handles[place]._value, wrap(outputs[position]))
+        if not self.stores:
+            return self.results.build(outputs, call)
+        result, values = self.results.build(outputs, call)
+        for (store, place), value in zip(self.stores, values, strict=True):
+            store(call.objects[place], value)
+        return result
 
     def _step(self, handles: list[Tensor], numbers: list[Any], scope: Scope) -> Sequence[Value]:
         """Read the inputs, run the graph and commit the variables. The other outputs are returned."""
@@ -269,6 +308,8 @@ class Routine:
             if outputs is not None:
                 return outputs
         outputs = runner.call(self._read(gather, self.sources, handles, numbers, scope.interpreter), scope)
+        if self.raises_at_call and outputs:
+            raise_failure(outputs[0])
         if self.written_cells:
             scope.interpreter.write(self.written_cells, outputs[self._first_update :], scope)
         return outputs[: self._first_update]
@@ -302,7 +343,7 @@ class Routine:
             if kind == "cell":
                 value = source._value
             elif kind == "handle":
-                value = handles[source]._value
+                value = handles[source]._held or handles[source]._value
             else:
                 value = to_value(numbers[source[0]], source[1]) if kind == "number" else source
             if value is None or type(data := value.data) is not ndarray:

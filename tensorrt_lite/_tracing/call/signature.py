@@ -12,6 +12,7 @@ from tensorrt_lite._core.value import Abstract, Value
 from tensorrt_lite._ir.pattern import Pattern, is_pair, is_shaped
 from tensorrt_lite._ops.handles.views import as_array
 from tensorrt_lite._tracing.call.arguments import Receiver, positional_parameters
+from tensorrt_lite._tracing.call.arrays import is_plain_array, write_back
 from tensorrt_lite.errors import ArgumentError, ArgumentTypeError, TracingError
 
 
@@ -29,15 +30,19 @@ class _Unknown(Abstract):
 
 
 class Fitted(NamedTuple):
-    """A call's arguments after conversion, and the copies among them, each with what it held then."""
+    """A call's arguments after conversion, and the copies among them, each with its original and what it held then."""
 
     args: list[Any]
     kwargs: dict[str, Any]
-    copies: list[tuple[str, Any, list[Any]]]
+    copies: list[tuple[str, Any, Any, list[Any]]]
 
-    def check_copies(self) -> None:
-        for where, made, held in self.copies:
-            if list(map(id, _held_by(made))) != list(map(id, held)):
+    def carry_writes_back(self) -> None:
+        for where, given, made, held in self.copies:
+            if list(map(id, _held_by(made))) == list(map(id, held)):
+                continue
+            if is_plain_array(given):
+                write_back(given, held[0], made)
+            else:
                 raise TracingError(
                     f"{where} was converted to fit input_signature, so the function's write to it is lost. Pass "
                     "tensors, or write to a copy."
@@ -95,15 +100,15 @@ class Signature:
             except ArgumentError as error:
                 raise ArgumentTypeError(str(error)) from None
             tensors: list[Tensor] = []
-            new: list[tuple[str, Any]] = []
+            new: list[tuple[str, Any, Any]] = []
             for (path, pattern), leaf in zip(patterns, leaves, strict=True):
                 tensors.append(pattern.fit(label + path, leaf))
                 if tensors[-1] is not leaf:
-                    new.append((label + path, tensors[-1]))
+                    new.append((label + path, leaf, tensors[-1]))
             if new:
                 fitted.args[position] = pytree = tree.unflatten(structure, tensors)
-                new += [(label, container) for container, _ in tree.containers(pytree, structure)]
-                fitted.copies.extend((where, made, _held_by(made)) for where, made in new)
+                new += [(label, None, container) for container, _ in tree.containers(pytree, structure)]
+                fitted.copies.extend((where, given, made, _held_by(made)) for where, given, made in new)
         return fitted
 
     def for_lowering(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Fitted:

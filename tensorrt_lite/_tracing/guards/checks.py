@@ -1,81 +1,39 @@
 """Checking, at each call, that the Python state which a trace saw still holds."""
 
-import functools
-import inspect
-import operator
-import reprlib
-from collections import ChainMap, UserDict, UserList, deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from types import CellType, MappingProxyType, MemberDescriptorType, MethodType
-from typing import Any, NamedTuple, TypeAlias, final
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from types import BuiltinFunctionType, CellType, FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple, final
 
-import numpy as np
-
-from tensorrt_lite._base.shapes import describe
 from tensorrt_lite._core.context import current_context
-from tensorrt_lite._core.dispatch import is_cupy_array
 from tensorrt_lite._core.library import Lookup
 from tensorrt_lite._core.tensor import Tensor, is_tensor
-from tensorrt_lite._tracing.floats import is_same_number
+from tensorrt_lite._tracing.guards import outside
+from tensorrt_lite._tracing.guards.authors import is_ours
+from tensorrt_lite._tracing.guards.outside import MISSING, Link, is_array, is_atom, is_same, show
+from tensorrt_lite._tracing.guards.purity import IMMUTABLE
+from tensorrt_lite._tracing.guards.rewriting import original
 
-MISSING: Any = type("Missing", (), {"__repr__": lambda self: "missing"})()
-# Compared by value, and with no parts that can change.
-ATOMS = (type(None), int, float, complex, str, bytes, range, np.generic, np.dtype)
-# Not any mapping or sequence: one may load or compute its items.
-TABLES = (dict, UserDict, ChainMap, MappingProxyType)
-SEQUENCES = (list, tuple, deque, UserList)
-SETS = (set, frozenset)
-CONTAINERS = (*TABLES, *SEQUENCES, *SETS)
-# `read(holder, key)` is compared with the last.
-_Check: TypeAlias = tuple[Callable[[Any, Any], Any], Any, Any, Any]
+# Another of the same class may take the place of one of these, if what is read from it stays the same.
+_REPLACEABLE = (list, dict, set, deque, tuple, frozenset, SimpleNamespace, MappingProxyType, MethodType, CellType)
 
 
-class Link(NamedTuple):
-    """One step from an object to a part of it, which a guard takes again: `read(holder, key)` gave `found`."""
-
-    read: Callable[[Any, Any], Any]
-    holder: Any
-    key: Any
-    found: Any
-    path: str
+def is_replaceable(thing: Any) -> bool:
+    kind = type(thing)
+    has_slots = kind.__flags__ & 512 and not kind.__weakrefoffset__ and not issubclass(kind, int | float | str | bytes)
+    return bool(issubclass(kind, _REPLACEABLE) or (has_slots and not is_ours(kind)) or is_array(thing))
 
 
-def is_array(thing: Any) -> bool:
-    return isinstance(thing, np.ndarray) or is_cupy_array(thing)
-
-
-def is_same(old: Any, new: Any) -> bool:
-    if old is new:
-        return True
-    if type(old) is tuple and type(new) is tuple:
-        return len(old) == len(new) and all(map(is_same, old, new))
-    if type(old) is MethodType and type(new) is MethodType:
-        return old.__func__ is new.__func__ and old.__self__ is new.__self__
-    return isinstance(old, ATOMS) and is_same_number(old, new)
-
-
-def read_item(holder: Any, key: Any) -> Any:
-    try:
-        # Indexing would add the key to a defaultdict.
-        return MISSING if isinstance(holder, dict) and key not in holder else holder[key]
-    except (LookupError, TypeError):
-        return MISSING
-
-
-def read_attribute(holder: Any, name: str) -> Any:
-    try:
-        return getattr(holder, name)
-    except Exception:
-        # A `__getattr__` may raise anything, for a name that the function never gets to read.
-        return MISSING
-
-
-def read_keys(holder: Any, _: None) -> Any:
-    return tuple(holder) if isinstance(holder, (Mapping, *SETS)) else len(holder)
-
-
-def read_contents(array: Any, _: None) -> Any:
-    return array.shape, array.dtype, (array if isinstance(array, np.ndarray) else array.get()).tobytes()
+def _leads_to_no_model(thing: Any) -> bool:
+    if isinstance(thing, type):
+        return is_ours(thing) or not thing.__flags__ & 512
+    if type(thing) is FunctionType:
+        is_public = "_is_exposed" in vars(thing) and is_ours(vars(thing).get("__wrapped__", thing))
+        return is_public or not (thing.__closure__ or thing.__defaults__ or thing.__kwdefaults__ or thing.__dict__)
+    if type(thing) is BuiltinFunctionType:
+        return isinstance(thing.__self__, ModuleType | None)
+    return type(thing) is ModuleType or not type(thing).__weakrefoffset__
 
 
 def signature(tensor: Tensor) -> tuple[Any, ...]:
@@ -84,126 +42,133 @@ def signature(tensor: Tensor) -> tuple[Any, ...]:
     return value.data.shape, value.data.dtype, value.device, tensor._strides
 
 
-def show(thing: Any) -> str:
-    if isinstance(thing, Tensor):
-        order = f" with strides {thing._strides}" if thing._strides else ""
-        return describe(thing) + order + (f" on {thing.device}" if thing.device else "")
-    return reprlib.repr(thing)
+class Mismatch(NamedTuple):
+    path: str
+    how: str = "has changed"
+
+    def __str__(self) -> str:
+        return f"{self.path} {self.how}"
 
 
-def setter_of(link: Link) -> functools.partial[None] | None:
-    """What gives a link a new end, if that can be set without running the user's code."""
-    holder, key = link.holder, link.key
-    if link.read is read_item:
-        return functools.partial(operator.setitem, holder, key) if type(holder) in (dict, list) else None
-    if link.read is not read_attribute:
-        return None
-    if type(holder) is type:
-        return functools.partial(setattr, holder, key) if key in vars(holder) else None
-    if type(holder) is CellType or isinstance(inspect.getattr_static(holder, key, None), MemberDescriptorType):
-        return functools.partial(object.__setattr__, holder, key)
-    own = read_attribute(holder, "__dict__")
-    return functools.partial(operator.setitem, own, key) if type(own) is dict and key in own else None
+def _expression(link: Link, holder: str, key: str, read: str) -> str:
+    assert link.holder is not None
+    kind = type(link.holder.found)
+    if link.read is outside.read_item and kind in (dict, MappingProxyType):
+        return f"{holder}.get({key}, MISSING)" if link.found is MISSING else f"{holder}[{key}]"
+    if link.read is outside.read_item and kind in (list, tuple) and link.found is not MISSING:
+        return f"{holder}[{key}]"
+    if link.read is outside.read_attribute and link.found is not MISSING:
+        return f"{holder}.{link.key}" if link.key in _PYTHONS_OWN else f"getattr({holder}, {key})"
+    if link.read is outside.read_class_field:
+        return f"{holder}.__dict__.get({key}, MISSING)"
+    if link.read is outside.read_type:
+        return f"type({holder})"
+    if link.read in (outside.read_length, outside.read_keys) and kind in (list, tuple, dict, MappingProxyType):
+        return f"{'len' if link.read is outside.read_length else 'tuple'}({holder})"
+    if link.read is outside.read_code:
+        return f"{holder}.__code__"
+    return f"{read}({holder}, {key})"
+
+
+_PYTHONS_OWN = ("__dict__", "__mro__", "__closure__", "__defaults__", "__kwdefaults__", "__func__", "cell_contents")
 
 
 @final
 class Guards:
-    """A tensor that is reached is an input, and only its signature is guarded. All else must be unchanged."""
+    """The links as one straight function, which takes each again from the call's own `roots`.
 
-    def __init__(self, links: Iterable[Link], roots: Sequence[Any]) -> None:
-        self._roots = {id(root): root for root in roots}
-        # A tensor is left out, so that an old one is not kept alive.
-        self._links = [x._replace(found=_TensorLike(x.found)) if is_tensor(x.found) else x for x in links]
-        self._holder_ids = {id(link.holder) for link in self._links}
-        # The same links once more, in the forms that are quickest to check while nothing has changed.
-        self._by_identity: list[_Check] = []
-        self._by_equality: list[_Check] = []
-        self._by_value: list[_Check] = []
-        self._tensors: list[_Check] = []
-        for read, holder, key, found, _ in self._links:
-            kind = type(holder)
-            if type(found) is _TensorLike:
-                self._tensors.append((_quick(read, holder), holder, key, found.signature))
-            elif kind is tuple and read in (read_keys, read_item):
-                continue  # A tuple cannot change.
-            elif found is MISSING and read is read_item and kind is dict:
-                self._by_identity.append((operator.contains, holder, key, False))
-            elif read is read_keys and (kind is list or (kind is dict and all(type(name) is str for name in found))):
-                self._by_equality.append((operator.call, len if kind is list else tuple, holder, found))
-            elif found is not MISSING and read in (read_item, read_attribute) and read(holder, key) is found:
-                self._by_identity.append((_quick(read, holder), holder, key, found))
+    A tensor is an input, and only its signature is guarded. No model is kept alive: `on_death` is called when an object
+    goes that a guard compares with. The function's source has no text of the user's.
+    """
+
+    def __init__(
+        self,
+        links: Sequence[Link],
+        roots: Sequence[Link],
+        tensors: Sequence[Link],
+        objects: Sequence[Link],
+        on_death: Callable[[Any], object],
+    ) -> None:
+        self._on_death = on_death
+        self._names: dict[str, Any] = {"MISSING": MISSING, "original": original}
+        self._names |= {"is_same": is_same, "is_tensor": is_tensor, "signature": signature}
+        needed = _with_holders([*(link for link in links if link.is_guarded), *tensors, *objects])
+        self._slots = {link: f"x{n}" for n, link in enumerate(links) if link in needed or link in roots}
+        # For each line after the first: what it is about, and what that was.
+        self._subjects: list[tuple[str, str | None]] = []
+        self._lines = [f"def check({', '.join(self._slots[link] for link in roots)}):"]
+        for link in self._slots:
+            if link.holder is not None or link in roots:
+                self._write(link)
             else:
-                self._by_value.append((read, holder, key, found))
+                self._names[self._slots[link]] = link.found
+        lists = [", ".join([*(self._slots[link] for link in group), ""]) for group in (tensors, objects)]
+        exec("\n ".join([*self._lines, "return [{}], ({})".format(*lists)]), self._names)
+        self._check = self._names.pop("check")
+        del self._slots, self._lines
 
-    def keep(self, holder: Any) -> None:
-        """Let no equal container take the place of `holder`."""
-        self._roots[id(holder)] = holder
+    def _constant(self, thing: Any) -> str:
+        self._names[name := f"c{len(self._names)}"] = thing
+        return name
 
-    def reads(self, holder_id: int) -> bool:
-        return holder_id in self._holder_ids
+    def _write(self, link: Link) -> None:
+        x = self._slots[link]
+        if link.holder is not None:
+            key, read = self._constant(link.key), self._constant(link.read)
+            self._lines.append(f"{x} = {_expression(link, self._slots[link.holder], key, read)}")
+        if link.is_guarded:
+            self._lines.append(f"if {self._mismatch(link, x)}: return {x}, None, {len(self._subjects)}")
+        is_shown = link.read is not outside.read_contents and link.test is None
+        subject = link.path, show(link.found) if is_shown else None
+        self._subjects += [subject] * (len(self._lines) - 1 - len(self._subjects))
 
-    def check(self) -> list[Tensor] | str:
-        """The tensors that are reached now, or what has changed."""
+    def _mismatch(self, link: Link, x: str) -> str:
+        found, constant = link.found, self._constant
+        if link.test is not None:
+            # What passes a test passes it by its class, unless it has parts.
+            by_class = f"type({x}) is not {constant(type(found))} and " * (type(found) in IMMUTABLE or is_tensor(found))
+            return f"{by_class}not {constant(link.test)}({x})"
+        if link.read is outside.read_keys and all(type(key) is str for key in found):
+            return f"{x} != {constant(found)}"
+        if link.read is outside.read_code:
+            return f"{x} is not {constant(found)} and original({x}) is not {constant(found)}"
+        if is_atom(found):
+            return f"{x} is not {constant(found)} and not is_same({constant(found)}, {x})"
+        if link.first is not None and type(found) not in (tuple, MethodType, MappingProxyType):
+            return f"{x} is not {self._slots[link.first]}"
+        if link.first is not None:
+            return f"not is_same({self._slots[link.first]}, {x})"
+        if is_tensor(found):
+            return f"not is_tensor({x}) or signature({x}) != {constant(signature(found))}"
+        if is_replaceable(found):
+            return f"type({x}) is not {constant(type(found))}"
+        if _leads_to_no_model(found):
+            return f"{x} is not {constant(found)}"
+        return f"{x} is not {constant(weakref.ref(found, self._on_death))}() or {x} is None"
+
+    def check(self, *roots: Any) -> tuple[list[Tensor], tuple[Any, ...]] | Mismatch:
+        """What is reached now, or what has changed."""
         try:
-            for read, holder, key, found in self._by_identity:
-                if read(holder, key) is not found:
-                    return self._check_each()
-            for read, holder, key, found in self._by_equality:
-                if read(holder, key) != found:
-                    return self._check_each()
-            for read, holder, key, found in self._by_value:
-                if not is_same(found, read(holder, key)):
-                    return self._check_each()
-            tensors = []
-            for read, holder, key, found in self._tensors:
-                tensor = read(holder, key)
-                if not is_tensor(tensor) or signature(tensor) != found:
-                    return self._check_each()
-                tensors.append(tensor)
-        except Exception:
-            return self._check_each()
-        return tensors
-
-    def _check_each(self) -> list[Tensor] | str:
-        # A container or an array may be replaced by another, if what is read from it stays the same.
-        successors = dict(self._roots)
-        tensors = []
-        for link in self._links:
-            old, new = link.found, link.read(successors.get(id(link.holder), link.holder), link.key)
-            if type(old) is _TensorLike:
-                holds = is_tensor(new) and signature(new) == old.signature
-                tensors.append(new)
-            elif is_replaceable(link):
-                holds = type(new) is type(old) and successors.setdefault(id(old), new) is new
-            else:
-                holds = is_same(old, new)
-            if not holds:
-                change = "changed" if link.read is read_contents else f"was {show(old)} and is now {show(new)}"
-                return f"{link.path} {change}"
-        return tensors
+            outcome = self._check(*roots)
+        except Exception as error:
+            # Something is gone. The function's frame is the second, and its first line is no link's.
+            path, _ = self._subjects[error.__traceback__.tb_next.tb_lineno - 2]  # type: ignore[union-attr]
+            return Mismatch(path)
+        if len(outcome) == 2:
+            return outcome  # type: ignore[no-any-return]
+        path, old = self._subjects[outcome[2]]
+        new = show(outcome[0])
+        return Mismatch(path) if old in (None, new) else Mismatch(path, f"was {old} and is now {new}")
 
 
-def _quick(read: Callable[[Any, Any], Any], holder: Any) -> Callable[[Any, Any], Any]:
-    """A reader that may raise where `read` gives MISSING."""
-    if read is read_item and type(holder) in (dict, list, tuple, MappingProxyType):
-        return operator.getitem
-    return getattr if read is read_attribute else read
-
-
-@final
-class _TensorLike:
-    def __init__(self, tensor: Tensor) -> None:
-        self.signature = signature(tensor)
-        self._text = show(tensor)
-
-    def __repr__(self) -> str:
-        return self._text
-
-
-def is_replaceable(link: Link) -> bool:
-    found = link.found
-    is_data = type(found) in (list, dict, np.ndarray) or isinstance(found, tuple) or is_cupy_array(found)
-    return is_data and link.read not in (read_keys, read_contents)
+def _with_holders(links: Iterable[Link]) -> set[Link]:
+    needed: set[Link] = set()
+    waiting = list(links)
+    for link in waiting:
+        if link not in needed:
+            needed.add(link)
+            waiting += filter(None, (link.holder, link.first))
+    return needed
 
 
 def library_guard(lookups: Sequence[Lookup]) -> Callable[..., str | None]:

@@ -70,14 +70,14 @@ def _check_sort(x, kind):
 
 
 class Array:
-    __slots__ = ("__weakref__", "_host", "_owns", "data")
+    __slots__ = ("__weakref__", "_host", "_owns", "base", "data")
     __array_priority__ = 100
     __hash__ = None
 
     def __init__(self, shape, dtype=float, memptr=None, strides=None, order="C"):
         shape, dtype = np.broadcast_shapes(shape), np.dtype(dtype)
         check_dtype(dtype)
-        self._owns = memptr is None
+        self._owns, self.base = memptr is None, None
         if memptr is None:
             memptr = self._gpu.cupy.cuda.alloc(math.prod(shape) * dtype.itemsize)
         elif not isinstance(memptr, MemoryPointer):
@@ -100,7 +100,7 @@ class Array:
         """A new array of junk, laid out as a new NumPy array is."""
         check_dtype(model.dtype)
         self = object.__new__(cls)
-        self._owns = True
+        self._owns, self.base = True, None
         self._place(model.shape, model.dtype, cls._gpu.cupy.cuda.alloc(model.nbytes), model.strides)
         return self
 
@@ -108,7 +108,7 @@ class Array:
         if not host.flags.writeable:
             host.flags.writeable = True  # CuPy has no read-only arrays, not even broadcast ones.
         view = object.__new__(type(self))
-        view._host, view._owns = host, False
+        view._host, view._owns, view.base = host, False, self if self.base is None else self.base
         view.data = MemoryPointer(self._memory, host.ctypes.data - self._memory.ptr if host.size else 0)
         return view
 

@@ -1,72 +1,13 @@
-"""Which code is the user's, and what it can read: names, each followed by attributes and constant keys.
-
-An instruction that is not understood ends a chain, whose object then counts as used whole. So a new version
-of Python can add guards, and never lose one.
-"""
+"""The names that a function's code may read, each followed by attributes and constant keys."""
 
 import dis
 import functools
-import inspect
-import itertools
-import sys
-import sysconfig
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from enum import Enum, auto
-from types import CodeType, FunctionType, ModuleType
-from typing import Any, NamedTuple, final
+from types import CodeType
+from typing import Any, NamedTuple
 
-from tensorrt_lite._base.callsite import PACKAGE_FOLDER
-
-_PACKAGE = __name__.partition(".")[0]
-
-
-def is_ours(thing: Any) -> bool:
-    if isinstance(thing, FunctionType):
-        return thing.__code__.co_filename.startswith(PACKAGE_FOLDER)
-    if isinstance(thing, ModuleType):
-        return _package_of(thing.__name__) == _PACKAGE
-    return _package_of((thing if isinstance(thing, type) else type(thing)).__module__) == _PACKAGE
-
-
-def _package_of(module_name: object) -> str:
-    return str(module_name).partition(".")[0]
-
-
-@functools.cache
-def _library_folders() -> tuple[str, ...]:
-    return tuple(sysconfig.get_path(name) for name in ("stdlib", "platstdlib"))
-
-
-@final
-class UserCode:
-    """The modules that are not installed, are of the traced function's package, or are built on this library.
-
-    Only these are read for the state that they reach.
-    """
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._home = _package_of(getattr(inspect.unwrap(function), "__module__", ""))
-        self._verdicts: dict[str, bool] = {}
-
-    def has_function(self, thing: Any) -> bool:
-        return isinstance(thing, FunctionType) and self.has_module(thing.__globals__)
-
-    def has_class(self, kind: type) -> bool:
-        return self.has_module(getattr(sys.modules.get(kind.__module__), "__dict__", {}))
-
-    def has_module(self, namespace: Mapping[str, Any]) -> bool:
-        name = str(namespace.get("__name__", ""))
-        if name not in self._verdicts:
-            self._verdicts[name] = self._judge(name, namespace)
-        return self._verdicts[name]
-
-    def _judge(self, name: str, namespace: Mapping[str, Any]) -> bool:
-        file, package = str(namespace.get("__file__") or ""), _package_of(name)
-        if file.startswith(PACKAGE_FOLDER) or name in sys.builtin_module_names:
-            return False
-        if "site-packages" in file or "dist-packages" in file:
-            return package == self._home or any(map(is_ours, list(namespace.values())))
-        return not (package in sys.stdlib_module_names and file.startswith(_library_folders()))
+from tensorrt_lite._tracing.guards.rewriting import original
 
 
 class Root(Enum):
@@ -82,8 +23,6 @@ class Use(Enum):
     """What becomes of the object at the end of a chain."""
 
     WHOLE = auto()
-    # As WHOLE, but the attribute need not exist, so its absence is state too.
-    PROBED = auto()
     # It is stored into, or is the target of `+=`. A number or a container is then not read for its value.
     WRITTEN = auto()
 
@@ -109,7 +48,6 @@ _CONSTANT = frozenset({"LOAD_CONST", "LOAD_SMALL_INT"})
 _CALL = "PRECALL" if "PRECALL" in dis.opmap else "CALL"
 _BY_NAME = frozenset({"getattr", "hasattr", "attrgetter", "methodcaller"})
 _LOOKS_INTO = frozenset({"getattr", "hasattr", "vars"})
-_READS_ALL_FIELDS = frozenset({"asdict", "astuple", "fields"})
 _STORES = frozenset({"STORE_FAST", "STORE_DEREF", "STORE_GLOBAL", "STORE_NAME"})
 _LOCAL_LOADS = frozenset({"LOAD_FAST", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"})
 _ROOTS = {"LOAD_GLOBAL": Root.GLOBAL, "LOAD_NAME": Root.GLOBAL, "IMPORT_NAME": Root.MODULE, "attribute": Root.UNKNOWN}
@@ -182,24 +120,15 @@ def _read_steps(code: list[_Instruction], at: int, steps: list[Accessor]) -> tup
 def _looked_up(code: list[_Instruction], at: int) -> tuple[Accessor, Use]:
     """What `getattr`, `hasattr` or `vars` reads from its first argument, which ends before `at`."""
     if _is_call_with_constants(code, at, first=1) and isinstance(code[at].argument, str):
-        return Accessor(True, code[at].argument), Use.PROBED
+        return Accessor(True, code[at].argument), Use.WHOLE
     return Accessor(True, "__dict__"), Use.WHOLE
 
 
-def _unnamed_reads(code: CodeType, instructions: list[_Instruction]) -> Iterator[tuple[str, Use]]:
+def _unnamed_reads(code: CodeType, instructions: list[_Instruction]) -> Iterator[str]:
     """The attributes that may be read from any object, though no instruction loads them."""
     if not _BY_NAME.isdisjoint(code.co_names):
         for constant in [x.argument for x in instructions if x.kind == "constant" and isinstance(x.argument, str)]:
-            yield from ((name, Use.PROBED) for name in constant.split(".") if name.isidentifier())
-    # A dataclass's `__eq__` reads every field, so it also stands for other code that does.
-    if not _READS_ALL_FIELDS.isdisjoint(code.co_names):
-        yield "__eq__", Use.WHOLE
-    for previous, instruction in itertools.pairwise(instructions):
-        if instruction.kind == "MATCH_CLASS":
-            yield from ((name, Use.PROBED) for name in (*previous.argument, "__eq__"))
-        is_equality = instruction.kind == "COMPARE_OP" and instruction.argument in ("==", "!=")
-        if (is_equality or instruction.kind == "CONTAINS_OP") and previous.kind != "constant":
-            yield "__eq__", Use.WHOLE
+            yield from filter(str.isidentifier, constant.split("."))
 
 
 def _nested(code: CodeType) -> list[CodeType]:
@@ -236,23 +165,17 @@ def _chains(code: CodeType, roots: dict[str, Root], assigned: set[str]) -> Itera
         # An assigned name may by now stand for another object than it did at the start.
         for start in (root, Root.UNKNOWN) if name in assigned else (root,):
             yield from (Chain(start, name, *ending) for ending in endings)
-    for name, use in _unnamed_reads(code, instructions):
-        yield Chain(Root.UNKNOWN, "", (Accessor(True, name),), use)
+    for name in _unnamed_reads(code, instructions):
+        yield Chain(Root.UNKNOWN, "", (Accessor(True, name),), Use.WHOLE)
     for inner in _nested(code):
         shared = {name: roots[name] for name in inner.co_freevars if name in roots}
         yield from _chains(inner, shared, assigned)
 
 
 @functools.lru_cache(maxsize=1024)
-def stored_names(code: CodeType) -> frozenset[str]:
-    """The attributes, globals and closure variables that `code` may set."""
-    names = {x.argument for x in _instructions(code) if x.kind in ("STORE_ATTR", "STORE_GLOBAL")}
-    return frozenset(names | (_assigned(code) & set(code.co_freevars))).union(*map(stored_names, _nested(code)))
-
-
-@functools.lru_cache(maxsize=1024)
 def chains(code: CodeType) -> tuple[Chain, ...]:
     """The chains of `code` and of the functions that are defined in it."""
+    code = original(code)
     roots = dict.fromkeys((*code.co_varnames, *code.co_cellvars), Root.LOCAL)
     roots |= dict.fromkeys(code.co_freevars, Root.CLOSURE)
     return tuple(dict.fromkeys(_chains(code, roots, _assigned(code))))
