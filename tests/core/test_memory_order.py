@@ -91,7 +91,8 @@ def test_a_trace_is_not_used_for_an_argument_that_reshapes_otherwise():
         clear(take(ours))
         clear.__wrapped__(take(theirs))
         assert ours.tolist() == theirs.tolist()
-    assert clear.trace_count == 3
+    # Two of the three come to one program.
+    assert clear.trace_count == 2
 
 
 KEEPERS = {

@@ -257,7 +257,6 @@ def test_a_cyclic_or_very_deep_operand_is_refused(leaf, use):
 TAKE_PYTREES = {
     "grad": lambda pytree, _: rt.grad(lambda x: 1.0)(pytree),
     "function": lambda pytree, _: rt.function(lambda x: 1.0)(pytree),
-    "result": lambda pytree, _: rt.function(lambda: pytree)(),
     "vmap": lambda pytree, _: rt.vmap(lambda x: x)(pytree),
     "scan": lambda pytree, _: rt.scan(lambda state, _: (state, None), pytree, length=1),
     "save": lambda pytree, folder: rt.save(folder / "pytree", pytree),

@@ -136,8 +136,8 @@ def test_misuse_gets_a_clear_error():
         (ValueError, "of another graph", lambda: run(update)),
         (errors.TracingError, "Session.run", lambda: x + 1),
         (errors.TracingError, "Session.run", x.numpy),
-        (errors.TracingError, "only while tracing", rt.function(lambda: run([]))),
-        (errors.TracingError, "Enter it outside", rt.function(graph.__enter__)),
+        (errors.TracingError, "cannot be part of a graph", rt.function(lambda: run([]), strict=True)),
+        (errors.TracingError, "cannot be part of a graph", rt.function(graph.__enter__, strict=True)),
     ]:
         with pytest.raises(error, match=message):
             call()

@@ -209,7 +209,7 @@ def test_what_depends_on_the_numbers_under_function():
         assert_close(rt.function(ours.eigvals)(a[:2]), expected)
     else:
         with pytest.raises(rt.errors.TracingError, match="always complex"):
-            rt.function(ours.eigvals)(a[:2])
+            rt.function(ours.eigvals, strict=True)(a[:2])
     for traced, eager in zip(rt.function(ours.lstsq)(a, a[:, 0] ** 2), ours.lstsq(a, a[:, 0] ** 2), strict=True):
         assert_close(traced, eager)
     assert_close(rt.function(ours.norm)(a[0], 3.0), ours.norm(a[0], 3.0))

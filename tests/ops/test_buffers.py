@@ -331,8 +331,8 @@ def test_setting_a_shape_is_differentiable(run):
 def test_what_keeps_its_shape():
     outside = rt.ones(4)
     for f in [lambda x: setattr(x, "shape", (2, 2)), lambda x: setattr(outside, "shape", (2, 2))]:
-        with pytest.raises(rt.errors.TracingError, match="Use reshape"):
-            rt.function(f)(rt.ones(4))
+        with pytest.raises(rt.errors.TracingError, match="sets the shape"):
+            rt.function(f, strict=True)(rt.ones(4))
     for x in [rt.Variable(outside), rt.Variable(outside)[:], outside.sum()]:
         with pytest.raises(AttributeError):
             x.shape = (-1, 1)

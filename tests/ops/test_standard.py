@@ -119,7 +119,7 @@ def test_shapes_that_depend_on_data(dtype, device):
     assert_equal(rt.unique_values(x), np.unique(x))
 
 
-@pytest.mark.parametrize("transform", [rt.function, rt.vmap])
+@pytest.mark.parametrize("transform", [rt.function(strict=True), rt.vmap], ids=["function", "vmap"])
 @pytest.mark.parametrize("name", ["nonzero", "unique_all", "unique_counts", "unique_inverse", "unique_values"])
 def test_such_shapes_are_refused_under_transforms(name, transform, device):
     with pytest.raises(errors.TracingError, match=f"{name}, whose result's shape depends on data"):

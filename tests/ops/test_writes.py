@@ -180,7 +180,8 @@ def test_random_writes_through_a_slice_reach_the_variable(run, mode):
 def test_a_write_through_a_slice_is_numpys(write, run):
     expected, variable = np.arange(4.0).reshape(2, 2), rt.Variable(np.arange(4.0).reshape(2, 2))
     exec(write, {"v": expected, "np": np})
-    run(lambda: exec(write, {"v": variable, "np": tnp}))()
+    exec(f"def f():\n global v\n {write}", names := {"v": variable, "np": tnp})
+    run(names["f"])()
     assert_equal(variable, expected)
 
 
@@ -194,7 +195,7 @@ def test_slices_of_a_variable_go_in_and_out_of_traced_functions():
     with pytest.warns(rt.errors.PerformanceWarning, match="share memory"):
         assert rt.function(lambda x: (x.fill(0), variable.sum())[1])(row) == 2
     with pytest.raises(rt.errors.TracingError, match="taken outside"):
-        rt.function(lambda: row.fill(5))()
+        rt.function(lambda: row.fill(5), strict=True)()
 
 
 @RUNS

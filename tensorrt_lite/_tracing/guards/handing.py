@@ -37,7 +37,7 @@ from tensorrt_lite._tracing.guards.reading import (
     CACHED,
     FIELDS,
     INERT,
-    Reader,
+    Lookups,
     UnknownError,
     can_change,
     is_array_class,
@@ -57,7 +57,7 @@ _MODES = ("training", "_is_frozen", "_frozen")
 
 
 @final
-class Follower(Reader):
+class Follower(Lookups):
     def __init__(self, function: Callable[..., Any], outside: Outside) -> None:
         super().__init__(function, outside)
         # For an iterator or a random generator that the call has made, which may be about to move on.

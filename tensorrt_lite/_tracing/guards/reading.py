@@ -101,7 +101,7 @@ def can_change(kind: type) -> bool:
     return kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
 
 
-class Reader(abc.ABC):
+class Lookups(abc.ABC):
     """Notes each read as a link, and rewrites the user's functions that the read may call."""
 
     def __init__(self, function: Callable[..., Any], outside: Outside) -> None:
